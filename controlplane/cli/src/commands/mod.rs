@@ -1,0 +1,27 @@
+//! The commands, with their arguments.
+
+pub(crate) mod fleet;
+pub(crate) mod init;
+pub(crate) mod orders;
+pub(crate) mod reads;
+pub(crate) mod route;
+pub(crate) mod serve;
+pub(crate) mod token;
+
+use tokio::signal::unix::{SignalKind, signal};
+
+pub(crate) fn random_id() -> String {
+    hex::encode(rand::random::<[u8; 16]>())
+}
+
+/// Resolves on SIGTERM or SIGINT. Both are caught from this call on.
+fn termination() -> std::io::Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}

@@ -1,0 +1,87 @@
+//! `tandem status`, `tandem explain` and `tandem events`.
+
+use serde_json::json;
+use tandem_proto::v1 as api;
+
+use crate::output::Output;
+use crate::remote::Remote;
+use crate::show::{self, directions, events};
+
+pub(crate) async fn status(remote: &Remote, out: Output) -> anyhow::Result<()> {
+    let status = remote.read(
+        |status: &api::StatusResponse| status.quorum,
+        async |node| node.admin().status(api::StatusRequest {}).await,
+    );
+    let status = status.await?;
+    out.print(show::status::json(&status), show::status::text(&status))
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Explain {
+    /// The route's name
+    route: String,
+    /// Only for edges in this site
+    #[arg(long)]
+    site: Option<String>,
+}
+
+pub(crate) async fn explain(remote: &Remote, command: Explain, out: Output) -> anyhow::Result<()> {
+    let request =
+        api::ExplainRequest { route: command.route, site: command.site.unwrap_or_default() };
+    let current = |answer: &api::ExplainResponse| {
+        answer.explanations.iter().flat_map(|one| &one.directions).all(|one| one.quorum)
+    };
+    let answer =
+        remote.read(current, async |node| node.admin().explain(request.clone()).await).await?;
+
+    let (mut sites, mut text) = (Vec::new(), String::new());
+    for api::Explanation { directions: found, facts } in &answer.explanations {
+        let Some(found) = found else { continue };
+        sites.push(
+            json!({ "site": found.site, "directions": directions::json(found), "facts": facts }),
+        );
+        text += &format!("{}\n{}\n\n", directions::text(found), show::bullets(facts));
+    }
+    text += &events::table(&answer.events);
+    out.print(
+        json!({ "route": request.route, "sites": sites, "events": events::json(&answer.events) }),
+        text,
+    )
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Events {
+    /// How many of the latest to show, up to 10000
+    #[arg(short = 'n', long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
+    limit: u32,
+    /// Only those before the event with this number
+    #[arg(long, value_name = "N")]
+    before: Option<u64>,
+    /// Only this cluster's
+    #[arg(long)]
+    cluster: Option<String>,
+    /// Only this pair's, with its clusters'
+    #[arg(long)]
+    pair: Option<String>,
+    /// Only this route's, with its pairs'
+    #[arg(long)]
+    route: Option<String>,
+}
+
+pub(crate) async fn events(remote: &Remote, command: Events, out: Output) -> anyhow::Result<()> {
+    let request = api::ListEventsRequest {
+        limit: command.limit,
+        before: command.before.unwrap_or_default(),
+        cluster: command.cluster.unwrap_or_default(),
+        pair: command.pair.unwrap_or_default(),
+        route: command.route.unwrap_or_default(),
+    };
+    let current = |answer: &api::ListEventsResponse| answer.quorum;
+    let answer =
+        remote.read(current, async |node| node.admin().list_events(request.clone()).await).await?;
+    show::warn_without_quorum(answer.quorum);
+    out.print(
+        json!({ "quorum": answer.quorum, "events": events::json(&answer.events) }),
+        events::table(&answer.events),
+    )
+}

@@ -1,0 +1,46 @@
+//! `tandem serve`.
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+
+use tandem_server::config::NodeConfig;
+use tracing_subscriber::EnvFilter;
+
+use crate::output::{Format, Output};
+
+/// openraft logs each missed heartbeat as an error, and sled its every start.
+const DEFAULT_FILTER: &str = "warn,tandem=info,openraft=off,sled=error";
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Logs go to standard error: as JSON lines, or as text on a terminal. TANDEM_LOG sets the level.\n\
+    SIGTERM hands leadership over and stops the node."
+)]
+pub(crate) struct Serve {
+    /// The node's node.toml
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+}
+
+pub(crate) async fn run(command: &Serve, out: Output) -> anyhow::Result<()> {
+    let stop = super::termination()?;
+    let config = NodeConfig::load(&command.config)?;
+    let level = std::env::var("TANDEM_LOG").unwrap_or_default();
+    let filter = EnvFilter::builder().parse(format!("{DEFAULT_FILTER},{}", own_level(&level)))?;
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+    if out.0 == Format::Table && std::io::stderr().is_terminal() {
+        logs.init();
+    } else {
+        logs.json().flatten_event(true).init();
+    }
+    tandem_server::serve(config, stop).await
+}
+
+/// A bare level is Tandem's own: at `trace`, libraries print whole messages, secrets and all.
+fn own_level(level: &str) -> String {
+    if level.is_empty() || level.contains('=') {
+        level.to_owned()
+    } else {
+        format!("tandem={level}")
+    }
+}

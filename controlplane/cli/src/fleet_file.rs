@@ -1,0 +1,240 @@
+//! The fleet file, to and from the API's form.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use tandem_core::fleet::{
+    ClusterKind, DEFAULT_VHOST, Failback, Federation, FleetSpec, Mode, SplitBrain, endpoint_address,
+};
+use tandem_proto::v1 as api;
+use tandem_textfile::{Mistake, Text, TextFile};
+use tandem_wire::Wire;
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct FleetFile {
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    site: Vec<Site>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    cluster: Vec<Cluster>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pair: Vec<Pair>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    route: Vec<Route>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct Site {
+    name: String,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct Cluster {
+    name: String,
+    #[serde(default)]
+    kind: Text<ClusterKind>,
+    site: String,
+    #[serde(default)]
+    split_brain: Text<SplitBrain>,
+    username: String,
+    #[serde(skip_serializing)]
+    password: Option<String>,
+    #[serde(skip_serializing)]
+    password_env: Option<String>,
+    #[serde(skip_serializing)]
+    password_file: Option<PathBuf>,
+    #[serde(skip_serializing)]
+    ca_file: Option<PathBuf>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ca_pem: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    probe_vhost: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    capacity: Option<Capacity>,
+    brokers: Vec<Broker>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct Capacity {
+    messages_per_second: Option<u64>,
+    queues: Option<u64>,
+    connections: Option<u64>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct Broker {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    amqp: String,
+    management: String,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct Pair {
+    name: String,
+    clusters: Vec<String>,
+    #[serde(default)]
+    mode: Text<Mode>,
+    #[serde(default)]
+    federation: Text<Federation>,
+    #[serde(default)]
+    failback_after: Text<Failback>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct Route {
+    name: String,
+    #[serde(default)]
+    vhost: String,
+    pairs: BTreeMap<String, u32>,
+}
+
+/// Reads a fleet file, and the passwords and certificates that it points to.
+pub(crate) fn read(source: &TextFile) -> Result<(api::Fleet, BTreeMap<String, String>), Mistake> {
+    let file: FleetFile = source.parse()?;
+    let mut passwords = BTreeMap::new();
+    let mut fleet = api::Fleet::default();
+    for (i, cluster) in file.cluster.into_iter().enumerate() {
+        let at = format!("cluster[{i}]");
+        passwords.extend(
+            cluster.password(source, &at)?.map(|password| (cluster.name.clone(), password)),
+        );
+        let ca_pem = cluster.ca(source, &at)?;
+        fleet.clusters.push(cluster.into_api(ca_pem));
+    }
+    fleet.sites.extend(file.site.into_iter().map(|Site { name }| api::Site { name }));
+    fleet.pairs.extend(file.pair.into_iter().map(|pair| api::Pair {
+        name: pair.name,
+        clusters: pair.clusters,
+        mode: pair.mode.0.to_wire(),
+        federation: pair.federation.0.to_wire(),
+        failback_after: pair.failback_after.0.to_string(),
+    }));
+    fleet.routes.extend(file.route.into_iter().map(|Route { name, vhost, pairs }| api::Route {
+        name,
+        vhost,
+        pairs,
+    }));
+    Ok((fleet, passwords))
+}
+
+impl Cluster {
+    fn password(&self, source: &TextFile, at: &str) -> Result<Option<String>, Mistake> {
+        match (&self.password, &self.password_env, &self.password_file) {
+            (password, None, None) => Ok(password.clone()),
+            (None, Some(variable), None) => {
+                std::env::var(variable).ok().filter(|value| !value.is_empty()).map(Some).ok_or_else(
+                    || {
+                        // Somebody may have put the password itself there.
+                        let looks_like_a_name = variable
+                            .chars()
+                            .all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_');
+                        let name = if looks_like_a_name { variable } else { "that it names" };
+                        source.mistake(
+                            &format!("{at}.password_env"),
+                            format!("the environment variable {name} is not set, or is empty"),
+                        )
+                    },
+                )
+            }
+            (None, None, Some(path)) => {
+                let file = source.read_named(&format!("{at}.password_file"), path)?;
+                Ok(Some(file.text().trim_end_matches(['\r', '\n']).to_owned()))
+            }
+            _ => {
+                Err(source.mistake(at, "give only one of password, password_env and password_file"))
+            }
+        }
+    }
+
+    fn ca(&self, source: &TextFile, at: &str) -> Result<String, Mistake> {
+        let pem = match (&self.ca_file, &self.ca_pem) {
+            (None, pem) => pem.clone().unwrap_or_default(),
+            (Some(path), None) => {
+                source.read_named(&format!("{at}.ca_file"), path)?.text().to_owned()
+            }
+            (Some(_), Some(_)) => {
+                return Err(source.mistake(at, "give only one of ca_file and ca_pem"));
+            }
+        };
+        // So that the same file saved on Windows is no change.
+        Ok(pem.replace("\r\n", "\n"))
+    }
+
+    fn into_api(self, ca_pem: String) -> api::Cluster {
+        let Capacity { messages_per_second, queues, connections } =
+            self.capacity.unwrap_or_default();
+        let broker = |Broker { name, amqp, management }| api::Broker {
+            name: name.unwrap_or_default(),
+            amqp,
+            management,
+        };
+        api::Cluster {
+            name: self.name,
+            kind: self.kind.0.to_wire(),
+            site: self.site,
+            split_brain: self.split_brain.0.to_wire(),
+            username: self.username,
+            brokers: self.brokers.into_iter().map(broker).collect(),
+            capacity: Some(api::Capacity { messages_per_second, queues, connections }),
+            ca_pem,
+            probe_vhost: self.probe_vhost.unwrap_or_default(),
+        }
+    }
+}
+
+impl From<FleetSpec> for FleetFile {
+    fn from(fleet: FleetSpec) -> Self {
+        let clusters = fleet.clusters.into_iter().map(|spec| {
+            let tandem_core::fleet::Capacity { messages_per_second, queues, connections } =
+                spec.capacity;
+            let brokers = spec.brokers.into_iter().map(|broker| Broker {
+                name: Some(broker.name.to_string())
+                    .filter(|name| endpoint_address(&broker.amqp).as_ref() != Ok(name)),
+                amqp: broker.amqp,
+                management: broker.management,
+            });
+            Cluster {
+                name: spec.name.to_string(),
+                kind: Text(spec.kind),
+                site: spec.site.to_string(),
+                split_brain: Text(spec.split_brain),
+                username: spec.username,
+                password: None,
+                password_env: None,
+                password_file: None,
+                ca_file: None,
+                ca_pem: Some(spec.ca_pem).filter(|pem| !pem.is_empty()),
+                probe_vhost: Some(spec.probe_vhost).filter(|vhost| vhost != DEFAULT_VHOST),
+                capacity: Some(Capacity { messages_per_second, queues, connections })
+                    .filter(|given| *given != Capacity::default()),
+                brokers: brokers.collect(),
+            }
+        });
+        let pairs = fleet.pairs.into_iter().map(|spec| Pair {
+            name: spec.name.to_string(),
+            clusters: spec.clusters.iter().map(ToString::to_string).collect(),
+            mode: Text(spec.mode),
+            federation: Text(spec.federation),
+            failback_after: Text(spec.failback),
+        });
+        let routes = fleet
+            .routes
+            .to_wire()
+            .into_iter()
+            .map(|api::Route { name, vhost, pairs }| Route { name, vhost, pairs });
+        Self {
+            site: fleet.sites.iter().map(|site| Site { name: site.to_string() }).collect(),
+            cluster: clusters.collect(),
+            pair: pairs.collect(),
+            route: routes.collect(),
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! The `tandem` command.
+
+mod args;
+mod certificates;
+mod commands;
+mod fleet_file;
+mod output;
+mod remote;
+mod show;
+
+use std::process::ExitCode;
+
+use args::{Args, Command};
+use clap::{CommandFactory, Parser};
+use commands::{fleet, init, orders, reads, route, serve, token};
+use output::Output;
+use remote::Remote;
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let Err(error) = run(Args::parse()).await else { return ExitCode::SUCCESS };
+    // As in `tandem events | head`.
+    if error
+        .downcast_ref::<std::io::Error>()
+        .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    for line in format!("{error:#}").lines() {
+        eprintln!("error: {line}");
+    }
+    ExitCode::FAILURE
+}
+
+async fn run(args: Args) -> anyhow::Result<()> {
+    let out = Output(args.output);
+    let remote = || Remote::new(args.context.as_deref(), args.endpoint.clone());
+    match args.command {
+        Command::Init(command) => init::run(&command, out),
+        Command::Serve(command) => serve::run(&command, out).await,
+        Command::Apply(command) => fleet::apply(&remote()?, command, out).await,
+        Command::Export => fleet::export(&remote()?, out).await,
+        Command::Status => reads::status(&remote()?, out).await,
+        Command::Explain(command) => reads::explain(&remote()?, command, out).await,
+        Command::Events(command) => reads::events(&remote()?, command, out).await,
+        Command::Route(command) => route::run(&remote()?, command, out).await,
+        Command::Switch(command) => orders::switch(&remote()?, command, out).await,
+        Command::Maintenance(command) => orders::maintenance(&remote()?, command, out).await,
+        Command::Freeze(command) => orders::freeze(&remote()?, command, true, out).await,
+        Command::Unfreeze(command) => orders::freeze(&remote()?, command, false, out).await,
+        Command::Token(command) => token::run(&remote()?, command, out).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Args::command(), "tandem", &mut script);
+            let script = String::from_utf8(script)?;
+            out.print(serde_json::json!({ "script": script }), script.trim_end())
+        }
+    }
+}

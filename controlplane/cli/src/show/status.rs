@@ -1,0 +1,211 @@
+//! The status.
+
+use serde_json::{Map, Value, json};
+use tandem_core::fleet::{Mode, SplitBrain};
+use tandem_core::verdict::{BrokerState, Health, Verdict};
+use tandem_proto::v1::{self as api, ClusterStatus, NodeStatus, PairStatus, StatusResponse};
+use tandem_wire::Wire;
+
+use super::{bullets, name, order, order_json, word};
+use crate::output::table;
+
+fn verdict(form: Option<&api::Verdict>) -> Verdict {
+    form.and_then(|form| Verdict::from_wire(form.clone()).ok()).unwrap_or_default()
+}
+
+/// Those that any site finds.
+fn config_errors(cluster: &ClusterStatus) -> Vec<String> {
+    let all = cluster
+        .verdicts
+        .values()
+        .flat_map(|form| verdict(Some(form)).config_errors().collect::<Vec<_>>());
+    all.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+}
+
+fn role(status: &StatusResponse, node: &NodeStatus) -> &'static str {
+    match node {
+        _ if node.name == status.leader => "leader",
+        NodeStatus { voter: false, .. } => "learner",
+        NodeStatus { witness: true, .. } => "witness",
+        _ => "follower",
+    }
+}
+
+pub(crate) fn json(status: &StatusResponse) -> Value {
+    let nodes = status.nodes.iter().map(|node| {
+        json!({
+            "name": node.name,
+            "site": node.site,
+            "address": node.address,
+            "role": role(status, node),
+            "witness": node.witness,
+            "reachable": node.reachable,
+            "applied": node.reachable.then_some(node.applied),
+        })
+    });
+    json!({
+        "node": status.node,
+        "quorum": status.quorum,
+        "leader": name(&status.leader),
+        "epoch": status.epoch,
+        "revision": status.revision,
+        "freeze": order_json(&status.freeze),
+        "route_count": status.route_count,
+        "nodes": nodes.collect::<Vec<_>>(),
+        "clusters": status.clusters.iter().map(cluster_json).collect::<Vec<_>>(),
+        "pairs": status.pairs.iter().map(pair_json).collect::<Vec<_>>(),
+    })
+}
+
+fn cluster_json(cluster: &ClusterStatus) -> Value {
+    let headline = cluster.verdict.clone().unwrap_or_default();
+    let brokers = headline.brokers.iter().map(|(broker, finding)| {
+        json!({
+            "name": broker,
+            "state": word::<BrokerState>(finding.state),
+            "detail": finding.detail,
+            "version": finding.version,
+            "maintenance": order_json(&cluster.broker_maintenance.get(broker).cloned()),
+        })
+    });
+    let seen = cluster.verdicts.iter().map(|(site, seen)| {
+        (site.clone(), json!({ "health": word::<Health>(seen.health), "detail": seen.detail }))
+    });
+    json!({
+        "name": cluster.name,
+        "site": cluster.site,
+        "health": word::<Health>(headline.health),
+        "detail": headline.detail,
+        "config_errors": config_errors(cluster),
+        "split_brain": word::<SplitBrain>(cluster.split_brain),
+        "maintenance": order_json(&cluster.maintenance),
+        "seen_from": seen.collect::<Map<_, _>>(),
+        "brokers": brokers.collect::<Vec<_>>(),
+    })
+}
+
+fn pair_json(pair: &PairStatus) -> Value {
+    let traffic = pair.traffic.iter().map(|site| {
+        json!({ "site": site.site, "cluster": name(&site.cluster), "reason": site.reason, "switched_to": name(&site.switched_to) })
+    });
+    json!({
+        "name": pair.name,
+        "ready": pair.ready,
+        "obstacles": pair.obstacles,
+        "clusters": pair.clusters,
+        "mode": word::<Mode>(pair.mode),
+        "freeze": order_json(&pair.freeze),
+        "traffic": traffic.collect::<Vec<_>>(),
+    })
+}
+
+pub(crate) fn text(status: &StatusResponse) -> String {
+    let StatusResponse { node, leader, epoch, revision, route_count, .. } = status;
+    let quorum = match status.quorum {
+        true => format!("Quorum, led by {leader}."),
+        false => format!(
+            "NO QUORUM: {node} cannot reach a majority. Nothing can be changed, and this may be out of date."
+        ),
+    };
+    let mut parts = vec![format!(
+        "{quorum}\nEpoch {epoch}, revision {revision}, routes: {route_count}. Answered by {node}."
+    )];
+
+    let nodes = status.nodes.iter().map(|node| {
+        let applied =
+            if node.reachable { node.applied.to_string() } else { "unreachable".to_owned() };
+        [
+            node.name.clone(),
+            node.site.clone(),
+            node.address.clone(),
+            role(status, node).to_owned(),
+            applied,
+        ]
+    });
+    parts.push(table(["NODE", "SITE", "ADDRESS", "ROLE", "APPLIED"], nodes));
+    if status.clusters.is_empty() {
+        parts.push("There are no clusters yet. Add them with `tandem apply -f FILE`.".to_owned());
+    } else {
+        parts.push(table(
+            ["CLUSTER", "SITE", "BROKERS", "HEALTH"],
+            status.clusters.iter().map(cluster_row),
+        ));
+        parts.push(table(
+            ["PAIR", "READY", "SITE", "PUBLISHES TO", "WHY"],
+            status.pairs.iter().flat_map(pair_rows),
+        ));
+    }
+    let notes = notes(status);
+    if !notes.is_empty() {
+        parts.push(format!("Notes:\n{}", bullets(&notes)));
+    }
+    parts.join("\n\n")
+}
+
+fn cluster_row(cluster: &ClusterStatus) -> [String; 4] {
+    let headline = verdict(cluster.verdict.as_ref());
+    let up = headline
+        .brokers
+        .values()
+        .filter(|finding| matches!(finding.state, BrokerState::Confirming | BrokerState::Blocked));
+    let dissent = cluster
+        .verdicts
+        .iter()
+        .map(|(site, form)| (site, verdict(Some(form))))
+        .filter(|(_, seen)| seen.health != headline.health);
+    let dissent: String =
+        dissent.map(|(site, seen)| format!("; from {site}: {}", seen.summary())).collect();
+    let brokers = format!("{} of {} up", up.count(), headline.brokers.len());
+    [cluster.name.clone(), cluster.site.clone(), brokers, headline.summary() + &dissent]
+}
+
+fn pair_rows(pair: &PairStatus) -> impl Iterator<Item = [String; 5]> {
+    pair.traffic.iter().map(|site| {
+        let (ready, cluster) =
+            (if pair.ready { "yes" } else { "no" }, name(&site.cluster).unwrap_or("(paused)"));
+        [
+            pair.name.clone(),
+            ready.to_owned(),
+            site.site.clone(),
+            cluster.to_owned(),
+            site.reason.clone(),
+        ]
+    })
+}
+
+fn notes(status: &StatusResponse) -> Vec<String> {
+    let mut notes: Vec<String> = status
+        .freeze
+        .iter()
+        .map(|freeze| format!("automation was frozen for every pair {}", order(freeze)))
+        .collect();
+    for cluster in &status.clusters {
+        let name = &cluster.name;
+        notes.extend(
+            config_errors(cluster)
+                .iter()
+                .map(|error| format!("{name} has a configuration error: {error}")),
+        );
+        notes.extend(
+            cluster
+                .maintenance
+                .iter()
+                .map(|since| format!("{name} was put in maintenance {}", order(since))),
+        );
+        let brokers = cluster.broker_maintenance.iter();
+        notes.extend(brokers.map(|(broker, since)| {
+            format!("broker {broker} of {name} was put in maintenance {}", order(since))
+        }));
+    }
+    for pair in &status.pairs {
+        notes.extend(
+            pair.freeze
+                .iter()
+                .map(|freeze| format!("automation was frozen for {} {}", pair.name, order(freeze))),
+        );
+        notes.extend((!pair.ready).then(|| {
+            format!("{} is not ready to fail over: {}", pair.name, pair.obstacles.join("; "))
+        }));
+    }
+    notes
+}

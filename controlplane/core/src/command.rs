@@ -1,0 +1,188 @@
+//! What enters the log, and what comes of it.
+
+use std::collections::BTreeMap;
+
+use crate::access::TokenSpec;
+use crate::event::Event;
+use crate::fleet::{ApplyOptions, Change, FleetSpec, Problem, RouteSpec};
+use crate::names::{BrokerName, ClusterName, PairName, RouteName, SiteName, TokenName};
+use crate::receipts::Ticket;
+use crate::state::SiteRole;
+use crate::time::{Epoch, Revision, Timestamp};
+use crate::verdict::Verdict;
+
+/// A command, with who gave it and on what terms.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Proposal {
+    /// A token's name, or "node NAME".
+    pub actor: String,
+    /// When it was proposed.
+    pub at: Timestamp,
+    /// The operator's reason, or empty.
+    pub note: String,
+    /// Set if the caller may retry.
+    pub ticket: Option<Ticket>,
+    /// Set if the command holds only while the state is at this revision.
+    pub if_revision: Option<Revision>,
+    /// What to do.
+    pub command: Command,
+}
+
+/// A change to the state.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Command {
+    /// The first entry.
+    Found(Founding),
+    /// Makes the fleet match a file.
+    Apply(FleetSpec, ApplyOptions),
+    /// Creates or changes a route, live.
+    SetRoute {
+        /// The route.
+        spec: RouteSpec,
+        /// Whether a route that exists keeps its own vhost.
+        keep_vhost: bool,
+    },
+    /// Removes a route, live.
+    DeleteRoute(RouteName),
+    /// Commits changed verdicts, and so fails over.
+    Judge(Vec<Ruling>),
+    /// Ends a failover whose stable period is over.
+    Return(Return),
+    /// Switches a pair by hand.
+    Switch(SwitchOrder),
+    /// Starts or ends maintenance.
+    Maintenance(MaintenanceOrder),
+    /// Stops or resumes automatic moves.
+    Freeze(FreezeOrder),
+    /// Creates a token.
+    CreateToken(TokenSpec),
+    /// Revokes a token.
+    RevokeToken(TokenName),
+}
+
+/// What the control plane starts with.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Founding {
+    /// The first epoch.
+    pub epoch: Epoch,
+    /// The sites that have nodes.
+    pub sites: BTreeMap<SiteName, SiteRole>,
+    /// The first tokens.
+    pub tokens: Vec<TokenSpec>,
+}
+
+/// A new verdict.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ruling {
+    /// What it is about.
+    pub cluster: ClusterName,
+    /// The observing site.
+    pub site: SiteName,
+    /// The verdict.
+    pub verdict: Verdict,
+}
+
+/// A site's publishers go back to the cluster that they prefer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Return {
+    /// The pair.
+    pub pair: PairName,
+    /// The site.
+    pub site: SiteName,
+    /// The revision at which the stable period began. If another has begun, nothing happens.
+    pub stable_since: Revision,
+}
+
+/// See [`Command::Switch`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SwitchOrder {
+    /// The pair.
+    pub pair: PairName,
+    /// One site's publishers, or all.
+    pub site: Option<SiteName>,
+    /// Where to, or `None` for each site's own cluster.
+    pub to: Option<ClusterName>,
+    /// Go ahead even if that cluster is known to be worse.
+    pub force: bool,
+}
+
+/// See [`Command::Maintenance`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MaintenanceOrder {
+    /// The cluster.
+    pub cluster: ClusterName,
+    /// One broker, or the whole cluster.
+    pub broker: Option<BrokerName>,
+    /// Start, or end.
+    pub on: bool,
+    /// Go ahead even if no usable cluster is left.
+    pub force: bool,
+}
+
+/// See [`Command::Freeze`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FreezeOrder {
+    /// One pair, or all.
+    pub pair: Option<PairName>,
+    /// Freeze, or resume.
+    pub on: bool,
+}
+
+/// What an accepted command did.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Outcome {
+    /// The state's revision after it.
+    pub revision: Revision,
+    /// Whether this was a retry of a change that had been made.
+    pub repeated: bool,
+    /// What changed in the fleet.
+    pub changes: Vec<Change>,
+    /// What is allowed but unwise.
+    pub warnings: Vec<Problem>,
+    /// What goes into the history.
+    pub events: Vec<Event>,
+}
+
+/// Why a command changed nothing.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    /// The request has mistakes.
+    #[error("{}", problems(.0))]
+    Invalid(Vec<Problem>),
+    /// It would undo a later change.
+    #[error("{}", problems(.0))]
+    Conflict(Vec<Problem>),
+    /// It names something that does not exist.
+    #[error("{0}")]
+    NotFound(String),
+    /// It makes something that exists.
+    #[error("{0}")]
+    Exists(String),
+    /// It would do harm.
+    #[error("{0}")]
+    Unsafe(String),
+    /// The state is no longer at the revision that it was based on.
+    #[error("the change was based on revision {expected}, but the revision is now {actual}")]
+    Stale {
+        /// What the caller gave.
+        expected: Revision,
+        /// What it is.
+        actual: Revision,
+    },
+}
+
+fn problems(problems: &[Problem]) -> String {
+    let lines: Vec<String> = problems.iter().map(Problem::to_string).collect();
+    lines.join("; ")
+}
+
+impl Refusal {
+    pub(crate) fn missing(kind: &str, name: impl std::fmt::Display) -> Self {
+        Self::NotFound(format!("no {kind} is named {:?}", name.to_string()))
+    }
+
+    /// One mistake, in `field`.
+    pub fn invalid(field: &str, message: impl Into<String>) -> Self {
+        Self::Invalid(vec![Problem::new(field, message)])
+    }
+}

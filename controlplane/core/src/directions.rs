@@ -1,0 +1,202 @@
+//! What edges are told.
+
+use crate::command::Refusal;
+use crate::failover::{Fitness, Outlook, Side, Steering};
+use crate::fleet::{BrokerSpec, Federation, RouteSpec};
+use crate::names::{BrokerName, ClusterName, PairName, SiteName};
+use crate::state::{Pair, State};
+use crate::time::Revision;
+use crate::verdict::{BrokerState, Health};
+
+/// A cluster, with the brokers to use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Target {
+    /// The cluster.
+    pub cluster: ClusterName,
+    /// The brokers' AMQP URLs.
+    pub endpoints: Vec<String>,
+}
+
+/// A cluster of the pair, usable or not, for an edge that must decide alone.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ClusterView {
+    /// Its name.
+    pub name: ClusterName,
+    /// Where it is.
+    pub site: SiteName,
+    /// The asking site's verdict.
+    pub health: Health,
+    /// Whether an operator took it out.
+    pub maintenance: bool,
+    /// All its brokers.
+    pub brokers: Vec<BrokerView>,
+}
+
+/// A broker, usable or not.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BrokerView {
+    /// Its name.
+    pub name: BrokerName,
+    /// Its AMQP URL.
+    pub endpoint: String,
+    /// What the asking site sees.
+    pub state: BrokerState,
+    /// Whether an operator took it out.
+    pub maintenance: bool,
+}
+
+/// One pair's part of the directions for one site. All its routes share it, which is why a
+/// failover costs the same for one route as for fifty thousand.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Heading {
+    /// Where to publish. `None` means paused.
+    pub publish: Option<Target>,
+    /// Where to publish if that fails first-hand.
+    pub fallback: Vec<Target>,
+    /// Where to consume, the site's own cluster first.
+    pub consume: Vec<Target>,
+    /// Every cluster.
+    pub clusters: Vec<ClusterView>,
+    /// Why, for people.
+    pub reason: String,
+}
+
+impl Heading {
+    pub(crate) fn new(outlook: &Outlook<'_>, steering: &Steering, reason: String) -> Self {
+        let publish = outlook.target(steering);
+        let fallback =
+            publish.and_then(|side| outlook.other(side)).filter(|side| side.fitness > Fitness::Bad);
+        // Consumers stay on a blocked cluster, since only they can clear its alarm, and on one in
+        // maintenance, so that it drains.
+        let mut consume: Vec<&Side<'_>> =
+            outlook.sides.iter().filter(|side| side.verdict.health != Health::Down).collect();
+        if outlook.spec.federation == Federation::Exchange {
+            // Each cluster has a copy of each message, so reading both would deliver it twice.
+            let reading =
+                consume.iter().find(|side| side.fitness != Fitness::Closed).or(consume.first());
+            consume = reading.into_iter().copied().collect();
+        }
+        if consume.is_empty() {
+            consume.extend(publish);
+        }
+        Self {
+            publish: publish.map(target),
+            fallback: fallback.into_iter().map(target).collect(),
+            consume: consume.into_iter().map(target).collect(),
+            clusters: outlook.sides.iter().map(view).collect(),
+            reason,
+        }
+    }
+}
+
+/// The best brokers that the cluster has. An edge is never left without an address to try.
+fn target(side: &Side<'_>) -> Target {
+    let in_service: Vec<&BrokerSpec> = side.brokers_in_service().collect();
+    let brokers =
+        if in_service.is_empty() { side.cluster.spec.brokers.iter().collect() } else { in_service };
+    let rank = |broker: &BrokerSpec| match side.verdict.broker(&broker.name) {
+        BrokerState::Confirming | BrokerState::Blocked => 0,
+        BrokerState::Unknown => 1,
+        BrokerState::Stalled => 2,
+        BrokerState::Stopped | BrokerState::Silent => 3,
+    };
+    let best = brokers.iter().map(|broker| rank(broker)).min();
+    let usable = brokers.into_iter().filter(|broker| Some(rank(broker)) == best);
+    Target {
+        cluster: side.name().clone(),
+        endpoints: usable.map(|broker| broker.amqp.clone()).collect(),
+    }
+}
+
+fn view(side: &Side<'_>) -> ClusterView {
+    let brokers = side.cluster.spec.brokers.iter().map(|broker| BrokerView {
+        name: broker.name.clone(),
+        endpoint: broker.amqp.clone(),
+        state: side.verdict.broker(&broker.name),
+        maintenance: side.cluster.broker_maintenance.contains_key(&broker.name),
+    });
+    ClusterView {
+        name: side.name().clone(),
+        site: side.cluster.spec.site.clone(),
+        health: side.verdict.health,
+        maintenance: side.fitness == Fitness::Closed,
+        brokers: brokers.collect(),
+    }
+}
+
+/// One pair of a route.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Leg<'a> {
+    /// The pair.
+    pub pair: &'a PairName,
+    /// Its share of the publishes.
+    pub weight: u32,
+    /// What to do there.
+    pub heading: &'a Heading,
+}
+
+/// The answer for a route and a site.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Directions<'a> {
+    /// The route.
+    pub route: &'a RouteSpec,
+    /// The asking site.
+    pub site: &'a SiteName,
+    /// One for each of the route's pairs.
+    pub legs: Vec<Leg<'a>>,
+    /// When any of this last changed. It is the same on every node, so equal revisions mean
+    /// equal directions.
+    pub revision: Revision,
+}
+
+impl Directions<'_> {
+    /// Why, for people.
+    pub fn reason(&self) -> String {
+        match self.legs.as_slice() {
+            [only] => only.heading.reason.clone(),
+            legs => {
+                let reasons: Vec<String> = legs
+                    .iter()
+                    .map(|leg| format!("{}: {}", leg.pair, leg.heading.reason))
+                    .collect();
+                reasons.join("; ")
+            }
+        }
+    }
+}
+
+impl State {
+    /// The directions for `route`, for edges in `site`.
+    pub fn directions(&self, route: &str, site: &str) -> Result<Directions<'_>, Refusal> {
+        let (route, site) = (self.route(route)?, self.traffic_site(site)?);
+        let mut directions =
+            Directions { route: &route.spec, site, legs: Vec::new(), revision: route.revision };
+        for (pair, weight) in &route.spec.pairs {
+            if let Some(steering) = self.pairs.get(pair).and_then(|pair| pair.steering.get(site)) {
+                directions.legs.push(Leg { pair, weight: *weight, heading: &steering.heading });
+                directions.revision = directions.revision.max(steering.revision);
+            }
+        }
+        Ok(directions)
+    }
+
+    /// What would keep `pair` from failing over now. It is ready if there is nothing.
+    pub fn obstacles(&self, pair: &Pair) -> Vec<String> {
+        let mut obstacles = Vec::new();
+        for site in pair.steering.keys() {
+            let outlook = Outlook::of(self, pair, site);
+            obstacles.extend((outlook.candidates().count() < 2).then(|| "no standby".to_owned()));
+            obstacles.extend(outlook.frozen.then(|| "automation is frozen".to_owned()));
+            obstacles.extend(
+                outlook
+                    .sides
+                    .iter()
+                    .filter(|side| side.fitness != Fitness::Good)
+                    .map(Side::condition),
+            );
+        }
+        obstacles.sort();
+        obstacles.dedup();
+        obstacles
+    }
+}

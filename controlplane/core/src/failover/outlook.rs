@@ -1,0 +1,145 @@
+//! One pair as one site sees it.
+
+use std::collections::BTreeMap;
+
+use super::Steering;
+use crate::fleet::{BrokerSpec, Mode, PairSpec, SplitBrain};
+use crate::names::{ClusterName, SiteName};
+use crate::state::{Cluster, Pair, State};
+use crate::verdict::{BrokerState, Health, Verdict};
+
+/// How good a cluster is to publish to, worst first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Fitness {
+    /// An operator took it out.
+    Closed,
+    /// Nothing is confirmed there.
+    Bad,
+    /// Its majority confirms, but may stall or drop what is meant for the brokers cut off.
+    Split,
+    /// Nothing is known against it.
+    Unknown,
+    /// It confirms. Healthy and degraded are alike, so that a rolling restart moves nothing.
+    Good,
+}
+
+/// One cluster as one site sees it.
+#[derive(Clone, Copy)]
+pub(crate) struct Side<'a> {
+    pub(crate) cluster: &'a Cluster,
+    pub(crate) verdict: &'a Verdict,
+    pub(crate) fitness: Fitness,
+}
+
+impl<'a> Side<'a> {
+    pub(crate) fn new(cluster: &'a Cluster, site: &SiteName) -> Self {
+        let mut side = Self { cluster, verdict: cluster.verdict(site), fitness: Fitness::Unknown };
+        let confirms = side
+            .brokers_in_service()
+            .any(|broker| side.verdict.broker(&broker.name) == BrokerState::Confirming);
+        side.fitness = match side.verdict.health {
+            _ if cluster.in_maintenance() => Fitness::Closed,
+            Health::Unknown => Fitness::Unknown,
+            Health::Blocked | Health::Down => Fitness::Bad,
+            _ if side
+                .brokers_in_service()
+                .all(|broker| side.verdict.broker(&broker.name) == BrokerState::Unknown) =>
+            {
+                Fitness::Unknown
+            }
+            _ if !confirms => Fitness::Bad,
+            Health::Partitioned if cluster.spec.split_brain == SplitBrain::PauseMinority => {
+                Fitness::Split
+            }
+            Health::Healthy | Health::Degraded | Health::Partitioned => Fitness::Good,
+        };
+        side
+    }
+
+    pub(crate) fn name(&self) -> &'a ClusterName {
+        &self.cluster.spec.name
+    }
+
+    pub(crate) fn brokers_in_service(&self) -> impl Iterator<Item = &'a BrokerSpec> + use<'a> {
+        let cluster = self.cluster;
+        cluster
+            .spec
+            .brokers
+            .iter()
+            .filter(|broker| !cluster.broker_maintenance.contains_key(&broker.name))
+    }
+
+    /// Whether publishers here should leave for `other`. Unknown is no reason to leave, and a
+    /// working majority is given up only for a cluster known to be well.
+    pub(crate) fn should_leave_for(&self, other: &Self) -> bool {
+        match self.fitness {
+            Fitness::Good | Fitness::Unknown => false,
+            Fitness::Split => other.fitness == Fitness::Good,
+            Fitness::Bad | Fitness::Closed => other.fitness > self.fitness,
+        }
+    }
+
+    /// Such as "a is blocked (memory alarm)".
+    pub(crate) fn condition(&self) -> String {
+        match self.fitness {
+            Fitness::Closed => format!("{} is in maintenance", self.name()),
+            _ => format!("{} is {}", self.name(), self.verdict.summary()),
+        }
+    }
+}
+
+/// A pair's clusters, in the order in which one site prefers them.
+pub(crate) struct Outlook<'a> {
+    pub(crate) spec: &'a PairSpec,
+    pub(crate) site: &'a SiteName,
+    pub(crate) frozen: bool,
+    /// Every cluster, the site's own first.
+    pub(crate) sides: Vec<Side<'a>>,
+}
+
+impl<'a> Outlook<'a> {
+    pub(crate) fn new(
+        spec: &'a PairSpec,
+        site: &'a SiteName,
+        frozen: bool,
+        clusters: &'a BTreeMap<ClusterName, Cluster>,
+    ) -> Self {
+        let clusters = spec.clusters.iter().filter_map(|name| clusters.get(name));
+        let mut sides: Vec<Side<'a>> = clusters.map(|cluster| Side::new(cluster, site)).collect();
+        sides.sort_by_key(|side| side.cluster.spec.site != *site);
+        Self { spec, site, frozen, sides }
+    }
+
+    pub(crate) fn of(state: &'a State, pair: &'a Pair, site: &'a SiteName) -> Self {
+        Self::new(
+            &pair.spec,
+            site,
+            state.freeze.is_some() || pair.freeze.is_some(),
+            &state.clusters,
+        )
+    }
+
+    /// The clusters that may take publishers.
+    pub(crate) fn candidates(&self) -> impl Iterator<Item = &Side<'a>> {
+        let only = self.spec.clusters.first().filter(|_| self.spec.mode == Mode::SingleActive);
+        self.sides.iter().filter(move |side| only.is_none_or(|only| only == side.name()))
+    }
+
+    pub(crate) fn candidate(&self, name: &ClusterName) -> Option<&Side<'a>> {
+        self.candidates().find(|side| side.name() == name)
+    }
+
+    /// Where publishers belong when all is well.
+    pub(crate) fn preferred(&self, steering: &Steering) -> Option<&Side<'a>> {
+        let switched = steering.switch.as_ref().and_then(|switch| self.candidate(&switch.to));
+        switched.or_else(|| self.candidates().next())
+    }
+
+    pub(crate) fn target(&self, steering: &Steering) -> Option<&Side<'a>> {
+        self.candidate(steering.target.as_ref()?)
+    }
+
+    pub(crate) fn other(&self, side: &Side<'_>) -> Option<&Side<'a>> {
+        self.candidates().find(|other| other.name() != side.name())
+    }
+}

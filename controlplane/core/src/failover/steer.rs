@@ -1,0 +1,136 @@
+//! Moves publishers after the state has changed.
+
+use super::reason::Reason;
+use super::{Fitness, Outlook, Stable, Steering};
+use crate::command::Return;
+use crate::directions::Heading;
+use crate::event::{EventKind, Journal, Subject};
+use crate::names::ClusterName;
+use crate::state::{SiteRole, State};
+
+impl State {
+    /// Brings every pair's steering in line with the verdicts and orders.
+    pub(crate) fn steer(&mut self, journal: &mut Journal) {
+        let sites = self.sites.iter().filter(|(_, role)| **role != SiteRole::Witness);
+        for (site, _) in sites {
+            for pair in self.pairs.values_mut() {
+                let frozen = self.freeze.is_some() || pair.freeze.is_some();
+                let outlook = Outlook::new(&pair.spec, site, frozen, &self.clusters);
+                let steering = pair.steering.entry(site.clone()).or_default();
+                steering.track_health(&outlook, journal);
+                steering.target = steering.choose(&outlook);
+                steering.announce(&outlook, journal);
+            }
+        }
+    }
+
+    /// Works out what is derived and not stored, after the rest has been loaded from a snapshot.
+    pub fn rebuild(&mut self) {
+        for pair in self.pairs.values_mut() {
+            let frozen = self.freeze.is_some() || pair.freeze.is_some();
+            for (site, steering) in &mut pair.steering {
+                let outlook = Outlook::new(&pair.spec, site, frozen, &self.clusters);
+                steering.heading =
+                    Heading::new(&outlook, steering, Reason::of(&outlook, steering).to_string());
+            }
+        }
+    }
+
+    pub(crate) fn come_back(&mut self, due: &Return, journal: &mut Journal) {
+        let Some(pair) = self.pairs.get(&due.pair) else { return };
+        let waiting = self.awaited_return(pair, &due.site);
+        let Some((stable, period)) =
+            waiting.filter(|(stable, _)| stable.revision == due.stable_since)
+        else {
+            return;
+        };
+        let (cluster, period) = (stable.cluster.clone(), humantime::format_duration(period));
+        if let Some(steering) =
+            self.pairs.get_mut(&due.pair).and_then(|pair| pair.steering.get_mut(&due.site))
+        {
+            let message =
+                format!("{cluster} has been stable for {period}, as {} sees it", due.site);
+            let subject = Subject {
+                cluster: Some(cluster.clone()),
+                ..Subject::pair(&due.pair, Some(&due.site))
+            };
+            journal.record(EventKind::Verdict, subject, message);
+            steering.target = Some(cluster);
+        }
+    }
+}
+
+impl Steering {
+    /// Follows the preferred cluster's runs of good health, and counts its flaps.
+    fn track_health(&mut self, outlook: &Outlook<'_>, journal: &Journal) {
+        self.switch.take_if(|switch| outlook.candidate(&switch.to).is_none());
+        let Some(preferred) = outlook.preferred(self) else { return };
+        if self.stable.take_if(|stable| stable.cluster != *preferred.name()).is_some() {
+            self.failures = 0;
+        }
+        if preferred.fitness == Fitness::Good {
+            let (revision, at) = (journal.revision, journal.order.at);
+            self.stable.get_or_insert_with(|| Stable {
+                cluster: preferred.name().clone(),
+                revision,
+                at,
+            });
+            if let Some(switch) = &mut self.switch {
+                switch.forced = false;
+            }
+        } else if let Some(stable) = self.stable.take()
+            && matches!(preferred.fitness, Fitness::Bad | Fitness::Split)
+        {
+            self.count_failure(journal.order.at.since(stable.at), outlook.spec.failback);
+        }
+    }
+
+    fn choose(&self, outlook: &Outlook<'_>) -> Option<ClusterName> {
+        let (current, held) = match outlook.target(self) {
+            Some(target) => {
+                let forced = self
+                    .switch
+                    .as_ref()
+                    .is_some_and(|switch| switch.forced && switch.to == *target.name());
+                // Maintenance is an operator's order, so it moves even what is frozen or forced.
+                (target, (outlook.frozen || forced) && target.fitness != Fitness::Closed)
+            }
+            None => (outlook.preferred(self)?, false),
+        };
+        let better =
+            outlook.other(current).filter(|other| !held && current.should_leave_for(other));
+        let chosen = better.unwrap_or(current);
+        (chosen.fitness != Fitness::Closed).then(|| chosen.name().clone())
+    }
+
+    /// Updates what edges are told, and records a move or a decision not to move.
+    fn announce(&mut self, outlook: &Outlook<'_>, journal: &mut Journal) {
+        let reason = Reason::of(outlook, self);
+        let (is_hold, reason) = (reason.is_hold(), reason.to_string());
+        let heading = Heading::new(outlook, self, reason.clone());
+        if heading == self.heading {
+            return;
+        }
+        let before = std::mem::replace(&mut self.heading, heading);
+        let is_new = std::mem::replace(&mut self.revision, journal.revision) == 0;
+        journal.changed = true;
+
+        let (site, pair) = (outlook.site, &outlook.spec.name);
+        let from = before.publish.map(|target| target.cluster);
+        let (kind, what) = match (&from, &self.target) {
+            _ if is_new => return,
+            (Some(from), Some(to)) if from != to => {
+                (EventKind::Moved, format!("moved from {from} to {to}"))
+            }
+            (Some(from), None) => (EventKind::Moved, format!("left {from} and are paused")),
+            (None, Some(to)) => (EventKind::Moved, format!("resumed on {to}")),
+            (_, Some(on)) if is_hold && before.reason != reason => {
+                (EventKind::Held, format!("stay on {on}"))
+            }
+            _ => return,
+        };
+        let subject =
+            Subject { cluster: self.target.clone().or(from), ..Subject::pair(pair, Some(site)) };
+        journal.record(kind, subject, format!("publishers of {pair} in {site} {what}: {reason}"));
+    }
+}

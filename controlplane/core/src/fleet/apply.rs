@@ -1,0 +1,172 @@
+//! Changes the stored fleet, from a file or live.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+
+use super::diff::Object;
+use super::plan::change;
+use super::{
+    Action, ApplyOptions, Change, ClusterSpec, FleetSpec, ObjectKind, Plan, RouteSpec, Sealed,
+};
+use crate::command::{Outcome, Refusal};
+use crate::event::{EventKind, Journal, Subject};
+use crate::limits;
+use crate::names::RouteName;
+use crate::state::{Cluster, Pair, Route, SiteRole, State};
+
+impl State {
+    /// The stored fleet as a file that applies with no change. It holds no passwords.
+    pub fn export(&self) -> FleetSpec {
+        let declared = self.sites.iter().filter(|(_, role)| **role == SiteRole::Declared);
+        FleetSpec {
+            sites: declared.map(|(site, _)| site.clone()).collect(),
+            clusters: self.clusters.values().map(|cluster| cluster.spec.clone()).collect(),
+            pairs: self.pairs.values().map(|pair| pair.spec.clone()).collect(),
+            routes: self.routes.values().map(|route| route.spec.clone()).collect(),
+            passwords: BTreeMap::new(),
+        }
+    }
+
+    pub(crate) fn apply_fleet(
+        &mut self,
+        mut file: FleetSpec,
+        options: ApplyOptions,
+        journal: &mut Journal,
+    ) -> Result<Outcome, Refusal> {
+        let Plan { changes, warnings } = self.plan(&file, options)?;
+        // Nothing below can fail, which makes the change atomic.
+        for site in file.sites {
+            self.sites.entry(site).or_insert(SiteRole::Declared);
+        }
+        for spec in file.clusters {
+            let password = file.passwords.remove(&spec.name);
+            self.put_cluster(spec, password);
+        }
+        for spec in file.pairs {
+            match self.pairs.entry(spec.name.clone()) {
+                Entry::Occupied(pair) => pair.into_mut().spec = spec,
+                Entry::Vacant(slot) => {
+                    _ = slot.insert(Pair { spec, freeze: None, steering: BTreeMap::new() })
+                }
+            }
+        }
+        for spec in file.routes {
+            self.put_route(spec, true, journal).live_change = None;
+        }
+        for change in changes.iter().filter(|change| change.action == Action::Remove) {
+            self.remove(change.kind, &change.name);
+        }
+        self.record(&changes, journal);
+        Ok(Outcome { changes, warnings, ..Outcome::default() })
+    }
+
+    fn put_cluster(&mut self, spec: ClusterSpec, password: Option<Sealed>) {
+        let cluster = self.clusters.entry(spec.name.clone()).or_insert_with(|| Cluster {
+            spec: spec.clone(),
+            password: Sealed::default(),
+            maintenance: None,
+            broker_maintenance: BTreeMap::new(),
+            verdicts: BTreeMap::new(),
+        });
+        cluster
+            .broker_maintenance
+            .retain(|name, _| spec.brokers.iter().any(|broker| broker.name == *name));
+        cluster.spec = spec;
+        if let Some(password) = password {
+            cluster.password = password;
+        }
+    }
+
+    fn put_route(&mut self, spec: RouteSpec, from_file: bool, journal: &Journal) -> &mut Route {
+        let revision = journal.revision;
+        match self.routes.entry(spec.name.clone()) {
+            Entry::Vacant(slot) => {
+                slot.insert(Route { spec, revision, from_file, live_change: None })
+            }
+            Entry::Occupied(route) => {
+                let route = route.into_mut();
+                if route.spec != spec {
+                    (route.spec, route.revision) = (spec, revision);
+                }
+                route
+            }
+        }
+    }
+
+    fn remove(&mut self, kind: ObjectKind, name: &str) {
+        match kind {
+            ObjectKind::Route => _ = self.routes.remove(name),
+            ObjectKind::Pair => _ = self.pairs.remove(name),
+            ObjectKind::Cluster => _ = self.clusters.remove(name),
+            ObjectKind::Site => {
+                self.sites.remove(name);
+                self.clusters.values_mut().for_each(|cluster| _ = cluster.verdicts.remove(name));
+                self.pairs.values_mut().for_each(|pair| _ = pair.steering.remove(name));
+            }
+        }
+    }
+
+    fn record(&self, changes: &[Change], journal: &mut Journal) {
+        for change in changes.iter().take(limits::EVENTS_PER_APPLY) {
+            let name = change.name.as_str();
+            let subject = match change.kind {
+                ObjectKind::Site => Subject { site: Some(name.into()), ..Subject::default() },
+                ObjectKind::Cluster => self.about(&name.into(), None),
+                ObjectKind::Pair => Subject::pair(&name.into(), None),
+                ObjectKind::Route => Subject { route: Some(name.into()), ..Subject::default() },
+            };
+            journal.record_order(EventKind::Fleet, subject, change.to_string());
+        }
+        if changes.len() > limits::EVENTS_PER_APPLY {
+            let more = changes.len() - limits::EVENTS_PER_APPLY;
+            journal.record(
+                EventKind::Fleet,
+                Subject::default(),
+                format!("and {more} more changes in the same file"),
+            );
+        }
+    }
+
+    pub(crate) fn set_route(
+        &mut self,
+        mut spec: RouteSpec,
+        keep_vhost: bool,
+        journal: &mut Journal,
+    ) -> Result<Option<Change>, Refusal> {
+        if let Some(pair) = spec.pairs.keys().find(|pair| !self.pairs.contains_key(*pair)) {
+            return Err(Refusal::missing("pair", pair));
+        }
+        let old = self.routes.get(&spec.name).map(|route| &route.spec);
+        if old.is_none() && self.routes.len() >= limits::ROUTES {
+            return Err(Refusal::invalid(
+                "name",
+                format!("the limit is {} routes", limits::ROUTES),
+            ));
+        }
+        if let Some(old) = old.filter(|_| keep_vhost) {
+            spec.vhost.clone_from(&old.vhost);
+        }
+        let Some(change) = change(&spec, old) else { return Ok(None) };
+        self.put_route(spec, false, journal).live_change = Some(journal.order.clone());
+        self.record(std::slice::from_ref(&change), journal);
+        Ok(Some(change))
+    }
+
+    /// A file's route is removed through the file, or the next `apply` would bring it back.
+    pub(crate) fn delete_route(
+        &mut self,
+        name: &RouteName,
+        journal: &mut Journal,
+    ) -> Result<Change, Refusal> {
+        let route = self.route(name.as_str())?;
+        if route.from_file {
+            return Err(Refusal::Unsafe(format!(
+                "a fleet file made route {name}: remove it there, and apply with --prune"
+            )));
+        }
+        let change = route.spec.removal();
+        self.routes.remove(name);
+        self.record(std::slice::from_ref(&change), journal);
+        Ok(change)
+    }
+}

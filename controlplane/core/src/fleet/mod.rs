@@ -1,0 +1,12 @@
+//! The fleet as people describe it, and how a description becomes state.
+
+mod apply;
+mod check;
+mod diff;
+mod plan;
+mod spec;
+
+pub use check::{Problem, check_fleet, check_route, endpoint_address};
+pub use diff::{Action, Change, FieldChange, ObjectKind};
+pub use plan::{ApplyOptions, Plan};
+pub use spec::*;

@@ -1,0 +1,310 @@
+//! Works out what a fleet file would change, and whether it may.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::check::Problems;
+use super::diff::Object;
+use super::{
+    Change, ClusterSpec, FieldChange, FleetSpec, Mode, PairSpec, Problem, SplitBrain,
+    endpoint_address,
+};
+use crate::command::Refusal;
+use crate::limits;
+use crate::names::{ClusterName, PairName, SiteName};
+use crate::state::{Route, SiteRole, State};
+use crate::words::list;
+
+/// How a file is applied.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ApplyOptions {
+    /// Remove what a file made and this one lacks.
+    pub prune: bool,
+    /// Undo later live changes instead of reporting a conflict.
+    pub overwrite: bool,
+}
+
+/// What a file would do.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Plan {
+    /// The diff.
+    pub changes: Vec<Change>,
+    /// What is allowed but unwise.
+    pub warnings: Vec<Problem>,
+}
+
+/// The fleet as it would be after the file.
+struct Draft<'a> {
+    state: &'a State,
+    file: &'a FleetSpec,
+    sites: BTreeSet<&'a SiteName>,
+    clusters: BTreeMap<&'a ClusterName, &'a ClusterSpec>,
+    pairs: BTreeMap<&'a PairName, &'a PairSpec>,
+    /// The stored routes that the file does not name, which stay or go.
+    kept_routes: Vec<&'a Route>,
+    pruned_routes: Vec<&'a Route>,
+}
+
+impl State {
+    /// Plans a fleet that has passed [`super::check_fleet`].
+    pub fn plan(&self, file: &FleetSpec, options: ApplyOptions) -> Result<Plan, Refusal> {
+        let draft = Draft::new(self, file, options.prune);
+        draft.mistakes().refuse(Refusal::Invalid)?;
+        if !options.overwrite {
+            draft.conflicts().refuse(Refusal::Conflict)?;
+        }
+        Ok(Plan { changes: draft.changes(), warnings: draft.warnings().0 })
+    }
+}
+
+/// The path of the object that `is` picks out, or an empty one if the file does not hold it.
+fn path<T>(table: &str, objects: &[T], is: impl Fn(&T) -> bool) -> Option<String> {
+    objects.iter().position(is).map(|i| format!("{table}[{i}]"))
+}
+
+impl<'a> Draft<'a> {
+    fn new(state: &'a State, file: &'a FleetSpec, prune: bool) -> Self {
+        let sites = state.traffic_sites().filter(|(_, role)| !prune || *role != SiteRole::Declared);
+        let clusters = state.clusters.values().map(|cluster| &cluster.spec).filter(|_| !prune);
+        let pairs = state.pairs.values().map(|pair| &pair.spec).filter(|_| !prune);
+        let named: BTreeSet<_> = file.routes.iter().map(|route| &route.name).collect();
+        let unnamed = state.routes.values().filter(|route| !named.contains(&route.spec.name));
+        let (pruned_routes, kept_routes) = unnamed.partition(|route| prune && route.from_file);
+        Self {
+            state,
+            file,
+            sites: sites.map(|(site, _)| site).chain(&file.sites).collect(),
+            clusters: clusters.chain(&file.clusters).map(|spec| (&spec.name, spec)).collect(),
+            pairs: pairs.chain(&file.pairs).map(|spec| (&spec.name, spec)).collect(),
+            kept_routes,
+            pruned_routes,
+        }
+    }
+
+    fn mistakes(&self) -> Problems {
+        let mut problems = Problems::default();
+        problems.at_most("", "site", self.sites.len(), limits::SITES);
+        problems.at_most("", "cluster", self.clusters.len(), limits::CLUSTERS);
+        problems.at_most(
+            "",
+            "route",
+            self.file.routes.len() + self.kept_routes.len(),
+            limits::ROUTES,
+        );
+        for (i, site) in self.file.sites.iter().enumerate() {
+            if self.state.sites.get(site) == Some(&SiteRole::Witness) {
+                problems.add(
+                    &format!("site[{i}]"),
+                    "name",
+                    format!("{site} is the witness, which holds no brokers"),
+                );
+            }
+        }
+        for (i, spec) in self.file.clusters.iter().enumerate() {
+            let at = format!("cluster[{i}]");
+            if !self.sites.contains(&spec.site) {
+                let (site, known) = (&spec.site, list(&self.sites));
+                problems.add(
+                    &at,
+                    "site",
+                    format!("{site} is not a site for brokers; those are {known}"),
+                );
+            }
+            if !self.file.passwords.contains_key(&spec.name)
+                && !self.state.clusters.contains_key(&spec.name)
+            {
+                problems.add(
+                    &at,
+                    "password",
+                    "a new cluster needs password_env, password_file or password",
+                );
+            }
+        }
+        self.pair_mistakes(&mut problems);
+        for (i, spec) in self.file.routes.iter().enumerate() {
+            for pair in spec.pairs.keys().filter(|pair| !self.pairs.contains_key(pair)) {
+                problems.add(&format!("route[{i}]"), "pairs", format!("no pair is named {pair}"));
+            }
+        }
+        for spec in self.kept_routes.iter().map(|route| &route.spec) {
+            for pair in spec.pairs.keys().filter(|pair| !self.pairs.contains_key(pair)) {
+                let route = &spec.name;
+                problems.add(
+                    "",
+                    "",
+                    format!(
+                        "pair {pair} cannot be pruned: route {route}, which no file made, uses it"
+                    ),
+                );
+            }
+        }
+        problems
+    }
+
+    fn pair_mistakes(&self, problems: &mut Problems) {
+        let mut owners: BTreeMap<&ClusterName, &PairName> = BTreeMap::new();
+        // The stored pairs claim their clusters first, so that a clash is told of the file's.
+        let stored = self.pairs.values().copied().filter(|spec| !self.file.pairs.contains(spec));
+        for spec in stored.chain(&self.file.pairs) {
+            let mut add = |message: String| match path("pair", &self.file.pairs, |pair| {
+                pair.name == spec.name
+            }) {
+                Some(at) => problems.add(&at, "clusters", message),
+                None => problems.add("", "", format!("pair {}: {message}", spec.name)),
+            };
+            let mut sites = BTreeSet::new();
+            for name in &spec.clusters {
+                match self.clusters.get(name) {
+                    None => add(format!("no cluster is named {name}")),
+                    Some(cluster) if !sites.insert(&cluster.site) => {
+                        add(format!(
+                            "both clusters are in {}; a pair spans two sites",
+                            cluster.site
+                        ));
+                    }
+                    Some(_) => {}
+                }
+                if let Some(owner) = owners.insert(name, &spec.name) {
+                    add(format!("cluster {name} is already in pair {owner}"));
+                }
+            }
+        }
+    }
+
+    fn conflicts(&self) -> Problems {
+        let mut problems = Problems::default();
+        let remedy = "export the fleet again, or use --overwrite";
+        for (i, spec) in self.file.routes.iter().enumerate() {
+            let Some(route) = self.state.routes.get(&spec.name).filter(|route| route.spec != *spec)
+            else {
+                continue;
+            };
+            if let Some(order) = &route.live_change {
+                let undone = list(spec.change_from(Some(&route.spec)).fields);
+                let message = format!("would undo a live change {order} ({undone}); {remedy}");
+                problems.add(&format!("route[{i}]"), "", message);
+            }
+        }
+        for route in &self.pruned_routes {
+            if let Some(order) = &route.live_change {
+                problems.add(
+                    "",
+                    "",
+                    format!("route {} was changed live {order}; {remedy}", route.spec.name),
+                );
+            }
+        }
+        for (i, spec) in self.file.pairs.iter().enumerate() {
+            let steering = self
+                .state
+                .pairs
+                .get(&spec.name)
+                .into_iter()
+                .flat_map(|pair| pair.steering.values());
+            let mut switches = steering.filter_map(|steering| steering.switch.as_ref());
+            if let Some(switch) = switches.find(|switch| !spec.clusters.contains(&switch.to)) {
+                let message =
+                    format!("drops {}, which the pair was switched to {}", switch.to, switch.order);
+                problems.add(
+                    &format!("pair[{i}]"),
+                    "clusters",
+                    format!("{message}; end the switch, or use --overwrite"),
+                );
+            }
+        }
+        problems
+    }
+
+    fn changes(&self) -> Vec<Change> {
+        let (state, file) = (self.state, self.file);
+        let new_sites = file.sites.iter().filter(|site| !state.sites.contains_key(*site));
+        let mut changes: Vec<Change> = new_sites.map(|site| site.change_from(None)).collect();
+        changes.extend(file.clusters.iter().filter_map(|spec| self.cluster_change(spec)));
+        changes.extend(
+            file.pairs
+                .iter()
+                .filter_map(|spec| change(spec, state.pairs.get(&spec.name).map(|p| &p.spec))),
+        );
+        changes.extend(
+            file.routes
+                .iter()
+                .filter_map(|spec| change(spec, state.routes.get(&spec.name).map(|r| &r.spec))),
+        );
+
+        changes.extend(self.pruned_routes.iter().map(|route| route.spec.removal()));
+        let pairs = state.pairs.values().filter(|pair| !self.pairs.contains_key(&pair.spec.name));
+        changes.extend(pairs.map(|pair| pair.spec.removal()));
+        let clusters = state
+            .clusters
+            .values()
+            .filter(|cluster| !self.clusters.contains_key(&cluster.spec.name));
+        changes.extend(clusters.map(|cluster| cluster.spec.removal()));
+        let sites = state.traffic_sites().filter(|(site, _)| !self.sites.contains(site));
+        changes.extend(sites.map(|(site, _)| site.removal()));
+        changes
+    }
+
+    fn cluster_change(&self, spec: &ClusterSpec) -> Option<Change> {
+        let old = self.state.clusters.get(&spec.name);
+        let mut change = spec.change_from(old.map(|cluster| &cluster.spec));
+        let old_ca = old.map_or("", |cluster| &cluster.spec.ca_pem);
+        if old_ca != spec.ca_pem {
+            change.fields.push(FieldChange::unshown(
+                "ca_pem",
+                !old_ca.is_empty(),
+                !spec.ca_pem.is_empty(),
+            ));
+        }
+        let password = self.file.passwords.get(&spec.name);
+        if password.is_some() && password != old.map(|cluster| &cluster.password) {
+            change.fields.push(FieldChange::unshown("password", old.is_some(), true));
+        }
+        (!change.fields.is_empty()).then_some(change)
+    }
+
+    fn warnings(&self) -> Problems {
+        let mut warnings = Problems::default();
+        let mut owners: BTreeMap<String, &ClusterName> = BTreeMap::new();
+        for (i, spec) in self.file.clusters.iter().enumerate() {
+            let (at, name, brokers) = (format!("cluster[{i}]"), &spec.name, spec.brokers.len());
+            if spec.split_brain == SplitBrain::PauseMinority && brokers < 3 {
+                let message = format!(
+                    "pause-minority needs three brokers to survive the loss of one, and {name} has {brokers}"
+                );
+                warnings.add(&at, "split_brain", message);
+            } else if spec.split_brain == SplitBrain::PauseMinority && brokers % 2 == 0 {
+                let message = format!(
+                    "{name} has an even number of brokers ({brokers}): under pause-minority an even split pauses them all"
+                );
+                warnings.add(&at, "split_brain", message);
+            }
+            for address in
+                spec.brokers.iter().filter_map(|broker| endpoint_address(&broker.amqp).ok())
+            {
+                if let Some(owner) = owners.insert(address.clone(), name) {
+                    warnings.add(&at, "brokers", format!("{address} is also a broker of {owner}"));
+                }
+            }
+        }
+        for (i, spec) in self.file.pairs.iter().enumerate() {
+            let at = format!("pair[{i}]");
+            if spec.clusters.len() == 1 {
+                warnings.add(
+                    &at,
+                    "clusters",
+                    format!("{} has no standby, so it cannot fail over", spec.name),
+                );
+            } else if spec.mode == Mode::SingleActive {
+                warnings.add(
+                    &at,
+                    "mode",
+                    "a single-active pair stays on its first cluster: it does not fail over",
+                );
+            }
+        }
+        warnings
+    }
+}
+
+pub(super) fn change<T: Object>(new: &T, old: Option<&T>) -> Option<Change> {
+    (old != Some(new)).then(|| new.change_from(old))
+}

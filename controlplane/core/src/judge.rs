@@ -1,0 +1,184 @@
+//! Turns the nodes' observations into one verdict per cluster and observing site.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::command::Ruling;
+use crate::names::{BrokerName, NodeName, SiteName};
+use crate::state::{Cluster, SiteRole, State};
+use crate::time::Tick;
+use crate::verdict::{BrokerState, Finding, Health, Observation, Observations, Verdict};
+use crate::words::list;
+
+/// How often a node repeats its observations when nothing changes.
+pub const REPORT_INTERVAL: Duration = Duration::from_millis(200);
+/// The age at which a node's observations no longer count.
+const REPORT_LIFETIME: Duration = Duration::from_millis(1_000);
+/// How long a site may go without any report before it counts as unobserved. It covers an
+/// election, after which the nodes must first find the new leader.
+const UNOBSERVED_AFTER: Duration = Duration::from_secs(3);
+/// How long a confirm may take where the delay could be a partition.
+const STALL_LIMIT: Duration = Duration::from_millis(1_500);
+/// The same for a single broker, where the delay can only be load or a stuck disk.
+const LONE_STALL_LIMIT: Duration = Duration::from_secs(5);
+/// The same while a broker stops or starts, and queues elect new leaders.
+const RESTART_STALL_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(Debug)]
+struct Report {
+    site: SiteName,
+    received: Tick,
+    observations: Observations,
+}
+
+/// The latest observations of each node. The leader's judge decides.
+#[derive(Debug)]
+pub struct Judge {
+    reports: BTreeMap<NodeName, Report>,
+    listening_since: Tick,
+}
+
+impl Judge {
+    /// A judge that has heard nothing yet.
+    pub fn new(now: Tick) -> Self {
+        Self { reports: BTreeMap::new(), listening_since: now }
+    }
+
+    /// Takes all that `node` sees, in place of what it said before.
+    pub fn hear(&mut self, node: NodeName, site: SiteName, observations: Observations, now: Tick) {
+        self.reports.insert(node, Report { site, received: now, observations });
+    }
+
+    /// The verdicts that differ from the committed ones.
+    pub fn verdicts(&self, state: &State, now: Tick) -> Vec<Ruling> {
+        let mut rulings = Vec::new();
+        for cluster in state.clusters.values() {
+            for (site, role) in state.traffic_sites() {
+                let verdict = self.verdict(cluster, site, role, now);
+                if let Some(verdict) = verdict.filter(|new| new != cluster.verdict(site)) {
+                    let (cluster, site) = (cluster.spec.name.clone(), site.clone());
+                    rulings.push(Ruling { cluster, site, verdict });
+                }
+            }
+        }
+        rulings
+    }
+
+    /// `None` while there is nothing to go on, so that the committed verdict stands.
+    fn verdict(
+        &self,
+        cluster: &Cluster,
+        site: &SiteName,
+        role: SiteRole,
+        now: Tick,
+    ) -> Option<Verdict> {
+        let fresh = || {
+            let reports = self.reports.values();
+            reports.filter(move |report| now.saturating_sub(report.received) < REPORT_LIFETIME)
+        };
+        let own: Vec<&Report> = fresh().filter(|report| report.site == *site).collect();
+        if !own.is_empty() {
+            return conclude(cluster, site, &own);
+        }
+        let heard = self.reports.values().filter(|report| report.site == *site);
+        let last_heard = heard.map(|report| report.received).max().unwrap_or(self.listening_since);
+        if role == SiteRole::Nodes && now.saturating_sub(last_heard) < UNOBSERVED_AFTER {
+            return None;
+        }
+        // Other sites can vouch for an alarm or a confirm. They cannot tell that a cluster is
+        // dead for this site: more likely they are cut off from the site, nodes and all.
+        let borrowed = conclude(cluster, site, &fresh().collect::<Vec<_>>())?;
+        Some(if role == SiteRole::Nodes && borrowed.health == Health::Down {
+            Verdict { detail: format!("no node in {site} reports"), ..Verdict::default() }
+        } else {
+            borrowed
+        })
+    }
+}
+
+fn conclude(cluster: &Cluster, site: &SiteName, reports: &[&Report]) -> Option<Verdict> {
+    let mut seen: BTreeMap<&BrokerName, &Observation> = BTreeMap::new();
+    for broker in &cluster.spec.brokers {
+        let observations = reports
+            .iter()
+            .filter_map(|report| report.observations.get(&cluster.spec.name)?.get(&broker.name));
+        let best = observations.min_by_key(|seen| (seen.finding.state, seen.lasted))?;
+        seen.insert(&broker.name, best);
+    }
+    let stall_limit = stall_limit(&seen);
+    let before = cluster.verdict(site);
+    let brokers = seen.into_iter().map(|(name, observation)| {
+        (name.clone(), settle(observation, before.brokers.get(name), stall_limit))
+    });
+    Some(judge_cluster(cluster, brokers.collect()))
+}
+
+fn stall_limit(seen: &BTreeMap<&BrokerName, &Observation>) -> Duration {
+    let stopped = seen.values().filter(|seen| seen.finding.state == BrokerState::Stopped).count();
+    let restarting =
+        seen.values().any(|seen| seen.since_restart.is_some_and(|ago| ago < RESTART_STALL_LIMIT));
+    if seen.len() == 1 {
+        LONE_STALL_LIMIT
+    } else if restarting && stopped * 2 < seen.len() {
+        RESTART_STALL_LIMIT
+    } else {
+        STALL_LIMIT
+    }
+}
+
+/// Weighs an observation against what the broker was before.
+fn settle(seen: &Observation, before: Option<&Finding>, stall_limit: Duration) -> Finding {
+    let before = before.cloned().unwrap_or_default();
+    let mut finding = seen.finding.clone();
+    let unchanged = match finding.state {
+        // A slow confirm is not news yet, good or bad.
+        BrokerState::Stalled => seen.lasted < stall_limit,
+        // A broker that stopped cleanly and whose host then reboots has not become a partition.
+        BrokerState::Silent => before.state == BrokerState::Stopped,
+        _ => false,
+    };
+    if unchanged {
+        (finding.state, finding.detail) = (before.state, before.detail);
+    }
+    finding.version = finding.version.or(before.version);
+    finding
+}
+
+fn judge_cluster(cluster: &Cluster, mut brokers: BTreeMap<BrokerName, Finding>) -> Verdict {
+    use BrokerState::{Blocked, Confirming, Silent, Stalled, Stopped, Unknown};
+
+    if let Some(alarm) = brokers.values().find(|finding| finding.state == Blocked) {
+        // An alarm blocks every broker. Saying so at once saves an entry per broker.
+        let detail = alarm.detail.clone();
+        for finding in
+            brokers.values_mut().filter(|finding| matches!(finding.state, Confirming | Stalled))
+        {
+            (finding.state, finding.detail) = (Blocked, detail.clone());
+        }
+        return Verdict { health: Health::Blocked, detail, brokers };
+    }
+    let count =
+        |state: BrokerState| brokers.values().filter(|finding| finding.state == state).count();
+    // Maintenance is how an operator says that a silent broker is known to be gone.
+    let split = brokers.iter().any(|(name, finding)| {
+        matches!(finding.state, Stalled | Silent) && !cluster.broker_maintenance.contains_key(name)
+    });
+    let total = brokers.len();
+    let health = match count(Confirming) {
+        confirming if confirming == total => Health::Healthy,
+        0 if count(Unknown) > 0 => Health::Unknown,
+        0 if total > 1 && count(Stalled) > 0 && count(Stopped) * 2 < total => Health::Partitioned,
+        0 => Health::Down,
+        _ if split => Health::Partitioned,
+        _ => Health::Degraded,
+    };
+    let out = brokers.iter().filter(|(_, finding)| finding.state != Confirming);
+    let detail = match health {
+        Health::Healthy => String::new(),
+        Health::Unknown if brokers.values().any(|finding| finding.config_error.is_some()) => {
+            "configuration error".to_owned()
+        }
+        _ => list(out.map(|(name, finding)| format!("broker {name} {}", finding.state))),
+    };
+    Verdict { health, detail, brokers }
+}

@@ -1,0 +1,31 @@
+//! The control plane's model and every decision that it takes.
+//!
+//! There is no I/O, clock or randomness here. Data runs one way:
+//!
+//! ```text
+//! observe          judge              commit            direct
+//! Observation  ->  Judge::verdicts -> State::apply  ->  State::directions
+//!                  Returns::due
+//! ```
+//!
+//! [`State::apply`] is the replicated state machine. It also moves traffic, so a verdict or an
+//! order and the failover that it causes are one log entry.
+
+pub mod access;
+pub mod command;
+pub mod directions;
+pub mod event;
+pub mod explain;
+pub mod failover;
+pub mod fleet;
+pub mod judge;
+pub mod limits;
+mod machine;
+pub mod names;
+mod orders;
+pub mod receipts;
+pub mod returns;
+pub mod state;
+pub mod time;
+pub mod verdict;
+mod words;

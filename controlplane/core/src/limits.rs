@@ -1,0 +1,40 @@
+//! The limits on what is stored. `docs/configuration.md` lists them for users.
+
+use std::time::Duration;
+
+/// Bytes in a name.
+pub const NAME_BYTES: usize = 255;
+/// Bytes in a site's name, which is part of its nodes' folder and certificate names.
+pub const SITE_NAME_BYTES: usize = 48;
+/// Bytes in a user name or vhost: AMQP's short string.
+pub const SHORT_TEXT_BYTES: usize = 255;
+/// Bytes in a URL, a password, an operator's note or what a broker said.
+pub const TEXT_BYTES: usize = 1024;
+/// Bytes of CA certificates for one cluster.
+pub const CA_BYTES: usize = 256 * 1024;
+/// Sites.
+pub const SITES: usize = 16;
+/// Clusters, and so pairs.
+pub const CLUSTERS: usize = 1_000;
+/// Brokers in a cluster.
+pub const BROKERS: usize = 32;
+/// Routes.
+pub const ROUTES: usize = 250_000;
+/// Pairs that one route is placed on.
+pub const PAIRS_PER_ROUTE: usize = 16;
+/// A route's weight on a pair.
+pub const WEIGHT: u32 = 1_000_000;
+/// Tokens.
+pub const TOKENS: usize = 10_000;
+/// The shortest `failback_after`.
+pub const FAILBACK_MIN: Duration = Duration::from_millis(100);
+/// The longest `failback_after`.
+pub const FAILBACK_MAX: Duration = Duration::from_secs(7 * 24 * 3600);
+/// Changes remembered so that a retry is applied once.
+pub const RECEIPTS: usize = 100_000;
+/// Events kept in the history.
+pub const EVENTS: u64 = 50_000;
+/// Objects of one `apply` that get an event each, so that a large file cannot flush the history.
+pub const EVENTS_PER_APPLY: usize = 100;
+/// Problems reported for one fleet.
+pub const PROBLEMS: usize = 100;

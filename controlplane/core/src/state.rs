@@ -1,0 +1,163 @@
+//! The replicated state.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use crate::access::{Token, TokenHash};
+use crate::command::Refusal;
+use crate::failover::Steering;
+use crate::fleet::{ClusterSpec, PairSpec, RouteSpec, Sealed};
+use crate::names::{BrokerName, ClusterName, PairName, RouteName, SiteName};
+use crate::receipts::Receipts;
+use crate::time::{Epoch, Revision, Timestamp};
+use crate::verdict::{Committed, Health, Verdict};
+use crate::words::{list, words};
+
+/// All that the control plane stores, but for its history. Only [`State::apply`] changes it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct State {
+    /// Zero until the control plane is founded.
+    pub epoch: Epoch,
+    /// The last entry that changed anything.
+    pub revision: Revision,
+    /// The sites.
+    pub sites: BTreeMap<SiteName, SiteRole>,
+    /// The clusters.
+    pub clusters: BTreeMap<ClusterName, Cluster>,
+    /// The pairs.
+    pub pairs: BTreeMap<PairName, Pair>,
+    /// The routes.
+    pub routes: BTreeMap<RouteName, Route>,
+    /// The tokens.
+    pub tokens: BTreeMap<TokenHash, Token>,
+    /// Set while automation is frozen for every pair.
+    pub freeze: Option<Order>,
+    /// The latest changes, so that a retry is applied once.
+    pub receipts: Receipts,
+}
+
+words! {
+    /// Why a site exists.
+    SiteRole {
+        /// It has nodes that probe brokers.
+        Nodes = "nodes",
+        /// It has a node that only votes, and no brokers or edges.
+        Witness = "witness",
+        /// A fleet file declared it. It has no nodes, and so shares the other sites' verdicts.
+        Declared = "declared",
+    }
+}
+
+/// Who ordered something, when and why.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Order {
+    /// The token's name.
+    pub by: String,
+    /// When.
+    pub at: Timestamp,
+    /// The operator's note, or empty.
+    pub note: String,
+}
+
+impl std::fmt::Display for Order {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "by {} at {}", self.by, self.at)?;
+        if self.note.is_empty() { Ok(()) } else { write!(f, ": {}", self.note) }
+    }
+}
+
+/// A cluster. `apply` writes only its `spec` and `password`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cluster {
+    /// What the fleet file says.
+    pub spec: ClusterSpec,
+    /// The probe's password.
+    pub password: Sealed,
+    /// Set while the whole cluster is in maintenance.
+    pub maintenance: Option<Order>,
+    /// The brokers in maintenance.
+    pub broker_maintenance: BTreeMap<BrokerName, Order>,
+    /// What each site has concluded.
+    pub verdicts: BTreeMap<SiteName, Committed>,
+}
+
+impl Cluster {
+    /// The verdict of `site`: unknown until there is one.
+    pub fn verdict(&self, site: &SiteName) -> &Verdict {
+        static UNKNOWN: LazyLock<Verdict> = LazyLock::new(Verdict::default);
+        self.verdicts.get(site).map_or(&UNKNOWN, |committed| &committed.verdict)
+    }
+
+    /// The one verdict to show for the cluster: its own site's, or another's if that has none.
+    pub fn headline(&self) -> &Verdict {
+        let own = self.verdict(&self.spec.site);
+        let others = self.verdicts.values().map(|committed| &committed.verdict);
+        let mut all = std::iter::once(own).chain(others);
+        all.find(|verdict| verdict.health != Health::Unknown).unwrap_or(own)
+    }
+
+    /// Whether the cluster, or every one of its brokers, is in maintenance.
+    pub fn in_maintenance(&self) -> bool {
+        let mut brokers = self.spec.brokers.iter();
+        self.maintenance.is_some()
+            || brokers.all(|broker| self.broker_maintenance.contains_key(&broker.name))
+    }
+}
+
+/// A pair. `apply` writes only its `spec`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pair {
+    /// What the fleet file says.
+    pub spec: PairSpec,
+    /// Set while automation is frozen for this pair.
+    pub freeze: Option<Order>,
+    /// Where each site's publishers go.
+    pub steering: BTreeMap<SiteName, Steering>,
+}
+
+/// A route.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Route {
+    /// What it is now.
+    pub spec: RouteSpec,
+    /// When that last changed.
+    pub revision: Revision,
+    /// Whether a file made it, so that `--prune` may remove it.
+    pub from_file: bool,
+    /// The last live change, until a file agrees with it.
+    pub live_change: Option<Order>,
+}
+
+impl State {
+    /// Whether the first entry has been applied.
+    pub fn is_founded(&self) -> bool {
+        self.epoch.number != 0
+    }
+
+    /// The sites that may have brokers and edges: all but the witness.
+    pub fn traffic_sites(&self) -> impl Iterator<Item = (&SiteName, SiteRole)> {
+        let sites = self.sites.iter().map(|(name, role)| (name, *role));
+        sites.filter(|(_, role)| *role != SiteRole::Witness)
+    }
+
+    /// Finds a site that may have edges.
+    pub fn traffic_site(&self, name: &str) -> Result<&SiteName, Refusal> {
+        let names = || self.traffic_sites().map(|(site, _)| site);
+        names().find(|site| site.as_str() == name).ok_or_else(|| {
+            Refusal::NotFound(format!(
+                "no site with traffic is named {name:?}; those are {}",
+                list(names())
+            ))
+        })
+    }
+
+    /// Finds a route.
+    pub fn route(&self, name: &str) -> Result<&Route, Refusal> {
+        self.routes.get(name).ok_or_else(|| Refusal::missing("route", name))
+    }
+
+    /// The pair that `cluster` is in.
+    pub fn pair_of(&self, cluster: &ClusterName) -> Option<&Pair> {
+        self.pairs.values().find(|pair| pair.spec.clusters.contains(cluster))
+    }
+}

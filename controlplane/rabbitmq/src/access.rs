@@ -1,0 +1,74 @@
+//! How to reach a broker.
+
+use std::sync::Arc;
+
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::{ClientConfig, RootCertStore};
+
+/// All that is needed to watch one broker. It holds a password, and so has no `Debug`.
+#[derive(Clone, PartialEq, Eq)]
+pub struct BrokerAccess {
+    /// The watching node's name, which operators see as the connection's.
+    pub node: String,
+    /// The `amqp://` or `amqps://` URL.
+    pub amqp: String,
+    /// The management API's URL.
+    pub management: String,
+    /// The user.
+    pub username: String,
+    /// The password.
+    pub password: String,
+    /// Where the probe's queue lives.
+    pub vhost: String,
+    /// The CAs to trust as PEM, or empty for the system's.
+    pub ca_pem: String,
+    /// How many brokers the cluster has, so that the probe's queue is on them all.
+    pub cluster_size: usize,
+    /// Whether the federation plugins must be enabled.
+    pub needs_federation: bool,
+}
+
+/// Checks that `pem` holds CA certificates.
+pub fn check_ca(pem: &str) -> Result<(), String> {
+    roots(pem).map(drop)
+}
+
+fn roots(pem: &str) -> Result<RootCertStore, String> {
+    let mut roots = RootCertStore::empty();
+    for certificate in CertificateDer::pem_slice_iter(pem.as_bytes()) {
+        let certificate = certificate.map_err(|_| "is not valid PEM")?;
+        roots
+            .add(certificate)
+            .map_err(|error| format!("holds a certificate that cannot be used: {error}"))?;
+    }
+    // Such a file would be stored in the clear, and exported.
+    if pem.contains("PRIVATE KEY") {
+        return Err("holds a private key; give the CA's certificate alone".into());
+    }
+    if roots.is_empty() { Err("holds no PEM certificate".into()) } else { Ok(roots) }
+}
+
+impl BrokerAccess {
+    pub(crate) async fn tls(&self) -> Result<Arc<ClientConfig>, String> {
+        let uses_tls = [&self.amqp, &self.management].into_iter().any(|url| {
+            url::Url::parse(url).is_ok_and(|url| matches!(url.scheme(), "amqps" | "https"))
+        });
+        let mut trusted = RootCertStore::empty();
+        if !self.ca_pem.is_empty() {
+            trusted = roots(&self.ca_pem).map_err(|error| format!("its CA {error}"))?;
+        } else if uses_tls {
+            let system = tokio::task::spawn_blocking(rustls_native_certs::load_native_certs).await;
+            trusted.add_parsable_certificates(system.map_err(|error| error.to_string())?.certs);
+        }
+        #[expect(
+            deprecated,
+            reason = "ring has no post-quantum key exchange, but builds with a C compiler alone"
+        )]
+        let builder =
+            ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+        let builder =
+            builder.with_safe_default_protocol_versions().map_err(|error| error.to_string())?;
+        Ok(Arc::new(builder.with_root_certificates(trusted).with_no_client_auth()))
+    }
+}

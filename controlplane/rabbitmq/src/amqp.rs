@@ -1,0 +1,236 @@
+//! Just enough of an AMQP 0-9-1 client for the probe.
+//!
+//! A client library would hide what the probe is after: whether the broker answers at all while it
+//! does not confirm. And it would close a blocked connection in the ordinary way, which leaves it
+//! on the broker until the alarm clears. This one resets it.
+
+use std::io;
+use std::sync::Arc;
+
+use amq_protocol::frame::{
+    AMQPFrame, FRAME_OVERHEAD, ProtocolVersion, WriteContext, gen_frame, parse_frame,
+};
+use amq_protocol::protocol::{AMQPClass, channel, confirm, connection};
+use amq_protocol::types::{AMQPValue, FieldTable};
+use bytes::{Buf, BytesMut};
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use url::Url;
+
+use crate::{BrokerAccess, printable};
+
+/// The channel that publishes.
+pub(crate) const PUBLISHING: u16 = 1;
+/// The channel that asks for a sign of life, since the other may be stuck on its queue.
+pub(crate) const PINGING: u16 = 2;
+/// The broker's heartbeats are the only sign of life on a blocked connection.
+const HEARTBEAT_SECONDS: u16 = 2;
+/// RabbitMQ's default.
+const FRAME_BYTES: u32 = 131_072;
+
+/// Why a connection could not be made, or has ended.
+#[derive(Debug)]
+pub(crate) enum Failure {
+    /// The broker's host refused or closed it.
+    Closed(String),
+    /// There is no way to the host.
+    Unreachable(String),
+    /// Trying again will not help until somebody changes the fleet or the broker.
+    Misconfigured(String),
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        use io::ErrorKind::{
+            BrokenPipe, ConnectionAborted, ConnectionRefused, ConnectionReset, UnexpectedEof,
+        };
+        use io::ErrorKind::{
+            HostUnreachable, NetworkDown, NetworkUnreachable, PermissionDenied, TimedOut,
+        };
+
+        match error.kind() {
+            _ if error.get_ref().is_some_and(|cause| cause.is::<rustls::Error>()) => {
+                Self::Misconfigured(format!("TLS failed: {error}"))
+            }
+            ConnectionRefused => Self::Closed("it refuses connections".into()),
+            ConnectionReset | ConnectionAborted | BrokenPipe | UnexpectedEof => {
+                Self::Closed("it closes connections".into())
+            }
+            HostUnreachable | NetworkUnreachable | NetworkDown | TimedOut | PermissionDenied => {
+                Self::Unreachable(error.kind().to_string())
+            }
+            // Such as running out of file descriptors, which says nothing about the broker.
+            _ => Self::Misconfigured(format!("this node cannot connect: {error}")),
+        }
+    }
+}
+
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
+
+pub(crate) struct Connection {
+    stream: Box<dyn Stream>,
+    unread: BytesMut,
+}
+
+impl Connection {
+    /// Logs in, and opens both channels.
+    pub(crate) async fn open(
+        access: &BrokerAccess,
+        tls: &Arc<ClientConfig>,
+    ) -> Result<Self, Failure> {
+        use connection::AMQPMethod as Method;
+
+        let mut this = Self { stream: dial(&access.amqp, tls).await?, unread: BytesMut::new() };
+        this.send(&[AMQPFrame::ProtocolHeader(ProtocolVersion::amqp_0_9_1())]).await?;
+        loop {
+            let reply = match this.receive().await? {
+                Some(AMQPClass::Connection(Method::Start(_))) => vec![AMQPFrame::Method(
+                    0,
+                    AMQPClass::Connection(Method::StartOk(login(access))),
+                )],
+                Some(AMQPClass::Connection(Method::Tune(offer))) => {
+                    let frame_max = if offer.frame_max == 0 {
+                        FRAME_BYTES
+                    } else {
+                        offer.frame_max.min(FRAME_BYTES)
+                    };
+                    let tuning = connection::TuneOk {
+                        channel_max: PINGING,
+                        frame_max,
+                        heartbeat: HEARTBEAT_SECONDS,
+                    };
+                    let open = connection::Open { virtual_host: access.vhost.as_str().into() };
+                    [Method::TuneOk(tuning), Method::Open(open)]
+                        .map(|reply| AMQPFrame::Method(0, AMQPClass::Connection(reply)))
+                        .into()
+                }
+                Some(AMQPClass::Connection(Method::OpenOk(_))) => {
+                    let open = |id: u16| {
+                        AMQPFrame::Method(
+                            id,
+                            AMQPClass::Channel(channel::AMQPMethod::Open(channel::Open {})),
+                        )
+                    };
+                    let select = AMQPClass::Confirm(confirm::AMQPMethod::Select(confirm::Select {
+                        nowait: false,
+                    }));
+                    vec![open(PINGING), open(PUBLISHING), AMQPFrame::Method(PUBLISHING, select)]
+                }
+                Some(AMQPClass::Confirm(_)) => return Ok(this),
+                _ => continue,
+            };
+            this.send(&reply).await?;
+        }
+    }
+
+    pub(crate) async fn send(&mut self, frames: &[AMQPFrame]) -> Result<(), Failure> {
+        let mut bytes = WriteContext::from(Vec::new());
+        for frame in frames {
+            bytes = gen_frame(frame)(bytes).map_err(|error| {
+                Failure::Misconfigured(format!("cannot encode a frame: {error}"))
+            })?;
+        }
+        self.stream.write_all(&bytes.write).await?;
+        Ok(self.stream.flush().await?)
+    }
+
+    /// The next frame: its method, or `None` for any other kind. A close from the broker is an
+    /// error. It is safe to cancel.
+    pub(crate) async fn receive(&mut self) -> Result<Option<AMQPClass>, Failure> {
+        loop {
+            match take_frame(&mut self.unread)? {
+                Some(AMQPFrame::Method(
+                    _,
+                    AMQPClass::Connection(connection::AMQPMethod::Close(close)),
+                )) => {
+                    return Err(refusal(close.reply_code, close.reply_text.as_str()));
+                }
+                Some(AMQPFrame::Method(
+                    _,
+                    AMQPClass::Channel(channel::AMQPMethod::Close(close)),
+                )) => {
+                    return Err(refusal(close.reply_code, close.reply_text.as_str()));
+                }
+                Some(AMQPFrame::Method(_, method)) => return Ok(Some(method)),
+                Some(_) => return Ok(None),
+                None if self.stream.read_buf(&mut self.unread).await? == 0 => {
+                    return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
+                }
+                None => {}
+            }
+        }
+    }
+}
+
+async fn dial(url: &str, tls: &Arc<ClientConfig>) -> Result<Box<dyn Stream>, Failure> {
+    let url = Url::parse(url).map_err(|error| Failure::Misconfigured(error.to_string()))?;
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    let secure = url.scheme() == "amqps";
+    let addresses =
+        tokio::net::lookup_host((host, url.port().unwrap_or(if secure { 5671 } else { 5672 })))
+            .await;
+    let addresses = addresses
+        .map_err(|error| Failure::Misconfigured(format!("{host} cannot be resolved: {error}")))?;
+    let socket = TcpStream::connect(addresses.collect::<Vec<_>>().as_slice()).await?;
+    socket.set_nodelay(true)?;
+    socket.set_zero_linger()?;
+    if !secure {
+        return Ok(Box::new(socket));
+    }
+    let name = ServerName::try_from(host.to_owned())
+        .map_err(|error| Failure::Misconfigured(error.to_string()))?;
+    Ok(Box::new(TlsConnector::from(Arc::clone(tls)).connect(name, socket).await?))
+}
+
+fn login(access: &BrokerAccess) -> connection::StartOk {
+    let mut capabilities = FieldTable::default();
+    capabilities.insert("connection.blocked".into(), AMQPValue::Boolean(true));
+    // Without this, a wrong password looks like a broker that is stopping.
+    capabilities.insert("authentication_failure_close".into(), AMQPValue::Boolean(true));
+    let mut properties = FieldTable::default();
+    properties.insert("capabilities".into(), AMQPValue::FieldTable(capabilities));
+    properties.insert("product".into(), AMQPValue::LongString("Tandem".into()));
+    properties.insert(
+        "connection_name".into(),
+        AMQPValue::LongString(format!("tandem probe from {}", access.node).into()),
+    );
+    connection::StartOk {
+        client_properties: properties,
+        mechanism: "PLAIN".into(),
+        response: format!("\0{}\0{}", access.username, access.password).into(),
+        locale: "en_US".into(),
+    }
+}
+
+fn refusal(code: u16, text: &str) -> Failure {
+    match code {
+        // Access refused, precondition failed, not allowed.
+        403 | 406 | 530 => Failure::Misconfigured(printable(text)),
+        _ => Failure::Closed(printable(text)),
+    }
+}
+
+/// Takes a whole frame off the front of `unread`, if one has arrived.
+fn take_frame(unread: &mut BytesMut) -> Result<Option<AMQPFrame>, Failure> {
+    let not_amqp = || {
+        Failure::Misconfigured(
+            "what answers at its amqp URL does not speak AMQP 0-9-1; check the port and scheme"
+                .into(),
+        )
+    };
+    let Some(mut size) = unread.get(3..7) else { return Ok(None) };
+    let size = size.get_u32();
+    // Method, header, body, heartbeat.
+    if ![1, 2, 3, 8].contains(&unread[0]) || size > FRAME_BYTES {
+        return Err(not_amqp());
+    }
+    let size = size as usize + FRAME_OVERHEAD;
+    if unread.len() < size {
+        return Ok(None);
+    }
+    parse_frame(&unread.split_to(size)[..]).map(|(_, frame)| Some(frame)).map_err(|_| not_amqp())
+}

@@ -1,0 +1,62 @@
+//! Observes RabbitMQ brokers. It makes no choices: the core judges what is seen here.
+//!
+//! Stock health checks pass on a partitioned minority, and an idle connection is never told of an
+//! alarm. So the probe does what an application does: it publishes to a replicated queue and waits
+//! for the confirm. The management API backs it up, and shows what is wrong with a set-up.
+
+mod access;
+mod amqp;
+mod management;
+mod probe;
+mod sightings;
+
+use std::sync::Arc;
+
+use tandem_core::verdict::Observation;
+use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
+
+pub use access::{BrokerAccess, check_ca};
+use sightings::Sightings;
+
+/// Watches one broker until it is dropped.
+pub struct BrokerWatch {
+    sightings: Arc<Sightings>,
+    nudge: Arc<Notify>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl BrokerWatch {
+    /// Starts to watch. `changed` is notified when the observation has changed.
+    pub fn start(access: BrokerAccess, changed: Arc<Notify>) -> Self {
+        let (sightings, nudge) = (Arc::new(Sightings::new(changed)), Arc::new(Notify::new()));
+        let (seen, nudged) = (Arc::clone(&sightings), Arc::clone(&nudge));
+        let task = tokio::spawn(async move {
+            match access.tls().await {
+                Ok(tls) => {
+                    _ = tokio::join!(
+                        probe::run(&access, &tls, &seen, &nudged),
+                        management::run(&access, &tls, &seen)
+                    )
+                }
+                Err(error) => seen.misconfigured(error),
+            }
+        });
+        Self { sightings, nudge, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// What is seen now. `None` until there is something to say.
+    pub fn observation(&self) -> Option<Observation> {
+        self.sightings.observation()
+    }
+
+    /// Probes now rather than at the next interval.
+    pub fn nudge(&self) {
+        self.nudge.notify_one();
+    }
+}
+
+/// What a broker said, made safe to store and to show.
+fn printable(text: &str) -> String {
+    text.chars().filter(|c| !c.is_control()).take(200).collect()
+}

@@ -1,0 +1,146 @@
+//! What a node does in the background, beside Raft itself.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use openraft::Instant as _;
+use openraft::async_runtime::WatchReceiver;
+use tokio::time::sleep;
+
+use crate::types::Metrics;
+use crate::{Consensus, Fault, NodeId};
+
+/// How often the core is checked on and the peers are greeted.
+const ROUND: Duration = Duration::from_secs(1);
+/// A log of few but large entries is compacted at this size, whatever their count.
+const LOG_BYTES: u64 = 256 << 20;
+
+pub(crate) fn start(node: &Consensus) {
+    let (node, stopping) = (node.clone(), node.stopping.clone());
+    let duties = async move {
+        tokio::join!(
+            track_quorum(&node),
+            supervise(&node),
+            greet_peers(&node),
+            decline_leadership(&node)
+        );
+    };
+    tokio::spawn(stopping.run_until_cancelled_owned(duties));
+}
+
+/// On the leader. Followers hear of the quorum with each append.
+async fn track_quorum(node: &Consensus) {
+    let mut metrics = node.metrics.clone();
+    while metrics.changed().await.is_ok() {
+        if let Some(acked) = metrics.borrow_watched().last_quorum_acked {
+            node.quorum.seen(acked.into_inner().elapsed());
+        }
+    }
+}
+
+/// The metrics of a core that has panicked stay as they were, so only a call shows that it lives.
+async fn supervise(node: &Consensus) {
+    loop {
+        if let Err(error) = compact_if_large(node).await.and(node.raft.is_initialized().await) {
+            return node.peers.gate.fail(Fault::stopped(error));
+        }
+        sleep(ROUND).await;
+    }
+}
+
+async fn compact_if_large(
+    node: &Consensus,
+) -> Result<(), openraft::errors::Fatal<crate::types::Types>> {
+    if node.log_bytes() < LOG_BYTES {
+        return Ok(());
+    }
+    let snapshot = node.metrics.borrow_watched().snapshot.map_or(0, |id| id.index);
+    if snapshot < node.applied() {
+        node.raft.trigger().snapshot().await?;
+    }
+    node.raft.trigger().purge_log(snapshot).await
+}
+
+/// Followers do not otherwise talk to each other, and a wiped node is caught only by one that has
+/// met it. This also keeps the connections open that an election will need.
+async fn greet_peers(node: &Consensus) {
+    let mut troubles: BTreeMap<NodeId, String> = BTreeMap::new();
+    loop {
+        let peers: Vec<_> = node.all_peers().into_iter().filter(|peer| !node.is_me(peer)).collect();
+        let greetings =
+            futures::future::join_all(peers.iter().map(|peer| node.peers.greet(peer, ROUND * 2)))
+                .await;
+        for (peer, greeting) in peers.iter().zip(greetings) {
+            let trouble = greeting.err().map(|status| describe(&status));
+            match (trouble, troubles.remove(&peer.id)) {
+                (Some(trouble), before) => {
+                    if before.as_ref() != Some(&trouble) {
+                        tracing::warn!(peer = %peer.member, address = peer.member.address, trouble, "a peer is out of reach");
+                    }
+                    troubles.insert(peer.id, trouble);
+                }
+                (None, Some(_)) => tracing::info!(peer = %peer.member, "a peer is in reach"),
+                (None, None) => {}
+            }
+        }
+        let strangers =
+            peers.is_empty() || peers.iter().any(|peer| !node.peers.gate.has_met(peer.id));
+        sleep(if strangers { ROUND / 5 } else { ROUND }).await;
+    }
+}
+
+/// The innermost cause, since a transport error says only that it is one.
+fn describe(status: &tonic::Status) -> String {
+    let causes = std::iter::successors(std::error::Error::source(status), |cause| cause.source());
+    causes.last().map_or_else(|| status.message().to_owned(), ToString::to_string)
+}
+
+/// A witness must be able to win: it may be the only survivor with the last entry. Having won, and
+/// passed that entry on, it steps aside.
+async fn decline_leadership(node: &Consensus) {
+    if !node.peers.gate.me.witness {
+        return;
+    }
+    loop {
+        if node.is_leader() {
+            hand_over(node).await;
+        }
+        sleep(node.tuning.heartbeat / 2).await;
+    }
+}
+
+/// Passes leadership to the best follower, if there is one, and waits for it to take over.
+pub(crate) async fn hand_over(node: &Consensus) {
+    let Some(successor) = successor(&node.metrics.borrow_watched(), node.tuning.heartbeat * 3)
+    else {
+        return;
+    };
+    if node.raft.trigger().transfer_leader(successor).await.is_ok() {
+        let me = *node.raft.node_id();
+        let wait = node.raft.wait(Some(node.tuning.quorum_lost_after()));
+        let taken = wait
+            .metrics(
+                |metrics| metrics.current_leader.is_some_and(|leader| leader != me),
+                "hand over",
+            )
+            .await;
+        tracing::info!(taken = taken.is_ok(), "handed leadership on");
+    }
+}
+
+/// The voter that answers and has the longest log, which must hold all that is committed.
+fn successor(metrics: &Metrics, lately: Duration) -> Option<NodeId> {
+    let (heartbeats, progress) = (metrics.heartbeat.as_ref()?, metrics.replication.as_ref()?);
+    let members = &metrics.membership_config;
+    let answers = |id: &NodeId| {
+        heartbeats.get(id).copied().flatten().is_some_and(|at| at.into_inner().elapsed() < lately)
+    };
+    let matched = |id: &NodeId| progress.get(id).copied().flatten();
+    members
+        .voter_ids()
+        .filter(|id| {
+            *id != metrics.id && members.get_node(id).is_some_and(|member| !member.witness)
+        })
+        .filter(|id| answers(id) && matched(id) >= metrics.local_committed)
+        .max_by_key(matched)
+}

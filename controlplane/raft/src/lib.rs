@@ -1,0 +1,62 @@
+//! Replication: the log, snapshots, the peer transport and membership.
+//!
+//! This is the only crate that knows openraft. It replicates opaque commands into a [`Machine`].
+
+mod consensus;
+mod duties;
+mod peer;
+mod quorum;
+mod settings;
+mod storage;
+mod types;
+
+#[allow(unreachable_pub, clippy::too_many_lines)]
+mod pb {
+    tonic::include_proto!("tandem.raft");
+}
+
+use std::io;
+
+pub use consensus::{Consensus, MemberStatus, Told, WriteError};
+pub use peer::server::PeerService;
+pub use settings::{Group, Member, NodeId, Settings, Tuning};
+pub use storage::StorageError;
+
+/// The replicated state machine. It lives in memory, and is rebuilt from a snapshot and the log.
+/// An error stops the node, since going on would leave it different from the others.
+pub trait Machine: Send + Sync + 'static {
+    /// Applies the command at `index`, and gives the reply for whoever proposed it.
+    fn apply(&self, index: u64, command: &[u8]) -> io::Result<Vec<u8>>;
+
+    /// Encodes the whole state.
+    fn snapshot(&self) -> io::Result<Vec<u8>>;
+
+    /// Replaces the whole state.
+    fn restore(&self, snapshot: &[u8]) -> io::Result<()>;
+}
+
+/// Why a node cannot start, or cannot go on.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Fault {
+    /// Its data folder cannot be used.
+    #[error(transparent)]
+    Storage(#[from] StorageError),
+    /// It has lost what it promised its peers to remember.
+    #[error(
+        "this node's data folder is not the one that its peers know it by: it was wiped or replaced. \
+         Voting again under the same id could lose acknowledged changes, so the node stops"
+    )]
+    Wiped,
+    /// Its settings cannot be used.
+    #[error("{0}")]
+    Settings(String),
+    /// The Raft core has stopped.
+    #[error("replication has stopped: {0}")]
+    Stopped(String),
+}
+
+impl Fault {
+    fn stopped(error: impl ToString) -> Self {
+        Self::Stopped(error.to_string())
+    }
+}

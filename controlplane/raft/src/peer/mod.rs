@@ -1,0 +1,9 @@
+//! The transport between nodes: gRPC over mutual TLS.
+
+pub(crate) mod client;
+pub(crate) mod gate;
+pub(crate) mod network;
+pub(crate) mod server;
+
+/// The largest message between peers. An entry is at most a 32 MiB fleet with its defaults.
+const MESSAGE_BYTES: usize = 128 << 20;

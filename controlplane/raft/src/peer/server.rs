@@ -1,0 +1,149 @@
+//! Answers other nodes.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use openraft::raft::AppendEntriesResponse;
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::MESSAGE_BYTES;
+use super::gate::Gate;
+use crate::pb::peer_server::{Peer, PeerServer};
+use crate::storage::file;
+use crate::types::{Formed, Snapshot, required};
+use crate::{Consensus, Told, pb};
+
+/// The largest snapshot that a node takes in.
+const SNAPSHOT_BYTES: usize = 1 << 30;
+
+/// The gRPC service for peers. Serve it over TLS that asks for client certificates.
+pub type PeerService = InterceptedService<PeerServer<Handler>, Admission>;
+
+pub(crate) fn service(consensus: Consensus, gate: Arc<Gate>) -> PeerService {
+    InterceptedService::new(
+        PeerServer::new(Handler(consensus)).max_decoding_message_size(MESSAGE_BYTES),
+        Admission(gate),
+    )
+}
+
+/// Checks each call before its body is read.
+#[derive(Clone)]
+pub struct Admission(Arc<Gate>);
+
+impl Interceptor for Admission {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        let header = self.0.admit(&request)?;
+        request.extensions_mut().insert(header);
+        Ok(request)
+    }
+}
+
+/// Hands calls to openraft.
+pub struct Handler(Consensus);
+
+fn read<T: Formed>(request: Request<T::Form>) -> Result<T, Status> {
+    T::from_form(request.into_inner()).map_err(malformed)
+}
+
+fn malformed(error: impl ToString) -> Status {
+    Status::invalid_argument(error.to_string())
+}
+
+fn stopped(error: impl ToString) -> Status {
+    Status::unavailable(error.to_string())
+}
+
+#[tonic::async_trait]
+impl Peer for Handler {
+    async fn greet(&self, _: Request<pb::Empty>) -> Result<Response<pb::Greeting>, Status> {
+        Ok(Response::new(pb::Greeting {
+            incarnation: self.0.peers.gate.incarnation(),
+            applied: self.0.applied(),
+        }))
+    }
+
+    async fn append(
+        &self,
+        request: Request<pb::AppendRequest>,
+    ) -> Result<Response<pb::AppendResponse>, Status> {
+        let quorum_age = request.get_ref().quorum_age_ms.map(Duration::from_millis);
+        let received = std::time::Instant::now();
+        let response = self.0.raft.append_entries(read(request)?).await.map_err(stopped)?;
+        if let Some(age) =
+            quorum_age.filter(|_| !matches!(response, AppendEntriesResponse::HigherVote(_)))
+        {
+            self.0.quorum.seen(age + received.elapsed());
+        }
+        Ok(Response::new(response.to_form()))
+    }
+
+    async fn vote(
+        &self,
+        request: Request<pb::VoteRequest>,
+    ) -> Result<Response<pb::VoteResponse>, Status> {
+        Ok(Response::new(self.0.raft.vote(read(request)?).await.map_err(stopped)?.to_form()))
+    }
+
+    async fn pre_vote(
+        &self,
+        request: Request<pb::VoteRequest>,
+    ) -> Result<Response<pb::VoteResponse>, Status> {
+        Ok(Response::new(self.0.raft.pre_vote(read(request)?).await.map_err(stopped)?.to_form()))
+    }
+
+    async fn transfer_leader(
+        &self,
+        request: Request<pb::TransferRequest>,
+    ) -> Result<Response<pb::Empty>, Status> {
+        let answer = self.0.raft.handle_transfer_leader(read(request)?).await.map_err(stopped)?;
+        answer.map_err(|refusal| Status::aborted(refusal.to_string()))?;
+        Ok(Response::new(pb::Empty {}))
+    }
+
+    async fn install_snapshot(
+        &self,
+        request: Request<Streaming<pb::SnapshotChunk>>,
+    ) -> Result<Response<pb::Vote>, Status> {
+        let (mut chunks, mut bytes, mut vote) = (request.into_inner(), BytesMut::new(), None);
+        while let Some(chunk) = chunks.message().await? {
+            if bytes.len() + chunk.data.len() > SNAPSHOT_BYTES {
+                return Err(Status::resource_exhausted(format!(
+                    "a snapshot may have {SNAPSHOT_BYTES} bytes"
+                )));
+            }
+            bytes.extend_from_slice(&chunk.data);
+            vote = chunk.vote;
+        }
+        let form =
+            file::decode(Path::new("the snapshot sent"), bytes.freeze()).map_err(malformed)?;
+        let (vote, snapshot) =
+            (required(vote).map_err(malformed)?, Snapshot::from_form(form).map_err(malformed)?);
+        let response = self.0.raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?;
+        Ok(Response::new(response.vote.to_form()))
+    }
+
+    async fn propose(
+        &self,
+        request: Request<pb::Payload>,
+    ) -> Result<Response<pb::Applied>, Status> {
+        self.0.propose_here(request.into_inner().data).await.map(Response::new)
+    }
+
+    async fn read_index(&self, _: Request<pb::Empty>) -> Result<Response<pb::Applied>, Status> {
+        self.0.read_index_here().await.map(Response::new)
+    }
+
+    async fn tell(&self, mut request: Request<pb::Payload>) -> Result<Response<pb::Empty>, Status> {
+        let header: pb::Header = request.extensions_mut().remove().unwrap_or_default();
+        self.0.deliver(Told {
+            node: header.from_name,
+            site: header.from_site,
+            data: request.into_inner().data,
+        });
+        Ok(Response::new(pb::Empty {}))
+    }
+}

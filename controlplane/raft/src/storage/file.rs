@@ -1,0 +1,75 @@
+//! Checksummed, versioned files that are replaced whole.
+//!
+//! ```text
+//! "TANDEM" | CRC-32 of all that follows, 4 bytes | format, 4 bytes | protobuf
+//! ```
+
+use std::fs::{DirBuilder, File};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use atomic_write_file::AtomicWriteFile;
+use bytes::{Buf, Bytes};
+use prost::Message;
+
+use super::StorageError;
+
+const MAGIC: &[u8] = b"TANDEM";
+const HEADER_BYTES: usize = MAGIC.len() + 8;
+/// The version of the data folder that this release writes, and the highest that it reads. The
+/// identity's version stands for the log's too.
+pub(crate) const FORMAT: u32 = 1;
+
+pub(crate) fn encode(message: &impl Message) -> Vec<u8> {
+    let mut bytes = [MAGIC, &[0; 4], &FORMAT.to_be_bytes()].concat();
+    bytes.extend(message.encode_to_vec());
+    let checksum = crc32fast::hash(&bytes[MAGIC.len() + 4..]);
+    bytes[MAGIC.len()..][..4].copy_from_slice(&checksum.to_be_bytes());
+    bytes
+}
+
+/// `path` is for the error only.
+pub(crate) fn decode<M: Message + Default>(
+    path: &Path,
+    mut bytes: Bytes,
+) -> Result<M, StorageError> {
+    if bytes.len() < HEADER_BYTES || bytes.split_to(MAGIC.len()) != MAGIC {
+        return Err(StorageError::damaged(path, "it does not start as Tandem's files do"));
+    }
+    if bytes.get_u32() != crc32fast::hash(&bytes) {
+        return Err(StorageError::damaged(path, "its checksum does not match"));
+    }
+    match bytes.get_u32() {
+        ..=FORMAT => M::decode(bytes).map_err(|error| StorageError::damaged(path, error)),
+        later => Err(StorageError::Format(path.to_owned(), later)),
+    }
+}
+
+/// `None` if there is no such file.
+pub(crate) fn read<M: Message + Default>(path: &Path) -> Result<Option<M>, StorageError> {
+    match std::fs::read(path) {
+        Ok(bytes) => decode(path, bytes.into()).map(Some),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(StorageError::io(path)(error)),
+    }
+}
+
+/// Writes a copy, syncs it, renames it and syncs the folder.
+pub(crate) fn write(path: &Path, message: &impl Message) -> Result<(), StorageError> {
+    let write = || {
+        let mut file = AtomicWriteFile::open(path)?;
+        file.write_all(&encode(message))?;
+        file.commit()
+    };
+    write().map_err(StorageError::io(path))
+}
+
+/// Makes a private folder that survives a power cut.
+pub(super) fn create_dir(dir: &Path) -> Result<(), StorageError> {
+    let create = || {
+        DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        File::open(dir.join(".."))?.sync_all()
+    };
+    create().map_err(StorageError::io(dir))
+}

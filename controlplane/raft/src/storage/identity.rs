@@ -1,0 +1,47 @@
+//! Who this node is, and whom it has met.
+
+use std::path::{Path, PathBuf};
+
+use parking_lot::{RwLock, RwLockReadGuard};
+
+use super::{StorageError, file};
+use crate::pb;
+
+pub(crate) struct IdentityFile {
+    path: PathBuf,
+    identity: RwLock<pb::Identity>,
+}
+
+impl IdentityFile {
+    pub(super) fn path(dir: &Path) -> PathBuf {
+        dir.join("identity")
+    }
+
+    pub(super) fn load(dir: &Path) -> Result<Option<Self>, StorageError> {
+        let path = Self::path(dir);
+        Ok(file::read(&path)?.map(|identity| Self { path, identity: RwLock::new(identity) }))
+    }
+
+    pub(super) fn create(dir: &Path, identity: pb::Identity) -> Result<Self, StorageError> {
+        let path = Self::path(dir);
+        file::write(&path, &identity)?;
+        Ok(Self { path, identity: RwLock::new(identity) })
+    }
+
+    pub(crate) fn get(&self) -> RwLockReadGuard<'_, pb::Identity> {
+        self.identity.read()
+    }
+
+    /// The change takes effect only once it is on disk.
+    pub(crate) fn update<T>(
+        &self,
+        change: impl FnOnce(&mut pb::Identity) -> T,
+    ) -> Result<T, StorageError> {
+        let mut identity = self.identity.write();
+        let mut changed = identity.clone();
+        let result = change(&mut changed);
+        file::write(&self.path, &changed)?;
+        *identity = changed;
+        Ok(result)
+    }
+}

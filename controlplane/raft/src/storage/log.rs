@@ -1,0 +1,233 @@
+//! The log and the vote, in raft-log.
+
+use std::fmt::Debug;
+use std::io;
+use std::ops::{Bound, RangeBounds};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use openraft::storage::{IOFlushed, RaftLogStorage};
+use openraft::{LogIdOptionExt, LogState, RaftLogReader};
+use parking_lot::Mutex;
+use raft_log::api::raft_log_writer::RaftLogWriter;
+use raft_log::{RaftLog, Types as _};
+use tokio::sync::oneshot;
+
+use super::log_end::LogEnd;
+use super::record::{Record, Records, Synced};
+use super::{StorageError, file};
+use crate::types::{Entry, LogId, Types, Vote};
+
+/// The size of a log file, which is the unit of compaction, and about what is cached.
+const CHUNK_BYTES: usize = 4 << 20;
+/// What one replication call carries, unless a single entry is larger.
+const BATCH_BYTES: u64 = 1 << 20;
+
+#[derive(Clone)]
+pub(crate) struct LogStore {
+    log: Arc<Mutex<RaftLog<Records>>>,
+    end: Arc<LogEnd>,
+}
+
+impl LogStore {
+    pub(super) fn open(dir: &Path, must_exist: bool) -> Result<Self, StorageError> {
+        let path = dir.join("log");
+        let (end, synced) = LogEnd::open(dir, must_exist)?;
+        file::create_dir(&path)?;
+        // Before raft-log opens it, since that would cut it further and hide what happened.
+        let length = length(&path).map_err(StorageError::io(&path))?;
+        if length < synced {
+            return Err(StorageError::damaged(
+                &path,
+                format!("it ends at byte {length}, but {synced} had been synced"),
+            ));
+        }
+
+        let mut config = raft_log::Config::new(path.display());
+        config.wal.chunk_max_size = Some(CHUNK_BYTES);
+        config.wal.chunk_max_records = Some(8_192);
+        config.wal.read_buffer_size = Some(64 << 10);
+        // Writes that arrive during a sync share the next one, so waiting for more gains nothing.
+        config.wal.flush_batch_wait = Some(Duration::ZERO);
+        config.log_cache_capacity = Some(CHUNK_BYTES);
+        let log = RaftLog::<Records>::open(Arc::new(config)).map_err(|error| {
+            match error.raw_os_error() {
+                Some(_) => StorageError::io(&path)(error),
+                None => StorageError::damaged(&path, error),
+            }
+        })?;
+        if log.stat().open_chunk.global_end < synced {
+            return Err(StorageError::damaged(
+                &path,
+                "its last records, which had been synced, cannot be read",
+            ));
+        }
+        let store = Self { log: Arc::new(Mutex::new(log)), end: Arc::new(end) };
+        store.check_start().map_err(|error| StorageError::damaged(&path, error))?;
+        Ok(store)
+    }
+
+    /// raft-log notices a missing file between two others, but not a missing first one.
+    fn check_start(&self) -> io::Result<()> {
+        let log = self.log.lock();
+        let state = log.log_state();
+        let first = Records::next_log_index(state.purged());
+        if first < Records::next_log_index(state.last())
+            && log.read(first, first + 1).next().is_none()
+        {
+            return Err(io::Error::other(format!("entry {first} is missing")));
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_blank(&self) -> bool {
+        let log = self.log.lock();
+        log.log_state().vote().is_none() && log.log_state().last().is_none()
+    }
+
+    pub(super) fn purged(&self) -> Option<LogId> {
+        self.log.lock().log_state().purged().map(|id| id.0)
+    }
+
+    pub(crate) fn bytes_on_disk(&self) -> u64 {
+        self.log.lock().on_disk_size()
+    }
+
+    /// Makes a change, and calls `done` when it is on disk.
+    fn write(
+        &self,
+        change: impl FnOnce(&mut RaftLog<Records>) -> io::Result<raft_log::Segment>,
+        done: impl FnOnce(io::Result<()>) + Send + 'static,
+    ) -> io::Result<()> {
+        use raft_log::codeq::Span;
+
+        let mut log = self.log.lock();
+        let (offset, end) = (change(&mut log)?.end().0, Arc::clone(&self.end));
+        log.flush(
+            true,
+            Some(Synced(Box::new(move |result| done(result.and_then(|()| end.advance(offset)))))),
+        )
+    }
+
+    async fn write_and_wait(
+        &self,
+        change: impl FnOnce(&mut RaftLog<Records>) -> io::Result<raft_log::Segment>,
+    ) -> io::Result<()> {
+        let (done, synced) = oneshot::channel();
+        self.write(change, move |result| _ = done.send(result))?;
+        synced.await.map_err(|_| io::Error::other("the log's writer has stopped"))?
+    }
+
+    fn read(&self, from: u64, to: u64, budget: u64) -> io::Result<Vec<Entry>> {
+        let (mut entries, mut bytes) = (Vec::new(), 0);
+        for record in self.log.lock().read(from, to.max(from)) {
+            let (id, content) = record?;
+            bytes += Records::payload_size(&content);
+            if bytes > budget && !entries.is_empty() {
+                break;
+            }
+            entries.push(Entry { log_id: id.0, payload: content.0 });
+        }
+        Ok(entries)
+    }
+}
+
+/// The offset at which the log's files end. Each is named after the offset at which it starts.
+fn length(dir: &Path) -> io::Result<u64> {
+    let mut length = 0;
+    for entry in std::fs::read_dir(dir)? {
+        let entry = entry?;
+        if let Ok(start) = raft_log::chunked_wal::Config::parse_chunk_file_name(
+            &entry.file_name().to_string_lossy(),
+        ) {
+            length = length.max(start + entry.metadata()?.len());
+        }
+    }
+    Ok(length)
+}
+
+impl RaftLogReader<Types> for LogStore {
+    async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
+        &mut self,
+        range: R,
+    ) -> io::Result<Vec<Entry>> {
+        let from = match range.start_bound() {
+            Bound::Included(index) => *index,
+            Bound::Excluded(index) => index + 1,
+            Bound::Unbounded => 0,
+        };
+        let to = match range.end_bound() {
+            Bound::Included(index) => index + 1,
+            Bound::Excluded(index) => *index,
+            Bound::Unbounded => u64::MAX,
+        };
+        self.read(from, to, u64::MAX)
+    }
+
+    async fn limited_get_log_entries(&mut self, from: u64, to: u64) -> io::Result<Vec<Entry>> {
+        self.read(from, to, BATCH_BYTES)
+    }
+
+    async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
+        Ok(self.log.lock().log_state().vote().map(|vote| vote.0))
+    }
+}
+
+impl RaftLogStorage<Types> for LogStore {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+        let last_log_id = self.log.lock().log_state().last().map(|id| id.0);
+        Ok(LogState { last_purged_log_id: self.purged(), last_log_id })
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
+        self.write_and_wait(|log| log.save_vote(Record(*vote))).await
+    }
+
+    /// It lets a node restart with its last directions when there is no leader to tell it. Losing
+    /// it loses no change, so it is not synced.
+    async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
+        let mut log = self.log.lock();
+        let state = log.log_state();
+        // A snapshot can take the commit point past the log, which raft-log would refuse.
+        match committed
+            .map(Record)
+            .filter(|id| Some(id) > state.committed() && Some(id) <= state.last())
+        {
+            Some(id) => log.commit(id).and_then(|_| log.flush(false, None)),
+            None => Ok(()),
+        }
+    }
+
+    async fn read_committed(&mut self) -> io::Result<Option<LogId>> {
+        Ok(self.log.lock().log_state().committed().map(|id| id.0))
+    }
+
+    async fn append<I>(&mut self, entries: I, flushed: IOFlushed<Types>) -> io::Result<()>
+    where
+        I: IntoIterator<Item = Entry> + Send,
+    {
+        let records =
+            entries.into_iter().map(|entry| (Record(entry.log_id), Record(entry.payload)));
+        self.write(|log| log.append(records), move |result| flushed.io_completed(result))
+    }
+
+    async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
+        let state = self.get_log_state().await?;
+        let from = last.next_index().max(state.last_purged_log_id.next_index());
+        if from >= state.last_log_id.next_index() {
+            return Ok(());
+        }
+        self.write_and_wait(|log| log.truncate(from)).await
+    }
+
+    async fn purge(&mut self, upto: LogId) -> io::Result<()> {
+        self.write_and_wait(|log| log.purge(Record(upto))).await
+    }
+}

@@ -1,0 +1,189 @@
+//! `tandem.v1.Admin`: checks each caller and request, and hands it on.
+
+use std::sync::Arc;
+
+use tandem_core::access::{Right, TokenSpec};
+use tandem_core::command::Command;
+use tandem_core::fleet::{RouteSpec, check_route};
+use tandem_proto::v1::{self as api, admin_server};
+use tandem_wire::Wire;
+use tokio::sync::OwnedSemaphorePermit;
+use tonic::{Request, Response, Status};
+
+use super::auth::authorize;
+use super::{Limit, change, check_given_names, check_name, invalid, queries, refuse};
+use crate::node::Node;
+
+/// Reads and changes are limited apart, so that a flood of reads cannot keep an order out.
+const READS: usize = 256;
+const CHANGES: usize = 1_024;
+
+type Answer<T> = Result<Response<T>, Status>;
+
+pub(super) struct Admin {
+    node: Arc<Node>,
+    reads: Limit,
+    changes: Limit,
+}
+
+impl Admin {
+    pub(super) fn new(node: Arc<Node>) -> Self {
+        Self {
+            node,
+            reads: Limit::new("reads at once", READS),
+            changes: Limit::new("changes at once", CHANGES),
+        }
+    }
+
+    fn read<T>(
+        &self,
+        request: Request<T>,
+        right: Right,
+    ) -> Result<(OwnedSemaphorePermit, T), Status> {
+        let (_, request) = authorize(request, right)?;
+        Ok((self.reads.enter()?, request))
+    }
+
+    async fn commit(
+        &self,
+        caller: TokenSpec,
+        options: Option<api::ChangeOptions>,
+        command: Command,
+    ) -> Result<Option<api::Outcome>, Status> {
+        let _permit = self.changes.enter()?;
+        change::commit(&self.node, &caller, options, command).await.map(Some)
+    }
+}
+
+fn from_wire<T: Wire>(form: T::Form) -> Result<T, Status> {
+    T::from_wire(form).map_err(|error| Status::invalid_argument(error.to_string()))
+}
+
+#[tonic::async_trait]
+impl admin_server::Admin for Admin {
+    async fn status(&self, request: Request<api::StatusRequest>) -> Answer<api::StatusResponse> {
+        let (_permit, _) = self.read(request, Right::Read)?;
+        Ok(Response::new(queries::status(&self.node).await))
+    }
+
+    async fn explain(&self, request: Request<api::ExplainRequest>) -> Answer<api::ExplainResponse> {
+        let (_permit, request) = self.read(request, Right::Read)?;
+        queries::explain_route(&self.node, request).await.map(Response::new)
+    }
+
+    async fn list_events(
+        &self,
+        request: Request<api::ListEventsRequest>,
+    ) -> Answer<api::ListEventsResponse> {
+        let (_permit, request) = self.read(request, Right::Read)?;
+        queries::events(&self.node, request).await.map(Response::new)
+    }
+
+    async fn export(&self, request: Request<api::ExportRequest>) -> Answer<api::ExportResponse> {
+        let (_permit, _) = self.read(request, Right::Read)?;
+        queries::export(&self.node).await.map(Response::new)
+    }
+
+    async fn list_tokens(
+        &self,
+        request: Request<api::ListTokensRequest>,
+    ) -> Answer<api::ListTokensResponse> {
+        let (_permit, _) = self.read(request, Right::Administer)?;
+        Ok(Response::new(queries::tokens(&self.node).await))
+    }
+
+    async fn apply(&self, request: Request<api::ApplyRequest>) -> Answer<api::ApplyResponse> {
+        let (caller, request) = authorize(request, Right::Administer)?;
+        let _permit = self.changes.enter()?;
+        Ok(Response::new(api::ApplyResponse {
+            outcome: Some(change::apply(&self.node, &caller, request).await?),
+        }))
+    }
+
+    async fn set_route(
+        &self,
+        request: Request<api::SetRouteRequest>,
+    ) -> Answer<api::SetRouteResponse> {
+        let (caller, request) = authorize(request, Right::Administer)?;
+        let route = request.route.ok_or_else(|| invalid("route", "is missing"))?;
+        let keep_vhost = route.vhost.is_empty();
+        let spec: RouteSpec = from_wire(route)?;
+        check_route(&spec).map_err(refuse)?;
+        let outcome =
+            self.commit(caller, request.options, Command::SetRoute { spec, keep_vhost }).await?;
+        Ok(Response::new(api::SetRouteResponse { outcome }))
+    }
+
+    async fn delete_route(
+        &self,
+        request: Request<api::DeleteRouteRequest>,
+    ) -> Answer<api::DeleteRouteResponse> {
+        let (caller, request) = authorize(request, Right::Administer)?;
+        check_name("route", &request.route)?;
+        let outcome = self
+            .commit(caller, request.options, Command::DeleteRoute(request.route.into()))
+            .await?;
+        Ok(Response::new(api::DeleteRouteResponse { outcome }))
+    }
+
+    async fn switch(&self, request: Request<api::SwitchRequest>) -> Answer<api::SwitchResponse> {
+        let (caller, mut request) = authorize(request, Right::Operate)?;
+        check_name("pair", &request.pair)?;
+        check_given_names([("to", &request.to), ("site", &request.site)])?;
+        let outcome = self
+            .commit(caller, request.options.take(), Command::Switch(from_wire(request)?))
+            .await?;
+        Ok(Response::new(api::SwitchResponse { outcome }))
+    }
+
+    async fn set_maintenance(
+        &self,
+        request: Request<api::SetMaintenanceRequest>,
+    ) -> Answer<api::SetMaintenanceResponse> {
+        let (caller, mut request) = authorize(request, Right::Operate)?;
+        check_name("cluster", &request.cluster)?;
+        check_given_names([("broker", &request.broker)])?;
+        let outcome = self
+            .commit(caller, request.options.take(), Command::Maintenance(from_wire(request)?))
+            .await?;
+        Ok(Response::new(api::SetMaintenanceResponse { outcome }))
+    }
+
+    async fn set_freeze(
+        &self,
+        request: Request<api::SetFreezeRequest>,
+    ) -> Answer<api::SetFreezeResponse> {
+        let (caller, mut request) = authorize(request, Right::Operate)?;
+        check_given_names([("pair", &request.pair)])?;
+        let outcome = self
+            .commit(caller, request.options.take(), Command::Freeze(from_wire(request)?))
+            .await?;
+        Ok(Response::new(api::SetFreezeResponse { outcome }))
+    }
+
+    async fn create_token(
+        &self,
+        request: Request<api::CreateTokenRequest>,
+    ) -> Answer<api::CreateTokenResponse> {
+        let (caller, request) = authorize(request, Right::Administer)?;
+        check_name("name", &request.name)?;
+        let hash = request
+            .secret_sha256
+            .try_into()
+            .map_err(|_| invalid("secret_sha256", "must have 32 bytes"))?;
+        let spec = TokenSpec { name: request.name.into(), role: from_wire(request.role)?, hash };
+        let outcome = self.commit(caller, request.options, Command::CreateToken(spec)).await?;
+        Ok(Response::new(api::CreateTokenResponse { outcome }))
+    }
+
+    async fn revoke_token(
+        &self,
+        request: Request<api::RevokeTokenRequest>,
+    ) -> Answer<api::RevokeTokenResponse> {
+        let (caller, request) = authorize(request, Right::Administer)?;
+        check_name("name", &request.name)?;
+        let outcome =
+            self.commit(caller, request.options, Command::RevokeToken(request.name.into())).await?;
+        Ok(Response::new(api::RevokeTokenResponse { outcome }))
+    }
+}

@@ -1,0 +1,128 @@
+//! Turns a caller's request into a log entry, and the reply into an answer.
+
+use std::time::{Duration, Instant};
+
+use tandem_core::access::TokenSpec;
+use tandem_core::command::{Command, Outcome, Proposal};
+use tandem_core::fleet::{ApplyOptions, FleetSpec, check_fleet};
+use tandem_core::limits;
+use tandem_core::names::{check_length, check_text};
+use tandem_core::receipts::Ticket;
+use tandem_proto::v1 as api;
+use tandem_raft::WriteError;
+use tandem_wire::Wire;
+use tonic::Status;
+
+use super::auth::sha256;
+use super::{founded, invalid, refuse};
+use crate::clock;
+use crate::node::Node;
+
+/// How long a change waits for nodes that have just been started to form their group.
+const FOUNDING_LIMIT: Duration = Duration::from_millis(1_500);
+
+pub(super) async fn commit(
+    node: &Node,
+    caller: &TokenSpec,
+    options: Option<api::ChangeOptions>,
+    command: Command,
+) -> Result<api::Outcome, Status> {
+    let api::ChangeOptions { request_id, if_revision, note } = options.unwrap_or_default();
+    check_text(&request_id, limits::NAME_BYTES)
+        .map_err(|message| invalid("request_id", message))?;
+    check_text(&note, limits::TEXT_BYTES).map_err(|message| invalid("note", message))?;
+    check_ready(node).await?;
+
+    let began = Instant::now();
+    let ticket = Some(ticket(caller, &request_id, &command));
+    let proposal = Proposal {
+        actor: caller.name.to_string(),
+        at: clock::timestamp(),
+        note,
+        ticket,
+        if_revision,
+        command,
+    };
+    let reply = node.consensus.write(tandem_wire::encode_proposal(&proposal).into()).await;
+    metrics::histogram!("tandem_change_seconds").record(began.elapsed());
+    tandem_wire::decode_reply(&reply.map_err(|error| Status::unavailable(error.to_string()))?)
+}
+
+async fn check_ready(node: &Node) -> Result<(), Status> {
+    let _ = tokio::time::timeout(FOUNDING_LIMIT, founded(node)).await;
+    node.unready().map_or(Ok(()), |reason| Err(Status::unavailable(reason)))
+}
+
+/// A change without a request id gets a ticket too, since this node itself sends it again if the
+/// leader changes.
+fn ticket(caller: &TokenSpec, request_id: &str, command: &Command) -> Ticket {
+    let first_half =
+        |hash: [u8; 32]| hash.iter().take(16).fold(0, |key, byte| key << 8 | u128::from(*byte));
+    let key = match request_id {
+        "" => rand::random(),
+        id => first_half(sha256(format!("{}\0{id}", caller.name).as_bytes())),
+    };
+    Ticket { key, fingerprint: first_half(sha256(&tandem_wire::encode_command(command))) as u64 }
+}
+
+pub(super) async fn apply(
+    node: &Node,
+    caller: &TokenSpec,
+    mut request: api::ApplyRequest,
+) -> Result<api::Outcome, Status> {
+    let options = ApplyOptions { prune: request.prune, overwrite: request.overwrite };
+    // A large fleet takes long enough to check that it would hold up heartbeats.
+    let fleet = tokio::task::block_in_place(|| read_fleet(node, &mut request))?;
+    if !request.dry_run {
+        return commit(node, caller, request.options, Command::Apply(fleet, options)).await;
+    }
+    check_ready(node).await?;
+    if !node.consensus.catch_up().await {
+        return Err(Status::unavailable(WriteError::NoQuorum.to_string()));
+    }
+    tokio::task::block_in_place(|| {
+        let state = node.store.state();
+        state
+            .check_revision(request.options.and_then(|options| options.if_revision))
+            .map_err(refuse)?;
+        let plan = state.plan(&fleet, options).map_err(refuse)?;
+        Ok(tandem_wire::outcome(&Outcome {
+            revision: state.revision,
+            changes: plan.changes,
+            warnings: plan.warnings,
+            ..Outcome::default()
+        }))
+    })
+}
+
+/// Checks the fleet, and seals its passwords.
+fn read_fleet(node: &Node, request: &mut api::ApplyRequest) -> Result<FleetSpec, Status> {
+    let fleet = request.fleet.take().ok_or_else(|| invalid("fleet", "is missing"))?;
+    let mut fleet =
+        FleetSpec::from_wire(fleet).map_err(|error| invalid("fleet", error.to_string()))?;
+    check_fleet(&fleet).map_err(refuse)?;
+    for (i, cluster) in fleet.clusters.iter().enumerate() {
+        let mistake =
+            |field: &str, message: String| invalid(&format!("cluster[{i}].{field}"), message);
+        if !cluster.ca_pem.is_empty() {
+            tandem_rabbitmq::check_ca(&cluster.ca_pem)
+                .map_err(|message| mistake("ca_pem", message))?;
+        }
+        let Some(password) = request.passwords.remove(cluster.name.as_str()) else { continue };
+        let checked = check_length(&password, limits::TEXT_BYTES)
+            .and_then(|()| check_text(&password, limits::TEXT_BYTES));
+        checked.map_err(|message| mistake("password", message))?;
+        let key = node.config.seal_key.as_ref();
+        let key = key.ok_or_else(|| {
+            Status::unavailable("the witness cannot seal passwords; ask another node")
+        })?;
+        let sealed = key
+            .seal(&cluster.name, &password)
+            .map_err(|error| Status::internal(error.to_string()))?;
+        fleet.passwords.insert(cluster.name.clone(), sealed);
+    }
+    if !request.passwords.is_empty() {
+        return Err(invalid("passwords", "names a cluster that is not in the fleet"));
+    }
+    Ok(fleet)
+}

@@ -1,0 +1,132 @@
+//! The admin service's reads.
+
+use tandem_core::explain::explain;
+use tandem_proto::v1 as api;
+use tandem_wire::Wire;
+use tonic::Status;
+
+use super::{check_count, check_given_names, check_name, refuse};
+use crate::clock;
+use crate::history::Topic;
+use crate::node::Node;
+
+const DEFAULT_EVENTS: usize = 50;
+const MOST_EVENTS: usize = 10_000;
+const EXPLAINED_EVENTS: u32 = 10;
+
+pub(super) async fn status(node: &Node) -> api::StatusResponse {
+    let (quorum, members) = tokio::join!(node.consensus.catch_up(), node.consensus.members());
+    let nodes = members.into_iter().map(|status| api::NodeStatus {
+        name: status.member.name,
+        site: status.member.site,
+        address: status.member.address,
+        witness: status.member.witness,
+        reachable: status.applied.is_some(),
+        applied: status.applied.unwrap_or_default(),
+        voter: status.voter,
+    });
+    let mut nodes: Vec<api::NodeStatus> = nodes.collect();
+    nodes.sort_by(|a, b| a.name.cmp(&b.name));
+    let state = node.store.state();
+    // Whoever waits for a quorum goes on to use it, and that needs the founding too.
+    let quorum = quorum && state.is_founded();
+    api::StatusResponse {
+        node: node.me().name.clone(),
+        quorum,
+        leader: node.consensus.leader().filter(|_| quorum).unwrap_or_default(),
+        epoch: state.epoch.number,
+        revision: state.revision,
+        nodes,
+        clusters: state.clusters.values().map(tandem_wire::cluster_status).collect(),
+        pairs: state.pairs.values().map(|pair| tandem_wire::pair_status(&state, pair)).collect(),
+        freeze: state.freeze.to_wire(),
+        route_count: state.routes.len() as u64,
+    }
+}
+
+pub(super) async fn explain_route(
+    node: &Node,
+    request: api::ExplainRequest,
+) -> Result<api::ExplainResponse, Status> {
+    check_name("route", &request.route)?;
+    check_given_names([("site", &request.site)])?;
+    let latest = api::ListEventsRequest {
+        limit: EXPLAINED_EVENTS,
+        route: request.route.clone(),
+        ..Default::default()
+    };
+    let api::ListEventsResponse { events, quorum } = events(node, latest).await?;
+
+    let state = node.store.state();
+    state.route(&request.route).map_err(refuse)?;
+    let sites: Vec<&str> = match request.site.as_str() {
+        "" => state.traffic_sites().map(|(site, _)| site.as_str()).collect(),
+        site => vec![site],
+    };
+    let mut explanations = Vec::new();
+    for site in sites {
+        let directions = state.directions(&request.route, site).map_err(refuse)?;
+        let facts = explain(&state, &directions, &node.returns.lock(), clock::tick());
+        explanations.push(api::Explanation {
+            directions: Some(tandem_wire::directions(&directions, &state.epoch, quorum)),
+            facts,
+        });
+    }
+    Ok(api::ExplainResponse { explanations, events })
+}
+
+pub(super) async fn events(
+    node: &Node,
+    request: api::ListEventsRequest,
+) -> Result<api::ListEventsResponse, Status> {
+    check_given_names([
+        ("cluster", &request.cluster),
+        ("pair", &request.pair),
+        ("route", &request.route),
+    ])?;
+    check_count("limit", request.limit as usize, MOST_EVENTS)?;
+    let quorum = node.consensus.catch_up().await;
+
+    let route = node.store.state().route(&request.route).map(|route| route.spec.clone());
+    let mut pairs: Vec<&str> =
+        route.iter().flat_map(|route| route.pairs.keys()).map(|pair| pair.as_str()).collect();
+    pairs.extend(given(&request.pair));
+    let mut topics: Vec<Topic<'_>> = pairs.iter().map(|pair| Topic::Pair(pair)).collect();
+    topics.extend((!pairs.is_empty()).then_some(Topic::AllPairs));
+    topics.extend(given(&request.cluster).map(Topic::Cluster));
+    topics.extend(given(&request.route).map(Topic::Route));
+
+    let before = if request.before == 0 { u64::MAX } else { request.before };
+    let limit = if request.limit == 0 { DEFAULT_EVENTS } else { request.limit as usize };
+    let events =
+        tokio::task::block_in_place(|| node.store.history()?.latest(&topics, before, limit));
+    let events =
+        events.map_err(|error| Status::internal(format!("the history cannot be read: {error}")))?;
+    Ok(api::ListEventsResponse { events, quorum })
+}
+
+fn given(name: &str) -> Option<&str> {
+    Some(name).filter(|name| !name.is_empty())
+}
+
+pub(super) async fn export(node: &Node) -> Result<api::ExportResponse, Status> {
+    let quorum = node.consensus.catch_up().await;
+    // An empty fleet from a node that knows nothing yet would be a dangerous thing to prune with.
+    if let Some(reason) = node.unready() {
+        return Err(Status::unavailable(reason));
+    }
+    tokio::task::block_in_place(|| {
+        let state = node.store.state();
+        let (fleet, revision) = (state.export(), state.revision);
+        drop(state);
+        Ok(api::ExportResponse { fleet: Some(fleet.to_wire()), revision, quorum })
+    })
+}
+
+pub(super) async fn tokens(node: &Node) -> api::ListTokensResponse {
+    node.consensus.catch_up().await;
+    let mut tokens: Vec<api::Token> =
+        node.store.state().tokens.values().map(tandem_wire::token).collect();
+    tokens.sort_by(|a, b| a.name.cmp(&b.name));
+    api::ListTokensResponse { tokens }
+}

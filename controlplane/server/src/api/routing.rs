@@ -1,0 +1,141 @@
+//! `tandem.v1.Routing`: what edges call.
+
+use std::sync::Arc;
+
+use futures::stream::BoxStream;
+use tandem_core::access::Right;
+use tandem_core::limits::TEXT_BYTES;
+use tandem_core::names::check_text;
+use tandem_proto::v1::{self as api, routing_server};
+use tonic::{Request, Response, Status};
+
+use super::auth::authorize;
+use super::watch::Watcher;
+use super::{Limit, check_count, check_name, invalid, refuse};
+use crate::node::Node;
+
+const WATCHES: usize = 50_000;
+const ROUTES_PER_WATCH: usize = 100_000;
+const ROUTES_PER_REPORT: usize = 10_000;
+const TROUBLES_PER_REPORT: usize = 100;
+
+pub(super) struct Routing {
+    node: Arc<Node>,
+    watches: Limit,
+}
+
+impl Routing {
+    pub(super) fn new(node: Arc<Node>) -> Self {
+        Self { node, watches: Limit::new("watches", WATCHES) }
+    }
+
+    fn check_serving(&self) -> Result<(), Status> {
+        let witness =
+            self.node.me().witness.then_some("the witness gives no directions; ask another node");
+        witness
+            .or_else(|| self.node.unready())
+            .map_or(Ok(()), |reason| Err(Status::unavailable(reason)))
+    }
+}
+
+#[tonic::async_trait]
+impl routing_server::Routing for Routing {
+    type WatchStream = BoxStream<'static, Result<api::WatchResponse, Status>>;
+
+    async fn resolve(
+        &self,
+        request: Request<api::ResolveRequest>,
+    ) -> Result<Response<api::ResolveResponse>, Status> {
+        let (_, request) = authorize(request, Right::Follow)?;
+        self.check_serving()?;
+        check_name("route", &request.route)?;
+        check_name("site", &request.site)?;
+        let consensus = &self.node.consensus;
+        let quorum =
+            if request.up_to_date { consensus.catch_up().await } else { consensus.has_quorum() };
+        let state = self.node.store.state();
+        let directions = state.directions(&request.route, &request.site).map_err(refuse)?;
+        metrics::counter!("tandem_resolves_total").increment(1);
+        Ok(Response::new(api::ResolveResponse {
+            directions: Some(tandem_wire::directions(&directions, &state.epoch, quorum)),
+        }))
+    }
+
+    async fn watch(
+        &self,
+        request: Request<api::WatchRequest>,
+    ) -> Result<Response<Self::WatchStream>, Status> {
+        let (caller, api::WatchRequest { route, site, mut routes }) =
+            authorize(request, Right::Follow)?;
+        self.check_serving()?;
+        check_name("site", &site)?;
+        check_count("routes", routes.len(), ROUTES_PER_WATCH)?;
+        // Any other bad name is only missing: it must not end the stream that good ones share.
+        routes
+            .iter()
+            .try_for_each(|route| check_text(route, TEXT_BYTES))
+            .map_err(|message| invalid("routes", message))?;
+        self.node.store.state().traffic_site(&site).map_err(refuse)?;
+        if !route.is_empty() {
+            check_name("route", &route)?;
+            self.node.store.state().route(&route).map_err(refuse)?;
+            routes.push(route);
+        }
+        let watcher =
+            Watcher::new(Arc::clone(&self.node), caller.hash, site, routes, self.watches.enter()?);
+        Ok(Response::new(watcher.into_stream()))
+    }
+
+    async fn report(
+        &self,
+        request: Request<api::ReportRequest>,
+    ) -> Result<Response<api::ReportResponse>, Status> {
+        let (_, report) = authorize(request, Right::Report)?;
+        self.check_serving()?;
+        check_name("edge", &report.edge)?;
+        check_name("site", &report.site)?;
+        check_count("routes", report.routes.len(), ROUTES_PER_REPORT)?;
+        check_count("troubles", report.troubles.len(), TROUBLES_PER_REPORT)?;
+        let state = self.node.store.state();
+        let site = ("site", state.traffic_site(&report.site).map_err(refuse)?.to_string());
+
+        for trouble in report
+            .troubles
+            .iter()
+            .filter(|trouble| state.clusters.contains_key(trouble.cluster.as_str()))
+        {
+            tracing::debug!(edge = report.edge, cluster = trouble.cluster, detail = ?trouble.detail.chars().take(200).collect::<String>(), "an edge reports trouble");
+            metrics::counter!(
+                "tandem_edge_troubles_total",
+                &[site.clone(), ("cluster", trouble.cluster.clone())]
+            )
+            .increment(1);
+            self.node.lookout.nudge(&trouble.cluster);
+        }
+        let lagging = report.routes.iter().any(|route| {
+            let current = state.directions(&route.route, &report.site);
+            current.is_ok_and(|current| {
+                (route.epoch, route.revision) < (state.epoch.number, current.revision)
+            })
+        });
+        metrics::counter!(
+            "tandem_edge_reports_total",
+            &[site.clone(), ("lagging", lagging.to_string())]
+        )
+        .increment(1);
+        let total = |count: fn(&api::RouteReport) -> u64| {
+            report.routes.iter().map(count).fold(0, u64::saturating_add)
+        };
+        for (direction, count) in [
+            ("published", total(|route| route.published)),
+            ("consumed", total(|route| route.consumed)),
+        ] {
+            metrics::counter!(
+                "tandem_edge_messages_total",
+                &[site.clone(), ("direction", direction.to_owned())]
+            )
+            .increment(count);
+        }
+        Ok(Response::new(api::ReportResponse {}))
+    }
+}

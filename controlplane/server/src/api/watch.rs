@@ -1,0 +1,172 @@
+//! One Watch stream.
+//!
+//! It has no queue. When the transport has room for a message, the stream compares what it last
+//! sent with the state as it is then, so a slow reader skips straight to the latest.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use prost::Message;
+use tandem_core::access::TokenHash;
+use tandem_core::state::State;
+use tandem_core::time::Revision;
+use tandem_proto::v1::WatchResponse;
+use tokio::sync::{OwnedSemaphorePermit, watch};
+use tokio::time::{Instant, sleep_until};
+use tonic::Status;
+
+use super::auth::unknown_token;
+use crate::node::Node;
+
+/// The longest pause between two messages.
+const HEARTBEAT: Duration = Duration::from_millis(450);
+/// A message is cut off past this size, well below the 4 MiB that gRPC clients take by default.
+const MESSAGE_BYTES: usize = 256 << 10;
+
+/// All that directions depend on, beside their route and site.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Stamp {
+    epoch: u64,
+    revision: Revision,
+    quorum: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sent {
+    Nothing,
+    Missing,
+    Directions(Stamp),
+}
+
+pub(super) struct Watcher {
+    node: Arc<Node>,
+    token: TokenHash,
+    site: String,
+    routes: Vec<(String, Sent)>,
+    /// Where the next scan starts, so that busy routes cannot starve the rest.
+    cursor: usize,
+    /// The state for which every route has been sent.
+    complete: Option<Stamp>,
+    changes: watch::Receiver<()>,
+    heartbeat: Instant,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Watcher {
+    pub(super) fn new(
+        node: Arc<Node>,
+        token: TokenHash,
+        site: String,
+        mut routes: Vec<String>,
+        permit: OwnedSemaphorePermit,
+    ) -> Self {
+        metrics::gauge!("tandem_watches").increment(1);
+        routes.sort();
+        routes.dedup();
+        let routes = routes.into_iter().map(|route| (route, Sent::Nothing)).collect();
+        let (changes, heartbeat) = (node.store.subscribe(), Instant::now());
+        Self {
+            node,
+            token,
+            site,
+            routes,
+            cursor: 0,
+            complete: None,
+            changes,
+            heartbeat,
+            _permit: permit,
+        }
+    }
+
+    pub(super) fn into_stream(self) -> BoxStream<'static, Result<WatchResponse, Status>> {
+        futures::stream::try_unfold(self, async |mut watcher| {
+            Ok(Some((watcher.next().await?, watcher)))
+        })
+        .boxed()
+    }
+
+    async fn next(&mut self) -> Result<WatchResponse, Status> {
+        let node = Arc::clone(&self.node);
+        loop {
+            if node.draining.is_cancelled() {
+                return Err(Status::unavailable("this node is stopping"));
+            }
+            self.changes.mark_unchanged();
+            let response = self.news(&node.store.state())?;
+            let now = Instant::now();
+            if !response.directions.is_empty()
+                || !response.missing_routes.is_empty()
+                || now >= self.heartbeat
+            {
+                self.heartbeat = now + HEARTBEAT;
+                return Ok(response);
+            }
+            tokio::select! {
+                _ = self.changes.changed() => {}
+                () = sleep_until(self.heartbeat) => {}
+                () = node.draining.cancelled() => {}
+            }
+        }
+    }
+
+    fn news(&mut self, state: &State) -> Result<WatchResponse, Status> {
+        if !state.tokens.contains_key(&self.token) {
+            return Err(unknown_token());
+        }
+        state.traffic_site(&self.site).map_err(super::refuse)?;
+        let now = Stamp {
+            epoch: state.epoch.number,
+            revision: state.revision,
+            quorum: self.node.consensus.has_quorum(),
+        };
+        let mut response = WatchResponse {
+            epoch: now.epoch,
+            epoch_id: state.epoch.id.clone(),
+            revision: now.revision,
+            quorum: now.quorum,
+            node: self.node.me().name.clone(),
+            node_site: self.node.me().site.clone(),
+            ..WatchResponse::default()
+        };
+        if self.complete != Some(now) {
+            self.complete = self.scan(state, now, &mut response).then_some(now);
+        }
+        Ok(response)
+    }
+
+    /// Adds what has changed to `response`. False if it did not all fit.
+    fn scan(&mut self, state: &State, now: Stamp, response: &mut WatchResponse) -> bool {
+        let (count, mut bytes) = (self.routes.len(), 0);
+        for _ in 0..count {
+            if bytes > MESSAGE_BYTES {
+                return false;
+            }
+            let (route, sent) = &mut self.routes[self.cursor];
+            self.cursor = (self.cursor + 1) % count;
+            let directions = state.directions(route, &self.site).ok();
+            let current = directions.as_ref().map_or(Sent::Missing, |found| {
+                Sent::Directions(Stamp { revision: found.revision, ..now })
+            });
+            if std::mem::replace(sent, current) == current {
+                continue;
+            }
+            if let Some(directions) = directions {
+                let directions = tandem_wire::directions(&directions, &state.epoch, now.quorum);
+                bytes += directions.encoded_len();
+                response.directions.push(directions);
+            } else {
+                bytes += route.len();
+                response.missing_routes.push(route.clone());
+            }
+        }
+        true
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        metrics::gauge!("tandem_watches").decrement(1);
+    }
+}

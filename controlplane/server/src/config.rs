@@ -1,0 +1,364 @@
+//! `node.toml`: what `tandem init` writes and `tandem serve` reads.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::sign::CertifiedKey;
+use serde::{Deserialize, Serialize};
+use tandem_core::access::{Role, TokenSpec};
+use tandem_core::command::Founding;
+use tandem_core::names::{check_name, check_site_name};
+use tandem_core::state::SiteRole;
+use tandem_core::time::Epoch;
+use tandem_raft::{Group, Member, Settings, Tuning};
+use tandem_textfile::{Mistake, Text, TextFile};
+use tonic::transport::{Certificate, ClientTlsConfig, Identity};
+
+use crate::SealKey;
+
+/// The version of `node.toml` that this release writes, and the highest that it reads.
+pub const FORMAT: u32 = 1;
+/// The most nodes in a control plane.
+pub const NODES: usize = 15;
+/// How far above the gRPC port HTTPS is served, by default.
+pub const HTTP_PORT_OFFSET: u16 = 100;
+
+/// The file. Paths are relative to its folder.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct NodeFile {
+    /// See [`FORMAT`].
+    pub format: u32,
+    /// This node's name.
+    pub name: String,
+    /// Its site.
+    pub site: String,
+    /// The `host:port` at which others reach it.
+    pub address: String,
+    /// Whether it is the witness.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub witness: bool,
+    /// Where gRPC listens. By default, `address`.
+    pub listen: Option<String>,
+    /// Where HTTPS listens. By default, 100 ports above `listen`.
+    pub http_listen: Option<String>,
+    /// The data folder.
+    pub data_dir: PathBuf,
+    /// The key for brokers' passwords. The witness has none.
+    pub seal_key: Option<PathBuf>,
+    /// The Raft heartbeat, which the election timeouts follow. The same on every node.
+    pub heartbeat_ms: Option<u64>,
+    /// Log entries between snapshots.
+    pub snapshot_every: Option<u64>,
+    /// Certificates.
+    pub tls: TlsFiles,
+    /// How the control plane began. The same on every node.
+    pub control_plane: ControlPlane,
+}
+
+/// PEM files.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct TlsFiles {
+    /// The CAs that peers' certificates come from.
+    pub ca: PathBuf,
+    /// This node's certificate.
+    pub certificate: PathBuf,
+    /// Its private key.
+    pub key: PathBuf,
+}
+
+/// How the control plane began.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct ControlPlane {
+    /// Random, so that a node of another control plane is never taken for a peer.
+    pub id: String,
+    /// The first epoch.
+    pub epoch: u64,
+    /// That epoch's random id.
+    pub epoch_id: String,
+    /// The first members.
+    pub member: Vec<MemberEntry>,
+    /// The first tokens.
+    pub token: Vec<TokenEntry>,
+}
+
+/// A founding member.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct MemberEntry {
+    /// Its Raft id.
+    pub id: u64,
+    /// Its name.
+    pub name: String,
+    /// Its site.
+    pub site: String,
+    /// Its `host:port`.
+    pub address: String,
+    /// Whether it is the witness.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub witness: bool,
+}
+
+/// A founding token.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct TokenEntry {
+    /// Its name.
+    pub name: String,
+    /// Its role.
+    pub role: Text<Role>,
+    /// The SHA-256 of its secret, in hex.
+    pub sha256: String,
+}
+
+/// Splits `host:port`. An IPv6 host is in brackets, which are dropped.
+pub fn split_address(address: &str) -> Result<(&str, u16), String> {
+    let (host, port) = address.rsplit_once(':').unwrap_or_default();
+    let bare = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+    let valid_host =
+        ServerName::try_from(bare.unwrap_or(host)).is_ok() && bare.is_some() == host.contains(':');
+    match port.parse() {
+        Ok(port) if port != 0 && valid_host => Ok((bare.unwrap_or(host), port)),
+        _ => Err("must be HOST:PORT".into()),
+    }
+}
+
+/// The address at which HTTPS is served by default, for a node that listens on `address`.
+pub fn default_http_address(address: &str) -> Result<String, String> {
+    let port = split_address(address)?.1.checked_add(HTTP_PORT_OFFSET);
+    let port = port.ok_or_else(|| {
+        format!("leaves no room for HTTPS, which is {HTTP_PORT_OFFSET} ports higher")
+    })?;
+    Ok(format!("{}:{port}", address.rsplit_once(':').unwrap_or_default().0))
+}
+
+/// A node's configuration, checked, with the files that it names read.
+pub struct NodeConfig {
+    pub(crate) raft: Settings,
+    pub(crate) listen: String,
+    pub(crate) http_listen: String,
+    pub(crate) seal_key: Option<SealKey>,
+    pub(crate) founding: Founding,
+    pub(crate) roots: Arc<rustls::RootCertStore>,
+    pub(crate) certificate: Arc<CertifiedKey>,
+}
+
+impl NodeConfig {
+    /// Reads a `node.toml`.
+    pub fn load(path: &Path) -> Result<Self, Mistake> {
+        let source = TextFile::read(path)?;
+        Reader { file: source.parse()?, source }.config()
+    }
+}
+
+struct Reader {
+    source: TextFile,
+    file: NodeFile,
+}
+
+impl Reader {
+    fn check<T>(&self, field: &str, result: Result<T, impl ToString>) -> Result<T, Mistake> {
+        result.map_err(|error| self.source.mistake(field, error.to_string()))
+    }
+
+    fn require(&self, field: &str, holds: bool, otherwise: &str) -> Result<(), Mistake> {
+        if holds { Ok(()) } else { Err(self.source.mistake(field, otherwise)) }
+    }
+
+    fn config(&self) -> Result<NodeConfig, Mistake> {
+        let file = &self.file;
+        self.require(
+            "format",
+            file.format == FORMAT,
+            &format!("this release reads format {FORMAT}"),
+        )?;
+        let me = self.member("", &file.name, &file.site, &file.address, file.witness)?;
+        let (listen_field, listen) =
+            file.listen.as_ref().map_or(("address", &file.address), |listen| ("listen", listen));
+        self.check(listen_field, split_address(listen))?;
+        let http_listen = match &file.http_listen {
+            Some(address) => {
+                self.check("http_listen", split_address(address)).map(|_| address.clone())?
+            }
+            None => self.check(listen_field, default_http_address(listen))?,
+        };
+        let group = self.group(&me)?;
+        let founding = self.founding(&group)?;
+        let (roots, certificate, tls) = self.tls()?;
+        let raft = Settings {
+            dir: self.source.beside(&file.data_dir),
+            me,
+            group,
+            tls,
+            tuning: self.tuning()?,
+        };
+        Ok(NodeConfig {
+            raft,
+            listen: listen.clone(),
+            http_listen,
+            seal_key: self.seal_key()?,
+            founding,
+            roots,
+            certificate,
+        })
+    }
+
+    fn member(
+        &self,
+        at: &str,
+        name: &str,
+        site: &str,
+        address: &str,
+        witness: bool,
+    ) -> Result<Member, Mistake> {
+        let is_dns_name = matches!(ServerName::try_from(name), Ok(ServerName::DnsName(_)));
+        self.require(&format!("{at}name"), is_dns_name, "must be valid as a DNS name")?;
+        self.check(&format!("{at}site"), check_site_name(site))?;
+        self.check(&format!("{at}address"), split_address(address))?;
+        Ok(Member { name: name.into(), site: site.into(), address: address.into(), witness })
+    }
+
+    fn group(&self, me: &Member) -> Result<Group, Mistake> {
+        let plane = &self.file.control_plane;
+        self.require("control_plane.epoch", plane.epoch > 0, "must be above zero")?;
+        self.require(
+            "control_plane.member",
+            (1..=NODES).contains(&plane.member.len()),
+            &format!("must list from 1 to {NODES} nodes"),
+        )?;
+        let (mut members, mut names) = (BTreeMap::new(), BTreeSet::new());
+        for (i, entry) in plane.member.iter().enumerate() {
+            let at = format!("control_plane.member[{i}].");
+            let member =
+                self.member(&at, &entry.name, &entry.site, &entry.address, entry.witness)?;
+            if member.name == me.name {
+                let differs =
+                    format!("differs from this node's entry in {}", at.trim_end_matches('.'));
+                self.require("site", member.site == me.site, &differs)?;
+                self.require("address", member.address == me.address, &differs)?;
+                self.require("witness", member.witness == me.witness, &differs)?;
+            }
+            self.require(&format!("{at}name"), names.insert(&entry.name), "is there twice")?;
+            self.require(
+                &format!("{at}id"),
+                members.insert(entry.id, member).is_none(),
+                "is there twice",
+            )?;
+        }
+        self.require("name", names.contains(&me.name), "is not among control_plane.member")?;
+        Ok(Group {
+            id: plane.id.clone(),
+            epoch: plane.epoch,
+            epoch_id: plane.epoch_id.clone(),
+            members,
+        })
+    }
+
+    fn founding(&self, group: &Group) -> Result<Founding, Mistake> {
+        let mut sites = BTreeMap::new();
+        for member in group.members.values() {
+            let role = sites.entry(member.site.as_str().into()).or_insert(SiteRole::Witness);
+            if !member.witness {
+                *role = SiteRole::Nodes;
+            }
+        }
+        let mut tokens = Vec::new();
+        for (i, entry) in self.file.control_plane.token.iter().enumerate() {
+            let at = format!("control_plane.token[{i}]");
+            self.check(&format!("{at}.name"), check_name(&entry.name))?;
+            let hash = self.check(
+                &format!("{at}.sha256"),
+                hex::FromHex::from_hex(&entry.sha256).map_err(|_| "must be 64 hex digits"),
+            )?;
+            tokens.push(TokenSpec { name: entry.name.as_str().into(), role: entry.role.0, hash });
+        }
+        Ok(Founding {
+            epoch: Epoch { number: group.epoch, id: group.epoch_id.clone() },
+            sites,
+            tokens,
+        })
+    }
+
+    fn tuning(&self) -> Result<Tuning, Mistake> {
+        let mut tuning = Tuning::default();
+        if let Some(millis) = self.file.heartbeat_ms {
+            self.require(
+                "heartbeat_ms",
+                (20..=2_000).contains(&millis),
+                "must be from 20 to 2000",
+            )?;
+            tuning.heartbeat = Duration::from_millis(millis);
+        }
+        if let Some(entries) = self.file.snapshot_every {
+            self.require(
+                "snapshot_every",
+                (10..=1_000_000).contains(&entries),
+                "must be from 10 to 1000000",
+            )?;
+            tuning.snapshot_every = entries;
+        }
+        Ok(tuning)
+    }
+
+    fn seal_key(&self) -> Result<Option<SealKey>, Mistake> {
+        match (&self.file.seal_key, self.file.witness) {
+            (None, true) => Ok(None),
+            (Some(_), true) => {
+                Err(self.source.mistake("seal_key", "the witness must not hold the key"))
+            }
+            (None, false) => {
+                Err(self.source.mistake("seal_key", "is needed on every node but the witness"))
+            }
+            (Some(path), false) => {
+                let key = SealKey::parse(self.source.read_named("seal_key", path)?.text());
+                self.check("seal_key", key.ok_or("the file must hold 128 hex digits")).map(Some)
+            }
+        }
+    }
+
+    fn tls(
+        &self,
+    ) -> Result<(Arc<rustls::RootCertStore>, Arc<CertifiedKey>, ClientTlsConfig), Mistake> {
+        let files = &self.file.tls;
+        let ca = self.source.read_named("tls.ca", &files.ca)?;
+        let certificate = self.source.read_named("tls.certificate", &files.certificate)?;
+        let key = self.source.read_named("tls.key", &files.key)?;
+        let certificates = |field: &str, file: &TextFile| {
+            let all: Result<Vec<_>, _> =
+                CertificateDer::pem_slice_iter(file.text().as_bytes()).collect();
+            self.check(
+                field,
+                all.ok().filter(|all| !all.is_empty()).ok_or("the file must hold PEM certificates"),
+            )
+        };
+
+        let mut roots = rustls::RootCertStore::empty();
+        for root in certificates("tls.ca", &ca)? {
+            self.check("tls.ca", roots.add(root))?;
+        }
+        let chain = certificates("tls.certificate", &certificate)?;
+        let parsed =
+            self.check("tls.certificate", rustls::server::ParsedCertificate::try_from(&chain[0]))?;
+        let name = self.check("name", ServerName::try_from(self.file.name.as_str()))?;
+        self.check("tls.certificate", rustls::client::verify_server_name(&parsed, &name))?;
+        let private = PrivateKeyDer::from_pem_slice(key.text().as_bytes())
+            .map_err(|_| "the file must hold a PEM private key");
+        let provider = crate::listener::provider();
+        let certified = self.check(
+            "tls.key",
+            CertifiedKey::from_der(chain, self.check("tls.key", private)?, &provider),
+        )?;
+
+        let identity = Identity::from_pem(certificate.text(), key.text());
+        let client = ClientTlsConfig::new()
+            .ca_certificate(Certificate::from_pem(ca.text()))
+            .identity(identity);
+        Ok((Arc::new(roots), Arc::new(certified), client))
+    }
+}

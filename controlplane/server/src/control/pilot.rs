@@ -1,0 +1,70 @@
+//! On the leader, commits what the core concludes: the founding, verdicts and returns.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tandem_core::command::{Command, Proposal};
+use tandem_core::judge::Judge;
+use tandem_raft::Told;
+use tokio::sync::mpsc;
+
+use crate::clock;
+use crate::node::Node;
+
+/// How often timers are looked at when no report arrives.
+const ROUND: Duration = Duration::from_millis(100);
+
+pub(super) async fn run(node: Arc<Node>, mut inbox: mpsc::Receiver<Told>) {
+    let (mut judge, mut term) = (Judge::new(clock::tick()), 0);
+    let mut reports = Vec::new();
+    loop {
+        let _ = tokio::time::timeout(ROUND, inbox.recv_many(&mut reports, usize::MAX)).await;
+        let now = clock::tick();
+        // The silence of the time in which another node led is no evidence.
+        if std::mem::replace(&mut term, node.consensus.term()) != term {
+            judge = Judge::new(now);
+        }
+        for Told { node, site, data } in reports.drain(..) {
+            match tandem_wire::decode_observations(&data) {
+                Ok(observations) => judge.hear(node.into(), site.into(), observations, now),
+                Err(error) => tracing::warn!(node, %error, "a node's observations cannot be read"),
+            }
+        }
+        for command in decide(&node, &judge) {
+            let actor = format!("node {}", node.me().name);
+            let proposal = Proposal {
+                actor,
+                at: clock::timestamp(),
+                note: String::new(),
+                ticket: None,
+                if_revision: None,
+                command,
+            };
+            // What is not committed is concluded again, by this node or the next leader.
+            if let Err(error) =
+                node.consensus.write_as_leader(tandem_wire::encode_proposal(&proposal).into()).await
+            {
+                tracing::debug!(%error, "a decision was not committed");
+                break;
+            }
+        }
+    }
+}
+
+fn decide(node: &Node, judge: &Judge) -> Vec<Command> {
+    let (state, now) = (node.store.state(), clock::tick());
+    let returns = node.returns.lock().due(&state, now);
+    if !node.consensus.is_leader() {
+        return Vec::new();
+    }
+    if !state.is_founded() {
+        return vec![Command::Found(node.config.founding.clone())];
+    }
+    // Verdicts go first, so that a return which they overtake comes to nothing.
+    let rulings = Some(judge.verdicts(&state, now)).filter(|rulings| !rulings.is_empty());
+    rulings
+        .map(Command::Judge)
+        .into_iter()
+        .chain(returns.into_iter().map(Command::Return))
+        .collect()
+}

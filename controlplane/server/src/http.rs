@@ -1,0 +1,47 @@
+//! HTTPS: `/healthz`, `/readyz` and `/metrics`. They show no secret, and need no token.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::http::{StatusCode, header};
+use axum::routing::get;
+use futures::StreamExt;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+
+use crate::listener::Listener;
+use crate::node::Node;
+use crate::telemetry::Telemetry;
+
+/// How long a connection may stay open without sending a request.
+const IDLE_LIMIT: Duration = Duration::from_secs(30);
+
+pub(crate) async fn serve(node: Arc<Node>, telemetry: Telemetry, listener: Listener) {
+    let scraped = Arc::clone(&node);
+    let metrics = async move || {
+        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], telemetry.render(&scraped))
+    };
+    let ready = async move || match node.unready() {
+        Some(reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("{reason}\n")),
+        None if node.consensus.has_quorum() => (StatusCode::OK, "ready\n".to_owned()),
+        None => (StatusCode::OK, "ready, but without a quorum\n".to_owned()),
+    };
+    // A node whose Raft core has stopped exits, so to answer at all is to be alive.
+    let router = Router::new()
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(ready))
+        .route("/metrics", get(metrics));
+
+    let mut connections = std::pin::pin!(listener.connections());
+    while let Some(connection) = connections.next().await {
+        let service = TowerToHyperService::new(router.clone());
+        let mut http = http1::Builder::new();
+        tokio::spawn(
+            http.timer(TokioTimer::new())
+                .header_read_timeout(IDLE_LIMIT)
+                .serve_connection(TokioIo::new(connection), service),
+        );
+    }
+}

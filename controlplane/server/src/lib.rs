@@ -1,0 +1,71 @@
+//! A control-plane node: the API, the control loops and the history, around the replicated state.
+
+mod api;
+mod clock;
+pub mod config;
+mod control;
+mod history;
+mod http;
+mod listener;
+mod node;
+mod seal;
+mod store;
+mod telemetry;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+pub use api::auth::token_hash;
+use config::NodeConfig;
+use listener::Listener;
+use node::Node;
+pub use seal::SealKey;
+use store::Store;
+use tandem_raft::Consensus;
+use tokio::task::JoinSet;
+
+/// How long calls in flight get to finish when the node stops.
+const DRAIN_LIMIT: Duration = Duration::from_secs(1);
+
+/// Runs a node until `stop` resolves, or until it cannot go on.
+pub async fn serve(config: NodeConfig, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+    let telemetry = telemetry::Telemetry::install()?;
+    let store = Arc::new(Store::new(config.raft.dir.join("history")));
+    let (consensus, told) = Consensus::start(config.raft.clone(), store.clone()).await?;
+    let grpc = Listener::grpc(&config)
+        .await
+        .with_context(|| format!("cannot listen on {}", config.listen))?;
+    let http = Listener::http(&config)
+        .await
+        .with_context(|| format!("cannot listen on {}", config.http_listen))?;
+    store.go_live();
+    tracing::info!(
+        node = config.raft.me.name,
+        grpc = config.listen,
+        http = config.http_listen,
+        "serving"
+    );
+
+    let node = Arc::new(Node::new(config, store, consensus));
+    let mut servers = JoinSet::new();
+    servers.spawn(api::serve(Arc::clone(&node), grpc));
+    let mut loops = JoinSet::new();
+    loops.spawn(http::serve(Arc::clone(&node), telemetry, http));
+    control::start(&node, told, &mut loops);
+
+    let result = tokio::select! {
+        () = stop => Ok(()),
+        fault = node.consensus.failed() => Err(fault.into()),
+        ended = servers.join_next() => Err(anyhow::anyhow!("the gRPC server has ended: {ended:?}")),
+        ended = loops.join_next() => Err(anyhow::anyhow!("a control loop has ended: {ended:?}")),
+    };
+    tracing::info!("stopping");
+    // Edges leave first, and peers last: the hand-over needs them.
+    node.draining.cancel();
+    node.consensus.stop().await;
+    node.stopped.cancel();
+    loops.shutdown().await;
+    let _ = tokio::time::timeout(DRAIN_LIMIT, servers.join_next()).await;
+    result
+}

@@ -1,0 +1,47 @@
+//! What the parts of a running node share.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tandem_core::returns::Returns;
+use tandem_raft::{Consensus, Member};
+use tokio_util::sync::CancellationToken;
+
+use crate::config::NodeConfig;
+use crate::control::Lookout;
+use crate::store::Store;
+
+pub(crate) struct Node {
+    pub(crate) config: NodeConfig,
+    pub(crate) store: Arc<Store>,
+    pub(crate) consensus: Consensus,
+    pub(crate) lookout: Lookout,
+    pub(crate) returns: Mutex<Returns>,
+    /// Cancelled when the node begins to stop, and sends its edges elsewhere.
+    pub(crate) draining: CancellationToken,
+    /// Cancelled when it has left the group.
+    pub(crate) stopped: CancellationToken,
+}
+
+impl Node {
+    pub(crate) fn new(config: NodeConfig, store: Arc<Store>, consensus: Consensus) -> Self {
+        let (lookout, returns, draining, stopped) = Default::default();
+        Self { config, store, consensus, lookout, returns, draining, stopped }
+    }
+
+    pub(crate) fn me(&self) -> &Member {
+        &self.config.raft.me
+    }
+
+    /// Why this node should not be sent calls, if it should not. The lack of a quorum is no such
+    /// reason: that is when edges need their own site's nodes most.
+    pub(crate) fn unready(&self) -> Option<&'static str> {
+        if self.draining.is_cancelled() {
+            Some("this node is stopping")
+        } else if !self.store.state().is_founded() {
+            Some("this node has not joined a majority yet")
+        } else {
+            None
+        }
+    }
+}

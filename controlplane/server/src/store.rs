@@ -1,0 +1,109 @@
+//! The core's state and the history, as the machine that Raft feeds.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use tandem_core::event::Event;
+use tandem_core::limits;
+use tandem_core::state::State;
+use tandem_raft::Machine;
+use tokio::sync::watch;
+
+use crate::history::History;
+
+/// A larger command is applied to a copy of the state, so that readers never wait for it.
+const IN_PLACE_BYTES: usize = 64 << 10;
+
+pub(crate) struct Store {
+    state: RwLock<State>,
+    changed: watch::Sender<()>,
+    history_dir: PathBuf,
+    history: Mutex<Option<Arc<History>>>,
+    /// False during the replay at start, whose events have been logged and counted before.
+    live: AtomicBool,
+}
+
+impl Store {
+    pub(crate) fn new(history_dir: PathBuf) -> Self {
+        let (state, history, live) = Default::default();
+        Self { state, changed: watch::Sender::new(()), history_dir, history, live }
+    }
+
+    pub(crate) fn go_live(&self) {
+        self.live.store(true, Ordering::Relaxed);
+    }
+
+    /// Never hold it across an `await`.
+    pub(crate) fn state(&self) -> RwLockReadGuard<'_, State> {
+        self.state.read()
+    }
+
+    /// Wakes after each change of the state.
+    pub(crate) fn subscribe(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    /// Created on first use, which is after the data folder has been locked.
+    pub(crate) fn history(&self) -> io::Result<Arc<History>> {
+        let mut slot = self.history.lock();
+        let history = match slot.take() {
+            Some(history) => history,
+            None => Arc::new(History::create(&self.history_dir, limits::EVENTS)?),
+        };
+        Ok(Arc::clone(slot.insert(history)))
+    }
+
+    fn replace(&self, state: State) {
+        let old = std::mem::replace(&mut *self.state.write(), state);
+        // Freed outside the lock.
+        drop(old);
+    }
+
+    fn record(&self, event: &Event) -> io::Result<()> {
+        if self.live.load(Ordering::Relaxed) {
+            tracing::info!(
+                revision = event.revision,
+                kind = event.kind.word(),
+                actor = event.actor,
+                "{}",
+                event.message
+            );
+            metrics::counter!("tandem_events_total", "kind" => event.kind.word()).increment(1);
+        }
+        self.history()?.append(tandem_wire::event(event))
+    }
+}
+
+impl Machine for Store {
+    fn apply(&self, index: u64, command: &[u8]) -> io::Result<Vec<u8>> {
+        let unreadable =
+            |error| io::Error::other(format!("log entry {index} cannot be read: {error}"));
+        let proposal = tandem_wire::decode_proposal(command).map_err(unreadable)?;
+        let result = if command.len() <= IN_PLACE_BYTES {
+            self.state.write().apply(index, proposal)
+        } else {
+            let mut next = self.state().clone();
+            next.apply(index, proposal).inspect(|_| self.replace(next))
+        };
+        if let Some(outcome) = result.as_ref().ok().filter(|outcome| outcome.revision == index) {
+            self.changed.send_replace(());
+            outcome.events.iter().try_for_each(|event| self.record(event))?;
+        }
+        Ok(tandem_wire::encode_reply(&result))
+    }
+
+    fn snapshot(&self) -> io::Result<Vec<u8>> {
+        let history = self.history()?.all()?;
+        Ok(tandem_wire::encode_snapshot(&self.state(), history))
+    }
+
+    fn restore(&self, snapshot: &[u8]) -> io::Result<()> {
+        let (state, events) = tandem_wire::decode_snapshot(snapshot).map_err(io::Error::other)?;
+        self.replace(state);
+        self.changed.send_replace(());
+        self.history()?.replace(&events)
+    }
+}

@@ -1,0 +1,153 @@
+//! What goes only one way: from the core to a caller.
+
+use tandem_core::access::Token;
+use tandem_core::command::Outcome;
+use tandem_core::directions::{ClusterView, Directions, Heading, Leg, Target};
+use tandem_core::event::Event;
+use tandem_core::fleet::{Change, Problem};
+use tandem_core::state::{Cluster, Pair, State};
+use tandem_core::time::Epoch;
+use tandem_proto::v1 as api;
+
+use crate::{Wire, name_or_empty};
+
+/// Directions, as an edge gets them.
+pub fn directions(directions: &Directions<'_>, epoch: &Epoch, quorum: bool) -> api::Directions {
+    let targets = |pick: fn(&Heading) -> &[Target]| -> Vec<api::Target> {
+        let legs = directions.legs.iter();
+        legs.flat_map(|leg| pick(leg.heading).iter().map(move |to| target(leg, to))).collect()
+    };
+    let clusters = directions
+        .legs
+        .iter()
+        .flat_map(|leg| leg.heading.clusters.iter().map(move |seen| view(leg, seen)));
+    api::Directions {
+        route: directions.route.name.to_string(),
+        site: directions.site.to_string(),
+        vhost: directions.route.vhost.clone(),
+        publish: targets(|heading| heading.publish.as_slice()),
+        fallback: targets(|heading| &heading.fallback),
+        consume: targets(|heading| &heading.consume),
+        clusters: clusters.collect(),
+        epoch: epoch.number,
+        epoch_id: epoch.id.clone(),
+        revision: directions.revision,
+        quorum,
+        reason: directions.reason(),
+    }
+}
+
+fn target(leg: &Leg<'_>, target: &Target) -> api::Target {
+    api::Target {
+        cluster: target.cluster.to_string(),
+        pair: leg.pair.to_string(),
+        weight: leg.weight,
+        endpoints: target.endpoints.clone(),
+    }
+}
+
+fn view(leg: &Leg<'_>, view: &ClusterView) -> api::ClusterView {
+    let brokers = view.brokers.iter().map(|broker| api::BrokerView {
+        name: broker.name.to_string(),
+        endpoint: broker.endpoint.clone(),
+        state: broker.state.to_wire(),
+        maintenance: broker.maintenance,
+    });
+    api::ClusterView {
+        name: view.name.to_string(),
+        pair: leg.pair.to_string(),
+        site: view.site.to_string(),
+        health: view.health.to_wire(),
+        maintenance: view.maintenance,
+        brokers: brokers.collect(),
+    }
+}
+
+/// What a change did.
+pub fn outcome(outcome: &Outcome) -> api::Outcome {
+    let warning = |problem: &Problem| api::Problem {
+        field: problem.field.clone(),
+        message: problem.message.clone(),
+    };
+    api::Outcome {
+        revision: outcome.revision,
+        repeated: outcome.repeated,
+        changes: outcome.changes.iter().map(change).collect(),
+        warnings: outcome.warnings.iter().map(warning).collect(),
+        events: outcome.events.iter().map(event).collect(),
+    }
+}
+
+fn change(change: &Change) -> api::Change {
+    let fields = change.fields.iter().cloned();
+    api::Change {
+        action: change.action.to_string(),
+        kind: change.kind.to_string(),
+        name: change.name.clone(),
+        fields: fields
+            .map(|field| api::FieldChange { field: field.field, from: field.from, to: field.to })
+            .collect(),
+    }
+}
+
+/// An event that has no place in the history yet.
+pub fn event(event: &Event) -> api::Event {
+    api::Event {
+        sequence: 0,
+        revision: event.revision,
+        unix_ms: event.at.0,
+        actor: event.actor.clone(),
+        kind: event.kind.to_string(),
+        message: event.message.clone(),
+        site: name_or_empty(event.subject.site.as_ref()),
+        cluster: name_or_empty(event.subject.cluster.as_ref()),
+        pair: name_or_empty(event.subject.pair.as_ref()),
+        route: name_or_empty(event.subject.route.as_ref()),
+    }
+}
+
+/// A cluster's row in the status.
+pub fn cluster_status(cluster: &Cluster) -> api::ClusterStatus {
+    let verdicts = cluster
+        .verdicts
+        .iter()
+        .map(|(site, committed)| (site.to_string(), committed.verdict.to_wire()));
+    api::ClusterStatus {
+        name: cluster.spec.name.to_string(),
+        site: cluster.spec.site.to_string(),
+        verdict: Some(cluster.headline().to_wire()),
+        verdicts: verdicts.collect(),
+        maintenance: cluster.maintenance.to_wire(),
+        broker_maintenance: cluster.broker_maintenance.to_wire(),
+        split_brain: cluster.spec.split_brain.to_wire(),
+    }
+}
+
+/// A pair's row in the status.
+pub fn pair_status(state: &State, pair: &Pair) -> api::PairStatus {
+    let obstacles = state.obstacles(pair);
+    let traffic = pair.steering.iter().map(|(site, steering)| api::SiteTraffic {
+        site: site.to_string(),
+        cluster: name_or_empty(steering.heading.publish.as_ref().map(|target| &target.cluster)),
+        reason: steering.heading.reason.clone(),
+        switched_to: name_or_empty(steering.switch.as_ref().map(|switch| &switch.to)),
+    });
+    api::PairStatus {
+        name: pair.spec.name.to_string(),
+        clusters: pair.spec.clusters.iter().map(ToString::to_string).collect(),
+        mode: pair.spec.mode.to_wire(),
+        ready: obstacles.is_empty(),
+        obstacles,
+        traffic: traffic.collect(),
+        freeze: pair.freeze.to_wire(),
+    }
+}
+
+/// A token, without its hash.
+pub fn token(token: &Token) -> api::Token {
+    api::Token {
+        name: token.spec.name.to_string(),
+        role: token.spec.role.to_wire(),
+        created: Some(token.created.to_wire()),
+    }
+}

@@ -1,0 +1,54 @@
+//! Enums. A number that this release does not know is an error, never a default.
+
+use tandem_core::access::Role;
+use tandem_core::fleet::{ClusterKind, Federation, Mode, SplitBrain};
+use tandem_core::state::SiteRole;
+use tandem_core::verdict::{BrokerState, Health};
+use tandem_proto::v1 as api;
+
+use crate::{Wire, WireError, store};
+
+macro_rules! wire_enum {
+    ($core:ident as $form:ty, $field:literal, unspecified: $unspecified:expr, $($variant:ident),+) => {
+        impl Wire for $core {
+            type Form = i32;
+
+            fn to_wire(&self) -> i32 {
+                match self { $(Self::$variant => <$form>::$variant.into(),)+ }
+            }
+
+            fn from_wire(number: i32) -> Result<Self, WireError> {
+                type Form = $form;
+                let value = Form::try_from(number).ok().and_then(|form| match form {
+                    Form::Unspecified => $unspecified,
+                    $(Form::$variant => Some(Self::$variant),)+
+                });
+                value.ok_or(WireError::Field($field))
+            }
+        }
+    };
+}
+
+wire_enum!(ClusterKind as api::ClusterKind, "kind", unspecified: Some(Self::default()), Rabbitmq);
+wire_enum!(
+    SplitBrain as api::SplitBrain, "split_brain", unspecified: Some(Self::default()),
+    PauseMinority, Autoheal, Ignore
+);
+wire_enum!(
+    Mode as api::Mode, "mode", unspecified: Some(Self::default()),
+    ActiveActive, SingleActive
+);
+wire_enum!(
+    Federation as api::Federation, "federation", unspecified: Some(Self::default()),
+    Queue, Exchange, None
+);
+wire_enum!(Role as api::Role, "role", unspecified: None, Admin, Operator, Viewer, Edge);
+wire_enum!(SiteRole as store::SiteRole, "a site's role", unspecified: None, Nodes, Witness, Declared);
+wire_enum!(
+    Health as api::Health, "health", unspecified: None,
+    Healthy, Degraded, Blocked, Partitioned, Down, Unknown
+);
+wire_enum!(
+    BrokerState as api::BrokerState, "a broker's state", unspecified: None,
+    Blocked, Confirming, Stalled, Stopped, Silent, Unknown
+);

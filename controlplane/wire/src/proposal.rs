@@ -1,0 +1,254 @@
+//! Log entries.
+
+use prost::Message;
+use tandem_core::access::TokenSpec;
+use tandem_core::command::{
+    Command, Founding, FreezeOrder, MaintenanceOrder, Proposal, Return, Ruling, SwitchOrder,
+};
+use tandem_core::fleet::{ApplyOptions, FleetSpec};
+use tandem_core::receipts::Ticket;
+use tandem_core::state::Order;
+use tandem_core::time::{Epoch, Timestamp};
+use tandem_proto::v1 as api;
+
+use crate::store::proposal::Command as Stored;
+use crate::{FORMAT, Wire, WireError, check_format, name_or_empty, optional_name, required, store};
+
+/// Encodes a log entry's payload.
+pub fn encode_proposal(proposal: &Proposal) -> Vec<u8> {
+    let order = api::Order {
+        by: proposal.actor.clone(),
+        unix_ms: proposal.at.0,
+        note: proposal.note.clone(),
+    };
+    let form = store::Proposal {
+        format: FORMAT,
+        order: Some(order),
+        ticket: proposal.ticket.to_wire(),
+        if_revision: proposal.if_revision,
+        command: Some(proposal.command.to_wire()),
+    };
+    form.encode_to_vec()
+}
+
+/// The reverse of [`encode_proposal`].
+pub fn decode_proposal(bytes: &[u8]) -> Result<Proposal, WireError> {
+    let form = store::Proposal::decode(bytes)?;
+    check_format(form.format)?;
+    let Order { by, at, note } = required(form.order, "order")?;
+    let (ticket, command) = (Wire::from_wire(form.ticket)?, required(form.command, "command")?);
+    Ok(Proposal { actor: by, at, note, ticket, if_revision: form.if_revision, command })
+}
+
+/// Encodes a command alone. Equal commands give equal bytes, on any node.
+pub fn encode_command(command: &Command) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    command.to_wire().encode(&mut bytes);
+    bytes
+}
+
+impl Wire for Command {
+    type Form = Stored;
+
+    fn to_wire(&self) -> Stored {
+        match self {
+            Self::Found(founding) => Stored::Found(store::Founding {
+                epoch: Some(founding.epoch.to_wire()),
+                sites: founding.sites.to_wire(),
+                tokens: founding.tokens.to_wire(),
+            }),
+            Self::Apply(fleet, options) => Stored::Apply(store::Apply {
+                fleet: Some(fleet.to_wire()),
+                sealed_passwords: fleet.passwords.to_wire(),
+                prune: options.prune,
+                overwrite: options.overwrite,
+            }),
+            Self::SetRoute { spec, keep_vhost } => Stored::SetRoute(store::SetRoute {
+                spec: Some(spec.to_wire()),
+                keep_vhost: *keep_vhost,
+            }),
+            Self::DeleteRoute(name) => Stored::DeleteRoute(name.to_string()),
+            Self::Judge(rulings) => Stored::Judge(store::Rulings { rulings: rulings.to_wire() }),
+            Self::Return(due) => Stored::Return(store::Return {
+                pair: due.pair.to_string(),
+                site: due.site.to_string(),
+                stable_since: due.stable_since,
+            }),
+            Self::Switch(order) => Stored::Switch(order.to_wire()),
+            Self::Maintenance(order) => Stored::Maintenance(order.to_wire()),
+            Self::Freeze(order) => Stored::Freeze(order.to_wire()),
+            Self::CreateToken(spec) => Stored::CreateToken(spec.to_wire()),
+            Self::RevokeToken(name) => Stored::RevokeToken(name.to_string()),
+        }
+    }
+
+    fn from_wire(form: Stored) -> Result<Self, WireError> {
+        Ok(match form {
+            Stored::Found(form) => Self::Found(Founding {
+                epoch: required(form.epoch, "epoch")?,
+                sites: Wire::from_wire(form.sites)?,
+                tokens: Wire::from_wire(form.tokens)?,
+            }),
+            Stored::Apply(form) => Self::Apply(
+                FleetSpec {
+                    passwords: Wire::from_wire(form.sealed_passwords)?,
+                    ..required(form.fleet, "fleet")?
+                },
+                ApplyOptions { prune: form.prune, overwrite: form.overwrite },
+            ),
+            Stored::SetRoute(form) => {
+                Self::SetRoute { spec: required(form.spec, "route")?, keep_vhost: form.keep_vhost }
+            }
+            Stored::DeleteRoute(name) => Self::DeleteRoute(name.into()),
+            Stored::Judge(form) => Self::Judge(Wire::from_wire(form.rulings)?),
+            Stored::Return(store::Return { pair, site, stable_since }) => {
+                Self::Return(Return { pair: pair.into(), site: site.into(), stable_since })
+            }
+            Stored::Switch(form) => Self::Switch(Wire::from_wire(form)?),
+            Stored::Maintenance(form) => Self::Maintenance(Wire::from_wire(form)?),
+            Stored::Freeze(form) => Self::Freeze(Wire::from_wire(form)?),
+            Stored::CreateToken(form) => Self::CreateToken(Wire::from_wire(form)?),
+            Stored::RevokeToken(name) => Self::RevokeToken(name.into()),
+        })
+    }
+}
+
+impl Wire for SwitchOrder {
+    type Form = api::SwitchRequest;
+
+    fn to_wire(&self) -> Self::Form {
+        let (to, site) = (name_or_empty(self.to.as_ref()), name_or_empty(self.site.as_ref()));
+        api::SwitchRequest {
+            options: None,
+            pair: self.pair.to_string(),
+            to,
+            site,
+            force: self.force,
+        }
+    }
+
+    fn from_wire(form: Self::Form) -> Result<Self, WireError> {
+        Ok(Self {
+            pair: form.pair.into(),
+            site: optional_name(form.site),
+            to: optional_name(form.to),
+            force: form.force,
+        })
+    }
+}
+
+impl Wire for MaintenanceOrder {
+    type Form = api::SetMaintenanceRequest;
+
+    fn to_wire(&self) -> Self::Form {
+        let (cluster, broker) = (self.cluster.to_string(), name_or_empty(self.broker.as_ref()));
+        api::SetMaintenanceRequest {
+            options: None,
+            cluster,
+            broker,
+            on: self.on,
+            force: self.force,
+        }
+    }
+
+    fn from_wire(form: Self::Form) -> Result<Self, WireError> {
+        Ok(Self {
+            cluster: form.cluster.into(),
+            broker: optional_name(form.broker),
+            on: form.on,
+            force: form.force,
+        })
+    }
+}
+
+impl Wire for FreezeOrder {
+    type Form = api::SetFreezeRequest;
+
+    fn to_wire(&self) -> Self::Form {
+        api::SetFreezeRequest {
+            options: None,
+            pair: name_or_empty(self.pair.as_ref()),
+            on: self.on,
+        }
+    }
+
+    fn from_wire(form: Self::Form) -> Result<Self, WireError> {
+        Ok(Self { pair: optional_name(form.pair), on: form.on })
+    }
+}
+
+impl Wire for Ruling {
+    type Form = store::Ruling;
+
+    fn to_wire(&self) -> store::Ruling {
+        let verdict = Some(self.verdict.to_wire());
+        store::Ruling { cluster: self.cluster.to_string(), site: self.site.to_string(), verdict }
+    }
+
+    fn from_wire(form: store::Ruling) -> Result<Self, WireError> {
+        Ok(Self {
+            cluster: form.cluster.into(),
+            site: form.site.into(),
+            verdict: required(form.verdict, "verdict")?,
+        })
+    }
+}
+
+impl Wire for TokenSpec {
+    type Form = store::Token;
+
+    fn to_wire(&self) -> store::Token {
+        store::Token {
+            name: self.name.to_string(),
+            role: self.role.to_wire(),
+            hash: self.hash.to_vec(),
+            created: None,
+        }
+    }
+
+    fn from_wire(form: store::Token) -> Result<Self, WireError> {
+        let hash = form.hash.try_into().map_err(|_| WireError::Field("a token's hash"))?;
+        Ok(Self { name: form.name.into(), role: Wire::from_wire(form.role)?, hash })
+    }
+}
+
+impl Wire for Ticket {
+    type Form = store::Ticket;
+
+    fn to_wire(&self) -> store::Ticket {
+        store::Ticket {
+            key_high: (self.key >> 64) as u64,
+            key_low: self.key as u64,
+            fingerprint: self.fingerprint,
+        }
+    }
+
+    fn from_wire(form: store::Ticket) -> Result<Self, WireError> {
+        let key = u128::from(form.key_high) << 64 | u128::from(form.key_low);
+        Ok(Self { key, fingerprint: form.fingerprint })
+    }
+}
+
+impl Wire for Epoch {
+    type Form = store::Epoch;
+
+    fn to_wire(&self) -> store::Epoch {
+        store::Epoch { number: self.number, id: self.id.clone() }
+    }
+
+    fn from_wire(store::Epoch { number, id }: store::Epoch) -> Result<Self, WireError> {
+        Ok(Self { number, id })
+    }
+}
+
+impl Wire for Order {
+    type Form = api::Order;
+
+    fn to_wire(&self) -> api::Order {
+        api::Order { by: self.by.clone(), unix_ms: self.at.0, note: self.note.clone() }
+    }
+
+    fn from_wire(api::Order { by, unix_ms, note }: api::Order) -> Result<Self, WireError> {
+        Ok(Self { by, at: Timestamp(unix_ms), note })
+    }
+}

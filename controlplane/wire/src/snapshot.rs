@@ -1,0 +1,219 @@
+//! Snapshots: the whole state, and the history.
+
+use prost::Message;
+use tandem_core::access::Token;
+use tandem_core::failover::{Stable, Steering, Switch};
+use tandem_core::receipts::{Receipt, Receipts};
+use tandem_core::state::{Cluster, Pair, Route, State};
+use tandem_core::time::Timestamp;
+use tandem_proto::v1 as api;
+
+use crate::{FORMAT, Wire, WireError, check_format, required, store};
+
+/// Encodes a snapshot's payload.
+pub fn encode_snapshot(state: &State, history: Vec<api::Event>) -> Vec<u8> {
+    // Spelt out, so that a new field of the state cannot be forgotten here.
+    let State { epoch, revision, sites, clusters, pairs, routes, tokens, freeze, receipts } = state;
+    let form = store::Snapshot {
+        format: FORMAT,
+        epoch: Some(epoch.to_wire()),
+        revision: *revision,
+        sites: sites.to_wire(),
+        clusters: clusters.values().map(Wire::to_wire).collect(),
+        pairs: pairs.values().map(Wire::to_wire).collect(),
+        routes: routes.values().map(Wire::to_wire).collect(),
+        tokens: tokens.values().map(Wire::to_wire).collect(),
+        freeze: freeze.to_wire(),
+        receipts: receipts.iter().map(Wire::to_wire).collect(),
+        history,
+    };
+    form.encode_to_vec()
+}
+
+/// The reverse of [`encode_snapshot`].
+pub fn decode_snapshot(bytes: &[u8]) -> Result<(State, Vec<api::Event>), WireError> {
+    let form = store::Snapshot::decode(bytes)?;
+    check_format(form.format)?;
+    let mut receipts = Receipts::default();
+    for receipt in form.receipts {
+        receipts.push(Wire::from_wire(receipt)?);
+    }
+    let mut state = State {
+        epoch: required(form.epoch, "epoch")?,
+        revision: form.revision,
+        sites: Wire::from_wire(form.sites)?,
+        clusters: keyed(form.clusters, |cluster: &Cluster| cluster.spec.name.clone())?,
+        pairs: keyed(form.pairs, |pair: &Pair| pair.spec.name.clone())?,
+        routes: keyed(form.routes, |route: &Route| route.spec.name.clone())?,
+        tokens: keyed(form.tokens, |token: &Token| token.spec.hash)?,
+        freeze: Wire::from_wire(form.freeze)?,
+        receipts,
+    };
+    state.rebuild();
+    Ok((state, form.history))
+}
+
+fn keyed<K: Ord, T: Wire>(
+    forms: Vec<T::Form>,
+    key: impl Fn(&T) -> K,
+) -> Result<std::collections::BTreeMap<K, T>, WireError> {
+    forms.into_iter().map(|form| T::from_wire(form).map(|value| (key(&value), value))).collect()
+}
+
+impl Wire for Cluster {
+    type Form = store::Cluster;
+
+    fn to_wire(&self) -> store::Cluster {
+        store::Cluster {
+            spec: Some(self.spec.to_wire()),
+            sealed_password: self.password.to_wire(),
+            maintenance: self.maintenance.to_wire(),
+            broker_maintenance: self.broker_maintenance.to_wire(),
+            verdicts: self.verdicts.to_wire(),
+        }
+    }
+
+    fn from_wire(form: store::Cluster) -> Result<Self, WireError> {
+        Ok(Self {
+            spec: required(form.spec, "a cluster's spec")?,
+            password: Wire::from_wire(form.sealed_password)?,
+            maintenance: Wire::from_wire(form.maintenance)?,
+            broker_maintenance: Wire::from_wire(form.broker_maintenance)?,
+            verdicts: Wire::from_wire(form.verdicts)?,
+        })
+    }
+}
+
+impl Wire for Pair {
+    type Form = store::Pair;
+
+    fn to_wire(&self) -> store::Pair {
+        store::Pair {
+            spec: Some(self.spec.to_wire()),
+            freeze: self.freeze.to_wire(),
+            steering: self.steering.to_wire(),
+        }
+    }
+
+    fn from_wire(form: store::Pair) -> Result<Self, WireError> {
+        Ok(Self {
+            spec: required(form.spec, "a pair's spec")?,
+            freeze: Wire::from_wire(form.freeze)?,
+            steering: Wire::from_wire(form.steering)?,
+        })
+    }
+}
+
+impl Wire for Steering {
+    type Form = store::Steering;
+
+    fn to_wire(&self) -> store::Steering {
+        store::Steering {
+            target: self.target.as_ref().map(ToString::to_string),
+            switch: self.switch.to_wire(),
+            stable: self.stable.to_wire(),
+            failures: self.failures,
+            revision: self.revision,
+        }
+    }
+
+    fn from_wire(form: store::Steering) -> Result<Self, WireError> {
+        Ok(Self {
+            target: form.target.map(Into::into),
+            switch: Wire::from_wire(form.switch)?,
+            stable: Wire::from_wire(form.stable)?,
+            failures: form.failures,
+            revision: form.revision,
+            heading: Default::default(),
+        })
+    }
+}
+
+impl Wire for Switch {
+    type Form = store::Switch;
+
+    fn to_wire(&self) -> store::Switch {
+        store::Switch {
+            to: self.to.to_string(),
+            forced: self.forced,
+            order: Some(self.order.to_wire()),
+        }
+    }
+
+    fn from_wire(form: store::Switch) -> Result<Self, WireError> {
+        Ok(Self {
+            to: form.to.into(),
+            forced: form.forced,
+            order: required(form.order, "a switch's order")?,
+        })
+    }
+}
+
+impl Wire for Stable {
+    type Form = store::Stable;
+
+    fn to_wire(&self) -> store::Stable {
+        store::Stable {
+            cluster: self.cluster.to_string(),
+            revision: self.revision,
+            unix_ms: self.at.0,
+        }
+    }
+
+    fn from_wire(form: store::Stable) -> Result<Self, WireError> {
+        Ok(Self {
+            cluster: form.cluster.into(),
+            revision: form.revision,
+            at: Timestamp(form.unix_ms),
+        })
+    }
+}
+
+impl Wire for Route {
+    type Form = store::Route;
+
+    fn to_wire(&self) -> store::Route {
+        store::Route {
+            spec: Some(self.spec.to_wire()),
+            revision: self.revision,
+            from_file: self.from_file,
+            live_change: self.live_change.to_wire(),
+        }
+    }
+
+    fn from_wire(form: store::Route) -> Result<Self, WireError> {
+        Ok(Self {
+            spec: required(form.spec, "a route's spec")?,
+            revision: form.revision,
+            from_file: form.from_file,
+            live_change: Wire::from_wire(form.live_change)?,
+        })
+    }
+}
+
+impl Wire for Token {
+    type Form = store::Token;
+
+    fn to_wire(&self) -> store::Token {
+        store::Token { created: Some(self.created.to_wire()), ..self.spec.to_wire() }
+    }
+
+    fn from_wire(mut form: store::Token) -> Result<Self, WireError> {
+        Ok(Self {
+            created: required(form.created.take(), "a token's creation")?,
+            spec: Wire::from_wire(form)?,
+        })
+    }
+}
+
+impl Wire for Receipt {
+    type Form = store::Receipt;
+
+    fn to_wire(&self) -> store::Receipt {
+        store::Receipt { ticket: Some(self.ticket.to_wire()), revision: self.revision }
+    }
+
+    fn from_wire(form: store::Receipt) -> Result<Self, WireError> {
+        Ok(Self { ticket: required(form.ticket, "a receipt's ticket")?, revision: form.revision })
+    }
+}

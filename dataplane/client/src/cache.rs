@@ -1,0 +1,35 @@
+//! The last directions, on disk.
+//!
+//! ```text
+//! "TANDEMDIR" | format, 1 byte | CRC-32 of the rest, 4 bytes | tandem.v1.WatchResponse
+//! ```
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use atomic_write_file::AtomicWriteFile;
+use prost::Message;
+use tandem_proto::v1::WatchResponse;
+
+const MAGIC_AND_FORMAT: &[u8] = b"TANDEMDIR\x01";
+
+pub(crate) fn read(path: &Path) -> io::Result<WatchResponse> {
+    let bytes = std::fs::read(path)?;
+    let rest = bytes
+        .strip_prefix(MAGIC_AND_FORMAT)
+        .ok_or_else(|| io::Error::other("it is not a cache in a known format"))?;
+    match rest.split_first_chunk() {
+        Some((checksum, body)) if u32::from_be_bytes(*checksum) == crc32fast::hash(body) => {
+            Ok(WatchResponse::decode(body)?)
+        }
+        _ => Err(io::Error::other("it is damaged")),
+    }
+}
+
+pub(crate) fn write(path: &Path, held: &WatchResponse) -> io::Result<()> {
+    let body = held.encode_to_vec();
+    std::fs::create_dir_all(path.parent().unwrap_or(Path::new("")))?;
+    let mut file = AtomicWriteFile::open(path)?;
+    file.write_all(&[MAGIC_AND_FORMAT, &crc32fast::hash(&body).to_be_bytes(), &body].concat())?;
+    file.commit()
+}

@@ -1,0 +1,182 @@
+//! The handles that an edge holds.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use parking_lot::Mutex;
+use tandem_proto::v1::Directions;
+use tokio::sync::{Notify, watch};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::board::{Board, Shown, Slot};
+use crate::{Context, Error, cache, follow};
+
+/// Clusters in one report of trouble.
+const TROUBLES: usize = 100;
+
+pub(crate) struct Shared {
+    pub(crate) context: Context,
+    pub(crate) site: String,
+    pub(crate) edge: Option<String>,
+    pub(crate) cache_file: Option<PathBuf>,
+    pub(crate) board: Mutex<Board>,
+    pub(crate) node: Mutex<Option<String>>,
+    pub(crate) route_added: Notify,
+    pub(crate) troubles: Mutex<BTreeMap<String, String>>,
+    pub(crate) trouble_added: Notify,
+    /// Counts of the changes to save, and of those saved.
+    pub(crate) unsaved: watch::Sender<u64>,
+    pub(crate) saved: watch::Sender<u64>,
+}
+
+/// Sets up a [`Client`].
+#[derive(Debug)]
+#[must_use]
+pub struct Builder {
+    context: Context,
+    site: String,
+    edge: Option<String>,
+    cache_file: Option<PathBuf>,
+}
+
+impl Builder {
+    /// Keeps the last directions in this file, so that a restart needs no control plane. Give each
+    /// edge a file of its own.
+    pub fn cache_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.cache_file = Some(path.into());
+        self
+    }
+
+    /// Reports figures and troubles under this name. Without one, nothing is reported.
+    pub fn report_as(mut self, edge: impl Into<String>) -> Self {
+        self.edge = Some(edge.into());
+        self
+    }
+
+    /// Starts to follow the control plane, on the current Tokio runtime. It waits for no node.
+    pub fn start(self) -> Result<Client, Error> {
+        let runtime = tokio::runtime::Handle::try_current()
+            .map_err(|error| Error::Context(error.to_string()))?;
+        let Self { context, site, edge, cache_file } = self;
+        let mut board = Board::default();
+        match cache_file.as_deref().map(|path| (path, cache::read(path))) {
+            Some((_, Ok(mut held))) => {
+                held.directions.retain(|directions| directions.site == site);
+                board.take(held);
+            }
+            Some((path, Err(error))) if error.kind() != std::io::ErrorKind::NotFound => {
+                tracing::warn!(path = %path.display(), %error, "starting without the saved directions");
+            }
+            _ => {}
+        }
+        let (node, route_added, troubles, trouble_added, unsaved, saved) = Default::default();
+        let board = Mutex::new(board);
+        let shared = Arc::new(Shared {
+            context,
+            site,
+            edge,
+            cache_file,
+            board,
+            node,
+            route_added,
+            troubles,
+            trouble_added,
+            unsaved,
+            saved,
+        });
+        let closed = CancellationToken::new();
+        runtime.spawn(closed.clone().run_until_cancelled_owned(follow::run(Arc::clone(&shared))));
+        runtime.spawn(closed.clone().run_until_cancelled_owned(follow::save(Arc::clone(&shared))));
+        Ok(Client { shared, closed: closed.clone(), _running: Arc::new(closed.drop_guard()) })
+    }
+}
+
+/// Follows any number of routes for one site, over one stream. It stops when its last clone is
+/// dropped.
+///
+/// It prefers a node with a quorum, and among those one in its own site. It leaves a dead node at
+/// once and a silent one after two seconds, and never goes back to a lower version.
+#[derive(Clone)]
+pub struct Client {
+    shared: Arc<Shared>,
+    closed: CancellationToken,
+    _running: Arc<DropGuard>,
+}
+
+impl Client {
+    /// Sets up a client for an edge in `site`.
+    pub fn builder(context: Context, site: impl Into<String>) -> Builder {
+        Builder { context, site: site.into(), edge: None, cache_file: None }
+    }
+
+    /// Follows `route`.
+    pub fn watch(&self, route: &str) -> RouteWatch {
+        let (slot, is_new) = self.shared.board.lock().slot(route);
+        if is_new {
+            self.shared.route_added.notify_one();
+        }
+        let mut shown = slot.shown.subscribe();
+        shown.mark_changed();
+        RouteWatch { slot, shown, closed: self.closed.clone() }
+    }
+
+    /// Tells a node that `cluster` has failed this edge, so that it is probed at once.
+    pub fn report_trouble(&self, cluster: &str, detail: &str) {
+        let mut troubles = self.shared.troubles.lock();
+        if troubles.len() < TROUBLES {
+            troubles.insert(cluster.to_owned(), detail.chars().take(200).collect());
+        }
+        self.shared.trouble_added.notify_one();
+    }
+
+    /// The name of the node being listened to.
+    pub fn node(&self) -> Option<String> {
+        self.shared.node.lock().clone()
+    }
+}
+
+/// One route's directions, as they change.
+#[derive(Clone, Debug)]
+pub struct RouteWatch {
+    slot: Arc<Slot>,
+    shown: watch::Receiver<Shown>,
+    closed: CancellationToken,
+}
+
+impl RouteWatch {
+    /// The latest directions, if there are any. They may come from the cache file.
+    pub fn current(&self) -> Option<Arc<Directions>> {
+        self.shown.borrow().directions.clone()
+    }
+
+    /// Gives the current directions, and after that waits for the next. Any in between are skipped.
+    ///
+    /// Only [`Error::Closed`] is final: after any other error, call again. While there are
+    /// directions, the loss of every node is not an error; it shows as `quorum` being false.
+    pub async fn next(&mut self) -> Result<Arc<Directions>, Error> {
+        loop {
+            self.closed
+                .run_until_cancelled(self.shown.changed())
+                .await
+                .and_then(Result::ok)
+                .ok_or(Error::Closed)?;
+            match self.shown.borrow_and_update().clone() {
+                Shown { error: Some(error), .. } => return Err(error),
+                Shown { directions: Some(directions), .. } => return Ok(directions),
+                Shown { .. } => {}
+            }
+        }
+    }
+
+    /// Counts confirmed messages, for the next report.
+    pub fn count_published(&self, messages: u64) {
+        self.slot.published.fetch_add(messages, Ordering::Relaxed);
+    }
+
+    /// Counts consumed messages, for the next report.
+    pub fn count_consumed(&self, messages: u64) {
+        self.slot.consumed.fetch_add(messages, Ordering::Relaxed);
+    }
+}

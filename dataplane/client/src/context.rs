@@ -1,0 +1,140 @@
+//! Where the nodes are, and how to be let in.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::Deserialize;
+use tandem_textfile::{Mistake, TextFile};
+use tonic::metadata::AsciiMetadataValue;
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
+use tonic::{Request, Status};
+
+use crate::{Error, root_cause};
+
+const ENDPOINTS: usize = 64;
+/// For TCP and TLS together: a frozen node's host still accepts connections.
+const CONNECT_LIMIT: Duration = Duration::from_millis(1_500);
+
+/// An open connection to one node, for any of the API's generated clients.
+pub type Connection = InterceptedService<Channel, Credentials>;
+
+/// Adds the token to each call.
+#[derive(Clone)]
+pub struct Credentials(AsciiMetadataValue);
+
+impl Interceptor for Credentials {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        request.metadata_mut().insert("authorization", self.0.clone());
+        Ok(request)
+    }
+}
+
+/// The nodes' addresses, the CA of their certificates, and a token.
+#[derive(Clone)]
+pub struct Context {
+    endpoints: Vec<String>,
+    tls: ClientTlsConfig,
+    credentials: Credentials,
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context").field("endpoints", &self.endpoints).finish_non_exhaustive()
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ContextFile {
+    endpoints: Vec<String>,
+    ca: PathBuf,
+    token: String,
+}
+
+impl Context {
+    /// Reads a context file, such as the `proxy.toml` that `tandem init` writes.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let load = || -> Result<Self, Mistake> {
+            let source = TextFile::read(path.as_ref())?;
+            let file: ContextFile = source.parse()?;
+            let ca = source.read_named("ca", &file.ca)?;
+            Self::build(file.endpoints, ca.text(), &file.token)
+                .map_err(|(field, message)| source.mistake(field, message))
+        };
+        load().map_err(|mistake| Error::Context(mistake.to_string()))
+    }
+
+    /// Makes a context from its parts. An endpoint is `HOST:PORT` or `https://HOST:PORT`.
+    pub fn new(endpoints: Vec<String>, ca_pem: &str, token: &str) -> Result<Self, Error> {
+        Self::build(endpoints, ca_pem, token)
+            .map_err(|(field, message)| Error::Context(format!("{field}: {message}")))
+    }
+
+    fn build(
+        endpoints: Vec<String>,
+        ca_pem: &str,
+        token: &str,
+    ) -> Result<Self, (&'static str, String)> {
+        if !ca_pem.contains("-----BEGIN CERTIFICATE-----") {
+            return Err(("ca", "holds no PEM certificate".into()));
+        }
+        let header = AsciiMetadataValue::try_from(format!("Bearer {}", token.trim()))
+            .ok()
+            .filter(|_| token.is_ascii());
+        let mut header = header.ok_or(("token", "may hold only printable ASCII".to_owned()))?;
+        header.set_sensitive(true);
+        let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(ca_pem));
+        let context = Self { endpoints, tls, credentials: Credentials(header) };
+        context.checked().map_err(|message| ("endpoints", message))
+    }
+
+    /// The same CA and token, for other nodes.
+    pub fn with_endpoints(self, endpoints: Vec<String>) -> Result<Self, Error> {
+        Self { endpoints, ..self }.checked().map_err(Error::Context)
+    }
+
+    fn checked(self) -> Result<Self, String> {
+        if !(1..=ENDPOINTS).contains(&self.endpoints.len()) {
+            return Err(format!("must list from 1 to {ENDPOINTS} nodes"));
+        }
+        self.endpoints.iter().try_for_each(|address| self.endpoint(address).map(drop))?;
+        Ok(self)
+    }
+
+    /// The nodes' addresses.
+    pub fn endpoints(&self) -> &[String] {
+        &self.endpoints
+    }
+
+    /// Connects to the node at `address`, which need not be one of [`Self::endpoints`].
+    pub async fn connect(&self, address: &str) -> Result<Connection, Error> {
+        let endpoint = self.endpoint(address).map_err(Error::Context)?;
+        let cause = match tokio::time::timeout(CONNECT_LIMIT, endpoint.connect()).await {
+            Ok(Ok(channel)) => {
+                return Ok(InterceptedService::new(channel, self.credentials.clone()));
+            }
+            Ok(Err(error)) => root_cause(&error),
+            Err(_) => "timed out".to_owned(),
+        };
+        Err(Error::Unreachable(format!("{address}: {cause}")))
+    }
+
+    fn endpoint(&self, address: &str) -> Result<Endpoint, String> {
+        let authority = address.strip_prefix("https://").unwrap_or(address).trim_end_matches('/');
+        let endpoint = Endpoint::from_shared(format!("https://{authority}")).ok();
+        let endpoint = endpoint
+            .filter(|endpoint| endpoint.uri().port().is_some() && !authority.contains(['/', '@']));
+        let endpoint = endpoint.ok_or("an endpoint must be HOST:PORT")?;
+        let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
+        let endpoint = endpoint
+            .tls_config(self.tls.clone().domain_name(host))
+            .map_err(|error| root_cause(&error))?;
+        // So that a call to a node that freezes fails, however long the call itself may take.
+        Ok(endpoint
+            .http2_keep_alive_interval(Duration::from_secs(1))
+            .keep_alive_timeout(Duration::from_secs(5)))
+    }
+}

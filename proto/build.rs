@@ -1,0 +1,17 @@
+//! Generates the API's types, clients and servers, and the descriptors that reflection serves.
+
+use std::path::PathBuf;
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo:rerun-if-changed=tandem");
+    let mut compiler = protox::Compiler::new(["."])?;
+    compiler.include_source_info(true).include_imports(true);
+    compiler.open_files(["tandem/v1/admin.proto"])?;
+    let out = PathBuf::from(std::env::var("OUT_DIR")?);
+    std::fs::write(out.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
+    tonic_prost_build::configure()
+        .btree_map(".")
+        .skip_debug([".tandem.v1.ApplyRequest"])
+        .compile_fds(compiler.file_descriptor_set())?;
+    Ok(())
+}
