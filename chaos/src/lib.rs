@@ -1,1 +1,88 @@
-//! x
+//! The lab: starts and breaks real RabbitMQ brokers and Tandem nodes, for the demo, the tests and
+//! the benchmarks. The product never depends on it.
+
+mod fleet;
+mod host;
+mod plane;
+mod process;
+mod rabbitmq;
+mod traffic;
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::{Duration, Instant};
+
+pub use fleet::{Stand, fleet_file};
+pub use host::Host;
+pub use plane::{Layout, Node, Plane, Run};
+pub use process::Process;
+pub use rabbitmq::{Alarm, Broker, Cluster, ClusterOptions, PASSWORD, Release, USERNAME};
+pub use traffic::{Traffic, connect};
+
+/// How long any condition may take. It is generous, since it only bounds a run that has failed.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// A folder and a block of addresses, for one run.
+pub struct Lab {
+    dir: tempfile::TempDir,
+    tandem: PathBuf,
+    /// A random 127.x.y.0/24, so that runs side by side can all use the same ports.
+    block: [u8; 2],
+    hosts: AtomicU8,
+}
+
+impl Lab {
+    /// A lab on loopback, for the `tandem` binary at that path.
+    pub fn new(tandem: impl AsRef<Path>) -> anyhow::Result<Self> {
+        Ok(Self {
+            dir: tempfile::Builder::new().prefix("tandem-lab-").tempdir()?,
+            tandem: std::path::absolute(tandem)?,
+            block: [rand::random_range(16..=250), rand::random()],
+            hosts: AtomicU8::new(0),
+        })
+    }
+
+    /// The lab's folder, which goes when the lab does.
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    /// A new host.
+    pub fn host(&self) -> Host {
+        let number = 1 + self.hosts.fetch_add(1, Ordering::Relaxed);
+        Host { ip: [127, self.block[0], self.block[1], number].into() }
+    }
+
+    /// Writes a file in the lab's folder, and gives its path.
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> anyhow::Result<String> {
+        let path = self.dir().join(name);
+        std::fs::write(&path, content)?;
+        Ok(path.display().to_string())
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.dir.disable_cleanup(true);
+            eprintln!("The logs are in {}", self.dir().display());
+        }
+    }
+}
+
+/// Repeats `check` until it succeeds. If it never does, the error says `what` and its last word.
+pub async fn eventually<T>(
+    what: &str,
+    mut check: impl AsyncFnMut() -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
+    let began = Instant::now();
+    loop {
+        match check().await {
+            Ok(value) => return Ok(value),
+            Err(error) if began.elapsed() > PATIENCE => {
+                return Err(error.context(format!("gave up waiting until {what}")));
+            }
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
+}

@@ -178,6 +178,7 @@ fn judge_cluster(cluster: &Cluster, mut brokers: BTreeMap<BrokerName, Finding>) 
         Health::Unknown if brokers.values().any(|finding| finding.config_error.is_some()) => {
             "configuration error".to_owned()
         }
+        Health::Unknown => String::new(),
         _ => list(out.map(|(name, finding)| format!("broker {name} {}", finding.state))),
     };
     Verdict { health, detail, brokers }

@@ -1,0 +1,45 @@
+# The RabbitMQ release to use: 3.10 (Debian's) or 4.2 (conda-forge's). `make test` takes both.
+RABBITMQ ?= 3.10
+export RABBITMQ
+
+DEBUG := $(or $(CARGO_TARGET_DIR),target)/debug
+RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
+
+.PHONY: help demo play test lint bench brokers
+
+help: ## Show this
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
+
+demo: brokers ## Show a failover and the return, on real brokers
+	cargo build --locked --workspace --bins
+	@$(DEBUG)/tandem-lab --tandem $(DEBUG)/tandem demo
+
+play: brokers ## Leave the demo's set-up running until Ctrl-C
+	cargo build --locked --workspace --bins
+	@$(DEBUG)/tandem-lab --tandem $(DEBUG)/tandem play
+
+# Tests with real processes run one at a time: side by side they would starve each other's timers.
+test: brokers ## Run every test
+	@scripts/install python
+	RABBITMQ=$(firstword $(RABBITMQ)) cargo test --locked --workspace -- --test-threads=1
+	@set -e; for release in $(wordlist 2,9,$(RABBITMQ)); do \
+		echo "The tests with brokers, on RabbitMQ $$release"; \
+		RABBITMQ=$$release cargo test --locked --workspace --test e2e -- --test-threads=1 brokers::; \
+	done
+
+lint: ## Check the format, clippy, the .proto files and the scripts
+	@scripts/install cc buf linters
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cd proto && ../.tools/buf/bin/buf lint
+	.tools/linters/bin/shellcheck scripts/install .ci/run
+	.tools/linters/bin/ruff check --no-cache examples
+	.tools/linters/bin/ruff format --no-cache --check examples
+	.tools/linters/bin/mypy --strict --cache-dir=/dev/null examples/python/*.py
+
+bench: brokers ## Measure how fast Tandem reacts (about 15 minutes)
+	cargo build --locked --workspace --bins --release
+	@$(RELEASE)/tandem-lab --tandem $(RELEASE)/tandem bench --json $(dir $(RELEASE))bench.json
+
+brokers:
+	@scripts/install cc $(addprefix rabbitmq-,$(RABBITMQ))

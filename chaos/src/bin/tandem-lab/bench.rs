@@ -1,0 +1,229 @@
+//! How fast Tandem reacts, at its default settings.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, bail};
+use serde_json::{Value, json};
+use tandem_client::{Client, RouteWatch};
+use tandem_lab::{Alarm, Lab, Layout, PATIENCE, Release, Stand};
+use tandem_proto::v1::admin_client::AdminClient;
+use tandem_proto::v1::routing_client::RoutingClient;
+use tandem_proto::v1::{ResolveRequest, Route, SetRouteRequest};
+use tokio::time::{sleep, timeout};
+
+#[derive(clap::Args)]
+pub(crate) struct Bench {
+    /// How often each fault is made
+    #[arg(long, env = "ROUNDS", default_value_t = 9, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
+    /// How long the brokers are loaded
+    #[arg(long, env = "LOAD_SECONDS", default_value_t = 600)]
+    load_seconds: u64,
+    /// Where to write the figures
+    #[arg(long)]
+    json: PathBuf,
+}
+
+#[derive(Clone, Copy)]
+enum Fault {
+    Alarm,
+    Kill,
+    Freeze,
+}
+
+/// Prints a row, and gives it as JSON. The goal is an upper bound for the median.
+fn row(name: &str, unit: &str, goal: Option<f64>, mut samples: Vec<f64>) -> Value {
+    samples.sort_by(f64::total_cmp);
+    let (least, median, most) =
+        (samples[0], samples[samples.len() / 2], samples[samples.len() - 1]);
+    let met = goal.map(|goal| median <= goal);
+    let verdict = goal
+        .map(|goal| format!("goal {goal}: {}", if median <= goal { "met" } else { "MISSED" }))
+        .unwrap_or_default();
+    println!(
+        "{name:<52} {median:>8.1} {unit:<6} {:<22} {verdict}",
+        format!("({least:.1} to {most:.1})")
+    );
+    json!({ "name": name, "unit": unit, "tandem": median, "least": least, "most": most, "samples": samples.len(), "goal": goal, "met": met })
+}
+
+fn millis(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}
+
+pub(crate) async fn run(lab: Lab, release: Release, options: &Bench) -> anyhow::Result<()> {
+    println!(
+        "RabbitMQ {}, 2 + 2 + witness on loopback. Median and range of {} rounds.",
+        release.name(),
+        options.rounds
+    );
+    let mut stand = Stand::start(lab, Layout::RECOMMENDED, release, [1, 1]).await?;
+    stand.apply("").await?;
+    let client = Client::builder(stand.plane.context("proxy")?, "dc1").start()?;
+    let mut route = client.watch("orders");
+
+    let mut rows = Vec::new();
+    let faults = [
+        ("Alarm raised", Fault::Alarm, 300.0),
+        ("Broker killed", Fault::Kill, 300.0),
+        ("Broker frozen", Fault::Freeze, 1_500.0),
+    ];
+    for (name, fault, goal) in faults {
+        let mut samples = Vec::new();
+        for _ in 0..options.rounds {
+            samples.push(millis(fail_over(&mut stand, &mut route, fault).await?));
+        }
+        rows.push(row(&format!("{name} to new directions"), "ms", Some(goal), samples));
+    }
+    let memory = stand
+        .plane
+        .nodes
+        .iter_mut()
+        .map(|node| node.process()?.resident_mib())
+        .collect::<anyhow::Result<Vec<_>>>()?;
+    rows.push(row(
+        "Idle node, the largest",
+        "MiB",
+        Some(30.0),
+        memory.into_iter().reduce(f64::max).into_iter().collect(),
+    ));
+
+    let (mut outages, mut pauses) = (Vec::new(), Vec::new());
+    for round in 0..options.rounds {
+        let (outage, pause) = kill_leader(&mut stand, round).await?;
+        outages.push(millis(outage));
+        pauses.push(millis(pause));
+    }
+    rows.push(row("Leader killed to the next commit", "ms", Some(1_200.0), outages));
+    rows.push(row("Slowest Resolve on another node meanwhile", "ms", None, pauses));
+
+    let (moves, rate) = under_load(&stand, Duration::from_secs(options.load_seconds)).await?;
+    rows.push(row(
+        &format!("Failovers in {} s of full load", options.load_seconds),
+        "moves",
+        Some(0.0),
+        vec![moves as f64],
+    ));
+    rows.push(row("That load", "msg/s", None, vec![rate]));
+    Ok(std::fs::write(&options.json, serde_json::to_string_pretty(&rows)?)?)
+}
+
+/// Resolves when dc1's publishers are sent to `cluster`.
+async fn directed_to(route: &mut RouteWatch, cluster: &str) -> anyhow::Result<SystemTime> {
+    while route
+        .current()
+        .is_none_or(|directions| directions.publish.iter().all(|target| target.cluster != cluster))
+    {
+        timeout(PATIENCE, route.next()).await??;
+    }
+    Ok(SystemTime::now())
+}
+
+async fn fail_over(
+    stand: &mut Stand,
+    route: &mut RouteWatch,
+    fault: Fault,
+) -> anyhow::Result<Duration> {
+    directed_to(route, "a").await?;
+    // Faults fall at any point between two probes.
+    sleep(Duration::from_millis(rand::random_range(500..700))).await;
+    let broker = &mut stand.a.brokers[0];
+    let inject = async {
+        let now = SystemTime::now();
+        match fault {
+            Fault::Alarm => return broker.raise(Alarm::Memory).await,
+            Fault::Kill => broker.process()?.kill(),
+            Fault::Freeze => broker.process()?.freeze(),
+        }
+        Ok(now)
+    };
+    let (began, ended) = tokio::try_join!(inject, directed_to(route, "b"))?;
+    match fault {
+        Fault::Alarm => broker.clear(Alarm::Memory).await?,
+        Fault::Kill => broker.start().await?,
+        Fault::Freeze => broker.process()?.thaw(),
+    }
+    stand.plane.sees("a", "healthy").await?;
+    stand.plane.ok(&["switch", "main", "--auto"]).await?;
+    Ok(ended.duration_since(began)?)
+}
+
+/// Gives the time to the next commit, and the longest that a Resolve took in it.
+async fn kill_leader(stand: &mut Stand, round: u8) -> anyhow::Result<(Duration, Duration)> {
+    let leader = stand.plane.leader().await?;
+    let other = stand
+        .plane
+        .nodes
+        .iter()
+        .find(|node| node.name != leader)
+        .context("no other node")?
+        .address();
+    let connection = stand.plane.context("admin")?.connect(&other).await?;
+    let (mut admin, mut routing) =
+        (AdminClient::new(connection.clone()), RoutingClient::new(connection));
+    let route = Route {
+        name: format!("round-{round}"),
+        pairs: [("main".into(), 1)].into(),
+        ..Route::default()
+    };
+    let change = SetRouteRequest { route: Some(route), options: None };
+    sleep(Duration::from_millis(rand::random_range(1_000..1_100))).await;
+
+    let (began, mut slowest) = (Instant::now(), Duration::ZERO);
+    stand.plane.node(&leader)?.process()?.kill();
+    let commit = async {
+        while admin.set_route(change.clone()).await.is_err() {
+            sleep(Duration::from_millis(5)).await;
+        }
+    };
+    let resolve = async {
+        loop {
+            let asked = Instant::now();
+            if let Err(status) = routing
+                .resolve(ResolveRequest {
+                    route: "orders".into(),
+                    site: "dc1".into(),
+                    up_to_date: false,
+                })
+                .await
+            {
+                return status;
+            }
+            slowest = slowest.max(asked.elapsed());
+            sleep(Duration::from_millis(2)).await;
+        }
+    };
+    tokio::select! {
+        committed = timeout(PATIENCE, commit) => committed?,
+        status = resolve => bail!("Resolve failed while there was no leader: {status}"),
+    }
+    let outage = began.elapsed();
+    let node = stand.plane.node(&leader)?;
+    node.start().await?;
+    let address = node.address();
+    stand
+        .plane
+        .until(&["status", "--endpoint", &address], |status| status["quorum"] == true)
+        .await?;
+    Ok((outage, slowest))
+}
+
+/// Gives how often publishers were moved, and the messages per second.
+async fn under_load(stand: &Stand, time: Duration) -> anyhow::Result<(usize, f64)> {
+    let before = stand.plane.events("moved").await?.len();
+    let (delivered, mut tasks) = (Arc::new(AtomicU64::new(0)), tokio::task::JoinSet::new());
+    for cluster in [&stand.a, &stand.b] {
+        crate::load::start(&cluster.brokers[0].amqp(), &delivered, &mut tasks);
+    }
+    if let Ok(ended) = timeout(time, tasks.join_next()).await {
+        bail!("the load ended early: {ended:?}");
+    }
+    let rate = delivered.load(Ordering::Relaxed) as f64 / time.as_secs_f64();
+    tasks.shutdown().await;
+    let moves = stand.plane.events("moved").await?;
+    moves[before..].iter().for_each(|moved| println!("  {moved}"));
+    Ok((moves.len() - before, rate))
+}

@@ -1,0 +1,71 @@
+//! The demo, the playground and the benchmark. The Makefile runs them.
+
+mod bench;
+mod demo;
+mod load;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use rustix::process::{WaitOptions, getpid, set_child_subreaper, wait};
+use tandem_lab::{Lab, Release};
+use tokio::signal::unix::{SignalKind, signal};
+
+/// Runs Tandem against real RabbitMQ brokers on this machine.
+#[derive(Parser)]
+struct Args {
+    /// The tandem binary
+    #[arg(long)]
+    tandem: PathBuf,
+    /// The RabbitMQ release
+    #[arg(long, env = "RABBITMQ", default_value = "3.10")]
+    rabbitmq: Release,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Show a failover and the return
+    Demo(demo::Demo),
+    /// Start the demo's set-up, and leave it running until Ctrl-C
+    Play(demo::Demo),
+    /// Measure how fast Tandem reacts
+    Bench(bench::Bench),
+}
+
+fn main() -> anyhow::Result<()> {
+    let args = Args::parse();
+    // A broker's helpers end a moment after it. Adopting them lets this process wait for that.
+    set_child_subreaper(Some(getpid()))?;
+    let result = tokio::runtime::Runtime::new()?.block_on(run(args));
+    let began = Instant::now();
+    while wait(WaitOptions::NOHANG).is_ok() && began.elapsed() < Duration::from_secs(5) {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    result
+}
+
+async fn run(Args { tandem, rabbitmq, command }: Args) -> anyhow::Result<()> {
+    let [interrupt, terminate, hang_up] =
+        [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);
+    let (mut interrupt, mut terminate, mut hang_up) = (interrupt?, terminate?, hang_up?);
+    let run = async {
+        match &command {
+            Command::Demo(options) => demo::show(Lab::new(&tandem)?, rabbitmq, options).await,
+            Command::Play(options) => demo::play(Lab::new(&tandem)?, rabbitmq, options).await,
+            Command::Bench(options) => bench::run(Lab::new(&tandem)?, rabbitmq, options).await,
+        }
+    };
+    // Dropping the run ends its processes and removes its folder.
+    tokio::select! {
+        result = run => return result,
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+        _ = hang_up.recv() => {}
+    }
+    eprintln!("\nStopped every process.");
+    anyhow::ensure!(matches!(command, Command::Play(_)), "interrupted");
+    Ok(())
+}

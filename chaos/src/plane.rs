@@ -1,0 +1,257 @@
+//! A control plane of real `tandem` processes, driven as a user would.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context as _, ensure};
+use serde_json::Value;
+use tandem_client::Context;
+
+use crate::{Host, Lab, PASSWORD, Process, eventually};
+
+const GRPC_PORT: u16 = 21_400;
+
+/// How many nodes there are in dc1 and dc2, and whether dc3 has a witness.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout(pub usize, pub usize, pub bool);
+
+impl Layout {
+    /// 2 + 2 + witness.
+    pub const RECOMMENDED: Self = Self(2, 2, true);
+    /// 1 + 1 + witness: the least that survives the loss of a node.
+    pub const SMALL: Self = Self(1, 1, true);
+}
+
+/// What a command did.
+#[derive(Debug)]
+pub struct Run {
+    /// Whether it exited with zero.
+    pub ok: bool,
+    /// Its standard output.
+    pub stdout: String,
+    /// Its standard error.
+    pub stderr: String,
+}
+
+/// One node.
+pub struct Node {
+    /// Its name.
+    pub name: String,
+    /// Its site.
+    pub site: String,
+    /// Where it runs.
+    pub host: Host,
+    /// Its folder.
+    pub dir: PathBuf,
+    tandem: PathBuf,
+    process: Option<Process>,
+}
+
+impl Node {
+    /// Its gRPC address.
+    pub fn address(&self) -> String {
+        format!("{}:{GRPC_PORT}", self.host.ip)
+    }
+
+    /// The URL of `path` on its HTTPS port.
+    pub fn url(&self, path: &str) -> String {
+        format!("https://{}:{}{path}", self.host.ip, GRPC_PORT + 100)
+    }
+
+    /// Starts a process for it, which the caller owns.
+    pub fn spawn(&self) -> anyhow::Result<Process> {
+        let mut command = self.host.command(&self.tandem);
+        command.args(["serve", "--config"]).arg(self.dir.join("node.toml"));
+        Process::spawn(command, &self.dir.with_extension("log"))
+    }
+
+    /// Starts it, and waits until it listens.
+    pub async fn start(&mut self) -> anyhow::Result<()> {
+        self.process = None;
+        self.process.insert(self.spawn()?).prints(r#""message":"serving""#).await
+    }
+
+    /// Its process, to freeze, kill or stop.
+    pub fn process(&mut self) -> anyhow::Result<&mut Process> {
+        self.process.as_mut().context("the node has not been started")
+    }
+
+    /// Adds a top-level setting to its `node.toml`.
+    pub fn configure(&self, line: &str) -> anyhow::Result<()> {
+        let path = self.dir.join("node.toml");
+        Ok(std::fs::write(&path, format!("{line}\n{}", std::fs::read_to_string(&path)?))?)
+    }
+}
+
+/// The nodes, and the admin's command line.
+pub struct Plane {
+    /// What `tandem init` wrote.
+    pub dir: PathBuf,
+    /// The nodes, site by site.
+    pub nodes: Vec<Node>,
+    tandem: PathBuf,
+    /// Where commands are run.
+    admin: Host,
+}
+
+impl Plane {
+    /// Runs `tandem init`, and starts nothing.
+    pub async fn init(lab: &Lab, layout: Layout) -> anyhow::Result<Self> {
+        let admin = lab.host();
+        let dir = lab.dir().join(format!("plane-{}", admin.ip.octets()[3]));
+        let mut plane = Self { dir, nodes: Vec::new(), tandem: lab.tandem.clone(), admin };
+        let mut args = vec!["init".to_owned(), format!("--dir={}", plane.dir.display())];
+        let sites = [
+            ("--site", "dc1", layout.0),
+            ("--site", "dc2", layout.1),
+            ("--witness", "dc3", layout.2.into()),
+        ];
+        for (flag, site, count) in sites.into_iter().filter(|(.., count)| *count > 0) {
+            let nodes: Vec<Node> =
+                (1..=count).map(|n| plane.new_node(lab, &format!("{site}-{n}"), site)).collect();
+            args.push(format!(
+                "{flag}={site}={}",
+                nodes.iter().map(Node::address).collect::<Vec<_>>().join(",")
+            ));
+            plane.nodes.extend(nodes);
+        }
+        plane.ok(&args.iter().map(String::as_str).collect::<Vec<_>>()).await?;
+        Ok(plane)
+    }
+
+    fn new_node(&self, lab: &Lab, name: &str, site: &str) -> Node {
+        Node {
+            name: name.into(),
+            site: site.into(),
+            host: lab.host(),
+            dir: self.dir.join(name),
+            tandem: self.tandem.clone(),
+            process: None,
+        }
+    }
+
+    /// Runs `tandem init`, starts every node, and waits for a leader.
+    pub async fn start(lab: &Lab, layout: Layout) -> anyhow::Result<Self> {
+        let mut plane = Self::init(lab, layout).await?;
+        plane.start_all().await?;
+        Ok(plane)
+    }
+
+    /// Starts every node, and waits until each has a quorum.
+    pub async fn start_all(&mut self) -> anyhow::Result<()> {
+        futures::future::try_join_all(self.nodes.iter_mut().map(Node::start)).await?;
+        for node in &self.nodes {
+            self.until(&["status", "--endpoint", &node.address()], |status| {
+                status["quorum"] == true
+            })
+            .await?;
+        }
+        self.leader().await.map(drop)
+    }
+
+    /// The node of that name.
+    pub fn node(&mut self, name: &str) -> anyhow::Result<&mut Node> {
+        self.nodes
+            .iter_mut()
+            .find(|node| node.name == name)
+            .with_context(|| format!("no node is named {name}"))
+    }
+
+    /// Waits for a leader that is not the witness, and gives its name.
+    pub async fn leader(&self) -> anyhow::Result<String> {
+        let led = |status: &Value| {
+            status["leader"].as_str().is_some_and(|leader| !leader.starts_with("dc3"))
+        };
+        Ok(self.until(&["status"], led).await?["leader"].as_str().unwrap_or_default().to_owned())
+    }
+
+    /// The context that `init` wrote as `admin.toml` or `proxy.toml`.
+    pub fn context(&self, name: &str) -> anyhow::Result<Context> {
+        Ok(Context::load(self.dir.join(format!("{name}.toml")))?)
+    }
+
+    /// A `tandem` command, with the admin's context and the brokers' password in its environment.
+    pub fn command(&self, args: &[&str]) -> Command {
+        let mut command = self.admin.command(&self.tandem);
+        command
+            .args(args)
+            .env("TANDEM_CONTEXT", self.dir.join("admin.toml"))
+            .env("RABBIT_PASSWORD", PASSWORD);
+        command
+    }
+
+    /// Runs a command.
+    pub async fn run(&self, args: &[&str]) -> anyhow::Result<Run> {
+        let output =
+            tokio::process::Command::from(self.command(args)).kill_on_drop(true).output().await?;
+        Ok(Run {
+            ok: output.status.success(),
+            stdout: String::from_utf8(output.stdout)?,
+            stderr: String::from_utf8(output.stderr)?,
+        })
+    }
+
+    /// Runs a command that must succeed, and gives its standard output.
+    pub async fn ok(&self, args: &[&str]) -> anyhow::Result<String> {
+        let run = self.run(args).await?;
+        ensure!(run.ok, "tandem {} failed: {}", args.join(" "), run.stderr);
+        Ok(run.stdout)
+    }
+
+    /// Runs a command that must fail, and gives its standard error.
+    pub async fn refused(&self, args: &[&str]) -> anyhow::Result<String> {
+        let run = self.run(args).await?;
+        ensure!(!run.ok, "tandem {} did not fail: {}", args.join(" "), run.stdout);
+        Ok(run.stderr)
+    }
+
+    /// Runs a command with `-o json`.
+    pub async fn json(&self, args: &[&str]) -> anyhow::Result<Value> {
+        Ok(serde_json::from_str(&self.ok(&[args, &["-o", "json"]].concat()).await?)?)
+    }
+
+    /// Repeats a command until its JSON is as wanted.
+    pub async fn until(
+        &self,
+        args: &[&str],
+        wanted: impl Fn(&Value) -> bool,
+    ) -> anyhow::Result<Value> {
+        eventually(&format!("tandem {} gives what is wanted", args.join(" ")), async || {
+            let answer = self.json(args).await?;
+            ensure!(wanted(&answer), "it gives {answer}");
+            Ok(answer)
+        })
+        .await
+    }
+
+    /// Waits until the route `orders` sends the publishers of `site` to `cluster`.
+    pub async fn publishes_to(&self, site: &str, cluster: &str) -> anyhow::Result<Value> {
+        self.until(&["route", "get", "orders", "--site", site], |directions| {
+            directions["publish"][0]["cluster"] == cluster
+        })
+        .await
+    }
+
+    /// Waits until every site's verdict on `cluster` is `health`, and gives its row of the status.
+    pub async fn sees(&self, cluster: &str, health: &str) -> anyhow::Result<Value> {
+        let row = |status: &Value| {
+            status["clusters"].as_array()?.iter().find(|row| row["name"] == cluster).cloned()
+        };
+        let agreed = |row: Value| {
+            ["dc1", "dc2"].iter().all(|site| row["seen_from"][site]["health"] == health)
+        };
+        let status = self.until(&["status"], |status| row(status).is_some_and(agreed)).await?;
+        row(&status).context("the cluster has gone")
+    }
+
+    /// The messages of the history's events of one kind, oldest first.
+    pub async fn events(&self, kind: &str) -> anyhow::Result<Vec<String>> {
+        let history = self.json(&["events", "-n", "10000"]).await?;
+        let events = history["events"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|event| event["kind"] == kind);
+        Ok(events.map(|event| event["message"].as_str().unwrap_or_default().to_owned()).collect())
+    }
+}

@@ -1,0 +1,383 @@
+//! Real RabbitMQ clusters.
+
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, ensure};
+use futures::future::try_join_all;
+
+use crate::{Host, Lab, Process};
+
+/// The user that every broker has.
+pub const USERNAME: &str = "tandem";
+/// Its password.
+pub const PASSWORD: &str = "lab-s3cret-pw";
+
+// Each broker has its own address. The ports are below the range that connections are given, and
+// away from those of a RabbitMQ that the machine may run.
+const AMQP_PORT: u16 = 21_672;
+const MANAGEMENT_PORT: u16 = AMQP_PORT + 1;
+const AMQPS_PORT: u16 = AMQP_PORT + 2;
+const HTTPS_PORT: u16 = AMQP_PORT + 3;
+
+/// A RabbitMQ release, as `scripts/install` provides it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Release {
+    /// Debian's.
+    #[value(name = "3.10")]
+    V3_10,
+    /// conda-forge's.
+    #[value(name = "4.2")]
+    V4_2,
+}
+
+impl Release {
+    /// The one that the variable `RABBITMQ` names, or else 3.10.
+    pub fn from_env() -> anyhow::Result<Self> {
+        let name = std::env::var("RABBITMQ").unwrap_or_else(|_| "3.10".into());
+        clap::ValueEnum::from_str(&name, false)
+            .map_err(|_| anyhow::anyhow!("RABBITMQ must be 3.10 or 4.2"))
+    }
+
+    /// Such as "3.10".
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::V3_10 => "3.10",
+            Self::V4_2 => "4.2",
+        }
+    }
+
+    fn bin(self) -> anyhow::Result<PathBuf> {
+        let name = format!("rabbitmq-{}", self.name());
+        let bin =
+            Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(".tools").join(&name).join("bin");
+        ensure!(
+            bin.join("rabbitmq-server").exists(),
+            "RabbitMQ {} is missing: run scripts/install {name}",
+            self.name()
+        );
+        // The scripts find their libraries from their own path.
+        Ok(bin.canonicalize()?)
+    }
+}
+
+/// A resource alarm.
+#[derive(Clone, Copy, Debug)]
+pub enum Alarm {
+    /// The broker uses more memory than it may.
+    Memory,
+    /// It has less free disk than it must.
+    Disk,
+}
+
+/// How to set up a cluster.
+#[derive(Clone, Debug)]
+pub struct ClusterOptions {
+    /// The software.
+    pub release: Release,
+    /// How many brokers.
+    pub brokers: usize,
+    /// Whether it also listens with TLS.
+    pub tls: bool,
+    /// The plugins to enable.
+    pub plugins: &'static str,
+    /// Its `cluster_partition_handling`.
+    pub partition_handling: &'static str,
+}
+
+impl ClusterOptions {
+    /// That many brokers, with the plugins that Tandem needs.
+    pub fn new(release: Release, brokers: usize) -> Self {
+        Self {
+            release,
+            brokers,
+            tls: false,
+            plugins: "rabbitmq_management,rabbitmq_federation_management",
+            partition_handling: "pause_minority",
+        }
+    }
+}
+
+/// A running cluster.
+pub struct Cluster {
+    /// Its name.
+    pub name: String,
+    /// Its site.
+    pub site: String,
+    /// Its brokers.
+    pub brokers: Vec<Broker>,
+    /// The certificate that its TLS listeners have, which is its own CA.
+    pub certificate: PathBuf,
+    _epmds: Vec<Process>,
+}
+
+impl Cluster {
+    /// Starts the brokers, and waits until they have formed a cluster.
+    pub async fn start(
+        lab: &Lab,
+        name: &str,
+        site: &str,
+        options: &ClusterOptions,
+    ) -> anyhow::Result<Self> {
+        let home = lab.dir().join(format!("rabbitmq-{name}"));
+        let hosts: Vec<Host> = (0..options.brokers).map(|_| lab.host()).collect();
+        let bin = options.release.bin()?;
+        write_secrets(&home, &hosts)?;
+        let (epmd_port, epmds) = start_epmd(&home, &bin, &hosts).await?;
+        let mut brokers = Vec::new();
+        for (i, host) in hosts.iter().enumerate() {
+            let dir = home.join(format!("{}", i + 1));
+            std::fs::create_dir(&dir)?;
+            std::fs::write(dir.join("plugins"), format!("[{}].", options.plugins))?;
+            // The first starts alone, and the others join it.
+            std::fs::write(
+                dir.join("rabbitmq.conf"),
+                configuration(&home, host, if i == 0 { &[] } else { &hosts }, options),
+            )?;
+            brokers.push(Broker {
+                host: host.clone(),
+                node: node_name(host),
+                bin: bin.clone(),
+                home: home.clone(),
+                dir,
+                epmd_port,
+                distribution_port: free_port()?,
+                process: None,
+            });
+        }
+        let (first, others) = brokers.split_first_mut().context("a cluster needs a broker")?;
+        first.start().await?;
+        try_join_all(others.iter_mut().map(Broker::start)).await?;
+        if !others.is_empty() {
+            ensure!(
+                first.eval("length(rabbit_nodes:all_running()).").await? == hosts.len().to_string(),
+                "{name} did not form a cluster"
+            );
+        }
+        Ok(Self {
+            name: name.to_owned(),
+            site: site.to_owned(),
+            brokers,
+            certificate: home.join("tls.pem"),
+            _epmds: epmds,
+        })
+    }
+}
+
+fn node_name(host: &Host) -> String {
+    format!("rabbit{}@{}", host.ip.octets()[3], host.ip)
+}
+
+/// For what RabbitMQ binds, or checks, on every address. A run never gets one port twice.
+fn free_port() -> anyhow::Result<u16> {
+    static NEXT: LazyLock<AtomicU16> =
+        LazyLock::new(|| AtomicU16::new(rand::random_range(22_000..31_000)));
+    let mut ports = std::iter::repeat_with(|| NEXT.fetch_add(1, Ordering::Relaxed)).take(100);
+    ports
+        .find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .context("no port is free")
+}
+
+fn search_path(bin: &Path) -> String {
+    format!("{}:{}", bin.display(), std::env::var("PATH").unwrap_or_default())
+}
+
+/// Erlang's port mapper must be up before a broker, which would otherwise start one that nobody
+/// stops. It always listens on 127.0.0.1 as well, so a cluster shares one, on a port of its own.
+async fn start_epmd(
+    home: &Path,
+    bin: &Path,
+    hosts: &[Host],
+) -> anyhow::Result<(u16, Vec<Process>)> {
+    let port = free_port()?;
+    let addresses: Vec<String> = hosts.iter().map(|host| host.ip.to_string()).collect();
+    let mut command = hosts[0].command("epmd");
+    command.env("PATH", search_path(bin)).args([
+        "-debug",
+        "-address",
+        &addresses.join(","),
+        "-port",
+        &port.to_string(),
+    ]);
+    let mut epmd = Process::spawn(command, &home.join("epmd.log"))?;
+    epmd.prints("epmd running").await?;
+    Ok((port, vec![epmd]))
+}
+
+fn write_secrets(home: &Path, hosts: &[Host]) -> anyhow::Result<()> {
+    std::fs::create_dir_all(home)?;
+    let mut cookie = std::fs::File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o400)
+        .open(home.join(".erlang.cookie"))?;
+    std::io::Write::write_all(&mut cookie, format!("{:032x}", rand::random::<u128>()).as_bytes())?;
+    let certified = rcgen::generate_simple_self_signed(
+        hosts.iter().map(|host| host.ip.to_string()).collect::<Vec<_>>(),
+    )?;
+    std::fs::write(home.join("tls.pem"), certified.cert.pem())?;
+    Ok(std::fs::write(home.join("tls.key"), certified.signing_key.serialize_pem())?)
+}
+
+fn configuration(home: &Path, host: &Host, members: &[Host], options: &ClusterOptions) -> String {
+    let (ip, home) = (host.ip, home.display());
+    let mut lines = vec![
+        format!("listeners.tcp.1 = {ip}:{AMQP_PORT}"),
+        format!("default_user = {USERNAME}\ndefault_pass = {PASSWORD}"),
+        format!("cluster_partition_handling = {}", options.partition_handling),
+        "log.console = true\nlog.file = false".to_owned(),
+    ];
+    if options.plugins.contains("management") {
+        lines.push(format!("management.tcp.ip = {ip}\nmanagement.tcp.port = {MANAGEMENT_PORT}"));
+    }
+    if options.tls {
+        lines
+            .push(format!("listeners.ssl.1 = {ip}:{AMQPS_PORT}\nssl_options.verify = verify_none"));
+        lines.push(format!("management.ssl.ip = {ip}\nmanagement.ssl.port = {HTTPS_PORT}"));
+        for listener in ["ssl_options", "management.ssl"] {
+            lines.push(format!(
+                "{listener}.certfile = {home}/tls.pem\n{listener}.keyfile = {home}/tls.key"
+            ));
+        }
+    }
+    if !members.is_empty() {
+        lines.push("cluster_formation.peer_discovery_backend = classic_config".to_owned());
+    }
+    for (i, member) in members.iter().enumerate() {
+        lines.push(format!(
+            "cluster_formation.classic_config.nodes.{} = {}",
+            i + 1,
+            node_name(member)
+        ));
+    }
+    lines.join("\n") + "\n"
+}
+
+/// One RabbitMQ server.
+pub struct Broker {
+    /// Where it runs.
+    pub host: Host,
+    bin: PathBuf,
+    home: PathBuf,
+    dir: PathBuf,
+    node: String,
+    epmd_port: u16,
+    distribution_port: u16,
+    process: Option<Process>,
+}
+
+impl Broker {
+    /// Its name in a fleet that gives it none.
+    pub fn name(&self) -> String {
+        format!("{}:{AMQP_PORT}", self.host.ip)
+    }
+
+    /// Its AMQP URL.
+    pub fn amqp(&self) -> String {
+        format!("amqp://{}", self.name())
+    }
+
+    /// Its management URL.
+    pub fn management(&self) -> String {
+        format!("http://{}:{MANAGEMENT_PORT}", self.host.ip)
+    }
+
+    /// Both URLs, with TLS.
+    pub fn tls_urls(&self) -> (String, String) {
+        (
+            format!("amqps://{}:{AMQPS_PORT}", self.host.ip),
+            format!("https://{}:{HTTPS_PORT}", self.host.ip),
+        )
+    }
+
+    /// One of the release's programs, set up for this broker.
+    pub fn command(&self, program: &str) -> Command {
+        let (ip, dir) = (self.host.ip, &self.dir);
+        // One scheduler that never spins, so that many brokers fit on a small machine.
+        let erlang = format!(
+            "+S 1:1 +sbwt none +sbwtdcpu none +sbwtdio none -kernel inet_dist_use_interface {{{}}}",
+            ip.to_string().replace('.', ",")
+        );
+        let mut command = self.host.command(program);
+        command
+            .env("PATH", search_path(&self.bin))
+            .env("HOME", &self.home)
+            .env("LANG", "C.UTF-8")
+            .env("ERL_EPMD_ADDRESS", ip.to_string())
+            .env("ERL_EPMD_PORT", self.epmd_port.to_string())
+            .env("ERL_CRASH_DUMP_SECONDS", "0")
+            // Makes the start script become the broker, so that signals reach it.
+            .env("RUNNING_UNDER_SYSTEMD", "true")
+            .env("RABBITMQ_NODENAME", &self.node)
+            .env("RABBITMQ_USE_LONGNAME", "true")
+            .env("RABBITMQ_DIST_PORT", self.distribution_port.to_string())
+            .env("RABBITMQ_CONF_ENV_FILE", dir.join("env.conf"))
+            .env("RABBITMQ_CONFIG_FILE", dir.join("rabbitmq.conf"))
+            .env("RABBITMQ_ADVANCED_CONFIG_FILE", dir.join("advanced.config"))
+            .env("RABBITMQ_ENABLED_PLUGINS_FILE", dir.join("plugins"))
+            .env("RABBITMQ_MNESIA_BASE", dir.join("data"))
+            .env("RABBITMQ_LOG_BASE", dir.join("log"))
+            .env("RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS", &erlang)
+            .env("RABBITMQ_CTL_ERL_ARGS", &erlang)
+            .current_dir(dir);
+        command
+    }
+
+    /// Starts it, or starts it again on its old data, and waits until it is up.
+    pub async fn start(&mut self) -> anyhow::Result<()> {
+        self.process = None;
+        let process =
+            Process::spawn(self.command("rabbitmq-server"), &self.dir.join("broker.log"))?;
+        self.process.insert(process).prints("Server startup complete").await?;
+        // 3.10 opens its listeners after it has said that.
+        let listening = format!("started TCP listener on {}", self.name());
+        self.process()?.prints(&listening).await
+    }
+
+    /// Its process, to freeze, kill or stop.
+    pub fn process(&mut self) -> anyhow::Result<&mut Process> {
+        self.process.as_mut().context("the broker has not been started")
+    }
+
+    /// Runs `rabbitmqctl`, and gives what it printed.
+    pub async fn ctl(&self, args: &[&str]) -> anyhow::Result<String> {
+        let mut command = self.command("rabbitmqctl");
+        command.arg("--quiet").args(args);
+        let output = tokio::process::Command::from(command).kill_on_drop(true).output().await?;
+        ensure!(
+            output.status.success(),
+            "rabbitmqctl {args:?} failed: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        Ok(String::from_utf8(output.stdout)?.trim().to_owned())
+    }
+
+    async fn eval(&self, erlang: &str) -> anyhow::Result<String> {
+        self.ctl(&["eval", erlang]).await
+    }
+
+    /// Lowers a limit until the broker is past it. Gives the moment at which the broker did that,
+    /// since `rabbitmqctl` takes most of a second to start.
+    pub async fn raise(&self, alarm: Alarm) -> anyhow::Result<SystemTime> {
+        let call = match alarm {
+            Alarm::Memory => "vm_memory_monitor:set_vm_memory_high_watermark({absolute, 1000000})",
+            Alarm::Disk => "rabbit_disk_monitor:set_disk_free_limit(1000000000000000000)",
+        };
+        let micros =
+            self.eval(&format!("Now = os:system_time(microsecond), ok = {call}, Now.")).await?;
+        Ok(SystemTime::UNIX_EPOCH + Duration::from_micros(micros.parse()?))
+    }
+
+    /// Puts that limit back.
+    pub async fn clear(&self, alarm: Alarm) -> anyhow::Result<()> {
+        let args = match alarm {
+            Alarm::Memory => ["set_vm_memory_high_watermark", "0.4"],
+            Alarm::Disk => ["set_disk_free_limit", "50MB"],
+        };
+        self.ctl(&args).await.map(drop)
+    }
+}
