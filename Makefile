@@ -21,6 +21,7 @@ play: brokers ## Leave the demo's set-up running until Ctrl-C
 # Tests with real processes run one at a time: side by side they would starve each other's timers.
 test: brokers ## Run every test
 	@scripts/install python
+	cargo build --locked --workspace --all-targets
 	RABBITMQ=$(firstword $(RABBITMQ)) cargo test --locked --workspace -- --test-threads=1
 	@set -e; for release in $(wordlist 2,9,$(RABBITMQ)); do \
 		echo "The tests with brokers, on RabbitMQ $$release"; \

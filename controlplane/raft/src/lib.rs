@@ -8,6 +8,8 @@ mod peer;
 mod quorum;
 mod settings;
 mod storage;
+#[cfg(test)]
+mod tests;
 mod types;
 
 #[allow(unreachable_pub, clippy::too_many_lines)]

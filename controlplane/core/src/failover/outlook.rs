@@ -75,7 +75,9 @@ impl<'a> Side<'a> {
         match self.fitness {
             Fitness::Good | Fitness::Unknown => false,
             Fitness::Split => other.fitness == Fitness::Good,
-            Fitness::Bad | Fitness::Closed => other.fitness > self.fitness,
+            // One that nobody has looked at yet may be just as bad, and the next verdict will tell.
+            Fitness::Bad => other.fitness > Fitness::Bad && !other.verdict.brokers.is_empty(),
+            Fitness::Closed => other.fitness > Fitness::Closed,
         }
     }
 

@@ -11,7 +11,8 @@ use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{LogIdOptionExt, LogState, RaftLogReader};
 use parking_lot::Mutex;
 use raft_log::api::raft_log_writer::RaftLogWriter;
-use raft_log::{RaftLog, Types as _};
+use raft_log::codeq::Span;
+use raft_log::{DumpApi, RaftLog, Types as _};
 use tokio::sync::oneshot;
 
 use super::log_end::LogEnd;
@@ -35,15 +36,6 @@ impl LogStore {
         let path = dir.join("log");
         let (end, synced) = LogEnd::open(dir, must_exist)?;
         file::create_dir(&path)?;
-        // Before raft-log opens it, since that would cut it further and hide what happened.
-        let length = length(&path).map_err(StorageError::io(&path))?;
-        if length < synced {
-            return Err(StorageError::damaged(
-                &path,
-                format!("it ends at byte {length}, but {synced} had been synced"),
-            ));
-        }
-
         let mut config = raft_log::Config::new(path.display());
         config.wal.chunk_max_size = Some(CHUNK_BYTES);
         config.wal.chunk_max_records = Some(8_192);
@@ -51,18 +43,17 @@ impl LogStore {
         // Writes that arrive during a sync share the next one, so waiting for more gains nothing.
         config.wal.flush_batch_wait = Some(Duration::ZERO);
         config.log_cache_capacity = Some(CHUNK_BYTES);
-        let log = RaftLog::<Records>::open(Arc::new(config)).map_err(|error| {
-            match error.raw_os_error() {
-                Some(_) => StorageError::io(&path)(error),
-                None => StorageError::damaged(&path, error),
-            }
-        })?;
-        if log.stat().open_chunk.global_end < synced {
-            return Err(StorageError::damaged(
-                &path,
-                "its last records, which had been synced, cannot be read",
-            ));
+        let config = Arc::new(config);
+        let unusable = |error: io::Error| match error.raw_os_error() {
+            Some(_) => StorageError::io(&path)(error),
+            None => StorageError::damaged(&path, error),
+        };
+        // Before raft-log opens it, since that would cut off what it cannot read, and go on.
+        let readable = readable_end(&config).map_err(unusable)?;
+        if readable < synced {
+            return Err(StorageError::damaged(&path, format!("it can be read up to byte {readable}, but {synced} had been synced")));
         }
+        let log = RaftLog::<Records>::open(config).map_err(unusable)?;
         let store = Self { log: Arc::new(Mutex::new(log)), end: Arc::new(end) };
         store.check_start().map_err(|error| StorageError::damaged(&path, error))?;
         Ok(store)
@@ -100,8 +91,6 @@ impl LogStore {
         change: impl FnOnce(&mut RaftLog<Records>) -> io::Result<raft_log::Segment>,
         done: impl FnOnce(io::Result<()>) + Send + 'static,
     ) -> io::Result<()> {
-        use raft_log::codeq::Span;
-
         let mut log = self.log.lock();
         let (offset, end) = (change(&mut log)?.end().0, Arc::clone(&self.end));
         log.flush(
@@ -133,18 +122,14 @@ impl LogStore {
     }
 }
 
-/// The offset at which the log's files end. Each is named after the offset at which it starts.
-fn length(dir: &Path) -> io::Result<u64> {
-    let mut length = 0;
-    for entry in std::fs::read_dir(dir)? {
-        let entry = entry?;
-        if let Ok(start) = raft_log::chunked_wal::Config::parse_chunk_file_name(
-            &entry.file_name().to_string_lossy(),
-        ) {
-            length = length.max(start + entry.metadata()?.len());
-        }
-    }
-    Ok(length)
+/// The offset at which the last whole record ends.
+fn readable_end(config: &Arc<raft_log::Config>) -> io::Result<u64> {
+    let mut end = 0;
+    raft_log::Dump::<Records>::new(Arc::clone(config))?.write_with(|file, _, record| {
+        end = record.map_or(end, |(segment, _)| file.offset() + segment.end().0);
+        Ok(())
+    })?;
+    Ok(end)
 }
 
 impl RaftLogReader<Types> for LogStore {

@@ -1,0 +1,9 @@
+//! The core's decisions, from observations and orders to directions.
+#![allow(clippy::unwrap_used)]
+
+mod failover;
+mod fleet;
+mod judging;
+mod orders;
+mod properties;
+mod world;

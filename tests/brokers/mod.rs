@@ -1,0 +1,13 @@
+//! Against real RabbitMQ, of the release that the variable RABBITMQ names.
+
+mod demo;
+mod failover;
+mod set_up;
+
+use tandem_lab::Release;
+
+const QUICK_RETURN: &str = r#"failback_after = "1s""#;
+
+fn release() -> Release {
+    Release::from_env().unwrap()
+}

@@ -1,0 +1,136 @@
+//! TLS, rights, and the mistakes that must not look like an outage.
+
+use serde_json::json;
+use tandem_lab::{Alarm, ClusterOptions, Layout, PASSWORD, Stand, eventually, fleet_file};
+
+use super::{QUICK_RETURN, release};
+use crate::support::*;
+
+async fn apply(stand: &Stand, fleet: &str) {
+    stand.plane.ok(&["apply", "-f", &stand.lab.write("fleet.toml", fleet).unwrap()]).await.unwrap();
+}
+
+async fn config_error(stand: &Stand, cluster: usize, expected: &str) {
+    let status = stand.plane.until(&["status"], |status| {
+        status["clusters"][cluster]["config_errors"].to_string().contains(expected)
+    });
+    assert!(!status.await.unwrap().to_string().contains(PASSWORD));
+}
+
+async fn no_config_error(stand: &Stand) {
+    stand
+        .plane
+        .until(&["status"], |status| status["clusters"][0]["config_errors"] == json!([]))
+        .await
+        .unwrap();
+    stand.settled().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn mistakes_are_configuration_errors_and_move_nothing() {
+    let a = ClusterOptions { tls: true, ..ClusterOptions::new(release(), 1) };
+    let b = ClusterOptions { plugins: "rabbitmq_management", ..ClusterOptions::new(release(), 1) };
+    let stand = Stand::start_with(lab(), Layout::SMALL, &a, &b).await.unwrap();
+    stand.apply("").await.unwrap();
+    config_error(&stand, 1, "the plugin rabbitmq_federation_management is not enabled").await;
+    let right = fleet_file(&[&stand.a, &stand.b], r#"federation = "none""#);
+
+    let listener = tokio::net::TcpListener::bind((stand.lab.host().ip, 0)).await.unwrap();
+    let old_broker = format!("http://{}", listener.local_addr().unwrap());
+    let overview = axum::Router::new()
+        .route("/api/overview", axum::routing::get(async || r#"{"rabbitmq_version":"3.9.29"}"#));
+    tokio::spawn(axum::serve(listener, overview).into_future());
+
+    let broker = &stand.a.brokers[0];
+    let (amqp, management, (amqps, _)) = (broker.amqp(), broker.management(), broker.tls_urls());
+    let cases = [
+        (
+            r#"password_env = "RABBIT_PASSWORD""#,
+            r#"password = "wrong""#.to_owned(),
+            "ACCESS_REFUSED",
+        ),
+        ("username", "probe_vhost = \"none\"\nusername".to_owned(), "vhost none not found"),
+        (&amqp, amqp.replace("21672", "21699"), "not at its amqp URL"),
+        (&amqp, management.replace("http", "amqp"), "its amqp URL"),
+        (&amqp, amqps.replace("amqps", "amqp"), "its amqp URL"),
+        (&amqp, amqps.clone(), "TLS failed: invalid peer certificate"),
+        (&management, management.replace("21673", "21699"), "rabbitmq_management is enabled"),
+        (&management, format!("{management}/wrong"), "is not RabbitMQ's management API"),
+        (&management, old_broker, "RabbitMQ 3.9.29 is not supported"),
+    ];
+    for (old, new, expected) in cases {
+        apply(&stand, &right.replacen(old, &new, 1)).await;
+        config_error(&stand, 0, expected).await;
+        apply(&stand, &right).await;
+        no_config_error(&stand).await;
+    }
+    assert_eq!(
+        stand.plane.events("moved").await.unwrap(),
+        [""; 0],
+        "{:#?}",
+        stand.plane.events("verdict").await
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_probe_works_over_tls_with_the_least_rights_and_stays_bounded() {
+    let a = ClusterOptions { tls: true, ..ClusterOptions::new(release(), 1) };
+    let stand = Stand::start_with(lab(), Layout::SMALL, &a, &ClusterOptions::new(release(), 1))
+        .await
+        .unwrap();
+    let broker = &stand.a.brokers[0];
+    broker.ctl(&["add_user", "probe", PASSWORD]).await.unwrap();
+    broker.ctl(&["set_user_tags", "probe", "monitoring"]).await.unwrap();
+    broker
+        .ctl(&[
+            "set_permissions",
+            "probe",
+            r"^tandem\.",
+            r"^(amq\.default|tandem\..*)$",
+            r"^tandem\.",
+        ])
+        .await
+        .unwrap();
+    let (amqps, https) = broker.tls_urls();
+    let fleet = fleet_file(&[&stand.a, &stand.b], QUICK_RETURN)
+        .replace(&broker.amqp(), &amqps)
+        .replace(&broker.management(), &https);
+    apply(
+        &stand,
+        &fleet.replacen(
+            r#"username = "tandem""#,
+            &format!("username = \"probe\"\nca_file = {:?}", stand.a.certificate),
+            1,
+        ),
+    )
+    .await;
+    stand
+        .plane
+        .until(&["status"], |status| status["clusters"][0]["brokers"][0]["version"].is_string())
+        .await
+        .unwrap();
+    no_config_error(&stand).await;
+    let export =
+        stand.lab.write("export.toml", stand.plane.ok(&["export"]).await.unwrap()).unwrap();
+    assert_has(stand.plane.ok(&["apply", "-f", &export]).await.unwrap(), &["No changes"]);
+
+    // Neither of these is a fault of the broker.
+    broker.ctl(&["close_all_connections", "for a test"]).await.unwrap();
+    broker.ctl(&["delete_queue", "tandem.probe"]).await.unwrap();
+    let bounded = eventually("the probe's queue is back, and full", async || {
+        let queues =
+            broker.ctl(&["list_queues", "name", "type", "messages", "--no-table-headers"]).await?;
+        anyhow::ensure!(queues == "tandem.probe\tquorum\t16", "{queues}");
+        Ok(())
+    });
+    bounded.await.unwrap();
+    assert_eq!(stand.plane.events("moved").await.unwrap(), [""; 0]);
+
+    broker.raise(Alarm::Memory).await.unwrap();
+    stand.plane.publishes_to("dc1", "b").await.unwrap();
+    broker.clear(Alarm::Memory).await.unwrap();
+    assert_eq!(
+        stand.plane.publishes_to("dc1", "a").await.unwrap()["publish"][0]["endpoints"],
+        json!([amqps])
+    );
+}

@@ -1,0 +1,11 @@
+//! End-to-end tests of the built binary. Those under `brokers` need RabbitMQ, and fail without it.
+#![allow(clippy::unwrap_used)]
+
+mod api;
+mod bad_input;
+mod brokers;
+mod client;
+mod fleet;
+mod nodes;
+mod support;
+mod tokens;

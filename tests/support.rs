@@ -1,0 +1,122 @@
+//! What the tests share.
+
+use tandem_client::Connection;
+use tandem_lab::{Lab, Layout, Node, Plane};
+use tandem_proto::v1::admin_client::AdminClient;
+use tandem_proto::v1::{Route, SetRouteRequest};
+
+pub(crate) const TANDEM: &str = env!("CARGO_BIN_EXE_tandem");
+pub(crate) const LONE: Layout = Layout(1, 0, false);
+
+pub(crate) fn lab() -> Lab {
+    Lab::new(TANDEM).unwrap()
+}
+
+/// The usual fleet, on addresses of the lab at which nothing listens.
+pub(crate) fn idle_fleet(lab: &Lab) -> String {
+    let cluster = |name: &str, site: &str| {
+        let ip = lab.host().ip;
+        format!(
+            r#"[[cluster]]
+name = "{name}"
+kind = "rabbitmq"
+site = "{site}"
+split_brain = "autoheal"
+username = "tandem"
+password_env = "RABBIT_PASSWORD"
+brokers = [{{ amqp = "amqp://{ip}:21672", management = "http://{ip}:21673" }}]
+"#
+        )
+    };
+    let rest = r#"[[pair]]
+name = "main"
+clusters = ["a", "b"]
+failback_after = "30s"
+
+[[route]]
+name = "orders"
+vhost = "/"
+pairs = { main = 100 }
+
+[[site]]
+name = "dc2"
+"#;
+    format!("{}\n{}\n{rest}", cluster("a", "dc1"), cluster("b", "dc2"))
+}
+
+/// A control plane without brokers. Both clusters are down, so only orders change directions.
+pub(crate) struct Idle {
+    pub(crate) plane: Plane,
+    pub(crate) fleet: String,
+    pub(crate) lab: Lab,
+}
+
+impl Idle {
+    pub(crate) async fn start(layout: Layout) -> Self {
+        let lab = lab();
+        Self::on(Plane::start(&lab, layout).await.unwrap(), lab).await
+    }
+
+    pub(crate) async fn on(plane: Plane, lab: Lab) -> Self {
+        let fleet = idle_fleet(&lab);
+        plane.ok(&["apply", "-f", &lab.write("fleet.toml", &fleet).unwrap()]).await.unwrap();
+        plane.sees("a", "down").await.unwrap();
+        plane.sees("b", "down").await.unwrap();
+        Self { plane, fleet, lab }
+    }
+
+    pub(crate) async fn connect(&self, node: usize) -> Connection {
+        self.plane
+            .context("admin")
+            .unwrap()
+            .connect(&self.plane.nodes[node].address())
+            .await
+            .unwrap()
+    }
+
+    pub(crate) async fn revision(&self) -> u64 {
+        self.plane.json(&["status"]).await.unwrap()["revision"].as_u64().unwrap()
+    }
+
+    pub(crate) async fn force(&self, to: &str) {
+        tandem_lab::eventually("a switch is taken", async || {
+            self.plane.ok(&["switch", "main", "--to", to, "--force"]).await
+        })
+        .await
+        .unwrap();
+    }
+
+    pub(crate) async fn https(&self, node: &Node, path: &str) -> (u16, String) {
+        #[expect(deprecated, reason = "the product's own provider")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let ca =
+            reqwest::Certificate::from_pem(&std::fs::read(self.plane.dir.join("ca.pem")).unwrap())
+                .unwrap();
+        let response = reqwest::Client::builder()
+            .no_proxy()
+            .tls_certs_only([ca])
+            .build()
+            .unwrap()
+            .get(node.url(path))
+            .send()
+            .await
+            .unwrap();
+        (response.status().as_u16(), response.text().await.unwrap())
+    }
+}
+
+pub(crate) async fn set_route(connection: &Connection, name: &str, weight: u32) {
+    let route =
+        Route { name: name.into(), pairs: [("main".into(), weight)].into(), ..Default::default() };
+    AdminClient::new(connection.clone())
+        .set_route(SetRouteRequest { route: Some(route), options: None })
+        .await
+        .unwrap();
+}
+
+#[track_caller]
+pub(crate) fn assert_has(text: impl AsRef<str>, parts: &[&str]) {
+    for part in parts {
+        assert!(text.as_ref().contains(part), "{part:?} is not in:\n{}", text.as_ref());
+    }
+}
