@@ -143,8 +143,9 @@ async fn operators_orders_and_the_decisions_not_to_move() {
 
     b.raise(Alarm::Disk).await.unwrap();
     plane.sees("b", "blocked").await.unwrap();
+    plane.ok(&["unfreeze"]).await.unwrap();
     assert_has(
-        plane.ok(&["unfreeze"]).await.unwrap(),
+        plane.events("held").await.unwrap().join("\n"),
         &[
             "stay on a: a is blocked (memory alarm), but there is no better cluster: b is blocked (disk alarm)",
         ],

@@ -109,7 +109,7 @@ impl Api<'_> {
     async fn check_set_up(&self, managed: &mut Managed) -> Result<(), Trouble> {
         let listening_since = managed.listening_since.take();
         let overview: Overview =
-            self.get("overview?disable_stats=true&columns=rabbitmq_version,node,listeners").await?;
+            self.get("overview?columns=rabbitmq_version,node,listeners").await?;
         let own = overview
             .listeners
             .iter()

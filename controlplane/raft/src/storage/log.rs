@@ -51,7 +51,10 @@ impl LogStore {
         // Before raft-log opens it, since that would cut off what it cannot read, and go on.
         let readable = readable_end(&config).map_err(unusable)?;
         if readable < synced {
-            return Err(StorageError::damaged(&path, format!("it can be read up to byte {readable}, but {synced} had been synced")));
+            return Err(StorageError::damaged(
+                &path,
+                format!("it can be read up to byte {readable}, but {synced} had been synced"),
+            ));
         }
         let log = RaftLog::<Records>::open(config).map_err(unusable)?;
         let store = Self { log: Arc::new(Mutex::new(log)), end: Arc::new(end) };
