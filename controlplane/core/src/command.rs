@@ -58,6 +58,8 @@ pub enum Command {
     CreateToken(TokenSpec),
     /// Revokes a token.
     RevokeToken(TokenName),
+    /// Adds to the history what a node did outside the log.
+    Record(Vec<Event>),
 }
 
 /// What the control plane starts with.

@@ -147,6 +147,8 @@ pub struct Directions<'a> {
     /// When any of this last changed. It is the same on every node, so equal revisions mean
     /// equal directions.
     pub revision: Revision,
+    /// Set if the node's own findings have altered them. It changes when those do.
+    pub overlay: Option<u64>,
 }
 
 impl Directions<'_> {
@@ -169,8 +171,13 @@ impl State {
     /// The directions for `route`, for edges in `site`.
     pub fn directions(&self, route: &str, site: &str) -> Result<Directions<'_>, Refusal> {
         let (route, site) = (self.route(route)?, self.traffic_site(site)?);
-        let mut directions =
-            Directions { route: &route.spec, site, legs: Vec::new(), revision: route.revision };
+        let mut directions = Directions {
+            route: &route.spec,
+            site,
+            legs: Vec::new(),
+            revision: route.revision,
+            overlay: None,
+        };
         for (pair, weight) in &route.spec.pairs {
             if let Some(steering) = self.pairs.get(pair).and_then(|pair| pair.steering.get(site)) {
                 directions.legs.push(Leg { pair, weight: *weight, heading: &steering.heading });

@@ -77,7 +77,11 @@ pub(crate) struct Journal {
 impl Journal {
     pub(crate) fn record(&mut self, kind: EventKind, subject: Subject, message: String) {
         let (revision, at, actor) = (self.revision, self.order.at, self.order.by.clone());
-        self.events.push(Event { revision, at, actor, kind, subject, message });
+        self.push(Event { revision, at, actor, kind, subject, message });
+    }
+
+    pub(crate) fn push(&mut self, event: Event) {
+        self.events.push(event);
         self.changed = true;
     }
 

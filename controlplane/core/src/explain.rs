@@ -19,6 +19,9 @@ pub fn explain(
 ) -> Vec<String> {
     let site = directions.site;
     let mut facts = Vec::new();
+    if directions.overlay.is_some() {
+        facts.push("this node's own probes have altered these directions; the verdicts below are the last committed".into());
+    }
     facts.extend(
         state.freeze.iter().map(|order| format!("automation was frozen for every pair {order}")),
     );

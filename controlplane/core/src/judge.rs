@@ -89,7 +89,7 @@ impl Judge {
         // dead for this site: more likely they are cut off from the site, nodes and all.
         let borrowed = conclude(cluster, site, &fresh().collect::<Vec<_>>())?;
         Some(if role == SiteRole::Nodes && borrowed.health == Health::Down {
-            Verdict { detail: format!("no node in {site} reports"), ..Verdict::default() }
+            Verdict::unobserved(site)
         } else {
             borrowed
         })

@@ -23,6 +23,7 @@ pub mod limits;
 mod machine;
 pub mod names;
 mod orders;
+pub mod overlay;
 pub mod receipts;
 pub mod returns;
 pub mod state;

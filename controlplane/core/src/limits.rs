@@ -36,5 +36,7 @@ pub const RECEIPTS: usize = 100_000;
 pub const EVENTS: u64 = 50_000;
 /// Objects of one `apply` that get an event each, so that a large file cannot flush the history.
 pub const EVENTS_PER_APPLY: usize = 100;
+/// Moves that a node remembers for the history while it has no quorum.
+pub const UNRECORDED_EVENTS: usize = 1_000;
 /// Problems reported for one fleet.
 pub const PROBLEMS: usize = 100;

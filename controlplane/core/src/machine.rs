@@ -79,6 +79,7 @@ impl State {
             Command::Freeze(order) => self.set_freeze(&order, journal)?,
             Command::CreateToken(spec) => self.create_token(spec, journal)?,
             Command::RevokeToken(name) => self.revoke_token(&name, journal)?,
+            Command::Record(events) => events.into_iter().for_each(|event| journal.push(event)),
         }
         if may_move_traffic {
             self.steer(journal);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::names::{BrokerName, ClusterName};
+use crate::names::{BrokerName, ClusterName, SiteName};
 use crate::time::Timestamp;
 use crate::words::words;
 
@@ -90,6 +90,15 @@ impl Verdict {
     /// The state of `broker`.
     pub fn broker(&self, broker: &BrokerName) -> BrokerState {
         self.brokers.get(broker).map_or(BrokerState::Unknown, |finding| finding.state)
+    }
+
+    /// The verdict of a site whose nodes do not report, on a cluster that the others cannot reach.
+    pub(crate) fn unobserved(site: &SiteName) -> Self {
+        Self { detail: format!("no node in {site} reports"), ..Self::default() }
+    }
+
+    pub(crate) fn is_unobserved(&self) -> bool {
+        self.brokers.is_empty() && !self.detail.is_empty()
     }
 
     /// Each configuration error, with its broker's name.

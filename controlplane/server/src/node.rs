@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tandem_core::command::{Command, Proposal};
+use tandem_core::overlay::Overlay;
 use tandem_core::returns::Returns;
 use tandem_raft::{Consensus, Member};
 use tokio_util::sync::CancellationToken;
@@ -17,6 +19,8 @@ pub(crate) struct Node {
     pub(crate) consensus: Consensus,
     pub(crate) lookout: Lookout,
     pub(crate) returns: Mutex<Returns>,
+    /// Locked after the state, never before it.
+    pub(crate) overlay: Mutex<Overlay>,
     /// Cancelled when the node begins to stop, and sends its edges elsewhere.
     pub(crate) draining: CancellationToken,
     /// Cancelled when it has left the group.
@@ -26,7 +30,21 @@ pub(crate) struct Node {
 impl Node {
     pub(crate) fn new(config: NodeConfig, store: Arc<Store>, consensus: Consensus) -> Self {
         let (lookout, returns, draining, stopped) = Default::default();
-        Self { config, store, consensus, lookout, returns, draining, stopped }
+        let overlay = Mutex::new(Overlay::new(config.raft.me.name.as_str().into()));
+        Self { config, store, consensus, lookout, returns, overlay, draining, stopped }
+    }
+
+    /// A command of this node's own.
+    pub(crate) fn proposal(&self, command: Command) -> Proposal {
+        let actor = format!("node {}", self.me().name);
+        Proposal {
+            actor,
+            at: crate::clock::timestamp(),
+            note: String::new(),
+            ticket: None,
+            if_revision: None,
+            command,
+        }
     }
 
     pub(crate) fn me(&self) -> &Member {

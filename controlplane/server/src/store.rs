@@ -46,6 +46,11 @@ impl Store {
         self.changed.subscribe()
     }
 
+    /// Wakes the subscribers for a change that is outside the state.
+    pub(crate) fn wake(&self) {
+        self.changed.send_replace(());
+    }
+
     /// Created on first use, which is after the data folder has been locked.
     pub(crate) fn history(&self) -> io::Result<Arc<History>> {
         let mut slot = self.history.lock();

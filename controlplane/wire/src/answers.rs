@@ -5,6 +5,7 @@ use tandem_core::command::Outcome;
 use tandem_core::directions::{ClusterView, Directions, Heading, Leg, Target};
 use tandem_core::event::Event;
 use tandem_core::fleet::{Change, Problem};
+use tandem_core::overlay::Overlay;
 use tandem_core::state::{Cluster, Pair, State};
 use tandem_core::time::Epoch;
 use tandem_proto::v1 as api;
@@ -34,6 +35,7 @@ pub fn directions(directions: &Directions<'_>, epoch: &Epoch, quorum: bool) -> a
         revision: directions.revision,
         quorum,
         reason: directions.reason(),
+        overlay: directions.overlay.is_some(),
     }
 }
 
@@ -124,13 +126,16 @@ pub fn cluster_status(cluster: &Cluster) -> api::ClusterStatus {
 }
 
 /// A pair's row in the status.
-pub fn pair_status(state: &State, pair: &Pair) -> api::PairStatus {
+pub fn pair_status(state: &State, overlay: &Overlay, pair: &Pair) -> api::PairStatus {
     let obstacles = state.obstacles(pair);
-    let traffic = pair.steering.iter().map(|(site, steering)| api::SiteTraffic {
-        site: site.to_string(),
-        cluster: name_or_empty(steering.heading.publish.as_ref().map(|target| &target.cluster)),
-        reason: steering.heading.reason.clone(),
-        switched_to: name_or_empty(steering.switch.as_ref().map(|switch| &switch.to)),
+    let traffic = pair.steering.iter().map(|(site, steering)| {
+        let heading = overlay.heading(&pair.spec.name, site).unwrap_or(&steering.heading);
+        api::SiteTraffic {
+            site: site.to_string(),
+            cluster: name_or_empty(heading.publish.as_ref().map(|target| &target.cluster)),
+            reason: heading.reason.clone(),
+            switched_to: name_or_empty(steering.switch.as_ref().map(|switch| &switch.to)),
+        }
     });
     api::PairStatus {
         name: pair.spec.name.to_string(),

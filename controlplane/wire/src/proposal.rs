@@ -5,6 +5,7 @@ use tandem_core::access::TokenSpec;
 use tandem_core::command::{
     Command, Founding, FreezeOrder, MaintenanceOrder, Proposal, Return, Ruling, SwitchOrder,
 };
+use tandem_core::event::{Event, Subject};
 use tandem_core::fleet::{ApplyOptions, FleetSpec};
 use tandem_core::receipts::Ticket;
 use tandem_core::state::Order;
@@ -79,6 +80,7 @@ impl Wire for Command {
             Self::Freeze(order) => Stored::Freeze(order.to_wire()),
             Self::CreateToken(spec) => Stored::CreateToken(spec.to_wire()),
             Self::RevokeToken(name) => Stored::RevokeToken(name.to_string()),
+            Self::Record(events) => Stored::Record(store::Events { events: events.to_wire() }),
         }
     }
 
@@ -109,6 +111,7 @@ impl Wire for Command {
             Stored::Freeze(form) => Self::Freeze(Wire::from_wire(form)?),
             Stored::CreateToken(form) => Self::CreateToken(Wire::from_wire(form)?),
             Stored::RevokeToken(name) => Self::RevokeToken(name.into()),
+            Stored::Record(form) => Self::Record(Wire::from_wire(form.events)?),
         })
     }
 }
@@ -250,5 +253,31 @@ impl Wire for Order {
 
     fn from_wire(api::Order { by, unix_ms, note }: api::Order) -> Result<Self, WireError> {
         Ok(Self { by, at: Timestamp(unix_ms), note })
+    }
+}
+
+impl Wire for Event {
+    type Form = api::Event;
+
+    fn to_wire(&self) -> api::Event {
+        crate::event(self)
+    }
+
+    fn from_wire(form: api::Event) -> Result<Self, WireError> {
+        let subject = Subject {
+            site: optional_name(form.site),
+            cluster: optional_name(form.cluster),
+            pair: optional_name(form.pair),
+            route: optional_name(form.route),
+        };
+        let kind = form.kind.parse().map_err(|_| WireError::Field("an event's kind"))?;
+        Ok(Self {
+            revision: form.revision,
+            at: Timestamp(form.unix_ms),
+            actor: form.actor,
+            kind,
+            subject,
+            message: form.message,
+        })
     }
 }

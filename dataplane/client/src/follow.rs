@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tandem_edge::NodeStanding;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::client::Shared;
 use crate::scout::{self, Found};
@@ -138,11 +138,24 @@ async fn find_better(
     standing: &watch::Sender<NodeStanding>,
 ) -> Found {
     let mut standings = standing.subscribe();
+    let mut better_since = None;
     loop {
-        let _ = standings.wait_for(|standing| !standing.is_ideal()).await;
-        match scout::scout(shared, Some(&node.address)).await {
-            Ok(found) if found.standing > *standing.borrow() => return found,
-            _ => sleep(varied(SCOUT_INTERVAL)).await,
+        if standings.borrow_and_update().is_ideal() {
+            better_since = None;
+            let _ = standings.wait_for(|standing| !standing.is_ideal()).await;
         }
+        let found = scout::scout(shared, Some(&node.address)).await.ok();
+        let current = *standing.borrow();
+        match found.filter(|found| found.standing > current) {
+            Some(found)
+                if better_since.get_or_insert_with(Instant::now).elapsed()
+                    >= current.patience(found.standing) =>
+            {
+                return found;
+            }
+            Some(_) => {}
+            None => better_since = None,
+        }
+        sleep(varied(SCOUT_INTERVAL)).await;
     }
 }

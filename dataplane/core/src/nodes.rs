@@ -1,5 +1,7 @@
 //! Which node an edge should listen to.
 
+use std::time::Duration;
+
 /// What a node has said of itself. A greater one is a better one: the fields are in the order of
 /// their weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,6 +15,15 @@ pub struct NodeStanding {
 }
 
 impl NodeStanding {
+    /// For how long `better` must have been better before an edge leaves this node for it.
+    ///
+    /// Just after a cut heals, the other site's nodes still think this site's cluster dead, and
+    /// this node is about to have a quorum again. Leaving it then would move traffic twice.
+    pub fn patience(self, better: Self) -> Duration {
+        let leaves_site = self.own_site && !better.own_site && self.epoch == better.epoch;
+        if leaves_site { Duration::from_secs(4) } else { Duration::ZERO }
+    }
+
     /// Whether there is no use in looking for a better node.
     pub fn is_ideal(self) -> bool {
         self.quorum && self.own_site

@@ -27,6 +27,7 @@ pub(crate) fn json(directions: &Directions) -> Value {
         "revision": directions.revision,
         "quorum": directions.quorum,
         "reason": directions.reason,
+        "overlay": directions.overlay,
     })
 }
 

@@ -5,5 +5,6 @@ mod failover;
 mod fleet;
 mod judging;
 mod orders;
+mod overlay;
 mod properties;
 mod world;

@@ -87,6 +87,8 @@ pub(crate) struct World {
     pub(crate) events: Vec<Event>,
     /// The nodes whose reports reach the leader.
     pub(crate) reporting: Vec<(&'static str, &'static str)>,
+    /// False while there is no leader.
+    pub(crate) committing: bool,
     pub(crate) now: Duration,
     index: u64,
     judge: Judge,
@@ -103,6 +105,7 @@ impl World {
             state,
             events,
             reporting: NODES.into(),
+            committing: true,
             now,
             index: 0,
             judge: Judge::new(now),
@@ -206,7 +209,7 @@ impl World {
         self.see_from("", brokers, state);
     }
 
-    fn observations(&self, node: &str) -> Observations {
+    pub(crate) fn observations(&self, node: &str) -> Observations {
         let observe = |broker: &BrokerSpec| {
             let well =
                 Sighting { state: BrokerState::Confirming, since: Duration::ZERO, restart: None };
@@ -236,6 +239,9 @@ impl World {
 
     /// One round of the leader's loop.
     pub(crate) fn tick(&mut self) {
+        if !self.committing {
+            return;
+        }
         for (node, site) in self.reporting.clone() {
             self.judge.hear(node.into(), site.into(), self.observations(node), self.now);
         }

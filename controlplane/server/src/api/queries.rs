@@ -38,7 +38,11 @@ pub(super) async fn status(node: &Node) -> api::StatusResponse {
         revision: state.revision,
         nodes,
         clusters: state.clusters.values().map(tandem_wire::cluster_status).collect(),
-        pairs: state.pairs.values().map(|pair| tandem_wire::pair_status(&state, pair)).collect(),
+        pairs: state
+            .pairs
+            .values()
+            .map(|pair| tandem_wire::pair_status(&state, &node.overlay.lock(), pair))
+            .collect(),
         freeze: state.freeze.to_wire(),
         route_count: state.routes.len() as u64,
     }
@@ -65,7 +69,8 @@ pub(super) async fn explain_route(
     };
     let mut explanations = Vec::new();
     for site in sites {
-        let directions = state.directions(&request.route, site).map_err(refuse)?;
+        let mut overlay = node.overlay.lock();
+        let directions = overlay.directions(&state, &request.route, site).map_err(refuse)?;
         let facts = explain(&state, &directions, &node.returns.lock(), clock::tick());
         explanations.push(api::Explanation {
             directions: Some(tandem_wire::directions(&directions, &state.epoch, quorum)),
@@ -100,8 +105,19 @@ pub(super) async fn events(
     let limit = if request.limit == 0 { DEFAULT_EVENTS } else { request.limit as usize };
     let events =
         tokio::task::block_in_place(|| node.store.history()?.latest(&topics, before, limit));
-    let events =
+    let mut events =
         events.map_err(|error| Status::internal(format!("the history cannot be read: {error}")))?;
+    if request.before == 0 {
+        let unrecorded: Vec<api::Event> =
+            node.overlay.lock().unrecorded().iter().map(tandem_wire::event).collect();
+        let wanted = |event: &api::Event| {
+            topics.is_empty()
+                || pairs.contains(&event.pair.as_str())
+                || event.cluster == request.cluster
+        };
+        events.extend(unrecorded.into_iter().filter(wanted));
+        events.drain(..events.len().saturating_sub(limit));
+    }
     Ok(api::ListEventsResponse { events, quorum })
 }
 

@@ -54,7 +54,9 @@ impl routing_server::Routing for Routing {
         let quorum =
             if request.up_to_date { consensus.catch_up().await } else { consensus.has_quorum() };
         let state = self.node.store.state();
-        let directions = state.directions(&request.route, &request.site).map_err(refuse)?;
+        let mut overlay = self.node.overlay.lock();
+        let directions =
+            overlay.directions(&state, &request.route, &request.site).map_err(refuse)?;
         metrics::counter!("tandem_resolves_total").increment(1);
         Ok(Response::new(api::ResolveResponse {
             directions: Some(tandem_wire::directions(&directions, &state.epoch, quorum)),

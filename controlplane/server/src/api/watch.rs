@@ -10,6 +10,7 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 use prost::Message;
 use tandem_core::access::TokenHash;
+use tandem_core::overlay::Overlay;
 use tandem_core::state::State;
 use tandem_core::time::Revision;
 use tandem_proto::v1::WatchResponse;
@@ -31,6 +32,7 @@ struct Stamp {
     epoch: u64,
     revision: Revision,
     quorum: bool,
+    overlay: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -116,10 +118,13 @@ impl Watcher {
             return Err(unknown_token());
         }
         state.traffic_site(&self.site).map_err(super::refuse)?;
+        let (node, quorum) = (Arc::clone(&self.node), self.node.consensus.has_quorum());
+        let mut overlay = node.overlay.lock();
         let now = Stamp {
             epoch: state.epoch.number,
             revision: state.revision,
-            quorum: self.node.consensus.has_quorum(),
+            quorum,
+            overlay: Some(overlay.generation()),
         };
         let mut response = WatchResponse {
             epoch: now.epoch,
@@ -131,13 +136,19 @@ impl Watcher {
             ..WatchResponse::default()
         };
         if self.complete != Some(now) {
-            self.complete = self.scan(state, now, &mut response).then_some(now);
+            self.complete = self.scan(state, &mut overlay, now, &mut response).then_some(now);
         }
         Ok(response)
     }
 
     /// Adds what has changed to `response`. False if it did not all fit.
-    fn scan(&mut self, state: &State, now: Stamp, response: &mut WatchResponse) -> bool {
+    fn scan(
+        &mut self,
+        state: &State,
+        overlay: &mut Overlay,
+        now: Stamp,
+        response: &mut WatchResponse,
+    ) -> bool {
         let (count, mut bytes) = (self.routes.len(), 0);
         for _ in 0..count {
             if bytes > MESSAGE_BYTES {
@@ -145,9 +156,9 @@ impl Watcher {
             }
             let (route, sent) = &mut self.routes[self.cursor];
             self.cursor = (self.cursor + 1) % count;
-            let directions = state.directions(route, &self.site).ok();
+            let directions = overlay.directions(state, route, &self.site).ok();
             let current = directions.as_ref().map_or(Sent::Missing, |found| {
-                Sent::Directions(Stamp { revision: found.revision, ..now })
+                Sent::Directions(Stamp { revision: found.revision, overlay: found.overlay, ..now })
             });
             if std::mem::replace(sent, current) == current {
                 continue;

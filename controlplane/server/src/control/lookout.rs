@@ -7,13 +7,14 @@ use parking_lot::Mutex;
 use tandem_core::fleet::Federation;
 use tandem_core::judge::REPORT_INTERVAL;
 use tandem_core::names::{BrokerName, ClusterName};
+use tandem_core::overlay::Evidence;
 use tandem_core::state::State;
 use tandem_core::verdict::Observations;
 use tandem_rabbitmq::{BrokerAccess, BrokerWatch};
 use tokio::sync::Notify;
 
-use crate::SealKey;
 use crate::node::Node;
+use crate::{SealKey, clock};
 
 type Watches = BTreeMap<BrokerName, (BrokerAccess, BrokerWatch)>;
 
@@ -95,15 +96,34 @@ pub(super) async fn run(node: Arc<Node>, key: SealKey) {
             fleet.mark_unchanged();
             node.lookout.follow(&node.store.state(), &key, &node.me().name);
         }
+        let observations = node.lookout.observations();
+        let encoded = tandem_wire::encode_observations(&observations);
+        update_overlay(&node, observations);
         let report = async {
-            node.consensus
-                .tell_leader(tandem_wire::encode_observations(&node.lookout.observations()).into())
-                .await;
+            node.consensus.tell_leader(encoded.into()).await;
             let _ = tokio::time::timeout(REPORT_INTERVAL, node.lookout.changed.notified()).await;
         };
         tokio::select! {
             () = report => {}
             () = node.consensus.leader_changed() => {}
         }
+    }
+}
+
+fn update_overlay(node: &Node, observations: Observations) {
+    let evidence = Evidence {
+        observations,
+        quorum: node.consensus.has_quorum(),
+        now: clock::tick(),
+        at: clock::timestamp(),
+    };
+    let (state, mut overlay) = (node.store.state(), node.overlay.lock());
+    let (generation, known) = (overlay.generation(), overlay.unrecorded().len());
+    overlay.update(&state, evidence);
+    for event in &overlay.unrecorded()[known..] {
+        tracing::warn!(kind = event.kind.word(), "{}", event.message);
+    }
+    if overlay.generation() != generation {
+        node.store.wake();
     }
 }

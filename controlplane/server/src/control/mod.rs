@@ -2,6 +2,7 @@
 
 mod lookout;
 mod pilot;
+mod recorder;
 
 use std::sync::Arc;
 
@@ -16,5 +17,6 @@ pub(crate) fn start(node: &Arc<Node>, told: mpsc::Receiver<Told>, loops: &mut Jo
     loops.spawn(pilot::run(Arc::clone(node), told));
     if let Some(key) = node.config.seal_key.clone() {
         loops.spawn(lookout::run(Arc::clone(node), key));
+        loops.spawn(recorder::run(Arc::clone(node)));
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tandem_core::command::{Command, Proposal};
+use tandem_core::command::Command;
 use tandem_core::judge::Judge;
 use tandem_raft::Told;
 use tokio::sync::mpsc;
@@ -31,15 +31,7 @@ pub(super) async fn run(node: Arc<Node>, mut inbox: mpsc::Receiver<Told>) {
             }
         }
         for command in decide(&node, &judge) {
-            let actor = format!("node {}", node.me().name);
-            let proposal = Proposal {
-                actor,
-                at: clock::timestamp(),
-                note: String::new(),
-                ticket: None,
-                if_revision: None,
-                command,
-            };
+            let proposal = node.proposal(command);
             // What is not committed is concluded again, by this node or the next leader.
             if let Err(error) =
                 node.consensus.write_as_leader(tandem_wire::encode_proposal(&proposal).into()).await
