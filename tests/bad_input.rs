@@ -28,7 +28,7 @@ async fn in_a_fleet_file() {
             r#"password_env = "NOT_SET""#,
             "line 7: cluster[0].password_env: the environment variable NOT_SET is not set",
         ),
-        (password, r#"password_file = "none.txt""#, "line 7: cluster[0].password_file: "),
+        (password, r#"password_file = "hunter2""#, "line 7: cluster[0].password_file: "),
         (password, "password = hunter2", "line 7: password: "),
         (password, "password = \"hunter2", "line 7: password: "),
         (password, "password = 20262026", "line 7: cluster[0].password: must be text in quotes"),

@@ -6,6 +6,7 @@ mod bad_input;
 mod brokers;
 mod client;
 mod fleet;
+mod life_cycle;
 mod nodes;
 mod support;
 mod tokens;

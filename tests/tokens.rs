@@ -28,8 +28,9 @@ async fn each_role_may_make_its_own_calls_and_no_others() {
     let viewer = "resolve watch status explain list_events export";
     let operator =
         "resolve watch report status explain list_events export switch set_maintenance set_freeze";
-    let admin =
-        format!("{operator} apply set_route delete_route create_token revoke_token list_tokens");
+    let admin = format!(
+        "{operator} apply set_route delete_route create_token revoke_token list_tokens change_node backup restore recover"
+    );
     for (role, expected) in [
         ("edge", "resolve watch report"),
         ("viewer", viewer),
@@ -53,6 +54,7 @@ async fn each_role_may_make_its_own_calls_and_no_others() {
         call!(admin: switch SwitchRequest, set_maintenance SetMaintenanceRequest, set_freeze SetFreezeRequest);
         call!(admin: apply ApplyRequest, set_route SetRouteRequest, delete_route DeleteRouteRequest);
         call!(admin: create_token CreateTokenRequest, revoke_token RevokeTokenRequest, list_tokens ListTokensRequest);
+        call!(admin: change_node ChangeNodeRequest, backup BackupRequest, restore RestoreRequest, recover RecoverRequest);
         assert_eq!(allowed.join(" "), expected, "{role}");
     }
 }

@@ -130,6 +130,25 @@ impl Plane {
         }
     }
 
+    /// Runs `tandem node add`, and does not start the node.
+    pub async fn add_node(&mut self, lab: &Lab, name: &str, site: &str) -> anyhow::Result<()> {
+        let (node, dir) = (self.new_node(lab, name, site), self.dir.display().to_string());
+        self.ok(&[
+            "node",
+            "add",
+            name,
+            "--site",
+            site,
+            "--address",
+            &node.address(),
+            "--dir",
+            &dir,
+        ])
+        .await?;
+        self.nodes.push(node);
+        Ok(())
+    }
+
     /// Runs `tandem init`, starts every node, and waits for a leader.
     pub async fn start(lab: &Lab, layout: Layout) -> anyhow::Result<Self> {
         let mut plane = Self::init(lab, layout).await?;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{fleet, init, orders, reads, route, serve, token};
+use crate::commands::{backup, fleet, init, node, orders, reads, route, serve, token};
 use crate::output::Format;
 
 /// Keeps messaging alive across two data centres.
@@ -81,6 +81,17 @@ pub(crate) enum Command {
     /// Create, list and revoke tokens
     #[command(subcommand)]
     Token(token::Token),
+    /// Add, remove or replace a node, or make one the leader
+    #[command(subcommand)]
+    Node(node::Node),
+    /// Renew the nodes' certificates, or change the CA
+    Cert(node::Cert),
+    /// Write the whole state and the history to a file
+    Backup(backup::Backup),
+    /// Replace the state with a backup's
+    Restore(backup::Restore),
+    /// Promote the survivors of a lost majority
+    Recover(backup::Recover),
     /// Print a shell's completion script
     Completions {
         /// The shell
@@ -99,7 +110,7 @@ pub(crate) struct Terms {
     if_revision: Option<u64>,
     /// Commands with the same id are applied once, however often they are run
     #[arg(long, value_name = "ID")]
-    request_id: Option<String>,
+    pub(crate) request_id: Option<String>,
 }
 
 impl Terms {

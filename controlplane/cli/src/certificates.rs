@@ -1,5 +1,6 @@
 //! The control plane's own CA.
 
+use anyhow::Context;
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
@@ -29,14 +30,27 @@ fn params(common_name: &str, names: Vec<String>, days: u32) -> anyhow::Result<Ce
     Ok(params)
 }
 
+fn authority_params() -> anyhow::Result<CertificateParams> {
+    let mut params = params("Tandem CA", Vec::new(), CA_DAYS)?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    Ok(params)
+}
+
 impl Authority {
     pub(crate) fn generate() -> anyhow::Result<Self> {
-        let mut params = params("Tandem CA", Vec::new(), CA_DAYS)?;
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        let key = KeyPair::generate()?;
+        let (params, key) = (authority_params()?, KeyPair::generate()?);
         let pem = Pem { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() };
         Ok(Self { issuer: Issuer::new(params, key), pem })
+    }
+
+    /// The CA that [`Self::generate`] made with this key. `trusted` may hold older CAs after it.
+    pub(crate) fn load(trusted: &str, key: &str) -> anyhow::Result<Self> {
+        let issuer = Issuer::new(
+            authority_params()?,
+            KeyPair::from_pem(key).context("ca.key cannot be used")?,
+        );
+        Ok(Self { issuer, pem: Pem { certificate: trusted.to_owned(), key: key.to_owned() } })
     }
 
     /// Peers check a node's name, and everyone else its host.

@@ -133,9 +133,10 @@ impl Cluster {
                 std::env::var(variable).ok().filter(|value| !value.is_empty()).map(Some).ok_or_else(
                     || {
                         // Somebody may have put the password itself there.
-                        let looks_like_a_name = variable
-                            .chars()
-                            .all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_');
+                        let looks_like_a_name = variable.contains('_')
+                            && variable
+                                .chars()
+                                .all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_');
                         let name = if looks_like_a_name { variable } else { "that it names" };
                         source.mistake(
                             &format!("{at}.password_env"),
@@ -145,7 +146,14 @@ impl Cluster {
                 )
             }
             (None, None, Some(path)) => {
-                let file = source.read_named(&format!("{at}.password_file"), path)?;
+                // Nor is this path repeated, for the same reason.
+                let unreadable = |cause: Mistake| {
+                    source.mistake(
+                        &format!("{at}.password_file"),
+                        format!("the file that it names {}", cause.message),
+                    )
+                };
+                let file = TextFile::read(&source.beside(path)).map_err(unreadable)?;
                 Ok(Some(file.text().trim_end_matches(['\r', '\n']).to_owned()))
             }
             _ => {

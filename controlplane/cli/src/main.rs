@@ -3,6 +3,7 @@
 mod args;
 mod certificates;
 mod commands;
+mod files;
 mod fleet_file;
 mod output;
 mod remote;
@@ -12,7 +13,7 @@ use std::process::ExitCode;
 
 use args::{Args, Command};
 use clap::{CommandFactory, Parser};
-use commands::{fleet, init, orders, reads, route, serve, token};
+use commands::{backup, fleet, init, node, orders, reads, route, serve, token};
 use output::Output;
 use remote::Remote;
 
@@ -49,6 +50,11 @@ async fn run(args: Args) -> anyhow::Result<()> {
         Command::Freeze(command) => orders::freeze(&remote()?, command, true, out).await,
         Command::Unfreeze(command) => orders::freeze(&remote()?, command, false, out).await,
         Command::Token(command) => token::run(&remote()?, command, out).await,
+        Command::Node(command) => node::run(&remote()?, command, out).await,
+        Command::Cert(command) => node::cert(&command, out),
+        Command::Backup(command) => backup::backup(&remote()?, command, out).await,
+        Command::Restore(command) => backup::restore(&remote()?, command, out).await,
+        Command::Recover(command) => backup::recover(&remote()?, command, out).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Args::command(), "tandem", &mut script);

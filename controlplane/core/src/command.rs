@@ -7,7 +7,7 @@ use crate::event::Event;
 use crate::fleet::{ApplyOptions, Change, FleetSpec, Problem, RouteSpec};
 use crate::names::{BrokerName, ClusterName, PairName, RouteName, SiteName, TokenName};
 use crate::receipts::Ticket;
-use crate::state::SiteRole;
+use crate::state::{SiteRole, State};
 use crate::time::{Epoch, Revision, Timestamp};
 use crate::verdict::Verdict;
 
@@ -60,6 +60,21 @@ pub enum Command {
     RevokeToken(TokenName),
     /// Adds to the history what a node did outside the log.
     Record(Vec<Event>),
+    /// Follows the nodes into a new epoch.
+    BeginEpoch(Epoch),
+    /// Replaces the state with a backup's.
+    Restore(Box<Restore>),
+}
+
+/// See [`Command::Restore`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Restore {
+    /// The epoch that it begins.
+    pub epoch: Epoch,
+    /// The backup's state.
+    pub state: State,
+    /// The backup's events that the history lacks.
+    pub history: Vec<Event>,
 }
 
 /// What the control plane starts with.

@@ -150,9 +150,7 @@ fn judge_cluster(cluster: &Cluster, mut brokers: BTreeMap<BrokerName, Finding>) 
     if let Some(alarm) = brokers.values().find(|finding| finding.state == Blocked) {
         // An alarm blocks every broker. Saying so at once saves an entry per broker.
         let detail = alarm.detail.clone();
-        for finding in
-            brokers.values_mut().filter(|finding| matches!(finding.state, Confirming | Stalled))
-        {
+        for finding in brokers.values_mut().filter(|finding| finding.state == Confirming) {
             (finding.state, finding.detail) = (Blocked, detail.clone());
         }
         return Verdict { health: Health::Blocked, detail, brokers };
@@ -166,7 +164,7 @@ fn judge_cluster(cluster: &Cluster, mut brokers: BTreeMap<BrokerName, Finding>) 
     let total = brokers.len();
     let health = match count(Confirming) {
         confirming if confirming == total => Health::Healthy,
-        0 if count(Unknown) > 0 => Health::Unknown,
+        0 if count(Unknown) * 2 > total => Health::Unknown,
         0 if total > 1 && count(Stalled) > 0 && count(Stopped) * 2 < total => Health::Partitioned,
         0 => Health::Down,
         _ if split => Health::Partitioned,

@@ -14,6 +14,7 @@
 pub mod access;
 pub mod command;
 pub mod directions;
+mod epoch;
 pub mod event;
 pub mod explain;
 pub mod failover;

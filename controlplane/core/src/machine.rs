@@ -79,6 +79,8 @@ impl State {
             Command::Freeze(order) => self.set_freeze(&order, journal)?,
             Command::CreateToken(spec) => self.create_token(spec, journal)?,
             Command::RevokeToken(name) => self.revoke_token(&name, journal)?,
+            Command::BeginEpoch(epoch) => self.begin_epoch(epoch, journal),
+            Command::Restore(restore) => self.restore(*restore, journal),
             Command::Record(events) => events.into_iter().for_each(|event| journal.push(event)),
         }
         if may_move_traffic {

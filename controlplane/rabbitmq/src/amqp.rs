@@ -38,6 +38,8 @@ pub(crate) enum Failure {
     Closed(String),
     /// There is no way to the host.
     Unreachable(String),
+    /// Its host name has no address.
+    Unresolved(String),
     /// Trying again will not help until somebody changes the fleet or the broker.
     Misconfigured(String),
 }
@@ -174,7 +176,7 @@ async fn dial(url: &str, tls: &Arc<ClientConfig>) -> Result<Box<dyn Stream>, Fai
         tokio::net::lookup_host((host, url.port().unwrap_or(if secure { 5671 } else { 5672 })))
             .await;
     let addresses = addresses
-        .map_err(|error| Failure::Misconfigured(format!("{host} cannot be resolved: {error}")))?;
+        .map_err(|error| Failure::Unresolved(format!("{host} cannot be resolved: {error}")))?;
     let socket = TcpStream::connect(addresses.collect::<Vec<_>>().as_slice()).await?;
     socket.set_nodelay(true)?;
     socket.set_zero_linger()?;

@@ -70,7 +70,11 @@ pub(crate) async fn run(
             Failure::Unreachable(detail) => {
                 sightings.no_connection(BrokerState::Silent, detail, began)
             }
-            Failure::Misconfigured(error) => {
+            // Where names follow processes, as in a container platform, a dead broker loses its name.
+            Failure::Unresolved(detail) if sightings.has_logged_in() => {
+                sightings.no_connection(BrokerState::Stopped, detail, began)
+            }
+            Failure::Misconfigured(error) | Failure::Unresolved(error) => {
                 sightings.misconfigured(error);
                 sleep(MISCONFIGURED_PAUSE).await;
             }

@@ -84,6 +84,10 @@ impl Sightings {
         self.update(|seen| seen.logged_in = true);
     }
 
+    pub(crate) fn has_logged_in(&self) -> bool {
+        self.seen.lock().logged_in
+    }
+
     /// Whether the connection made at `began` had worked, so that losing it says nothing yet.
     pub(crate) fn lost_connection(&self, began: Instant) -> bool {
         let seen = self.seen.lock();

@@ -13,12 +13,16 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use crate::peer::client::{Lane, Peer, Peers};
+use crate::peer::door::{Porter, find_identity};
 use crate::peer::gate::Gate;
 use crate::peer::network::Network;
 use crate::quorum::Quorum;
-use crate::storage::{Folder, LogStore};
+use crate::recovery::force_membership;
+use crate::storage::{Folder, IdentityFile, LogStore};
 use crate::types::{Metrics, Opaque, Raft, Types};
-use crate::{Fault, Machine, Member, PeerService, Settings, Tuning, duties, pb};
+use crate::{
+    DoorService, Fault, Fence, Machine, Member, PeerService, Settings, Tuning, duties, pb,
+};
 
 /// How long a change may take, elections and a large fleet included.
 const WRITE_LIMIT: Duration = Duration::from_secs(30);
@@ -86,20 +90,21 @@ impl Consensus {
         settings: Settings,
         machine: Arc<dyn Machine>,
     ) -> Result<(Self, mpsc::Receiver<Told>), Fault> {
-        let Settings { dir, me, group, tls, tuning } = settings;
-        let founder = group.members.iter().find(|(_, member)| member.name == me.name);
-        let (&id, _) =
-            founder.ok_or_else(|| Fault::Settings(format!("{me} is not among the members")))?;
-        let fresh = pb::Identity {
-            control_plane: group.id,
-            epoch: group.epoch,
-            epoch_id: group.epoch_id,
-            id,
-            name: me.name.clone(),
-            incarnation: rand::random_range(1..=u64::MAX),
-            peers: Default::default(),
+        let fresh = match IdentityFile::path(&settings.dir).exists() {
+            true => pb::Identity {
+                control_plane: settings.group.id.clone(),
+                name: settings.me.name.clone(),
+                ..pb::Identity::default()
+            },
+            false => find_identity(&settings).await?,
         };
-        let Folder { lock, identity, log, state } = Folder::open(&dir, fresh, machine)?;
+        let Settings { dir, me, group, tls, tuning, .. } = settings;
+        let Folder { lock, identity, mut log, state } = Folder::open(&dir, fresh, machine)?;
+        let pb::Identity { id, epoch, fenced, .. } = identity.get().clone();
+        if let Ok(why) = Fence::try_from(fenced) {
+            return Err(Fault::fenced(why, &me.name));
+        }
+        force_membership(&identity, &mut log).await.map_err(Fault::stopped)?;
 
         let gate = Arc::new(Gate::new(me, identity));
         let peers = Arc::new(Peers::new(Arc::clone(&gate), tls));
@@ -107,11 +112,12 @@ impl Consensus {
         let network = Network { peers: Arc::clone(&peers), quorum: Arc::clone(&quorum) };
         let config =
             tuning.openraft().validate().map_err(|error| Fault::Settings(error.to_string()))?;
-        let raft = Raft::new(gate.id(), Arc::new(config), network, log.clone(), state)
+        let raft = Raft::new(id, Arc::new(config), network, log.clone(), state)
             .await
             .map_err(Fault::stopped)?;
         // Every founder proposes the same first entry, so none has to go first.
-        if !raft.is_initialized().await.map_err(Fault::stopped)? {
+        let is_founder = epoch == group.epoch && group.members.contains_key(&id);
+        if is_founder && !raft.is_initialized().await.map_err(Fault::stopped)? {
             raft.initialize(group.members).await.map_err(Fault::stopped)?;
         }
 
@@ -137,6 +143,11 @@ impl Consensus {
     /// The gRPC service for peers.
     pub fn service(&self) -> PeerService {
         crate::peer::server::service(self.clone(), Arc::clone(&self.peers.gate))
+    }
+
+    /// The gRPC service for nodes that have yet to join.
+    pub fn door(&self) -> DoorService {
+        DoorService::new(Porter(self.clone(), Arc::clone(&self.peers.gate)))
     }
 
     /// Whether this node has lately had word of a majority.
@@ -293,11 +304,11 @@ impl Consensus {
     }
 
     /// Repeats `ask` until a leader answers, the quorum is lost or `limit` is over.
-    async fn ask_leader<F: Future<Output = Result<pb::Applied, Status>>>(
+    pub(crate) async fn ask_leader<T, F: Future<Output = Result<T, Status>>>(
         &self,
         limit: Duration,
         ask: impl Fn(Peer) -> F,
-    ) -> Option<pb::Applied> {
+    ) -> Option<T> {
         let attempts = async {
             loop {
                 if let Some(leader) = self.leader_peer() {
@@ -381,7 +392,7 @@ impl Consensus {
     pub async fn stop(&self) {
         self.raft.runtime_config().elect(false);
         if self.is_leader() {
-            duties::hand_over(self).await;
+            duties::hand_over(self, None).await;
         }
         self.stopping.cancel();
         if let Err(error) = self.raft.shutdown().await {

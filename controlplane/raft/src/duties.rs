@@ -22,19 +22,37 @@ pub(crate) fn start(node: &Consensus) {
             track_quorum(&node),
             supervise(&node),
             greet_peers(&node),
-            decline_leadership(&node)
+            decline_leadership(&node),
+            promote(&node)
         );
     };
     tokio::spawn(stopping.run_until_cancelled_owned(duties));
 }
 
-/// On the leader. Followers hear of the quorum with each append.
+/// The leader learns of its quorum here. Followers hear of it with each append.
 async fn track_quorum(node: &Consensus) {
-    let mut metrics = node.metrics.clone();
-    while metrics.changed().await.is_ok() {
-        if let Some(acked) = metrics.borrow_watched().last_quorum_acked {
+    let (mut metrics, mut roster) = (node.metrics.clone(), None);
+    loop {
+        let (acked, members) = {
+            let now = metrics.borrow_watched();
+            (now.last_quorum_acked, now.committed_membership_config.clone())
+        };
+        if let Some(acked) = acked {
             node.quorum.seen(acked.into_inner().elapsed());
         }
+        if let Some(id) = members.log_id().filter(|id| roster.replace(*id) != Some(*id)) {
+            node.peers.gate.set_roster(id.index, members.nodes().map(|(id, _)| *id).collect());
+        }
+        if metrics.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+async fn promote(node: &Consensus) {
+    loop {
+        node.promote_learners().await;
+        sleep(ROUND / 4).await;
     }
 }
 
@@ -103,33 +121,34 @@ async fn decline_leadership(node: &Consensus) {
     }
     loop {
         if node.is_leader() {
-            hand_over(node).await;
+            hand_over(node, None).await;
         }
         sleep(node.tuning.heartbeat / 2).await;
     }
 }
 
-/// Passes leadership to the best follower, if there is one, and waits for it to take over.
-pub(crate) async fn hand_over(node: &Consensus) {
-    let Some(successor) = successor(&node.metrics.borrow_watched(), node.tuning.heartbeat * 3)
+/// Passes leadership to `chosen`, or else to the best follower. False if none took it.
+pub(crate) async fn hand_over(node: &Consensus, chosen: Option<NodeId>) -> bool {
+    let Some(successor) =
+        successor(&node.metrics.borrow_watched(), node.tuning.heartbeat * 3, chosen)
     else {
-        return;
+        return false;
     };
-    if node.raft.trigger().transfer_leader(successor).await.is_ok() {
-        let me = *node.raft.node_id();
-        let wait = node.raft.wait(Some(node.tuning.quorum_lost_after()));
-        let taken = wait
-            .metrics(
-                |metrics| metrics.current_leader.is_some_and(|leader| leader != me),
-                "hand over",
-            )
-            .await;
-        tracing::info!(taken = taken.is_ok(), "handed leadership on");
+    if node.raft.trigger().transfer_leader(successor).await.is_err() {
+        return false;
     }
+    let me = *node.raft.node_id();
+    let wait = node.raft.wait(Some(node.tuning.quorum_lost_after()));
+    let taken = wait
+        .metrics(|metrics| metrics.current_leader.is_some_and(|leader| leader != me), "hand over")
+        .await
+        .is_ok();
+    tracing::info!(taken, "handed leadership on");
+    taken
 }
 
 /// The voter that answers and has the longest log, which must hold all that is committed.
-fn successor(metrics: &Metrics, lately: Duration) -> Option<NodeId> {
+fn successor(metrics: &Metrics, lately: Duration, chosen: Option<NodeId>) -> Option<NodeId> {
     let (heartbeats, progress) = (metrics.heartbeat.as_ref()?, metrics.replication.as_ref()?);
     let members = &metrics.membership_config;
     let answers = |id: &NodeId| {
@@ -142,5 +161,6 @@ fn successor(metrics: &Metrics, lately: Duration) -> Option<NodeId> {
             *id != metrics.id && members.get_node(id).is_some_and(|member| !member.witness)
         })
         .filter(|id| answers(id) && matched(id) >= metrics.local_committed)
+        .filter(|id| chosen.is_none_or(|chosen| chosen == *id))
         .max_by_key(matched)
 }

@@ -4,8 +4,11 @@
 
 mod consensus;
 mod duties;
+mod fault;
+mod membership;
 mod peer;
 mod quorum;
+mod recovery;
 mod settings;
 mod storage;
 #[cfg(test)]
@@ -20,7 +23,11 @@ mod pb {
 use std::io;
 
 pub use consensus::{Consensus, MemberStatus, Told, WriteError};
+pub use fault::{Fault, Fence};
+pub use membership::{MEMBERS, MemberChange};
+pub use peer::door::DoorService;
 pub use peer::server::PeerService;
+pub use recovery::RecoveryPlan;
 pub use settings::{Group, Member, NodeId, Settings, Tuning};
 pub use storage::StorageError;
 
@@ -35,30 +42,4 @@ pub trait Machine: Send + Sync + 'static {
 
     /// Replaces the whole state.
     fn restore(&self, snapshot: &[u8]) -> io::Result<()>;
-}
-
-/// Why a node cannot start, or cannot go on.
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum Fault {
-    /// Its data folder cannot be used.
-    #[error(transparent)]
-    Storage(#[from] StorageError),
-    /// It has lost what it promised its peers to remember.
-    #[error(
-        "this node's data folder is not the one that its peers know it by: it was wiped or replaced. \
-         Voting again under the same id could lose acknowledged changes, so the node stops"
-    )]
-    Wiped,
-    /// Its settings cannot be used.
-    #[error("{0}")]
-    Settings(String),
-    /// The Raft core has stopped.
-    #[error("replication has stopped: {0}")]
-    Stopped(String),
-}
-
-impl Fault {
-    fn stopped(error: impl ToString) -> Self {
-        Self::Stopped(error.to_string())
-    }
 }

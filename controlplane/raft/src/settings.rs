@@ -52,6 +52,8 @@ pub struct Settings {
     pub me: Member,
     /// The group.
     pub group: Group,
+    /// More members to ask for this node's id, since the founders may be gone.
+    pub seeds: Vec<Member>,
     /// The CA and this node's certificate, for calls to peers.
     pub tls: ClientTlsConfig,
     /// Timing and compaction.

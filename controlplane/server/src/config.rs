@@ -23,7 +23,7 @@ use crate::SealKey;
 /// The version of `node.toml` that this release writes, and the highest that it reads.
 pub const FORMAT: u32 = 1;
 /// The most nodes in a control plane.
-pub const NODES: usize = 15;
+pub const NODES: usize = tandem_raft::MEMBERS;
 /// How far above the gRPC port HTTPS is served, by default.
 pub const HTTP_PORT_OFFSET: u16 = 100;
 
@@ -58,6 +58,59 @@ pub struct NodeFile {
     pub tls: TlsFiles,
     /// How the control plane began. The same on every node.
     pub control_plane: ControlPlane,
+    /// The members at the time when this node was added. It asks them for its id.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub seed: Vec<Seed>,
+}
+
+/// A member to ask.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Seed {
+    /// Its name.
+    pub name: String,
+    /// Its `host:port`.
+    pub address: String,
+}
+
+impl NodeFile {
+    /// The file for a new node, with the usual paths.
+    pub fn new(
+        name: &str,
+        site: &str,
+        address: &str,
+        witness: bool,
+        control_plane: ControlPlane,
+    ) -> Self {
+        Self {
+            format: FORMAT,
+            name: name.to_owned(),
+            site: site.to_owned(),
+            address: address.to_owned(),
+            witness,
+            listen: None,
+            http_listen: None,
+            data_dir: "data".into(),
+            seal_key: (!witness).then(|| "seal.key".into()),
+            heartbeat_ms: None,
+            snapshot_every: None,
+            tls: TlsFiles {
+                ca: "ca.pem".into(),
+                certificate: "node.pem".into(),
+                key: "node.key".into(),
+            },
+            control_plane,
+            seed: Vec::new(),
+        }
+    }
+}
+
+/// A node's name is in its certificate, and is its folder's.
+pub fn check_node_name(name: &str) -> Result<(), String> {
+    match ServerName::try_from(name) {
+        Ok(ServerName::DnsName(_)) => Ok(()),
+        _ => Err("must be valid as a DNS name".into()),
+    }
 }
 
 /// PEM files.
@@ -191,7 +244,12 @@ impl Reader {
         let group = self.group(&me)?;
         let founding = self.founding(&group)?;
         let (roots, certificate, tls) = self.tls()?;
+        let seeds = file.seed.iter().enumerate().map(|(i, seed)| {
+            self.member(&format!("seed[{i}]."), &seed.name, &file.site, &seed.address, false)
+        });
+        let seeds = seeds.collect::<Result<_, _>>()?;
         let raft = Settings {
+            seeds,
             dir: self.source.beside(&file.data_dir),
             me,
             group,
@@ -217,8 +275,7 @@ impl Reader {
         address: &str,
         witness: bool,
     ) -> Result<Member, Mistake> {
-        let is_dns_name = matches!(ServerName::try_from(name), Ok(ServerName::DnsName(_)));
-        self.require(&format!("{at}name"), is_dns_name, "must be valid as a DNS name")?;
+        self.check(&format!("{at}name"), check_node_name(name))?;
         self.check(&format!("{at}site"), check_site_name(site))?;
         self.check(&format!("{at}address"), split_address(address))?;
         Ok(Member { name: name.into(), site: site.into(), address: address.into(), witness })
@@ -251,7 +308,11 @@ impl Reader {
                 "is there twice",
             )?;
         }
-        self.require("name", names.contains(&me.name), "is not among control_plane.member")?;
+        self.require(
+            "name",
+            names.contains(&me.name) || !self.file.seed.is_empty(),
+            "is not among control_plane.member",
+        )?;
         Ok(Group {
             id: plane.id.clone(),
             epoch: plane.epoch,

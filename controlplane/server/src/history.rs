@@ -94,6 +94,10 @@ impl History {
         events.iter().try_for_each(|event| self.insert(event))
     }
 
+    pub(crate) fn oldest(&self) -> io::Result<Option<Event>> {
+        Ok(self.events.first()?.map(|(_, bytes)| Event::decode(&*bytes)).transpose()?)
+    }
+
     pub(crate) fn all(&self) -> io::Result<Vec<Event>> {
         self.events.iter().values().map(|bytes| Ok(Event::decode(&*bytes?)?)).collect()
     }

@@ -28,11 +28,21 @@ use tokio::task::JoinSet;
 /// How long calls in flight get to finish when the node stops.
 const DRAIN_LIMIT: Duration = Duration::from_secs(1);
 
+/// Whether `error` from [`serve`] means that the process must be started again at once.
+pub fn asks_for_restart(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(tandem_raft::Fault::Restart))
+}
+
 /// Runs a node until `stop` resolves, or until it cannot go on.
 pub async fn serve(config: NodeConfig, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     let telemetry = telemetry::Telemetry::install()?;
     let store = Arc::new(Store::new(config.raft.dir.join("history")));
-    let (consensus, told) = Consensus::start(config.raft.clone(), store.clone()).await?;
+    let mut stop = std::pin::pin!(stop);
+    // A new node waits here for as long as no member answers.
+    let (consensus, told) = tokio::select! {
+        started = Consensus::start(config.raft.clone(), store.clone()) => started?,
+        () = &mut stop => return Ok(()),
+    };
     let grpc = Listener::grpc(&config)
         .await
         .with_context(|| format!("cannot listen on {}", config.listen))?;

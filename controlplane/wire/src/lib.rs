@@ -20,7 +20,7 @@ pub use answers::{cluster_status, directions, event, outcome, pair_status, token
 pub use observations::{decode_observations, encode_observations};
 pub use proposal::{decode_proposal, encode_command, encode_proposal};
 pub use refusal::{decode_reply, encode_reply, problems_of, status};
-pub use snapshot::{decode_snapshot, encode_snapshot};
+pub use snapshot::{decode_backup, decode_snapshot, encode_backup, encode_snapshot};
 
 /// The version of log entries and snapshots that this release writes, and the highest it reads.
 const FORMAT: u32 = 1;
@@ -46,6 +46,9 @@ pub enum WireError {
     /// A later release wrote it.
     #[error("it has format {0}, and this release reads up to format {FORMAT}: upgrade this node")]
     Format(u32),
+    /// Its start or its checksum is wrong.
+    #[error("it is not a backup, or is damaged")]
+    NoBackup,
     /// A field is missing, or has a value that this release does not know.
     #[error("{0} is missing or not valid")]
     Field(&'static str),

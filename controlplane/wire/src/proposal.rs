@@ -3,7 +3,8 @@
 use prost::Message;
 use tandem_core::access::TokenSpec;
 use tandem_core::command::{
-    Command, Founding, FreezeOrder, MaintenanceOrder, Proposal, Return, Ruling, SwitchOrder,
+    Command, Founding, FreezeOrder, MaintenanceOrder, Proposal, Restore, Return, Ruling,
+    SwitchOrder,
 };
 use tandem_core::event::{Event, Subject};
 use tandem_core::fleet::{ApplyOptions, FleetSpec};
@@ -80,6 +81,11 @@ impl Wire for Command {
             Self::Freeze(order) => Stored::Freeze(order.to_wire()),
             Self::CreateToken(spec) => Stored::CreateToken(spec.to_wire()),
             Self::RevokeToken(name) => Stored::RevokeToken(name.to_string()),
+            Self::BeginEpoch(epoch) => Stored::BeginEpoch(epoch.to_wire()),
+            Self::Restore(restore) => Stored::Restore(store::Restore {
+                epoch: Some(restore.epoch.to_wire()),
+                snapshot: crate::encode_snapshot(&restore.state, restore.history.to_wire()),
+            }),
             Self::Record(events) => Stored::Record(store::Events { events: events.to_wire() }),
         }
     }
@@ -111,6 +117,15 @@ impl Wire for Command {
             Stored::Freeze(form) => Self::Freeze(Wire::from_wire(form)?),
             Stored::CreateToken(form) => Self::CreateToken(Wire::from_wire(form)?),
             Stored::RevokeToken(name) => Self::RevokeToken(name.into()),
+            Stored::BeginEpoch(form) => Self::BeginEpoch(Wire::from_wire(form)?),
+            Stored::Restore(form) => {
+                let (state, history) = crate::decode_snapshot(&form.snapshot)?;
+                Self::Restore(Box::new(Restore {
+                    epoch: required(form.epoch, "epoch")?,
+                    state,
+                    history: Wire::from_wire(history)?,
+                }))
+            }
             Stored::Record(form) => Self::Record(Wire::from_wire(form.events)?),
         })
     }

@@ -53,6 +53,27 @@ pub fn decode_snapshot(bytes: &[u8]) -> Result<(State, Vec<api::Event>), WireErr
     Ok((state, form.history))
 }
 
+/// A backup is this, the CRC-32 of the rest in 4 bytes, and a snapshot, which has the version.
+const BACKUP_MAGIC: &[u8] = b"TANDEMBACKUP";
+
+/// Encodes a backup file.
+pub fn encode_backup(state: &State, history: Vec<api::Event>) -> Vec<u8> {
+    let snapshot = encode_snapshot(state, history);
+    [BACKUP_MAGIC, &crc32fast::hash(&snapshot).to_be_bytes(), &snapshot].concat()
+}
+
+/// The reverse of [`encode_backup`].
+pub fn decode_backup(bytes: &[u8]) -> Result<(State, Vec<api::Event>), WireError> {
+    match bytes.strip_prefix(BACKUP_MAGIC).and_then(<[u8]>::split_first_chunk) {
+        Some((checksum, snapshot))
+            if u32::from_be_bytes(*checksum) == crc32fast::hash(snapshot) =>
+        {
+            decode_snapshot(snapshot)
+        }
+        _ => Err(WireError::NoBackup),
+    }
+}
+
 fn keyed<K: Ord, T: Wire>(
     forms: Vec<T::Form>,
     key: impl Fn(&T) -> K,

@@ -1,23 +1,21 @@
 //! `tandem init`.
 
 use std::collections::BTreeSet;
-use std::fs::{DirBuilder, File};
-use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use serde_json::json;
 use tandem_core::access::Role;
 use tandem_core::names::check_site_name;
-use tandem_server::config::{self, ControlPlane, MemberEntry, NodeFile, TlsFiles, TokenEntry};
+use tandem_server::config::{self, ControlPlane, MemberEntry, NodeFile, TokenEntry};
 use tandem_server::{SealKey, token_hash};
 use tandem_textfile::Text;
 
 use super::random_id;
 use super::token::new_secret;
 use crate::certificates::Authority;
+use crate::files::write_private;
 use crate::output::{Output, table};
 
 #[derive(clap::Args)]
@@ -69,7 +67,7 @@ pub(crate) fn run(command: &Init, out: Output) -> anyhow::Result<()> {
         );
     }
     for (path, content) in &files {
-        write_private(&dir.join(path), content)?;
+        write_private(&dir.join(path), content.as_bytes())?;
     }
 
     let warnings = layout_warnings(&members);
@@ -178,47 +176,30 @@ fn files(members: &[MemberEntry]) -> anyhow::Result<Vec<(PathBuf, String)>> {
         member: members.to_vec(),
         token: tokens,
     };
-    for member in members {
-        let (host, _) = config::split_address(&member.address).map_err(anyhow::Error::msg)?;
-        let pem = authority.issue(&member.name, host)?;
-        let node = NodeFile {
-            format: config::FORMAT,
-            name: member.name.clone(),
-            site: member.site.clone(),
-            address: member.address.clone(),
-            witness: member.witness,
-            listen: None,
-            http_listen: None,
-            data_dir: "data".into(),
-            seal_key: (!member.witness).then(|| "seal.key".into()),
-            heartbeat_ms: None,
-            snapshot_every: None,
-            tls: TlsFiles {
-                ca: "ca.pem".into(),
-                certificate: "node.pem".into(),
-                key: "node.key".into(),
-            },
-            control_plane: control_plane.clone(),
-        };
-        let folder = Path::new(&member.name);
-        files.extend(node.seal_key.iter().map(|path| (folder.join(path), format!("{seal_key}\n"))));
-        files.push((folder.join(&node.tls.ca), authority.pem.certificate.clone()));
-        files.push((folder.join(&node.tls.certificate), pem.certificate));
-        files.push((folder.join(&node.tls.key), pem.key));
-        files.push((folder.join("node.toml"), toml::to_string(&node)?));
+    for MemberEntry { name, site, address, witness, .. } in members {
+        files.extend(node_files(
+            &NodeFile::new(name, site, address, *witness, control_plane.clone()),
+            &authority,
+            &seal_key,
+        )?);
     }
     Ok(files)
 }
 
-fn write_private(path: &Path, content: &str) -> anyhow::Result<()> {
-    let write = || {
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(path.parent().unwrap_or(Path::new("")))?;
-        let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
-        file.write_all(content.as_bytes())?;
-        file.sync_all()
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
+/// One node's files.
+pub(super) fn node_files(
+    node: &NodeFile,
+    authority: &Authority,
+    seal_key: &str,
+) -> anyhow::Result<Vec<(PathBuf, String)>> {
+    let (host, _) = config::split_address(&node.address).map_err(anyhow::Error::msg)?;
+    let (pem, folder) = (authority.issue(&node.name, host)?, Path::new(&node.name));
+    let mut files = vec![
+        (folder.join(&node.tls.ca), authority.pem.certificate.clone()),
+        (folder.join(&node.tls.certificate), pem.certificate),
+        (folder.join(&node.tls.key), pem.key),
+    ];
+    files.extend(node.seal_key.iter().map(|path| (folder.join(path), format!("{seal_key}\n"))));
+    files.push((folder.join("node.toml"), toml::to_string(node)?));
+    Ok(files)
 }

@@ -1,7 +1,9 @@
 //! The commands, with their arguments.
 
+pub(crate) mod backup;
 pub(crate) mod fleet;
 pub(crate) mod init;
+pub(crate) mod node;
 pub(crate) mod orders;
 pub(crate) mod reads;
 pub(crate) mod route;

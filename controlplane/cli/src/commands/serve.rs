@@ -1,6 +1,7 @@
 //! `tandem serve`.
 
 use std::io::IsTerminal;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 
 use tandem_server::config::NodeConfig;
@@ -33,7 +34,17 @@ pub(crate) async fn run(command: &Serve, out: Output) -> anyhow::Result<()> {
     } else {
         logs.json().flatten_event(true).init();
     }
-    tandem_server::serve(config, stop).await
+    match tandem_server::serve(config, stop).await {
+        // In place, so that it needs no supervisor and keeps its process id.
+        Err(error) if tandem_server::asks_for_restart(&error) => {
+            Err(std::process::Command::new("/proc/self/exe")
+                .arg0("tandem")
+                .args(std::env::args_os().skip(1))
+                .exec()
+                .into())
+        }
+        result => result,
+    }
 }
 
 /// A bare level is Tandem's own: at `trace`, libraries print whole messages, secrets and all.

@@ -42,6 +42,10 @@ pub(crate) fn new_secret() -> String {
 pub(crate) async fn run(remote: &Remote, command: Token, out: Output) -> anyhow::Result<()> {
     match command {
         Token::Create { name, role, terms } => {
+            anyhow::ensure!(
+                terms.request_id.is_none(),
+                "--request-id cannot repeat this, as each run makes a new secret; revoke the token and create it again"
+            );
             let secret = new_secret();
             let secret_sha256 = tandem_server::token_hash(&secret).to_vec();
             let request = api::CreateTokenRequest {

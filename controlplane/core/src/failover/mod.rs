@@ -73,13 +73,15 @@ impl Steering {
         }
     }
 
-    fn count_failure(&mut self, well_for: Duration, failback: Failback) {
+    fn forgive(&mut self, well_for: Duration, failback: Failback) {
         let flapping = match (failback, self.stable_period(failback)) {
             (Failback::After(base), Some(period)) => {
                 well_for < period + base * FORGIVEN_AFTER_PERIODS
             }
             _ => false,
         };
-        self.failures = if flapping { self.failures.saturating_add(1) } else { 1 };
+        if !flapping {
+            self.failures = 0;
+        }
     }
 }

@@ -78,10 +78,11 @@ impl Steering {
             if let Some(switch) = &mut self.switch {
                 switch.forced = false;
             }
-        } else if let Some(stable) = self.stable.take()
-            && matches!(preferred.fitness, Fitness::Bad | Fitness::Split)
-        {
-            self.count_failure(journal.order.at.since(stable.at), outlook.spec.failback);
+        } else if let Some(stable) = self.stable.take() {
+            self.forgive(journal.order.at.since(stable.at), outlook.spec.failback);
+            if matches!(preferred.fitness, Fitness::Bad | Fitness::Split) {
+                self.failures = self.failures.saturating_add(1);
+            }
         }
     }
 

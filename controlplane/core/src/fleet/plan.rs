@@ -9,6 +9,7 @@ use super::{
     endpoint_address,
 };
 use crate::command::Refusal;
+use crate::failover::{Fitness, Outlook, Side};
 use crate::limits;
 use crate::names::{ClusterName, PairName, SiteName};
 use crate::state::{Route, SiteRole, State};
@@ -193,25 +194,64 @@ impl<'a> Draft<'a> {
                 );
             }
         }
-        for (i, spec) in self.file.pairs.iter().enumerate() {
-            let steering = self
+        for (i, spec) in self.file.clusters.iter().enumerate() {
+            let orders = self
                 .state
-                .pairs
+                .clusters
                 .get(&spec.name)
                 .into_iter()
-                .flat_map(|pair| pair.steering.values());
-            let mut switches = steering.filter_map(|steering| steering.switch.as_ref());
-            if let Some(switch) = switches.find(|switch| !spec.clusters.contains(&switch.to)) {
-                let message =
-                    format!("drops {}, which the pair was switched to {}", switch.to, switch.order);
+                .flat_map(|cluster| &cluster.broker_maintenance);
+            for (broker, order) in
+                orders.filter(|(name, _)| spec.brokers.iter().all(|broker| broker.name != **name))
+            {
+                let message = format!(
+                    "drops or renames {broker}, which was put in maintenance {order}; use --overwrite if it is gone"
+                );
+                problems.add(&format!("cluster[{i}]"), "brokers", message);
+            }
+        }
+        for (i, spec) in self.file.pairs.iter().enumerate() {
+            if let Some(undone) = self.undone_steering(spec) {
                 problems.add(
                     &format!("pair[{i}]"),
-                    "clusters",
-                    format!("{message}; end the switch, or use --overwrite"),
+                    "",
+                    format!("{undone}; use --overwrite to do it anyway"),
                 );
             }
         }
         problems
+    }
+
+    /// The switch or failover that `spec` would end, or the harm that it would do to publishers.
+    fn undone_steering(&self, spec: &PairSpec) -> Option<String> {
+        let pair = self.state.pairs.get(&spec.name)?;
+        let starts_single = spec.mode == Mode::SingleActive && pair.spec.mode != Mode::SingleActive;
+        let left = if starts_single { &spec.clusters[..1] } else { &spec.clusters[..] };
+        pair.steering.iter().find_map(|(site, steering)| {
+            if let Some(switch) = steering
+                .switch
+                .as_ref()
+                .filter(|switch| starts_single || !left.contains(&switch.to))
+            {
+                return Some(format!("would end the switch to {} {}", switch.to, switch.order));
+            }
+            let target = steering.target.as_ref().filter(|target| !left.contains(target))?;
+            let failed_over = Outlook::of(self.state, pair, site)
+                .preferred(steering)
+                .is_some_and(|preferred| preferred.name() != target);
+            let unusable = |name: &ClusterName| {
+                self.state
+                    .clusters
+                    .get(name)
+                    .is_some_and(|cluster| Side::new(cluster, site).fitness < Fitness::Unknown)
+            };
+            (failed_over || left.iter().all(unusable)).then(|| {
+                format!(
+                    "would take {site}'s publishers off {target}, where they are because {}",
+                    steering.heading.reason
+                )
+            })
+        })
     }
 
     fn changes(&self) -> Vec<Change> {

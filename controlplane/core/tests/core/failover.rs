@@ -155,3 +155,15 @@ fn under_exchange_federation_consumers_read_one_copy() {
     world.see("a", Stopped);
     assert_eq!(world.consuming("dc1"), "b");
 }
+
+#[test]
+fn flaps_that_were_forgiven_do_not_delay_a_return_from_maintenance() {
+    let mut world = World::new();
+    [Blocked, Confirming, Blocked, Confirming].into_iter().for_each(|state| world.see("a", state));
+    world.pass(400.0);
+    [true, false]
+        .into_iter()
+        .for_each(|on| _ = world.run(maintenance("a", None, on, false)).unwrap());
+    world.pass(30.0);
+    assert_eq!(world.publishing(), "ab");
+}

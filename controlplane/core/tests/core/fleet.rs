@@ -194,3 +194,30 @@ fn a_large_file_cannot_flush_the_history() {
     fleet.routes.extend((0..1_000).map(|i| route(&format!("r{i}"), 1)));
     assert_eq!(World::with(fleet).messages(EventKind::Fleet).len(), limits::EVENTS_PER_APPLY + 1);
 }
+
+#[test]
+fn a_file_that_would_end_a_failover_or_an_order_is_a_conflict() {
+    let edited = |edit: fn(&mut FleetSpec)| {
+        let mut fleet = fleet();
+        edit(&mut fleet);
+        fleet
+    };
+    let only_a = edited(|fleet| _ = fleet.pairs[0].clusters.pop());
+    let single = edited(|fleet| fleet.pairs[0].mode = tandem_core::fleet::Mode::SingleActive);
+    let renamed = edited(|fleet| fleet.clusters[0].brokers[0].name = "new".into());
+    let mut world = World::new();
+    world.see("a", Stopped);
+    assert!(matches!(world.apply(only_a), Err(Refusal::Conflict(_))));
+
+    let orders = [
+        (maintenance("a", None, true, false), &single),
+        (switch(Some("b"), false), &single),
+        (maintenance("a", Some("a1"), true, false), &renamed),
+    ];
+    for (order, file) in orders {
+        let mut world = World::new();
+        world.run(order).unwrap();
+        assert!(matches!(world.apply(file.clone()), Err(Refusal::Conflict(_))));
+        World::new().apply(file.clone()).unwrap();
+    }
+}

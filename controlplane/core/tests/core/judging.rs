@@ -16,6 +16,7 @@ fn each_condition_of_the_brokers_has_its_verdict() {
         ([Stalled, Stalled, Silent], Health::Partitioned),
         ([Stalled, Stopped, Stopped], Health::Down),
         ([Silent, Silent, Stopped], Health::Down),
+        ([Unknown, Stopped, Stopped], Health::Down),
         ([Unknown, Unknown, Unknown], Health::Unknown),
     ];
     for (brokers, health) in cases {
@@ -115,4 +116,13 @@ fn nothing_enters_the_log_while_nothing_changes() {
     let revision = world.state.revision;
     world.pass(600.0);
     assert_eq!(world.state.revision, revision);
+}
+
+#[test]
+fn an_alarm_does_not_bring_a_stalled_broker_back() {
+    let mut world = World::new();
+    world.see("a3", Stalled);
+    world.pass(2.0);
+    world.see("a1", Blocked);
+    assert_eq!(world.heading("dc1").consume[0].endpoints, ["amqp://a1", "amqp://a2"]);
 }

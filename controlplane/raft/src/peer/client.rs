@@ -88,26 +88,29 @@ impl Peers {
         if let Some(channel) = channels.get(&key) {
             return Ok(channel.clone());
         }
-        let endpoint = Endpoint::from_shared(format!("https://{}", member.address))
-            .and_then(|endpoint| {
-                endpoint
-                    .tls_config(self.tls.clone().domain_name(&member.name).timeout(CONNECT_LIMIT))
-            })
-            .map_err(|error| {
-                Status::invalid_argument(format!(
-                    "cannot call {member} at {}: {error}",
-                    member.address
-                ))
-            })?;
-        // A ping can sit behind a large message for as long as that takes to send.
-        let patience = if lane == Lane::Bulk { 5 } else { 1 };
-        let channel = endpoint
-            .connect_timeout(CONNECT_LIMIT)
-            .http2_keep_alive_interval(SILENCE_LIMIT / 2)
-            .keep_alive_timeout(SILENCE_LIMIT * patience)
-            .keep_alive_while_idle(true)
-            .connect_lazy();
+        let channel = endpoint(member, &self.tls, lane)?.connect_lazy();
         channels.insert(key, channel.clone());
         Ok(channel)
     }
+}
+
+pub(crate) fn endpoint(
+    member: &Member,
+    tls: &ClientTlsConfig,
+    lane: Lane,
+) -> Result<Endpoint, Status> {
+    let endpoint = Endpoint::from_shared(format!("https://{}", member.address))
+        .and_then(|endpoint| {
+            endpoint.tls_config(tls.clone().domain_name(&member.name).timeout(CONNECT_LIMIT))
+        })
+        .map_err(|error| {
+            Status::invalid_argument(format!("cannot call {member} at {}: {error}", member.address))
+        })?;
+    // A ping can sit behind a large message for as long as that takes to send.
+    let patience = if lane == Lane::Bulk { 5 } else { 1 };
+    Ok(endpoint
+        .connect_timeout(CONNECT_LIMIT)
+        .http2_keep_alive_interval(SILENCE_LIMIT / 2)
+        .keep_alive_timeout(SILENCE_LIMIT * patience)
+        .keep_alive_while_idle(true))
 }

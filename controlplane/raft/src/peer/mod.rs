@@ -1,6 +1,7 @@
 //! The transport between nodes: gRPC over mutual TLS.
 
 pub(crate) mod client;
+pub(crate) mod door;
 pub(crate) mod gate;
 pub(crate) mod network;
 pub(crate) mod server;

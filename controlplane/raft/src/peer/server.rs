@@ -60,10 +60,21 @@ fn stopped(error: impl ToString) -> Status {
 #[tonic::async_trait]
 impl Peer for Handler {
     async fn greet(&self, _: Request<pb::Empty>) -> Result<Response<pb::Greeting>, Status> {
-        Ok(Response::new(pb::Greeting {
-            incarnation: self.0.peers.gate.incarnation(),
-            applied: self.0.applied(),
-        }))
+        self.0.greeting().await.map(Response::new)
+    }
+
+    async fn change_members(
+        &self,
+        request: Request<pb::MemberChange>,
+    ) -> Result<Response<pb::Empty>, Status> {
+        self.0.change_members_here(request.into_inner()).await.map(|()| Response::new(pb::Empty {}))
+    }
+
+    async fn next_epoch(
+        &self,
+        request: Request<pb::NextEpoch>,
+    ) -> Result<Response<pb::Empty>, Status> {
+        self.0.take_epoch(request.into_inner()).map(|()| Response::new(pb::Empty {}))
     }
 
     async fn append(

@@ -13,7 +13,7 @@ pub(crate) struct IdentityFile {
 }
 
 impl IdentityFile {
-    pub(super) fn path(dir: &Path) -> PathBuf {
+    pub(crate) fn path(dir: &Path) -> PathBuf {
         dir.join("identity")
     }
 

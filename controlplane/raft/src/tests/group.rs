@@ -104,6 +104,7 @@ impl TestGroup {
             dir: dir.path().join(i.to_string()),
             me: member(i),
             group: group.clone(),
+            seeds: Vec::new(),
             tls: ClientTlsConfig::new(),
             tuning: Tuning::default(),
         });
@@ -159,9 +160,8 @@ impl TestGroup {
         let link = from_fn(move |request: Request, next: Next| {
             let header = MetadataMap::from_headers(request.headers().clone())
                 .get_bin("tandem-peer-bin")
-                .unwrap()
-                .to_bytes()
-                .unwrap();
+                .map(|header| header.to_bytes().unwrap())
+                .unwrap_or_default();
             let (from, links) = (pb::Header::decode(header).unwrap().from_name, links.lock());
             let delay = if links.cut.contains(&(from, me.name.clone())) {
                 Duration::from_secs(3600)

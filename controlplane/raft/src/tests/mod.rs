@@ -7,7 +7,7 @@ use std::time::Duration;
 use group::{TestGroup, except, until};
 
 use crate::peer::client::{Peer, Peers};
-use crate::{Fault, WriteError};
+use crate::{Fault, Fence, WriteError};
 
 #[test]
 fn any_node_takes_a_write_and_reads_it_back_at_once() {
@@ -117,7 +117,10 @@ fn a_wiped_node_stops_instead_of_forming_a_majority_that_has_lost_a_write() {
     group.start(2);
     group.start(1);
 
-    assert!(matches!(group.on(1, async |node| node.failed().await), Fault::Wiped));
+    assert!(matches!(
+        group.on(1, async |node| node.failed().await),
+        Fault::Fenced { why: Fence::Wiped, .. }
+    ));
     assert!(!group.node(2).consensus.has_quorum());
     group.start(0);
     group.applied(&[0, 2], "ab");

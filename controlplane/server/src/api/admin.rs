@@ -11,7 +11,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tonic::{Request, Response, Status};
 
 use super::auth::authorize;
-use super::{Limit, change, check_given_names, check_name, invalid, queries, refuse};
+use super::{Limit, change, check_given_names, check_name, invalid, life_cycle, queries, refuse};
 use crate::node::Node;
 
 /// Reads and changes are limited apart, so that a flood of reads cannot keep an order out.
@@ -185,5 +185,35 @@ impl admin_server::Admin for Admin {
         let outcome =
             self.commit(caller, request.options, Command::RevokeToken(request.name.into())).await?;
         Ok(Response::new(api::RevokeTokenResponse { outcome }))
+    }
+
+    async fn change_node(
+        &self,
+        request: Request<api::ChangeNodeRequest>,
+    ) -> Answer<api::ChangeNodeResponse> {
+        let (caller, request) = authorize(request, Right::Administer)?;
+        let _permit = self.changes.enter()?;
+        Ok(Response::new(api::ChangeNodeResponse {
+            outcome: Some(life_cycle::change_node(&self.node, &caller, request).await?),
+        }))
+    }
+
+    async fn backup(&self, request: Request<api::BackupRequest>) -> Answer<api::BackupResponse> {
+        let (_permit, _) = self.read(request, Right::Administer)?;
+        life_cycle::backup(&self.node).await.map(Response::new)
+    }
+
+    async fn restore(&self, request: Request<api::RestoreRequest>) -> Answer<api::RestoreResponse> {
+        let (caller, request) = authorize(request, Right::Administer)?;
+        let _permit = self.changes.enter()?;
+        Ok(Response::new(api::RestoreResponse {
+            outcome: Some(life_cycle::restore(&self.node, &caller, request).await?),
+        }))
+    }
+
+    async fn recover(&self, request: Request<api::RecoverRequest>) -> Answer<api::RecoverResponse> {
+        let (caller, request) = authorize(request, Right::Administer)?;
+        let _permit = self.changes.enter()?;
+        life_cycle::recover(&self.node, &caller, request).await.map(Response::new)
     }
 }

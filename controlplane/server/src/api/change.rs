@@ -27,10 +27,8 @@ pub(super) async fn commit(
     options: Option<api::ChangeOptions>,
     command: Command,
 ) -> Result<api::Outcome, Status> {
+    check_options(&options)?;
     let api::ChangeOptions { request_id, if_revision, note } = options.unwrap_or_default();
-    check_text(&request_id, limits::NAME_BYTES)
-        .map_err(|message| invalid("request_id", message))?;
-    check_text(&note, limits::TEXT_BYTES).map_err(|message| invalid("note", message))?;
     check_ready(node).await?;
 
     let began = Instant::now();
@@ -46,6 +44,15 @@ pub(super) async fn commit(
     let reply = node.consensus.write(tandem_wire::encode_proposal(&proposal).into()).await;
     metrics::histogram!("tandem_change_seconds").record(began.elapsed());
     tandem_wire::decode_reply(&reply.map_err(|error| Status::unavailable(error.to_string()))?)
+}
+
+/// Gives the note.
+pub(super) fn check_options(options: &Option<api::ChangeOptions>) -> Result<String, Status> {
+    let api::ChangeOptions { request_id, note, .. } = options.clone().unwrap_or_default();
+    check_text(&request_id, limits::NAME_BYTES)
+        .map_err(|message| invalid("request_id", message))?;
+    check_text(&note, limits::TEXT_BYTES).map_err(|message| invalid("note", message))?;
+    Ok(note)
 }
 
 async fn check_ready(node: &Node) -> Result<(), Status> {

@@ -3,6 +3,7 @@
 mod admin;
 pub(crate) mod auth;
 mod change;
+mod life_cycle;
 mod queries;
 mod routing;
 mod watch;
@@ -45,6 +46,7 @@ pub(crate) async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result
         .http2_keepalive_interval(Some(KEEPALIVE))
         .http2_keepalive_timeout(Some(KEEPALIVE))
         .add_service(node.consensus.service())
+        .add_service(node.consensus.door())
         .add_service(InterceptedService::new(routing, authenticate.clone()))
         .add_service(InterceptedService::new(admin, authenticate))
         .add_service(health)

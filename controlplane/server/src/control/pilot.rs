@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tandem_core::command::Command;
 use tandem_core::judge::Judge;
+use tandem_core::time::Epoch;
 use tandem_raft::Told;
 use tokio::sync::mpsc;
 
@@ -51,6 +52,10 @@ fn decide(node: &Node, judge: &Judge) -> Vec<Command> {
     }
     if !state.is_founded() {
         return vec![Command::Found(node.config.founding.clone())];
+    }
+    let (number, id) = node.consensus.epoch();
+    if number > state.epoch.number {
+        return vec![Command::BeginEpoch(Epoch { number, id })];
     }
     // Verdicts go first, so that a return which they overtake comes to nothing.
     let rulings = Some(judge.verdicts(&state, now)).filter(|rulings| !rulings.is_empty());

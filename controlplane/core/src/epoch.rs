@@ -1,0 +1,56 @@
+//! The start of a new epoch, after a forced recovery or with a backup.
+
+use crate::command::Restore;
+use crate::event::{EventKind, Journal, Subject};
+use crate::state::{SiteRole, State};
+use crate::time::Epoch;
+
+impl State {
+    pub(crate) fn begin_epoch(&mut self, epoch: Epoch, journal: &mut Journal) {
+        // Each leader proposes this until it sees it applied.
+        if epoch.number > self.epoch.number {
+            journal.record(
+                EventKind::ControlPlane,
+                Subject::default(),
+                format!("began epoch {}, after a recovery or for a restore", epoch.number),
+            );
+            self.epoch = epoch;
+        }
+    }
+
+    pub(crate) fn restore(
+        &mut self,
+        Restore { epoch, state: mut backup, history }: Restore,
+        journal: &mut Journal,
+    ) {
+        history.into_iter().for_each(|event| journal.push(event));
+        let message = format!(
+            "restored the backup of epoch {}, revision {}",
+            backup.epoch.number, backup.revision
+        );
+        // Whoever restores must not lock themselves out.
+        let caller =
+            self.tokens.values().filter(|token| token.spec.name.as_str() == journal.order.by);
+        for token in caller {
+            backup.tokens.retain(|_, old| old.spec.name != token.spec.name);
+            backup.tokens.insert(token.spec.hash, token.clone());
+        }
+        // The nodes are those of today.
+        backup.sites.extend(
+            self.sites
+                .iter()
+                .filter(|(_, role)| **role != SiteRole::Declared)
+                .map(|(site, role)| (site.clone(), *role)),
+        );
+        // The backup's revisions are those of another log.
+        backup.routes.values_mut().for_each(|route| route.revision = journal.revision);
+        for steering in backup.pairs.values_mut().flat_map(|pair| pair.steering.values_mut()) {
+            steering.revision = journal.revision;
+        }
+        let (receipts, current) =
+            (std::mem::take(&mut self.receipts), std::mem::take(&mut self.epoch));
+        *self = Self { epoch: current, receipts, revision: self.revision, ..backup };
+        self.begin_epoch(epoch, journal);
+        journal.record_order(EventKind::ControlPlane, Subject::default(), message);
+    }
+}

@@ -1,0 +1,212 @@
+//! Starts a new epoch: for a restore, or to promote the survivors of a lost majority.
+//!
+//! A node that meets a higher epoch stops for good, which is what fences the old majority. So the
+//! nodes that are to go on are first told to expect it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, SystemTime};
+
+use openraft::RaftLogReader;
+use openraft::async_runtime::WatchReceiver;
+use openraft::storage::{RaftLogStorage, RaftLogStorageExt};
+use tonic::Status;
+
+use crate::peer::client::{Lane, Peer};
+use crate::storage::{IdentityFile, LogStore};
+use crate::types::{Content, Entry, Formed, LogId, Membership, Vote};
+use crate::{Consensus, Fault, Member, pb};
+
+const CALL_LIMIT: Duration = Duration::from_secs(2);
+
+/// What a forced recovery would do.
+#[derive(Clone, Debug)]
+pub struct RecoveryPlan {
+    /// The members that answer, each with the index of its last entry. The freshest comes first.
+    pub survivors: Vec<(Member, u64)>,
+    /// The members that do not, and will be fenced.
+    pub lost: Vec<Member>,
+    /// Whether the lost ones were a majority, and so may have acknowledged what no survivor has.
+    pub may_lose_changes: bool,
+    peers: Vec<Peer>,
+}
+
+impl Consensus {
+    /// The number and id of the epoch that this node is in.
+    pub fn epoch(&self) -> (u64, String) {
+        let me = self.peers.gate.identity();
+        (me.epoch, me.epoch_id)
+    }
+
+    pub(crate) async fn greeting(&self) -> Result<pb::Greeting, Status> {
+        let last = self.log.clone().get_log_state().await?.last_log_id;
+        let (incarnation, applied) = (self.peers.gate.incarnation(), self.applied());
+        Ok(pb::Greeting {
+            incarnation,
+            applied,
+            last: last.as_ref().map(Formed::to_form),
+            quorum: self.has_quorum(),
+        })
+    }
+
+    /// Asks every member, and refuses if the group can still go on by itself.
+    pub async fn plan_recovery(&self) -> Result<RecoveryPlan, Status> {
+        let greet = async |peer: Peer| {
+            let greeting = if self.is_me(&peer) {
+                self.greeting().await
+            } else {
+                self.peers.greet(&peer, CALL_LIMIT).await
+            };
+            (peer, greeting.ok())
+        };
+        let (mut survivors, mut lost) = (Vec::new(), Vec::new());
+        for (peer, greeting) in
+            futures::future::join_all(self.all_peers().into_iter().map(greet)).await
+        {
+            match greeting {
+                Some(greeting) if greeting.quorum => {
+                    return Err(Status::failed_precondition(format!(
+                        "{} has a quorum, so there is nothing to recover",
+                        peer.member
+                    )));
+                }
+                Some(greeting) => survivors.push((peer, greeting.last.unwrap_or_default())),
+                None => lost.push(peer),
+            }
+        }
+        let voters: BTreeSet<u64> =
+            self.metrics.borrow_watched().membership_config.voter_ids().collect();
+        let lost_voters = lost.iter().filter(|peer| voters.contains(&peer.id)).count();
+        if lost_voters * 2 < voters.len() {
+            return Err(Status::failed_precondition(
+                "a majority still answers, and will elect a leader by itself",
+            ));
+        }
+        if survivors.iter().all(|(peer, _)| peer.member.witness) {
+            return Err(Status::failed_precondition(
+                "only the witness is left, and it cannot serve; restore a backup instead",
+            ));
+        }
+        survivors.sort_by_key(|(peer, last)| {
+            std::cmp::Reverse((last.term, last.leader, last.index, !peer.member.witness))
+        });
+        Ok(RecoveryPlan {
+            survivors: survivors
+                .iter()
+                .map(|(peer, last)| (peer.member.clone(), last.index))
+                .collect(),
+            lost: lost.into_iter().map(|peer| peer.member).collect(),
+            may_lose_changes: lost_voters * 2 > voters.len(),
+            peers: survivors.into_iter().map(|(peer, _)| peer).collect(),
+        })
+    }
+
+    /// Restarts the freshest survivor as the only voter of a new epoch, and gives that epoch. The
+    /// other survivors follow it as learners, and get their votes back as they catch up.
+    pub async fn recover(&self, plan: &RecoveryPlan, above: u64) -> Result<u64, Status> {
+        let next = self.expect_epoch(&plan.peers, above).await?;
+        let freshest = &plan.peers[0];
+        let members: BTreeMap<_, _> =
+            plan.peers.iter().map(|peer| (peer.id, peer.member.clone())).collect();
+        let membership = Membership::new(vec![BTreeSet::from([freshest.id])], members)
+            .map_err(|error| Status::internal(error.to_string()))?;
+        self.tell_epoch(
+            freshest,
+            pb::NextEpoch { begin: true, membership: Some(membership.to_form()), ..next.clone() },
+        )
+        .await?;
+        Ok(next.epoch)
+    }
+
+    /// Takes the members that answer into a new epoch, above `above`. Any other is fenced.
+    pub async fn begin_epoch(&self, above: u64) -> Result<(), Status> {
+        let members = self.members().await;
+        let mut answering = self.all_peers();
+        answering.retain(|peer| {
+            members.iter().any(|status| status.member == peer.member && status.applied.is_some())
+        });
+        let voting = |answers: bool| {
+            members
+                .iter()
+                .filter(|status| status.voter && status.applied.is_some() == answers)
+                .count()
+        };
+        if voting(true) <= voting(false) {
+            return Err(Status::unavailable(crate::WriteError::NoQuorum.to_string()));
+        }
+        let next = self.expect_epoch(&answering, above).await?;
+        self.take_epoch(pb::NextEpoch { begin: true, ..next })
+    }
+
+    async fn expect_epoch(&self, peers: &[Peer], above: u64) -> Result<pb::NextEpoch, Status> {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let epoch = now.max(above.max(self.epoch().0).saturating_add(1));
+        let next = pb::NextEpoch {
+            epoch,
+            epoch_id: format!("{:032x}", rand::random::<u128>()),
+            begin: false,
+            membership: None,
+        };
+        futures::future::try_join_all(peers.iter().map(|peer| self.tell_epoch(peer, next.clone())))
+            .await?;
+        Ok(next)
+    }
+
+    async fn tell_epoch(&self, peer: &Peer, next: pb::NextEpoch) -> Result<(), Status> {
+        if self.is_me(peer) {
+            return self.take_epoch(next);
+        }
+        self.peers
+            .call(peer, Lane::Control, CALL_LIMIT, next, async |mut peer, request| {
+                peer.next_epoch(request).await
+            })
+            .await
+            .map(drop)
+    }
+
+    pub(crate) fn take_epoch(&self, next: pb::NextEpoch) -> Result<(), Status> {
+        let restart = next.membership.is_some();
+        self.peers.gate.update(|me| {
+            if next.begin {
+                (me.epoch, me.epoch_id, me.forced) = (next.epoch, next.epoch_id, next.membership);
+            } else {
+                me.expected_epoch_id = next.epoch_id;
+            }
+        })?;
+        if restart {
+            self.peers.gate.fail(Fault::Restart);
+        }
+        Ok(())
+    }
+}
+
+/// openraft has no call that forces a membership, so it is appended before openraft starts.
+pub(crate) async fn force_membership(
+    identity: &IdentityFile,
+    log: &mut LogStore,
+) -> std::io::Result<()> {
+    let (id, forced) = {
+        let me = identity.get();
+        (me.id, me.forced.clone())
+    };
+    let Some(membership) = forced else { return Ok(()) };
+    let last = log.get_log_state().await?.last_log_id;
+    let term = log
+        .read_vote()
+        .await?
+        .map_or(0, |vote| vote.leader_id.term)
+        .max(last.map_or(0, |last| last.leader_id.term))
+        + 1;
+    log.save_vote(&Vote::new(term, id)).await?;
+    let log_id = LogId::from_form(pb::LogId {
+        term,
+        leader: id,
+        index: last.map_or(0, |last| last.index + 1),
+    })?;
+    log.blocking_append([Entry {
+        log_id,
+        payload: Content::Membership(Membership::from_form(membership)?),
+    }])
+    .await
+    .map_err(std::io::Error::other)?;
+    identity.update(|me| me.forced = None).map_err(std::io::Error::other)
+}

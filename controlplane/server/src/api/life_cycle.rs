@@ -1,0 +1,160 @@
+//! The control plane's own life: its members, backups, and recovery by force.
+
+use tandem_core::access::TokenSpec;
+use tandem_core::command::{Command, Restore};
+use tandem_core::event::{Event, EventKind, Subject};
+use tandem_core::names::check_site_name;
+use tandem_core::time::Epoch;
+use tandem_proto::v1::change_node_request::Change;
+use tandem_proto::v1::{self as api};
+use tandem_raft::{Member, MemberChange, WriteError};
+use tandem_wire::Wire;
+use tonic::Status;
+
+use super::change::{check_options, commit};
+use super::{check_name, invalid};
+use crate::config::{check_node_name, split_address};
+use crate::node::Node;
+
+pub(super) async fn change_node(
+    node: &Node,
+    caller: &TokenSpec,
+    request: api::ChangeNodeRequest,
+) -> Result<api::Outcome, Status> {
+    let note = check_options(&request.options)?;
+    let named = |name: String| check_name("node", &name).map(|()| name);
+    let (what, change) = match request.change.ok_or_else(|| invalid("change", "is missing"))? {
+        Change::Add(api::NewNode { name, site, address, witness }) => {
+            check_node_name(&name).map_err(|message| invalid("name", message))?;
+            check_site_name(&site).map_err(|message| invalid("site", message))?;
+            split_address(&address).map_err(|message| invalid("address", message))?;
+            (
+                format!("added node {name} in {site}, at {address}, as a learner"),
+                MemberChange::Add(Member { name, site, address, witness }),
+            )
+        }
+        Change::Remove(name) => {
+            (format!("removed node {name}"), MemberChange::Remove(named(name)?))
+        }
+        Change::Replace(name) => (
+            format!("gave node {name} a new id, as a learner"),
+            MemberChange::Replace(named(name)?),
+        ),
+        Change::Lead(name) => {
+            (format!("made node {name} the leader"), MemberChange::Lead(named(name)?))
+        }
+    };
+    // A node that is removed stops at once, and could not finish the call.
+    if matches!(&change, MemberChange::Remove(name) | MemberChange::Replace(name) if *name == node.me().name)
+    {
+        return Err(Status::unavailable("a node cannot remove or replace itself; ask another"));
+    }
+    node.store
+        .state()
+        .check_revision(request.options.and_then(|options| options.if_revision))
+        .map_err(super::refuse)?;
+    node.consensus.change_members(change).await.map_err(|status| match status.code() {
+        tonic::Code::OutOfRange => Status::failed_precondition(status.message()),
+        _ => status,
+    })?;
+    let message = if note.is_empty() { what } else { format!("{what}: {note}") };
+    let (at, actor) = (crate::clock::timestamp(), caller.name.to_string());
+    let event = Event {
+        revision: node.store.state().revision,
+        at,
+        actor,
+        kind: EventKind::ControlPlane,
+        subject: Subject::default(),
+        message,
+    };
+    commit(node, caller, None, Command::Record(vec![event])).await
+}
+
+pub(super) async fn backup(node: &Node) -> Result<api::BackupResponse, Status> {
+    let quorum = node.consensus.catch_up().await;
+    if let Some(reason) = node.unready() {
+        return Err(Status::unavailable(reason));
+    }
+    tokio::task::block_in_place(|| {
+        let history = node.store.history()?.all()?;
+        let state = node.store.state();
+        Ok(api::BackupResponse {
+            backup: tandem_wire::encode_backup(&state, history),
+            epoch: state.epoch.number,
+            revision: state.revision,
+            quorum,
+        })
+    })
+}
+
+pub(super) async fn restore(
+    node: &Node,
+    caller: &TokenSpec,
+    request: api::RestoreRequest,
+) -> Result<api::Outcome, Status> {
+    check_options(&request.options)?;
+    let read = tokio::task::block_in_place(|| tandem_wire::decode_backup(&request.backup));
+    let (state, mut history) = read.map_err(|error| invalid("backup", error.to_string()))?;
+    let key = node.config.seal_key.as_ref().ok_or_else(|| {
+        Status::unavailable("the witness cannot check a backup; ask another node")
+    })?;
+    if let Some(name) = state
+        .clusters
+        .iter()
+        .find(|(name, cluster)| key.open(name, &cluster.password).is_none())
+        .map(|(name, _)| name)
+    {
+        return Err(invalid(
+            "backup",
+            format!(
+                "the password of cluster {name} was sealed with another seal.key than the nodes have"
+            ),
+        ));
+    }
+    if !node.consensus.catch_up().await || node.unready().is_some() {
+        return Err(Status::unavailable(WriteError::NoQuorum.to_string()));
+    }
+    let mut options = request.options.unwrap_or_default();
+    node.store.state().check_revision(options.if_revision.take()).map_err(super::refuse)?;
+    // What the history still holds stays, and the backup adds only what came before that.
+    let oldest = node.store.history()?.oldest()?.map_or(u64::MAX, |event| event.unix_ms);
+    history.retain(|event| event.unix_ms < oldest);
+    let history = Wire::from_wire(history).map_err(|error| invalid("backup", error.to_string()))?;
+
+    let above = state.epoch.number.max(node.store.state().epoch.number);
+    node.consensus.begin_epoch(above).await?;
+    let (number, id) = node.consensus.epoch();
+    // Each attempt has an epoch of its own, so a retry is a new change, and a harmless one.
+    options.request_id.clear();
+    commit(
+        node,
+        caller,
+        Some(options),
+        Command::Restore(Box::new(Restore { epoch: Epoch { number, id }, state, history })),
+    )
+    .await
+}
+
+pub(super) async fn recover(
+    node: &Node,
+    caller: &TokenSpec,
+    request: api::RecoverRequest,
+) -> Result<api::RecoverResponse, Status> {
+    let plan = node.consensus.plan_recovery().await?;
+    let mut response = api::RecoverResponse {
+        survivors: plan
+            .survivors
+            .iter()
+            .map(|(member, last)| api::Survivor { name: member.name.clone(), last_index: *last })
+            .collect(),
+        lost: plan.lost.iter().map(|member| member.name.clone()).collect(),
+        may_lose_changes: plan.may_lose_changes,
+        epoch: 0,
+    };
+    if !request.dry_run {
+        tracing::warn!(actor = %caller.name, lost = ?response.lost, "recovering by force");
+        let above = node.store.state().epoch.number;
+        response.epoch = node.consensus.recover(&plan, above).await?;
+    }
+    Ok(response)
+}

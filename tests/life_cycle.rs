@@ -1,0 +1,199 @@
+//! Members come and go, certificates change, and the control plane is restored or recovered.
+
+use serde_json::{Value, json};
+use tandem_client::Client;
+use tandem_lab::{Layout, Plane, eventually};
+
+use crate::client::directed_to;
+use crate::support::*;
+
+/// Waits until exactly these nodes are members, and all of them vote and answer.
+async fn members(plane: &Plane, names: &str) {
+    let listed = |status: &Value| {
+        let nodes = status["nodes"].as_array().unwrap().iter();
+        let nodes = nodes.map(|node| {
+            if node["reachable"] == true && node["role"] != "learner" {
+                node["name"].as_str().unwrap()
+            } else {
+                "?"
+            }
+        });
+        status["quorum"] == true && nodes.collect::<Vec<_>>().join(" ") == names
+    };
+    plane.until(&["status"], listed).await.unwrap();
+}
+
+/// Starts a node that must stop by itself, and gives its last words.
+async fn fenced(plane: &mut Plane, name: &str) -> String {
+    let mut process = plane.node(name).unwrap().spawn().unwrap();
+    assert!(!process.ended().await.unwrap().success());
+    process.output()
+}
+
+#[tokio::test]
+async fn a_node_is_added_leads_and_is_removed_and_a_wiped_one_replaced() {
+    let mut idle = Idle::start(Layout::SMALL).await;
+    let plane = &mut idle.plane;
+    plane.add_node(&idle.lab, "dc1-2", "dc1").await.unwrap();
+    let status =
+        plane.until(&["status"], |status| status["nodes"][1]["name"] == "dc1-2").await.unwrap();
+    assert_eq!(status["nodes"][1]["role"], "learner");
+    plane.node("dc1-2").unwrap().start().await.unwrap();
+    members(plane, "dc1-1 dc1-2 dc2-1 dc3-1").await;
+
+    assert_has(plane.refused(&["node", "lead", "dc3-1"]).await.unwrap(), &["cannot lead"]);
+    eventually("it takes the lead", async || plane.ok(&["node", "lead", "dc1-2"]).await)
+        .await
+        .unwrap();
+    assert_eq!(plane.leader().await.unwrap(), "dc1-2");
+    plane.ok(&["node", "remove", "dc1-2"]).await.unwrap();
+    members(plane, "dc1-1 dc2-1 dc3-1").await;
+    plane.node("dc1-2").unwrap().process().unwrap().ended().await.unwrap();
+    assert_has(fenced(plane, "dc1-2").await, &["it is not a member"]);
+
+    let wiped = plane.node("dc2-1").unwrap();
+    wiped.process().unwrap().kill();
+    std::fs::remove_dir_all(wiped.dir.join("data")).unwrap();
+    assert_has(
+        fenced(plane, "dc2-1").await,
+        &["not the one that its peers know it by", "tandem node replace dc2-1"],
+    );
+    plane.leader().await.unwrap();
+    assert_has(
+        plane.refused(&["node", "remove", "dc3-1"]).await.unwrap(),
+        &["1 of 2 voters would answer"],
+    );
+    plane.ok(&["node", "replace", "dc2-1"]).await.unwrap();
+    plane.node("dc2-1").unwrap().start().await.unwrap();
+    members(plane, "dc1-1 dc2-1 dc3-1").await;
+
+    plane.node("dc1-1").unwrap().process().unwrap().kill();
+    idle.force("b").await;
+}
+
+#[tokio::test]
+async fn the_ca_and_every_certificate_change_with_a_quorum_throughout() {
+    let mut idle = Idle::start(Layout::SMALL).await;
+    let (old, dir) = (idle.plane.context("admin").unwrap(), idle.plane.dir.display().to_string());
+    for step in ["add-ca", "renew", "drop-old-ca"] {
+        idle.plane.ok(&["cert", step, "--dir", &dir]).await.unwrap();
+        for node in 0..3 {
+            idle.plane.nodes[node].process().unwrap().terminate().await.unwrap();
+            idle.force(["a", "b"][node % 2]).await;
+            idle.plane.nodes[node].start().await.unwrap();
+            members(&idle.plane, "dc1-1 dc2-1 dc3-1").await;
+        }
+    }
+    assert!(old.connect(&idle.plane.nodes[0].address()).await.is_err());
+}
+
+#[tokio::test]
+async fn live_edges_follow_an_old_backup_also_onto_blank_nodes_and_an_old_node_is_fenced() {
+    let mut idle = Idle::start(Layout::SMALL).await;
+    let client = Client::builder(idle.plane.context("proxy").unwrap(), "dc1").start().unwrap();
+    let (mut orders, backup) =
+        (client.watch("orders"), idle.lab.dir().join("backup").display().to_string());
+    idle.plane.ok(&["backup", "-f", &backup]).await.unwrap();
+    let damaged = idle.lab.write("damaged", &std::fs::read(&backup).unwrap()[..200]).unwrap();
+    assert_has(
+        idle.plane.refused(&["restore", "-f", &damaged, "--yes"]).await.unwrap(),
+        &["damaged"],
+    );
+
+    for blank in [false, true] {
+        idle.force("b").await;
+        directed_to(&mut orders, "b").await;
+        let epoch = orders.current().unwrap().epoch;
+        if blank {
+            for node in &mut idle.plane.nodes {
+                node.process().unwrap().kill();
+                std::fs::rename(node.dir.join("data"), node.dir.join("old")).unwrap();
+            }
+            idle.plane.start_all().await.unwrap();
+        }
+        eventually("the clock has passed that epoch", async || {
+            anyhow::Context::context(
+                (std::time::UNIX_EPOCH.elapsed()?.as_secs() > epoch).then_some(()),
+                "it has not",
+            )
+        })
+        .await
+        .unwrap();
+        idle.plane.ok(&["restore", "-f", &backup, "--yes"]).await.unwrap();
+        directed_to(&mut orders, "a").await;
+        assert!(orders.current().unwrap().epoch > epoch);
+        assert_eq!(
+            idle.plane
+                .events("fleet")
+                .await
+                .unwrap()
+                .iter()
+                .filter(|event| *event == "added route orders")
+                .count(),
+            1
+        );
+    }
+
+    let node = &mut idle.plane.nodes[1];
+    node.process().unwrap().kill();
+    std::fs::remove_dir_all(node.dir.join("data")).unwrap();
+    std::fs::rename(node.dir.join("old"), node.dir.join("data")).unwrap();
+    assert_has(fenced(&mut idle.plane, "dc2-1").await, &["restored or recovered without it"]);
+    idle.force("b").await;
+}
+
+#[tokio::test]
+async fn the_survivors_of_a_lost_majority_are_promoted_and_it_cannot_undo_that() {
+    let mut idle = Idle::start(Layout(3, 2, false)).await;
+    let client = Client::builder(idle.plane.context("proxy").unwrap(), "dc2").start().unwrap();
+    let mut orders = client.watch("orders");
+    assert_has(idle.plane.refused(&["recover", "--yes"]).await.unwrap(), &["nothing to recover"]);
+
+    // Only dc2-2, of the survivors, gets this change.
+    idle.plane.node("dc2-1").unwrap().process().unwrap().kill();
+    idle.force("a").await;
+    directed_to(&mut orders, "a").await;
+    let get =
+        ["route", "get", "orders", "--site", "dc2", "--endpoint", &idle.plane.nodes[4].address()];
+    idle.plane.until(&get, |directions| directions["publish"][0]["cluster"] == "a").await.unwrap();
+    idle.plane.nodes[..3].iter_mut().for_each(|node| node.process().unwrap().kill());
+    idle.plane.until(&["status"], |status| status["quorum"] == false).await.unwrap();
+    idle.plane.node("dc2-1").unwrap().start().await.unwrap();
+
+    let plan = idle
+        .plane
+        .until(&["recover", "--dry-run"], |plan| plan["survivors"][1].is_object())
+        .await
+        .unwrap();
+    assert_eq!(
+        (&plan["survivors"][0]["name"], &plan["may_lose_changes"]),
+        (&json!("dc2-2"), &json!(true))
+    );
+    assert_eq!(idle.plane.json(&["status"]).await.unwrap()["quorum"], false);
+    let epoch = idle.plane.json(&["recover", "--yes"]).await.unwrap()["epoch"].as_u64().unwrap();
+    members(&idle.plane, "dc2-1 dc2-2").await;
+    idle.plane.publishes_to("dc2", "a").await.unwrap();
+    idle.force("b").await;
+    directed_to(&mut orders, "b").await;
+    assert_eq!(orders.current().unwrap().epoch, epoch);
+
+    futures::future::join_all(idle.plane.nodes[..3].iter_mut().map(|node| node.start())).await;
+    for node in &mut idle.plane.nodes[..3] {
+        assert!(!node.process().unwrap().ended().await.unwrap().success());
+        assert_has(
+            node.process().unwrap().output(),
+            &["restored or recovered without it", "To rejoin"],
+        );
+        assert!(node.dir.join("data/log").exists());
+    }
+    idle.plane.publishes_to("dc2", "b").await.unwrap();
+
+    let (dir, old) = (idle.plane.dir.display().to_string(), &idle.plane.nodes[0]);
+    std::fs::rename(old.dir.join("data"), old.dir.join("old")).unwrap();
+    idle.plane
+        .ok(&["node", "add", "dc1-1", "--site", "dc1", "--address", &old.address(), "--dir", &dir])
+        .await
+        .unwrap();
+    idle.plane.nodes[0].start().await.unwrap();
+    members(&idle.plane, "dc1-1 dc2-1 dc2-2").await;
+}
