@@ -26,13 +26,12 @@ async fn context(idle: &Idle, role: &str) -> String {
 async fn each_role_may_make_its_own_calls_and_no_others() {
     let idle = Idle::start(LONE).await;
     let viewer = "resolve watch status explain list_events export";
-    let operator =
-        "resolve watch report status explain list_events export switch set_maintenance set_freeze";
+    let operator = "resolve watch report lease status explain list_events export switch set_maintenance set_freeze";
     let admin = format!(
         "{operator} apply set_route delete_route create_token revoke_token list_tokens change_node backup restore recover"
     );
     for (role, expected) in [
-        ("edge", "resolve watch report"),
+        ("edge", "resolve watch report lease"),
         ("viewer", viewer),
         ("operator", operator),
         ("admin", &admin),
@@ -49,7 +48,7 @@ async fn each_role_may_make_its_own_calls_and_no_others() {
                 }
             )+};
         }
-        call!(routing: resolve ResolveRequest, watch WatchRequest, report ReportRequest);
+        call!(routing: resolve ResolveRequest, watch WatchRequest, report ReportRequest, lease LeaseRequest);
         call!(admin: status StatusRequest, explain ExplainRequest, list_events ListEventsRequest, export ExportRequest);
         call!(admin: switch SwitchRequest, set_maintenance SetMaintenanceRequest, set_freeze SetFreezeRequest);
         call!(admin: apply ApplyRequest, set_route SetRouteRequest, delete_route DeleteRouteRequest);

@@ -146,7 +146,7 @@ async fn publish(shared: Arc<Shared>) {
         let counter = route.clone();
         tokio::select! {
             () = withdrawn(&mut route, &endpoint, |directions| &directions.publish) => {}
-            Err(error) = publish_to(&shared, &counter, &target.cluster, &endpoint, &mut number) => {
+            Err(error) = publish_to(&shared, &counter, &target, &endpoint, &mut number) => {
                 shared.client.report_trouble(&target.cluster, &error.to_string());
                 sleep(RETRY_PAUSE).await;
             }
@@ -157,13 +157,19 @@ async fn publish(shared: Arc<Shared>) {
 async fn publish_to(
     shared: &Shared,
     route: &RouteWatch,
-    cluster: &str,
+    target: &Target,
     endpoint: &str,
     number: &mut u64,
 ) -> anyhow::Result<()> {
     let (_connection, channel) = connect(endpoint, &shared.queue, "quorum").await?;
     let options = BasicPublishOptions { mandatory: true, ..Default::default() };
+    let (cluster, lease) =
+        (target.cluster.as_str(), target.leased.then(|| shared.client.lease(&target.pair)));
+    let permitted = || lease.as_ref().is_none_or(|lease| lease.permits(cluster));
     loop {
+        while !permitted() {
+            sleep(PACE).await;
+        }
         let (body, persistent) =
             (number.to_string(), BasicProperties::default().with_delivery_mode(2));
         let confirm = channel
@@ -180,6 +186,9 @@ async fn publish_to(
             matches!(confirm, lapin::Confirmation::Ack(None)),
             "the broker did not take the message"
         );
+        if !permitted() {
+            continue;
+        }
         shared.ledger.lock().confirm(*number, cluster, shared.began.elapsed());
         route.count_published(1);
         *number += 1;

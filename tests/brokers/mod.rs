@@ -3,6 +3,7 @@
 mod demo;
 mod failover;
 mod set_up;
+mod single_active;
 
 use tandem_lab::Release;
 

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use crate::access::TokenSpec;
 use crate::event::Event;
 use crate::fleet::{ApplyOptions, Change, FleetSpec, Problem, RouteSpec};
+use crate::gate::Opening;
 use crate::names::{BrokerName, ClusterName, PairName, RouteName, SiteName, TokenName};
 use crate::receipts::Ticket;
 use crate::state::{SiteRole, State};
@@ -48,6 +49,8 @@ pub enum Command {
     Judge(Vec<Ruling>),
     /// Ends a failover whose stable period is over.
     Return(Return),
+    /// Ends the switchover of a single-active pair.
+    Open(Opening),
     /// Switches a pair by hand.
     Switch(SwitchOrder),
     /// Starts or ends maintenance.
@@ -121,6 +124,8 @@ pub struct SwitchOrder {
     pub to: Option<ClusterName>,
     /// Go ahead even if that cluster is known to be worse.
     pub force: bool,
+    /// The operator's word that nothing of an earlier epoch can still publish.
+    pub old_side_fenced: bool,
 }
 
 /// See [`Command::Maintenance`].

@@ -2,7 +2,8 @@
 
 use crate::command::Refusal;
 use crate::failover::{Fitness, Outlook, Side, Steering};
-use crate::fleet::{BrokerSpec, Federation, RouteSpec};
+use crate::fleet::{BrokerSpec, Federation, Mode, RouteSpec};
+use crate::gate::Gate;
 use crate::names::{BrokerName, ClusterName, PairName, SiteName};
 use crate::state::{Pair, State};
 use crate::time::Revision;
@@ -59,13 +60,24 @@ pub struct Heading {
     pub clusters: Vec<ClusterView>,
     /// Why, for people.
     pub reason: String,
+    /// Whether publishing needs a lease.
+    pub leased: bool,
 }
 
 impl Heading {
-    pub(crate) fn new(outlook: &Outlook<'_>, steering: &Steering, reason: String) -> Self {
-        let publish = outlook.target(steering);
-        let fallback =
-            publish.and_then(|side| outlook.other(side)).filter(|side| side.fitness > Fitness::Bad);
+    pub(crate) fn new(
+        outlook: &Outlook<'_>,
+        steering: &Steering,
+        gate: &Gate,
+        reason: String,
+    ) -> Self {
+        let leased = outlook.spec.mode == Mode::SingleActive;
+        let publish = outlook
+            .target(steering)
+            .filter(|side| !leased || gate.open.as_ref() == Some(side.name()));
+        let fallback = publish
+            .and_then(|side| outlook.other(side))
+            .filter(|side| !leased && side.fitness > Fitness::Bad);
         // Consumers stay on a blocked cluster, since only they can clear its alarm, and on one in
         // maintenance, so that it drains.
         let mut consume: Vec<&Side<'_>> =
@@ -76,6 +88,9 @@ impl Heading {
                 consume.iter().find(|side| side.fitness != Fitness::Closed).or(consume.first());
             consume = reading.into_iter().copied().collect();
         }
+        if let Some(closing) = gate.closing.as_ref().filter(|closing| closing.drain) {
+            consume = outlook.candidate(&closing.from).into_iter().collect();
+        }
         if consume.is_empty() {
             consume.extend(publish);
         }
@@ -84,7 +99,8 @@ impl Heading {
             fallback: fallback.into_iter().map(target).collect(),
             consume: consume.into_iter().map(target).collect(),
             clusters: outlook.sides.iter().map(view).collect(),
-            reason,
+            reason: gate.pause().map(|pause| format!("{pause}; {reason}")).unwrap_or(reason),
+            leased,
         }
     }
 }
@@ -192,7 +208,7 @@ impl State {
         let mut obstacles = Vec::new();
         for site in pair.steering.keys() {
             let outlook = Outlook::of(self, pair, site);
-            obstacles.extend((outlook.candidates().count() < 2).then(|| "no standby".to_owned()));
+            obstacles.extend((outlook.sides.len() < 2).then(|| "no standby".to_owned()));
             obstacles.extend(outlook.frozen.then(|| "automation is frozen".to_owned()));
             obstacles.extend(
                 outlook

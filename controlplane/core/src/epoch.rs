@@ -15,6 +15,7 @@ impl State {
                 format!("began epoch {}, after a recovery or for a restore", epoch.number),
             );
             self.epoch = epoch;
+            self.shut_gates(journal.revision);
         }
     }
 
@@ -51,6 +52,7 @@ impl State {
             (std::mem::take(&mut self.receipts), std::mem::take(&mut self.epoch));
         *self = Self { epoch: current, receipts, revision: self.revision, ..backup };
         self.begin_epoch(epoch, journal);
+        self.shut_gates(journal.revision);
         journal.record_order(EventKind::ControlPlane, Subject::default(), message);
     }
 }

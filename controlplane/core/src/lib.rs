@@ -19,6 +19,7 @@ pub mod event;
 pub mod explain;
 pub mod failover;
 pub mod fleet;
+pub mod gate;
 pub mod judge;
 pub mod limits;
 mod machine;

@@ -74,6 +74,7 @@ impl State {
                 rulings.into_iter().for_each(|ruling| self.rule(ruling, journal))
             }
             Command::Return(due) => self.come_back(&due, journal),
+            Command::Open(opening) => self.open_gate(&opening, journal),
             Command::Switch(order) => self.switch(&order, journal)?,
             Command::Maintenance(order) => self.set_maintenance(&order, journal)?,
             Command::Freeze(order) => self.set_freeze(&order, journal)?,

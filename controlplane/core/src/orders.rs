@@ -3,6 +3,7 @@
 use crate::command::{FreezeOrder, MaintenanceOrder, Refusal, SwitchOrder};
 use crate::event::{EventKind, Journal, Subject};
 use crate::failover::{Fitness, Outlook, Side, Switch};
+use crate::fleet::Mode;
 use crate::names::{ClusterName, SiteName};
 use crate::state::{Cluster, Pair, State};
 use crate::words::list;
@@ -27,6 +28,12 @@ impl State {
         let pair =
             self.pairs.get(&order.pair).ok_or_else(|| Refusal::missing("pair", &order.pair))?;
         let sites: Vec<&SiteName> = match &order.site {
+            Some(_) if pair.spec.mode == Mode::SingleActive => {
+                return Err(Refusal::Unsafe(format!(
+                    "{} is single-active, so its sites move together",
+                    order.pair
+                )));
+            }
             Some(site) => vec![self.traffic_site(site.as_str())?],
             None => pair.steering.keys().collect(),
         };
@@ -35,6 +42,18 @@ impl State {
             moves.push((site.clone(), self.plan_switch(pair, site, order)?));
         }
 
+        let closing = self.pairs.get_mut(&order.pair).and_then(|pair| pair.gate.closing.as_mut());
+        if let Some(closing) =
+            closing.filter(|closing| closing.needs_operator && order.old_side_fenced)
+        {
+            // A lease may have been granted just before the old side was stopped.
+            (closing.needs_operator, closing.since) = (false, journal.revision);
+            journal.record_order(
+                EventKind::Switch,
+                Subject::pair(&order.pair, None),
+                format!("recorded that the old side of {} is fenced", order.pair),
+            );
+        }
         let mut changed = false;
         for (site, (target, forced)) in moves {
             let Some(steering) =
@@ -78,11 +97,11 @@ impl State {
         let current = pair.steering.get(site).and_then(|steering| outlook.target(steering));
         let Some(to) = &order.to else {
             // Ending a switch is always safe: publishers go home now if they can, or else later.
-            let home = outlook.candidates().next().filter(|home| home.fitness == Fitness::Good);
+            let home = outlook.sides.first().filter(|home| home.fitness == Fitness::Good);
             return Ok((home.or(current).map(|side| side.name().clone()), false));
         };
         let side = outlook.candidate(to).ok_or_else(|| {
-            let names = list(outlook.candidates().map(Side::name));
+            let names = list(outlook.sides.iter().map(Side::name));
             Refusal::NotFound(format!(
                 "{} cannot be switched to {to}; it can publish to {names}",
                 order.pair
@@ -151,9 +170,10 @@ impl State {
         let Some(pair) = self.pair_of(&after.spec.name) else { return Ok(()) };
         for (site, steering) in &pair.steering {
             let outlook = Outlook::of(self, pair, site);
-            let changed = Side::new(after, site);
+            let changed = Side::in_pair(after, &pair.spec, site);
             let sides: Vec<&Side<'_>> = outlook
-                .candidates()
+                .sides
+                .iter()
                 .map(|side| if side.name() == changed.name() { &changed } else { side })
                 .collect();
             if !sides.iter().any(|side| is_usable(side, outlook.target(steering))) {

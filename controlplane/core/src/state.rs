@@ -7,6 +7,7 @@ use crate::access::{Token, TokenHash};
 use crate::command::Refusal;
 use crate::failover::Steering;
 use crate::fleet::{ClusterSpec, PairSpec, RouteSpec, Sealed};
+use crate::gate::Gate;
 use crate::names::{BrokerName, ClusterName, PairName, RouteName, SiteName};
 use crate::receipts::Receipts;
 use crate::time::{Epoch, Revision, Timestamp};
@@ -113,6 +114,8 @@ pub struct Pair {
     pub freeze: Option<Order>,
     /// Where each site's publishers go.
     pub steering: BTreeMap<SiteName, Steering>,
+    /// Which cluster is open, if the pair is single-active.
+    pub gate: Gate,
 }
 
 /// A route.

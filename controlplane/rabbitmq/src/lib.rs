@@ -17,6 +17,7 @@ use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use access::{BrokerAccess, check_ca};
+pub use management::backlog;
 use sightings::Sightings;
 
 /// Watches one broker until it is dropped.

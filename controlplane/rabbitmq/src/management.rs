@@ -1,5 +1,6 @@
 //! Asks a broker's management API for its version, its plugins and its alarms.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,7 +23,7 @@ const RECHECK: Duration = Duration::from_secs(10);
 const CONNECT_LIMIT: Duration = Duration::from_secs(1);
 /// The API hangs during a partition.
 const ANSWER_LIMIT: Duration = Duration::from_secs(2);
-const BODY_BYTES: usize = 1 << 20;
+const BODY_BYTES: usize = 16 << 20;
 /// Rounds for which the API may be closed beside a working AMQP port, as at a start or stop.
 const CLOSED_ROUNDS: u32 = 3;
 
@@ -61,14 +62,8 @@ struct Alarm {
 }
 
 pub(crate) async fn run(access: &BrokerAccess, tls: &Arc<ClientConfig>, sightings: &Sightings) {
-    // Neither a proxy nor a redirect may take the password elsewhere.
-    let builder = Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-    let builder = builder
-        .tls_backend_preconfigured(ClientConfig::clone(tls))
-        .connect_timeout(CONNECT_LIMIT)
-        .timeout(ANSWER_LIMIT);
-    let api = match builder.build() {
-        Ok(client) => Api { client, access },
+    let api = match Api::new(access, tls) {
+        Ok(api) => api,
         Err(error) => {
             return sightings
                 .managed(Managed { config_error: Some(error.to_string()), ..Managed::default() });
@@ -105,7 +100,36 @@ struct Api<'a> {
     access: &'a BrokerAccess,
 }
 
-impl Api<'_> {
+/// The messages, ready or unacknowledged, in the queues of `vhosts`. `None` if that cannot be told.
+pub async fn backlog(access: &BrokerAccess, vhosts: &BTreeSet<String>) -> Option<u64> {
+    #[derive(Deserialize)]
+    struct Queue {
+        vhost: String,
+        name: String,
+        /// Missing until the queue's first statistics.
+        messages: Option<u64>,
+    }
+
+    let api = Api::new(access, &access.tls().await.ok()?).ok()?;
+    let queues: Vec<Queue> = api.get("queues?columns=vhost,name,messages").await.ok()?;
+    queues
+        .iter()
+        .filter(|queue| vhosts.contains(&queue.vhost) && queue.name != crate::probe::QUEUE)
+        .map(|queue| queue.messages)
+        .sum()
+}
+
+impl<'a> Api<'a> {
+    fn new(access: &'a BrokerAccess, tls: &Arc<ClientConfig>) -> reqwest::Result<Self> {
+        // Neither a proxy nor a redirect may take the password elsewhere.
+        let builder = Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+        let builder = builder
+            .tls_backend_preconfigured(ClientConfig::clone(tls))
+            .connect_timeout(CONNECT_LIMIT)
+            .timeout(ANSWER_LIMIT);
+        Ok(Self { client: builder.build()?, access })
+    }
+
     async fn check_set_up(&self, managed: &mut Managed) -> Result<(), Trouble> {
         let listening_since = managed.listening_since.take();
         let overview: Overview =

@@ -16,7 +16,7 @@ use crate::BrokerAccess;
 use crate::amqp::{Connection, Failure, PINGING, PUBLISHING};
 use crate::sightings::Sightings;
 
-const QUEUE: &str = "tandem.probe";
+pub(crate) const QUEUE: &str = "tandem.probe";
 /// Nobody consumes the probe's messages: the queue drops its oldest.
 const QUEUE_LENGTH: i64 = 16;
 /// The pause between a confirm and the next publish. It bounds how soon an alarm is seen.

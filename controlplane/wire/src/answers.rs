@@ -45,6 +45,7 @@ fn target(leg: &Leg<'_>, target: &Target) -> api::Target {
         pair: leg.pair.to_string(),
         weight: leg.weight,
         endpoints: target.endpoints.clone(),
+        leased: leg.heading.leased,
     }
 }
 

@@ -8,6 +8,7 @@ use tandem_core::command::{
 };
 use tandem_core::event::{Event, Subject};
 use tandem_core::fleet::{ApplyOptions, FleetSpec};
+use tandem_core::gate::Opening;
 use tandem_core::receipts::Ticket;
 use tandem_core::state::Order;
 use tandem_core::time::{Epoch, Timestamp};
@@ -76,6 +77,11 @@ impl Wire for Command {
                 site: due.site.to_string(),
                 stable_since: due.stable_since,
             }),
+            Self::Open(Opening { pair, since, drained }) => Stored::Open(store::Opening {
+                pair: pair.to_string(),
+                since: *since,
+                drained: *drained,
+            }),
             Self::Switch(order) => Stored::Switch(order.to_wire()),
             Self::Maintenance(order) => Stored::Maintenance(order.to_wire()),
             Self::Freeze(order) => Stored::Freeze(order.to_wire()),
@@ -112,6 +118,9 @@ impl Wire for Command {
             Stored::Return(store::Return { pair, site, stable_since }) => {
                 Self::Return(Return { pair: pair.into(), site: site.into(), stable_since })
             }
+            Stored::Open(store::Opening { pair, since, drained }) => {
+                Self::Open(Opening { pair: pair.into(), since, drained })
+            }
             Stored::Switch(form) => Self::Switch(Wire::from_wire(form)?),
             Stored::Maintenance(form) => Self::Maintenance(Wire::from_wire(form)?),
             Stored::Freeze(form) => Self::Freeze(Wire::from_wire(form)?),
@@ -142,6 +151,7 @@ impl Wire for SwitchOrder {
             to,
             site,
             force: self.force,
+            old_side_fenced: self.old_side_fenced,
         }
     }
 
@@ -151,6 +161,7 @@ impl Wire for SwitchOrder {
             site: optional_name(form.site),
             to: optional_name(form.to),
             force: form.force,
+            old_side_fenced: form.old_side_fenced,
         })
     }
 }

@@ -3,6 +3,7 @@
 use prost::Message;
 use tandem_core::access::Token;
 use tandem_core::failover::{Stable, Steering, Switch};
+use tandem_core::gate::{Closing, Gate};
 use tandem_core::receipts::{Receipt, Receipts};
 use tandem_core::state::{Cluster, Pair, Route, State};
 use tandem_core::time::Timestamp;
@@ -113,6 +114,8 @@ impl Wire for Pair {
             spec: Some(self.spec.to_wire()),
             freeze: self.freeze.to_wire(),
             steering: self.steering.to_wire(),
+            open: self.gate.open.as_ref().map(ToString::to_string),
+            closing: self.gate.closing.to_wire(),
         }
     }
 
@@ -121,7 +124,27 @@ impl Wire for Pair {
             spec: required(form.spec, "a pair's spec")?,
             freeze: Wire::from_wire(form.freeze)?,
             steering: Wire::from_wire(form.steering)?,
+            gate: Gate { open: form.open.map(Into::into), closing: Wire::from_wire(form.closing)? },
         })
+    }
+}
+
+impl Wire for Closing {
+    type Form = store::Closing;
+
+    fn to_wire(&self) -> store::Closing {
+        store::Closing {
+            from: self.from.to_string(),
+            since: self.since,
+            drain: self.drain,
+            needs_operator: self.needs_operator,
+        }
+    }
+
+    fn from_wire(
+        store::Closing { from, since, drain, needs_operator }: store::Closing,
+    ) -> Result<Self, WireError> {
+        Ok(Self { from: from.into(), since, drain, needs_operator })
     }
 }
 

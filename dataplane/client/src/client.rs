@@ -11,7 +11,8 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::board::{Board, Shown, Slot};
-use crate::{Context, Error, cache, follow};
+use crate::scout::Found;
+use crate::{Context, Error, Lease, cache, follow};
 
 /// Clusters in one report of trouble.
 const TROUBLES: usize = 100;
@@ -22,7 +23,7 @@ pub(crate) struct Shared {
     pub(crate) edge: Option<String>,
     pub(crate) cache_file: Option<PathBuf>,
     pub(crate) board: Mutex<Board>,
-    pub(crate) node: Mutex<Option<String>>,
+    pub(crate) node: Mutex<Option<Found>>,
     pub(crate) route_added: Notify,
     pub(crate) troubles: Mutex<BTreeMap<String, String>>,
     pub(crate) trouble_added: Notify,
@@ -89,7 +90,12 @@ impl Builder {
         let closed = CancellationToken::new();
         runtime.spawn(closed.clone().run_until_cancelled_owned(follow::run(Arc::clone(&shared))));
         runtime.spawn(closed.clone().run_until_cancelled_owned(follow::save(Arc::clone(&shared))));
-        Ok(Client { shared, closed: closed.clone(), _running: Arc::new(closed.drop_guard()) })
+        Ok(Client {
+            shared,
+            runtime,
+            closed: closed.clone(),
+            _running: Arc::new(closed.drop_guard()),
+        })
     }
 }
 
@@ -102,6 +108,7 @@ impl Builder {
 pub struct Client {
     shared: Arc<Shared>,
     closed: CancellationToken,
+    runtime: tokio::runtime::Handle,
     _running: Arc<DropGuard>,
 }
 
@@ -122,6 +129,11 @@ impl Client {
         RouteWatch { slot, shown, closed: self.closed.clone() }
     }
 
+    /// Keeps the lease of the single-active pair `pair`.
+    pub fn lease(&self, pair: &str) -> Lease {
+        Lease::start(Arc::clone(&self.shared), &self.runtime, pair.to_owned())
+    }
+
     /// Tells a node that `cluster` has failed this edge, so that it is probed at once.
     pub fn report_trouble(&self, cluster: &str, detail: &str) {
         let mut troubles = self.shared.troubles.lock();
@@ -133,7 +145,7 @@ impl Client {
 
     /// The name of the node being listened to.
     pub fn node(&self) -> Option<String> {
-        self.shared.node.lock().clone()
+        self.shared.node.lock().as_ref().map(|node| node.name.clone())
     }
 }
 

@@ -56,7 +56,7 @@ fn varied(pause: Duration) -> Duration {
 /// Listens to `node` until it fails, or a better one is found.
 async fn listen(shared: &Shared, node: &Found) -> Result<Found, Error> {
     tracing::info!(node = node.name, address = node.address, "following a node");
-    *shared.node.lock() = Some(node.name.clone());
+    *shared.node.lock() = Some(node.clone());
     let standing = watch::Sender::new(node.standing);
     tokio::select! {
         error = read(shared, node, &standing) => Err(error),

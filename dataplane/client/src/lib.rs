@@ -19,11 +19,13 @@ mod cache;
 mod client;
 mod context;
 mod follow;
+mod lease;
 mod report;
 mod scout;
 
 pub use client::{Builder, Client, RouteWatch};
 pub use context::{Connection, Context, Credentials};
+pub use lease::Lease;
 pub use tandem_proto::v1::{Directions, Target};
 
 /// Why there are no directions.

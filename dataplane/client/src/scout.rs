@@ -20,6 +20,7 @@ pub(crate) const SILENCE_LIMIT: Duration = Duration::from_secs(2);
 const GRACE: Duration = Duration::from_millis(200);
 
 /// A node that has answered.
+#[derive(Clone)]
 pub(crate) struct Found {
     pub(crate) address: String,
     pub(crate) name: String,

@@ -27,18 +27,23 @@ pub(crate) struct Switch {
     /// Switch even to a cluster that is known to be worse, and stay there
     #[arg(long)]
     force: bool,
+    /// After a restore or recovery: record that no old node or edge can still publish, which lets a
+    /// single-active pair go on
+    #[arg(long)]
+    old_side_fenced: bool,
     #[command(flatten)]
     terms: Terms,
 }
 
 pub(crate) async fn switch(remote: &Remote, command: Switch, out: Output) -> anyhow::Result<()> {
-    let Switch { pair, to, site, force, terms, .. } = command;
+    let Switch { pair, to, site, force, old_side_fenced, terms, .. } = command;
     let request = api::SwitchRequest {
         options: terms.options(),
         pair,
         to: to.unwrap_or_default(),
         site: site.unwrap_or_default(),
         force,
+        old_side_fenced,
     };
     let answer = remote.call(async |node| node.admin().switch(request.clone()).await).await?;
     outcome::print(&answer.outcome.unwrap_or_default(), false, out)

@@ -11,7 +11,7 @@ const NO_QUORUM: &str = " (no quorum: this may be out of date)";
 
 pub(crate) fn json(directions: &Directions) -> Value {
     let targets = |targets: &[Target]| -> Vec<Value> {
-        let target = |to: &Target| json!({ "cluster": to.cluster, "pair": to.pair, "weight": to.weight, "endpoints": to.endpoints });
+        let target = |to: &Target| json!({ "cluster": to.cluster, "pair": to.pair, "weight": to.weight, "endpoints": to.endpoints, "leased": to.leased });
         targets.iter().map(target).collect()
     };
     json!({

@@ -32,8 +32,14 @@ pub(crate) struct Side<'a> {
 }
 
 impl<'a> Side<'a> {
-    pub(crate) fn new(cluster: &'a Cluster, site: &SiteName) -> Self {
-        let mut side = Self { cluster, verdict: cluster.verdict(site), fitness: Fitness::Unknown };
+    /// The sites of a single-active pair must come to one decision, so they go by one verdict.
+    pub(crate) fn in_pair(cluster: &'a Cluster, pair: &PairSpec, site: &SiteName) -> Self {
+        let verdict = if pair.mode == Mode::SingleActive {
+            cluster.headline()
+        } else {
+            cluster.verdict(site)
+        };
+        let mut side = Self { cluster, verdict, fitness: Fitness::Unknown };
         let confirms = side
             .brokers_in_service()
             .any(|broker| side.verdict.broker(&broker.name) == BrokerState::Confirming);
@@ -95,7 +101,7 @@ pub(crate) struct Outlook<'a> {
     pub(crate) spec: &'a PairSpec,
     pub(crate) site: &'a SiteName,
     pub(crate) frozen: bool,
-    /// Every cluster, the site's own first.
+    /// Every cluster, the preferred one first.
     pub(crate) sides: Vec<Side<'a>>,
 }
 
@@ -107,8 +113,11 @@ impl<'a> Outlook<'a> {
         clusters: &'a BTreeMap<ClusterName, Cluster>,
     ) -> Self {
         let clusters = spec.clusters.iter().filter_map(|name| clusters.get(name));
-        let mut sides: Vec<Side<'a>> = clusters.map(|cluster| Side::new(cluster, site)).collect();
-        sides.sort_by_key(|side| side.cluster.spec.site != *site);
+        let mut sides: Vec<Side<'a>> =
+            clusters.map(|cluster| Side::in_pair(cluster, spec, site)).collect();
+        if spec.mode == Mode::ActiveActive {
+            sides.sort_by_key(|side| side.cluster.spec.site != *site);
+        }
         Self { spec, site, frozen, sides }
     }
 
@@ -121,20 +130,14 @@ impl<'a> Outlook<'a> {
         )
     }
 
-    /// The clusters that may take publishers.
-    pub(crate) fn candidates(&self) -> impl Iterator<Item = &Side<'a>> {
-        let only = self.spec.clusters.first().filter(|_| self.spec.mode == Mode::SingleActive);
-        self.sides.iter().filter(move |side| only.is_none_or(|only| only == side.name()))
-    }
-
     pub(crate) fn candidate(&self, name: &ClusterName) -> Option<&Side<'a>> {
-        self.candidates().find(|side| side.name() == name)
+        self.sides.iter().find(|side| side.name() == name)
     }
 
     /// Where publishers belong when all is well.
     pub(crate) fn preferred(&self, steering: &Steering) -> Option<&Side<'a>> {
         let switched = steering.switch.as_ref().and_then(|switch| self.candidate(&switch.to));
-        switched.or_else(|| self.candidates().next())
+        switched.or_else(|| self.sides.first())
     }
 
     pub(crate) fn target(&self, steering: &Steering) -> Option<&Side<'a>> {
@@ -142,6 +145,6 @@ impl<'a> Outlook<'a> {
     }
 
     pub(crate) fn other(&self, side: &Side<'_>) -> Option<&Side<'a>> {
-        self.candidates().find(|other| other.name() != side.name())
+        self.sides.iter().find(|other| other.name() != side.name())
     }
 }

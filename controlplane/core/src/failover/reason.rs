@@ -32,7 +32,7 @@ impl<'a> Reason<'a> {
         let (Some(&target), Some(&preferred)) =
             (outlook.target(steering), outlook.preferred(steering))
         else {
-            return Self::Paused(outlook.candidates().copied().collect());
+            return Self::Paused(outlook.sides.clone());
         };
         let other = outlook.other(&target).copied();
         let away = target.name() != preferred.name();

@@ -5,21 +5,36 @@ use super::{Fitness, Outlook, Stable, Steering};
 use crate::command::Return;
 use crate::directions::Heading;
 use crate::event::{EventKind, Journal, Subject};
-use crate::names::ClusterName;
-use crate::state::{SiteRole, State};
+use crate::fleet::Mode;
+use crate::gate::Gate;
+use crate::names::{ClusterName, SiteName};
+use crate::state::State;
 
 impl State {
     /// Brings every pair's steering in line with the verdicts and orders.
     pub(crate) fn steer(&mut self, journal: &mut Journal) {
-        let sites = self.sites.iter().filter(|(_, role)| **role != SiteRole::Witness);
-        for (site, _) in sites {
-            for pair in self.pairs.values_mut() {
-                let frozen = self.freeze.is_some() || pair.freeze.is_some();
+        let sites: Vec<SiteName> = self.traffic_sites().map(|(site, _)| site.clone()).collect();
+        for pair in self.pairs.values_mut() {
+            let frozen = self.freeze.is_some() || pair.freeze.is_some();
+            let single = pair.spec.mode == Mode::SingleActive;
+            // A new site joins a single-active pair where the others are.
+            let start = pair.steering.values().next().filter(|_| single).map(|other| Steering {
+                revision: 0,
+                heading: Heading::default(),
+                ..other.clone()
+            });
+            for site in &sites {
                 let outlook = Outlook::new(&pair.spec, site, frozen, &self.clusters);
-                let steering = pair.steering.entry(site.clone()).or_default();
+                let steering = pair
+                    .steering
+                    .entry(site.clone())
+                    .or_insert_with(|| start.clone().unwrap_or_default());
                 steering.track_health(&outlook, journal);
                 steering.target = steering.choose(&outlook);
-                steering.announce(&outlook, journal);
+                if single && Some(site) == sites.first() {
+                    pair.gate.follow(steering.target.as_ref(), &self.clusters, journal.revision);
+                }
+                steering.announce(&outlook, &pair.gate, journal);
             }
         }
     }
@@ -30,8 +45,12 @@ impl State {
             let frozen = self.freeze.is_some() || pair.freeze.is_some();
             for (site, steering) in &mut pair.steering {
                 let outlook = Outlook::new(&pair.spec, site, frozen, &self.clusters);
-                steering.heading =
-                    Heading::new(&outlook, steering, Reason::of(&outlook, steering).to_string());
+                steering.heading = Heading::new(
+                    &outlook,
+                    steering,
+                    &pair.gate,
+                    Reason::of(&outlook, steering).to_string(),
+                );
             }
         }
     }
@@ -45,17 +64,17 @@ impl State {
             return;
         };
         let (cluster, period) = (stable.cluster.clone(), humantime::format_duration(period));
-        if let Some(steering) =
-            self.pairs.get_mut(&due.pair).and_then(|pair| pair.steering.get_mut(&due.site))
-        {
-            let message =
-                format!("{cluster} has been stable for {period}, as {} sees it", due.site);
-            let subject = Subject {
-                cluster: Some(cluster.clone()),
-                ..Subject::pair(&due.pair, Some(&due.site))
-            };
-            journal.record(EventKind::Verdict, subject, message);
-            steering.target = Some(cluster);
+        let message = format!("{cluster} has been stable for {period}, as {} sees it", due.site);
+        let subject =
+            Subject { cluster: Some(cluster.clone()), ..Subject::pair(&due.pair, Some(&due.site)) };
+        journal.record(EventKind::Verdict, subject, message);
+        if let Some(pair) = self.pairs.get_mut(&due.pair) {
+            let together = pair.spec.mode == Mode::SingleActive;
+            for (_, steering) in
+                pair.steering.iter_mut().filter(|(site, _)| together || **site == due.site)
+            {
+                steering.target = Some(cluster.clone());
+            }
         }
     }
 }
@@ -105,10 +124,10 @@ impl Steering {
     }
 
     /// Updates what edges are told, and records a move or a decision not to move.
-    fn announce(&mut self, outlook: &Outlook<'_>, journal: &mut Journal) {
+    fn announce(&mut self, outlook: &Outlook<'_>, gate: &Gate, journal: &mut Journal) {
         let reason = Reason::of(outlook, self);
-        let (is_hold, reason) = (reason.is_hold(), reason.to_string());
-        let heading = Heading::new(outlook, self, reason.clone());
+        let (is_hold, heading) =
+            (reason.is_hold(), Heading::new(outlook, self, gate, reason.to_string()));
         if heading == self.heading {
             return;
         }
@@ -118,20 +137,23 @@ impl Steering {
 
         let (site, pair) = (outlook.site, &outlook.spec.name);
         let from = before.publish.map(|target| target.cluster);
-        let (kind, what) = match (&from, &self.target) {
+        let (to, reason) = (
+            self.heading.publish.as_ref().map(|target| target.cluster.clone()),
+            &self.heading.reason,
+        );
+        let (kind, what) = match (&from, &to) {
             _ if is_new => return,
             (Some(from), Some(to)) if from != to => {
                 (EventKind::Moved, format!("moved from {from} to {to}"))
             }
             (Some(from), None) => (EventKind::Moved, format!("left {from} and are paused")),
             (None, Some(to)) => (EventKind::Moved, format!("resumed on {to}")),
-            (_, Some(on)) if is_hold && before.reason != reason => {
+            (_, Some(on)) if is_hold && before.reason != *reason => {
                 (EventKind::Held, format!("stay on {on}"))
             }
             _ => return,
         };
-        let subject =
-            Subject { cluster: self.target.clone().or(from), ..Subject::pair(pair, Some(site)) };
+        let subject = Subject { cluster: to.or(from), ..Subject::pair(pair, Some(site)) };
         journal.record(kind, subject, format!("publishers of {pair} in {site} {what}: {reason}"));
     }
 }

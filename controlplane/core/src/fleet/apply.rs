@@ -6,10 +6,12 @@ use std::collections::btree_map::Entry;
 use super::diff::Object;
 use super::plan::change;
 use super::{
-    Action, ApplyOptions, Change, ClusterSpec, FleetSpec, ObjectKind, Plan, RouteSpec, Sealed,
+    Action, ApplyOptions, Change, ClusterSpec, FleetSpec, Mode, ObjectKind, PairSpec, Plan,
+    RouteSpec, Sealed,
 };
 use crate::command::{Outcome, Refusal};
 use crate::event::{EventKind, Journal, Subject};
+use crate::gate::Gate;
 use crate::limits;
 use crate::names::RouteName;
 use crate::state::{Cluster, Pair, Route, SiteRole, State};
@@ -44,9 +46,14 @@ impl State {
         }
         for spec in file.pairs {
             match self.pairs.entry(spec.name.clone()) {
-                Entry::Occupied(pair) => pair.into_mut().spec = spec,
+                Entry::Occupied(pair) => pair.into_mut().respecify(spec),
                 Entry::Vacant(slot) => {
-                    _ = slot.insert(Pair { spec, freeze: None, steering: BTreeMap::new() })
+                    _ = slot.insert(Pair {
+                        spec,
+                        freeze: None,
+                        steering: BTreeMap::new(),
+                        gate: Gate::default(),
+                    })
                 }
             }
         }
@@ -168,5 +175,19 @@ impl State {
         self.routes.remove(name);
         self.record(std::slice::from_ref(&change), journal);
         Ok(change)
+    }
+}
+
+impl Pair {
+    fn respecify(&mut self, spec: PairSpec) {
+        if spec.mode != self.spec.mode {
+            self.gate = Gate::default();
+            // The sites may be on different clusters, and from now on must move as one.
+            for steering in self.steering.values_mut().filter(|_| spec.mode == Mode::SingleActive) {
+                (steering.target, steering.switch, steering.stable, steering.failures) =
+                    (None, None, None, 0);
+            }
+        }
+        self.spec = spec;
     }
 }

@@ -240,10 +240,9 @@ impl<'a> Draft<'a> {
                 .preferred(steering)
                 .is_some_and(|preferred| preferred.name() != target);
             let unusable = |name: &ClusterName| {
-                self.state
-                    .clusters
-                    .get(name)
-                    .is_some_and(|cluster| Side::new(cluster, site).fitness < Fitness::Unknown)
+                self.state.clusters.get(name).is_some_and(|cluster| {
+                    Side::in_pair(cluster, spec, site).fitness < Fitness::Unknown
+                })
             };
             (failed_over || left.iter().all(unusable)).then(|| {
                 format!(
@@ -332,12 +331,6 @@ impl<'a> Draft<'a> {
                     &at,
                     "clusters",
                     format!("{} has no standby, so it cannot fail over", spec.name),
-                );
-            } else if spec.mode == Mode::SingleActive {
-                warnings.add(
-                    &at,
-                    "mode",
-                    "a single-active pair stays on its first cluster: it does not fail over",
                 );
             }
         }

@@ -7,4 +7,5 @@ mod judging;
 mod orders;
 mod overlay;
 mod properties;
+mod single_active;
 mod world;

@@ -60,7 +60,13 @@ pub(crate) fn fleet() -> FleetSpec {
 }
 
 pub(crate) fn switch(to: Option<&str>, force: bool) -> Command {
-    Command::Switch(SwitchOrder { pair: "main".into(), site: None, to: to.map(Into::into), force })
+    Command::Switch(SwitchOrder {
+        pair: "main".into(),
+        site: None,
+        to: to.map(Into::into),
+        force,
+        old_side_fenced: false,
+    })
 }
 
 pub(crate) fn maintenance(cluster: &str, broker: Option<&str>, on: bool, force: bool) -> Command {
@@ -89,6 +95,9 @@ pub(crate) struct World {
     pub(crate) reporting: Vec<(&'static str, &'static str)>,
     /// False while there is no leader.
     pub(crate) committing: bool,
+    /// Whether the brokers' queues are.
+    pub(crate) empty: bool,
+    switchovers: tandem_core::gate::Switchovers,
     pub(crate) now: Duration,
     index: u64,
     judge: Judge,
@@ -106,6 +115,8 @@ impl World {
             events,
             reporting: NODES.into(),
             committing: true,
+            empty: false,
+            switchovers: Default::default(),
             now,
             index: 0,
             judge: Judge::new(now),
@@ -251,6 +262,10 @@ impl World {
         }
         for due in self.returns.due(&self.state, self.now) {
             self.run(Command::Return(due)).unwrap();
+        }
+        let empty_at = self.empty.then_some(self.now);
+        for due in self.switchovers.due(&self.state, self.now, |_| empty_at) {
+            self.run(Command::Open(due)).unwrap();
         }
     }
 

@@ -88,6 +88,26 @@ impl routing_server::Routing for Routing {
         Ok(Response::new(watcher.into_stream()))
     }
 
+    async fn lease(
+        &self,
+        request: Request<api::LeaseRequest>,
+    ) -> Result<Response<api::LeaseResponse>, Status> {
+        let (_, request) = authorize(request, Right::Report)?;
+        self.check_serving()?;
+        check_name("pair", &request.pair)?;
+        let up_to_date = self.node.consensus.catch_up().await;
+        let state = self.node.store.state();
+        // Until a new epoch's first entry is applied, the gates are still those of the old one.
+        if !up_to_date || state.epoch.number != self.node.consensus.epoch().0 {
+            return Err(Status::unavailable("this node has no quorum, so it grants no lease"));
+        }
+        let cluster = state.leasable(&request.pair).map(ToString::to_string).unwrap_or_default();
+        Ok(Response::new(api::LeaseResponse {
+            cluster,
+            length_ms: tandem_core::gate::LEASE.as_millis() as u64,
+        }))
+    }
+
     async fn report(
         &self,
         request: Request<api::ReportRequest>,

@@ -35,6 +35,17 @@ impl Lookout {
             .for_each(|(_, watch)| watch.nudge());
     }
 
+    /// How to reach each broker of `cluster`.
+    pub(crate) fn accesses(&self, cluster: &ClusterName) -> Vec<BrokerAccess> {
+        self.watches
+            .lock()
+            .get(cluster)
+            .into_iter()
+            .flat_map(Watches::values)
+            .map(|(access, _)| access.clone())
+            .collect()
+    }
+
     pub(crate) fn observations(&self) -> Observations {
         let observe = |brokers: &Watches| {
             let brokers = brokers.iter();

@@ -3,6 +3,7 @@
 mod lookout;
 mod pilot;
 mod recorder;
+mod switchover;
 
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ use crate::node::Node;
 
 pub(crate) fn start(node: &Arc<Node>, told: mpsc::Receiver<Told>, loops: &mut JoinSet<()>) {
     loops.spawn(pilot::run(Arc::clone(node), told));
+    loops.spawn(switchover::run(Arc::clone(node)));
     if let Some(key) = node.config.seal_key.clone() {
         loops.spawn(lookout::run(Arc::clone(node), key));
         loops.spawn(recorder::run(Arc::clone(node)));

@@ -1,0 +1,57 @@
+//! Leases and switchovers.
+
+use tandem_lab::{Layout, Stand, Traffic, eventually};
+
+use super::release;
+use crate::support::*;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_planned_switch_drains_first_a_failure_waits_out_the_leases_and_no_quorum_means_no_lease()
+{
+    let mut stand = Stand::start(lab(), Layout::SMALL, release(), [1, 1]).await.unwrap();
+    let plane = &stand.plane;
+    plane
+        .ok(&["apply", "-f", &stand.write_fleet(r#"mode = "single-active""#).unwrap()])
+        .await
+        .unwrap();
+    plane.sees("b", "healthy").await.unwrap();
+    let traffic = Traffic::start(plane.context("proxy").unwrap(), "dc2").await.unwrap();
+    traffic.set_consuming(false);
+    traffic.flows_to("a").await.unwrap();
+
+    plane.ok(&["switch", "main", "--to", "b"]).await.unwrap();
+    let paused = plane.json(&["route", "get", "orders", "--site", "dc2"]).await.unwrap();
+    assert_eq!(
+        (paused["publish"].as_array().unwrap().len(), paused["consume"].as_array().unwrap().len()),
+        (0, 1)
+    );
+    traffic.set_consuming(true);
+    traffic.flows_to("b").await.unwrap();
+    assert_eq!(traffic.waiting_on("a"), 0);
+
+    stand.b.brokers[0].process().unwrap().kill();
+    traffic.flows_to("a").await.unwrap();
+    let switches = stand.plane.events("switch").await.unwrap().join("\n");
+    assert_has(
+        switches,
+        &[
+            "on a have run out, and it has drained",
+            "on b have run out, and what it holds waits there",
+        ],
+    );
+
+    let client = tandem_client::Client::builder(stand.plane.context("proxy").unwrap(), "dc1")
+        .start()
+        .unwrap();
+    let lease = client.lease("main");
+    let permits = async |wanted: bool| {
+        let check = async || {
+            anyhow::Context::context((lease.permits("a") == wanted).then_some(()), "it is not")
+        };
+        eventually("the lease is as wanted", check).await.unwrap();
+    };
+    permits(true).await;
+    assert!(!lease.permits("b"));
+    stand.plane.nodes[1..].iter_mut().for_each(|node| node.process().unwrap().kill());
+    permits(false).await;
+}
