@@ -5,7 +5,7 @@ export RABBITMQ
 DEBUG := $(or $(CARGO_TARGET_DIR),target)/debug
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 
-.PHONY: help demo play test lint bench brokers
+.PHONY: help demo play test lint bench chaos simulate brokers
 
 help: ## Show this
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
@@ -41,6 +41,15 @@ lint: ## Check the format, clippy, the .proto files and the scripts
 bench: brokers ## Measure how fast Tandem reacts (about 15 minutes)
 	cargo build --locked --workspace --bins --release
 	@$(RELEASE)/tandem-lab --tandem $(RELEASE)/tandem bench --json $(dir $(RELEASE))bench.json
+
+chaos: brokers ## Break sites, links and disks, as root (about 10 minutes; SCENARIOS picks some)
+	@scripts/install network
+	cargo build --locked --workspace --all-targets
+	@$(DEBUG)/tandem-lab --tandem $(DEBUG)/tandem chaos --json $(dir $(DEBUG))chaos.json $(SCENARIOS)
+
+simulate: ## Run the simulator on 100,000 seeds (SEEDS sets another number, and SEED picks one)
+	@scripts/install cc
+	SEEDS=$(or $(SEEDS),100000) cargo test --locked --workspace --release --test simulator
 
 brokers:
 	@scripts/install cc $(addprefix rabbitmq-,$(RABBITMQ))

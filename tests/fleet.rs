@@ -51,6 +51,10 @@ async fn apply_shows_a_diff_is_repeatable_and_removes_only_with_prune() {
         &[r#"no route is named "orders""#],
     );
 
+    assert_has(
+        plane.ok(&["broker-conf", "a"]).await.unwrap(),
+        &["cluster_partition_handling = pause_minority"],
+    );
     let export = plane.ok(&["export"]).await.unwrap();
     assert_has(&export, &["queues = 900"]);
     let again = plane

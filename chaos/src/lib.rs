@@ -3,6 +3,7 @@
 
 mod fleet;
 mod host;
+pub mod network;
 mod plane;
 mod process;
 mod rabbitmq;
@@ -27,7 +28,8 @@ pub struct Lab {
     dir: tempfile::TempDir,
     tandem: PathBuf,
     /// A random 127.x.y.0/24, so that runs side by side can all use the same ports.
-    block: [u8; 2],
+    /// `None` puts each host in a network namespace instead.
+    block: Option<[u8; 2]>,
     hosts: AtomicU8,
 }
 
@@ -37,9 +39,22 @@ impl Lab {
         Ok(Self {
             dir: tempfile::Builder::new().prefix("tandem-lab-").tempdir()?,
             tandem: std::path::absolute(tandem)?,
-            block: [rand::random_range(16..=250), rand::random()],
+            block: Some([rand::random_range(16..=250), rand::random()]),
             hosts: AtomicU8::new(0),
         })
+    }
+
+    /// A lab whose hosts are network namespaces. Call [`network::isolate`] first.
+    pub fn isolated(tandem: impl AsRef<Path>) -> anyhow::Result<Self> {
+        let mut lab = Self::new(tandem)?;
+        lab.block = None;
+        Ok(lab)
+    }
+
+    /// Keeps the folder, with every log, and says where it is.
+    pub fn keep(&mut self) {
+        self.dir.disable_cleanup(true);
+        eprintln!("The logs are in {}", self.dir().display());
     }
 
     /// The lab's folder, which goes when the lab does.
@@ -48,9 +63,22 @@ impl Lab {
     }
 
     /// A new host.
+    ///
+    /// # Panics
+    ///
+    /// If its namespace cannot be made.
     pub fn host(&self) -> Host {
-        let number = 1 + self.hosts.fetch_add(1, Ordering::Relaxed);
-        Host { ip: [127, self.block[0], self.block[1], number].into() }
+        // Namespaces last as long as the process, and so outlive a lab.
+        static NAMESPACES: AtomicU8 = AtomicU8::new(1);
+        let Some([x, y]) = self.block else {
+            let (name, ip) =
+                network::add_host(NAMESPACES.fetch_add(1, Ordering::Relaxed)).expect("a namespace");
+            return Host { ip, namespace: Some(name) };
+        };
+        Host {
+            ip: [127, x, y, 1 + self.hosts.fetch_add(1, Ordering::Relaxed)].into(),
+            namespace: None,
+        }
     }
 
     /// Writes a file in the lab's folder, and gives its path.
@@ -64,8 +92,7 @@ impl Lab {
 impl Drop for Lab {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.dir.disable_cleanup(true);
-            eprintln!("The logs are in {}", self.dir().display());
+            self.keep();
         }
     }
 }

@@ -187,25 +187,29 @@ fn search_path(bin: &Path) -> String {
 }
 
 /// Erlang's port mapper must be up before a broker, which would otherwise start one that nobody
-/// stops. It always listens on 127.0.0.1 as well, so a cluster shares one, on a port of its own.
+/// stops. It always listens on 127.0.0.1 as well, so brokers on loopback share one.
 async fn start_epmd(
     home: &Path,
     bin: &Path,
     hosts: &[Host],
 ) -> anyhow::Result<(u16, Vec<Process>)> {
     let port = free_port()?;
-    let addresses: Vec<String> = hosts.iter().map(|host| host.ip.to_string()).collect();
-    let mut command = hosts[0].command("epmd");
-    command.env("PATH", search_path(bin)).args([
-        "-debug",
-        "-address",
-        &addresses.join(","),
-        "-port",
-        &port.to_string(),
-    ]);
-    let mut epmd = Process::spawn(command, &home.join("epmd.log"))?;
-    epmd.prints("epmd running").await?;
-    Ok((port, vec![epmd]))
+    let mut epmds = Vec::new();
+    for (i, sharing) in hosts.chunk_by(|one, next| one.namespace == next.namespace).enumerate() {
+        let addresses: Vec<String> = sharing.iter().map(|host| host.ip.to_string()).collect();
+        let mut command = sharing[0].command("epmd");
+        command.env("PATH", search_path(bin)).args([
+            "-debug",
+            "-address",
+            &addresses.join(","),
+            "-port",
+            &port.to_string(),
+        ]);
+        let mut epmd = Process::spawn(command, &home.join(format!("epmd-{i}.log")))?;
+        epmd.prints("epmd running").await?;
+        epmds.push(epmd);
+    }
+    Ok((port, epmds))
 }
 
 fn write_secrets(home: &Path, hosts: &[Host]) -> anyhow::Result<()> {

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use rand::seq::IndexedRandom;
 use tandem_client::{Client, Context, RouteWatch, Target};
 use tandem_ledger::{Counts, Ledger};
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -61,12 +62,22 @@ pub struct Traffic {
 impl Traffic {
     /// Starts to publish and consume, and waits for the first confirm.
     pub async fn start(context: Context, site: &str) -> anyhow::Result<Self> {
+        Self::start_on(&Handle::current(), context, site).await
+    }
+
+    /// The same, on the runtime of a host.
+    pub async fn start_on(runtime: &Handle, context: Context, site: &str) -> anyhow::Result<Self> {
+        let entered = runtime.enter();
         let client = Client::builder(context, site).report_as(format!("lab-{site}")).start()?;
-        let (queue, began, consuming) =
-            (format!("orders.{site}"), Instant::now(), watch::Sender::new(true));
+        let (queue, began, consuming) = (
+            format!("orders.{site}.{}", rand::random::<u32>()),
+            Instant::now(),
+            watch::Sender::new(true),
+        );
         let shared = Arc::new(Shared { client, queue, began, ledger: Mutex::default(), consuming });
         let publisher = AbortOnDropHandle::new(tokio::spawn(publish(Arc::clone(&shared))));
         let consumers = AbortOnDropHandle::new(tokio::spawn(consume_all(Arc::clone(&shared))));
+        drop(entered);
         let traffic = Self { shared, publisher, _consumers: consumers };
         traffic.until("a message is confirmed", |ledger| ledger.last_cluster().is_some()).await?;
         Ok(traffic)
@@ -93,11 +104,21 @@ impl Traffic {
 
     /// Waits until `cluster` is confirming the publisher's messages.
     pub async fn flows_to(&self, cluster: &str) -> anyhow::Result<()> {
-        let confirmed =
-            |counts: Counts| counts.by_cluster.get(cluster).copied().unwrap_or_default();
-        let before = confirmed(self.counts());
-        let flows = |ledger: &Ledger| confirmed(ledger.counts(Duration::ZERO, &[])) >= before + 20;
+        let before = self.confirmed_by(cluster);
+        let flows = |ledger: &Ledger| {
+            ledger.counts(Duration::ZERO, &[]).by_cluster.get(cluster) >= Some(&(before + 20))
+        };
         self.until(&format!("{cluster} confirms messages"), flows).await
+    }
+
+    /// How many messages `cluster` has confirmed.
+    pub fn confirmed_by(&self, cluster: &str) -> u64 {
+        self.counts().by_cluster.get(cluster).copied().unwrap_or_default()
+    }
+
+    /// The directions that it follows.
+    pub fn directions(&self) -> RouteWatch {
+        self.shared.client.watch("orders")
     }
 
     fn counts(&self) -> Counts {

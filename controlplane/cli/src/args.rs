@@ -69,6 +69,11 @@ pub(crate) enum Command {
     Explain(reads::Explain),
     /// Show who or what changed things, and when
     Events(reads::Events),
+    /// Print the rabbitmq.conf lines that a cluster's split_brain policy needs
+    BrokerConf {
+        /// The cluster's name
+        cluster: String,
+    },
     /// Move a pair's publishers to one cluster by hand, or end that
     Switch(orders::Switch),
     /// Take a cluster or broker out of use, or put it back

@@ -44,6 +44,7 @@ async fn run(args: Args) -> anyhow::Result<()> {
         Command::Status => reads::status(&remote()?, out).await,
         Command::Explain(command) => reads::explain(&remote()?, command, out).await,
         Command::Events(command) => reads::events(&remote()?, command, out).await,
+        Command::BrokerConf { cluster } => reads::broker_conf(&remote()?, &cluster, out).await,
         Command::Route(command) => route::run(&remote()?, command, out).await,
         Command::Switch(command) => orders::switch(&remote()?, command, out).await,
         Command::Maintenance(command) => orders::maintenance(&remote()?, command, out).await,

@@ -1,6 +1,7 @@
-//! The demo, the playground and the benchmark. The Makefile runs them.
+//! The demo, the playground, the benchmark and the chaos run. The Makefile runs them.
 
 mod bench;
+mod chaos;
 mod demo;
 mod load;
 
@@ -33,10 +34,15 @@ enum Command {
     Play(demo::Demo),
     /// Measure how fast Tandem reacts
     Bench(bench::Bench),
+    /// Break sites, links, disks and processes, and check the promises
+    Chaos(chaos::Chaos),
 }
 
 fn main() -> anyhow::Result<()> {
     let args = Args::parse();
+    if matches!(args.command, Command::Chaos(_)) {
+        tandem_lab::network::isolate()?;
+    }
     // A broker's helpers end a moment after it. Adopting them lets this process wait for that.
     set_child_subreaper(Some(getpid()))?;
     let result = tokio::runtime::Runtime::new()?.block_on(run(args));
@@ -55,6 +61,7 @@ async fn run(Args { tandem, rabbitmq, command }: Args) -> anyhow::Result<()> {
         match &command {
             Command::Demo(options) => demo::show(Lab::new(&tandem)?, rabbitmq, options).await,
             Command::Play(options) => demo::play(Lab::new(&tandem)?, rabbitmq, options).await,
+            Command::Chaos(options) => chaos::run(&tandem, rabbitmq, options).await,
             Command::Bench(options) => bench::run(Lab::new(&tandem)?, rabbitmq, options).await,
         }
     };

@@ -1,7 +1,10 @@
-//! `tandem status`, `tandem explain` and `tandem events`.
+//! `tandem status`, `tandem explain`, `tandem events` and `tandem broker-conf`.
 
+use anyhow::Context;
 use serde_json::json;
+use tandem_core::fleet::SplitBrain;
 use tandem_proto::v1 as api;
+use tandem_wire::Wire;
 
 use crate::output::Output;
 use crate::remote::Remote;
@@ -84,4 +87,21 @@ pub(crate) async fn events(remote: &Remote, command: Events, out: Output) -> any
         json!({ "quorum": answer.quorum, "events": events::json(&answer.events) }),
         events::table(&answer.events),
     )
+}
+
+pub(crate) async fn broker_conf(remote: &Remote, name: &str, out: Output) -> anyhow::Result<()> {
+    let status = remote.call(async |node| node.admin().status(api::StatusRequest {}).await).await?;
+    let cluster = status
+        .clusters
+        .into_iter()
+        .find(|cluster| cluster.name == name)
+        .with_context(|| format!("no cluster is named {name:?}"))?;
+    let version = cluster
+        .verdict
+        .unwrap_or_default()
+        .brokers
+        .into_values()
+        .find_map(|finding| finding.version);
+    let lines = SplitBrain::from_wire(cluster.split_brain)?.rabbitmq_conf(version.as_deref());
+    out.print(json!({ "cluster": name, "version": version, "lines": lines }), lines.join("\n"))
 }

@@ -1,6 +1,7 @@
 //! The fleet as people describe it, and how a description becomes state.
 
 mod apply;
+mod broker_conf;
 mod check;
 mod diff;
 mod plan;

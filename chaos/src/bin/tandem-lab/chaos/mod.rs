@@ -1,0 +1,197 @@
+//! Real nodes and brokers in network namespaces, with a ledger of messages and a history of changes.
+
+mod faults;
+mod power_cut;
+mod register;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+use clap::ValueEnum;
+use faults::{Fault, Scene};
+use rand::SeedableRng;
+use rand::seq::IndexedRandom;
+use register::Register;
+use serde_json::{Value, json};
+use tandem_lab::{Host, Lab, Layout, Release, Stand, Traffic};
+
+const RANDOM_FAULTS: usize = 5;
+
+#[derive(clap::Args)]
+pub(crate) struct Chaos {
+    /// The scenarios to run. By default, all
+    scenarios: Vec<String>,
+    /// The seed of the random scenario
+    #[arg(long, env = "SEED", default_value_t = rand::random())]
+    seed: u64,
+    /// How often the power is cut
+    #[arg(long, env = "POWER_CUTS", default_value_t = 50)]
+    power_cuts: u32,
+    /// Where to write the results
+    #[arg(long)]
+    json: PathBuf,
+}
+
+/// Scenarios that share one set of processes.
+struct Set {
+    layout: Layout,
+    brokers: [usize; 2],
+    scenarios: Vec<(String, Vec<Fault>)>,
+}
+
+fn sets(seed: u64) -> [Set; 3] {
+    let named = |prefix: &str, fault: &Fault| {
+        (
+            format!("{prefix}{}", fault.to_possible_value().unwrap_or_default().get_name()),
+            vec![*fault],
+        )
+    };
+    let usual: Vec<Fault> = Fault::value_variants()
+        .iter()
+        .copied()
+        .filter(|fault| *fault != Fault::BrokerCutOff)
+        .collect();
+    let mut random = rand::rngs::StdRng::seed_from_u64(seed);
+    let random = (
+        "random".to_owned(),
+        (0..RANDOM_FAULTS).filter_map(|_| usual.choose(&mut random).copied()).collect(),
+    );
+    [
+        Set {
+            layout: Layout::RECOMMENDED,
+            brokers: [1, 1],
+            scenarios: usual.iter().map(|fault| named("", fault)).chain([random]).collect(),
+        },
+        Set {
+            layout: Layout(2, 2, false),
+            brokers: [1, 1],
+            scenarios: [Fault::Dc1Lost, Fault::Dc2Lost]
+                .iter()
+                .map(|fault| named("no-witness-", fault))
+                .collect(),
+        },
+        Set {
+            layout: Layout::SMALL,
+            brokers: [3, 1],
+            scenarios: vec![named("", &Fault::BrokerCutOff)],
+        },
+    ]
+}
+
+pub(crate) async fn run(tandem: &Path, release: Release, options: &Chaos) -> anyhow::Result<()> {
+    let sets = sets(options.seed);
+    let known: Vec<&str> = sets
+        .iter()
+        .flat_map(|set| &set.scenarios)
+        .map(|(name, _)| name.as_str())
+        .chain(["power-cut"])
+        .collect();
+    if let Some(unknown) = options.scenarios.iter().find(|name| !known.contains(&name.as_str())) {
+        bail!("there is no scenario {unknown:?}; there are {}", known.join(", "));
+    }
+    let wanted = |name: &str| {
+        options.scenarios.is_empty() || options.scenarios.iter().any(|wanted| wanted == name)
+    };
+    println!("RabbitMQ {}, seed {}", release.name(), options.seed);
+    println!(
+        "{:<24} {:<6} {:>9} {:>4} {:>5} {:>8} {:>7} {:>5}  NOTES",
+        "SCENARIO", "RESULT", "CONFIRMED", "LOST", "DUPL.", "STRANDED", "GAP MS", "OPS"
+    );
+
+    let mut rows = Vec::new();
+    for set in &sets {
+        let mut running = None;
+        for (name, faults) in set.scenarios.iter().filter(|(name, _)| wanted(name)) {
+            let (mut stand, hosts) = match running.take() {
+                Some(running) => running,
+                None => set_up(tandem, release, set).await?,
+            };
+            let result = scenario(&mut stand, &hosts, faults).await;
+            tandem_lab::network::heal()?;
+            // What a failure leaves behind is no fair start for the next scenario.
+            match &result {
+                Ok(_) => running = Some((stand, hosts)),
+                Err(_) => stand.lab.keep(),
+            }
+            rows.push(report(name, result));
+        }
+    }
+    if wanted("power-cut") {
+        let result = power_cut::run(&Lab::isolated(tandem)?, options.power_cuts).await;
+        let notes = format!("{} cuts, no acknowledged change lost", options.power_cuts);
+        rows.push(report(
+            "power-cut",
+            result.map(|operations| json!({ "operations": operations, "notes": notes })),
+        ));
+    }
+    std::fs::write(
+        &options.json,
+        serde_json::to_string_pretty(
+            &json!({ "rabbitmq": release.name(), "seed": options.seed, "scenarios": rows }),
+        )?,
+    )?;
+    ensure!(rows.iter().all(|row| row["passed"] == true), "a promise was broken");
+    Ok(())
+}
+
+async fn set_up(tandem: &Path, release: Release, set: &Set) -> anyhow::Result<(Stand, [Host; 2])> {
+    let stand = Stand::start(Lab::isolated(tandem)?, set.layout, release, set.brokers).await?;
+    stand.apply(r#"failback_after = "1s""#).await?;
+    let hosts = [stand.lab.host(), stand.lab.host()];
+    Ok((stand, hosts))
+}
+
+fn report(name: &str, result: anyhow::Result<Value>) -> Value {
+    let passed = result.is_ok();
+    let mut row = result.unwrap_or_else(|error| json!({ "notes": format!("{error:#}") }));
+    (row["name"], row["passed"]) = (name.into(), passed.into());
+    let [confirmed, lost, duplicated, stranded, gap, operations] =
+        ["confirmed", "lost", "duplicated", "stranded", "longest_gap_ms", "operations"]
+            .map(|key| row[key].as_u64().map_or("-".into(), |n| n.to_string()));
+    let (result, notes) =
+        (if passed { "ok" } else { "FAILED" }, row["notes"].as_str().unwrap_or_default());
+    println!(
+        "{name:<24} {result:<6} {confirmed:>9} {lost:>4} {duplicated:>5} {stranded:>8} {gap:>7} {operations:>5}  {notes}"
+    );
+    row
+}
+
+async fn scenario(stand: &mut Stand, hosts: &[Host; 2], faults: &[Fault]) -> anyhow::Result<Value> {
+    let start = async |host: &Host, site: &str| {
+        Traffic::start_on(&host.runtime()?, stand.plane.context("proxy")?, site).await
+    };
+    let traffic = [start(&hosts[0], "dc1").await?, start(&hosts[1], "dc2").await?];
+    // RabbitMQ 3.10 may not recover a quorum queue that it declared just before it was killed.
+    for (traffic, cluster) in traffic.iter().zip(["a", "b"]) {
+        traffic
+            .until("the queues have been in use for a while", |ledger| {
+                ledger.counts(Duration::ZERO, &[]).by_cluster.get(cluster) > Some(&300)
+            })
+            .await?;
+    }
+    let register = Register::start(stand.plane.context("admin")?);
+    let mut scene = Scene { stand, hosts, traffic: &traffic, notes: Vec::new() };
+    for fault in faults {
+        scene.suffer(*fault).await.map_err(|error| error.context(format!("{fault:?}")))?;
+    }
+    let notes = scene.notes.join(", ");
+
+    let (operations, linearizable) = register.finish().await;
+    let counts = futures::future::join_all(traffic.map(Traffic::finish)).await;
+    let total = |count: fn(&tandem_ledger::Counts) -> u64| counts.iter().map(count).sum::<u64>();
+    ensure!(total(|counts| counts.lost) == 0, "confirmed messages were lost: {counts:?}");
+    ensure!(
+        linearizable && operations > 0,
+        "the {operations} reads and writes are not linearizable"
+    );
+    Ok(json!({
+        "confirmed": total(|counts| counts.confirmed),
+        "lost": total(|counts| counts.lost),
+        "duplicated": total(|counts| counts.duplicated),
+        "stranded": total(|counts| counts.stranded),
+        "longest_gap_ms": counts.iter().map(|counts| counts.longest_gap).max().unwrap_or(Duration::ZERO).as_millis() as u64,
+        "operations": operations,
+        "notes": notes,
+    }))
+}
