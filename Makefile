@@ -38,7 +38,7 @@ lint: ## Check the format, clippy, the .proto files and the scripts
 	.tools/linters/bin/ruff format --no-cache --check examples
 	.tools/linters/bin/mypy --strict --cache-dir=/dev/null examples/python/*.py
 
-bench: brokers ## Measure how fast Tandem reacts (about 15 minutes)
+bench: brokers ## Measure how fast Tandem reacts (about 20 minutes)
 	cargo build --locked --workspace --bins --release
 	@$(RELEASE)/tandem-lab --tandem $(RELEASE)/tandem bench --json $(dir $(RELEASE))bench.json
 

@@ -1,7 +1,7 @@
 """Follows a route's directions, with nothing but Tandem's .proto files.
 
-    pip install -r requirements.txt
-    python watch.py proxy.toml orders dc1
+pip install -r requirements.txt
+python watch.py proxy.toml orders dc1
 """
 
 import sys
@@ -16,7 +16,7 @@ PROTO_DIR: Path = Path(__file__).resolve().parents[2] / "proto"
 def watch(context_file: Path, route: str, site: str) -> None:
     # Compiled as the program starts. A real one would run protoc when it is built.
     sys.path.append(str(PROTO_DIR))
-    messages, services = grpc.protos_and_services("tandem/v1/routing.proto")  # type: ignore[attr-defined]
+    messages, services = grpc.protos_and_services("tandem/v1/routing.proto")
 
     context = tomllib.loads(context_file.read_text(encoding="utf-8-sig"))
     ca: bytes = (context_file.parent / context["ca"]).read_bytes()

@@ -100,6 +100,12 @@ pub(crate) async fn run(lab: Lab, release: Release, options: &Bench) -> anyhow::
     rows.push(row("Leader killed to the next commit", "ms", Some(1_200.0), outages));
     rows.push(row("Slowest Resolve on another node meanwhile", "ms", None, pauses));
 
+    let mut samples = Vec::new();
+    for _ in 0..options.rounds {
+        samples.push(millis(leave_silent_node(&mut stand, &client).await?));
+    }
+    rows.push(row("Node frozen to a client following another", "ms", Some(3_000.0), samples));
+
     let (moves, rate) = under_load(&stand, Duration::from_secs(options.load_seconds)).await?;
     rows.push(row(
         &format!("Failovers in {} s of full load", options.load_seconds),
@@ -108,6 +114,7 @@ pub(crate) async fn run(lab: Lab, release: Release, options: &Bench) -> anyhow::
         vec![moves as f64],
     ));
     rows.push(row("That load", "msg/s", None, vec![rate]));
+    rows.extend(single_active(&mut stand, &client, options.rounds).await?);
     Ok(std::fs::write(&options.json, serde_json::to_string_pretty(&rows)?)?)
 }
 
@@ -226,4 +233,67 @@ async fn under_load(stand: &Stand, time: Duration) -> anyhow::Result<(usize, f64
     let moves = stand.plane.events("moved").await?;
     moves[before..].iter().for_each(|moved| println!("  {moved}"));
     Ok((moves.len() - before, rate))
+}
+
+async fn when(condition: impl Fn() -> bool) -> anyhow::Result<()> {
+    let wait = async {
+        while !condition() {
+            sleep(Duration::from_millis(2)).await;
+        }
+    };
+    Ok(timeout(PATIENCE, wait).await?)
+}
+
+async fn leave_silent_node(stand: &mut Stand, client: &Client) -> anyhow::Result<Duration> {
+    when(|| client.node().is_some()).await?;
+    let (followed, began) = (client.node(), Instant::now());
+    let process = stand.plane.node(followed.as_deref().unwrap_or_default())?.process()?;
+    process.freeze();
+    when(|| client.node().is_some() && client.node() != followed).await?;
+    process.thaw();
+    Ok(began.elapsed())
+}
+
+/// From the freezing of the open cluster's broker, the slowest fault to see, to a lease on the other.
+async fn single_active(
+    stand: &mut Stand,
+    client: &Client,
+    rounds: u8,
+) -> anyhow::Result<Vec<Value>> {
+    stand
+        .plane
+        .ok(&[
+            "apply",
+            "-f",
+            &stand.write_fleet("mode = \"single-active\"\nfailback_after = \"never\"")?,
+        ])
+        .await?;
+    let (lease, mut rows) = (client.lease("main"), Vec::new());
+    for (name, goal, lose_leader) in [
+        ("Single-active: broker frozen to a new lease", 6_000.0, false),
+        ("The same, with the leader killed too", 10_000.0, true),
+    ] {
+        let mut samples = Vec::new();
+        for _ in 0..rounds {
+            stand.plane.until(&["status"], |status| status["pairs"][0]["ready"] == true).await?;
+            when(|| lease.permits("a") || lease.permits("b")).await?;
+            let (open, other) =
+                if lease.permits("a") { (&mut stand.a, "b") } else { (&mut stand.b, "a") };
+            let leader = stand.plane.leader().await?;
+            let (broker, leader, began) =
+                (open.brokers[0].process()?, stand.plane.node(&leader)?, Instant::now());
+            broker.freeze();
+            if lose_leader {
+                leader.process()?.kill();
+            }
+            when(|| lease.permits(other)).await?;
+            samples.push(millis(began.elapsed()));
+            broker.thaw();
+            if lose_leader {
+                leader.start().await?;
+            }
+        }
+        rows.push(row(name, "ms", Some(goal), samples));
+    }
+    Ok(rows)
 }

@@ -40,10 +40,10 @@ pub(crate) async fn apply(remote: &Remote, command: Apply, out: Output) -> anyho
     let source = TextFile::read(&file)?;
     let (fleet, passwords) = fleet_file::read(&source)?;
     // Such a file is most often the work of an export that failed.
-    let is_blank = source.text().trim().is_empty();
+
     ensure!(
-        !(prune && is_blank),
-        "{} is empty, so --prune would remove everything; to do that, put a comment in it",
+        !source.text().trim().is_empty(),
+        "{} is empty; if you mean a fleet with nothing in it, put a comment there",
         file.display()
     );
 

@@ -30,12 +30,11 @@ impl Door for Porter {
     ) -> Result<Response<pb::KnockResponse>, Status> {
         check_certificate(&request, &request.get_ref().name)?;
         let pb::KnockRequest { control_plane, name } = request.into_inner();
-        let id = self
-            .0
-            .all_peers()
-            .into_iter()
-            .find(|peer| peer.member.name == name)
-            .map(|peer| peer.id);
+        let members = self.0.all_peers();
+        if members.is_empty() {
+            return Err(Status::unavailable("this node is new too, and knows no members yet"));
+        }
+        let id = members.into_iter().find(|peer| peer.member.name == name).map(|peer| peer.id);
         let me = self.1.identity();
         if control_plane != me.control_plane {
             return Err(Status::failed_precondition(format!(
