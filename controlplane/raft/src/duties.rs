@@ -129,9 +129,12 @@ async fn decline_leadership(node: &Consensus) {
 
 /// Passes leadership to `chosen`, or else to the best follower. False if none took it.
 pub(crate) async fn hand_over(node: &Consensus, chosen: Option<NodeId>) -> bool {
-    let Some(successor) =
-        successor(&node.metrics.borrow_watched(), node.tuning.heartbeat * 3, chosen)
-    else {
+    let lately = node.tuning.heartbeat * 3;
+    // Under a stream of changes, the follower that is wanted may be an entry behind at any one moment.
+    let ready = node.raft.wait(Some(lately * 2));
+    let ready =
+        ready.metrics(|metrics| successor(metrics, lately, chosen).is_some(), "successor").await;
+    let Some(successor) = ready.ok().and_then(|metrics| successor(&metrics, lately, chosen)) else {
         return false;
     };
     if node.raft.trigger().transfer_leader(successor).await.is_err() {
