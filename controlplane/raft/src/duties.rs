@@ -33,12 +33,12 @@ pub(crate) fn start(node: &Consensus) {
 async fn track_quorum(node: &Consensus) {
     let (mut metrics, mut roster) = (node.metrics.clone(), None);
     loop {
-        let (acked, members) = {
+        let (age, members) = {
             let now = metrics.borrow_watched();
-            (now.last_quorum_acked, now.committed_membership_config.clone())
+            (quorum_age(&now), now.committed_membership_config.clone())
         };
-        if let Some(acked) = acked {
-            node.quorum.seen(acked.into_inner().elapsed());
+        if let Some(age) = age {
+            node.quorum.seen(age);
         }
         if let Some(id) = members.log_id().filter(|id| roster.replace(*id) != Some(*id)) {
             node.peers.gate.set_roster(id.index, members.nodes().map(|(id, _)| *id).collect());
@@ -47,6 +47,14 @@ async fn track_quorum(node: &Consensus) {
             return;
         }
     }
+}
+
+/// How long ago a majority answered this node, if it leads.
+fn quorum_age(metrics: &Metrics) -> Option<Duration> {
+    let acked = metrics.last_quorum_acked?;
+    // openraft moves that time on only when a follower answers, and a lone voter has none.
+    let alone = metrics.membership_config.voter_ids().eq([metrics.id]);
+    Some(if alone { Duration::ZERO } else { acked.into_inner().elapsed() })
 }
 
 async fn promote(node: &Consensus) {

@@ -22,6 +22,17 @@ fn any_node_takes_a_write_and_reads_it_back_at_once() {
     }
 }
 
+#[test]
+fn a_lone_voter_is_its_own_majority_for_good() {
+    let group = TestGroup::started(1, None);
+    let node = &group.node(group.leader(&[0])).consensus;
+    let elected = std::time::Instant::now();
+    until("its election is long past", || {
+        assert!(node.has_quorum(), "it lost its quorum after {:?}", elected.elapsed());
+        (elected.elapsed() > node.tuning.quorum_lost_after() * 2).then_some(())
+    });
+}
+
 /// In its old term it could give a new entry the id of one that only its followers had stored.
 #[test]
 fn a_leader_that_restarts_does_not_resume_its_term() {
