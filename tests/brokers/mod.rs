@@ -1,6 +1,7 @@
 //! Against real RabbitMQ, of the release that the variable RABBITMQ names.
 
 mod demo;
+mod drills;
 mod failover;
 mod set_up;
 mod single_active;

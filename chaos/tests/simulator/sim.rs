@@ -101,6 +101,7 @@ fn fleet() -> FleetSpec {
         mode,
         federation: Federation::Queue,
         failback: Failback::After(Duration::from_secs(1)),
+        drill: Default::default(),
     };
     FleetSpec {
         sites: vec![],

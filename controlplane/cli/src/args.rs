@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{backup, fleet, init, node, orders, reads, route, serve, token};
+use crate::commands::{backup, drill, fleet, init, node, orders, reads, route, serve, token};
 use crate::output::Format;
 
 /// Keeps messaging alive across two data centres.
@@ -83,6 +83,9 @@ pub(crate) enum Command {
     Freeze(orders::Freeze),
     /// Resume automatic failovers and returns
     Unfreeze(orders::Freeze),
+    /// Rehearse a failover, or see how past drills went
+    #[command(subcommand)]
+    Drill(drill::Drill),
     /// Create, list and revoke tokens
     #[command(subcommand)]
     Token(token::Token),

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use tandem_core::drill::{Blackout, DrillSchedule, DrillTerms};
 use tandem_core::fleet::{
     ClusterKind, DEFAULT_VHOST, Failback, Federation, FleetSpec, Mode, SplitBrain, endpoint_address,
 };
@@ -85,6 +86,35 @@ struct Pair {
     federation: Text<Federation>,
     #[serde(default)]
     failback_after: Text<Failback>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    drill: Option<Drill>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+struct Drill {
+    every: Option<Text<humantime::Duration>>,
+    blackout: Vec<Text<Blackout>>,
+    own_messages_only: bool,
+    max_gap: Option<Text<humantime::Duration>>,
+    hold: Option<Text<humantime::Duration>>,
+}
+
+impl From<Drill> for DrillSchedule {
+    fn from(Drill { every, blackout, own_messages_only, max_gap, hold }: Drill) -> Self {
+        let [every, max_gap, hold] = [every, max_gap, hold].map(|time| time.map(|time| *time.0));
+        let blackout = blackout.into_iter().map(|window| window.0).collect();
+        Self { every, blackout, terms: DrillTerms { own_messages_only, max_gap, hold } }
+    }
+}
+
+impl From<DrillSchedule> for Drill {
+    fn from(DrillSchedule { every, blackout, terms }: DrillSchedule) -> Self {
+        let [every, max_gap, hold] =
+            [every, terms.max_gap, terms.hold].map(|time| time.map(|time| Text(time.into())));
+        let blackout = blackout.into_iter().map(Text).collect();
+        Self { every, blackout, own_messages_only: terms.own_messages_only, max_gap, hold }
+    }
 }
 
 #[derive(Deserialize, Serialize)]
@@ -116,6 +146,7 @@ pub(crate) fn read(source: &TextFile) -> Result<(api::Fleet, BTreeMap<String, St
         mode: pair.mode.0.to_wire(),
         federation: pair.federation.0.to_wire(),
         failback_after: pair.failback_after.0.to_string(),
+        drill: pair.drill.map(|drill| DrillSchedule::from(drill).to_wire()),
     }));
     fleet.routes.extend(file.route.into_iter().map(|Route { name, vhost, pairs }| api::Route {
         name,
@@ -232,6 +263,7 @@ impl From<FleetSpec> for FleetFile {
             mode: Text(spec.mode),
             federation: Text(spec.federation),
             failback_after: Text(spec.failback),
+            drill: (spec.drill != DrillSchedule::default()).then(|| spec.drill.into()),
         });
         let routes = fleet
             .routes

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 
 use args::{Args, Command};
 use clap::{CommandFactory, Parser};
-use commands::{backup, fleet, init, node, orders, reads, route, serve, token};
+use commands::{backup, drill, fleet, init, node, orders, reads, route, serve, token};
 use output::Output;
 use remote::Remote;
 
@@ -50,6 +50,7 @@ async fn run(args: Args) -> anyhow::Result<()> {
         Command::Maintenance(command) => orders::maintenance(&remote()?, command, out).await,
         Command::Freeze(command) => orders::freeze(&remote()?, command, true, out).await,
         Command::Unfreeze(command) => orders::freeze(&remote()?, command, false, out).await,
+        Command::Drill(command) => drill::run(&remote()?, command, out).await,
         Command::Token(command) => token::run(&remote()?, command, out).await,
         Command::Node(command) => node::run(&remote()?, command, out).await,
         Command::Cert(command) => node::cert(&command, out),

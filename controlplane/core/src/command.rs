@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::access::TokenSpec;
+use crate::drill::DrillOrder;
 use crate::event::Event;
 use crate::fleet::{ApplyOptions, Change, FleetSpec, Problem, RouteSpec};
 use crate::gate::Opening;
@@ -57,6 +58,8 @@ pub enum Command {
     Maintenance(MaintenanceOrder),
     /// Stops or resumes automatic moves.
     Freeze(FreezeOrder),
+    /// Starts, moves on or ends a drill.
+    Drill(DrillOrder),
     /// Creates a token.
     CreateToken(TokenSpec),
     /// Revokes a token.

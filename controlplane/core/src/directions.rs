@@ -1,7 +1,7 @@
 //! What edges are told.
 
 use crate::command::Refusal;
-use crate::failover::{Fitness, Outlook, Side, Steering};
+use crate::failover::{Fitness, Outlook, Side};
 use crate::fleet::{BrokerSpec, Federation, Mode, RouteSpec};
 use crate::gate::Gate;
 use crate::names::{BrokerName, ClusterName, PairName, SiteName};
@@ -67,14 +67,12 @@ pub struct Heading {
 impl Heading {
     pub(crate) fn new(
         outlook: &Outlook<'_>,
-        steering: &Steering,
+        publish: Option<&Side<'_>>,
         gate: &Gate,
         reason: String,
     ) -> Self {
         let leased = outlook.spec.mode == Mode::SingleActive;
-        let publish = outlook
-            .target(steering)
-            .filter(|side| !leased || gate.open.as_ref() == Some(side.name()));
+        let publish = publish.filter(|side| !leased || gate.open.as_ref() == Some(side.name()));
         let fallback = publish
             .and_then(|side| outlook.other(side))
             .filter(|side| !leased && side.fitness > Fitness::Bad);
@@ -106,7 +104,7 @@ impl Heading {
 }
 
 /// The best brokers that the cluster has. An edge is never left without an address to try.
-fn target(side: &Side<'_>) -> Target {
+pub(crate) fn target(side: &Side<'_>) -> Target {
     let in_service: Vec<&BrokerSpec> = side.brokers_in_service().collect();
     let brokers =
         if in_service.is_empty() { side.cluster.spec.brokers.iter().collect() } else { in_service };

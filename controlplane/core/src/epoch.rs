@@ -15,6 +15,9 @@ impl State {
                 format!("began epoch {}, after a recovery or for a restore", epoch.number),
             );
             self.epoch = epoch;
+            for pair in self.pairs.values_mut() {
+                pair.abort_drill("a new epoch has begun".to_owned(), journal);
+            }
             self.shut_gates(journal.revision);
         }
     }
@@ -43,6 +46,11 @@ impl State {
                 .filter(|(_, role)| **role != SiteRole::Declared)
                 .map(|(site, role)| (site.clone(), *role)),
         );
+        backup.pairs.values_mut().for_each(|pair| pair.drill = None);
+        for pair in self.pairs.values_mut() {
+            pair.abort_drill("a backup was restored".to_owned(), journal);
+            pair.finish_drill(Vec::new(), journal);
+        }
         // The backup's revisions are those of another log.
         backup.routes.values_mut().for_each(|route| route.revision = journal.revision);
         for steering in backup.pairs.values_mut().flat_map(|pair| pair.steering.values_mut()) {

@@ -1,5 +1,6 @@
 //! The history: who or what changed something, when and why.
 
+use crate::drill::DrillReport;
 use crate::names::{ClusterName, PairName, RouteName, SiteName};
 use crate::state::Order;
 use crate::time::{Revision, Timestamp};
@@ -24,6 +25,8 @@ words! {
         Maintenance = "maintenance",
         /// Automation was frozen or resumed.
         Freeze = "freeze",
+        /// A drill started, made a move or ended.
+        Drill = "drill",
         /// A token was created or revoked.
         Token = "token",
     }
@@ -63,6 +66,8 @@ pub struct Event {
     pub subject: Subject,
     /// What happened and why, for people.
     pub message: String,
+    /// The result, if it ends a drill.
+    pub drill: Option<Box<DrillReport>>,
 }
 
 /// Collects the events of the entry being applied.
@@ -77,7 +82,7 @@ pub(crate) struct Journal {
 impl Journal {
     pub(crate) fn record(&mut self, kind: EventKind, subject: Subject, message: String) {
         let (revision, at, actor) = (self.revision, self.order.at, self.order.by.clone());
-        self.push(Event { revision, at, actor, kind, subject, message });
+        self.push(Event { revision, at, actor, kind, subject, message, drill: None });
     }
 
     pub(crate) fn push(&mut self, event: Event) {

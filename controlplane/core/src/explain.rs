@@ -51,6 +51,7 @@ fn about_pair(pair: &Pair, site: &SiteName) -> Vec<String> {
     facts.extend(
         pair.freeze.iter().map(|order| format!("automation was frozen for {name} {order}")),
     );
+    facts.extend(pair.drill.iter().map(|drill| format!("a drill was started {}", drill.order)));
     let switch = pair.steering.get(site).and_then(|steering| steering.switch.as_ref());
     facts.extend(
         switch.map(|switch| format!("{name} was switched to {} {}", switch.to, switch.order)),

@@ -14,6 +14,7 @@
 pub mod access;
 pub mod command;
 pub mod directions;
+pub mod drill;
 mod epoch;
 pub mod event;
 pub mod explain;
@@ -22,6 +23,7 @@ pub mod fleet;
 pub mod gate;
 pub mod judge;
 pub mod limits;
+pub mod load;
 mod machine;
 pub mod names;
 mod orders;

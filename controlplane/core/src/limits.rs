@@ -40,3 +40,13 @@ pub const EVENTS_PER_APPLY: usize = 100;
 pub const UNRECORDED_EVENTS: usize = 1_000;
 /// Problems reported for one fleet.
 pub const PROBLEMS: usize = 100;
+/// Drills at once.
+pub const DRILLS: usize = 16;
+/// A drill's `max_gap` and `hold`.
+pub const DRILL_TIME: Duration = Duration::from_secs(600);
+/// The shortest time between scheduled drills.
+pub const DRILL_EVERY_MIN: Duration = Duration::from_secs(1);
+/// The longest.
+pub const DRILL_EVERY_MAX: Duration = Duration::from_secs(366 * 24 * 3600);
+/// A pair's blackout windows.
+pub const BLACKOUTS: usize = 100;

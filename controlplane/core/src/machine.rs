@@ -78,6 +78,7 @@ impl State {
             Command::Switch(order) => self.switch(&order, journal)?,
             Command::Maintenance(order) => self.set_maintenance(&order, journal)?,
             Command::Freeze(order) => self.set_freeze(&order, journal)?,
+            Command::Drill(order) => self.drill(order, journal)?,
             Command::CreateToken(spec) => self.create_token(spec, journal)?,
             Command::RevokeToken(name) => self.revoke_token(&name, journal)?,
             Command::BeginEpoch(epoch) => self.begin_epoch(epoch, journal),

@@ -240,6 +240,7 @@ impl Overlay {
                     kind: EventKind::Moved,
                     subject,
                     message,
+                    drill: None,
                 });
             }
         }

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use crate::access::{Token, TokenHash};
 use crate::command::Refusal;
+use crate::drill::Drill;
 use crate::failover::Steering;
 use crate::fleet::{ClusterSpec, PairSpec, RouteSpec, Sealed};
 use crate::gate::Gate;
@@ -116,6 +117,10 @@ pub struct Pair {
     pub steering: BTreeMap<SiteName, Steering>,
     /// Which cluster is open, if the pair is single-active.
     pub gate: Gate,
+    /// The drill under way.
+    pub drill: Option<Drill>,
+    /// When the next scheduled drill is due.
+    pub next_drill: Option<Timestamp>,
 }
 
 /// A route.

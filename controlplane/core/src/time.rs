@@ -10,11 +10,16 @@ pub type Revision = u64;
 pub type Tick = Duration;
 
 /// Wall-clock time in milliseconds since 1970, as the proposing node saw it. It dates events and
-/// tells a flap from a new fault. No wait is measured with it, since nodes' clocks differ.
+/// schedules, and tells a flap from a new fault. Nothing that is unsafe if early is timed with it,
+/// since nodes' clocks differ.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Timestamp(pub u64);
 
 impl Timestamp {
+    pub(crate) fn plus(self, time: Duration) -> Self {
+        Self(self.0.saturating_add(time.as_millis() as u64))
+    }
+
     pub(crate) fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }

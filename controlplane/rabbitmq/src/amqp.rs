@@ -1,4 +1,4 @@
-//! Just enough of an AMQP 0-9-1 client for the probe.
+//! Just enough of an AMQP 0-9-1 client for the probe, and for Tandem's other messages.
 //!
 //! A client library would hide what the probe is after: whether the broker answers at all while it
 //! does not confirm. And it would close a blocked connection in the ordinary way, which leaves it
@@ -10,7 +10,7 @@ use std::sync::Arc;
 use amq_protocol::frame::{
     AMQPFrame, FRAME_OVERHEAD, ProtocolVersion, WriteContext, gen_frame, parse_frame,
 };
-use amq_protocol::protocol::{AMQPClass, channel, confirm, connection};
+use amq_protocol::protocol::{AMQPClass, channel, confirm, connection, queue};
 use amq_protocol::types::{AMQPValue, FieldTable};
 use bytes::{Buf, BytesMut};
 use rustls::ClientConfig;
@@ -32,7 +32,8 @@ const HEARTBEAT_SECONDS: u16 = 2;
 const FRAME_BYTES: u32 = 131_072;
 
 /// Why a connection could not be made, or has ended.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub(crate) enum Failure {
     /// The broker's host refused or closed it.
     Closed(String),
@@ -140,9 +141,16 @@ impl Connection {
         Ok(self.stream.flush().await?)
     }
 
-    /// The next frame: its method, or `None` for any other kind. A close from the broker is an
-    /// error. It is safe to cancel.
+    /// The next frame's method, or `None` for any other kind.
     pub(crate) async fn receive(&mut self) -> Result<Option<AMQPClass>, Failure> {
+        Ok(match self.receive_frame().await? {
+            AMQPFrame::Method(_, method) => Some(method),
+            _ => None,
+        })
+    }
+
+    /// The next frame. A close from the broker is an error. It is safe to cancel.
+    pub(crate) async fn receive_frame(&mut self) -> Result<AMQPFrame, Failure> {
         loop {
             match take_frame(&mut self.unread)? {
                 Some(AMQPFrame::Method(
@@ -157,8 +165,7 @@ impl Connection {
                 )) => {
                     return Err(refusal(close.reply_code, close.reply_text.as_str()));
                 }
-                Some(AMQPFrame::Method(_, method)) => return Ok(Some(method)),
-                Some(_) => return Ok(None),
+                Some(frame) => return Ok(frame),
                 None if self.stream.read_buf(&mut self.unread).await? == 0 => {
                     return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
                 }
@@ -198,7 +205,7 @@ fn login(access: &BrokerAccess) -> connection::StartOk {
     properties.insert("product".into(), AMQPValue::LongString("Tandem".into()));
     properties.insert(
         "connection_name".into(),
-        AMQPValue::LongString(format!("tandem probe from {}", access.node).into()),
+        AMQPValue::LongString(format!("tandem node {}", access.node).into()),
     );
     connection::StartOk {
         client_properties: properties,
@@ -206,6 +213,19 @@ fn login(access: &BrokerAccess) -> connection::StartOk {
         response: format!("\0{}\0{}", access.username, access.password).into(),
         locale: "en_US".into(),
     }
+}
+
+/// Declares a queue that is on every broker, and keeps its last `length` messages.
+pub(crate) fn quorum_queue(name: &str, length: i64, cluster_size: usize) -> AMQPFrame {
+    let mut arguments = FieldTable::default();
+    arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
+    arguments.insert("x-max-length".into(), AMQPValue::LongLongInt(length));
+    arguments.insert("x-overflow".into(), AMQPValue::LongString("drop-head".into()));
+    arguments
+        .insert("x-quorum-initial-group-size".into(), AMQPValue::LongLongInt(cluster_size as i64));
+    let declare =
+        queue::Declare { queue: name.into(), durable: true, arguments, ..Default::default() };
+    AMQPFrame::Method(PUBLISHING, AMQPClass::Queue(queue::AMQPMethod::Declare(declare)))
 }
 
 fn refusal(code: u16, text: &str) -> Failure {

@@ -6,9 +6,12 @@
 
 mod access;
 mod amqp;
+mod api;
+mod mailbox;
 mod management;
 mod probe;
 mod sightings;
+mod usage;
 
 use std::sync::Arc;
 
@@ -17,8 +20,12 @@ use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use access::{BrokerAccess, check_ca};
-pub use management::backlog;
+pub use api::{Api, Trouble};
+pub use mailbox::Mailbox;
 use sightings::Sightings;
+
+/// What Tandem makes on a broker for itself is named so.
+const OWN_PREFIX: &str = "tandem.";
 
 /// Watches one broker until it is dropped.
 pub struct BrokerWatch {
@@ -37,7 +44,7 @@ impl BrokerWatch {
                 Ok(tls) => {
                     _ = tokio::join!(
                         probe::run(&access, &tls, &seen, &nudged),
-                        management::run(&access, &tls, &seen)
+                        management::run(&access, &seen)
                     )
                 }
                 Err(error) => seen.misconfigured(error),

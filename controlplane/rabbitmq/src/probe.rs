@@ -6,17 +6,16 @@ use std::time::Duration;
 
 use amq_protocol::frame::{AMQPContentHeader, AMQPFrame};
 use amq_protocol::protocol::{AMQPClass, basic, connection, queue};
-use amq_protocol::types::{AMQPValue, FieldTable};
 use rustls::ClientConfig;
 use tandem_core::verdict::BrokerState;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::BrokerAccess;
-use crate::amqp::{Connection, Failure, PINGING, PUBLISHING};
+use crate::amqp::{Connection, Failure, PINGING, PUBLISHING, quorum_queue};
 use crate::sightings::Sightings;
 
-pub(crate) const QUEUE: &str = "tandem.probe";
+const QUEUE: &str = "tandem.probe";
 /// Nobody consumes the probe's messages: the queue drops its oldest.
 const QUEUE_LENGTH: i64 = 16;
 /// The pause between a confirm and the next publish. It bounds how soon an alarm is seen.
@@ -177,7 +176,9 @@ impl<'a> Session<'a> {
             // Declared only when it is missing, since a declaration hangs during a partition.
             Some(AMQPClass::Basic(basic::AMQPMethod::Return(_))) => {
                 self.returned = true;
-                self.connection.send(&[declaration(self.access.cluster_size)]).await?;
+                self.connection
+                    .send(&[quorum_queue(QUEUE, QUEUE_LENGTH, self.access.cluster_size)])
+                    .await?;
             }
             Some(AMQPClass::Queue(queue::AMQPMethod::DeclareOk(_))) => self.publish().await?,
             Some(AMQPClass::Connection(connection::AMQPMethod::Blocked(blocked))) => {
@@ -247,16 +248,4 @@ impl<'a> Session<'a> {
             AMQPFrame::Method(PUBLISHING, AMQPClass::Basic(basic::AMQPMethod::Publish(publish)));
         self.connection.send(&[publish, AMQPFrame::Header(PUBLISHING, header)]).await
     }
-}
-
-fn declaration(cluster_size: usize) -> AMQPFrame {
-    let mut arguments = FieldTable::default();
-    arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
-    arguments.insert("x-max-length".into(), AMQPValue::LongLongInt(QUEUE_LENGTH));
-    arguments.insert("x-overflow".into(), AMQPValue::LongString("drop-head".into()));
-    arguments
-        .insert("x-quorum-initial-group-size".into(), AMQPValue::LongLongInt(cluster_size as i64));
-    let declare =
-        queue::Declare { queue: QUEUE.into(), durable: true, arguments, ..Default::default() };
-    AMQPFrame::Method(PUBLISHING, AMQPClass::Queue(queue::AMQPMethod::Declare(declare)))
 }

@@ -20,6 +20,8 @@ pub(crate) enum Topic<'a> {
     Route(&'a str),
     /// What bears on every pair: a freeze of all automation.
     AllPairs,
+    /// The results of one pair's drills or, with an empty name, of all.
+    Drills(&'a str),
 }
 
 impl Topic<'_> {
@@ -29,6 +31,7 @@ impl Topic<'_> {
             Self::Pair(name) => (b'p', name),
             Self::Route(name) => (b'r', name),
             Self::AllPairs => (b'*', ""),
+            Self::Drills(name) => (b'd', name),
         };
         [&[tag], name.as_bytes(), &[0], &sequence.to_be_bytes()].concat()
     }
@@ -42,6 +45,8 @@ fn index_keys(event: &Event) -> impl Iterator<Item = Vec<u8>> {
         (!event.pair.is_empty(), Topic::Pair(&event.pair)),
         (!event.route.is_empty(), Topic::Route(&event.route)),
         (freezes_all, Topic::AllPairs),
+        (event.drill.is_some(), Topic::Drills(&event.pair)),
+        (event.drill.is_some(), Topic::Drills("")),
     ];
     topics.into_iter().filter(|(applies, _)| *applies).map(|(_, topic)| topic.key(event.sequence))
 }

@@ -47,6 +47,13 @@ impl Node {
         }
     }
 
+    /// Commits a decision that this node took as the leader. False if it may not have been.
+    pub(crate) async fn decide(&self, command: Command) -> bool {
+        let entry = tandem_wire::encode_proposal(&self.proposal(command));
+        let result = self.consensus.write_as_leader(entry.into()).await;
+        result.inspect_err(|error| tracing::debug!(%error, "a decision was not committed")).is_ok()
+    }
+
     pub(crate) fn me(&self) -> &Member {
         &self.config.raft.me
     }

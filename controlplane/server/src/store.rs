@@ -77,6 +77,10 @@ impl Store {
                 event.message
             );
             metrics::counter!("tandem_events_total", "kind" => event.kind.word()).increment(1);
+            if let Some(report) = &event.drill {
+                let passed = report.failures.is_empty().to_string();
+                metrics::counter!("tandem_drills_total", "passed" => passed).increment(1);
+            }
         }
         self.history()?.append(tandem_wire::event(event))
     }

@@ -18,6 +18,7 @@ impl Telemetry {
     pub(crate) fn install() -> anyhow::Result<Self> {
         let handle = PrometheusBuilder::new().set_buckets(SECONDS_BUCKETS)?.install_recorder()?;
         describe_counter!("tandem_events_total", "Events added to the history, by kind.");
+        describe_counter!("tandem_drills_total", "Drills that have ended, by whether they passed.");
         describe_counter!("tandem_resolves_total", "Resolve calls answered.");
         describe_counter!(
             "tandem_refused_total",

@@ -106,6 +106,7 @@ pub fn event(event: &Event) -> api::Event {
         cluster: name_or_empty(event.subject.cluster.as_ref()),
         pair: name_or_empty(event.subject.pair.as_ref()),
         route: name_or_empty(event.subject.route.as_ref()),
+        drill: event.drill.as_deref().map(Wire::to_wire),
     }
 }
 
@@ -146,6 +147,8 @@ pub fn pair_status(state: &State, overlay: &Overlay, pair: &Pair) -> api::PairSt
         obstacles,
         traffic: traffic.collect(),
         freeze: pair.freeze.to_wire(),
+        drill: pair.drill.as_ref().map_or(0, |drill| drill.id),
+        next_drill_unix_ms: pair.next_drill.map(|at| at.0),
     }
 }
 

@@ -113,6 +113,7 @@ impl Wire for PairSpec {
             mode: self.mode.to_wire(),
             federation: self.federation.to_wire(),
             failback_after: self.failback.to_string(),
+            drill: Some(self.drill.to_wire()),
         }
     }
 
@@ -122,6 +123,7 @@ impl Wire for PairSpec {
             clusters: form.clusters.into_iter().map(Into::into).collect(),
             mode: Wire::from_wire(form.mode)?,
             federation: Wire::from_wire(form.federation)?,
+            drill: Wire::from_wire(form.drill.unwrap_or_default())?,
             failback: match form.failback_after.as_str() {
                 "" => Failback::default(),
                 text => text.parse().map_err(|_| WireError::Field("failback_after"))?,

@@ -4,6 +4,7 @@
 //! that no refactoring can change what is on disk.
 
 mod answers;
+mod drill;
 mod enums;
 mod fleet;
 mod observations;
@@ -104,5 +105,18 @@ impl<N: Ord + ToString + From<String>, T: Wire> Wire for std::collections::BTree
 
     fn from_wire(form: Self::Form) -> Result<Self, WireError> {
         form.into_iter().map(|(name, value)| Ok((name.into(), T::from_wire(value)?))).collect()
+    }
+}
+
+/// In milliseconds.
+impl Wire for std::time::Duration {
+    type Form = u64;
+
+    fn to_wire(&self) -> u64 {
+        self.as_millis().try_into().unwrap_or(u64::MAX)
+    }
+
+    fn from_wire(millis: u64) -> Result<Self, WireError> {
+        Ok(Self::from_millis(millis))
     }
 }

@@ -85,6 +85,7 @@ impl Wire for Command {
             Self::Switch(order) => Stored::Switch(order.to_wire()),
             Self::Maintenance(order) => Stored::Maintenance(order.to_wire()),
             Self::Freeze(order) => Stored::Freeze(order.to_wire()),
+            Self::Drill(order) => Stored::Drill(order.to_wire()),
             Self::CreateToken(spec) => Stored::CreateToken(spec.to_wire()),
             Self::RevokeToken(name) => Stored::RevokeToken(name.to_string()),
             Self::BeginEpoch(epoch) => Stored::BeginEpoch(epoch.to_wire()),
@@ -124,6 +125,7 @@ impl Wire for Command {
             Stored::Switch(form) => Self::Switch(Wire::from_wire(form)?),
             Stored::Maintenance(form) => Self::Maintenance(Wire::from_wire(form)?),
             Stored::Freeze(form) => Self::Freeze(Wire::from_wire(form)?),
+            Stored::Drill(form) => Self::Drill(Wire::from_wire(form)?),
             Stored::CreateToken(form) => Self::CreateToken(Wire::from_wire(form)?),
             Stored::RevokeToken(name) => Self::RevokeToken(name.into()),
             Stored::BeginEpoch(form) => Self::BeginEpoch(Wire::from_wire(form)?),
@@ -304,6 +306,7 @@ impl Wire for Event {
             kind,
             subject,
             message: form.message,
+            drill: form.drill.map(Wire::from_wire).transpose()?.map(Box::new),
         })
     }
 }

@@ -116,6 +116,8 @@ impl Wire for Pair {
             steering: self.steering.to_wire(),
             open: self.gate.open.as_ref().map(ToString::to_string),
             closing: self.gate.closing.to_wire(),
+            drill: self.drill.to_wire(),
+            next_drill_unix_ms: self.next_drill.map(|at| at.0),
         }
     }
 
@@ -125,6 +127,8 @@ impl Wire for Pair {
             freeze: Wire::from_wire(form.freeze)?,
             steering: Wire::from_wire(form.steering)?,
             gate: Gate { open: form.open.map(Into::into), closing: Wire::from_wire(form.closing)? },
+            drill: Wire::from_wire(form.drill)?,
+            next_drill: form.next_drill_unix_ms.map(Timestamp),
         })
     }
 }

@@ -1,6 +1,7 @@
 //! The commands, with their arguments.
 
 pub(crate) mod backup;
+pub(crate) mod drill;
 pub(crate) mod fleet;
 pub(crate) mod init;
 pub(crate) mod node;

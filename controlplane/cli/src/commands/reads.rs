@@ -7,7 +7,7 @@ use tandem_proto::v1 as api;
 use tandem_wire::Wire;
 
 use crate::output::Output;
-use crate::remote::Remote;
+use crate::remote::{Failed, Remote};
 use crate::show::{self, directions, events};
 
 pub(crate) async fn status(remote: &Remote, out: Output) -> anyhow::Result<()> {
@@ -71,6 +71,14 @@ pub(crate) struct Events {
     route: Option<String>,
 }
 
+pub(super) async fn list_events(
+    remote: &Remote,
+    request: &api::ListEventsRequest,
+) -> Result<api::ListEventsResponse, Failed> {
+    let current = |answer: &api::ListEventsResponse| answer.quorum;
+    remote.read(current, async |node| node.admin().list_events(request.clone()).await).await
+}
+
 pub(crate) async fn events(remote: &Remote, command: Events, out: Output) -> anyhow::Result<()> {
     let request = api::ListEventsRequest {
         limit: command.limit,
@@ -78,10 +86,9 @@ pub(crate) async fn events(remote: &Remote, command: Events, out: Output) -> any
         cluster: command.cluster.unwrap_or_default(),
         pair: command.pair.unwrap_or_default(),
         route: command.route.unwrap_or_default(),
+        drill_results: false,
     };
-    let current = |answer: &api::ListEventsResponse| answer.quorum;
-    let answer =
-        remote.read(current, async |node| node.admin().list_events(request.clone()).await).await?;
+    let answer = list_events(remote, &request).await?;
     show::warn_without_quorum(answer.quorum);
     out.print(
         json!({ "quorum": answer.quorum, "events": events::json(&answer.events) }),

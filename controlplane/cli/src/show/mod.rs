@@ -1,6 +1,7 @@
 //! The API's answers as text and as JSON. Scripts rely on the JSON: add fields, and never rename one.
 
 pub(crate) mod directions;
+pub(crate) mod drills;
 pub(crate) mod events;
 pub(crate) mod outcome;
 pub(crate) mod status;

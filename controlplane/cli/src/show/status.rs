@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value, json};
 use tandem_core::fleet::{Mode, SplitBrain};
+use tandem_core::time::Timestamp;
 use tandem_core::verdict::{BrokerState, Health, Verdict};
 use tandem_proto::v1::{self as api, ClusterStatus, NodeStatus, PairStatus, StatusResponse};
 use tandem_wire::Wire;
@@ -95,6 +96,8 @@ fn pair_json(pair: &PairStatus) -> Value {
         "clusters": pair.clusters,
         "mode": word::<Mode>(pair.mode),
         "freeze": order_json(&pair.freeze),
+        "drill": Some(pair.drill).filter(|id| *id != 0),
+        "next_drill": pair.next_drill_unix_ms.map(|at| Timestamp(at).to_string()),
         "traffic": traffic.collect::<Vec<_>>(),
     })
 }
@@ -202,6 +205,9 @@ fn notes(status: &StatusResponse) -> Vec<String> {
             pair.freeze
                 .iter()
                 .map(|freeze| format!("automation was frozen for {} {}", pair.name, order(freeze))),
+        );
+        notes.extend(
+            (pair.drill != 0).then(|| format!("drill {} of {} is running", pair.drill, pair.name)),
         );
         notes.extend((!pair.ready).then(|| {
             format!("{} is not ready to fail over: {}", pair.name, pair.obstacles.join("; "))

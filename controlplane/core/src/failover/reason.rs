@@ -15,6 +15,8 @@ pub(super) enum Reason<'a> {
     Remote(Side<'a>),
     /// On the cluster that an operator chose.
     Switched(Side<'a>, &'a str),
+    /// On the other cluster, for a drill.
+    Drilled(Side<'a>),
     /// Held on a bad cluster by an operator.
     Forced(Side<'a>, &'a str),
     /// A move is due, but automation is frozen.
@@ -80,6 +82,7 @@ impl fmt::Display for Reason<'_> {
                 write!(f, "{}, and is the pair's first cluster", side.condition())
             }
             Self::Switched(side, by) => write!(f, "{}, and {by} switched to it", side.condition()),
+            Self::Drilled(side) => write!(f, "{}, and a drill has moved to it", side.condition()),
             Self::Forced(side, by) => {
                 write!(f, "{}, but {by} forced a switch to it", side.condition())
             }

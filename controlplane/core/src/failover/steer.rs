@@ -31,10 +31,20 @@ impl State {
                     .or_insert_with(|| start.clone().unwrap_or_default());
                 steering.track_health(&outlook, journal);
                 steering.target = steering.choose(&outlook);
-                if single && Some(site) == sites.first() {
-                    pair.gate.follow(steering.target.as_ref(), &self.clusters, journal.revision);
+            }
+        }
+        self.abort_unsafe_drills(journal);
+        for pair in self.pairs.values_mut() {
+            let frozen = self.freeze.is_some() || pair.freeze.is_some();
+            for (site, steering) in &mut pair.steering {
+                let outlook = Outlook::new(&pair.spec, site, frozen, &self.clusters);
+                let diversion = pair.drill.as_ref().and_then(|drill| drill.diversion(site));
+                if pair.spec.mode == Mode::SingleActive && Some(site) == sites.first() {
+                    let wanted = diversion.or(steering.target.as_ref());
+                    pair.gate.follow(wanted, &self.clusters, journal.revision);
                 }
-                steering.announce(&outlook, &pair.gate, journal);
+                let (heading, is_hold) = steering.head(&outlook, &pair.gate, diversion);
+                steering.announce(&outlook, heading, is_hold, journal);
             }
         }
     }
@@ -45,12 +55,8 @@ impl State {
             let frozen = self.freeze.is_some() || pair.freeze.is_some();
             for (site, steering) in &mut pair.steering {
                 let outlook = Outlook::new(&pair.spec, site, frozen, &self.clusters);
-                steering.heading = Heading::new(
-                    &outlook,
-                    steering,
-                    &pair.gate,
-                    Reason::of(&outlook, steering).to_string(),
-                );
+                let diversion = pair.drill.as_ref().and_then(|drill| drill.diversion(site));
+                (steering.heading, _) = steering.head(&outlook, &pair.gate, diversion);
             }
         }
     }
@@ -123,11 +129,28 @@ impl Steering {
         (chosen.fitness != Fitness::Closed).then(|| chosen.name().clone())
     }
 
+    /// What edges are told, and whether that is a decision not to move.
+    fn head(
+        &self,
+        outlook: &Outlook<'_>,
+        gate: &Gate,
+        diversion: Option<&ClusterName>,
+    ) -> (Heading, bool) {
+        let (publish, reason) = match diversion.and_then(|cluster| outlook.candidate(cluster)) {
+            Some(side) => (Some(side), Reason::Drilled(*side)),
+            None => (outlook.target(self), Reason::of(outlook, self)),
+        };
+        (Heading::new(outlook, publish, gate, reason.to_string()), reason.is_hold())
+    }
+
     /// Updates what edges are told, and records a move or a decision not to move.
-    fn announce(&mut self, outlook: &Outlook<'_>, gate: &Gate, journal: &mut Journal) {
-        let reason = Reason::of(outlook, self);
-        let (is_hold, heading) =
-            (reason.is_hold(), Heading::new(outlook, self, gate, reason.to_string()));
+    fn announce(
+        &mut self,
+        outlook: &Outlook<'_>,
+        heading: Heading,
+        is_hold: bool,
+        journal: &mut Journal,
+    ) {
         if heading == self.heading {
             return;
         }

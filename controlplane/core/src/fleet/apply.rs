@@ -15,6 +15,7 @@ use crate::gate::Gate;
 use crate::limits;
 use crate::names::RouteName;
 use crate::state::{Cluster, Pair, Route, SiteRole, State};
+use crate::time::Timestamp;
 
 impl State {
     /// The stored fleet as a file that applies with no change. It holds no passwords.
@@ -46,9 +47,11 @@ impl State {
         }
         for spec in file.pairs {
             match self.pairs.entry(spec.name.clone()) {
-                Entry::Occupied(pair) => pair.into_mut().respecify(spec),
+                Entry::Occupied(pair) => pair.into_mut().respecify(spec, journal.order.at),
                 Entry::Vacant(slot) => {
                     _ = slot.insert(Pair {
+                        drill: None,
+                        next_drill: spec.drill.every.map(|every| journal.order.at.plus(every)),
                         spec,
                         freeze: None,
                         steering: BTreeMap::new(),
@@ -61,7 +64,7 @@ impl State {
             self.put_route(spec, true, journal).live_change = None;
         }
         for change in changes.iter().filter(|change| change.action == Action::Remove) {
-            self.remove(change.kind, &change.name);
+            self.remove(change.kind, &change.name, journal);
         }
         self.record(&changes, journal);
         Ok(Outcome { changes, warnings, ..Outcome::default() })
@@ -100,10 +103,15 @@ impl State {
         }
     }
 
-    fn remove(&mut self, kind: ObjectKind, name: &str) {
+    fn remove(&mut self, kind: ObjectKind, name: &str, journal: &mut Journal) {
         match kind {
             ObjectKind::Route => _ = self.routes.remove(name),
-            ObjectKind::Pair => _ = self.pairs.remove(name),
+            ObjectKind::Pair => {
+                if let Some(mut pair) = self.pairs.remove(name) {
+                    pair.abort_drill("the pair was removed".to_owned(), journal);
+                    pair.finish_drill(Vec::new(), journal);
+                }
+            }
             ObjectKind::Cluster => _ = self.clusters.remove(name),
             ObjectKind::Site => {
                 self.sites.remove(name);
@@ -179,7 +187,10 @@ impl State {
 }
 
 impl Pair {
-    fn respecify(&mut self, spec: PairSpec) {
+    fn respecify(&mut self, spec: PairSpec, at: Timestamp) {
+        if spec.drill.every != self.spec.drill.every {
+            self.next_drill = spec.drill.every.map(|every| at.plus(every));
+        }
         if spec.mode != self.spec.mode {
             self.gate = Gate::default();
             // The sites may be on different clusters, and from now on must move as one.

@@ -196,6 +196,17 @@ fn pair(spec: &PairSpec, at: &str, problems: &mut Problems) {
         let (min, max) = (Failback::After(min), Failback::After(max));
         problems.add(at, "failback_after", format!(r#"must be from {min} to {max}, or "never""#));
     }
+    let (min, max) = (limits::DRILL_EVERY_MIN, limits::DRILL_EVERY_MAX);
+    if spec.drill.every.is_some_and(|every| !(min..=max).contains(&every)) {
+        problems.add(at, "drill.every", "must be from a second to a year");
+    }
+    problems.at_most(at, "drill.blackout", spec.drill.blackout.len(), limits::BLACKOUTS);
+    for window in &spec.drill.blackout {
+        problems.note(at, "drill.blackout", short_text(&window.to_string()));
+    }
+    if let Some((field, message)) = spec.drill.terms.mistake() {
+        problems.add(at, &format!("drill.{field}"), message);
+    }
 }
 
 fn route(spec: &RouteSpec, at: &str, problems: &mut Problems) {

@@ -1,8 +1,10 @@
 //! Describes a change to the fleet, field by field.
 
 use std::fmt;
+use std::time::Duration;
 
 use super::{ClusterSpec, PairSpec, RouteSpec};
+use crate::drill::DrillSchedule;
 use crate::names::SiteName;
 use crate::words::{list, words};
 
@@ -164,11 +166,21 @@ impl Object for PairSpec {
     }
 
     fn fields(&self) -> Vec<(&'static str, String)> {
+        let time = |time: Option<Duration>| {
+            time.map(|time| humantime::format_duration(time).to_string()).unwrap_or_default()
+        };
+        let DrillSchedule { every, blackout, terms } = &self.drill;
+        let blackout: Vec<String> = blackout.iter().map(ToString::to_string).collect();
         vec![
             ("clusters", list(&self.clusters)),
             ("mode", self.mode.to_string()),
             ("federation", self.federation.to_string()),
             ("failback_after", self.failback.to_string()),
+            ("drill.every", time(*every)),
+            ("drill.blackout", blackout.join("; ")),
+            ("drill.own_messages_only", if terms.own_messages_only { "true" } else { "" }.into()),
+            ("drill.max_gap", time(terms.max_gap)),
+            ("drill.hold", time(terms.hold)),
         ]
     }
 }

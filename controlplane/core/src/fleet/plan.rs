@@ -210,6 +210,17 @@ impl<'a> Draft<'a> {
                 problems.add(&format!("cluster[{i}]"), "brokers", message);
             }
         }
+        for (name, drill) in self.state.drills() {
+            let layout = |spec: &PairSpec| (spec.clusters.clone(), spec.mode);
+            let stored = self.state.pairs.get(name).map(|pair| layout(&pair.spec));
+            let sites_stay =
+                self.state.traffic_sites().map(|(site, _)| site).eq(self.sites.clone());
+            if self.pairs.get(name).map(|spec| layout(spec)) != stored || !sites_stay {
+                let remedy = "wait for it to end, or use --overwrite";
+                let message = format!("would abort the drill of {name} {}; {remedy}", drill.order);
+                problems.add("", "", message);
+            }
+        }
         for (i, spec) in self.file.pairs.iter().enumerate() {
             if let Some(undone) = self.undone_steering(spec) {
                 problems.add(

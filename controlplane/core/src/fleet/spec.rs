@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
+use crate::drill::DrillSchedule;
 use crate::names::{BrokerName, ClusterName, PairName, RouteName, SiteName};
 use crate::words::words;
 
@@ -140,6 +141,8 @@ pub struct PairSpec {
     pub federation: Federation,
     /// When traffic returns.
     pub failback: Failback,
+    /// When it is drilled, and when not.
+    pub drill: DrillSchedule,
 }
 
 /// When publishers return to a cluster that has recovered.

@@ -1,6 +1,7 @@
 //! The core's decisions, from observations and orders to directions.
 #![allow(clippy::unwrap_used)]
 
+mod drills;
 mod failover;
 mod fleet;
 mod judging;

@@ -49,6 +49,7 @@ pub(crate) fn fleet() -> FleetSpec {
         mode: Mode::ActiveActive,
         federation: Federation::Queue,
         failback: Failback::default(),
+        drill: Default::default(),
     };
     FleetSpec {
         sites: vec![],

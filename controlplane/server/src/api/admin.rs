@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tandem_core::access::{Right, TokenSpec};
 use tandem_core::command::Command;
+use tandem_core::drill::{DrillOrder, DrillStep, DrillTerms};
 use tandem_core::fleet::{RouteSpec, check_route};
 use tandem_proto::v1::{self as api, admin_server};
 use tandem_wire::Wire;
@@ -159,6 +160,31 @@ impl admin_server::Admin for Admin {
             .commit(caller, request.options.take(), Command::Freeze(from_wire(request)?))
             .await?;
         Ok(Response::new(api::SetFreezeResponse { outcome }))
+    }
+
+    async fn start_drill(
+        &self,
+        request: Request<api::StartDrillRequest>,
+    ) -> Answer<api::StartDrillResponse> {
+        let (caller, request) = authorize(request, Right::Operate)?;
+        check_name("pair", &request.pair)?;
+        let terms: DrillTerms = from_wire(request.terms.unwrap_or_default())?;
+        terms.check().map_err(refuse)?;
+        let step = DrillStep::Start { terms, force: request.force };
+        let command = Command::Drill(DrillOrder { pair: request.pair.into(), step });
+        let outcome = self.commit(caller, request.options, command).await?;
+        Ok(Response::new(api::StartDrillResponse { outcome }))
+    }
+
+    async fn abort_drill(
+        &self,
+        request: Request<api::AbortDrillRequest>,
+    ) -> Answer<api::AbortDrillResponse> {
+        let (caller, request) = authorize(request, Right::Operate)?;
+        check_name("pair", &request.pair)?;
+        let order = DrillOrder { pair: request.pair.into(), step: DrillStep::Abort };
+        let outcome = self.commit(caller, request.options, Command::Drill(order)).await?;
+        Ok(Response::new(api::AbortDrillResponse { outcome }))
     }
 
     async fn create_token(

@@ -66,6 +66,7 @@ pub(super) async fn change_node(
         kind: EventKind::ControlPlane,
         subject: Subject::default(),
         message,
+        drill: None,
     };
     commit(node, caller, None, Command::Record(vec![event])).await
 }

@@ -100,6 +100,9 @@ pub(super) async fn events(
     topics.extend((!pairs.is_empty()).then_some(Topic::AllPairs));
     topics.extend(given(&request.cluster).map(Topic::Cluster));
     topics.extend(given(&request.route).map(Topic::Route));
+    if request.drill_results {
+        topics = vec![Topic::Drills(&request.pair)];
+    }
 
     let before = if request.before == 0 { u64::MAX } else { request.before };
     let limit = if request.limit == 0 { DEFAULT_EVENTS } else { request.limit as usize };
@@ -107,7 +110,7 @@ pub(super) async fn events(
         tokio::task::block_in_place(|| node.store.history()?.latest(&topics, before, limit));
     let mut events =
         events.map_err(|error| Status::internal(format!("the history cannot be read: {error}")))?;
-    if request.before == 0 {
+    if request.before == 0 && !request.drill_results {
         let unrecorded: Vec<api::Event> =
             node.overlay.lock().unrecorded().iter().map(tandem_wire::event).collect();
         let wanted = |event: &api::Event| {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tandem_core::fleet::Federation;
@@ -10,11 +11,13 @@ use tandem_core::names::{BrokerName, ClusterName};
 use tandem_core::overlay::Evidence;
 use tandem_core::state::State;
 use tandem_core::verdict::Observations;
-use tandem_rabbitmq::{BrokerAccess, BrokerWatch};
+use tandem_rabbitmq::{Api, BrokerAccess, BrokerWatch, Trouble};
 use tokio::sync::Notify;
 
 use crate::node::Node;
 use crate::{SealKey, clock};
+
+const ANSWER_LIMIT: Duration = Duration::from_secs(5);
 
 type Watches = BTreeMap<BrokerName, (BrokerAccess, BrokerWatch)>;
 
@@ -44,6 +47,22 @@ impl Lookout {
             .flat_map(Watches::values)
             .map(|(access, _)| access.clone())
             .collect()
+    }
+
+    /// Asks the management API of each broker of `cluster` in turn, until one answers.
+    pub(crate) async fn ask<T, F: Future<Output = Result<T, Trouble>>>(
+        &self,
+        cluster: &ClusterName,
+        question: impl Fn(Api) -> F,
+    ) -> Result<T, Trouble> {
+        let mut trouble = Trouble::Closed("this node does not watch it".into());
+        for access in self.accesses(cluster) {
+            match question(Api::new(&access, ANSWER_LIMIT).await?).await {
+                Err(next @ (Trouble::Closed(_) | Trouble::Failing(_))) => trouble = next,
+                answer => return answer,
+            }
+        }
+        Err(trouble)
     }
 
     pub(crate) fn observations(&self) -> Observations {

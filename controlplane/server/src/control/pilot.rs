@@ -31,20 +31,16 @@ pub(super) async fn run(node: Arc<Node>, mut inbox: mpsc::Receiver<Told>) {
                 Err(error) => tracing::warn!(node, %error, "a node's observations cannot be read"),
             }
         }
-        for command in decide(&node, &judge) {
-            let proposal = node.proposal(command);
+        for command in conclude(&node, &judge) {
             // What is not committed is concluded again, by this node or the next leader.
-            if let Err(error) =
-                node.consensus.write_as_leader(tandem_wire::encode_proposal(&proposal).into()).await
-            {
-                tracing::debug!(%error, "a decision was not committed");
+            if !node.decide(command).await {
                 break;
             }
         }
     }
 }
 
-fn decide(node: &Node, judge: &Judge) -> Vec<Command> {
+fn conclude(node: &Node, judge: &Judge) -> Vec<Command> {
     let (state, now) = (node.store.state(), clock::tick());
     let returns = node.returns.lock().due(&state, now);
     if !node.consensus.is_leader() {

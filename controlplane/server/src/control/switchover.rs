@@ -35,9 +35,8 @@ async fn open(node: &Node, empty_at: &EmptyAt) {
             switchovers.due(&state, clock::tick(), |pair| empty_at.lock().get(pair).copied())
         };
         for opening in due.into_iter().filter(|_| node.consensus.is_leader()) {
-            let proposal = tandem_wire::encode_proposal(&node.proposal(Command::Open(opening)));
             // If it is not committed, it is due again in the next round.
-            let _ = node.consensus.write_as_leader(proposal.into()).await;
+            node.decide(Command::Open(opening)).await;
         }
     }
 }
@@ -50,12 +49,8 @@ async fn count(node: &Node, empty_at: &EmptyAt) {
         let mut empty = BTreeMap::new();
         for (pair, cluster, vhosts) in draining {
             let asked = clock::tick();
-            for access in node.lookout.accesses(&cluster) {
-                if let Some(messages) = tandem_rabbitmq::backlog(&access, &vhosts).await {
-                    empty.extend((messages == 0).then_some((pair, asked)));
-                    break;
-                }
-            }
+            let backlog = node.lookout.ask(&cluster, async |api| api.backlog(&vhosts).await).await;
+            empty.extend((backlog == Ok(Some(0))).then_some((pair, asked)));
         }
         *empty_at.lock() = empty;
     }

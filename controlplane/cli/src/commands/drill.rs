@@ -1,0 +1,139 @@
+//! `tandem drill`.
+
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+use tandem_core::drill::DrillTerms;
+use tandem_core::event::EventKind;
+use tandem_proto::v1 as api;
+use tandem_wire::Wire;
+use tokio::time::{Instant, sleep};
+
+use crate::args::Terms;
+use crate::output::Output;
+use crate::remote::Remote;
+use crate::show::{self, drills, outcome};
+
+const POLL: Duration = Duration::from_millis(200);
+/// How long the command waits for a control plane that has gone, or has lost its quorum.
+const OUTAGE_LIMIT: Duration = Duration::from_secs(30);
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Drill {
+    /// Move each site's traffic away and back, and report what that cost
+    Run(Run),
+    /// Cut a drill short, and restore the traffic
+    Abort {
+        /// The pair's name
+        pair: String,
+        #[command(flatten)]
+        terms: Terms,
+    },
+    /// Show the results of past drills
+    List {
+        /// Only this pair's
+        pair: Option<String>,
+        /// How many of the latest to show
+        #[arg(short = 'n', long, default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
+        limit: u32,
+    },
+}
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "The leader runs the drill, and restores the traffic even if this command is stopped. A real fault\n\
+    aborts it. The command fails unless the drill passes."
+)]
+pub(crate) struct Run {
+    /// The pair's name
+    pair: String,
+    /// Go ahead, and move the pair's routes
+    #[arg(long, required_unless_present = "own_messages_only")]
+    yes: bool,
+    /// Move only the drill's own messages, and leave the routes where they are
+    #[arg(long)]
+    own_messages_only: bool,
+    /// Fail unless every gap between confirms is shorter [default: 2s, or 20s for the routes of a
+    /// single-active pair]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    max_gap: Option<Duration>,
+    /// How long each site stays on the other cluster [default: 3s]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    hold: Option<Duration>,
+    /// Go ahead in a blackout window, or with a standby that is not ready
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    terms: Terms,
+}
+
+pub(crate) async fn run(remote: &Remote, command: Drill, out: Output) -> anyhow::Result<()> {
+    match command {
+        Drill::Run(command) => start(remote, command, out).await,
+        Drill::Abort { pair, terms } => {
+            let request = api::AbortDrillRequest { options: terms.options(), pair };
+            let answer = remote.call(async |node| node.admin().abort_drill(request.clone()).await);
+            outcome::print(&answer.await?.outcome.unwrap_or_default(), false, out)
+        }
+        Drill::List { pair, limit } => {
+            let pair = pair.unwrap_or_default();
+            let request =
+                api::ListEventsRequest { pair, limit, drill_results: true, ..Default::default() };
+            let answer = super::reads::list_events(remote, &request).await?;
+            show::warn_without_quorum(answer.quorum);
+            let results: Vec<_> = answer.events.iter().map(drills::json).collect();
+            out.print(serde_json::json!({ "drills": results }), drills::table(&answer.events))
+        }
+    }
+}
+
+async fn start(remote: &Remote, command: Run, out: Output) -> anyhow::Result<()> {
+    let Run { pair, own_messages_only, max_gap, hold, force, terms, .. } = command;
+    let request = api::StartDrillRequest {
+        options: terms.options(),
+        pair: pair.clone(),
+        terms: Some(DrillTerms { own_messages_only, max_gap, hold }.to_wire()),
+        force,
+    };
+    let answer = remote.call(async |node| node.admin().start_drill(request.clone()).await).await?;
+    let result = follow(remote, pair, answer.outcome.unwrap_or_default().revision).await?;
+    out.print(drills::json(&result), drills::text(&result))?;
+    let failures = result.drill.unwrap_or_default().failures;
+    ensure!(failures.is_empty(), "the drill failed: {}", failures.join("; "));
+    Ok(())
+}
+
+/// Shows the drill's steps on standard error, and gives the event that ends it.
+async fn follow(remote: &Remote, pair: String, id: u64) -> anyhow::Result<api::Event> {
+    let steps = api::ListEventsRequest { pair, limit: 200, ..Default::default() };
+    let results = api::ListEventsRequest { drill_results: true, ..steps.clone() };
+    let is_result = |event: &api::Event| event.drill.as_ref().is_some_and(|report| report.id == id);
+    let (mut shown, mut heard) = (0, Instant::now());
+    loop {
+        let answers = tokio::try_join!(
+            super::reads::list_events(remote, &steps),
+            super::reads::list_events(remote, &results)
+        );
+        if let Ok((steps, results)) = answers {
+            for event in steps.events.iter().filter(|event| event.revision >= id) {
+                let is_step = event.kind == EventKind::Drill.word() && event.drill.is_none();
+                if is_step && event.sequence > shown {
+                    eprintln!("{}", event.message);
+                    shown = event.sequence;
+                }
+            }
+            if let Some(result) = results.events.into_iter().find(is_result) {
+                return Ok(result);
+            }
+            if steps.quorum {
+                heard = Instant::now();
+            }
+        }
+        if heard.elapsed() > OUTAGE_LIMIT {
+            bail!(
+                "no node has a quorum; the next leader aborts the drill, and restores the traffic"
+            );
+        }
+        sleep(POLL).await;
+    }
+}

@@ -1,0 +1,35 @@
+//! Whether one cluster of a pair has room for the load of both.
+
+use crate::fleet::ClusterSpec;
+
+/// What a cluster carries, as its brokers count it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    /// Messages published per second.
+    pub messages_per_second: u64,
+    /// Queues.
+    pub queues: u64,
+    /// Client connections.
+    pub connections: u64,
+    /// How many more connections its brokers have file descriptors for, if they say.
+    pub spare_descriptors: Option<u64>,
+}
+
+/// What `cluster`, which carries `own`, lacks to take `other` too.
+pub fn shortfalls(cluster: &ClusterSpec, own: Load, other: Load) -> Vec<String> {
+    let (name, capacity) = (&cluster.name, cluster.capacity);
+    let rate = own.messages_per_second.saturating_add(other.messages_per_second);
+    let connections = own.connections.saturating_add(other.connections);
+    let needs = [
+        ("messages a second", rate, capacity.messages_per_second),
+        // Both clusters have the same queues.
+        ("queues", own.queues.max(other.queues), capacity.queues),
+        ("connections", connections, capacity.connections),
+        ("more file descriptors", other.connections, own.spare_descriptors),
+    ];
+    let short = needs.into_iter().filter_map(|(what, needed, room)| {
+        let room = room.filter(|room| needed > *room)?;
+        Some(format!("both sites' load needs {needed} {what}, and {name} has room for {room}"))
+    });
+    short.collect()
+}

@@ -1,0 +1,224 @@
+//! On the leader, starts scheduled drills and carries out those in the log.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use parking_lot::Mutex;
+use tandem_core::command::Command;
+use tandem_core::drill::{Conductor, Cue, Drill, DrillOrder, DrillStep, Tally};
+use tandem_core::load::shortfalls;
+use tandem_core::names::{ClusterName, PairName};
+use tandem_core::time::Revision;
+use tandem_rabbitmq::{BrokerAccess, Mailbox};
+use tokio::time::{Instant, sleep};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::clock;
+use crate::node::Node;
+
+const QUEUE: &str = "tandem.drill";
+const ROUND: Duration = Duration::from_millis(100);
+/// The pause between a confirm and the next message, and so the least gap.
+const PACE: Duration = Duration::from_millis(20);
+/// How long the last messages get to arrive. It outlasts the notice of a silent broker.
+const DRAIN_LIMIT: Duration = Duration::from_secs(10);
+
+pub(super) async fn run(node: Arc<Node>) {
+    let mut running: BTreeMap<Revision, AbortOnDropHandle<()>> = BTreeMap::new();
+    loop {
+        sleep(ROUND).await;
+        // The witness has no passwords, and is about to hand leadership on.
+        if !node.consensus.is_leader() || node.me().witness {
+            running.clear();
+            continue;
+        }
+        let (drills, due) = {
+            let state = node.store.state();
+            let drills: Vec<(PairName, Drill)> =
+                state.drills().map(|(pair, drill)| (pair.clone(), drill.clone())).collect();
+            (drills, state.drill_due(clock::timestamp()).cloned())
+        };
+        running.retain(|_, task| !task.is_finished());
+        for (pair, drill) in drills {
+            running.entry(drill.id).or_insert_with(|| {
+                AbortOnDropHandle::new(tokio::spawn(Run::new(&node, pair, drill).carry_out()))
+            });
+        }
+        if let Some(pair) = due {
+            node.decide(Command::Drill(DrillOrder { pair, step: DrillStep::StartScheduled })).await;
+        }
+    }
+}
+
+/// One attempt at one drill.
+struct Run {
+    node: Arc<Node>,
+    pair: PairName,
+    /// As it was when this began.
+    drill: Drill,
+    /// Tells this run's messages from those that an earlier one left.
+    mark: String,
+    conductor: Mutex<Conductor>,
+    /// The clusters that are being read, or why they are not.
+    reading: Mutex<BTreeMap<ClusterName, Result<(), String>>>,
+}
+
+impl Run {
+    fn new(node: &Arc<Node>, pair: PairName, drill: Drill) -> Self {
+        let conductor = Mutex::new(Conductor::new(&drill, clock::tick()));
+        let mark = format!("{:016x}", rand::random::<u64>());
+        Self { node: Arc::clone(node), pair, drill, mark, conductor, reading: Mutex::default() }
+    }
+
+    async fn carry_out(self) {
+        let id = self.drill.id;
+        // Whoever had the counts is gone, so the drill cannot be resumed.
+        let fresh = self.drill.moves == 0 && self.drill.aborted.is_none();
+        let ready = if fresh { self.check_room().await } else { Err("its leader was lost".into()) };
+        let tallies = match ready {
+            Ok(()) => tokio::select! {
+                tallies = self.publish_and_count() => tallies,
+                _ = join_all(self.clusters().map(|cluster| self.read(cluster))) => return,
+            },
+            Err(cause) => {
+                self.take(DrillStep::GiveUp { id, cause }).await;
+                Vec::new()
+            }
+        };
+        self.take(DrillStep::Finish { id, tallies }).await;
+    }
+
+    /// Each step is safe to repeat. The task is dropped if this node stops leading.
+    async fn take(&self, step: DrillStep) {
+        let order = DrillOrder { pair: self.pair.clone(), step };
+        while !self.node.decide(Command::Drill(order.clone())).await {
+            sleep(ROUND).await;
+        }
+    }
+
+    fn clusters(&self) -> impl Iterator<Item = &ClusterName> {
+        self.drill.rounds.iter().take(1).flat_map(|round| [&round.from, &round.to])
+    }
+
+    async fn check_room(&self) -> Result<(), String> {
+        let mut loads = BTreeMap::new();
+        for cluster in self.clusters() {
+            let load = self.node.lookout.ask(cluster, async |api| api.load().await).await;
+            loads.insert(
+                cluster,
+                load.map_err(|why| format!("{cluster}'s load is unknown: {why}"))?,
+            );
+        }
+        let state = self.node.store.state();
+        let short = self.drill.rounds.iter().find_map(|round| {
+            let to = &state.clusters.get(&round.to)?.spec;
+            shortfalls(to, *loads.get(&round.to)?, *loads.get(&round.from)?).pop()
+        });
+        short.map_or(Ok(()), Err)
+    }
+
+    async fn publish_and_count(&self) -> Vec<Tally> {
+        // Readers make the queue.
+        while self.reading.lock().len() < self.clusters().count() {
+            sleep(PACE).await;
+        }
+        let unread = self.reading.lock().iter().find_map(|(cluster, reading)| {
+            Some(format!("{QUEUE} cannot be read on {cluster}: {}", reading.as_ref().err()?))
+        });
+        if let Some(cause) = unread {
+            self.take(DrillStep::GiveUp { id: self.drill.id, cause }).await;
+        }
+        tokio::select! {
+            () = self.conduct() => {}
+            _ = join_all((0..self.drill.rounds.len()).map(|round| self.publish(round))) => {}
+        }
+        let (end, deadline) = (clock::tick(), Instant::now() + DRAIN_LIMIT);
+        loop {
+            let tallies = {
+                let reading = self.reading.lock();
+                let unreadable = reading.iter().filter(|(_, reading)| reading.is_err());
+                let unreadable: Vec<&str> = unreadable.map(|(name, _)| name.as_str()).collect();
+                self.conductor.lock().tallies(&self.drill.rounds, end, &unreadable)
+            };
+            if tallies.iter().all(|tally| tally.lost == 0) || Instant::now() >= deadline {
+                return tallies;
+            }
+            sleep(ROUND).await;
+        }
+    }
+
+    async fn conduct(&self) {
+        let id = self.drill.id;
+        loop {
+            let cue = match self.node.store.state().drills().find(|(_, drill)| drill.id == id) {
+                Some((_, drill)) => self.conductor.lock().cue(drill, clock::tick()),
+                None => Cue::Stop,
+            };
+            match cue {
+                Cue::Wait => sleep(PACE).await,
+                Cue::Move(moves) => self.take(DrillStep::Move { id, moves }).await,
+                Cue::GiveUp(cause) => self.take(DrillStep::GiveUp { id, cause }).await,
+                Cue::Stop => return,
+            }
+        }
+    }
+
+    /// Where that round's publisher belongs: any one of the brokers that it is given.
+    fn target(&self, round: usize) -> Option<(ClusterName, BrokerAccess)> {
+        let target = self.node.store.state().drill_target(&self.pair, round)?;
+        let mut accesses = self.node.lookout.accesses(&target.cluster).into_iter();
+        Some((target.cluster, accesses.find(|access| target.endpoints.contains(&access.amqp))?))
+    }
+
+    /// Does what a plain edge does: it connects where it is sent, and sends until it is confirmed.
+    async fn publish(&self, round: usize) {
+        let mut number = 0;
+        loop {
+            let Some(target @ (cluster, access)) = &self.target(round) else {
+                sleep(PACE).await;
+                continue;
+            };
+            let sent = async {
+                let mut mailbox = Mailbox::sender(access, QUEUE).await?;
+                while self.target(round).as_ref() == Some(target) {
+                    mailbox.send(&format!("{} {round} {number}", self.mark)).await?;
+                    self.conductor.lock().confirmed(round, number, cluster, clock::tick());
+                    number += 1;
+                    sleep(PACE).await;
+                }
+                Ok(())
+            };
+            if let Err(trouble) = sent.await {
+                self.conductor.lock().troubled(round, trouble);
+                sleep(ROUND).await;
+            }
+        }
+    }
+
+    async fn read(&self, cluster: &ClusterName) {
+        let note =
+            |reading: Result<(), String>| self.reading.lock().insert(cluster.clone(), reading);
+        for attempt in 0.. {
+            let accesses = self.node.lookout.accesses(cluster);
+            let reading = async {
+                let access = accesses.iter().cycle().nth(attempt).ok_or("it is not watched")?;
+                let mut mailbox = Mailbox::receiver(access, QUEUE).await?;
+                note(Ok(()));
+                loop {
+                    if let Some((round, number)) = self.parse(&mailbox.receive().await?) {
+                        self.conductor.lock().delivered(round, number);
+                    }
+                }
+            };
+            note(reading.await);
+            sleep(ROUND).await;
+        }
+    }
+
+    fn parse(&self, body: &str) -> Option<(usize, u64)> {
+        let (round, number) = body.strip_prefix(&self.mark)?.trim().split_once(' ')?;
+        Some((round.parse().ok()?, number.parse().ok()?))
+    }
+}

@@ -1,0 +1,175 @@
+//! Drills.
+
+use tandem_core::drill::{
+    Drill, DrillOrder, DrillReport, DrillSchedule, DrillStep, DrillTerms, Round, Tally,
+};
+use tandem_proto::v1 as api;
+
+use crate::store::drill_order::{Nothing, Start, Step, Tallies};
+use crate::{Wire, WireError, name_or_empty, optional_name, required, store};
+
+impl Wire for DrillTerms {
+    type Form = api::DrillTerms;
+
+    fn to_wire(&self) -> api::DrillTerms {
+        api::DrillTerms {
+            own_messages_only: self.own_messages_only,
+            max_gap_ms: self.max_gap.to_wire(),
+            hold_ms: self.hold.to_wire(),
+        }
+    }
+
+    fn from_wire(form: api::DrillTerms) -> Result<Self, WireError> {
+        Ok(Self {
+            own_messages_only: form.own_messages_only,
+            max_gap: Wire::from_wire(form.max_gap_ms)?,
+            hold: Wire::from_wire(form.hold_ms)?,
+        })
+    }
+}
+
+impl Wire for DrillSchedule {
+    type Form = api::DrillSchedule;
+
+    fn to_wire(&self) -> api::DrillSchedule {
+        api::DrillSchedule {
+            every_ms: self.every.to_wire(),
+            blackout: self.blackout.iter().map(ToString::to_string).collect(),
+            terms: Some(self.terms.to_wire()),
+        }
+    }
+
+    fn from_wire(form: api::DrillSchedule) -> Result<Self, WireError> {
+        let blackout: Result<_, _> = form.blackout.iter().map(|window| window.parse()).collect();
+        Ok(Self {
+            every: Wire::from_wire(form.every_ms)?,
+            blackout: blackout.map_err(|_| WireError::Field("a blackout window"))?,
+            terms: Wire::from_wire(form.terms.unwrap_or_default())?,
+        })
+    }
+}
+
+impl Wire for Round {
+    type Form = api::DrillRound;
+
+    fn to_wire(&self) -> api::DrillRound {
+        let (from, to) = (self.from.to_string(), self.to.to_string());
+        api::DrillRound { site: name_or_empty(self.site.as_ref()), from, to, tally: None }
+    }
+
+    fn from_wire(form: api::DrillRound) -> Result<Self, WireError> {
+        Ok(Self { site: optional_name(form.site), from: form.from.into(), to: form.to.into() })
+    }
+}
+
+impl Wire for Tally {
+    type Form = api::DrillTally;
+
+    fn to_wire(&self) -> api::DrillTally {
+        let Self { confirmed, confirmed_away, lost, duplicated, stranded, longest_gap } = *self;
+        let longest_gap_ms = longest_gap.to_wire();
+        api::DrillTally { confirmed, confirmed_away, lost, duplicated, stranded, longest_gap_ms }
+    }
+
+    fn from_wire(form: api::DrillTally) -> Result<Self, WireError> {
+        let api::DrillTally { confirmed, confirmed_away, lost, duplicated, stranded, .. } = form;
+        let longest_gap = Wire::from_wire(form.longest_gap_ms)?;
+        Ok(Self { confirmed, confirmed_away, lost, duplicated, stranded, longest_gap })
+    }
+}
+
+impl Wire for Drill {
+    type Form = store::Drill;
+
+    fn to_wire(&self) -> store::Drill {
+        store::Drill {
+            id: self.id,
+            order: Some(self.order.to_wire()),
+            terms: Some(self.terms.to_wire()),
+            rounds: self.rounds.to_wire(),
+            moves: self.moves,
+            aborted: self.aborted.clone(),
+        }
+    }
+
+    fn from_wire(form: store::Drill) -> Result<Self, WireError> {
+        Ok(Self {
+            id: form.id,
+            order: required(form.order, "a drill's order")?,
+            terms: required(form.terms, "a drill's terms")?,
+            rounds: Wire::from_wire(form.rounds)?,
+            moves: form.moves,
+            aborted: form.aborted,
+        })
+    }
+}
+
+impl Wire for DrillOrder {
+    type Form = store::DrillOrder;
+
+    fn to_wire(&self) -> store::DrillOrder {
+        let (id, step) = match self.step.clone() {
+            DrillStep::Start { terms, force } => {
+                (0, Step::Start(Start { terms: Some(terms.to_wire()), force }))
+            }
+            DrillStep::StartScheduled => (0, Step::StartScheduled(Nothing {})),
+            DrillStep::Abort => (0, Step::Abort(Nothing {})),
+            DrillStep::Move { id, moves } => (id, Step::Move(moves)),
+            DrillStep::GiveUp { id, cause } => (id, Step::GiveUp(cause)),
+            DrillStep::Finish { id, tallies } => {
+                (id, Step::Finish(Tallies { tallies: tallies.to_wire() }))
+            }
+        };
+        store::DrillOrder { pair: self.pair.to_string(), id, step: Some(step) }
+    }
+
+    fn from_wire(store::DrillOrder { pair, id, step }: Self::Form) -> Result<Self, WireError> {
+        let step = match step.ok_or(WireError::Field("a drill's step"))? {
+            Step::Start(Start { terms, force }) => {
+                DrillStep::Start { terms: required(terms, "a drill's terms")?, force }
+            }
+            Step::StartScheduled(_) => DrillStep::StartScheduled,
+            Step::Abort(_) => DrillStep::Abort,
+            Step::Move(moves) => DrillStep::Move { id, moves },
+            Step::GiveUp(cause) => DrillStep::GiveUp { id, cause },
+            Step::Finish(form) => DrillStep::Finish { id, tallies: Wire::from_wire(form.tallies)? },
+        };
+        Ok(Self { pair: pair.into(), step })
+    }
+}
+
+impl Wire for DrillReport {
+    type Form = api::DrillReport;
+
+    fn to_wire(&self) -> api::DrillReport {
+        let rounds = (self.rounds.iter()).map(|(round, tally)| api::DrillRound {
+            tally: Some(tally.to_wire()),
+            ..round.to_wire()
+        });
+        api::DrillReport {
+            id: self.id,
+            order: Some(self.order.to_wire()),
+            passed: self.failures.is_empty(),
+            failures: self.failures.clone(),
+            own_messages_only: self.own_messages_only,
+            max_gap_ms: self.max_gap.to_wire(),
+            total: Some(self.total().to_wire()),
+            rounds: rounds.collect(),
+        }
+    }
+
+    fn from_wire(form: api::DrillReport) -> Result<Self, WireError> {
+        let rounds = form.rounds.into_iter().map(|round| {
+            let tally = required(round.tally, "a round's tally")?;
+            Ok((Wire::from_wire(round)?, tally))
+        });
+        Ok(Self {
+            id: form.id,
+            order: required(form.order, "a drill's order")?,
+            own_messages_only: form.own_messages_only,
+            max_gap: Wire::from_wire(form.max_gap_ms)?,
+            rounds: rounds.collect::<Result<_, WireError>>()?,
+            failures: form.failures,
+        })
+    }
+}
