@@ -18,7 +18,7 @@ pub use host::Host;
 pub use plane::{Layout, Node, Plane, Run};
 pub use process::Process;
 pub use rabbitmq::{Alarm, Broker, Cluster, ClusterOptions, PASSWORD, Release, USERNAME};
-pub use traffic::{Traffic, connect};
+pub use traffic::{Queue, Traffic, connect};
 
 /// How long any condition may take. It is generous, since it only bounds a run that has failed.
 pub const PATIENCE: Duration = Duration::from_secs(90);

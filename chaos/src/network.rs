@@ -6,8 +6,11 @@
 use std::net::Ipv4Addr;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
+
+use crate::{Host, Lab, Process, eventually};
 
 const INSIDE: &str = "TANDEM_LAB_ISOLATED";
 const ROUTER: &str = "10.77.0.254";
@@ -66,12 +69,12 @@ pub(crate) fn add_host(number: u8) -> anyhow::Result<(String, Ipv4Addr)> {
 
 /// Silently drops what goes from any of `from` to any of `to`.
 pub fn cut_one_way(from: &[Ipv4Addr], to: &[Ipv4Addr]) -> anyhow::Result<()> {
+    system(&format!("nft add rule ip lab cuts {} drop", between(from, to)))
+}
+
+fn between(from: &[Ipv4Addr], to: &[Ipv4Addr]) -> String {
     let set = |ips: &[Ipv4Addr]| ips.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
-    system(&format!(
-        "nft add rule ip lab cuts ip saddr {{ {} }} ip daddr {{ {} }} drop",
-        set(from),
-        set(to)
-    ))
+    format!("ip saddr {{ {} }} ip daddr {{ {} }}", set(from), set(to))
 }
 
 /// The same, both ways.
@@ -82,4 +85,78 @@ pub fn cut(some: &[Ipv4Addr], others: &[Ipv4Addr]) -> anyhow::Result<()> {
 /// Ends every cut.
 pub fn heal() -> anyhow::Result<()> {
     system("nft flush chain ip lab cuts")
+}
+
+/// Delays all that passes between sites, until it is dropped.
+///
+/// Not every kernel has netem. So such packets are routed out of one tap device and in at another,
+/// with wirefilter between the two.
+pub struct SlowLink {
+    _processes: [Process; 2],
+}
+
+impl SlowLink {
+    /// `sites` has the addresses of each.
+    pub async fn start(
+        lab: &Lab,
+        sites: &[Vec<Ipv4Addr>],
+        round_trip: Duration,
+    ) -> anyhow::Result<Self> {
+        const EXIT: &str = "02:00:00:00:77:01";
+        for command in [
+            "tuntap add slow-in mode tap",
+            "tuntap add slow-out mode tap",
+            "link set slow-in up",
+            &format!("link set slow-out address {EXIT} up"),
+            &format!("neighbour add 10.77.1.1 lladdr {EXIT} dev slow-in"),
+            "route add default via 10.77.1.1 dev slow-in onlink table 7",
+            "rule add fwmark 7 table 7",
+        ] {
+            system(&format!("ip {command}"))?;
+        }
+        for device in ["all", "slow-out"] {
+            std::fs::write(format!("/proc/sys/net/ipv4/conf/{device}/rp_filter"), "0")?;
+        }
+        let socket = lab.dir().join(format!("slow-{}", rand::random::<u32>()));
+        let spawn = |program: &str, args: &[&str]| {
+            let mut command = Host { ip: Ipv4Addr::LOCALHOST, namespace: None }.command(program);
+            // Each ends when its standard input does.
+            command.args(args).stdin(std::process::Stdio::piped());
+            Process::spawn(command, &lab.dir().join("slow-link.log"))
+        };
+        let path = socket.display().to_string();
+        let hub = spawn("vde_switch", &["--hub", "--tap", "slow-in", "--sock", &path])?;
+        eventually("the hub listens", async || Ok(socket.join("ctl").metadata()?)).await?;
+        let delay = (round_trip / 2).as_millis().to_string();
+        let filter = spawn("wirefilter", &["-v", &format!("{path}:tap://slow-out"), "-d", &delay])?;
+        let this = Self { _processes: [hub, filter] };
+        eventually("the filter is attached", async || {
+            let link = Command::new("ip").args(["link", "show", "slow-out"]).output()?;
+            ensure!(String::from_utf8(link.stdout)?.contains("LOWER_UP"), "it has no carrier");
+            Ok(())
+        })
+        .await?;
+        system("nft add chain ip lab slow { type filter hook prerouting priority -150 ; }")?;
+        for from in sites {
+            let others = sites.iter().filter(|site| *site != from).flatten();
+            let crossing = between(from, &others.copied().collect::<Vec<_>>());
+            system(&format!(
+                "nft add rule ip lab slow iifname != slow-out {crossing} meta mark set 7"
+            ))?;
+        }
+        Ok(this)
+    }
+}
+
+impl Drop for SlowLink {
+    fn drop(&mut self) {
+        for command in [
+            "nft flush chain ip lab slow",
+            "ip rule del fwmark 7",
+            "ip link del slow-in",
+            "ip link del slow-out",
+        ] {
+            let _ = system(command);
+        }
+    }
 }

@@ -360,7 +360,8 @@ impl Broker {
         Ok(String::from_utf8(output.stdout)?.trim().to_owned())
     }
 
-    async fn eval(&self, erlang: &str) -> anyhow::Result<String> {
+    /// Has the broker evaluate an Erlang expression, and gives its value.
+    pub async fn eval(&self, erlang: &str) -> anyhow::Result<String> {
         self.ctl(&["eval", erlang]).await
     }
 

@@ -44,9 +44,23 @@ pub async fn connect(
     timeout(CONNECT_LIMIT, open).await?
 }
 
+/// An application's queue.
+pub struct Queue {
+    /// Its name.
+    pub name: String,
+    kind: &'static str,
+}
+
+impl Queue {
+    /// One with a name of its own, of the `kind` "quorum" or "classic".
+    pub fn new(kind: &'static str) -> Self {
+        Self { name: format!("orders.{}", rand::random::<u32>()), kind }
+    }
+}
+
 struct Shared {
     client: Client,
-    queue: String,
+    queue: Queue,
     began: Instant,
     ledger: Mutex<Ledger>,
     consuming: watch::Sender<bool>,
@@ -62,18 +76,19 @@ pub struct Traffic {
 impl Traffic {
     /// Starts to publish and consume, and waits for the first confirm.
     pub async fn start(context: Context, site: &str) -> anyhow::Result<Self> {
-        Self::start_on(&Handle::current(), context, site).await
+        Self::start_on(&Handle::current(), context, site, Queue::new("quorum")).await
     }
 
     /// The same, on the runtime of a host.
-    pub async fn start_on(runtime: &Handle, context: Context, site: &str) -> anyhow::Result<Self> {
+    pub async fn start_on(
+        runtime: &Handle,
+        context: Context,
+        site: &str,
+        queue: Queue,
+    ) -> anyhow::Result<Self> {
         let entered = runtime.enter();
         let client = Client::builder(context, site).report_as(format!("lab-{site}")).start()?;
-        let (queue, began, consuming) = (
-            format!("orders.{site}.{}", rand::random::<u32>()),
-            Instant::now(),
-            watch::Sender::new(true),
-        );
+        let (began, consuming) = (Instant::now(), watch::Sender::new(true));
         let shared = Arc::new(Shared { client, queue, began, ledger: Mutex::default(), consuming });
         let publisher = AbortOnDropHandle::new(tokio::spawn(publish(Arc::clone(&shared))));
         let consumers = AbortOnDropHandle::new(tokio::spawn(consume_all(Arc::clone(&shared))));
@@ -114,6 +129,20 @@ impl Traffic {
     /// How many messages `cluster` has confirmed.
     pub fn confirmed_by(&self, cluster: &str) -> u64 {
         self.counts().by_cluster.get(cluster).copied().unwrap_or_default()
+    }
+
+    /// When each message was confirmed, and by which cluster.
+    pub fn confirms(&self) -> Vec<(Instant, String)> {
+        let ledger = self.shared.ledger.lock();
+        ledger
+            .confirms()
+            .map(|(at, cluster)| (self.shared.began + at, cluster.to_owned()))
+            .collect()
+    }
+
+    /// A lease of its client's, on the pair `main`.
+    pub fn lease(&self) -> tandem_client::Lease {
+        self.shared.client.lease("main")
     }
 
     /// The directions that it follows.
@@ -182,7 +211,7 @@ async fn publish_to(
     endpoint: &str,
     number: &mut u64,
 ) -> anyhow::Result<()> {
-    let (_connection, channel) = connect(endpoint, &shared.queue, "quorum").await?;
+    let (_connection, channel) = connect(endpoint, &shared.queue.name, shared.queue.kind).await?;
     let options = BasicPublishOptions { mandatory: true, ..Default::default() };
     let (cluster, lease) =
         (target.cluster.as_str(), target.leased.then(|| shared.client.lease(&target.pair)));
@@ -196,7 +225,7 @@ async fn publish_to(
         let confirm = channel
             .basic_publish(
                 "".into(),
-                shared.queue.as_str().into(),
+                shared.queue.name.as_str().into(),
                 options,
                 body.as_bytes(),
                 persistent,
@@ -254,11 +283,11 @@ async fn consume(shared: Arc<Shared>, cluster: String) {
 
 /// On a connection of its own: a broker stops reading one that publishes during an alarm.
 async fn consume_from(shared: &Shared, route: &RouteWatch, endpoint: &str) -> anyhow::Result<()> {
-    let (_connection, channel) = connect(endpoint, &shared.queue, "quorum").await?;
+    let (_connection, channel) = connect(endpoint, &shared.queue.name, shared.queue.kind).await?;
     channel.basic_qos(20, Default::default()).await?;
     let mut deliveries = channel
         .basic_consume(
-            shared.queue.as_str().into(),
+            shared.queue.name.as_str().into(),
             "".into(),
             Default::default(),
             Default::default(),

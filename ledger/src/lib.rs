@@ -45,6 +45,11 @@ impl Ledger {
         self.confirms.values().next_back().map(|(_, cluster)| cluster.as_str())
     }
 
+    /// When each message was confirmed, and by which cluster.
+    pub fn confirms(&self) -> impl Iterator<Item = (Duration, &str)> {
+        self.confirms.values().map(|(at, cluster)| (*at, cluster.as_str()))
+    }
+
     /// How many messages `cluster` has confirmed that no consumer has had.
     pub fn waiting_on(&self, cluster: &str) -> u64 {
         self.undelivered().filter(|confirmer| *confirmer == cluster).count() as u64

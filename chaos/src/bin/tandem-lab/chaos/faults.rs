@@ -8,9 +8,10 @@ use tandem_lab::network::{self, system};
 use tandem_lab::{Alarm, Cluster, Host, Node, Stand, Traffic, eventually};
 
 /// How long a partition is left in place, to show that nothing flaps.
-const HOLD: Duration = Duration::from_secs(6);
+pub(super) const HOLD: Duration = Duration::from_secs(6);
+const ROUND_TRIP: Duration = Duration::from_millis(30);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, clap::ValueEnum)]
 pub(super) enum Fault {
     LeaderKilled,
     LeaderFrozen,
@@ -24,7 +25,16 @@ pub(super) enum Fault {
     FullDisk,
     WipedNode,
     EverythingKilled,
+    FollowedNodesIsolated,
+    SlowLink,
     BrokerCutOff,
+    BrokerCutOffMirrored,
+    BrokerCutOffClassic,
+    BrokersDisagree,
+    SplitUnderAutoheal,
+    SplitUnderIgnore,
+    ActiveSiteIsolated,
+    LeaderChangeUnderLease,
 }
 
 /// A stand with an application in each site.
@@ -32,6 +42,10 @@ pub(super) struct Scene<'a> {
     pub(super) stand: &'a mut Stand,
     pub(super) hosts: &'a [Host; 2],
     pub(super) traffic: &'a [Traffic; 2],
+    /// Where each site publishes when all is well.
+    pub(super) homes: [&'static str; 2],
+    /// Confirmed messages that were out of reach while a fault lasted.
+    pub(super) stranded: u64,
     /// What was measured.
     pub(super) notes: Vec<String>,
 }
@@ -55,12 +69,21 @@ impl Scene<'_> {
             Fault::FullDisk => self.fill_disk().await?,
             Fault::WipedNode => self.wipe().await?,
             Fault::EverythingKilled => self.kill_everything().await?,
-            Fault::BrokerCutOff => self.cut_off_broker().await?,
+            Fault::FollowedNodesIsolated => self.isolate_followed_nodes().await?,
+            Fault::SlowLink => self.slow_link().await?,
+            Fault::BrokerCutOff | Fault::BrokerCutOffMirrored | Fault::BrokerCutOffClassic => {
+                self.cut_off_broker().await?
+            }
+            Fault::BrokersDisagree => self.disagree_on_members().await?,
+            Fault::SplitUnderAutoheal => self.split_under("autoheal").await?,
+            Fault::SplitUnderIgnore => self.split_under("ignore").await?,
+            Fault::ActiveSiteIsolated => self.isolate_active_site().await?,
+            Fault::LeaderChangeUnderLease => self.change_leader_under_lease().await?,
         }
         self.whole().await
     }
 
-    fn addresses(&self, site: &str) -> Vec<Ipv4Addr> {
+    pub(super) fn addresses(&self, site: &str) -> Vec<Ipv4Addr> {
         let nodes =
             self.stand.plane.nodes.iter().filter(|node| node.site == site).map(|node| node.host.ip);
         let brokers = [&self.stand.a, &self.stand.b]
@@ -75,7 +98,7 @@ impl Scene<'_> {
         nodes.chain(brokers.map(|broker| broker.host.ip)).chain(application).collect()
     }
 
-    async fn flows(&self, clusters: [&str; 2]) -> anyhow::Result<()> {
+    pub(super) async fn flows(&self, clusters: [&str; 2]) -> anyhow::Result<()> {
         tokio::try_join!(
             self.traffic[0].flows_to(clusters[0]),
             self.traffic[1].flows_to(clusters[1])
@@ -88,8 +111,11 @@ impl Scene<'_> {
         for node in &self.stand.plane.nodes {
             self.has_quorum(node, true).await?;
         }
-        self.stand.settled().await?;
-        self.flows(["a", "b"]).await
+        for (cluster, site, home) in [("a", "dc1", self.homes[0]), ("b", "dc2", self.homes[1])] {
+            self.stand.plane.sees(cluster, "healthy").await?;
+            self.stand.plane.publishes_to(site, home).await?;
+        }
+        self.flows(self.homes).await
     }
 
     async fn has_quorum(&self, node: &Node, quorum: bool) -> anyhow::Result<()> {
@@ -100,7 +126,7 @@ impl Scene<'_> {
             .map(drop)
     }
 
-    async fn change_commits(&self) -> anyhow::Result<()> {
+    pub(super) async fn change_commits(&self) -> anyhow::Result<()> {
         eventually("a change commits", async || {
             self.stand.plane.ok(&["route", "set", "canary", "--pair", "main"]).await.map(drop)
         })
@@ -141,9 +167,14 @@ impl Scene<'_> {
     /// The site's nodes and brokers die. Its application lives on, and must find the other cluster.
     async fn lose_site(&mut self, which: usize) -> anyhow::Result<()> {
         let (site, other) = [("dc1", "b"), ("dc2", "a")][which];
+        let (traffic, own) = (&self.traffic[which], self.homes[which]);
+        traffic.set_consuming(false);
+        traffic.until("there is a backlog", |ledger| ledger.waiting_on(own) > 50).await?;
         let began = Instant::now();
         self.kill_site(site)?;
+        traffic.set_consuming(true);
         self.flows([other, other]).await?;
+        self.stranded += traffic.waiting_on(own);
         self.notes.push(format!("moved in {:.1?}", began.elapsed()));
         let plane = &self.stand.plane;
         if plane.nodes.iter().any(|node| node.site == "dc3") {
@@ -341,40 +372,42 @@ impl Scene<'_> {
         Ok(())
     }
 
-    /// One broker of three loses its peers. Clients and nodes still reach it.
-    async fn cut_off_broker(&mut self) -> anyhow::Result<()> {
-        let (plane, brokers) = (&self.stand.plane, &self.stand.a.brokers);
-        let (minority, majority) = brokers.split_last().context("a has no broker")?;
-        let mut route = self.traffic[0].directions();
-        network::cut(
-            &[minority.host.ip],
-            &majority.iter().map(|broker| broker.host.ip).collect::<Vec<_>>(),
-        )?;
-        let began = Instant::now();
-        while route
-            .current()
-            .is_none_or(|directions| directions.publish.iter().all(|target| target.cluster != "b"))
-        {
-            tokio::time::timeout(tandem_lab::PATIENCE, route.next()).await??;
-        }
-        self.notes.push(format!("left in {:.1?}", began.elapsed()));
-        let named = format!("broker {} stalled", minority.name());
-        plane
-            .until(&["status"], |status| status["clusters"][0]["detail"] == named.as_str())
-            .await?;
-        self.notes.push(format!("the minority named in {:.1?}", began.elapsed()));
+    /// The nodes that dc1's application follows fall silent, and a change is made meanwhile.
+    async fn isolate_followed_nodes(&mut self) -> anyhow::Result<()> {
+        let plane = &self.stand.plane;
+        let nodes = plane.nodes.iter().filter(|node| node.site == "dc1");
+        let followed: Vec<Ipv4Addr> = nodes.map(|node| node.host.ip).collect();
+        let all = ["dc1", "dc2", "dc3"].map(|site| self.addresses(site)).concat();
+        network::cut(&followed, &all)?;
+        let switch = ["switch", "main", "--to", "b"];
+        eventually("a switch is taken", async || plane.ok(&switch).await).await?;
         self.flows(["b", "b"]).await?;
+        network::heal()?;
+        eventually("it is ended", async || plane.ok(&["switch", "main", "--auto"]).await).await?;
+        Ok(())
+    }
 
-        self.stand.b.brokers[0].raise(Alarm::Memory).await?;
-        let endpoints = plane.publishes_to("dc1", "a").await?["publish"][0]["endpoints"].clone();
-        ensure!(
-            endpoints
-                == serde_json::json!(
-                    majority.iter().map(|broker| broker.amqp()).collect::<Vec<_>>()
-                ),
-            "not the majority alone: {endpoints}"
-        );
-        self.stand.b.brokers[0].clear(Alarm::Memory).await?;
-        network::heal()
+    /// Delay moves nothing, and a failover works across it.
+    async fn slow_link(&mut self) -> anyhow::Result<()> {
+        let sites = ["dc1", "dc2", "dc3"].map(|site| self.addresses(site));
+        let _link = network::SlowLink::start(&self.stand.lab, &sites, ROUND_TRIP).await?;
+        let far = self.stand.b.brokers[0].name();
+        let connect = self.hosts[0].runtime()?.spawn(async {
+            let began = Instant::now();
+            tokio::net::TcpStream::connect(far).await.map(|_| began.elapsed())
+        });
+        let measured = connect.await??;
+        ensure!(measured >= ROUND_TRIP * 9 / 10, "the link is not slow: {measured:?}");
+        self.notes.push(format!("round trip {measured:.0?}"));
+        self.lose_leader(false).await?;
+        self.unmoved(async |_| {
+            tokio::time::sleep(HOLD).await;
+            Ok(())
+        })
+        .await?;
+        self.stand.a.brokers[0].raise(Alarm::Memory).await?;
+        self.flows(["b", "b"]).await?;
+        self.stand.a.brokers[0].clear(Alarm::Memory).await?;
+        self.whole().await
     }
 }

@@ -1,22 +1,25 @@
 //! Real nodes and brokers in network namespaces, with a ledger of messages and a history of changes.
 
 mod faults;
+mod leases;
 mod power_cut;
 mod register;
+mod splits;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::ValueEnum;
 use faults::{Fault, Scene};
 use rand::SeedableRng;
 use rand::seq::IndexedRandom;
 use register::Register;
 use serde_json::{Value, json};
-use tandem_lab::{Host, Lab, Layout, Release, Stand, Traffic};
+use tandem_lab::{Host, Lab, Layout, Queue, Release, Stand, Traffic};
 
 const RANDOM_FAULTS: usize = 5;
+const QUICK_RETURN: &str = r#"failback_after = "1s""#;
 
 #[derive(clap::Args)]
 pub(crate) struct Chaos {
@@ -37,50 +40,41 @@ pub(crate) struct Chaos {
 struct Set {
     layout: Layout,
     brokers: [usize; 2],
+    single_active: bool,
     scenarios: Vec<(String, Vec<Fault>)>,
 }
 
-fn sets(seed: u64) -> [Set; 3] {
-    let named = |prefix: &str, fault: &Fault| {
-        (
-            format!("{prefix}{}", fault.to_possible_value().unwrap_or_default().get_name()),
-            vec![*fault],
-        )
+fn sets(seed: u64, release: Release) -> [Set; 4] {
+    let between = |first: Fault, last: Fault| -> Vec<Fault> {
+        // RabbitMQ 4 has no mirrored queues.
+        let exists =
+            |fault: &Fault| *fault != Fault::BrokerCutOffMirrored || release == Release::V3_10;
+        let all = Fault::value_variants().iter().copied();
+        all.filter(|fault| (first..=last).contains(fault) && exists(fault)).collect()
     };
-    let usual: Vec<Fault> = Fault::value_variants()
-        .iter()
-        .copied()
-        .filter(|fault| *fault != Fault::BrokerCutOff)
-        .collect();
+    let set = |layout: Layout, brokers: [usize; 2], prefix: &str, faults: &[Fault]| {
+        let scenarios = faults.iter().map(|fault| {
+            let name = fault.to_possible_value().unwrap_or_default();
+            (format!("{prefix}{}", name.get_name()), vec![*fault])
+        });
+        Set { layout, brokers, single_active: false, scenarios: scenarios.collect() }
+    };
+    let usual = between(Fault::LeaderKilled, Fault::SlowLink);
+    let mut first = set(Layout::RECOMMENDED, [1, 1], "", &usual);
     let mut random = rand::rngs::StdRng::seed_from_u64(seed);
-    let random = (
-        "random".to_owned(),
-        (0..RANDOM_FAULTS).filter_map(|_| usual.choose(&mut random).copied()).collect(),
-    );
+    let random = (0..RANDOM_FAULTS).filter_map(|_| usual.choose(&mut random).copied());
+    first.scenarios.push(("random".to_owned(), random.collect()));
+    let leased = [Fault::ActiveSiteIsolated, Fault::LeaderChangeUnderLease];
     [
-        Set {
-            layout: Layout::RECOMMENDED,
-            brokers: [1, 1],
-            scenarios: usual.iter().map(|fault| named("", fault)).chain([random]).collect(),
-        },
-        Set {
-            layout: Layout(2, 2, false),
-            brokers: [1, 1],
-            scenarios: [Fault::Dc1Lost, Fault::Dc2Lost]
-                .iter()
-                .map(|fault| named("no-witness-", fault))
-                .collect(),
-        },
-        Set {
-            layout: Layout::SMALL,
-            brokers: [3, 1],
-            scenarios: vec![named("", &Fault::BrokerCutOff)],
-        },
+        first,
+        set(Layout(2, 2, false), [1, 1], "no-witness-", &[Fault::Dc1Lost, Fault::Dc2Lost]),
+        set(Layout::SMALL, [3, 1], "", &between(Fault::BrokerCutOff, Fault::SplitUnderIgnore)),
+        Set { single_active: true, ..set(Layout::RECOMMENDED, [1, 1], "", &leased) },
     ]
 }
 
 pub(crate) async fn run(tandem: &Path, release: Release, options: &Chaos) -> anyhow::Result<()> {
-    let sets = sets(options.seed);
+    let sets = sets(options.seed, release);
     let known: Vec<&str> = sets
         .iter()
         .flat_map(|set| &set.scenarios)
@@ -95,7 +89,7 @@ pub(crate) async fn run(tandem: &Path, release: Release, options: &Chaos) -> any
     };
     println!("RabbitMQ {}, seed {}", release.name(), options.seed);
     println!(
-        "{:<24} {:<6} {:>9} {:>4} {:>5} {:>8} {:>7} {:>5}  NOTES",
+        "{:<26} {:<6} {:>9} {:>4} {:>5} {:>8} {:>7} {:>5}  NOTES",
         "SCENARIO", "RESULT", "CONFIRMED", "LOST", "DUPL.", "STRANDED", "GAP MS", "OPS"
     );
 
@@ -107,7 +101,7 @@ pub(crate) async fn run(tandem: &Path, release: Release, options: &Chaos) -> any
                 Some(running) => running,
                 None => set_up(tandem, release, set).await?,
             };
-            let result = scenario(&mut stand, &hosts, faults).await;
+            let result = scenario(&mut stand, &hosts, set, faults).await;
             tandem_lab::network::heal()?;
             // What a failure leaves behind is no fair start for the next scenario.
             match &result {
@@ -137,7 +131,10 @@ pub(crate) async fn run(tandem: &Path, release: Release, options: &Chaos) -> any
 
 async fn set_up(tandem: &Path, release: Release, set: &Set) -> anyhow::Result<(Stand, [Host; 2])> {
     let stand = Stand::start(Lab::isolated(tandem)?, set.layout, release, set.brokers).await?;
-    stand.apply(r#"failback_after = "1s""#).await?;
+    let mode = if set.single_active { "single-active" } else { "active-active" };
+    let fleet = stand.write_fleet(&format!("{QUICK_RETURN}\nmode = {mode:?}"))?;
+    stand.plane.ok(&["apply", "-f", &fleet]).await?;
+    tokio::try_join!(stand.plane.sees("a", "healthy"), stand.plane.sees("b", "healthy"))?;
     let hosts = [stand.lab.host(), stand.lab.host()];
     Ok((stand, hosts))
 }
@@ -152,18 +149,44 @@ fn report(name: &str, result: anyhow::Result<Value>) -> Value {
     let (result, notes) =
         (if passed { "ok" } else { "FAILED" }, row["notes"].as_str().unwrap_or_default());
     println!(
-        "{name:<24} {result:<6} {confirmed:>9} {lost:>4} {duplicated:>5} {stranded:>8} {gap:>7} {operations:>5}  {notes}"
+        "{name:<26} {result:<6} {confirmed:>9} {lost:>4} {duplicated:>5} {stranded:>8} {gap:>7} {operations:>5}  {notes}"
     );
     row
 }
 
-async fn scenario(stand: &mut Stand, hosts: &[Host; 2], faults: &[Fault]) -> anyhow::Result<Value> {
-    let start = async |host: &Host, site: &str| {
-        Traffic::start_on(&host.runtime()?, stand.plane.context("proxy")?, site).await
+/// The queue of dc1's application. A classic one lives on the broker that will be cut off.
+async fn queue_for(stand: &Stand, host: &Host, faults: &[Fault]) -> anyhow::Result<Queue> {
+    let (kind, mirrored) = match faults {
+        [Fault::BrokerCutOffMirrored] => ("classic", true),
+        [Fault::BrokerCutOffClassic] => ("classic", false),
+        _ => return Ok(Queue::new("quorum")),
     };
-    let traffic = [start(&hosts[0], "dc1").await?, start(&hosts[1], "dc2").await?];
+    let (queue, broker) = (Queue::new(kind), stand.a.brokers.last().context("a has no broker")?);
+    if mirrored {
+        broker.ctl(&["set_policy", "mirror", &queue.name, r#"{"ha-mode":"all"}"#]).await?;
+    }
+    let (endpoint, name) = (broker.amqp(), queue.name.clone());
+    let declare = async move { tandem_lab::connect(&endpoint, &name, kind).await.map(drop) };
+    host.runtime()?.spawn(declare).await??;
+    Ok(queue)
+}
+
+async fn scenario(
+    stand: &mut Stand,
+    hosts: &[Host; 2],
+    set: &Set,
+    faults: &[Fault],
+) -> anyhow::Result<Value> {
+    let start = async |host: &Host, site: &str, queue: Queue| {
+        Traffic::start_on(&host.runtime()?, stand.plane.context("proxy")?, site, queue).await
+    };
+    let traffic = [
+        start(&hosts[0], "dc1", queue_for(stand, &hosts[0], faults).await?).await?,
+        start(&hosts[1], "dc2", Queue::new("quorum")).await?,
+    ];
+    let homes = if set.single_active { ["a", "a"] } else { ["a", "b"] };
     // RabbitMQ 3.10 may not recover a quorum queue that it declared just before it was killed.
-    for (traffic, cluster) in traffic.iter().zip(["a", "b"]) {
+    for (traffic, cluster) in traffic.iter().zip(homes) {
         traffic
             .until("the queues have been in use for a while", |ledger| {
                 ledger.counts(Duration::ZERO, &[]).by_cluster.get(cluster) > Some(&300)
@@ -171,11 +194,15 @@ async fn scenario(stand: &mut Stand, hosts: &[Host; 2], faults: &[Fault]) -> any
             .await?;
     }
     let register = Register::start(stand.plane.context("admin")?);
-    let mut scene = Scene { stand, hosts, traffic: &traffic, notes: Vec::new() };
+    let mut scene =
+        Scene { stand, hosts, traffic: &traffic, homes, stranded: 0, notes: Vec::new() };
     for fault in faults {
         scene.suffer(*fault).await.map_err(|error| error.context(format!("{fault:?}")))?;
     }
-    let notes = scene.notes.join(", ");
+    let (notes, stranded) = (scene.notes.join(", "), scene.stranded);
+    if set.single_active {
+        leases::check_one_at_a_time(&traffic)?;
+    }
 
     let (operations, linearizable) = register.finish().await;
     let counts = futures::future::join_all(traffic.map(Traffic::finish)).await;
@@ -189,7 +216,7 @@ async fn scenario(stand: &mut Stand, hosts: &[Host; 2], faults: &[Fault]) -> any
         "confirmed": total(|counts| counts.confirmed),
         "lost": total(|counts| counts.lost),
         "duplicated": total(|counts| counts.duplicated),
-        "stranded": total(|counts| counts.stranded),
+        "stranded": stranded,
         "longest_gap_ms": counts.iter().map(|counts| counts.longest_gap).max().unwrap_or(Duration::ZERO).as_millis() as u64,
         "operations": operations,
         "notes": notes,

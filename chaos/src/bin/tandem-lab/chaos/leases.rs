@@ -1,0 +1,60 @@
+//! Faults that bear on a single-active pair.
+
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+use tandem_lab::{Traffic, eventually, network};
+
+use super::faults::Scene;
+
+impl Scene<'_> {
+    /// The site of the open cluster is cut off, and its application can still reach that cluster.
+    pub(super) async fn isolate_active_site(&mut self) -> anyhow::Result<()> {
+        let others = [self.addresses("dc2"), self.addresses("dc3")].concat();
+        network::cut(&self.addresses("dc1"), &others)?;
+        self.traffic[1].flows_to("b").await?;
+        let confirmed = self.traffic[0].confirmed_by("a");
+        self.traffic[1].flows_to("b").await?;
+        ensure!(self.traffic[0].confirmed_by("a") == confirmed, "the minority did not pause");
+        network::heal()
+    }
+
+    /// Fails if a lease runs out while the leader is lost and another takes over.
+    pub(super) async fn change_leader_under_lease(&mut self) -> anyhow::Result<()> {
+        let leases = self.traffic.each_ref().map(Traffic::lease);
+        let held = || leases.iter().all(|lease| lease.permits("a"));
+        eventually("both sites have a lease", async || {
+            ensure!(held(), "one has none");
+            Ok(())
+        })
+        .await?;
+        let lapse = async {
+            while held() {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        };
+        let change = async {
+            let leader = self.stand.plane.leader().await?;
+            self.stand.plane.node(&leader)?.process()?.kill();
+            self.change_commits().await?;
+            tokio::time::sleep(super::faults::HOLD).await;
+            self.stand.plane.node(&leader)?.start().await
+        };
+        tokio::select! {
+            () = lapse => bail!("a lease ran out"),
+            changed = change => changed,
+        }
+    }
+}
+
+/// Fails if one application took confirms from a cluster while another took them from the other.
+pub(super) fn check_one_at_a_time(traffic: &[Traffic; 2]) -> anyhow::Result<()> {
+    let [ours, theirs] = traffic.each_ref().map(Traffic::confirms);
+    let mut all: Vec<_> = ours.into_iter().chain(theirs).collect();
+    all.sort();
+    // Anything closer than this is no switchover.
+    let apart = Duration::from_millis(100);
+    let clash = all.windows(2).find(|two| two[0].1 != two[1].1 && two[1].0 - two[0].0 < apart);
+    ensure!(clash.is_none(), "both clusters confirmed at once: {clash:?}");
+    Ok(())
+}
