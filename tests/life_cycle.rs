@@ -197,3 +197,21 @@ async fn the_survivors_of_a_lost_majority_are_promoted_and_it_cannot_undo_that()
     idle.plane.nodes[0].start().await.unwrap();
     members(&idle.plane, "dc1-1 dc2-1 dc2-2").await;
 }
+
+#[tokio::test]
+async fn a_survivor_that_has_missed_a_change_of_members_plans_no_recovery() {
+    let mut idle = Idle::start(Layout(2, 2, false)).await;
+    idle.plane.node("dc2-1").unwrap().process().unwrap().kill();
+    tandem_lab::eventually("the others take changes", async || idle.plane.ok(&["freeze"]).await)
+        .await
+        .unwrap();
+    idle.plane.add_node(&idle.lab, "dc1-3", "dc1").await.unwrap();
+    idle.plane.nodes[..2].iter_mut().for_each(|node| node.process().unwrap().kill());
+    idle.plane.until(&["status"], |status| status["quorum"] == false).await.unwrap();
+    idle.plane.node("dc2-1").unwrap().start().await.unwrap();
+
+    let plan = idle.plane.until(&["recover", "--dry-run"], |plan| plan["survivors"][1].is_object());
+    assert_has(plan.await.unwrap()["lost"].to_string(), &["dc1-3"]);
+    let behind = ["recover", "--yes", "--endpoint", &idle.plane.nodes[2].address()];
+    assert_has(idle.plane.refused(&behind).await.unwrap(), &["missed a change", "ask dc2-2"]);
+}

@@ -46,7 +46,9 @@ impl State {
                 .filter(|(_, role)| **role != SiteRole::Declared)
                 .map(|(site, role)| (site.clone(), *role)),
         );
-        backup.pairs.values_mut().for_each(|pair| pair.drill = None);
+        for pair in backup.pairs.values_mut() {
+            (pair.drill, pair.next_drill) = (None, pair.spec.drill.first_after(journal.order.at));
+        }
         for pair in self.pairs.values_mut() {
             pair.abort_drill("a backup was restored".to_owned(), journal);
             pair.finish_drill(Vec::new(), journal);

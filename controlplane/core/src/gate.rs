@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::event::{EventKind, Journal, Subject};
-use crate::fleet::Mode;
+use crate::fleet::{Mode, PairSpec};
 use crate::names::{ClusterName, PairName};
 use crate::state::{Cluster, State};
 use crate::time::{Revision, Tick};
@@ -42,6 +42,8 @@ pub struct Closing {
     pub since: Revision,
     /// Whether its consumers get to finish first, which keeps the order of messages.
     pub drain: bool,
+    /// Set if leases may be out on either cluster, whatever `from` says.
+    pub holder_unknown: bool,
     /// Set after a restore or recovery: the old control plane may still be granting leases.
     pub needs_operator: bool,
 }
@@ -57,7 +59,26 @@ pub struct Opening {
     pub drained: bool,
 }
 
+impl Closing {
+    fn leases_end(&self) -> String {
+        let on = if self.holder_unknown { "either cluster" } else { self.from.as_str() };
+        format!("the leases on {on} have run out")
+    }
+}
+
 impl Gate {
+    /// A gate for clusters on which leases may be out that it knows nothing of.
+    pub(crate) fn shut(pair: &PairSpec, since: Revision, needs_operator: bool) -> Self {
+        let closing = pair.clusters.first().cloned().map(|from| Closing {
+            from,
+            since,
+            drain: false,
+            holder_unknown: true,
+            needs_operator,
+        });
+        Self { open: None, closing }
+    }
+
     /// Closes or opens to match `wanted`, as far as that is safe without waiting.
     pub(crate) fn follow(
         &mut self,
@@ -66,11 +87,16 @@ impl Gate {
         revision: Revision,
     ) {
         if let Some(from) = self.open.take_if(|open| Some(&*open) != wanted) {
-            self.closing =
-                Some(Closing { from, since: revision, drain: true, needs_operator: false });
+            self.closing = Some(Closing {
+                from,
+                since: revision,
+                drain: true,
+                holder_unknown: false,
+                needs_operator: false,
+            });
         }
         // The old leases are no danger to their own cluster.
-        self.closing.take_if(|closing| Some(&closing.from) == wanted && !closing.needs_operator);
+        self.closing.take_if(|closing| Some(&closing.from) == wanted && !closing.holder_unknown);
         match &mut self.closing {
             None => self.open = wanted.cloned(),
             Some(closing) => {
@@ -82,11 +108,15 @@ impl Gate {
 
     /// Why publishing is paused, if it is.
     pub(crate) fn pause(&self) -> Option<String> {
-        self.closing.as_ref().map(|Closing { from, drain, needs_operator, .. }| match (needs_operator, drain) {
-            (true, _) => "publishing is paused until an operator records that the old side is fenced".to_owned(),
-            (false, true) => format!("publishing is paused until the leases on {from} have run out and it has drained"),
-            (false, false) => format!("publishing is paused until the leases on {from} have run out"),
-        })
+        let closing = self.closing.as_ref()?;
+        let until = match closing {
+            Closing { needs_operator: true, .. } => {
+                "an operator records that the old side is fenced".to_owned()
+            }
+            Closing { drain: true, .. } => format!("{} and it has drained", closing.leases_end()),
+            _ => closing.leases_end(),
+        };
+        Some(format!("publishing is paused until {until}"))
     }
 }
 
@@ -98,14 +128,14 @@ impl State {
 
     pub(crate) fn open_gate(&mut self, opening: &Opening, journal: &mut Journal) {
         let Some(pair) = self.pairs.get_mut(&opening.pair) else { return };
-        let Some(Closing { from, drain, .. }) = pair
+        let Some(closing) = pair
             .gate
             .closing
             .take_if(|closing| closing.since == opening.since && !closing.needs_operator)
         else {
             return;
         };
-        let backlog = match (opening.drained, drain) {
+        let backlog = match (opening.drained, closing.drain) {
             (true, _) => "it has drained",
             (false, true) => "it has not drained in time, so order is not kept",
             (false, false) => "what it holds waits there",
@@ -113,21 +143,13 @@ impl State {
         journal.record(
             EventKind::Switch,
             Subject::pair(&opening.pair, None),
-            format!("the leases on {from} have run out, and {backlog}"),
+            format!("{}, and {backlog}", closing.leases_end()),
         );
     }
 
     pub(crate) fn shut_gates(&mut self, revision: Revision) {
         for pair in self.pairs.values_mut().filter(|pair| pair.spec.mode == Mode::SingleActive) {
-            let was =
-                pair.gate.open.take().or(pair.gate.closing.take().map(|closing| closing.from));
-            let from = was.or_else(|| pair.spec.clusters.first().cloned());
-            pair.gate.closing = from.map(|from| Closing {
-                from,
-                since: revision,
-                drain: false,
-                needs_operator: true,
-            });
+            pair.gate = Gate::shut(&pair.spec, revision, true);
         }
     }
 }

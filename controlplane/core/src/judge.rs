@@ -14,9 +14,10 @@ use crate::words::list;
 pub const REPORT_INTERVAL: Duration = Duration::from_millis(200);
 /// The age at which a node's observations no longer count.
 const REPORT_LIFETIME: Duration = Duration::from_millis(1_000);
-/// How long a site may go without any report before it counts as unobserved. It covers an
-/// election, after which the nodes must first find the new leader.
-const UNOBSERVED_AFTER: Duration = Duration::from_secs(3);
+/// How long a site may go without any report before it counts as unobserved.
+const UNOBSERVED_AFTER: Duration = Duration::from_millis(1_500);
+/// The same for its first report to a new leader, which the nodes must first find.
+const FIRST_REPORT_LIMIT: Duration = Duration::from_secs(3);
 /// How long a confirm may take where the delay could be a partition.
 const STALL_LIMIT: Duration = Duration::from_millis(1_500);
 /// The same for a single broker, where the delay can only be load or a stuck disk.
@@ -81,8 +82,10 @@ impl Judge {
             return conclude(cluster, site, &own);
         }
         let heard = self.reports.values().filter(|report| report.site == *site);
-        let last_heard = heard.map(|report| report.received).max().unwrap_or(self.listening_since);
-        if role == SiteRole::Nodes && now.saturating_sub(last_heard) < UNOBSERVED_AFTER {
+        let patience = heard.map(|report| report.received + UNOBSERVED_AFTER).max();
+        if role == SiteRole::Nodes
+            && now < patience.unwrap_or(self.listening_since + FIRST_REPORT_LIMIT)
+        {
             return None;
         }
         // Other sites can vouch for an alarm or a confirm. They cannot tell that a cluster is

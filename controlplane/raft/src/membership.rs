@@ -39,7 +39,8 @@ impl Consensus {
         let change = match change {
             MemberChange::Add(member) => Change::Add(member.to_form()),
             MemberChange::Remove(name) => Change::Remove(name),
-            MemberChange::Replace(name) => Change::Replace(name),
+            // Looked up here, since a leader may be lost between removing it and adding it again.
+            MemberChange::Replace(name) => Change::Replace(self.named(&name)?.member.to_form()),
             MemberChange::Lead(name) => Change::Lead(name),
         };
         let form = pb::MemberChange { change: Some(change) };
@@ -68,22 +69,24 @@ impl Consensus {
 
     pub(crate) async fn change_members_here(&self, form: pb::MemberChange) -> Result<(), Status> {
         self.read_index_here().await?;
-        let find = |name: &str| self.all_peers().into_iter().find(|peer| peer.member.name == name);
-        let known = |name: &str| {
-            find(name).ok_or_else(|| Status::not_found(format!("no node is named {name:?}")))
-        };
         match form.change.ok_or_else(|| {
             Status::invalid_argument("the change is of a kind that this node does not know")
         })? {
             Change::Add(member) => self.add(Member::from_form(member).map_err(unavailable)?).await,
-            Change::Remove(name) => self.remove(&known(&name)?).await,
-            Change::Replace(name) => {
-                let old = known(&name)?;
-                self.remove(&old).await?;
-                self.add(old.member).await
+            Change::Remove(name) => self.remove(&self.named(&name)?).await,
+            Change::Replace(member) => {
+                if let Ok(old) = self.named(&member.name) {
+                    self.remove(&old).await?;
+                }
+                self.add(Member::from_form(member).map_err(unavailable)?).await
             }
-            Change::Lead(name) => self.lead(&known(&name)?).await,
+            Change::Lead(name) => self.lead(&self.named(&name)?).await,
         }
+    }
+
+    fn named(&self, name: &str) -> Result<Peer, Status> {
+        let peer = self.all_peers().into_iter().find(|peer| peer.member.name == name);
+        peer.ok_or_else(|| Status::not_found(format!("no node is named {name:?}")))
     }
 
     async fn add(&self, member: Member) -> Result<(), Status> {

@@ -45,7 +45,12 @@ impl Consensus {
             applied,
             last: last.as_ref().map(Formed::to_form),
             quorum: self.has_quorum(),
+            members: self.members_entry(),
         })
+    }
+
+    fn members_entry(&self) -> Option<pb::LogId> {
+        self.metrics.borrow_watched().membership_config.log_id().as_ref().map(Formed::to_form)
     }
 
     /// Asks every member, and refuses if the group can still go on by itself.
@@ -69,9 +74,23 @@ impl Consensus {
                         peer.member
                     )));
                 }
-                Some(greeting) => survivors.push((peer, greeting.last.unwrap_or_default())),
+                Some(greeting) => {
+                    survivors.push((peer, greeting.last.unwrap_or_default(), greeting.members))
+                }
                 None => lost.push(peer),
             }
+        }
+        survivors.sort_by_key(|(peer, last, _)| {
+            std::cmp::Reverse((last.term, last.leader, last.index, !peer.member.witness))
+        });
+        // Who counts as lost, and whether they were a majority, depends on the latest members.
+        if let Some((freshest, ..)) =
+            survivors.first().filter(|(.., members)| *members != self.members_entry())
+        {
+            let Member { name, address, .. } = &freshest.member;
+            return Err(Status::unavailable(format!(
+                "this node has missed a change of members; ask {name}, with --endpoint {address}"
+            )));
         }
         let voters: BTreeSet<u64> =
             self.metrics.borrow_watched().membership_config.voter_ids().collect();
@@ -81,22 +100,19 @@ impl Consensus {
                 "a majority still answers, and will elect a leader by itself",
             ));
         }
-        if survivors.iter().all(|(peer, _)| peer.member.witness) {
+        if survivors.iter().all(|(peer, ..)| peer.member.witness) {
             return Err(Status::failed_precondition(
                 "only the witness is left, and it cannot serve; restore a backup instead",
             ));
         }
-        survivors.sort_by_key(|(peer, last)| {
-            std::cmp::Reverse((last.term, last.leader, last.index, !peer.member.witness))
-        });
         Ok(RecoveryPlan {
             survivors: survivors
                 .iter()
-                .map(|(peer, last)| (peer.member.clone(), last.index))
+                .map(|(peer, last, _)| (peer.member.clone(), last.index))
                 .collect(),
             lost: lost.into_iter().map(|peer| peer.member).collect(),
             may_lose_changes: lost_voters * 2 > voters.len(),
-            peers: survivors.into_iter().map(|(peer, _)| peer).collect(),
+            peers: survivors.into_iter().map(|(peer, ..)| peer).collect(),
         })
     }
 

@@ -141,14 +141,15 @@ impl Wire for Closing {
             from: self.from.to_string(),
             since: self.since,
             drain: self.drain,
+            holder_unknown: self.holder_unknown,
             needs_operator: self.needs_operator,
         }
     }
 
     fn from_wire(
-        store::Closing { from, since, drain, needs_operator }: store::Closing,
+        store::Closing { from, since, drain, holder_unknown, needs_operator }: store::Closing,
     ) -> Result<Self, WireError> {
-        Ok(Self { from: from.into(), since, drain, needs_operator })
+        Ok(Self { from: from.into(), since, drain, holder_unknown, needs_operator })
     }
 }
 

@@ -113,6 +113,12 @@ pub(crate) async fn recover(
     Recover { dry_run, .. }: Recover,
     out: Output,
 ) -> anyhow::Result<()> {
+    // The node that is asked knows only its own side of a cut. This host may reach the other.
+    let has_quorum = |status: &api::StatusResponse| status.quorum;
+    let status = remote
+        .read(has_quorum, async |node| node.admin().status(api::StatusRequest {}).await)
+        .await?;
+    anyhow::ensure!(!status.quorum, "{} has a quorum, so there is nothing to recover", status.node);
     let plan = remote
         .call(async |node| node.admin().recover(api::RecoverRequest { dry_run }).await)
         .await?;

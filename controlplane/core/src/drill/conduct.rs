@@ -30,6 +30,7 @@ struct Stream {
     ledger: Ledger,
     /// The cluster that confirmed last, since when it has, and how often.
     run: Option<(ClusterName, Tick, u32)>,
+    last_confirm: Option<Tick>,
     trouble: Option<String>,
 }
 
@@ -53,7 +54,7 @@ impl Conductor {
         stream.ledger.confirm(number, cluster.as_str(), now);
         stream.run.take_if(|(last, ..)| last != cluster);
         stream.run.get_or_insert_with(|| (cluster.clone(), now, 0)).2 += 1;
-        stream.trouble = None;
+        (stream.last_confirm, stream.trouble) = (Some(now), None);
     }
 
     /// That message was consumed.
@@ -77,6 +78,11 @@ impl Conductor {
         }
         if self.moved.0 != drill.moves {
             self.moved = (drill.moves, now);
+        }
+        // It has failed by then, and the routes' publishers are waiting too.
+        let mut confirms = self.streams.iter().filter_map(|stream| stream.last_confirm);
+        if !drill.terms.own_messages_only && confirms.any(|at| now >= at + drill.max_gap()) {
+            return Cue::GiveUp("publishing has stopped for longer than is allowed".to_owned());
         }
         let mut cue = Cue::Move(drill.moves + 1);
         for (i, (round, stream)) in drill.rounds.iter().zip(&self.streams).enumerate() {

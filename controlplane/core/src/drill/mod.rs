@@ -99,9 +99,9 @@ impl Drill {
         self.terms.max_gap.unwrap_or(default)
     }
 
-    /// How long a move may take to show. It outlasts a switchover that gives up on draining.
+    /// How long a move may take to show.
     fn move_limit(&self) -> Duration {
-        self.max_gap() + Duration::from_secs(if self.switches_over() { 70 } else { 15 })
+        self.max_gap() + Duration::from_secs(15)
     }
 }
 

@@ -25,6 +25,11 @@ pub struct DrillSchedule {
 }
 
 impl DrillSchedule {
+    /// When the first drill is due, if the schedule begins `at`.
+    pub(crate) fn first_after(&self, at: Timestamp) -> Option<Timestamp> {
+        self.every.map(|every| at.plus(every))
+    }
+
     /// The window that something would touch which starts `at` and lasts `length`.
     pub(super) fn blackout_within(&self, at: Timestamp, length: Duration) -> Option<&Blackout> {
         let minutes = || at.0 / 60_000..=at.plus(length).0 / 60_000;

@@ -15,7 +15,6 @@ use crate::gate::Gate;
 use crate::limits;
 use crate::names::RouteName;
 use crate::state::{Cluster, Pair, Route, SiteRole, State};
-use crate::time::Timestamp;
 
 impl State {
     /// The stored fleet as a file that applies with no change. It holds no passwords.
@@ -46,19 +45,7 @@ impl State {
             self.put_cluster(spec, password);
         }
         for spec in file.pairs {
-            match self.pairs.entry(spec.name.clone()) {
-                Entry::Occupied(pair) => pair.into_mut().respecify(spec, journal.order.at),
-                Entry::Vacant(slot) => {
-                    _ = slot.insert(Pair {
-                        drill: None,
-                        next_drill: spec.drill.every.map(|every| journal.order.at.plus(every)),
-                        spec,
-                        freeze: None,
-                        steering: BTreeMap::new(),
-                        gate: Gate::default(),
-                    })
-                }
-            }
+            self.put_pair(spec, journal);
         }
         for spec in file.routes {
             self.put_route(spec, true, journal).live_change = None;
@@ -85,6 +72,35 @@ impl State {
         if let Some(password) = password {
             cluster.password = password;
         }
+    }
+
+    fn put_pair(&mut self, spec: PairSpec, journal: &Journal) {
+        // Clusters that have been watched may have been in use under another name or mode.
+        let mut clusters = spec.clusters.iter().filter_map(|name| self.clusters.get(name));
+        let in_use = clusters.any(|cluster| !cluster.verdicts.is_empty());
+        let gate = match spec.mode {
+            Mode::SingleActive if in_use => Gate::shut(&spec, journal.revision, false),
+            _ => Gate::default(),
+        };
+        let next_drill = spec.drill.first_after(journal.order.at);
+        let Some(pair) = self.pairs.get_mut(&spec.name) else {
+            let (name, steering) = (spec.name.clone(), BTreeMap::new());
+            let pair = Pair { spec, freeze: None, steering, gate, drill: None, next_drill };
+            self.pairs.insert(name, pair);
+            return;
+        };
+        if spec.drill.every != pair.spec.drill.every {
+            pair.next_drill = next_drill;
+        }
+        if spec.mode != pair.spec.mode {
+            pair.gate = gate;
+            // The sites may be on different clusters, and from now on must move as one.
+            for steering in pair.steering.values_mut().filter(|_| spec.mode == Mode::SingleActive) {
+                (steering.target, steering.switch, steering.stable, steering.failures) =
+                    (None, None, None, 0);
+            }
+        }
+        pair.spec = spec;
     }
 
     fn put_route(&mut self, spec: RouteSpec, from_file: bool, journal: &Journal) -> &mut Route {
@@ -183,22 +199,5 @@ impl State {
         self.routes.remove(name);
         self.record(std::slice::from_ref(&change), journal);
         Ok(change)
-    }
-}
-
-impl Pair {
-    fn respecify(&mut self, spec: PairSpec, at: Timestamp) {
-        if spec.drill.every != self.spec.drill.every {
-            self.next_drill = spec.drill.every.map(|every| at.plus(every));
-        }
-        if spec.mode != self.spec.mode {
-            self.gate = Gate::default();
-            // The sites may be on different clusters, and from now on must move as one.
-            for steering in self.steering.values_mut().filter(|_| spec.mode == Mode::SingleActive) {
-                (steering.target, steering.switch, steering.stable, steering.failures) =
-                    (None, None, None, 0);
-            }
-        }
-        self.spec = spec;
     }
 }

@@ -210,6 +210,20 @@ impl<'a> Draft<'a> {
                 problems.add(&format!("cluster[{i}]"), "brokers", message);
             }
         }
+        self.disturbed_operations(&mut problems);
+        for (i, spec) in self.file.pairs.iter().enumerate() {
+            if let Some(undone) = self.undone_steering(spec) {
+                problems.add(
+                    &format!("pair[{i}]"),
+                    "",
+                    format!("{undone}; use --overwrite to do it anyway"),
+                );
+            }
+        }
+        problems
+    }
+
+    fn disturbed_operations(&self, problems: &mut Problems) {
         for (name, drill) in self.state.drills() {
             let layout = |spec: &PairSpec| (spec.clusters.clone(), spec.mode);
             let stored = self.state.pairs.get(name).map(|pair| layout(&pair.spec));
@@ -221,16 +235,18 @@ impl<'a> Draft<'a> {
                 problems.add("", "", message);
             }
         }
-        for (i, spec) in self.file.pairs.iter().enumerate() {
-            if let Some(undone) = self.undone_steering(spec) {
+        for (name, pair) in &self.state.pairs {
+            let stays = self.pairs.get(name).is_some_and(|spec| spec.mode == pair.spec.mode);
+            if !stays && pair.gate.closing.as_ref().is_some_and(|closing| closing.needs_operator) {
+                let remedy =
+                    "record that with `tandem switch --old-side-fenced`, or use --overwrite";
                 problems.add(
-                    &format!("pair[{i}]"),
                     "",
-                    format!("{undone}; use --overwrite to do it anyway"),
+                    "",
+                    format!("{name} is paused until its old side is fenced; {remedy}"),
                 );
             }
         }
-        problems
     }
 
     /// The switch or failover that `spec` would end, or the harm that it would do to publishers.

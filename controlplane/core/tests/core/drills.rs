@@ -92,6 +92,11 @@ fn a_single_active_pair_is_drilled_through_its_gate() {
     let switches = world.messages(EventKind::Switch);
     assert_eq!(switches.iter().filter(|message| message.ends_with("it has drained")).count(), 2);
     assert_eq!(world.publishing(), "aa");
+
+    world.empty = false;
+    let (id, began) = (start(&mut world, false).unwrap(), world.now);
+    assert!(conduct(&mut world, id, "").starts_with("aborted: publishing has stopped"));
+    assert_eq!((world.publishing().as_str(), (world.now - began).as_secs()), ("aa", 21));
 }
 
 #[test]

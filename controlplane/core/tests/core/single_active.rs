@@ -1,6 +1,6 @@
 use tandem_core::command::{Command, Refusal, SwitchOrder};
 use tandem_core::event::EventKind;
-use tandem_core::fleet::Mode;
+use tandem_core::fleet::{ApplyOptions, Mode};
 use tandem_core::gate::LEASE;
 use tandem_core::overlay::{Evidence, Overlay};
 use tandem_core::time::Epoch;
@@ -83,21 +83,32 @@ fn a_node_without_a_quorum_opens_nothing() {
 }
 
 #[test]
-fn after_a_recovery_it_waits_for_an_operator() {
-    let mut world = world();
-    world.run(Command::BeginEpoch(Epoch { number: 2, id: "f".into() })).unwrap();
-    world.run(switch(Some("b"), false)).unwrap();
-    world.pass(600.0);
-    assert_eq!(world.publishing(), "--");
+fn after_a_recovery_it_waits_for_an_operator_and_then_a_lease_whichever_cluster_opens() {
+    for (to, expected) in [("a", "aa"), ("b", "bb")] {
+        let mut world = world();
+        world.run(Command::BeginEpoch(Epoch { number: 2, id: "f".into() })).unwrap();
+        world.run(switch(Some(to), false)).unwrap();
+        world.pass(600.0);
+        assert!(matches!(world.apply(fleet()), Err(Refusal::Conflict(_))));
 
-    let order = SwitchOrder {
-        pair: "main".into(),
-        site: None,
-        to: Some("b".into()),
-        force: false,
-        old_side_fenced: true,
-    };
-    world.run(Command::Switch(order)).unwrap();
-    world.pass(3.5);
-    assert_eq!(world.publishing(), "bb");
+        let (pair, to) = ("main".into(), Some(to.into()));
+        let order = SwitchOrder { pair, site: None, to, force: false, old_side_fenced: true };
+        world.run(Command::Switch(order)).unwrap();
+        world.pass(LEASE.as_secs_f64());
+        assert_eq!(world.publishing(), "--");
+        world.pass(0.5);
+        assert_eq!(world.publishing(), expected);
+    }
+}
+
+#[test]
+fn a_pair_under_a_new_name_waits_out_the_leases_of_the_old() {
+    let mut world = world();
+    let mut renamed = world.state.export();
+    (renamed.pairs[0].name, renamed.routes[0].pairs) = ("new".into(), [("new".into(), 1)].into());
+    world.apply_with(renamed, ApplyOptions { prune: true, overwrite: false }).unwrap();
+    world.pass(LEASE.as_secs_f64());
+    assert_eq!(world.publishing(), "--");
+    world.pass(0.5);
+    assert_eq!(world.publishing(), "aa");
 }

@@ -56,7 +56,14 @@ impl routing_server::Routing for Routing {
         let state = self.node.store.state();
         let mut overlay = self.node.overlay.lock();
         let directions =
-            overlay.directions(&state, &request.route, &request.site).map_err(refuse)?;
+            overlay.directions(&state, &request.route, &request.site).map_err(|refusal| {
+                match request.up_to_date && !quorum {
+                    true => Status::unavailable(format!(
+                        "{refusal}, as far as this node knows without a quorum"
+                    )),
+                    false => refuse(refusal),
+                }
+            })?;
         metrics::counter!("tandem_resolves_total").increment(1);
         Ok(Response::new(api::ResolveResponse {
             directions: Some(tandem_wire::directions(&directions, &state.epoch, quorum)),

@@ -83,6 +83,13 @@ impl Scene<'_> {
         self.whole().await
     }
 
+    /// Notes how long something took, against its goal. A busy machine breaks no promise.
+    pub(super) fn timed(&mut self, what: &str, began: Instant, goal_seconds: u64) {
+        let took = began.elapsed();
+        let verdict = if took.as_secs() < goal_seconds { "met" } else { "MISSED" };
+        self.notes.push(format!("{what} in {took:.1?} (goal {goal_seconds}s: {verdict})"));
+    }
+
     pub(super) fn addresses(&self, site: &str) -> Vec<Ipv4Addr> {
         let nodes =
             self.stand.plane.nodes.iter().filter(|node| node.site == site).map(|node| node.host.ip);
@@ -183,8 +190,9 @@ impl Scene<'_> {
             let began = Instant::now();
             let refusal = plane.refused(&["freeze"]).await?;
             ensure!(refusal.contains("no quorum"), "the refusal was: {refusal}");
-            self.notes.push(format!("a change refused in {:.1?}", began.elapsed()));
-            plane
+            self.timed("a change refused", began, 2);
+            self.stand
+                .plane
                 .until(&["events"], |events| events.to_string().contains("outside the log"))
                 .await?;
         }
@@ -249,8 +257,11 @@ impl Scene<'_> {
             scene.change_commits().await?;
             tokio::time::sleep(HOLD / 2).await;
             let leader = plane.leader().await?;
-            tokio::time::sleep(HOLD).await;
-            ensure!(plane.leader().await? == leader, "the leader did not stay in place");
+            for _ in 0..20 {
+                tokio::time::sleep(HOLD / 20).await;
+                let now = plane.json(&["status"]).await?;
+                ensure!(now["leader"] == *leader, "the leader did not stay in place");
+            }
             for (site, own) in [("dc1", "a"), ("dc2", "b")] {
                 let node = plane
                     .nodes

@@ -1,6 +1,6 @@
 //! Faults that bear on a single-active pair.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
 use tandem_lab::{Traffic, eventually, network};
@@ -11,7 +11,11 @@ impl Scene<'_> {
     /// The site of the open cluster is cut off, and its application can still reach that cluster.
     pub(super) async fn isolate_active_site(&mut self) -> anyhow::Result<()> {
         let others = [self.addresses("dc2"), self.addresses("dc3")].concat();
+        let lose_leader = self.stand.plane.leader().await?.starts_with("dc1");
         network::cut(&self.addresses("dc1"), &others)?;
+        let began = Instant::now();
+        self.traffic[1].until("b confirms", |ledger| ledger.last_cluster() == Some("b")).await?;
+        self.timed("b opened", began, if lose_leader { 10 } else { 6 });
         self.traffic[1].flows_to("b").await?;
         let confirmed = self.traffic[0].confirmed_by("a");
         self.traffic[1].flows_to("b").await?;

@@ -204,14 +204,11 @@ async fn scenario(
         leases::check_one_at_a_time(&traffic)?;
     }
 
-    let (operations, linearizable) = register.finish().await;
+    let operations = register.finish().await?;
     let counts = futures::future::join_all(traffic.map(Traffic::finish)).await;
     let total = |count: fn(&tandem_ledger::Counts) -> u64| counts.iter().map(count).sum::<u64>();
     ensure!(total(|counts| counts.lost) == 0, "confirmed messages were lost: {counts:?}");
-    ensure!(
-        linearizable && operations > 0,
-        "the {operations} reads and writes are not linearizable"
-    );
+
     Ok(json!({
         "confirmed": total(|counts| counts.confirmed),
         "lost": total(|counts| counts.lost),

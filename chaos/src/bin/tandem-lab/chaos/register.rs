@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
+use anyhow::ensure;
 use parking_lot::Mutex;
 use porcupine_rs::{CheckResult, Model, Operation};
 use tandem_client::{Connection, Context};
@@ -70,11 +71,14 @@ impl Register {
         Self(shared, clients)
     }
 
-    /// Gives the number of operations, and whether they are linearizable.
-    pub(super) async fn finish(mut self) -> (usize, bool) {
+    /// Gives the number of operations, if they are linearizable.
+    pub(super) async fn finish(mut self) -> anyhow::Result<usize> {
         self.1.shutdown().await;
         let history = std::mem::take(&mut *self.0.history.lock());
-        (history.len(), is_linearizable(history))
+        let operations = history.len();
+        ensure!(history.iter().any(|done| matches!(done.op, Op::Read(1..))), "no write was read");
+        ensure!(is_linearizable(history), "the {operations} reads and writes are not linearizable");
+        Ok(operations)
     }
 }
 
@@ -114,15 +118,13 @@ async fn call(shared: &Shared, connection: Connection) -> Option<()> {
         let request =
             ResolveRequest { route: shared.route.clone(), site: "dc1".into(), up_to_date: true };
         // Only an answer with a quorum claims to be up to date.
-        if let Ok(answer) = RoutingClient::new(connection).resolve(request).await {
-            let directions =
-                answer.into_inner().directions.filter(|directions| directions.quorum)?;
-            shared.history.lock().push(operation(
-                Op::Read(directions.consume.first()?.weight),
-                called,
-                now(),
-            ));
-        }
+        let weight = match RoutingClient::new(connection).resolve(request).await {
+            Ok(answer) => {
+                answer.into_inner().directions.filter(|found| found.quorum)?.consume.first()?.weight
+            }
+            Err(status) => (status.code() == tonic::Code::NotFound).then_some(0)?,
+        };
+        shared.history.lock().push(operation(Op::Read(weight), called, now()));
         return Some(());
     }
     // Entered first, with no end: it may take effect at any time unless it is seen to return.

@@ -42,9 +42,9 @@ impl Scene<'_> {
         while route.current().is_none_or(|now| now.publish.iter().all(|to| to.cluster != "b")) {
             tokio::time::timeout(tandem_lab::PATIENCE, route.next()).await??;
         }
-        self.notes.push(format!("left in {:.1?}", began.elapsed()));
+        self.timed("left", began, 2);
         self.minority_named().await?;
-        self.notes.push(format!("the minority named in {:.1?}", began.elapsed()));
+        self.timed("the minority named", began, 12);
         self.flows(["b", "b"]).await?;
         self.stranded += self.traffic[0].waiting_on("a");
 
