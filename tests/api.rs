@@ -177,10 +177,10 @@ async fn metrics_show_the_fleet_and_what_edges_report() {
 
     let node = &idle.plane.nodes[0];
     assert_eq!(
-        (idle.https(node, "/healthz").await.0, idle.https(node, "/readyz").await.0),
+        (https(&idle.plane, node, "/healthz").await.0, https(&idle.plane, node, "/readyz").await.0),
         (200, 200)
     );
-    let (_, metrics) = idle.https(node, "/metrics").await;
+    let (_, metrics) = https(&idle.plane, node, "/metrics").await;
     let expected = [
         "\ntandem_quorum 1\n",
         r#"tandem_cluster_health{cluster="a",site="dc1",health="down"} 1"#,

@@ -71,7 +71,13 @@ impl Stand {
     /// Applies the fleet, and waits until all is well.
     pub async fn apply(&self, pair: &str) -> anyhow::Result<()> {
         self.plane.ok(&["apply", "-f", &self.write_fleet(pair)?]).await?;
-        self.settled().await
+        self.settled().await?;
+        self.ready().await
+    }
+
+    /// Waits until the pair is ready to fail over.
+    pub async fn ready(&self) -> anyhow::Result<()> {
+        self.plane.until(&["status"], |status| status["pairs"][0]["ready"] == true).await.map(drop)
     }
 
     /// Waits until both clusters are healthy, and each site publishes to its own.

@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
 use futures::future::try_join_all;
+use serde_json::Value;
 
 use crate::{Host, Lab, Process};
 
@@ -345,6 +346,30 @@ impl Broker {
     /// Its process, to freeze, kill or stop.
     pub fn process(&mut self) -> anyhow::Result<&mut Process> {
         self.process.as_mut().context("the broker has not been started")
+    }
+
+    /// Kills it, and deletes its data.
+    pub fn wipe(&mut self) -> anyhow::Result<()> {
+        self.process = None;
+        Ok(std::fs::remove_dir_all(self.dir.join("data"))?)
+    }
+
+    /// Calls its management API. `path` is as it stands in the URL, after `/api/`.
+    pub async fn api(&self, method: &str, path: &str, body: Value) -> anyhow::Result<Value> {
+        #[expect(deprecated, reason = "the product's own provider")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?;
+        let request = client.request(method.parse()?, format!("{}/api/{path}", self.management()));
+        let request = if body.is_null() { request } else { request.json(&body) };
+        let response = request.basic_auth(USERNAME, Some(PASSWORD)).send().await?;
+        let (status, text) = (response.status(), response.text().await?);
+        ensure!(status.is_success(), "{method} {path}: {status} {text}");
+        Ok(serde_json::from_str(&text).unwrap_or_default())
+    }
+
+    /// Reads from it.
+    pub async fn get(&self, path: &str) -> anyhow::Result<Value> {
+        self.api("GET", path, Value::Null).await
     }
 
     /// Runs `rabbitmqctl`, and gives what it printed.

@@ -58,7 +58,7 @@ async fn a_drill_passes_fails_and_restores_the_traffic_whatever_happens() {
     fails(drill, "b is blocked").await;
     assert_has(plane.refused(&strict).await.unwrap(), &["cannot be drilled", "b is blocked"]);
     stand.b.brokers[0].clear(Alarm::Memory).await.unwrap();
-    stand.settled().await.unwrap();
+    stand.ready().await.unwrap();
 
     let (drill, leader) = (away(&stand).await, plane.leader().await.unwrap());
     stand.plane.node(&leader).unwrap().process().unwrap().kill();
@@ -69,7 +69,10 @@ async fn a_drill_passes_fails_and_restores_the_traffic_whatever_happens() {
     let schedule =
         r#"drill = { every = "1s", own_messages_only = true, hold = "0s", max_gap = "1m" }"#;
     let fleet = fleet_file(&[&stand.a, &stand.b], schedule);
-    let cramped = fleet.replace(r#""dc2""#, "\"dc2\"\ncapacity = { connections = 1 }");
+    // Without passes to find it, the lack of room is found by the drill itself.
+    let cramped = fleet
+        .replace(r#""dc2""#, "\"dc2\"\ncapacity = { connections = 1 }")
+        .replace("drill =", "sync = \"off\"\ndrill =");
     for (fleet, expected) in [(fleet, "\"passed\":true"), (cramped, "b has room for 1")] {
         let file = stand.lab.write("fleet.toml", fleet).unwrap();
         stand.plane.ok(&["apply", "-f", &file]).await.unwrap();

@@ -71,6 +71,26 @@ async fn each_fault_has_its_verdict_and_loses_nothing() {
     assert_eq!(moves.iter().filter(|moved| moved.contains("in dc1")).count(), 8, "{moves:#?}");
 }
 
+/// After a rolling restart, the broker that was restarted last leads nothing.
+async fn rebalances(stand: &Stand) {
+    let balance = ["balance", "a"];
+    let is_even = |even: bool| move |all: &Value| all["clusters"][0]["even"] == even;
+    let before = stand.plane.until(&balance, is_even(false)).await.unwrap();
+    assert_eq!(before["clusters"][0]["brokers"].as_array().unwrap().len(), 3);
+    stand.plane.ok(&["balance", "a", "--rebalance"]).await.unwrap();
+    stand.plane.until(&balance, is_even(true)).await.unwrap();
+    assert_eq!(stand.plane.events("balance").await.unwrap().len(), 1);
+    let check = stand.plane.run(&["check", "main"]).await.unwrap().stdout;
+    assert_has(
+        &check,
+        &[
+            "b has too few brokers: 1",
+            r#"a has applications that would not follow a failover: user "tandem""#,
+        ],
+    );
+    assert!(!check.contains("other brokers"), "{check}");
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_rolling_restart_withdraws_each_broker_and_moves_nothing_but_a_frozen_one_does() {
     let (mut stand, traffic) = stand(Layout::SMALL, [3, 1], QUICK_RETURN).await;
@@ -92,9 +112,13 @@ async fn a_rolling_restart_withdraws_each_broker_and_moves_nothing_but_a_frozen_
         stand.plane.events("verdict").await
     );
 
+    rebalances(&stand).await;
+
     // An alarm on one broker blocks them all.
     stand.a.brokers[1].raise(Alarm::Memory).await.unwrap();
     stand.plane.sees("a", "blocked").await.unwrap();
+    let refusal = stand.plane.refused(&["balance", "a", "--rebalance"]).await.unwrap();
+    assert_has(refusal, &["not rebalanced while a is blocked"]);
     stand.a.brokers[1].clear(Alarm::Memory).await.unwrap();
     stand.settled().await.unwrap();
 
@@ -160,6 +184,6 @@ async fn operators_orders_and_the_decisions_not_to_move() {
     traffic.flows_to("b").await.unwrap();
     a.clear(Alarm::Memory).await.unwrap();
     stand.settled().await.unwrap();
-    assert_eq!(plane.json(&["status"]).await.unwrap()["pairs"][0]["ready"], true);
+    stand.ready().await.unwrap();
     assert_eq!(traffic.finish().await.lost, 0);
 }

@@ -3,6 +3,7 @@
 mod demo;
 mod drills;
 mod failover;
+mod federation;
 mod set_up;
 mod single_active;
 

@@ -31,7 +31,7 @@ async fn mistakes_are_configuration_errors_and_move_nothing() {
     let a = ClusterOptions { tls: true, ..ClusterOptions::new(release(), 1) };
     let b = ClusterOptions { plugins: "rabbitmq_management", ..ClusterOptions::new(release(), 1) };
     let stand = Stand::start_with(lab(), Layout::SMALL, &a, &b).await.unwrap();
-    stand.apply("").await.unwrap();
+    apply(&stand, &fleet_file(&[&stand.a, &stand.b], "")).await;
     config_error(&stand, 1, "the plugin rabbitmq_federation_management is not enabled").await;
     let right = fleet_file(&[&stand.a, &stand.b], r#"federation = "none""#);
 
@@ -92,7 +92,7 @@ async fn the_probe_works_over_tls_with_the_least_rights_and_stays_bounded() {
         .await
         .unwrap();
     let (amqps, https) = broker.tls_urls();
-    let fleet = fleet_file(&[&stand.a, &stand.b], QUICK_RETURN)
+    let fleet = fleet_file(&[&stand.a, &stand.b], &format!("{QUICK_RETURN}\nsync = \"off\""))
         .replace(&broker.amqp(), &amqps)
         .replace(&broker.management(), &https);
     apply(

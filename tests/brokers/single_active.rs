@@ -14,7 +14,7 @@ async fn a_planned_switch_drains_first_a_failure_waits_out_the_leases_and_no_quo
         .ok(&["apply", "-f", &stand.write_fleet(r#"mode = "single-active""#).unwrap()])
         .await
         .unwrap();
-    plane.sees("b", "healthy").await.unwrap();
+    stand.ready().await.unwrap();
     let traffic = Traffic::start(plane.context("proxy").unwrap(), "dc2").await.unwrap();
     traffic.set_consuming(false);
     traffic.flows_to("a").await.unwrap();

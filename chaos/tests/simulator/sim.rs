@@ -89,6 +89,8 @@ fn fleet() -> FleetSpec {
         probe_vhost: "/".into(),
         ca_pem: String::new(),
         capacity: Capacity::default(),
+        auto_balance: false,
+        link_options: String::new(),
         brokers: vec![BrokerSpec {
             name: "1".into(),
             amqp: format!("amqp://{name}"),
@@ -102,6 +104,9 @@ fn fleet() -> FleetSpec {
         federation: Federation::Queue,
         failback: Failback::After(Duration::from_secs(1)),
         drill: Default::default(),
+        sync: Sync::Off,
+        link_backlog: DEFAULT_LINK_BACKLOG,
+        topology: Default::default(),
     };
     FleetSpec {
         sites: vec![],

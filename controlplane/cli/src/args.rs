@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{backup, drill, fleet, init, node, orders, reads, route, serve, token};
+use crate::commands::{
+    backup, check, drill, fleet, import, init, node, orders, reads, route, serve, token,
+};
 use crate::output::Format;
 
 /// Keeps messaging alive across two data centres.
@@ -56,12 +58,21 @@ pub(crate) enum Command {
     Init(init::Init),
     /// Run one node
     Serve(serve::Serve),
+    /// Write a fleet file for clusters that exist
+    Import(import::Import),
     /// Make the fleet match a file
     Apply(fleet::Apply),
     /// Print the fleet as a file that applies with no change
     Export,
     /// Show the nodes, the clusters, and where traffic goes
     Status,
+    /// Say whether each pair is ready to fail over, and what to mend. It fails if one is not
+    Check {
+        /// One pair. Without it, every pair
+        pair: Option<String>,
+    },
+    /// Show how queue leaders are spread over the brokers, or even them out
+    Balance(check::Balance),
     /// Show, follow or change a route
     #[command(subcommand)]
     Route(route::Route),

@@ -6,8 +6,10 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use tandem_core::drill::{Blackout, DrillSchedule, DrillTerms};
 use tandem_core::fleet::{
-    ClusterKind, DEFAULT_VHOST, Failback, Federation, FleetSpec, Mode, SplitBrain, endpoint_address,
+    ClusterKind, DEFAULT_LINK_BACKLOG, DEFAULT_VHOST, Failback, Federation, FleetSpec, Mode,
+    SplitBrain, Sync, endpoint_address,
 };
+use tandem_core::topology::{BindingSpec, ExchangeSpec, PolicySpec, QueueSpec, Topology};
 use tandem_proto::v1 as api;
 use tandem_textfile::{Mistake, Text, TextFile};
 use tandem_wire::Wire;
@@ -43,7 +45,7 @@ struct Cluster {
     username: String,
     #[serde(skip_serializing)]
     password: Option<String>,
-    #[serde(skip_serializing)]
+    #[serde(skip_serializing_if = "Option::is_none")]
     password_env: Option<String>,
     #[serde(skip_serializing)]
     password_file: Option<PathBuf>,
@@ -55,6 +57,10 @@ struct Cluster {
     probe_vhost: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     capacity: Option<Capacity>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    auto_balance: bool,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    link_options: String,
     brokers: Vec<Broker>,
 }
 
@@ -86,8 +92,20 @@ struct Pair {
     federation: Text<Federation>,
     #[serde(default)]
     failback_after: Text<Failback>,
+    #[serde(default)]
+    sync: Text<Sync>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    link_backlog: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     drill: Option<Drill>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    exchange: Vec<ExchangeSpec>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    queue: Vec<QueueSpec>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    binding: Vec<BindingSpec>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    policy: Vec<PolicySpec>,
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -140,13 +158,26 @@ pub(crate) fn read(source: &TextFile) -> Result<(api::Fleet, BTreeMap<String, St
         fleet.clusters.push(cluster.into_api(ca_pem));
     }
     fleet.sites.extend(file.site.into_iter().map(|Site { name }| api::Site { name }));
-    fleet.pairs.extend(file.pair.into_iter().map(|pair| api::Pair {
-        name: pair.name,
-        clusters: pair.clusters,
-        mode: pair.mode.0.to_wire(),
-        federation: pair.federation.0.to_wire(),
-        failback_after: pair.failback_after.0.to_string(),
-        drill: pair.drill.map(|drill| DrillSchedule::from(drill).to_wire()),
+    fleet.pairs.extend(file.pair.into_iter().map(|pair| {
+        api::Pair {
+            name: pair.name,
+            clusters: pair.clusters,
+            mode: pair.mode.0.to_wire(),
+            federation: pair.federation.0.to_wire(),
+            failback_after: pair.failback_after.0.to_string(),
+            sync: pair.sync.0.to_wire(),
+            link_backlog: pair.link_backlog,
+            topology: Some(
+                Topology {
+                    exchanges: pair.exchange,
+                    queues: pair.queue,
+                    bindings: pair.binding,
+                    policies: pair.policy,
+                }
+                .to_wire(),
+            ),
+            drill: pair.drill.map(|drill| DrillSchedule::from(drill).to_wire()),
+        }
     }));
     fleet.routes.extend(file.route.into_iter().map(|Route { name, vhost, pairs }| api::Route {
         name,
@@ -225,7 +256,18 @@ impl Cluster {
             capacity: Some(api::Capacity { messages_per_second, queues, connections }),
             ca_pem,
             probe_vhost: self.probe_vhost.unwrap_or_default(),
+            auto_balance: self.auto_balance,
+            link_options: self.link_options,
         }
+    }
+}
+
+impl FleetFile {
+    pub(crate) fn with_password_env(mut self, variable: &str) -> Self {
+        self.cluster
+            .iter_mut()
+            .for_each(|cluster| cluster.password_env = Some(variable.to_owned()));
+        self
     }
 }
 
@@ -250,6 +292,8 @@ impl From<FleetSpec> for FleetFile {
                 password_env: None,
                 password_file: None,
                 ca_file: None,
+                auto_balance: spec.auto_balance,
+                link_options: spec.link_options,
                 ca_pem: Some(spec.ca_pem).filter(|pem| !pem.is_empty()),
                 probe_vhost: Some(spec.probe_vhost).filter(|vhost| vhost != DEFAULT_VHOST),
                 capacity: Some(Capacity { messages_per_second, queues, connections })
@@ -263,6 +307,12 @@ impl From<FleetSpec> for FleetFile {
             mode: Text(spec.mode),
             federation: Text(spec.federation),
             failback_after: Text(spec.failback),
+            sync: Text(spec.sync),
+            link_backlog: Some(spec.link_backlog).filter(|most| *most != DEFAULT_LINK_BACKLOG),
+            exchange: spec.topology.exchanges.clone(),
+            queue: spec.topology.queues.clone(),
+            binding: spec.topology.bindings.clone(),
+            policy: spec.topology.policies.clone(),
             drill: (spec.drill != DrillSchedule::default()).then(|| spec.drill.into()),
         });
         let routes = fleet

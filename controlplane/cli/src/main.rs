@@ -13,7 +13,9 @@ use std::process::ExitCode;
 
 use args::{Args, Command};
 use clap::{CommandFactory, Parser};
-use commands::{backup, drill, fleet, init, node, orders, reads, route, serve, token};
+use commands::{
+    backup, check, drill, fleet, import, init, node, orders, reads, route, serve, token,
+};
 use output::Output;
 use remote::Remote;
 
@@ -40,6 +42,9 @@ async fn run(args: Args) -> anyhow::Result<()> {
         Command::Init(command) => init::run(&command, out),
         Command::Serve(command) => serve::run(&command, out).await,
         Command::Apply(command) => fleet::apply(&remote()?, command, out).await,
+        Command::Import(command) => import::run(command, out).await,
+        Command::Check { pair } => check::check(&remote()?, pair, out).await,
+        Command::Balance(command) => check::balance(&remote()?, command, out).await,
         Command::Export => fleet::export(&remote()?, out).await,
         Command::Status => reads::status(&remote()?, out).await,
         Command::Explain(command) => reads::explain(&remote()?, command, out).await,

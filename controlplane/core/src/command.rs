@@ -8,6 +8,7 @@ use crate::event::Event;
 use crate::fleet::{ApplyOptions, Change, FleetSpec, Problem, RouteSpec};
 use crate::gate::Opening;
 use crate::names::{BrokerName, ClusterName, PairName, RouteName, SiteName, TokenName};
+use crate::readiness::Pass;
 use crate::receipts::Ticket;
 use crate::state::{SiteRole, State};
 use crate::time::{Epoch, Revision, Timestamp};
@@ -60,6 +61,10 @@ pub enum Command {
     Freeze(FreezeOrder),
     /// Starts, moves on or ends a drill.
     Drill(DrillOrder),
+    /// Commits what a pass over a pair plans, or has found.
+    Pass(Pass),
+    /// Records that a cluster's queue leaders are to be spread evenly.
+    Rebalance(ClusterName),
     /// Creates a token.
     CreateToken(TokenSpec),
     /// Revokes a token.
@@ -125,7 +130,7 @@ pub struct SwitchOrder {
     pub site: Option<SiteName>,
     /// Where to, or `None` for each site's own cluster.
     pub to: Option<ClusterName>,
-    /// Go ahead even if that cluster is known to be worse.
+    /// Go ahead even if that cluster is known to be worse, or is not ready.
     pub force: bool,
     /// The operator's word that nothing of an earlier epoch can still publish.
     pub old_side_fenced: bool,

@@ -203,6 +203,12 @@ impl State {
 
     /// What would keep `pair` from failing over now. It is ready if there is nothing.
     pub fn obstacles(&self, pair: &Pair) -> Vec<String> {
+        let findings = pair.readiness.all().into_iter().filter(|finding| finding.kind.blocks());
+        self.ailments(pair).into_iter().chain(findings.map(|finding| finding.to_string())).collect()
+    }
+
+    /// Those that show without a look at its topology.
+    pub fn ailments(&self, pair: &Pair) -> Vec<String> {
         let mut obstacles = Vec::new();
         for site in pair.steering.keys() {
             let outlook = Outlook::of(self, pair, site);

@@ -2,6 +2,7 @@
 
 use crate::command::Restore;
 use crate::event::{EventKind, Journal, Subject};
+use crate::readiness::Readiness;
 use crate::state::{SiteRole, State};
 use crate::time::Epoch;
 
@@ -47,6 +48,7 @@ impl State {
                 .map(|(site, role)| (site.clone(), *role)),
         );
         for pair in backup.pairs.values_mut() {
+            pair.readiness = Readiness::anew(&pair.spec, journal.revision);
             (pair.drill, pair.next_drill) = (None, pair.spec.drill.first_after(journal.order.at));
         }
         for pair in self.pairs.values_mut() {

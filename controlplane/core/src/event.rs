@@ -27,6 +27,14 @@ words! {
         Freeze = "freeze",
         /// A drill started, made a move or ended.
         Drill = "drill",
+        /// Something was made on a cluster, or found deleted from one.
+        Topology = "topology",
+        /// A federation link came up or broke.
+        Link = "link",
+        /// A finding about a pair began or ended.
+        Readiness = "readiness",
+        /// Queue leaders were rebalanced.
+        Balance = "balance",
         /// A token was created or revoked.
         Token = "token",
     }

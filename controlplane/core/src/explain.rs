@@ -52,6 +52,8 @@ fn about_pair(pair: &Pair, site: &SiteName) -> Vec<String> {
         pair.freeze.iter().map(|order| format!("automation was frozen for {name} {order}")),
     );
     facts.extend(pair.drill.iter().map(|drill| format!("a drill was started {}", drill.order)));
+    let findings = pair.readiness.all().into_iter().filter(|finding| finding.kind.blocks());
+    facts.extend(findings.map(|finding| finding.to_string()));
     let switch = pair.steering.get(site).and_then(|steering| steering.switch.as_ref());
     facts.extend(
         switch.map(|switch| format!("{name} was switched to {} {}", switch.to, switch.order)),

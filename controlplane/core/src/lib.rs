@@ -12,6 +12,7 @@
 //! order and the failover that it causes are one log entry.
 
 pub mod access;
+pub mod balance;
 pub mod command;
 pub mod directions;
 pub mod drill;
@@ -28,9 +29,13 @@ mod machine;
 pub mod names;
 mod orders;
 pub mod overlay;
+pub mod readiness;
 pub mod receipts;
 pub mod returns;
 pub mod state;
 pub mod time;
+pub mod topology;
 pub mod verdict;
 mod words;
+
+pub use words::some;

@@ -50,3 +50,13 @@ pub const DRILL_EVERY_MIN: Duration = Duration::from_secs(1);
 pub const DRILL_EVERY_MAX: Duration = Duration::from_secs(366 * 24 * 3600);
 /// A pair's blackout windows.
 pub const BLACKOUTS: usize = 100;
+/// Vhosts on one pair, if it is to be checked.
+pub const VHOSTS: usize = 1_000;
+/// The vhosts of a pair whose links get test messages. Each takes four connections.
+pub const CANARY_VHOSTS: usize = 16;
+/// Exchanges, queues, bindings and policies that one pair declares.
+pub const DECLARED: usize = 50_000;
+/// Bytes in the settings of one of those.
+pub const SETTINGS_BYTES: usize = 16 * 1024;
+/// The largest `link_backlog`.
+pub const LINK_BACKLOG: u64 = 1_000_000_000;

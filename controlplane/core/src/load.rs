@@ -15,9 +15,30 @@ pub struct Load {
     pub spare_descriptors: Option<u64>,
 }
 
+/// Something that a cluster has too little room for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shortfall {
+    /// Such as "connections".
+    pub what: &'static str,
+    /// How many it would need.
+    pub needed: u64,
+    /// How many it has room for.
+    pub room: u64,
+}
+
+impl std::fmt::Display for Shortfall {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "room for {} {}, and both sites' load needs {}",
+            self.room, self.what, self.needed
+        )
+    }
+}
+
 /// What `cluster`, which carries `own`, lacks to take `other` too.
-pub fn shortfalls(cluster: &ClusterSpec, own: Load, other: Load) -> Vec<String> {
-    let (name, capacity) = (&cluster.name, cluster.capacity);
+pub fn shortfalls(cluster: &ClusterSpec, own: Load, other: Load) -> Vec<Shortfall> {
+    let capacity = cluster.capacity;
     let rate = own.messages_per_second.saturating_add(other.messages_per_second);
     let connections = own.connections.saturating_add(other.connections);
     let needs = [
@@ -25,11 +46,11 @@ pub fn shortfalls(cluster: &ClusterSpec, own: Load, other: Load) -> Vec<String> 
         // Both clusters have the same queues.
         ("queues", own.queues.max(other.queues), capacity.queues),
         ("connections", connections, capacity.connections),
-        ("more file descriptors", other.connections, own.spare_descriptors),
+        ("file descriptors", other.connections, own.spare_descriptors),
     ];
     let short = needs.into_iter().filter_map(|(what, needed, room)| {
         let room = room.filter(|room| needed > *room)?;
-        Some(format!("both sites' load needs {needed} {what}, and {name} has room for {room}"))
+        Some(Shortfall { what, needed, room })
     });
     short.collect()
 }

@@ -8,6 +8,7 @@ use crate::names::{ClusterName, SiteName, TokenName};
 use crate::receipts::Receipt;
 use crate::state::{Order, State};
 use crate::time::Revision;
+use crate::verdict::Health;
 use crate::words::list;
 
 impl State {
@@ -79,6 +80,8 @@ impl State {
             Command::Maintenance(order) => self.set_maintenance(&order, journal)?,
             Command::Freeze(order) => self.set_freeze(&order, journal)?,
             Command::Drill(order) => self.drill(order, journal)?,
+            Command::Pass(pass) => self.take_pass(pass, journal),
+            Command::Rebalance(cluster) => self.rebalance(&cluster, journal)?,
             Command::CreateToken(spec) => self.create_token(spec, journal)?,
             Command::RevokeToken(name) => self.revoke_token(&name, journal)?,
             Command::BeginEpoch(epoch) => self.begin_epoch(epoch, journal),
@@ -117,6 +120,7 @@ impl State {
         else {
             return;
         };
+        let headline = cluster.headline().health;
         let committed = cluster.verdicts.entry(site.clone()).or_default();
         let before = std::mem::replace(&mut committed.verdict, verdict);
         let now = &committed.verdict;
@@ -134,6 +138,10 @@ impl State {
                 list(now.config_errors())
             );
             journal.record(EventKind::Verdict, subject, message);
+        }
+        let was_out = matches!(headline, Health::Down | Health::Partitioned | Health::Unknown);
+        if was_out && cluster.headline().health != headline {
+            self.needs_check(&name, journal.revision);
         }
     }
 

@@ -19,6 +19,18 @@ fn is_usable(to: &Side<'_>, from: Option<&Side<'_>>) -> bool {
     }
 }
 
+/// Publishers leave a cluster that is well only for one that is ready.
+fn check_ready(pair: &Pair, to: &Side<'_>, from: Option<&Side<'_>>) -> Result<(), Refusal> {
+    let planned =
+        from.is_some_and(|from| from.fitness == Fitness::Good && from.name() != to.name());
+    match pair.readiness.against(to.name()).filter(|_| planned) {
+        Some(finding) => {
+            Err(Refusal::Unsafe(format!("{} is not ready: {finding}; {USE_FORCE}", to.name())))
+        }
+        None => Ok(()),
+    }
+}
+
 impl State {
     pub(crate) fn switch(
         &mut self,
@@ -97,7 +109,9 @@ impl State {
         let current = pair.steering.get(site).and_then(|steering| outlook.target(steering));
         let Some(to) = &order.to else {
             // Ending a switch is always safe: publishers go home now if they can, or else later.
-            let home = outlook.sides.first().filter(|home| home.fitness == Fitness::Good);
+            let admits = |home: &Side<'_>| order.force || pair.readiness.admits_return(home.name());
+            let home =
+                outlook.sides.first().filter(|home| home.fitness == Fitness::Good && admits(home));
             return Ok((home.or(current).map(|side| side.name().clone()), false));
         };
         let side = outlook.candidate(to).ok_or_else(|| {
@@ -116,6 +130,9 @@ impl State {
                 side.condition()
             )));
         }
+        if !order.force {
+            check_ready(pair, side, current)?;
+        }
         Ok((Some(to.clone()), order.force && side.fitness <= Fitness::Split))
     }
 
@@ -124,10 +141,7 @@ impl State {
         order: &MaintenanceOrder,
         journal: &mut Journal,
     ) -> Result<(), Refusal> {
-        let before = self
-            .clusters
-            .get(&order.cluster)
-            .ok_or_else(|| Refusal::missing("cluster", &order.cluster))?;
+        let before = self.cluster(order.cluster.as_str())?;
         let mut after = before.clone();
         let (what, was_on) = match &order.broker {
             None => {
@@ -183,6 +197,12 @@ impl State {
                     "that would leave {name} with no usable cluster for {site} ({conditions}); {USE_FORCE}"
                 );
                 return Err(Refusal::Unsafe(message));
+            }
+            let left = outlook
+                .target(steering)
+                .filter(|from| from.name() == changed.name() && changed.fitness < Fitness::Unknown);
+            if let Some(to) = left.and_then(|from| outlook.other(from)) {
+                check_ready(pair, to, left)?;
             }
         }
         Ok(())

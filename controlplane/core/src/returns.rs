@@ -21,7 +21,8 @@ impl State {
         let stable = steering
             .stable
             .as_ref()
-            .filter(|stable| steering.target.as_ref() != Some(&stable.cluster))?;
+            .filter(|stable| steering.target.as_ref() != Some(&stable.cluster))
+            .filter(|stable| pair.readiness.admits_return(&stable.cluster))?;
         Some((stable, steering.stable_period(pair.spec.failback)?))
     }
 }

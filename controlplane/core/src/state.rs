@@ -1,7 +1,7 @@
 //! The replicated state.
 
 use std::collections::BTreeMap;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use crate::access::{Token, TokenHash};
 use crate::command::Refusal;
@@ -10,8 +10,10 @@ use crate::failover::Steering;
 use crate::fleet::{ClusterSpec, PairSpec, RouteSpec, Sealed};
 use crate::gate::Gate;
 use crate::names::{BrokerName, ClusterName, PairName, RouteName, SiteName};
+use crate::readiness::Readiness;
 use crate::receipts::Receipts;
 use crate::time::{Epoch, Revision, Timestamp};
+use crate::topology::Record;
 use crate::verdict::{Committed, Health, Verdict};
 use crate::words::{list, words};
 
@@ -30,6 +32,8 @@ pub struct State {
     pub pairs: BTreeMap<PairName, Pair>,
     /// The routes.
     pub routes: BTreeMap<RouteName, Route>,
+    /// What is known of each pair's objects. A pass holds on to it without copying it.
+    pub records: BTreeMap<PairName, Arc<Record>>,
     /// The tokens.
     pub tokens: BTreeMap<TokenHash, Token>,
     /// Set while automation is frozen for every pair.
@@ -117,6 +121,8 @@ pub struct Pair {
     pub steering: BTreeMap<SiteName, Steering>,
     /// Which cluster is open, if the pair is single-active.
     pub gate: Gate,
+    /// Whether its clusters are equal and linked.
+    pub readiness: Readiness,
     /// The drill under way.
     pub drill: Option<Drill>,
     /// When the next scheduled drill is due.
@@ -157,6 +163,11 @@ impl State {
                 list(names())
             ))
         })
+    }
+
+    /// Finds a cluster.
+    pub fn cluster(&self, name: &str) -> Result<&Cluster, Refusal> {
+        self.clusters.get(name).ok_or_else(|| Refusal::missing("cluster", name))
     }
 
     /// Finds a route.

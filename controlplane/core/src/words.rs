@@ -42,3 +42,10 @@ pub(crate) fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
     if items.is_empty() { "none".to_owned() } else { items.join(", ") }
 }
+
+/// The first few items, and how many more there are.
+pub fn some<T: ToString>(items: &[T]) -> String {
+    const SHOWN: usize = 5;
+    let shown = list(items.iter().take(SHOWN).map(T::to_string));
+    if items.len() > SHOWN { format!("{shown} and {} more", items.len() - SHOWN) } else { shown }
+}

@@ -7,7 +7,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 
 /// All that is needed to watch one broker. It holds a password, and so has no `Debug`.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub struct BrokerAccess {
     /// The watching node's name, which operators see as the connection's.
     pub node: String,

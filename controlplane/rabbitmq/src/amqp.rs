@@ -200,6 +200,7 @@ fn login(access: &BrokerAccess) -> connection::StartOk {
     capabilities.insert("connection.blocked".into(), AMQPValue::Boolean(true));
     // Without this, a wrong password looks like a broker that is stopping.
     capabilities.insert("authentication_failure_close".into(), AMQPValue::Boolean(true));
+    capabilities.insert("consumer_cancel_notify".into(), AMQPValue::Boolean(true));
     let mut properties = FieldTable::default();
     properties.insert("capabilities".into(), AMQPValue::FieldTable(capabilities));
     properties.insert("product".into(), AMQPValue::LongString("Tandem".into()));

@@ -4,14 +4,19 @@ use std::time::Duration;
 
 use reqwest::{Client, Method, StatusCode};
 use rustls::ClientConfig;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Map, Value};
 use url::Url;
 
 use crate::{BrokerAccess, printable};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(1);
 const BODY_BYTES: usize = 64 << 20;
+/// The most that the API gives at once.
+const PAGE_SIZE: usize = 500;
+const PAGES: usize = 500;
+const NO_ANSWER: &str = "does not answer";
 
 /// Why a call has no answer.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -31,6 +36,24 @@ pub enum Trouble {
     /// Something else answers.
     #[error("what answers at its management URL is not RabbitMQ's management API")]
     NotTheApi,
+}
+
+impl Trouble {
+    /// Whether the next call would most likely get no answer either.
+    pub fn is_silence(&self) -> bool {
+        matches!(self, Self::Closed(_)) || *self == Self::Failing(NO_ANSWER.into())
+    }
+}
+
+/// A field's text, or none.
+pub(crate) fn text<'a>(item: &'a Value, field: &str) -> &'a str {
+    item[field].as_str().unwrap_or_default()
+}
+
+/// Those of `fields` that it has.
+pub(crate) fn pick(item: &Value, fields: &[&str]) -> Map<String, Value> {
+    let values = fields.iter().map(|field| ((*field).to_owned(), item[field].clone()));
+    values.filter(|(_, value)| !value.is_null()).collect()
 }
 
 /// One broker's management API.
@@ -56,13 +79,53 @@ impl Api {
     }
 
     /// Each part of `path` stays one segment, whatever it holds.
-    pub(crate) async fn get<T: DeserializeOwned>(
+    pub(crate) async fn get<T: DeserializeOwned + Send + 'static>(
         &self,
         path: &[&str],
         query: &str,
     ) -> Result<T, Trouble> {
         let body = self.call(Method::GET, path, query, None).await?;
-        serde_json::from_slice(&body).map_err(|_| Trouble::NotTheApi)
+        // A long list would hold up the probes that share this thread.
+        let is_large = body.len() > 64 << 10;
+        let parse = move || serde_json::from_slice(&body).map_err(|_| Trouble::NotTheApi);
+        if is_large {
+            tokio::task::spawn_blocking(parse).await.unwrap_or(Err(Trouble::NotTheApi))
+        } else {
+            parse()
+        }
+    }
+
+    /// A whole list, a page at a time, and whether its length changed meanwhile.
+    pub(crate) async fn pages(
+        &self,
+        path: &[&str],
+        query: &str,
+    ) -> Result<(Vec<Value>, bool), Trouble> {
+        #[derive(Deserialize)]
+        struct Page {
+            items: Vec<Value>,
+            page_count: usize,
+            filtered_count: usize,
+        }
+
+        let (mut items, mut length, mut shifted) = (Vec::new(), None, false);
+        for number in 1..=PAGES {
+            let page: Page = match self
+                .get(path, &format!("page={number}&page_size={PAGE_SIZE}&{query}"))
+                .await
+            {
+                Err(Trouble::Refused(reason)) if number > 1 && reason.contains("out of range") => {
+                    return Ok((items, true));
+                }
+                page => page?,
+            };
+            shifted |= *length.get_or_insert(page.filtered_count) != page.filtered_count;
+            items.extend(page.items);
+            if number >= page.page_count {
+                return Ok((items, shifted));
+            }
+        }
+        Err(Trouble::Refused(format!("it lists over {} of a kind", PAGES * PAGE_SIZE)))
     }
 
     pub(crate) async fn call(
@@ -111,7 +174,7 @@ impl Api {
 
 fn classify(error: reqwest::Error) -> Trouble {
     if error.is_timeout() && !error.is_connect() {
-        return Trouble::Failing("does not answer".into());
+        return Trouble::Failing(NO_ANSWER.into());
     }
     let causes = std::iter::successors(std::error::Error::source(&error), |cause| cause.source());
     Trouble::Closed(

@@ -1,4 +1,4 @@
-//! Observes RabbitMQ brokers. It makes no choices: the core judges what is seen here.
+//! Observes RabbitMQ brokers, and carries out plans on them. It makes no choices.
 //!
 //! Stock health checks pass on a partitioned minority, and an idle connection is never told of an
 //! alarm. So the probe does what an application does: it publishes to a replicated queue and waits
@@ -7,10 +7,13 @@
 mod access;
 mod amqp;
 mod api;
+mod definitions;
 mod mailbox;
 mod management;
 mod probe;
 mod sightings;
+mod steps;
+mod survey;
 mod usage;
 
 use std::sync::Arc;
@@ -21,11 +24,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use access::{BrokerAccess, check_ca};
 pub use api::{Api, Trouble};
+pub use definitions::Definitions;
 pub use mailbox::Mailbox;
 use sightings::Sightings;
-
-/// What Tandem makes on a broker for itself is named so.
-const OWN_PREFIX: &str = "tandem.";
 
 /// Watches one broker until it is dropped.
 pub struct BrokerWatch {
@@ -64,7 +65,16 @@ impl BrokerWatch {
     }
 }
 
-/// What a broker said, made safe to store and to show.
+/// What a broker said, made safe to store and to show. It may repeat a URI, password and all, so
+/// nothing from the first URI on is kept.
 fn printable(text: &str) -> String {
-    text.chars().filter(|c| !c.is_control()).take(200).collect()
+    let (text, cut) = text.split_once("://").map_or((text, ""), |(start, _)| (start, "://..."));
+    let words: Vec<&str> = text.split_whitespace().collect();
+    words.join(" ").chars().filter(|c| !c.is_control()).take(200).collect::<String>() + cut
+}
+
+#[test]
+fn what_a_broker_says_of_a_uri_loses_its_password() {
+    let said = "Validation failed\n\n\"amqp://tandem.link:s3cret@mq/v\" not a valid URI: s3cret";
+    assert_eq!(printable(said), "Validation failed \"amqp://...");
 }

@@ -14,10 +14,9 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(5);
 /// The queue drops its oldest messages past this. A drill sends 100,000 in half an hour.
 const QUEUE_LENGTH: i64 = 100_000;
 
-/// A connection that either sends to one queue or receives from it. Dropping it resets it.
+/// A connection that either sends, or receives from one queue. Dropping it resets it.
 pub struct Mailbox {
     connection: Connection,
-    queue: String,
     /// The tag of the delivery whose body comes next.
     delivery: u64,
 }
@@ -33,15 +32,19 @@ fn method(method: basic::AMQPMethod) -> AMQPFrame {
 
 impl Mailbox {
     /// Connects to send.
-    pub async fn sender(access: &BrokerAccess, queue: &str) -> Result<Self, String> {
+    pub async fn sender(access: &BrokerAccess) -> Result<Self, String> {
         let tls = access.tls().await?;
         let connection = limited(Connection::open(access, &tls)).await?;
-        Ok(Self { connection, queue: queue.to_owned(), delivery: 0 })
+        Ok(Self { connection, delivery: 0 })
     }
 
-    /// Connects to receive, and makes the queue if it is missing.
-    pub async fn receiver(access: &BrokerAccess, queue: &str) -> Result<Self, String> {
-        let mut this = Self::sender(access, queue).await?;
+    /// Connects to receive. If it is to `declare` the queue, it makes it where it is missing.
+    pub async fn receiver(
+        access: &BrokerAccess,
+        queue: &str,
+        declare: bool,
+    ) -> Result<Self, String> {
+        let mut this = Self::sender(access).await?;
         let consume = basic::Consume { queue: queue.into(), ..Default::default() };
         let frames = [
             quorum_queue(queue, QUEUE_LENGTH, access.cluster_size),
@@ -49,7 +52,7 @@ impl Mailbox {
             method(basic::AMQPMethod::Consume(consume)),
         ];
         limited(async {
-            this.connection.send(&frames).await?;
+            this.connection.send(&frames[usize::from(!declare)..]).await?;
             while !matches!(
                 this.connection.receive().await?,
                 Some(AMQPClass::Basic(basic::AMQPMethod::ConsumeOk(_)))
@@ -60,11 +63,11 @@ impl Mailbox {
         Ok(this)
     }
 
-    /// Sends a persistent message, and waits until the broker confirms that the queue has it.
-    pub async fn send(&mut self, body: &str) -> Result<(), String> {
+    /// Sends a persistent message, and waits for its confirm. Gives whether any queue took it.
+    pub async fn send(&mut self, exchange: &str, key: &str, body: &str) -> Result<bool, String> {
         let publish = basic::Publish {
-            exchange: "".into(),
-            routing_key: self.queue.as_str().into(),
+            exchange: exchange.into(),
+            routing_key: key.into(),
             mandatory: true,
             immediate: false,
         };
@@ -80,14 +83,16 @@ impl Mailbox {
         ];
         limited(async {
             self.connection.send(&frames).await?;
+            let mut routed = true;
             loop {
-                let refusal = match self.connection.receive().await? {
-                    Some(AMQPClass::Basic(basic::AMQPMethod::Ack(_))) => return Ok(()),
-                    Some(AMQPClass::Basic(basic::AMQPMethod::Nack(_))) => "it refused a message",
-                    Some(AMQPClass::Basic(basic::AMQPMethod::Return(_))) => "the queue is missing",
-                    _ => continue,
-                };
-                return Err(Failure::Closed(refusal.into()));
+                match self.connection.receive().await? {
+                    Some(AMQPClass::Basic(basic::AMQPMethod::Ack(_))) => return Ok(routed),
+                    Some(AMQPClass::Basic(basic::AMQPMethod::Return(_))) => routed = false,
+                    Some(AMQPClass::Basic(basic::AMQPMethod::Nack(_))) => {
+                        return Err(Failure::Closed("it refused a message".into()));
+                    }
+                    _ => {}
+                }
             }
         })
         .await
@@ -106,6 +111,9 @@ impl Mailbox {
                     let delivery_tag = std::mem::take(&mut self.delivery);
                     let ack = basic::AMQPMethod::Ack(basic::Ack { delivery_tag, multiple: true });
                     (method(ack), Some(body))
+                }
+                AMQPFrame::Method(_, AMQPClass::Basic(basic::AMQPMethod::Cancel(_))) => {
+                    return Err("the queue has gone".into());
                 }
                 AMQPFrame::Heartbeat => (AMQPFrame::Heartbeat, None),
                 _ => continue,

@@ -1,29 +1,69 @@
-//! What a cluster holds and carries.
+//! What a cluster holds and carries, and who uses it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use serde::Deserialize;
 use serde_json::Value;
+use tandem_core::balance::Leaders;
 use tandem_core::load::Load;
+use tandem_core::topology::{Client, Inspection, OWN_PREFIX};
 
-use crate::api::{Api, Trouble};
+use crate::api::{Api, Trouble, text};
+use crate::printable;
 
 impl Api {
     /// The messages, ready or unacknowledged, in the queues of `vhosts` but Tandem's own. `None`
-    /// if a queue has no statistics yet.
+    /// if that cannot be told yet.
     pub async fn backlog(&self, vhosts: &BTreeSet<String>) -> Result<Option<u64>, Trouble> {
-        #[derive(Deserialize)]
-        struct Queue {
-            vhost: String,
-            name: String,
-            messages: Option<u64>,
-        }
+        let (queues, shifted) = self.pages(&["queues"], "columns=vhost,name,messages").await?;
+        let counted = queues.iter().filter(|queue| {
+            let name = text(queue, "name");
+            let is_own = name.starts_with(OWN_PREFIX) || name.starts_with("federation: tandem.");
+            vhosts.contains(text(queue, "vhost")) && !is_own
+        });
+        let messages: Option<u64> = counted.map(|queue| queue["messages"].as_u64()).sum();
+        Ok(messages.filter(|_| !shifted))
+    }
 
-        let queues: Vec<Queue> = self.get(&["queues"], "columns=vhost,name,messages").await?;
-        let counted = |queue: &&Queue| {
-            vhosts.contains(&queue.vhost) && !queue.name.starts_with(crate::OWN_PREFIX)
-        };
-        Ok(queues.iter().filter(counted).map(|queue| queue.messages).sum())
+    /// The name of the node that answers.
+    pub async fn node(&self) -> Result<String, Trouble> {
+        Ok(printable(text(&self.get(&["overview"], "columns=node").await?, "node")))
+    }
+
+    /// The cluster's members and connections.
+    pub async fn inspect(&self) -> Result<Inspection, Trouble> {
+        let nodes: Vec<Value> = self.get(&["nodes"], "columns=name").await?;
+        let columns = "columns=vhost,user,peer_host,protocol,client_properties";
+        let (connections, _) = self.pages(&["connections"], columns).await?;
+        // Plugins connect directly, from inside the broker.
+        let outside =
+            connections.iter().filter(|client| !text(client, "protocol").starts_with("Direct"));
+        let clients = outside.map(|client| Client {
+            vhost: text(client, "vhost").to_owned(),
+            user: text(client, "user").to_owned(),
+            host: printable(text(client, "peer_host")),
+            name: text(&client["client_properties"], "connection_name").to_owned(),
+        });
+        let members = nodes.iter().map(|node| printable(text(node, "name"))).collect();
+        Ok(Inspection { members, brokers: Vec::new(), clients: clients.collect() })
+    }
+
+    /// The queues that each running broker leads.
+    pub async fn leaders(&self) -> Result<BTreeMap<String, Leaders>, Trouble> {
+        let nodes: Vec<Value> = self.get(&["nodes"], "columns=name,running").await?;
+        let running = nodes.iter().filter(|node| node["running"] == true);
+        let mut spread: BTreeMap<String, Leaders> =
+            running.map(|node| (printable(text(node, "name")), Leaders::default())).collect();
+        let (queues, _) = self.pages(&["queues"], "columns=node,leader,type,slave_nodes").await?;
+        for queue in &queues {
+            let leader = queue["leader"].as_str().unwrap_or(text(queue, "node"));
+            let Some(leaders) = spread.get_mut(leader) else { continue };
+            let is_mirrored = queue["slave_nodes"].as_array().is_some_and(|all| !all.is_empty());
+            match queue["type"] != "classic" || is_mirrored {
+                true => leaders.replicated += 1,
+                false => leaders.fixed += 1,
+            }
+        }
+        Ok(spread)
     }
 
     /// The cluster's load, from statistics that are up to ten seconds old.

@@ -1,6 +1,7 @@
 //! A control-plane node: the API, the control loops and the history, around the replicated state.
 
 mod api;
+mod brokers;
 mod clock;
 pub mod config;
 mod control;

@@ -47,11 +47,14 @@ impl Node {
         }
     }
 
-    /// Commits a decision that this node took as the leader. False if it may not have been.
-    pub(crate) async fn decide(&self, command: Command) -> bool {
+    /// Commits a decision that this node took as the leader. Gives whether the state machine accepted
+    /// it, or `None` if it may not have been committed.
+    pub(crate) async fn decide(&self, command: Command) -> Option<bool> {
         let entry = tandem_wire::encode_proposal(&self.proposal(command));
         let result = self.consensus.write_as_leader(entry.into()).await;
-        result.inspect_err(|error| tracing::debug!(%error, "a decision was not committed")).is_ok()
+        let reply =
+            result.inspect_err(|error| tracing::debug!(%error, "a decision was not committed"));
+        Some(tandem_wire::decode_reply(&reply.ok()?).is_ok())
     }
 
     pub(crate) fn me(&self) -> &Member {

@@ -34,6 +34,12 @@ impl SealKey {
         ))
     }
 
+    /// A secret for `purpose`, the same on every node. No cluster's name holds a space, so it is
+    /// never a sealed password.
+    pub(crate) fn derive(&self, purpose: &str) -> Option<Vec<u8>> {
+        Aes256Siv::new(&self.0.into()).encrypt([format!("derive {purpose}")], &[0; 16]).ok()
+    }
+
     /// `None` if it was sealed with another key, or for another cluster.
     pub(crate) fn open(&self, cluster: &ClusterName, sealed: &Sealed) -> Option<String> {
         let sealed = sealed.0.strip_prefix(&[FORMAT])?;

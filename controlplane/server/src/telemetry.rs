@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use metrics::{describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use tandem_core::readiness::LinkState;
 use tandem_core::state::State;
 use tandem_core::verdict::Health;
 
@@ -36,6 +37,11 @@ impl Telemetry {
             "tandem_edge_troubles_total",
             "First-hand troubles that edges have reported to this node."
         );
+        describe_counter!(
+            "tandem_broker_writes_total",
+            "Changes that this node has asked of brokers."
+        );
+        describe_histogram!("tandem_pass_seconds", "How long this node's passes over a pair took.");
         describe_gauge!("tandem_watches", "Open Watch streams.");
         describe_histogram!(
             "tandem_change_seconds",
@@ -57,7 +63,9 @@ impl Telemetry {
         let recorder = PrometheusBuilder::new().build_recorder();
         metrics::with_local_recorder(&recorder, || {
             node_gauges(node);
-            fleet_gauges(&node.store.state());
+            let state = node.store.state();
+            fleet_gauges(&state);
+            pair_gauges(&state);
         });
         self.0.render() + &recorder.handle().render()
     }
@@ -121,8 +129,36 @@ fn fleet_gauges(state: &State) {
             }
         }
     }
+}
+
+fn pair_gauges(state: &State) {
     for (name, pair) in &state.pairs {
         let name = ("pair", name.as_str());
+        for link in &pair.readiness.links {
+            let labels = [name, ("from", link.from.as_str()), ("to", link.to.as_str())];
+            set(
+                "tandem_link_up",
+                "Whether messages are known to cross the link.",
+                &labels,
+                link.state == LinkState::Up,
+            );
+            set(
+                "tandem_link_dropped_messages",
+                "About how many have overflowed its queues.",
+                &labels,
+                link.dropped,
+            );
+        }
+        for finding in pair.readiness.all() {
+            let labels =
+                [name, ("cluster", finding.cluster.as_str()), ("kind", finding.kind.word())];
+            set(
+                "tandem_pair_finding",
+                "1 for each finding of the leader's last pass.",
+                &labels,
+                true,
+            );
+        }
         set(
             "tandem_pair_ready",
             "Whether the pair could fail over now.",

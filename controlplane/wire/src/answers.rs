@@ -6,6 +6,7 @@ use tandem_core::directions::{ClusterView, Directions, Heading, Leg, Target};
 use tandem_core::event::Event;
 use tandem_core::fleet::{Change, Problem};
 use tandem_core::overlay::Overlay;
+use tandem_core::readiness::Finding;
 use tandem_core::state::{Cluster, Pair, State};
 use tandem_core::time::Epoch;
 use tandem_proto::v1 as api;
@@ -147,8 +148,21 @@ pub fn pair_status(state: &State, overlay: &Overlay, pair: &Pair) -> api::PairSt
         obstacles,
         traffic: traffic.collect(),
         freeze: pair.freeze.to_wire(),
+        links: pair.readiness.links.to_wire(),
+        sync: pair.spec.sync.to_wire(),
         drill: pair.drill.as_ref().map_or(0, |drill| drill.id),
         next_drill_unix_ms: pair.next_drill.map(|at| at.0),
+    }
+}
+
+/// A finding, with its remedy.
+pub fn check_finding(finding: &Finding) -> api::CheckFinding {
+    api::CheckFinding {
+        kind: finding.kind.to_string(),
+        cluster: finding.cluster.to_string(),
+        blocking: finding.kind.blocks(),
+        message: finding.to_string(),
+        remedy: finding.kind.remedy().to_owned(),
     }
 }
 

@@ -3,16 +3,12 @@
 use std::collections::BTreeMap;
 
 use tandem_core::fleet::{
-    BrokerSpec, Capacity, ClusterSpec, DEFAULT_VHOST, Failback, FleetSpec, PairSpec, RouteSpec,
-    Sealed, endpoint_address,
+    BrokerSpec, Capacity, ClusterSpec, DEFAULT_LINK_BACKLOG, Failback, FleetSpec, PairSpec,
+    RouteSpec, Sealed, endpoint_address,
 };
 use tandem_proto::v1 as api;
 
-use crate::{Wire, WireError};
-
-fn vhost_or_default(vhost: String) -> String {
-    if vhost.is_empty() { DEFAULT_VHOST.to_owned() } else { vhost }
-}
+use crate::{Wire, WireError, vhost_or_default};
 
 /// Passwords travel beside the fleet, so that no export can hold one.
 impl Wire for FleetSpec {
@@ -65,6 +61,8 @@ impl Wire for ClusterSpec {
             capacity: Some(api::Capacity { messages_per_second, queues, connections }),
             ca_pem: self.ca_pem.clone(),
             probe_vhost: self.probe_vhost.clone(),
+            auto_balance: self.auto_balance,
+            link_options: self.link_options.clone(),
         }
     }
 
@@ -79,6 +77,8 @@ impl Wire for ClusterSpec {
             username: form.username,
             probe_vhost: vhost_or_default(form.probe_vhost),
             ca_pem: form.ca_pem,
+            auto_balance: form.auto_balance,
+            link_options: form.link_options,
             capacity: Capacity { messages_per_second, queues, connections },
             brokers: Wire::from_wire(form.brokers)?,
         })
@@ -114,6 +114,9 @@ impl Wire for PairSpec {
             federation: self.federation.to_wire(),
             failback_after: self.failback.to_string(),
             drill: Some(self.drill.to_wire()),
+            sync: self.sync.to_wire(),
+            link_backlog: Some(self.link_backlog),
+            topology: Some(self.topology.to_wire()),
         }
     }
 
@@ -124,6 +127,9 @@ impl Wire for PairSpec {
             mode: Wire::from_wire(form.mode)?,
             federation: Wire::from_wire(form.federation)?,
             drill: Wire::from_wire(form.drill.unwrap_or_default())?,
+            sync: Wire::from_wire(form.sync)?,
+            link_backlog: form.link_backlog.unwrap_or(DEFAULT_LINK_BACKLOG),
+            topology: std::sync::Arc::new(Wire::from_wire(form.topology.unwrap_or_default())?),
             failback: match form.failback_after.as_str() {
                 "" => Failback::default(),
                 text => text.parse().map_err(|_| WireError::Field("failback_after"))?,

@@ -9,6 +9,7 @@ mod enums;
 mod fleet;
 mod observations;
 mod proposal;
+mod readiness;
 mod refusal;
 mod snapshot;
 
@@ -17,7 +18,7 @@ mod store {
     include!(concat!(env!("OUT_DIR"), "/tandem.store.rs"));
 }
 
-pub use answers::{cluster_status, directions, event, outcome, pair_status, token};
+pub use answers::{check_finding, cluster_status, directions, event, outcome, pair_status, token};
 pub use observations::{decode_observations, encode_observations};
 pub use proposal::{decode_proposal, encode_command, encode_proposal};
 pub use refusal::{decode_reply, encode_reply, problems_of, status};
@@ -66,6 +67,10 @@ fn required<T: Wire>(form: Option<T::Form>, field: &'static str) -> Result<T, Wi
 /// A name that is empty when it is not given.
 pub fn optional_name<N: From<String>>(name: String) -> Option<N> {
     (!name.is_empty()).then(|| name.into())
+}
+
+fn vhost_or_default(vhost: String) -> String {
+    if vhost.is_empty() { tandem_core::fleet::DEFAULT_VHOST.to_owned() } else { vhost }
 }
 
 fn name_or_empty<N: ToString>(name: Option<&N>) -> String {

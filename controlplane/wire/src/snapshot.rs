@@ -14,7 +14,18 @@ use crate::{FORMAT, Wire, WireError, check_format, required, store};
 /// Encodes a snapshot's payload.
 pub fn encode_snapshot(state: &State, history: Vec<api::Event>) -> Vec<u8> {
     // Spelt out, so that a new field of the state cannot be forgotten here.
-    let State { epoch, revision, sites, clusters, pairs, routes, tokens, freeze, receipts } = state;
+    let State {
+        epoch,
+        revision,
+        sites,
+        clusters,
+        pairs,
+        routes,
+        records,
+        tokens,
+        freeze,
+        receipts,
+    } = state;
     let form = store::Snapshot {
         format: FORMAT,
         epoch: Some(epoch.to_wire()),
@@ -27,6 +38,7 @@ pub fn encode_snapshot(state: &State, history: Vec<api::Event>) -> Vec<u8> {
         freeze: freeze.to_wire(),
         receipts: receipts.iter().map(Wire::to_wire).collect(),
         history,
+        records: records.to_wire(),
     };
     form.encode_to_vec()
 }
@@ -49,6 +61,7 @@ pub fn decode_snapshot(bytes: &[u8]) -> Result<(State, Vec<api::Event>), WireErr
         tokens: keyed(form.tokens, |token: &Token| token.spec.hash)?,
         freeze: Wire::from_wire(form.freeze)?,
         receipts,
+        records: Wire::from_wire(form.records)?,
     };
     state.rebuild();
     Ok((state, form.history))
@@ -117,6 +130,7 @@ impl Wire for Pair {
             open: self.gate.open.as_ref().map(ToString::to_string),
             closing: self.gate.closing.to_wire(),
             drill: self.drill.to_wire(),
+            readiness: Some(self.readiness.to_wire()),
             next_drill_unix_ms: self.next_drill.map(|at| at.0),
         }
     }
@@ -128,6 +142,7 @@ impl Wire for Pair {
             steering: Wire::from_wire(form.steering)?,
             gate: Gate { open: form.open.map(Into::into), closing: Wire::from_wire(form.closing)? },
             drill: Wire::from_wire(form.drill)?,
+            readiness: required(form.readiness, "a pair's readiness")?,
             next_drill: form.next_drill_unix_ms.map(Timestamp),
         })
     }

@@ -91,7 +91,7 @@ pub(crate) async fn restore(
             .rposition(|event| event.message.starts_with("restored "))
             .unwrap_or_default(),
     );
-    show::outcome::print(&outcome, false, out)
+    show::outcome::print(&outcome, out)
 }
 
 #[derive(clap::Args)]

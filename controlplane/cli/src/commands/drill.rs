@@ -73,7 +73,7 @@ pub(crate) async fn run(remote: &Remote, command: Drill, out: Output) -> anyhow:
         Drill::Abort { pair, terms } => {
             let request = api::AbortDrillRequest { options: terms.options(), pair };
             let answer = remote.call(async |node| node.admin().abort_drill(request.clone()).await);
-            outcome::print(&answer.await?.outcome.unwrap_or_default(), false, out)
+            outcome::print(&answer.await?.outcome.unwrap_or_default(), out)
         }
         Drill::List { pair, limit } => {
             let pair = pair.unwrap_or_default();

@@ -22,7 +22,7 @@ pub(crate) struct Apply {
     /// The fleet file
     #[arg(short, long, value_name = "FILE")]
     file: PathBuf,
-    /// Show what would change, and change nothing
+    /// Show what would change, in the fleet and on the brokers, and change nothing
     #[arg(long)]
     dry_run: bool,
     /// Remove what a file made and this one lacks
@@ -67,11 +67,12 @@ pub(crate) async fn apply(remote: &Remote, command: Apply, out: Output) -> anyho
             anyhow!("{}\nnothing was changed", lines.join("\n"))
         }
     });
-    let outcome = outcome?.outcome.unwrap_or_default();
+    let answer = outcome?;
+    let outcome = answer.outcome.unwrap_or_default();
     for warning in &outcome.warnings {
         eprintln!("warning: {}", locate(&warning.field, warning.message.clone()));
     }
-    show::outcome::print(&outcome, dry_run, out)
+    show::outcome::print_plan(&outcome, dry_run.then_some(&answer.broker_changes), out)
 }
 
 pub(crate) async fn export(remote: &Remote, out: Output) -> anyhow::Result<()> {

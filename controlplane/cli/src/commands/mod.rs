@@ -1,8 +1,10 @@
 //! The commands, with their arguments.
 
 pub(crate) mod backup;
+pub(crate) mod check;
 pub(crate) mod drill;
 pub(crate) mod fleet;
+pub(crate) mod import;
 pub(crate) mod init;
 pub(crate) mod node;
 pub(crate) mod orders;

@@ -76,7 +76,7 @@ pub(crate) async fn run(remote: &Remote, command: Node, out: Output) -> anyhow::
     };
     let request = api::ChangeNodeRequest { options: terms.options(), change: Some(change) };
     let answer = remote.call(async |node| node.admin().change_node(request.clone()).await).await?;
-    outcome::print(&answer.outcome.unwrap_or_default(), false, out)
+    outcome::print(&answer.outcome.unwrap_or_default(), out)
 }
 
 /// The nodes' folders in `dir`, with their files.

@@ -19,12 +19,12 @@ pub(crate) struct Switch {
     #[arg(long, value_name = "CLUSTER", required_unless_present = "auto", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     to: Option<String>,
     /// End a switch or a failover: each site goes back to its own cluster, now if that is well
-    #[arg(long, conflicts_with_all = ["to", "force"])]
+    #[arg(long, conflicts_with = "to")]
     auto: bool,
     /// Only this site's publishers
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     site: Option<String>,
-    /// Switch even to a cluster that is known to be worse, and stay there
+    /// Switch even to a cluster that is not ready, or is known to be worse, and stay there
     #[arg(long)]
     force: bool,
     /// After a restore or recovery: record that no old node or edge can still publish, which lets a
@@ -46,7 +46,7 @@ pub(crate) async fn switch(remote: &Remote, command: Switch, out: Output) -> any
         old_side_fenced,
     };
     let answer = remote.call(async |node| node.admin().switch(request.clone()).await).await?;
-    outcome::print(&answer.outcome.unwrap_or_default(), false, out)
+    outcome::print(&answer.outcome.unwrap_or_default(), out)
 }
 
 #[derive(clap::Subcommand)]
@@ -55,7 +55,7 @@ pub(crate) enum Maintenance {
     Start {
         #[command(flatten)]
         what: Maintained,
-        /// Go ahead even if that leaves the pair with no usable cluster
+        /// Go ahead even if that leaves the pair with no cluster that is usable and ready
         #[arg(long)]
         force: bool,
     },
@@ -92,7 +92,7 @@ pub(crate) async fn maintenance(
     };
     let answer =
         remote.call(async |node| node.admin().set_maintenance(request.clone()).await).await?;
-    outcome::print(&answer.outcome.unwrap_or_default(), false, out)
+    outcome::print(&answer.outcome.unwrap_or_default(), out)
 }
 
 #[derive(clap::Args)]
@@ -119,5 +119,5 @@ pub(crate) async fn freeze(
         on,
     };
     let answer = remote.call(async |node| node.admin().set_freeze(request.clone()).await).await?;
-    outcome::print(&answer.outcome.unwrap_or_default(), false, out)
+    outcome::print(&answer.outcome.unwrap_or_default(), out)
 }

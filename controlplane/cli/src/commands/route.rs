@@ -81,7 +81,7 @@ pub(crate) async fn run(remote: &Remote, command: Route, out: Output) -> anyhow:
                 .outcome
         }
     };
-    outcome::print(&changed.unwrap_or_default(), false, out)
+    outcome::print(&changed.unwrap_or_default(), out)
 }
 
 async fn resolve(remote: &Remote, which: &Which) -> anyhow::Result<api::Directions> {

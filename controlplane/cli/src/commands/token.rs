@@ -79,7 +79,7 @@ pub(crate) async fn run(remote: &Remote, command: Token, out: Output) -> anyhow:
             let request = api::RevokeTokenRequest { options: terms.options(), name };
             let answer =
                 remote.call(async |node| node.admin().revoke_token(request.clone()).await).await?;
-            outcome::print(&answer.outcome.unwrap_or_default(), false, out)
+            outcome::print(&answer.outcome.unwrap_or_default(), out)
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The API's answers as text and as JSON. Scripts rely on the JSON: add fields, and never rename one.
 
+pub(crate) mod check;
 pub(crate) mod directions;
 pub(crate) mod drills;
 pub(crate) mod events;

@@ -3,11 +3,24 @@
 use serde_json::{Value, json};
 use tandem_core::event::EventKind;
 use tandem_core::fleet::{Action, FieldChange};
-use tandem_proto::v1::{Change, Outcome};
+use tandem_proto::v1::{BrokerChange, Change, Outcome};
 
 use crate::output::Output;
 
-pub(crate) fn print(outcome: &Outcome, dry_run: bool, out: Output) -> anyhow::Result<()> {
+pub(crate) fn print(outcome: &Outcome, out: Output) -> anyhow::Result<()> {
+    print_plan(outcome, None, out)
+}
+
+/// A dry run also has what would be done on the brokers.
+pub(crate) fn print_plan(
+    outcome: &Outcome,
+    dry_run: Option<&[BrokerChange]>,
+    out: Output,
+) -> anyhow::Result<()> {
+    let (on_brokers, dry_run) = (dry_run.unwrap_or_default(), dry_run.is_some());
+    let broker_changes = on_brokers
+        .iter()
+        .map(|change| json!({ "cluster": change.cluster, "description": change.description }));
     let warnings = outcome
         .warnings
         .iter()
@@ -19,6 +32,7 @@ pub(crate) fn print(outcome: &Outcome, dry_run: bool, out: Output) -> anyhow::Re
         "repeated": outcome.repeated,
         "revision": outcome.revision,
         "changes": outcome.changes.iter().map(change_json).collect::<Vec<_>>(),
+        "broker_changes": broker_changes.collect::<Vec<_>>(),
         "warnings": warnings.collect::<Vec<_>>(),
         "events": super::events::json(&outcome.events),
     });
@@ -26,7 +40,10 @@ pub(crate) fn print(outcome: &Outcome, dry_run: bool, out: Output) -> anyhow::Re
     let mut lines: Vec<String> = outcome.changes.iter().flat_map(change_lines).collect();
     let consequences = outcome.events.iter().filter(|event| event.kind != EventKind::Fleet.word());
     lines.extend(consequences.map(|event| event.message.clone()));
-    let verdict = match (outcome.repeated, changed, dry_run) {
+    lines.extend(
+        on_brokers.iter().map(|change| format!("on {}: {}", change.cluster, change.description)),
+    );
+    let verdict = match (outcome.repeated, changed || !on_brokers.is_empty(), dry_run) {
         (true, ..) => "Already done under this request id",
         (_, false, _) => "No changes",
         (_, true, true) => "Dry run: nothing was changed",

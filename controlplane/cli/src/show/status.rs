@@ -1,7 +1,8 @@
 //! The status.
 
 use serde_json::{Map, Value, json};
-use tandem_core::fleet::{Mode, SplitBrain};
+use tandem_core::fleet::{Mode, SplitBrain, Sync};
+use tandem_core::readiness::LinkState;
 use tandem_core::time::Timestamp;
 use tandem_core::verdict::{BrokerState, Health, Verdict};
 use tandem_proto::v1::{self as api, ClusterStatus, NodeStatus, PairStatus, StatusResponse};
@@ -96,6 +97,8 @@ fn pair_json(pair: &PairStatus) -> Value {
         "clusters": pair.clusters,
         "mode": word::<Mode>(pair.mode),
         "freeze": order_json(&pair.freeze),
+        "sync": word::<Sync>(pair.sync),
+        "links": super::check::links_json(&pair.links),
         "drill": Some(pair.drill).filter(|id| *id != 0),
         "next_drill": pair.next_drill_unix_ms.map(|at| Timestamp(at).to_string()),
         "traffic": traffic.collect::<Vec<_>>(),
@@ -137,6 +140,20 @@ pub(crate) fn text(status: &StatusResponse) -> String {
             ["PAIR", "READY", "SITE", "PUBLISHES TO", "WHY"],
             status.pairs.iter().flat_map(pair_rows),
         ));
+    }
+    let links = status.pairs.iter().flat_map(|pair| {
+        pair.links.iter().map(move |link| {
+            let dropped = link.dropped.to_string();
+            [
+                pair.name.clone(),
+                format!("{} to {}", link.from, link.to),
+                word::<LinkState>(link.state),
+                dropped,
+            ]
+        })
+    });
+    if status.pairs.iter().any(|pair| !pair.links.is_empty()) {
+        parts.push(table(["PAIR", "LINK", "STATE", "DROPPED"], links));
     }
     let notes = notes(status);
     if !notes.is_empty() {

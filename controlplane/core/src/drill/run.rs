@@ -71,6 +71,9 @@ impl State {
             let cause = format!("it could run into the blackout window {window}");
             return Err(refuse(format!("{cause}; use --force to do it anyway")));
         }
+        if let Some(obstacle) = self.obstacles(pair).first().filter(|_| !force) {
+            return Err(refuse(format!("{obstacle}; use --force to do it anyway")));
+        }
         let moved = if terms.own_messages_only { "its own messages only" } else { "the routes" };
         let forced = if force { ", with force" } else { "" };
         let message = format!("started drill {id} of {name}, which moves {moved}{forced}");

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::{Fitness, Outlook, Side, Steering};
-use crate::names::SiteName;
+use crate::names::{ClusterName, SiteName};
 
 pub(super) enum Reason<'a> {
     /// Every cluster that could take publishers is in maintenance.
@@ -60,6 +60,11 @@ impl<'a> Reason<'a> {
             None if target.cluster.spec.site == *outlook.site => Self::Home(target, outlook.site),
             None => Self::Remote(target),
         }
+    }
+
+    /// The cluster that publishers wait to return to.
+    pub(super) fn awaited(&self) -> Option<&'a ClusterName> {
+        if let Self::Waiting(side, ..) = self { Some(side.name()) } else { None }
     }
 
     /// Whether someone could expect a move, so that staying belongs in the history.

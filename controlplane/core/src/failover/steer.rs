@@ -1,13 +1,14 @@
 //! Moves publishers after the state has changed.
 
 use super::reason::Reason;
-use super::{Fitness, Outlook, Stable, Steering};
+use super::{Fitness, Outlook, Side, Stable, Steering};
 use crate::command::Return;
 use crate::directions::Heading;
 use crate::event::{EventKind, Journal, Subject};
 use crate::fleet::Mode;
 use crate::gate::Gate;
 use crate::names::{ClusterName, SiteName};
+use crate::readiness::Readiness;
 use crate::state::State;
 
 impl State {
@@ -43,7 +44,8 @@ impl State {
                     let wanted = diversion.or(steering.target.as_ref());
                     pair.gate.follow(wanted, &self.clusters, journal.revision);
                 }
-                let (heading, is_hold) = steering.head(&outlook, &pair.gate, diversion);
+                let (heading, is_hold) =
+                    steering.head(&outlook, &pair.gate, &pair.readiness, diversion);
                 steering.announce(&outlook, heading, is_hold, journal);
             }
         }
@@ -56,7 +58,8 @@ impl State {
             for (site, steering) in &mut pair.steering {
                 let outlook = Outlook::new(&pair.spec, site, frozen, &self.clusters);
                 let diversion = pair.drill.as_ref().and_then(|drill| drill.diversion(site));
-                (steering.heading, _) = steering.head(&outlook, &pair.gate, diversion);
+                (steering.heading, _) =
+                    steering.head(&outlook, &pair.gate, &pair.readiness, diversion);
             }
         }
     }
@@ -134,13 +137,20 @@ impl Steering {
         &self,
         outlook: &Outlook<'_>,
         gate: &Gate,
+        readiness: &Readiness,
         diversion: Option<&ClusterName>,
     ) -> (Heading, bool) {
         let (publish, reason) = match diversion.and_then(|cluster| outlook.candidate(cluster)) {
             Some(side) => (Some(side), Reason::Drilled(*side)),
             None => (outlook.target(self), Reason::of(outlook, self)),
         };
-        (Heading::new(outlook, publish, gate, reason.to_string()), reason.is_hold())
+        // A failover goes ahead whatever its cluster lacks, and a return does not. Both say so.
+        let home = outlook.sides.first().map(Side::name);
+        let away = publish.map(Side::name).filter(|cluster| Some(*cluster) != home);
+        let doubts =
+            reason.awaited().into_iter().chain(away).filter_map(|cluster| readiness.doubt(cluster));
+        let text = doubts.fold(reason.to_string(), |text, doubt| format!("{text}; {doubt}"));
+        (Heading::new(outlook, publish, gate, text), reason.is_hold())
     }
 
     /// Updates what edges are told, and records a move or a decision not to move.

@@ -14,6 +14,7 @@ use crate::event::{EventKind, Journal, Subject};
 use crate::gate::Gate;
 use crate::limits;
 use crate::names::RouteName;
+use crate::readiness::Readiness;
 use crate::state::{Cluster, Pair, Route, SiteRole, State};
 
 impl State {
@@ -85,10 +86,20 @@ impl State {
         let next_drill = spec.drill.first_after(journal.order.at);
         let Some(pair) = self.pairs.get_mut(&spec.name) else {
             let (name, steering) = (spec.name.clone(), BTreeMap::new());
-            let pair = Pair { spec, freeze: None, steering, gate, drill: None, next_drill };
+            let readiness = Readiness::anew(&spec, journal.revision);
+            let pair =
+                Pair { spec, readiness, freeze: None, steering, gate, drill: None, next_drill };
             self.pairs.insert(name, pair);
             return;
         };
+        let old = &pair.spec;
+        if (&spec.clusters, spec.sync, spec.federation) != (&old.clusters, old.sync, old.federation)
+        {
+            pair.readiness = Readiness::anew(&spec, journal.revision);
+        }
+        if spec.clusters != pair.spec.clusters {
+            self.records.remove(&spec.name);
+        }
         if spec.drill.every != pair.spec.drill.every {
             pair.next_drill = next_drill;
         }
@@ -123,6 +134,7 @@ impl State {
         match kind {
             ObjectKind::Route => _ = self.routes.remove(name),
             ObjectKind::Pair => {
+                self.records.remove(name);
                 if let Some(mut pair) = self.pairs.remove(name) {
                     pair.abort_drill("the pair was removed".to_owned(), journal);
                     pair.finish_drill(Vec::new(), journal);

@@ -5,7 +5,7 @@ use std::fmt;
 
 use url::Url;
 
-use super::{ClusterSpec, Failback, FleetSpec, PairSpec, RouteSpec};
+use super::{ClusterSpec, Failback, FleetSpec, PairSpec, RouteSpec, Sync};
 use crate::command::Refusal;
 use crate::limits;
 use crate::names::{check_length, check_name, check_site_name, check_text};
@@ -114,6 +114,16 @@ fn cluster(spec: &ClusterSpec, at: &str, problems: &mut Problems) {
     problems.note(at, "site", check_site_name(spec.site.as_str()));
     problems.note(at, "username", short_text(&spec.username));
     problems.note(at, "probe_vhost", short_text(&spec.probe_vhost));
+    let is_query = |c: char| c.is_ascii_alphanumeric() || "-._~/=&%:".contains(c);
+    if spec.link_options.len() > limits::TEXT_BYTES || !spec.link_options.chars().all(is_query) {
+        problems.add(
+            at,
+            "link_options",
+            "must be a URI's query, such as cacertfile=/etc/ca.pem&verify=verify_peer",
+        );
+    } else if spec.link_options.contains("password") {
+        problems.add(at, "link_options", "must not hold a password, since it is stored and shown");
+    }
     if !spec.ca_pem.is_empty() {
         problems.note(at, "ca_pem", check_length(&spec.ca_pem, limits::CA_BYTES));
     }
@@ -199,6 +209,17 @@ fn pair(spec: &PairSpec, at: &str, problems: &mut Problems) {
     let (min, max) = (limits::DRILL_EVERY_MIN, limits::DRILL_EVERY_MAX);
     if spec.drill.every.is_some_and(|every| !(min..=max).contains(&every)) {
         problems.add(at, "drill.every", "must be from a second to a year");
+    }
+    if !(1..=limits::LINK_BACKLOG).contains(&spec.link_backlog) {
+        problems.add(at, "link_backlog", format!("must be from 1 to {}", limits::LINK_BACKLOG));
+    }
+    let declared = spec.topology.vhosts().count();
+    problems.at_most(at, "queue", declared, limits::DECLARED);
+    if declared > 0 && spec.sync == Sync::Off {
+        problems.add(at, "sync", "must not be off for a pair that declares topology");
+    }
+    for (field, message) in spec.topology.mistakes() {
+        problems.add(at, &field, message);
     }
     problems.at_most(at, "drill.blackout", spec.drill.blackout.len(), limits::BLACKOUTS);
     for window in &spec.drill.blackout {

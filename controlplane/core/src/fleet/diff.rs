@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use super::{ClusterSpec, PairSpec, RouteSpec};
 use crate::drill::DrillSchedule;
+use crate::limits;
 use crate::names::SiteName;
+use crate::topology::{Key, Topology};
 use crate::words::{list, words};
 
 words! {
@@ -121,6 +123,23 @@ pub(super) trait Object: PartialEq {
     }
 }
 
+fn flag(is_set: bool) -> String {
+    if is_set { "true" } else { "" }.to_owned()
+}
+
+impl Topology {
+    /// One change for each object that is declared anew, differently or no longer.
+    pub(super) fn changes_from(&self, old: Option<&Self>) -> Vec<FieldChange> {
+        let (new, old) = (self.objects(), old.map(Self::objects).unwrap_or_default());
+        let keys: std::collections::BTreeSet<_> = new.keys().chain(old.keys()).collect();
+        let changed = keys.into_iter().filter(|key| new.get(key) != old.get(key));
+        let change = |key: &Key| {
+            FieldChange::unshown(&key.to_string(), old.contains_key(key), new.contains_key(key))
+        };
+        changed.take(limits::EVENTS_PER_APPLY).map(change).collect()
+    }
+}
+
 impl Object for SiteName {
     const KIND: ObjectKind = ObjectKind::Site;
 
@@ -153,6 +172,8 @@ impl Object for ClusterSpec {
             ("capacity.messages_per_second", number(self.capacity.messages_per_second)),
             ("capacity.queues", number(self.capacity.queues)),
             ("capacity.connections", number(self.capacity.connections)),
+            ("auto_balance", flag(self.auto_balance)),
+            ("link_options", self.link_options.clone()),
             ("brokers", list(brokers)),
         ]
     }
@@ -176,9 +197,11 @@ impl Object for PairSpec {
             ("mode", self.mode.to_string()),
             ("federation", self.federation.to_string()),
             ("failback_after", self.failback.to_string()),
+            ("sync", self.sync.to_string()),
+            ("link_backlog", self.link_backlog.to_string()),
             ("drill.every", time(*every)),
             ("drill.blackout", blackout.join("; ")),
-            ("drill.own_messages_only", if terms.own_messages_only { "true" } else { "" }.into()),
+            ("drill.own_messages_only", flag(terms.own_messages_only)),
             ("drill.max_gap", time(terms.max_gap)),
             ("drill.hold", time(terms.hold)),
         ]

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::check::Problems;
 use super::diff::Object;
 use super::{
-    Change, ClusterSpec, FieldChange, FleetSpec, Mode, PairSpec, Problem, SplitBrain,
+    Change, ClusterSpec, FieldChange, FleetSpec, Mode, PairSpec, Problem, SplitBrain, Sync,
     endpoint_address,
 };
 use crate::command::Refusal;
@@ -285,11 +285,12 @@ impl<'a> Draft<'a> {
         let new_sites = file.sites.iter().filter(|site| !state.sites.contains_key(*site));
         let mut changes: Vec<Change> = new_sites.map(|site| site.change_from(None)).collect();
         changes.extend(file.clusters.iter().filter_map(|spec| self.cluster_change(spec)));
-        changes.extend(
-            file.pairs
-                .iter()
-                .filter_map(|spec| change(spec, state.pairs.get(&spec.name).map(|p| &p.spec))),
-        );
+        changes.extend(file.pairs.iter().filter_map(|spec| {
+            let old = state.pairs.get(&spec.name).map(|pair| &pair.spec);
+            let mut change = change(spec, old)?;
+            change.fields.extend(spec.topology.changes_from(old.map(|old| &*old.topology)));
+            Some(change)
+        }));
         changes.extend(
             file.routes
                 .iter()
@@ -359,6 +360,15 @@ impl<'a> Draft<'a> {
                     "clusters",
                     format!("{} has no standby, so it cannot fail over", spec.name),
                 );
+            }
+        }
+        for (name, pair) in &self.state.pairs {
+            let stays = self.pairs.get(name).is_some_and(|spec| spec.sync == Sync::Full);
+            if !stays && pair.spec.sync == Sync::Full && pair.spec.is_linked() {
+                let message = format!(
+                    r#"the links of {name} stay on its brokers, and nobody keeps their policies in step with yours; to remove them, first give it federation = "none""#
+                );
+                warnings.add("", "", message);
             }
         }
         warnings

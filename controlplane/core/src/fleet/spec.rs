@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::drill::DrillSchedule;
 use crate::names::{BrokerName, ClusterName, PairName, RouteName, SiteName};
+use crate::topology::Topology;
 use crate::words::words;
 
 /// One fleet file. The lists keep the file's order, so that a problem can name its line.
@@ -83,6 +85,23 @@ words! {
     }
 }
 
+words! {
+    /// What Tandem does about a pair's topology and links.
+    #[derive(Default)]
+    Sync {
+        /// It makes the clusters equal, and links them.
+        #[default]
+        Full = "full",
+        /// It reports what differs, and changes nothing.
+        ReportOnly = "report-only",
+        /// It does not look.
+        Off = "off",
+    }
+}
+
+/// The messages that each link's queue holds, unless the pair says otherwise.
+pub const DEFAULT_LINK_BACKLOG: u64 = 100_000;
+
 /// A cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClusterSpec {
@@ -102,6 +121,10 @@ pub struct ClusterSpec {
     pub ca_pem: String,
     /// What it can carry.
     pub capacity: Capacity,
+    /// Whether its queue leaders are spread evenly unasked.
+    pub auto_balance: bool,
+    /// The query of the URIs with which its links connect to the other cluster, or empty.
+    pub link_options: String,
     /// Its servers.
     pub brokers: Vec<BrokerSpec>,
 }
@@ -143,6 +166,19 @@ pub struct PairSpec {
     pub failback: Failback,
     /// When it is drilled, and when not.
     pub drill: DrillSchedule,
+    /// What is done about its topology and links.
+    pub sync: Sync,
+    /// The messages that each queue of exchange federation holds before it drops its oldest.
+    pub link_backlog: u64,
+    /// What must be on both clusters. It is shared, since pairs are copied often.
+    pub topology: Arc<Topology>,
+}
+
+impl PairSpec {
+    /// Whether it has links to judge.
+    pub(crate) fn is_linked(&self) -> bool {
+        self.clusters.len() == 2 && self.federation != Federation::None && self.sync != Sync::Off
+    }
 }
 
 /// When publishers return to a cluster that has recovered.

@@ -209,13 +209,16 @@ fn a_cluster_needs_room_for_both_sites() {
     let mut b = cluster("b", "dc2", 1);
     let load =
         Load { messages_per_second: 600, queues: 9, connections: 5, spare_descriptors: None };
-    assert_eq!(shortfalls(&b, load, load), [""; 0]);
+    assert_eq!(shortfalls(&b, load, load), []);
     (b.capacity.messages_per_second, b.capacity.queues) = (Some(1_000), Some(9));
     assert_eq!(
-        shortfalls(&b, Load { spare_descriptors: Some(4), ..load }, load),
+        shortfalls(&b, Load { spare_descriptors: Some(4), ..load }, load)
+            .iter()
+            .map(ToString::to_string)
+            .collect::<Vec<_>>(),
         [
-            "both sites' load needs 1200 messages a second, and b has room for 1000",
-            "both sites' load needs 5 more file descriptors, and b has room for 4"
+            "room for 1000 messages a second, and both sites' load needs 1200",
+            "room for 4 file descriptors, and both sites' load needs 5"
         ]
     );
 }

@@ -9,4 +9,5 @@ mod orders;
 mod overlay;
 mod properties;
 mod single_active;
+mod topology;
 mod world;

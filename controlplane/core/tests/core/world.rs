@@ -33,6 +33,8 @@ pub(crate) fn cluster(name: &str, site: &str, brokers: usize) -> ClusterSpec {
         probe_vhost: "/".into(),
         ca_pem: String::new(),
         capacity: Capacity::default(),
+        auto_balance: false,
+        link_options: String::new(),
         brokers: (1..=brokers).map(broker).collect(),
     }
 }
@@ -50,6 +52,9 @@ pub(crate) fn fleet() -> FleetSpec {
         federation: Federation::Queue,
         failback: Failback::default(),
         drill: Default::default(),
+        sync: Sync::Off,
+        link_backlog: DEFAULT_LINK_BACKLOG,
+        topology: Default::default(),
     };
     FleetSpec {
         sites: vec![],

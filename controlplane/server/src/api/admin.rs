@@ -6,18 +6,24 @@ use tandem_core::access::{Right, TokenSpec};
 use tandem_core::command::Command;
 use tandem_core::drill::{DrillOrder, DrillStep, DrillTerms};
 use tandem_core::fleet::{RouteSpec, check_route};
+use tandem_core::names::ClusterName;
 use tandem_proto::v1::{self as api, admin_server};
 use tandem_wire::Wire;
 use tokio::sync::OwnedSemaphorePermit;
 use tonic::{Request, Response, Status};
 
 use super::auth::authorize;
-use super::{Limit, change, check_given_names, check_name, invalid, life_cycle, queries, refuse};
+use super::{
+    Limit, change, check_given_names, check_name, inspect, invalid, life_cycle, queries, refuse,
+};
+use crate::brokers::ask;
 use crate::node::Node;
 
 /// Reads and changes are limited apart, so that a flood of reads cannot keep an order out.
 const READS: usize = 256;
 const CHANGES: usize = 1_024;
+/// Calls that read the brokers, which is work for those too.
+const LOOKS: usize = 16;
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -25,6 +31,7 @@ pub(super) struct Admin {
     node: Arc<Node>,
     reads: Limit,
     changes: Limit,
+    looks: Limit,
 }
 
 impl Admin {
@@ -33,6 +40,7 @@ impl Admin {
             node,
             reads: Limit::new("reads at once", READS),
             changes: Limit::new("changes at once", CHANGES),
+            looks: Limit::new("checks at once", LOOKS),
         }
     }
 
@@ -96,9 +104,36 @@ impl admin_server::Admin for Admin {
     async fn apply(&self, request: Request<api::ApplyRequest>) -> Answer<api::ApplyResponse> {
         let (caller, request) = authorize(request, Right::Administer)?;
         let _permit = self.changes.enter()?;
-        Ok(Response::new(api::ApplyResponse {
-            outcome: Some(change::apply(&self.node, &caller, request).await?),
-        }))
+        let _look = request.dry_run.then(|| self.looks.enter()).transpose()?;
+        change::apply(&self.node, &caller, request).await.map(Response::new)
+    }
+
+    async fn check(&self, request: Request<api::CheckRequest>) -> Answer<api::CheckResponse> {
+        let ((_, request), _permit) = (authorize(request, Right::Read)?, self.looks.enter()?);
+        inspect::check(&self.node, request).await.map(Response::new)
+    }
+
+    async fn get_balance(
+        &self,
+        request: Request<api::GetBalanceRequest>,
+    ) -> Answer<api::GetBalanceResponse> {
+        let ((_, request), _permit) = (authorize(request, Right::Read)?, self.looks.enter()?);
+        inspect::balance(&self.node, request.cluster).await.map(Response::new)
+    }
+
+    async fn rebalance(
+        &self,
+        request: Request<api::RebalanceRequest>,
+    ) -> Answer<api::RebalanceResponse> {
+        let (caller, request) = authorize(request, Right::Operate)?;
+        check_name("cluster", &request.cluster)?;
+        inspect::check_has_key(&self.node)?;
+        let cluster = ClusterName::from(request.cluster);
+        let outcome =
+            self.commit(caller, request.options, Command::Rebalance(cluster.clone())).await?;
+        let asked = ask(self.node.accesses_of(&cluster), async |api| api.rebalance().await).await;
+        asked.map_err(|trouble| inspect::broker_trouble(&cluster, &trouble))?;
+        Ok(Response::new(api::RebalanceResponse { outcome }))
     }
 
     async fn set_route(

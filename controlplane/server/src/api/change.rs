@@ -14,7 +14,7 @@ use tandem_wire::Wire;
 use tonic::Status;
 
 use super::auth::sha256;
-use super::{founded, invalid, refuse};
+use super::{founded, inspect, invalid, refuse};
 use crate::clock;
 use crate::node::Node;
 
@@ -76,30 +76,33 @@ pub(super) async fn apply(
     node: &Node,
     caller: &TokenSpec,
     mut request: api::ApplyRequest,
-) -> Result<api::Outcome, Status> {
+) -> Result<api::ApplyResponse, Status> {
     let options = ApplyOptions { prune: request.prune, overwrite: request.overwrite };
     // A large fleet takes long enough to check that it would hold up heartbeats.
     let fleet = tokio::task::block_in_place(|| read_fleet(node, &mut request))?;
     if !request.dry_run {
-        return commit(node, caller, request.options, Command::Apply(fleet, options)).await;
+        let outcome = commit(node, caller, request.options, Command::Apply(fleet, options)).await?;
+        return Ok(api::ApplyResponse { outcome: Some(outcome), broker_changes: Vec::new() });
     }
     check_ready(node).await?;
     if !node.consensus.catch_up().await {
         return Err(Status::unavailable(WriteError::NoQuorum.to_string()));
     }
-    tokio::task::block_in_place(|| {
-        let state = node.store.state();
-        state
-            .check_revision(request.options.and_then(|options| options.if_revision))
-            .map_err(refuse)?;
-        let plan = state.plan(&fleet, options).map_err(refuse)?;
-        Ok(tandem_wire::outcome(&Outcome {
-            revision: state.revision,
-            changes: plan.changes,
-            warnings: plan.warnings,
-            ..Outcome::default()
-        }))
-    })
+    inspect::check_has_key(node)?;
+    let if_revision = request.options.and_then(|options| options.if_revision);
+    let proposal = Proposal { if_revision, ..node.proposal(Command::Apply(fleet, options)) };
+    let (draft, mut outcome) = tokio::task::block_in_place(|| {
+        let mut draft = node.store.state().clone();
+        let revision = draft.revision;
+        let outcome = draft.apply(revision + 1, proposal).map_err(refuse)?;
+        Ok::<_, Status>((
+            draft,
+            tandem_wire::outcome(&Outcome { revision, events: Vec::new(), ..outcome }),
+        ))
+    })?;
+    let (broker_changes, warnings) = inspect::preview(node, &draft).await;
+    outcome.warnings.extend(warnings);
+    Ok(api::ApplyResponse { outcome: Some(outcome), broker_changes })
 }
 
 /// Checks the fleet, and seals its passwords.

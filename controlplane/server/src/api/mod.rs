@@ -3,6 +3,7 @@
 mod admin;
 pub(crate) mod auth;
 mod change;
+mod inspect;
 mod life_cycle;
 mod queries;
 mod routing;

@@ -15,6 +15,7 @@ use tandem_rabbitmq::{BrokerAccess, Mailbox};
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::brokers::ask;
 use crate::clock;
 use crate::node::Node;
 
@@ -29,8 +30,7 @@ pub(super) async fn run(node: Arc<Node>) {
     let mut running: BTreeMap<Revision, AbortOnDropHandle<()>> = BTreeMap::new();
     loop {
         sleep(ROUND).await;
-        // The witness has no passwords, and is about to hand leadership on.
-        if !node.consensus.is_leader() || node.me().witness {
+        if !node.consensus.is_leader() {
             running.clear();
             continue;
         }
@@ -93,7 +93,7 @@ impl Run {
     /// Each step is safe to repeat. The task is dropped if this node stops leading.
     async fn take(&self, step: DrillStep) {
         let order = DrillOrder { pair: self.pair.clone(), step };
-        while !self.node.decide(Command::Drill(order.clone())).await {
+        while self.node.decide(Command::Drill(order.clone())).await.is_none() {
             sleep(ROUND).await;
         }
     }
@@ -105,7 +105,7 @@ impl Run {
     async fn check_room(&self) -> Result<(), String> {
         let mut loads = BTreeMap::new();
         for cluster in self.clusters() {
-            let load = self.node.lookout.ask(cluster, async |api| api.load().await).await;
+            let load = ask(self.node.accesses_of(cluster), async |api| api.load().await).await;
             loads.insert(
                 cluster,
                 load.map_err(|why| format!("{cluster}'s load is unknown: {why}"))?,
@@ -114,7 +114,8 @@ impl Run {
         let state = self.node.store.state();
         let short = self.drill.rounds.iter().find_map(|round| {
             let to = &state.clusters.get(&round.to)?.spec;
-            shortfalls(to, *loads.get(&round.to)?, *loads.get(&round.from)?).pop()
+            let short = shortfalls(to, *loads.get(&round.to)?, *loads.get(&round.from)?).pop()?;
+            Some(format!("{} has {short}", round.to))
         });
         short.map_or(Ok(()), Err)
     }
@@ -168,8 +169,11 @@ impl Run {
     /// Where that round's publisher belongs: any one of the brokers that it is given.
     fn target(&self, round: usize) -> Option<(ClusterName, BrokerAccess)> {
         let target = self.node.store.state().drill_target(&self.pair, round)?;
-        let mut accesses = self.node.lookout.accesses(&target.cluster).into_iter();
-        Some((target.cluster, accesses.find(|access| target.endpoints.contains(&access.amqp))?))
+        let state = self.node.store.state();
+        let cluster = state.clusters.get(&target.cluster)?;
+        let broker =
+            cluster.spec.brokers.iter().find(|broker| target.endpoints.contains(&broker.amqp))?;
+        Some((target.cluster, self.node.access(cluster, broker)?))
     }
 
     /// Does what a plain edge does: it connects where it is sent, and sends until it is confirmed.
@@ -181,9 +185,11 @@ impl Run {
                 continue;
             };
             let sent = async {
-                let mut mailbox = Mailbox::sender(access, QUEUE).await?;
+                let mut mailbox = Mailbox::sender(access).await?;
                 while self.target(round).as_ref() == Some(target) {
-                    mailbox.send(&format!("{} {round} {number}", self.mark)).await?;
+                    if !mailbox.send("", QUEUE, &format!("{} {round} {number}", self.mark)).await? {
+                        return Err(format!("{QUEUE} is missing"));
+                    }
                     self.conductor.lock().confirmed(round, number, cluster, clock::tick());
                     number += 1;
                     sleep(PACE).await;
@@ -201,10 +207,10 @@ impl Run {
         let note =
             |reading: Result<(), String>| self.reading.lock().insert(cluster.clone(), reading);
         for attempt in 0.. {
-            let accesses = self.node.lookout.accesses(cluster);
+            let accesses = self.node.accesses_of(cluster);
             let reading = async {
                 let access = accesses.iter().cycle().nth(attempt).ok_or("it is not watched")?;
-                let mut mailbox = Mailbox::receiver(access, QUEUE).await?;
+                let mut mailbox = Mailbox::receiver(access, QUEUE, true).await?;
                 note(Ok(()));
                 loop {
                     if let Some((round, number)) = self.parse(&mailbox.receive().await?) {

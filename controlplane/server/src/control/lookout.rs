@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tandem_core::fleet::Federation;
@@ -11,13 +10,11 @@ use tandem_core::names::{BrokerName, ClusterName};
 use tandem_core::overlay::Evidence;
 use tandem_core::state::State;
 use tandem_core::verdict::Observations;
-use tandem_rabbitmq::{Api, BrokerAccess, BrokerWatch, Trouble};
+use tandem_rabbitmq::{BrokerAccess, BrokerWatch};
 use tokio::sync::Notify;
 
+use crate::clock;
 use crate::node::Node;
-use crate::{SealKey, clock};
-
-const ANSWER_LIMIT: Duration = Duration::from_secs(5);
 
 type Watches = BTreeMap<BrokerName, (BrokerAccess, BrokerWatch)>;
 
@@ -38,33 +35,6 @@ impl Lookout {
             .for_each(|(_, watch)| watch.nudge());
     }
 
-    /// How to reach each broker of `cluster`.
-    pub(crate) fn accesses(&self, cluster: &ClusterName) -> Vec<BrokerAccess> {
-        self.watches
-            .lock()
-            .get(cluster)
-            .into_iter()
-            .flat_map(Watches::values)
-            .map(|(access, _)| access.clone())
-            .collect()
-    }
-
-    /// Asks the management API of each broker of `cluster` in turn, until one answers.
-    pub(crate) async fn ask<T, F: Future<Output = Result<T, Trouble>>>(
-        &self,
-        cluster: &ClusterName,
-        question: impl Fn(Api) -> F,
-    ) -> Result<T, Trouble> {
-        let mut trouble = Trouble::Closed("this node does not watch it".into());
-        for access in self.accesses(cluster) {
-            match question(Api::new(&access, ANSWER_LIMIT).await?).await {
-                Err(next @ (Trouble::Closed(_) | Trouble::Failing(_))) => trouble = next,
-                answer => return answer,
-            }
-        }
-        Err(trouble)
-    }
-
     pub(crate) fn observations(&self) -> Observations {
         let observe = |brokers: &Watches| {
             let brokers = brokers.iter();
@@ -80,33 +50,24 @@ impl Lookout {
     }
 
     /// Starts and stops watches to match the fleet. One whose settings are unchanged goes on.
-    fn follow(&self, state: &State, key: &SealKey, node: &str) {
+    fn follow(&self, state: &State, node: &Node) {
         let mut watches = self.watches.lock();
         let mut before = std::mem::take(&mut *watches);
         for (name, cluster) in &state.clusters {
             let (old, new) = (before.remove(name), watches.entry(name.clone()).or_default());
-            let Some(password) = key.open(name, &cluster.password) else {
-                if old.is_none_or(|old| !old.is_empty()) {
-                    tracing::error!(cluster = %name, "cannot watch a cluster: this node's seal_key is not the one that sealed its password");
-                }
-                continue;
-            };
-            let mut old = old.unwrap_or_default();
-            let pair = state.pair_of(name).map(|pair| &pair.spec);
+            let (was_watched, mut old) =
+                (old.as_ref().is_none_or(|old| !old.is_empty()), old.unwrap_or_default());
+            let needs_federation = state.pair_of(name).is_some_and(|pair| {
+                pair.spec.clusters.len() > 1 && pair.spec.federation != Federation::None
+            });
             for broker in &cluster.spec.brokers {
-                let access = BrokerAccess {
-                    node: node.to_owned(),
-                    amqp: broker.amqp.clone(),
-                    management: broker.management.clone(),
-                    username: cluster.spec.username.clone(),
-                    password: password.clone(),
-                    vhost: cluster.spec.probe_vhost.clone(),
-                    ca_pem: cluster.spec.ca_pem.clone(),
-                    cluster_size: cluster.spec.brokers.len(),
-                    needs_federation: pair.is_some_and(|pair| {
-                        pair.clusters.len() > 1 && pair.federation != Federation::None
-                    }),
+                let Some(access) = node.access(cluster, broker) else {
+                    if was_watched {
+                        tracing::error!(cluster = %name, "cannot watch a cluster: this node's seal_key is not the one that sealed its password");
+                    }
+                    break;
                 };
+                let access = BrokerAccess { needs_federation, ..access };
                 let kept = old.remove(&broker.name).filter(|(running, _)| *running == access);
                 let watch = kept.unwrap_or_else(|| {
                     (access.clone(), BrokerWatch::start(access, Arc::clone(&self.changed)))
@@ -117,14 +78,14 @@ impl Lookout {
     }
 }
 
-pub(super) async fn run(node: Arc<Node>, key: SealKey) {
+pub(super) async fn run(node: Arc<Node>) {
     let mut fleet = node.store.subscribe();
     fleet.mark_changed();
     loop {
         // Looked at once a round, and not waited on: a flood of changes must not become one of reports.
         if fleet.has_changed().unwrap_or_default() {
             fleet.mark_unchanged();
-            node.lookout.follow(&node.store.state(), &key, &node.me().name);
+            node.lookout.follow(&node.store.state(), &node);
         }
         let observations = node.lookout.observations();
         let encoded = tandem_wire::encode_observations(&observations);

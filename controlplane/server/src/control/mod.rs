@@ -1,10 +1,13 @@
 //! The control loops. Every node but the witness observes; the leader judges and commits.
 
+mod balance;
+mod canary;
 mod drill;
 mod lookout;
 mod pilot;
 mod recorder;
 mod switchover;
+mod upkeep;
 
 use std::sync::Arc;
 
@@ -18,9 +21,12 @@ use crate::node::Node;
 pub(crate) fn start(node: &Arc<Node>, told: mpsc::Receiver<Told>, loops: &mut JoinSet<()>) {
     loops.spawn(pilot::run(Arc::clone(node), told));
     loops.spawn(switchover::run(Arc::clone(node)));
-    loops.spawn(drill::run(Arc::clone(node)));
-    if let Some(key) = node.config.seal_key.clone() {
-        loops.spawn(lookout::run(Arc::clone(node), key));
+    // The witness has no passwords, and hands leadership on if it gets it.
+    if node.config.seal_key.is_some() {
+        loops.spawn(balance::run(Arc::clone(node)));
+        loops.spawn(drill::run(Arc::clone(node)));
+        loops.spawn(upkeep::run(Arc::clone(node)));
+        loops.spawn(lookout::run(Arc::clone(node)));
         loops.spawn(recorder::run(Arc::clone(node)));
     }
 }

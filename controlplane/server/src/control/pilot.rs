@@ -33,7 +33,7 @@ pub(super) async fn run(node: Arc<Node>, mut inbox: mpsc::Receiver<Told>) {
         }
         for command in conclude(&node, &judge) {
             // What is not committed is concluded again, by this node or the next leader.
-            if !node.decide(command).await {
+            if node.decide(command).await.is_none() {
                 break;
             }
         }

@@ -11,6 +11,7 @@ use tandem_core::names::{ClusterName, PairName};
 use tandem_core::state::State;
 use tandem_core::time::Tick;
 
+use crate::brokers::ask;
 use crate::clock;
 use crate::node::Node;
 
@@ -49,7 +50,8 @@ async fn count(node: &Node, empty_at: &EmptyAt) {
         let mut empty = BTreeMap::new();
         for (pair, cluster, vhosts) in draining {
             let asked = clock::tick();
-            let backlog = node.lookout.ask(&cluster, async |api| api.backlog(&vhosts).await).await;
+            let backlog =
+                ask(node.accesses_of(&cluster), async |api| api.backlog(&vhosts).await).await;
             empty.extend((backlog == Ok(Some(0))).then_some((pair, asked)));
         }
         *empty_at.lock() = empty;

@@ -122,6 +122,7 @@ impl Scene<'_> {
             self.stand.plane.sees(cluster, "healthy").await?;
             self.stand.plane.publishes_to(site, home).await?;
         }
+        self.stand.ready().await?;
         self.flows(self.homes).await
     }
 

@@ -134,7 +134,7 @@ async fn set_up(tandem: &Path, release: Release, set: &Set) -> anyhow::Result<(S
     let mode = if set.single_active { "single-active" } else { "active-active" };
     let fleet = stand.write_fleet(&format!("{QUICK_RETURN}\nmode = {mode:?}"))?;
     stand.plane.ok(&["apply", "-f", &fleet]).await?;
-    tokio::try_join!(stand.plane.sees("a", "healthy"), stand.plane.sees("b", "healthy"))?;
+    stand.ready().await?;
     let hosts = [stand.lab.host(), stand.lab.host()];
     Ok((stand, hosts))
 }

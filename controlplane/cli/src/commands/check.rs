@@ -1,0 +1,94 @@
+//! `tandem check` and `tandem balance`.
+
+use anyhow::ensure;
+use futures::{StreamExt, TryStreamExt};
+use serde_json::json;
+use tandem_proto::v1 as api;
+
+use crate::args::Terms;
+use crate::output::{Output, table};
+use crate::remote::Remote;
+use crate::show::{self, outcome};
+
+/// Fewer than a node looks at for all callers together.
+const AT_ONCE: usize = 4;
+
+/// The name given, or else all that the status lists.
+async fn names(
+    remote: &Remote,
+    given: Option<String>,
+    all: fn(api::StatusResponse) -> Vec<String>,
+) -> anyhow::Result<Vec<String>> {
+    let status = async |node: crate::remote::Node| node.admin().status(api::StatusRequest {}).await;
+    Ok(match given {
+        Some(name) => vec![name],
+        None => all(remote.read(|status: &api::StatusResponse| status.quorum, status).await?),
+    })
+}
+
+pub(crate) async fn check(
+    remote: &Remote,
+    pair: Option<String>,
+    out: Output,
+) -> anyhow::Result<()> {
+    let pairs =
+        names(remote, pair, |status| status.pairs.into_iter().map(|pair| pair.name).collect());
+    let checks = futures::stream::iter(pairs.await?).map(async |pair| {
+        let request = api::CheckRequest { pair: pair.clone() };
+        let answer = remote.call(async |node| node.admin().check(request.clone()).await).await;
+        answer.map(|answer| (pair, answer))
+    });
+    let checks: Vec<(String, api::CheckResponse)> = checks.buffered(AT_ONCE).try_collect().await?;
+    show::warn_without_quorum(checks.iter().all(|(_, check)| check.quorum));
+    out.print(show::check::json(&checks), show::check::text(&checks))?;
+    let unready: Vec<&String> =
+        checks.iter().filter(|(_, check)| !check.ready).map(|(pair, _)| pair).collect();
+    ensure!(unready.is_empty(), "not ready: {}", tandem_core::some(&unready));
+    Ok(())
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Balance {
+    /// One cluster. Without it, every cluster
+    cluster: Option<String>,
+    /// Ask the cluster to spread them evenly. It is refused during a fault, maintenance or a drill
+    #[arg(long, requires = "cluster")]
+    rebalance: bool,
+    #[command(flatten)]
+    terms: Terms,
+}
+
+pub(crate) async fn balance(remote: &Remote, command: Balance, out: Output) -> anyhow::Result<()> {
+    if let (Some(cluster), true) = (&command.cluster, command.rebalance) {
+        let request =
+            api::RebalanceRequest { options: command.terms.options(), cluster: cluster.clone() };
+        let answer =
+            remote.call(async |node| node.admin().rebalance(request.clone()).await).await?;
+        return outcome::print(&answer.outcome.unwrap_or_default(), out);
+    }
+    let all = |status: api::StatusResponse| {
+        status.clusters.into_iter().map(|cluster| cluster.name).collect()
+    };
+    let (mut clusters, mut rows, mut failures) = (Vec::new(), Vec::new(), Vec::new());
+    for cluster in names(remote, command.cluster, all).await? {
+        let request = api::GetBalanceRequest { cluster: cluster.clone() };
+        let answer =
+            remote.call(async |node| node.admin().get_balance(request.clone()).await).await;
+        let Ok(api::GetBalanceResponse { brokers, even }) =
+            answer.map_err(|failure| failures.push(failure.to_string()))
+        else {
+            continue;
+        };
+        let mut nodes = Vec::new();
+        for api::BrokerLeaders { node, replicated, fixed } in brokers {
+            nodes.push(json!({ "node": node, "replicated": replicated, "fixed": fixed }));
+            let even = if even { "yes" } else { "no" }.to_owned();
+            rows.push([cluster.clone(), even, node, replicated.to_string(), fixed.to_string()]);
+        }
+        clusters.push(json!({ "name": cluster, "even": even, "brokers": nodes }));
+    }
+    let header = ["CLUSTER", "EVEN", "BROKER", "LEADS", "HOLDS UNREPLICATED"];
+    out.print(json!({ "clusters": clusters }), table(header, rows))?;
+    ensure!(failures.is_empty(), failures.join("\n"));
+    Ok(())
+}

@@ -1,0 +1,209 @@
+//! What one cluster has and the other lacks: was it added to the one, or deleted from the other?
+//!
+//! Only a record of what has been on both can tell. A loss counts as a deletion only from a cluster
+//! that has been up all along and still has its mark. A deletion is never passed on.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::Value;
+
+use super::plan::{Plan, Purpose, Side, Step};
+use super::{Brief, Key, Kind, Objects, QueueKind};
+use crate::names::ClusterName;
+use crate::readiness::FindingKind;
+
+/// What is known of each object of a pair.
+pub type Record = BTreeMap<Key, Mark>;
+
+/// One object's entry in the record.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mark {
+    /// The cluster that had it first, unless both did.
+    pub origin: Option<ClusterName>,
+    /// Where it stands.
+    pub stage: Stage,
+}
+
+/// See [`Mark`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// It is to be made on this cluster.
+    Copying(ClusterName),
+    /// It has been seen on both.
+    Shared,
+    /// Somebody deleted it from this cluster, and the other still has it.
+    Deleted(ClusterName),
+}
+
+pub(super) const FEDERATION_KEYS: [&str; 2] = ["federation-upstream", "federation-upstream-set"];
+
+/// A policy as it can be on either cluster: upstreams' names are each side's own, and RabbitMQ 4
+/// refuses the keys of mirroring. `None` if nothing is left of it.
+fn portable(key: &Key, settings: &Value, mirrors: bool) -> Option<Value> {
+    let mut settings = settings.clone();
+    let definition = settings.get_mut("definition").and_then(Value::as_object_mut);
+    let Some(definition) = definition.filter(|_| key.kind == Kind::Policy) else {
+        return Some(settings);
+    };
+    definition.retain(|name, _| {
+        !FEDERATION_KEYS.contains(&name.as_str()) && (mirrors || !name.starts_with("ha-"))
+    });
+    (!definition.is_empty()).then_some(settings)
+}
+
+/// Password hashes are salted, so two users cannot be compared.
+pub(super) fn are_alike(key: &Key, one: &Value, other: &Value) -> bool {
+    matches!(key.kind, Kind::Vhost | Kind::User) || one == other
+}
+
+impl Brief {
+    /// The objects of `side` that are to be on both clusters.
+    fn shared(&self, side: &Side<'_>, sides: &[Side<'_>], mirrors: bool) -> Objects {
+        let is_login =
+            |name: &str| self.clusters.iter().any(|cluster| cluster.spec.username == name);
+        let has_rights = |user: &str| {
+            let mut keys = self.vhosts.iter().map(|vhost| Key::new(Kind::Permission, vhost, user));
+            keys.any(|key| sides.iter().any(|side| side.survey.objects.contains_key(&key)))
+        };
+        let mut shared = Objects::new();
+        for (key, settings) in &side.survey.objects {
+            let wanted = match key.kind {
+                Kind::Upstream => false,
+                Kind::User => !is_login(&key.name) && has_rights(&key.name),
+                _ => self.vhosts.contains(&key.vhost),
+            };
+            if wanted
+                && !key.is_reserved()
+                && key.needs(settings).iter().all(|key| shared.contains_key(key))
+            {
+                shared.extend(
+                    portable(key, settings, mirrors).map(|settings| (key.clone(), settings)),
+                );
+            }
+        }
+        shared
+    }
+
+    /// Plans all that makes the clusters equal, and like the fleet file.
+    pub(super) fn equalise(&self, sides: &[Side<'_>], plan: &mut Plan) {
+        let mirrors = sides.iter().all(|side| side.survey.major_version < 4);
+        let held: Vec<Objects> =
+            sides.iter().map(|side| self.shared(side, sides, mirrors)).collect();
+        let declared = self.declared(sides, mirrors, plan);
+        let keys = held.iter().chain([&declared]).flat_map(Objects::keys).chain(self.record.keys());
+        let mut deleted = BTreeSet::new();
+        for key in keys.collect::<BTreeSet<_>>() {
+            let found: Vec<Option<&Value>> = held.iter().map(|objects| objects.get(key)).collect();
+            let before = self.record.get(key);
+            let mark = match (declared.get(key), found.as_slice()) {
+                (Some(settings), _)
+                    if key.kind != Kind::Vhost || found.iter().all(Option::is_none) =>
+                {
+                    (sides.iter().zip(found))
+                        .for_each(|(side, found)| conform(side, key, settings, found, plan));
+                    None
+                }
+                (_, [Some(one), Some(other)]) => {
+                    if !are_alike(key, one, other) {
+                        plan.note(FindingKind::Conflict, sides[0].name(), key);
+                    }
+                    Some(Mark {
+                        origin: before.and_then(|mark| mark.origin.clone()),
+                        stage: Stage::Shared,
+                    })
+                }
+                (_, [Some(settings), None] | [None, Some(settings)]) => {
+                    let lacking = usize::from(found[0].is_some());
+                    let (holder, lacker) = (&sides[1 - lacking], &sides[lacking]);
+                    // What went with a queue or a user comes back with it.
+                    let orphan =
+                        key.needs(settings).iter().any(|need| deleted.contains(&(lacking, need)));
+                    (!orphan).then(|| self.one_sided(key, settings, holder, lacker, plan))
+                }
+                _ => None,
+            };
+            if let Some(Mark { stage: Stage::Deleted(on), .. }) = &mark {
+                deleted.insert((usize::from(on != sides[0].name()), key));
+            }
+            if mark.as_ref() != before {
+                plan.marks.push((key.clone(), mark));
+            }
+        }
+    }
+
+    /// The vhosts, and what the fleet file declares as far as the brokers can have it.
+    fn declared(&self, sides: &[Side<'_>], mirrors: bool, plan: &mut Plan) -> Objects {
+        let mut declared = self.pair.topology.objects();
+        let mirrored =
+            self.pair.topology.queues.iter().filter(|spec| spec.kind == QueueKind::Mirrored);
+        for spec in mirrored.filter(|_| !mirrors) {
+            let key = Key::new(Kind::Queue, &spec.vhost, &spec.name);
+            declared
+                .retain(|other, settings| *other != key && !other.needs(settings).contains(&key));
+            let newer = sides.iter().filter(|side| side.survey.major_version >= 4);
+            newer.for_each(|side| plan.note(FindingKind::Unsupported, side.name(), &key));
+        }
+        let vhosts = self
+            .vhosts
+            .iter()
+            .map(|vhost| (Key::new(Kind::Vhost, vhost, ""), serde_json::json!({})));
+        let usable = |(key, settings): (Key, Value)| {
+            portable(&key, &settings, mirrors).map(|settings| (key, settings))
+        };
+        declared.into_iter().filter_map(usable).chain(vhosts).collect()
+    }
+
+    fn one_sided(
+        &self,
+        key: &Key,
+        settings: &Value,
+        holder: &Side<'_>,
+        lacker: &Side<'_>,
+        plan: &mut Plan,
+    ) -> Mark {
+        let (from, to) = (holder.name(), lacker.name());
+        let before = self.record.get(key);
+        let origin = before.map_or(Some(from.clone()), |mark| mark.origin.clone());
+        let was_original = origin.as_ref() == Some(to);
+        // An idle copy expires by itself.
+        let expired = !was_original && !settings["arguments"]["x-expires"].is_null();
+        let is_loss = key.kind == Kind::Vhost || expired || !self.can_delete(lacker, key);
+        let stage =
+            match before.map(|mark| &mark.stage) {
+                Some(Stage::Deleted(on)) if on == to => Stage::Deleted(to.clone()),
+                Some(stage @ (Stage::Shared | Stage::Copying(_)))
+                    if !is_loss && *stage != Stage::Copying(to.clone()) =>
+                {
+                    if lacker.survey.shifted { stage.clone() } else { Stage::Deleted(to.clone()) }
+                }
+                _ => {
+                    plan.steps.push(Step::put(lacker, key, settings.clone(), Purpose::Topology));
+                    return Mark { origin, stage: Stage::Copying(to.clone()) };
+                }
+            };
+        // A copy that is left over does no harm. An original without its copy may be in use.
+        match stage {
+            Stage::Deleted(_) if was_original => plan.note(FindingKind::Leftover, from, key),
+            Stage::Deleted(_) => plan.note(FindingKind::Deleted, to, key),
+            _ => {}
+        }
+        Mark { origin, stage }
+    }
+
+    /// Whether only a deletion can explain the loss of `key` from `side`.
+    fn can_delete(&self, side: &Side<'_>, key: &Key) -> bool {
+        let mut vhosts =
+            self.vhosts.iter().filter(|vhost| key.kind == Kind::User || **vhost == key.vhost);
+        !self.readiness.unchecked.contains_key(side.name())
+            && vhosts.all(|vhost| side.is_marked(vhost))
+    }
+}
+
+/// Makes what is declared. Of what is there and differs, only a policy can be changed.
+fn conform(side: &Side<'_>, key: &Key, settings: &Value, found: Option<&Value>, plan: &mut Plan) {
+    match found {
+        Some(found) if are_alike(key, found, settings) => {}
+        Some(_) if key.kind != Kind::Policy => plan.note(FindingKind::Conflict, side.name(), key),
+        _ => plan.steps.push(Step::put(side, key, settings.clone(), Purpose::Topology)),
+    }
+}

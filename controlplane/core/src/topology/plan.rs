@@ -1,0 +1,287 @@
+//! One pass over a pair: what it starts from, the steps that it plans, and what it finds.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
+
+use serde_json::{Map, Value, json};
+
+use super::declared::exchange;
+use super::{Key, Kind, LinkLogin, Mark, Record, Survey};
+use crate::fleet::{PairSpec, Sync};
+use crate::limits;
+use crate::load::shortfalls;
+use crate::names::{ClusterName, PairName, SiteName};
+use crate::readiness::{Finding, FindingKind, Readiness};
+use crate::state::{Cluster, State};
+use crate::time::Revision;
+use crate::verdict::Health;
+use crate::words::some;
+
+/// An exchange that Tandem leaves in each vhost. Where it is gone, so may anything else be.
+const MARK: &str = "tandem.synced";
+
+/// All that a pass needs of the state.
+#[derive(Clone, Debug)]
+pub struct Brief {
+    /// The revision that it was taken at, before the clusters were surveyed.
+    pub as_of: Revision,
+    /// The pair.
+    pub pair: PairSpec,
+    /// Its clusters.
+    pub clusters: Vec<Cluster>,
+    /// The vhosts of its routes, and of what it declares.
+    pub vhosts: BTreeSet<String>,
+    /// What is committed about it.
+    pub readiness: Readiness,
+    pub(super) record: Arc<Record>,
+    /// The site of the node that does the surveying.
+    site: SiteName,
+}
+
+impl State {
+    /// The vhosts of each pair.
+    pub fn vhosts(&self) -> BTreeMap<PairName, BTreeSet<String>> {
+        let mut vhosts: BTreeMap<&PairName, BTreeSet<&String>> = (self.pairs.iter())
+            .map(|(name, pair)| (name, pair.spec.topology.vhosts().collect()))
+            .collect();
+        for route in self.routes.values() {
+            for pair in route.spec.pairs.keys() {
+                vhosts.entry(pair).or_default().insert(&route.spec.vhost);
+            }
+        }
+        let owned = |(pair, vhosts): (&PairName, BTreeSet<&String>)| {
+            (pair.clone(), vhosts.into_iter().cloned().collect())
+        };
+        vhosts.into_iter().map(owned).collect()
+    }
+
+    /// The brief for a node in `site`, with that pair's part of [`Self::vhosts`].
+    pub fn brief(
+        &self,
+        pair: &PairName,
+        vhosts: BTreeSet<String>,
+        site: SiteName,
+    ) -> Option<Brief> {
+        let record = self.records.get(pair).cloned().unwrap_or_default();
+        let pair = self.pairs.get(pair)?;
+        Some(Brief {
+            as_of: self.revision,
+            pair: pair.spec.clone(),
+            clusters: pair
+                .spec
+                .clusters
+                .iter()
+                .filter_map(|name| self.clusters.get(name))
+                .cloned()
+                .collect(),
+            vhosts,
+            readiness: pair.readiness.clone(),
+            record,
+            site,
+        })
+    }
+}
+
+/// A cluster, with what it holds.
+pub(super) struct Side<'a> {
+    pub(super) cluster: &'a Cluster,
+    pub(super) survey: &'a Survey,
+}
+
+impl<'a> Side<'a> {
+    pub(super) fn name(&self) -> &'a ClusterName {
+        &self.cluster.spec.name
+    }
+
+    pub(super) fn is_marked(&self, vhost: &str) -> bool {
+        self.survey.objects.contains_key(&Key::new(Kind::Exchange, vhost, MARK))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Topology,
+    Link,
+}
+
+/// One write to a broker. Its settings may hold a secret, so it has no `Debug`.
+#[derive(Clone)]
+pub struct Step {
+    /// Where.
+    pub cluster: ClusterName,
+    /// The object.
+    pub key: Key,
+    /// What it is to be, or `None` to delete it.
+    pub settings: Option<Value>,
+    exists: bool,
+    purpose: Purpose,
+}
+
+impl Step {
+    pub(super) fn put(side: &Side<'_>, key: &Key, settings: Value, purpose: Purpose) -> Self {
+        let (cluster, exists) = (side.name().clone(), side.survey.objects.contains_key(key));
+        Self { cluster, key: key.clone(), settings: Some(settings), exists, purpose }
+    }
+
+    pub(super) fn delete(side: &Side<'_>, key: &Key) -> Self {
+        Self { settings: None, ..Self::put(side, key, Value::Null, Purpose::Link) }
+    }
+
+    /// Steps of one stage may be taken together. Links come after what they link, and things are
+    /// deleted after what needs them.
+    pub fn stage(&self) -> (u8, i8) {
+        let kind = self.key.kind;
+        match (&self.settings, self.purpose) {
+            (None, _) => (2, -(kind as i8)),
+            (_, Purpose::Link) if matches!(kind, Kind::Upstream | Kind::Policy) => (1, kind as i8),
+            _ => (0, kind as i8),
+        }
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verb = match (&self.settings, self.exists) {
+            (None, _) => "delete",
+            (_, true) => "update",
+            (_, false) => "create",
+        };
+        write!(f, "{verb} {}", self.key)
+    }
+}
+
+/// What a pass is to do, and what it has found.
+#[derive(Default)]
+pub struct Plan {
+    /// The writes, in order of their stages.
+    pub steps: Vec<Step>,
+    /// The changes to the record. They are committed before any step is taken.
+    pub marks: Vec<(Key, Option<Mark>)>,
+    /// The clusters that have lost a vhost's mark, or never had it.
+    pub wiped: Vec<ClusterName>,
+    /// Whether every cluster was surveyed.
+    pub complete: bool,
+    notes: BTreeMap<(FindingKind, ClusterName), Vec<String>>,
+}
+
+impl Plan {
+    pub(super) fn note(&mut self, kind: FindingKind, cluster: &ClusterName, what: impl ToString) {
+        self.notes.entry((kind, cluster.clone())).or_default().push(what.to_string());
+    }
+
+    /// The findings, once these steps are left: each with its error, if it was tried.
+    pub fn findings<'a>(
+        &self,
+        left: impl IntoIterator<Item = (&'a Step, Option<&'a str>)>,
+    ) -> Vec<Finding> {
+        let mut notes = self.notes.clone();
+        let mut errors = BTreeMap::new();
+        for (step, error) in left {
+            let (kind, what) = match step.purpose {
+                Purpose::Topology => (FindingKind::Missing, step.key.to_string()),
+                Purpose::Link => (FindingKind::LinkDrift, step.to_string()),
+            };
+            notes.entry((kind, step.cluster.clone())).or_default().push(what);
+            if let Some(error) = error {
+                errors.entry((kind, step.cluster.clone())).or_insert(error);
+            }
+        }
+        let findings = notes.into_iter().map(|(about, all)| {
+            let error = errors.get(&about).map(|error| format!("; {error}")).unwrap_or_default();
+            Finding { kind: about.0, cluster: about.1, detail: some(&all) + &error }
+        });
+        findings.collect()
+    }
+}
+
+impl Brief {
+    /// Why `cluster` is not to be surveyed, if so. A split one might show either side's view.
+    pub fn out_of_reach(&self, cluster: &Cluster) -> Option<String> {
+        if self.vhosts.len() > limits::VHOSTS {
+            return Some(format!("the pair has over {} vhosts", limits::VHOSTS));
+        }
+        let mut verdicts = [cluster.headline(), cluster.verdict(&self.site)].into_iter();
+        let bad = verdicts
+            .find(|verdict| matches!(verdict.health, Health::Down | Health::Partitioned))?;
+        Some(format!("it is {}", bad.health))
+    }
+
+    pub(super) fn sides<'a>(&'a self, surveys: &'a [Result<Survey, String>]) -> Vec<Side<'a>> {
+        let all = self.clusters.iter().zip(surveys);
+        all.filter_map(|(cluster, survey)| Some(Side { cluster, survey: survey.as_ref().ok()? }))
+            .collect()
+    }
+
+    /// Plans a pass from one survey for each cluster. Unless all succeeded, it takes no step.
+    pub fn plan(&self, surveys: &[Result<Survey, String>], login: &LinkLogin) -> Plan {
+        let sides = self.sides(surveys);
+        let mut plan = Plan { complete: sides.len() == self.clusters.len(), ..Plan::default() };
+        for (cluster, survey) in self.clusters.iter().zip(surveys) {
+            if let Err(cause) = survey {
+                plan.note(FindingKind::Unreadable, &cluster.spec.name, cause);
+            }
+        }
+        sides.iter().for_each(|side| self.check_backlog(side, &mut plan));
+        if !plan.complete {
+            return plan;
+        }
+        self.equalise(&sides, &mut plan);
+        self.link(&sides, login, &mut plan);
+        for side in &sides {
+            if self.pair.sync == Sync::Full {
+                self.take_charge(side, &mut plan);
+            }
+            for other in sides.iter().filter(|other| other.name() != side.name()) {
+                for shortfall in shortfalls(&side.cluster.spec, side.survey.load, other.survey.load)
+                {
+                    // Without the figures, which would change the finding with every pass.
+                    plan.note(FindingKind::Room, side.name(), shortfall.what);
+                }
+            }
+        }
+        if self.pair.sync != Sync::Full {
+            plan.marks.clear();
+        }
+        plan.steps.sort_by_key(Step::stage);
+        plan
+    }
+
+    /// The findings as things stand, before any of the plan's steps is taken.
+    pub fn findings_now(&self, plan: &Plan) -> Vec<Finding> {
+        if self.pair.sync == Sync::Off {
+            return Vec::new();
+        }
+        let mut findings = plan.findings(plan.steps.iter().map(|step| (step, None)));
+        // The leader has tried those steps, and knows what the broker said.
+        for finding in &mut findings {
+            let mut tried = self
+                .readiness
+                .findings
+                .iter()
+                .filter(|tried| tried.kind == finding.kind && tried.cluster == finding.cluster);
+            if let Some(tried) = tried.find(|tried| tried.detail.starts_with(&finding.detail)) {
+                finding.detail.clone_from(&tried.detail);
+            }
+        }
+        let now = self.readiness.after(plan.complete, findings, self.readiness.links.clone());
+        Readiness { unchecked: self.readiness.unchecked.clone(), ..now }.all()
+    }
+
+    /// Gives Tandem's own user rights in each vhost where it has none, and leaves the mark.
+    fn take_charge(&self, side: &Side<'_>, plan: &mut Plan) {
+        for vhost in &self.vhosts {
+            let rights = Key::new(Kind::Permission, vhost, &side.cluster.spec.username);
+            if !side.survey.objects.contains_key(&rights) {
+                let all = json!({ "configure": ".*", "write": ".*", "read": ".*" });
+                plan.steps.push(Step::put(side, &rights, all, Purpose::Topology));
+            }
+            if !side.is_marked(vhost) {
+                let (key, settings) =
+                    (Key::new(Kind::Exchange, vhost, MARK), exchange("fanout", Map::new()));
+                plan.steps.push(Step::put(side, &key, settings, Purpose::Topology));
+                plan.wiped.extend((!plan.wiped.contains(side.name())).then(|| side.name().clone()));
+            }
+        }
+    }
+}

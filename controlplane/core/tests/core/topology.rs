@@ -1,0 +1,411 @@
+//! Passes over a pair, with two clusters that are just what their surveys say.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tandem_core::balance::{Balancer, Leaders, is_even};
+use tandem_core::command::Command;
+use tandem_core::event::EventKind;
+use tandem_core::fleet::{Federation, FleetSpec, Sync};
+use tandem_core::readiness::{LinkState, Pass, PassPart};
+use tandem_core::topology::*;
+use tandem_core::verdict::BrokerState::*;
+
+use crate::world::*;
+
+struct Brokers {
+    world: World,
+    sides: [Survey; 2],
+    /// The cluster whose API fails, if any.
+    failing: Option<usize>,
+    crossing: Crossing,
+    links: LinkWatch,
+}
+
+fn synced(change: impl FnOnce(&mut tandem_core::fleet::PairSpec)) -> FleetSpec {
+    let mut fleet = fleet();
+    (fleet.pairs[0].sync, fleet.pairs[0].federation) = (Sync::Full, Federation::None);
+    change(&mut fleet.pairs[0]);
+    fleet
+}
+
+fn blank() -> Survey {
+    Survey { major_version: 3, ..Survey::default() }
+}
+
+fn queue(name: &str) -> Key {
+    Key::new(Kind::Queue, "/", name)
+}
+
+fn policy(name: &str, priority: i64, definition: Value) -> (Key, Value) {
+    let settings = json!({ "pattern": "^q", "apply-to": "all", "priority": priority, "definition": definition });
+    (Key::new(Kind::Policy, "/", name), settings)
+}
+
+impl Brokers {
+    fn with(fleet: FleetSpec) -> Self {
+        let (sides, links) = ([blank(), blank()], LinkWatch::default());
+        let mut this = Self {
+            world: World::with(fleet),
+            sides,
+            failing: None,
+            crossing: Crossing::Seen,
+            links,
+        };
+        this.pass();
+        this
+    }
+
+    fn new() -> Self {
+        Self::with(synced(|_| {}))
+    }
+
+    fn brief(&self) -> Brief {
+        let (state, name) = (&self.world.state, "main".into());
+        state.brief(&name, state.vhosts()[&name].clone(), "dc1".into()).unwrap()
+    }
+
+    /// As the leader makes it. Gives the steps that were planned.
+    fn pass(&mut self) -> Vec<String> {
+        let brief = self.brief();
+        let surveys = [0, 1].map(|i| match brief.out_of_reach(&brief.clusters[i]) {
+            None if self.failing != Some(i) => Ok(self.sides[i].clone()),
+            cause => Err(cause.unwrap_or("it fails".into())),
+        });
+        let plan = brief.plan(&surveys, &LinkLogin { password: "pw".into(), hash: "hash".into() });
+        let pass = |part| Command::Pass(Pass { pair: "main".into(), as_of: brief.as_of, part });
+        self.world
+            .run(pass(PassPart::Planned { marks: plan.marks.clone(), wiped: plan.wiped.clone() }))
+            .unwrap();
+        let (taken, left): (Vec<&Step>, Vec<&Step>) =
+            plan.steps.iter().partition(|_| brief.pair.sync == Sync::Full);
+        for step in taken {
+            let objects = &mut self.sides[usize::from(step.cluster.as_str() == "b")].objects;
+            match step.settings.clone() {
+                Some(settings) => objects.insert(step.key.clone(), settings),
+                None => objects.remove(&step.key),
+            };
+        }
+        let crossings =
+            brief.canaries().into_iter().map(|canary| (canary, self.crossing)).collect();
+        let links = self.links.judge(&brief, &surveys, &crossings, self.world.now);
+        let findings = plan.findings(left.into_iter().map(|step| (step, None)));
+        self.world
+            .run(pass(PassPart::Done {
+                complete: plan.complete,
+                findings,
+                links,
+                changes: BTreeMap::new(),
+            }))
+            .unwrap();
+        plan.steps.iter().map(|step| format!("{}: {step}", step.cluster)).collect()
+    }
+
+    fn add(&mut self, side: usize, key: Key, settings: Value) {
+        self.sides[side].objects.insert(key, settings);
+    }
+
+    /// A queue and its binding, made on a and seen on both.
+    fn shared_queue(&mut self) {
+        let binding =
+            json!({ "source": "amq.topic", "destination": "q", "destination_type": "queue" });
+        self.add(0, queue("q"), json!({ "durable": true }));
+        self.add(0, Key::of_binding("/", &binding), binding);
+        assert_eq!(self.pass().len(), 2);
+        assert_eq!(self.pass(), [""; 0]);
+    }
+
+    fn delete_queue(&mut self, side: usize) {
+        self.sides[side].objects.retain(|key, _| *key != queue("q") && key.kind != Kind::Binding);
+    }
+
+    fn obstacles(&self) -> String {
+        self.world.state.obstacles(&self.world.state.pairs["main"]).join("; ")
+    }
+}
+
+#[test]
+fn a_deletion_stays_and_is_not_passed_on_and_bars_a_switch_only_if_it_was_the_copy() {
+    for (side, obstacles) in
+        [(0, ""), (1, r#"b lacks what was deleted from it alone: queue "q" in "/""#)]
+    {
+        let mut brokers = Brokers::new();
+        brokers.shared_queue();
+        brokers.delete_queue(side);
+        assert_eq!([brokers.pass(), brokers.pass()].concat(), [""; 0]);
+        assert_eq!(brokers.obstacles(), obstacles);
+        assert_eq!(brokers.world.run(switch(Some("b"), false)).is_ok(), side == 0);
+        assert_eq!(brokers.world.messages(EventKind::Topology).len(), 1);
+
+        brokers.add(side, queue("q"), json!({ "durable": true }));
+        assert!(brokers.pass()[0].contains("create binding"));
+        assert_eq!(brokers.obstacles(), "");
+    }
+}
+
+#[test]
+fn a_loss_is_no_deletion_after_a_wipe_or_an_outage_or_in_a_list_that_shifted() {
+    let mut brokers = Brokers::new();
+    brokers.shared_queue();
+    brokers.sides[0] = blank();
+    assert!(brokers.pass().contains(&r#"a: create queue "q" in "/""#.to_owned()));
+    assert_eq!(brokers.pass(), [""; 0]);
+
+    // As from an old copy of its disk, which has the mark.
+    brokers.world.see("a", Stopped);
+    brokers.delete_queue(0);
+    assert_eq!(brokers.pass(), [""; 0]);
+    brokers.world.see("a", Confirming);
+    assert_eq!([brokers.pass().len(), brokers.pass().len()], [2, 0]);
+
+    brokers.delete_queue(1);
+    brokers.sides[1].shifted = true;
+    assert_eq!(brokers.pass(), [""; 0]);
+    assert_eq!(brokers.world.messages(EventKind::Topology), [""; 0]);
+}
+
+#[test]
+fn what_was_deleted_does_not_return_with_a_wipe() {
+    let mut brokers = Brokers::new();
+    brokers.shared_queue();
+    brokers.delete_queue(0);
+    brokers.pass();
+    brokers.sides[0] = blank();
+    assert!(!brokers.pass().concat().contains("queue"));
+}
+
+#[test]
+fn traffic_returns_only_after_a_check_that_began_after_the_cluster_came_back() {
+    let mut brokers = Brokers::new();
+    brokers.world.see("a", Stopped);
+    let stale = brokers.brief().as_of;
+    brokers.world.see("a", Confirming);
+    let part = PassPart::Done {
+        complete: true,
+        findings: vec![],
+        links: vec![],
+        changes: BTreeMap::new(),
+    };
+    brokers.world.run(Command::Pass(Pass { pair: "main".into(), as_of: stale, part })).unwrap();
+    brokers.failing = Some(0);
+    assert_eq!(brokers.pass(), [""; 0]);
+    brokers.world.run(switch(None, false)).unwrap();
+    brokers.world.pass(100.0);
+    assert_eq!(brokers.world.publishing(), "bb");
+    assert!(brokers.world.heading("dc1").reason.ends_with("checked since it came back"));
+
+    brokers.failing = None;
+    brokers.pass();
+    brokers.world.tick();
+    assert_eq!(brokers.world.publishing(), "ab");
+}
+
+#[test]
+fn a_pair_that_is_reported_on_fails_over_and_says_what_is_missing_even_when_the_other_is_dead() {
+    let mut brokers = Brokers::new();
+    brokers.world.apply(synced(|pair| pair.sync = Sync::ReportOnly)).unwrap();
+    brokers.add(0, queue("q"), json!({}));
+    brokers.pass();
+    brokers.world.see("a", Stopped);
+    brokers.pass();
+    assert_eq!(brokers.world.publishing(), "bb");
+    assert!(brokers.world.heading("dc1").reason.ends_with(r#"; b lacks queue "q" in "/""#));
+}
+
+#[test]
+fn only_the_routes_users_and_what_both_versions_know_are_copied() {
+    let mut brokers = Brokers::new();
+    brokers.sides[1].major_version = 4;
+    for (user, vhost) in [("app", "/"), ("other", "elsewhere")] {
+        brokers.add(0, Key::new(Kind::User, "", user), json!({}));
+        brokers.add(0, Key::new(Kind::Permission, vhost, user), json!({}));
+    }
+    let mixed = policy(
+        "mixed",
+        0,
+        json!({ "ha-mode": "all", "expires": 9, "federation-upstream": "theirs" }),
+    );
+    brokers.sides[0].objects.extend([mixed, policy("ha", 0, json!({ "ha-mode": "all" }))]);
+    let expected = [
+        r#"b: create user "app""#,
+        r#"b: create permission "app" in "/""#,
+        r#"b: create policy "mixed" in "/""#,
+    ];
+    assert_eq!(brokers.pass(), expected);
+    let (key, copy) = policy("mixed", 0, json!({ "expires": 9 }));
+    assert_eq!((brokers.pass().len(), &brokers.sides[1].objects[&key]), (0, &copy));
+    assert_eq!(brokers.obstacles(), "");
+}
+
+#[test]
+fn what_is_declared_comes_back_and_mirroring_needs_rabbitmq_3() {
+    let spec = QueueSpec {
+        vhost: "/".into(),
+        name: "q.1".into(),
+        kind: QueueKind::Mirrored,
+        arguments: Default::default(),
+    };
+    let topology = Arc::new(Topology { queues: vec![spec], ..Topology::default() });
+    let mut brokers = Brokers::with(synced(|pair| pair.topology = topology));
+    let mirror = &brokers.sides[1].objects[&Key::new(Kind::Policy, "/", "mirror.q.1")];
+    assert_eq!(mirror["pattern"], r"^q\.1\z");
+    assert_eq!(
+        brokers.sides[0].objects.remove(&queue("q.1")).unwrap()["arguments"]["x-queue-mode"],
+        "lazy"
+    );
+    assert_eq!(brokers.pass(), [r#"a: create queue "q.1" in "/""#]);
+
+    brokers.sides[1] = Survey { major_version: 4, ..blank() };
+    brokers.pass();
+    assert!(brokers.obstacles().starts_with("b has no mirrored queues"), "{}", brokers.obstacles());
+}
+
+#[test]
+fn each_policy_gets_a_shadow_and_only_tandems_own_are_ever_deleted() {
+    let mut brokers = Brokers::with(synced(|pair| pair.federation = Federation::Queue));
+    let theirs = [
+        policy("ttl", 0, json!({ "message-ttl": 1 })),
+        policy("linked", 1, json!({ "federation-upstream": "x" })),
+    ];
+    brokers.sides[0].objects.extend(theirs.clone());
+    brokers.pass();
+    let held = brokers.sides[0].objects.clone();
+    let shadow = |name: &str| {
+        held[&Key::new(Kind::Policy, "/", &format!("tandem.link.over.{name}"))].clone()
+    };
+    assert_eq!(
+        shadow("ttl")["definition"],
+        json!({ "message-ttl": 1, "federation-upstream": "tandem.link" })
+    );
+    assert_eq!(
+        (&shadow("linked")["definition"], &shadow("linked")["priority"]),
+        (&theirs[1].1["definition"], &json!(2))
+    );
+    assert_eq!([brokers.pass().len(), brokers.pass().len()], [1, 0]);
+
+    brokers.world.apply(synced(|_| {})).unwrap();
+    let steps = brokers.pass();
+    assert!(
+        steps.len() > 8
+            && steps.iter().all(|step| step.contains("delete") && step.contains("\"tandem.link")),
+        "{steps:?}"
+    );
+}
+
+#[test]
+fn a_link_is_broken_if_nothing_crosses_or_its_trouble_lasts() {
+    let mut brokers = Brokers::with(synced(|pair| pair.federation = Federation::Queue));
+    let after = |brokers: &mut Brokers, seconds: u64| {
+        brokers.world.now += Duration::from_secs(seconds);
+        brokers.pass();
+        brokers.world.state.pairs["main"]
+            .readiness
+            .links
+            .iter()
+            .map(|link| link.state)
+            .collect::<Vec<_>>()
+    };
+    let [up, broken] = [LinkState::Up, LinkState::Broken];
+    for (crossing, state) in
+        [(Crossing::Awaited, up), (Crossing::Overdue, broken), (Crossing::Seen, up)]
+    {
+        brokers.crossing = crossing;
+        assert_eq!(after(&mut brokers, 1), [state; 2]);
+    }
+    brokers.shared_queue();
+    let link = LinkStatus { object: queue("q"), upstream: "tandem.link".into(), error: None };
+    brokers.sides[0].links.push(link.clone());
+    assert_eq!([after(&mut brokers, 3), after(&mut brokers, 1)], [[up, up], [broken, up]]);
+    assert_eq!(
+        brokers.obstacles(),
+        r#"the link from a to b is broken (queue "q" in "/" has no link)"#
+    );
+    brokers.sides[1].links.push(link);
+    brokers.sides[0].links[0].error = Some("econnrefused".into());
+    assert_eq!([after(&mut brokers, 1), after(&mut brokers, 4)], [[up, up], [up, broken]]);
+}
+
+#[test]
+fn a_check_has_advice_on_versions_brokers_queues_and_clients() {
+    let mut brokers = Brokers::new();
+    brokers.sides[1].major_version = 4;
+    (brokers.sides[0].transient_queues, brokers.sides[0].unreplicated_queues) =
+        (vec![queue("t"), queue("amq.gen-1")], vec![queue("u")]);
+    brokers.sides[0].load.queues = 5_001;
+    let client = |name: &str, user: &str| Client {
+        vhost: "/".into(),
+        user: user.into(),
+        host: "h".into(),
+        name: name.into(),
+    };
+    let inspection = Inspection {
+        members: ["r1", "r2", "r3"].map(String::from).into(),
+        brokers: [("a1", "r1"), ("a2", "r1"), ("a3", "r3")]
+            .map(|(broker, node)| (broker.into(), node.into()))
+            .into(),
+        clients: vec![client("tandem node dc1-1", "tandem"), client("billing", "app")],
+    };
+    let advice = brokers.brief().advise(&brokers.sides.clone().map(Ok), &[Some(inspection), None]);
+    let advice: Vec<String> = advice
+        .iter()
+        .map(|finding| format!("{} {}: {:.40}", finding.cluster, finding.kind, finding.detail))
+        .collect();
+    let expected = [
+        "b versions: messages of 16 MiB, not 128; frames of 8",
+        "a brokers: r1 is listed twice, r2 is not listed",
+        r#"a unreplicated: queue "u" in "/""#,
+        r#"a transient: queue "t" in "/""#,
+        "a many-queues: 5001, which is over 5000",
+        r#"a direct-clients: user "app" from h"#,
+        "a split-brain: pause-minority",
+        "b split-brain: pause-minority",
+    ];
+    assert_eq!(advice, expected);
+}
+
+#[test]
+fn too_little_room_makes_a_pair_unready() {
+    let mut fleet = synced(|_| {});
+    fleet.clusters[1].capacity.connections = Some(9);
+    let mut brokers = Brokers::with(fleet);
+    brokers.sides.iter_mut().for_each(|side| side.load.connections = 5);
+    brokers.pass();
+    assert_eq!(brokers.obstacles(), "b has too little room for both sites' connections");
+}
+
+#[test]
+fn leaders_are_rebalanced_unasked_only_in_a_calm_and_never_during_a_fault() {
+    let spread = |counts: [u64; 2]| {
+        counts
+            .iter()
+            .enumerate()
+            .map(|(i, n)| (i.to_string(), Leaders { replicated: *n, fixed: 9 }))
+            .collect()
+    };
+    assert_eq!(
+        [[1, 0], [2, 0], [100, 90], [100, 89]].map(|counts| is_even(&spread(counts))),
+        [true, false, true, false]
+    );
+
+    let mut fleet = fleet();
+    fleet.clusters[0].auto_balance = true;
+    let (mut world, mut balancer) = (World::with(fleet), Balancer::default());
+    let due = |world: &mut World, balancer: &Balancer, after: u64| {
+        world.now += Duration::from_secs(after);
+        balancer.candidates(&world.state, world.proposal(freeze(true)).at, world.now).len()
+    };
+    assert_eq!([due(&mut world, &balancer, 29), due(&mut world, &balancer, 1)], [0, 1]);
+    balancer.rebalanced("a".into(), world.now);
+    assert_eq!([due(&mut world, &balancer, 599), due(&mut world, &balancer, 1)], [0, 1]);
+    world.see("b1", Stopped);
+    assert_eq!(due(&mut world, &balancer, 600), 0);
+    assert!(
+        world
+            .run(Command::Rebalance("a".into()))
+            .unwrap_err()
+            .to_string()
+            .contains("b is degraded")
+    );
+}

@@ -1,0 +1,49 @@
+//! Carries out the core's plans.
+
+use reqwest::Method;
+use serde_json::{Value, json};
+use tandem_core::topology::{Key, Kind, Step};
+
+use crate::api::{Api, Trouble, pick, text};
+
+impl Api {
+    /// Takes one step. It is safe to repeat.
+    pub async fn take(&self, step: &Step) -> Result<(), Trouble> {
+        let Key { kind, vhost, name } = &step.key;
+        let settings = step.settings.as_ref().unwrap_or(&Value::Null);
+        let path: Vec<&str> = match kind {
+            Kind::Vhost => vec!["vhosts", vhost],
+            Kind::User => vec!["users", name],
+            Kind::Permission => vec!["permissions", vhost, name],
+            Kind::TopicPermission => vec!["topic-permissions", vhost, text(settings, "user")],
+            Kind::Upstream => vec!["parameters", "federation-upstream", vhost, name],
+            Kind::Policy => vec!["policies", vhost, name],
+            Kind::Exchange => vec!["exchanges", vhost, name],
+            Kind::Queue => vec!["queues", vhost, name],
+            Kind::Binding => {
+                let to = if settings["destination_type"] == "queue" { "q" } else { "e" };
+                vec![
+                    "bindings",
+                    vhost,
+                    "e",
+                    text(settings, "source"),
+                    to,
+                    text(settings, "destination"),
+                ]
+            }
+        };
+        let (method, body) = match (&step.settings, kind) {
+            (None, _) => (Method::DELETE, None),
+            (_, Kind::Binding) => {
+                (Method::POST, Some(pick(settings, &["routing_key", "arguments"]).into()))
+            }
+            (settings, _) => (Method::PUT, settings.clone()),
+        };
+        self.call(method, &path, "", body.as_ref()).await.map(drop)
+    }
+
+    /// Asks the cluster to spread its queue leaders, which it does in the background.
+    pub async fn rebalance(&self) -> Result<(), Trouble> {
+        self.call(Method::POST, &["rebalance", "queues"], "", Some(&json!({}))).await.map(drop)
+    }
+}

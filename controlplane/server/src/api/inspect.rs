@@ -1,0 +1,156 @@
+//! The calls that look at the brokers as they are now: a check, a dry run, and the balance.
+
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::future::join_all;
+use tandem_core::balance::is_even;
+use tandem_core::fleet::Sync;
+use tandem_core::names::{ClusterName, PairName};
+use tandem_core::readiness::{Finding, FindingKind};
+use tandem_core::state::{Cluster, State};
+use tandem_core::topology::{Brief, Inspection, Plan, Survey};
+use tandem_proto::v1 as api;
+use tandem_rabbitmq::Trouble;
+use tandem_wire::Wire;
+use tokio::task::block_in_place;
+use tokio::time::{Instant, timeout_at};
+use tonic::Status;
+
+use super::{check_name, refuse};
+use crate::brokers::ask;
+use crate::node::Node;
+
+/// How long the brokers get, which is less than a caller waits.
+const LOOK_LIMIT: Duration = Duration::from_secs(25);
+const PAIRS_AT_ONCE: usize = 8;
+/// The changes that a dry run lists for each pair.
+const CHANGES_SHOWN: usize = 1_000;
+
+pub(super) fn check_has_key(node: &Node) -> Result<(), Status> {
+    let refusal = || Status::unavailable("the witness cannot reach the brokers; ask another node");
+    node.config.seal_key.as_ref().map(drop).ok_or_else(refusal)
+}
+
+async fn look(
+    node: &Node,
+    brief: &Brief,
+    deadline: Instant,
+) -> (Vec<Result<Survey, String>>, Plan) {
+    let late = |_| vec![Err("its management API takes too long".to_owned()); brief.clusters.len()];
+    let surveys =
+        timeout_at(deadline, node.survey(brief)).await.map_or_else(late, |(surveys, _)| surveys);
+    let login = node.link_login(&brief.pair.name);
+    let plan =
+        login.map(|login| block_in_place(|| brief.plan(&surveys, &login))).unwrap_or_default();
+    (surveys, plan)
+}
+
+async fn inspect(node: &Node, cluster: &Cluster) -> Option<Inspection> {
+    let identities = cluster.spec.brokers.iter().map(|broker| async move {
+        let access = node.access(cluster, broker).into_iter().collect();
+        Some((broker.name.clone(), ask(access, async |api| api.node().await).await.ok()?))
+    });
+    let (brokers, inspection) = tokio::join!(
+        join_all(identities),
+        ask(node.accesses(cluster), async |api| api.inspect().await)
+    );
+    Some(Inspection { brokers: brokers.into_iter().flatten().collect(), ..inspection.ok()? })
+}
+
+pub(super) async fn check(
+    node: &Node,
+    request: api::CheckRequest,
+) -> Result<api::CheckResponse, Status> {
+    check_name("pair", &request.pair)?;
+    check_has_key(node)?;
+    let (name, quorum) = (PairName::from(request.pair), node.consensus.catch_up().await);
+    let (brief, ailments) = block_in_place(|| {
+        let state = node.store.state();
+        let vhosts = state.vhosts().remove(&name).unwrap_or_default();
+        let brief = state.brief(&name, vhosts, node.me().site.as_str().into());
+        brief.zip(state.pairs.get(&name).map(|pair| state.ailments(pair)))
+    })
+    .ok_or_else(|| Status::not_found(format!("no pair is named {:?}", name.as_str())))?;
+
+    let deadline = Instant::now() + LOOK_LIMIT;
+    let inspections = brief.clusters.iter().map(|cluster| async move {
+        timeout_at(deadline, inspect(node, cluster)).await.ok().flatten()
+    });
+    let ((surveys, plan), inspections) =
+        tokio::join!(look(node, &brief, deadline), join_all(inspections));
+    let mut findings = brief.advise(&surveys, &inspections);
+    findings.extend(brief.findings_now(&plan));
+    findings.extend(ailments.into_iter().map(|detail| Finding {
+        kind: FindingKind::Health,
+        cluster: "".into(),
+        detail,
+    }));
+    findings.sort();
+    let findings: Vec<api::CheckFinding> =
+        findings.iter().map(tandem_wire::check_finding).collect();
+    let ready = findings.iter().all(|finding| !finding.blocking);
+    Ok(api::CheckResponse { ready, findings, links: brief.readiness.links.to_wire(), quorum })
+}
+
+/// What the first pass would do if the state were `draft`, and what keeps that from being known.
+pub(super) async fn preview(
+    node: &Node,
+    draft: &State,
+) -> (Vec<api::BrokerChange>, Vec<api::Problem>) {
+    let change = |cluster: &ClusterName, description: String| api::BrokerChange {
+        cluster: cluster.to_string(),
+        description,
+    };
+    let (mut changes, mut warnings) = (Vec::new(), Vec::new());
+    for (name, cluster) in &draft.clusters {
+        if !node.store.state().clusters.contains_key(name) {
+            let probe = format!("create queue \"tandem.probe\" in {:?}", cluster.spec.probe_vhost);
+            changes.push(change(name, probe));
+        }
+    }
+    let briefs: Vec<Brief> = (draft.vhosts().into_iter())
+        .filter_map(|(name, vhosts)| draft.brief(&name, vhosts, node.me().site.as_str().into()))
+        .filter(|brief| brief.pair.sync == Sync::Full)
+        .collect();
+    let deadline = Instant::now() + LOOK_LIMIT;
+    let plans =
+        futures::stream::iter(briefs).map(async |brief| look(node, &brief, deadline).await.1);
+    for plan in plans.buffered(PAIRS_AT_ONCE).collect::<Vec<Plan>>().await {
+        let shown = plan.steps.iter().take(CHANGES_SHOWN);
+        changes.extend(shown.map(|step| change(&step.cluster, step.to_string())));
+        let more =
+            plan.steps.get(CHANGES_SHOWN).map(|step| (step, plan.steps.len() - CHANGES_SHOWN));
+        changes.extend(
+            more.map(|(step, more)| change(&step.cluster, format!("and {more} more in this pair"))),
+        );
+        let findings = plan.findings([]).into_iter();
+        warnings.extend(
+            findings
+                .map(|finding| api::Problem { field: String::new(), message: finding.to_string() }),
+        );
+    }
+    (changes, warnings)
+}
+
+pub(super) fn broker_trouble(cluster: &ClusterName, trouble: &Trouble) -> Status {
+    Status::failed_precondition(format!("{cluster}: {trouble}"))
+}
+
+pub(super) async fn balance(
+    node: &Node,
+    cluster: String,
+) -> Result<api::GetBalanceResponse, Status> {
+    check_name("cluster", &cluster)?;
+    check_has_key(node)?;
+    node.consensus.catch_up().await;
+    let cluster = node.store.state().cluster(&cluster).map_err(refuse)?.clone();
+    let spread = ask(node.accesses(&cluster), async |api| api.leaders().await).await;
+    let spread = spread.map_err(|trouble| broker_trouble(&cluster.spec.name, &trouble))?;
+    let brokers = spread.iter().map(|(node, leaders)| api::BrokerLeaders {
+        node: node.clone(),
+        replicated: leaders.replicated,
+        fixed: leaders.fixed,
+    });
+    Ok(api::GetBalanceResponse { brokers: brokers.collect(), even: is_even(&spread) })
+}

@@ -1,0 +1,329 @@
+//! Links and equal topology, from the adoption of two clusters to the wiping of one.
+
+use futures::StreamExt;
+use serde_json::{Value, json};
+use tandem_lab::{Alarm, Broker, Layout, PASSWORD, Stand, connect, eventually, fleet_file};
+
+use super::{QUICK_RETURN, release};
+use crate::support::*;
+
+/// The vhost "shop/eu", which a URL must escape.
+const SHOP: &str = "shop%2Feu";
+
+async fn put(broker: &Broker, path: &str, body: Value) {
+    let method = if path.starts_with("bindings") { "POST" } else { "PUT" };
+    broker.api(method, path, body).await.unwrap();
+}
+
+async fn shows(broker: &Broker, path: &str, wanted: impl Fn(&Value) -> bool) {
+    let check = async || {
+        let answer = broker.get(path).await?;
+        anyhow::ensure!(wanted(&answer), "it is {answer}");
+        Ok(())
+    };
+    eventually(&format!("{path} is as wanted"), check).await.unwrap();
+}
+
+async fn not_ready(stand: &Stand, obstacle: &str) {
+    let wanted = |status: &Value| status["pairs"][0]["obstacles"].to_string().contains(obstacle);
+    assert_eq!(stand.plane.until(&["status"], wanted).await.unwrap()["pairs"][0]["ready"], false);
+}
+
+async fn publish(broker: &Broker, exchange: &str, key: &str, count: usize) {
+    let (_connection, channel) = connect(&broker.amqp(), "sink", "quorum").await.unwrap();
+    for _ in 0..count {
+        let sent = channel.basic_publish(
+            exchange.into(),
+            key.into(),
+            Default::default(),
+            b"x",
+            Default::default(),
+        );
+        sent.await.unwrap().await.unwrap();
+    }
+}
+
+/// A figure of the leader's.
+async fn metric(stand: &Stand, name: &str) -> f64 {
+    let leader = stand.plane.leader().await.unwrap();
+    let node = stand.plane.nodes.iter().find(|node| node.name == leader).unwrap();
+    let (_, metrics) = https(&stand.plane, node, "/metrics").await;
+    let value = metrics.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+    value.unwrap_or_else(|| panic!("no {name} in {metrics}")).parse().unwrap()
+}
+
+/// Waits for a pass that began after this call.
+async fn a_whole_pass(stand: &Stand) {
+    let before = metric(stand, "tandem_pass_seconds_count").await;
+    let check = async || {
+        anyhow::ensure!(
+            metric(stand, "tandem_pass_seconds_count").await >= before + 2.0,
+            "not yet"
+        );
+        Ok(())
+    };
+    eventually("two passes have ended", check).await.unwrap();
+}
+
+/// All that is defined on a broker, but the probe's queue.
+async fn definitions(broker: &Broker) -> Value {
+    let mut all = broker.get("definitions").await.unwrap();
+    all["queues"].as_array_mut().unwrap().retain(|queue| queue["name"] != "tandem.probe");
+    all
+}
+
+async fn furnish(a: &Broker) {
+    put(a, &format!("vhosts/{SHOP}"), json!({})).await;
+    put(a, "users/shop", json!({ "password": "shop-s3cret", "tags": "" })).await;
+    let all = json!({ "configure": ".*", "write": ".*", "read": ".*" });
+    put(a, &format!("permissions/{SHOP}/shop"), all).await;
+    let topics = json!({ "exchange": "sales", "write": "^eu", "read": ".*" });
+    put(a, &format!("topic-permissions/{SHOP}/shop"), topics).await;
+    put(a, &format!("exchanges/{SHOP}/sales"), json!({ "type": "topic", "durable": true })).await;
+    for queue in ["new", "old"] {
+        put(
+            a,
+            &format!("queues/{SHOP}/{queue}"),
+            json!({ "durable": true, "arguments": { "x-max-length": 99 } }),
+        )
+        .await;
+        put(a, &format!("bindings/{SHOP}/e/sales/q/{queue}"), json!({ "routing_key": "eu.#" }))
+            .await;
+    }
+    let ttl = json!({ "pattern": "^new$", "definition": { "message-ttl": 60_000 } });
+    put(a, &format!("policies/{SHOP}/ttl"), ttl).await;
+}
+
+/// Imports the clusters, and gives the file that hands them over.
+async fn adopt(stand: &Stand) -> String {
+    let (plane, a, b) = (&stand.plane, &stand.a.brokers[0], &stand.b.brokers[0]);
+    let before = [definitions(a).await, definitions(b).await];
+    let live = [format!("dc1={}", a.management()), format!("dc2={}/#/", b.management())];
+    let fleet = plane.ok(&["import", &live[0], &live[1]]).await.unwrap();
+    assert!(!fleet.contains(PASSWORD));
+    let exported = [("dc1", a, &before[0]), ("dc2", b, &before[1])].map(|(site, broker, all)| {
+        let file = stand.lab.write(&format!("{site}.json"), all.to_string()).unwrap();
+        format!("{site}={file},{}", broker.name())
+    });
+    let from_files = plane.ok(&["import", &exported[0], &exported[1]]).await.unwrap();
+    assert_eq!(from_files.replace(":15672", ":21673"), fleet);
+
+    let fleet = fleet
+        .replace("main-dc1", "a")
+        .replace("main-dc2", "b")
+        .replace("\"default\"", "\"orders\"");
+    plane.ok(&["apply", "-f", &stand.lab.write("fleet.toml", &fleet).unwrap()]).await.unwrap();
+    not_ready(stand, r#"b lacks vhost \"shop/eu\", user \"shop\""#).await;
+    let check = plane.run(&["check"]).await.unwrap();
+    assert!(!check.ok);
+    assert_has(
+        check.stdout,
+        &["NOT READY", "-> Tandem sees to it", "too few brokers", "cluster_partition_handling"],
+    );
+    for order in [
+        &["switch", "main", "--to", "b"][..],
+        &["drill", "run", "main", "--yes"],
+        &["maintenance", "start", "a"],
+    ] {
+        assert_has(plane.refused(order).await.unwrap(), &["b lacks", "--force"]);
+    }
+    a.raise(Alarm::Memory).await.unwrap();
+    assert_has(
+        plane.publishes_to("dc1", "b").await.unwrap()["reason"].to_string(),
+        &["a is blocked", "b lacks vhost"],
+    );
+    a.clear(Alarm::Memory).await.unwrap();
+
+    let full = fleet
+        .replace("\"report-only\"", "\"full\"")
+        .replace("\"none\"", "\"queue\"")
+        .replace("\"30s\"", "\"1s\"");
+    let full = stand.lab.write("fleet.toml", full).unwrap();
+    let preview = plane.ok(&["apply", "-f", &full, "--dry-run"]).await.unwrap();
+    assert_has(
+        preview,
+        &[r#"on b: create queue "new" in "shop/eu""#, r#"on a: create upstream "tandem.link""#],
+    );
+    assert_eq!([definitions(a).await, definitions(b).await], before);
+    full
+}
+
+async fn has_ttl_and_link(broker: &Broker, ttl: u64) {
+    let wanted = json!({ "message-ttl": ttl, "federation-upstream": "tandem.link" });
+    shows(broker, &format!("queues/{SHOP}/new"), |queue| {
+        queue["effective_policy_definition"] == wanted
+    })
+    .await;
+}
+
+async fn is_furnished(broker: &Broker) {
+    let bindings = broker.get(&format!("exchanges/{SHOP}/sales/bindings/source")).await.unwrap();
+    assert_has(bindings.to_string(), &[r#""destination":"new""#, "eu.#"]);
+    assert_eq!(
+        broker.get(&format!("queues/{SHOP}/new")).await.unwrap()["arguments"]["x-max-length"],
+        99
+    );
+    assert_eq!(
+        broker.get(&format!("topic-permissions/{SHOP}/shop")).await.unwrap()[0]["write"],
+        "^eu"
+    );
+    let url = format!("amqp://shop:shop-s3cret@{}/{SHOP}", broker.name());
+    lapin::Connection::connect(&url, Default::default()).await.unwrap();
+}
+
+/// A queue that an application declares now is drained through the other cluster, while blocked.
+async fn drains_across(stand: &Stand) {
+    let (a, b) = (&stand.a.brokers[0], &stand.b.brokers[0]);
+    publish(a, "", "sink", 200).await;
+    shows(b, "queues/%2F/sink", |queue| queue["type"] == "quorum").await;
+    a.raise(Alarm::Memory).await.unwrap();
+    let (_connection, channel) = connect(&b.amqp(), "sink", "quorum").await.unwrap();
+    let options = lapin::options::BasicConsumeOptions { no_ack: true, ..Default::default() };
+    let consumer = channel.basic_consume("sink".into(), "".into(), options, Default::default());
+    let drained = consumer.await.unwrap().take(200).count();
+    assert_eq!(tokio::time::timeout(tandem_lab::PATIENCE, drained).await.unwrap(), 200);
+    a.clear(Alarm::Memory).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_pair_is_adopted_linked_kept_equal_and_refilled() {
+    let mut stand = Stand::start(lab(), Layout::SMALL, release(), [1, 1]).await.unwrap();
+    let (plane, a, b) = (&stand.plane, &stand.a.brokers[0], &stand.b.brokers[0]);
+    furnish(a).await;
+    plane.ok(&["apply", "-f", &adopt(&stand).await]).await.unwrap();
+    stand.ready().await.unwrap();
+    is_furnished(b).await;
+    has_ttl_and_link(a, 60_000).await;
+    assert_eq!(b.get(&format!("permissions/{SHOP}/tandem.link")).await.unwrap()["write"], "^$");
+    drains_across(&stand).await;
+
+    // All at once, since each waits for a pass: drift, a later policy, a deletion and a conflict.
+    b.api("DELETE", "parameters/federation-upstream/%2F/tandem.link", Value::Null).await.unwrap();
+    let later = json!({ "pattern": "ew", "priority": 9, "definition": { "message-ttl": 5_000 } });
+    put(b, &format!("policies/{SHOP}/later"), later).await;
+    a.api("DELETE", &format!("queues/{SHOP}/old"), Value::Null).await.unwrap();
+    let odd = |length: u64| json!({ "durable": true, "arguments": { "x-max-length": length } });
+    // One of the two is refused if a pass comes between them, and then they are alike.
+    eventually("the clusters differ", async || {
+        let path = format!("queues/%2F/odd-{}", rand::random::<u16>());
+        tokio::try_join!(a.api("PUT", &path, odd(1)), b.api("PUT", &path, odd(2)))
+    })
+    .await
+    .unwrap();
+    not_ready(&stand, r#"differs from the other cluster, or from the fleet file, in queue \"odd"#)
+        .await;
+    has_ttl_and_link(a, 5_000).await;
+    has_ttl_and_link(b, 5_000).await;
+    shows(b, "parameters/federation-upstream/%2F/tandem.link", Value::is_object).await;
+
+    // The API says that a link is running, and nothing crosses it.
+    let links = |call: &str| {
+        format!(
+            "[catch sys:{call}(P) || P <- processes(), proc_lib:translate_initial_call(P) =:= {{rabbit_federation_queue_link, init, 1}}]."
+        )
+    };
+    assert_has(b.eval(&links("suspend")).await.unwrap(), &["ok"]);
+    let writes = metric(&stand, "tandem_broker_writes_total").await;
+    not_ready(&stand, "the link from a to b is broken (no test message crosses").await;
+    assert_eq!(metric(&stand, r#"tandem_link_up{pair="main",from="a",to="b"}"#).await, 0.0);
+    assert_has(
+        b.get("federation-links/%2F").await.unwrap().to_string(),
+        &[r#""status":"running""#],
+    );
+    assert_has(plane.events("link").await.unwrap().join("\n"), &["from a to b is broken"]);
+    assert_eq!(
+        metric(&stand, "tandem_broker_writes_total").await,
+        writes,
+        "a converged pair was written to"
+    );
+
+    let before = definitions(a).await;
+    assert!(!before["queues"].to_string().contains(r#""old""#), "a deleted queue came back");
+    assert_has(
+        plane.run(&["check"]).await.unwrap().stdout,
+        &[r#"b still has what was deleted from the other cluster: queue "old""#],
+    );
+    stand.b.brokers[0].wipe().unwrap();
+    not_ready(&stand, "b is down").await;
+    stand.plane.publishes_to("dc2", "a").await.unwrap();
+    stand.b.brokers[0].start().await.unwrap();
+    stand.plane.publishes_to("dc2", "b").await.unwrap();
+    is_furnished(&stand.b.brokers[0]).await;
+    stand.ready().await.unwrap();
+    assert_eq!(definitions(&stand.a.brokers[0]).await, before);
+
+    let upstream = before["parameters"][0]["value"]["uri"][0].as_str().unwrap();
+    let secret = upstream.split([':', '@']).nth(2).unwrap();
+    let mut seen = stand.plane.ok(&["events", "-n", "1000"]).await.unwrap();
+    stand.plane.nodes.iter_mut().for_each(|node| seen += &node.process().unwrap().output());
+    assert!(secret.len() > 40 && !seen.contains(secret));
+}
+
+const DECLARED: &str = r##"
+federation = "exchange"
+link_backlog = 100
+exchange = [{ name = "fed.test", type = "topic" }, { name = "inner", type = "fanout" }]
+queue = [{ name = "copy" }, { name = "inner-copy", arguments = { x-max-length = 1000 } }]
+binding = [{ exchange = "fed.test", queue = "copy", routing_key = "#" }, { exchange = "inner", queue = "inner-copy" }]
+policy = [{ name = "spare", pattern = "^fed\\.test$", definition = { alternate-exchange = "amq.fanout" } }]
+"##;
+
+async fn depth(broker: &Broker, queue: &str) -> anyhow::Result<u32> {
+    let (_connection, channel) = connect(&broker.amqp(), "sink", "quorum").await?;
+    let passive = lapin::options::QueueDeclareOptions { passive: true, ..Default::default() };
+    Ok(channel.queue_declare(queue.into(), passive, Default::default()).await?.message_count())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn exchange_federation_gives_each_site_one_copy_and_bounds_what_waits() {
+    let mut stand = Stand::start(lab(), Layout::SMALL, release(), [1, 1]).await.unwrap();
+    let (plane, a, b) = (&stand.plane, &stand.a.brokers[0], &stand.b.brokers[0]);
+    put(a, "exchanges/%2F/fed.test", json!({ "type": "topic", "durable": true })).await;
+    put(a, "exchanges/%2F/inner", json!({ "type": "fanout", "durable": true })).await;
+    put(a, "bindings/%2F/e/fed.test/e/inner", json!({ "routing_key": "#" })).await;
+    stand.apply(&format!("{QUICK_RETURN}{DECLARED}")).await.unwrap();
+    let export = stand.lab.write("export.toml", plane.ok(&["export"]).await.unwrap()).unwrap();
+    assert_has(plane.ok(&["apply", "-f", &export]).await.unwrap(), &["No changes"]);
+
+    for broker in [a, b] {
+        let path = "exchanges/%2F/fed.test/bindings/source";
+        shows(broker, path, |bindings| bindings.to_string().contains("federation: fed.test")).await;
+        publish(broker, "fed.test", "key", 10).await;
+    }
+    a_whole_pass(&stand).await;
+    for broker in [a, b] {
+        assert_eq!(broker.get("queues/%2F/copy").await.unwrap()["type"], "quorum");
+        assert_eq!(
+            [depth(broker, "copy").await.unwrap(), depth(broker, "inner-copy").await.unwrap()],
+            [20, 20]
+        );
+        let links = broker.get("federation-links").await.unwrap().to_string();
+        assert!(
+            !links.contains(r#""exchange":"federation:"#) && !links.contains("inner"),
+            "{links}"
+        );
+    }
+
+    stand.b.brokers[0].process().unwrap().kill();
+    let a = &stand.a.brokers[0];
+    publish(a, "fed.test", "key", 60).await;
+    not_ready(&stand, r#"is over half full in queue \"federation: fed.test"#).await;
+    assert_eq!(
+        metric(&stand, r#"tandem_link_dropped_messages{pair="main",from="a",to="b"}"#).await,
+        0.0
+    );
+    publish(a, "fed.test", "key", 90).await;
+    let dropped = |status: &Value| status["pairs"][0]["links"][0]["dropped"].as_u64() >= Some(50);
+    stand.plane.until(&["status"], dropped).await.unwrap();
+    assert_eq!(depth(a, "tandem.link.overflow").await.unwrap(), 50);
+
+    // A management API that fails costs a finding, and nothing else.
+    let listener = tokio::net::TcpListener::bind((stand.lab.host().ip, 0)).await.unwrap();
+    let failing = format!("http://{}", listener.local_addr().unwrap());
+    let errors =
+        axum::Router::new().fallback(async || axum::http::StatusCode::INTERNAL_SERVER_ERROR);
+    tokio::spawn(axum::serve(listener, errors).into_future());
+    let fleet = fleet_file(&[&stand.a, &stand.b], DECLARED).replace(&a.management(), &failing);
+    stand.plane.ok(&["apply", "-f", &stand.lab.write("fleet.toml", fleet).unwrap()]).await.unwrap();
+    not_ready(&stand, "a cannot be checked: its management API fails (500").await;
+}
