@@ -177,10 +177,13 @@ async fn metrics_show_the_fleet_and_what_edges_report() {
 
     let node = &idle.plane.nodes[0];
     assert_eq!(
-        (https(&idle.plane, node, "/healthz").await.0, https(&idle.plane, node, "/readyz").await.0),
+        (
+            idle.plane.https(node, "/healthz").await.unwrap().0,
+            idle.plane.https(node, "/readyz").await.unwrap().0
+        ),
         (200, 200)
     );
-    let (_, metrics) = https(&idle.plane, node, "/metrics").await;
+    let (_, metrics) = idle.plane.https(node, "/metrics").await.unwrap();
     let expected = [
         "\ntandem_quorum 1\n",
         r#"tandem_cluster_health{cluster="a",site="dc1",health="down"} 1"#,

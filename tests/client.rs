@@ -96,7 +96,7 @@ async fn says_why_there_are_no_directions_and_keeps_watching() {
     later.count_published(7);
     client.report_trouble("a", "reset");
     let reported = eventually("the report arrives", async || {
-        let (_, metrics) = https(&idle.plane, &idle.plane.nodes[0], "/metrics").await;
+        let (_, metrics) = idle.plane.https(&idle.plane.nodes[0], "/metrics").await.unwrap();
         ensure!(
             metrics.contains(r#"direction="published"} 7"#)
                 && metrics.contains("tandem_edge_troubles_total{"),

@@ -1,7 +1,7 @@
 //! What the tests share.
 
 use tandem_client::Connection;
-use tandem_lab::{Lab, Layout, Node, Plane};
+use tandem_lab::{Lab, Layout, Plane};
 use tandem_proto::v1::admin_client::AdminClient;
 use tandem_proto::v1::{Route, SetRouteRequest};
 
@@ -85,23 +85,6 @@ impl Idle {
         .await
         .unwrap();
     }
-}
-
-pub(crate) async fn https(plane: &Plane, node: &Node, path: &str) -> (u16, String) {
-    #[expect(deprecated, reason = "the product's own provider")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    let ca =
-        reqwest::Certificate::from_pem(&std::fs::read(plane.dir.join("ca.pem")).unwrap()).unwrap();
-    let response = reqwest::Client::builder()
-        .no_proxy()
-        .tls_certs_only([ca])
-        .build()
-        .unwrap()
-        .get(node.url(path))
-        .send()
-        .await
-        .unwrap();
-    (response.status().as_u16(), response.text().await.unwrap())
 }
 
 pub(crate) async fn set_route(connection: &Connection, name: &str, weight: u32) {

@@ -97,6 +97,14 @@ impl Drop for Lab {
     }
 }
 
+fn http_client(
+    trusted: impl IntoIterator<Item = reqwest::Certificate>,
+) -> reqwest::Result<reqwest::Client> {
+    #[expect(deprecated, reason = "the product's own provider")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    reqwest::Client::builder().no_proxy().tls_certs_only(trusted).build()
+}
+
 /// Repeats `check` until it succeeds. If it never does, the error says `what` and its last word.
 pub async fn eventually<T>(
     what: &str,

@@ -263,6 +263,29 @@ impl Plane {
         row(&status).context("the cluster has gone")
     }
 
+    /// Gets `path` from a node's HTTPS port, and gives the status and the body.
+    pub async fn https(&self, node: &Node, path: &str) -> anyhow::Result<(u16, String)> {
+        let ca = reqwest::Certificate::from_pem(&std::fs::read(self.dir.join("ca.pem"))?)?;
+        let response = crate::http_client([ca])?.get(node.url(path)).send().await?;
+        Ok((response.status().as_u16(), response.text().await?))
+    }
+
+    /// The leader's figures. Each name has its labels, as the node prints them.
+    pub async fn leader_metrics<const N: usize>(
+        &self,
+        names: [&str; N],
+    ) -> anyhow::Result<[f64; N]> {
+        let leader = self.leader().await?;
+        let node = self.nodes.iter().find(|node| node.name == leader).context("who leads?")?;
+        let (_, metrics) = self.https(node, "/metrics").await?;
+        let mut values = [0.0; N];
+        for (name, value) in names.iter().zip(&mut values) {
+            let text = metrics.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+            *value = text.with_context(|| format!("no {name} in {metrics}"))?.parse()?;
+        }
+        Ok(values)
+    }
+
     /// The messages of the history's events of one kind, oldest first.
     pub async fn events(&self, kind: &str) -> anyhow::Result<Vec<String>> {
         let history = self.json(&["events", "-n", "10000"]).await?;

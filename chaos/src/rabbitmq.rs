@@ -356,9 +356,7 @@ impl Broker {
 
     /// Calls its management API. `path` is as it stands in the URL, after `/api/`.
     pub async fn api(&self, method: &str, path: &str, body: Value) -> anyhow::Result<Value> {
-        #[expect(deprecated, reason = "the product's own provider")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?;
+        let client = crate::http_client([])?;
         let request = client.request(method.parse()?, format!("{}/api/{path}", self.management()));
         let request = if body.is_null() { request } else { request.json(&body) };
         let response = request.basic_auth(USERNAME, Some(PASSWORD)).send().await?;

@@ -45,11 +45,7 @@ async fn publish(broker: &Broker, exchange: &str, key: &str, count: usize) {
 
 /// A figure of the leader's.
 async fn metric(stand: &Stand, name: &str) -> f64 {
-    let leader = stand.plane.leader().await.unwrap();
-    let node = stand.plane.nodes.iter().find(|node| node.name == leader).unwrap();
-    let (_, metrics) = https(&stand.plane, node, "/metrics").await;
-    let value = metrics.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
-    value.unwrap_or_else(|| panic!("no {name} in {metrics}")).parse().unwrap()
+    stand.plane.leader_metrics([name]).await.unwrap()[0]
 }
 
 /// Waits for a pass that began after this call.
@@ -317,13 +313,19 @@ async fn exchange_federation_gives_each_site_one_copy_and_bounds_what_waits() {
     stand.plane.until(&["status"], dropped).await.unwrap();
     assert_eq!(depth(a, "tandem.link.overflow").await.unwrap(), 50);
 
-    // A management API that fails costs a finding, and nothing else.
+    // A management API that fails, or hangs, costs a finding, and nothing else.
     let listener = tokio::net::TcpListener::bind((stand.lab.host().ip, 0)).await.unwrap();
     let failing = format!("http://{}", listener.local_addr().unwrap());
-    let errors =
-        axum::Router::new().fallback(async || axum::http::StatusCode::INTERNAL_SERVER_ERROR);
+    let errors = axum::Router::new()
+        .route("/hangs/{*path}", axum::routing::get(std::future::pending::<()>))
+        .fallback(async || axum::http::StatusCode::INTERNAL_SERVER_ERROR);
     tokio::spawn(axum::serve(listener, errors).into_future());
-    let fleet = fleet_file(&[&stand.a, &stand.b], DECLARED).replace(&a.management(), &failing);
-    stand.plane.ok(&["apply", "-f", &stand.lab.write("fleet.toml", fleet).unwrap()]).await.unwrap();
-    not_ready(&stand, "a cannot be checked: its management API fails (500").await;
+    for (path, trouble) in [("", "fails (500"), ("/hangs", "does not answer")] {
+        let fleet = fleet_file(&[&stand.a, &stand.b], DECLARED);
+        let file = stand
+            .lab
+            .write("fleet.toml", fleet.replace(&a.management(), &format!("{failing}{path}")));
+        stand.plane.ok(&["apply", "-f", &file.unwrap()]).await.unwrap();
+        not_ready(&stand, &format!("a cannot be checked: its management API {trouble}")).await;
+    }
 }

@@ -139,8 +139,12 @@ impl State {
             );
             journal.record(EventKind::Verdict, subject, message);
         }
-        let was_out = matches!(headline, Health::Down | Health::Partitioned | Health::Unknown);
-        if was_out && cluster.headline().health != headline {
+        let came_back = match (headline, cluster.headline().health) {
+            (Health::Healthy | Health::Blocked, _) => false,
+            (Health::Degraded, now) => now == Health::Healthy,
+            (before, now) => before != now,
+        };
+        if came_back {
             self.needs_check(&name, journal.revision);
         }
     }

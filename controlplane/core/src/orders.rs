@@ -108,10 +108,11 @@ impl State {
         let outlook = Outlook::of(self, pair, site);
         let current = pair.steering.get(site).and_then(|steering| outlook.target(steering));
         let Some(to) = &order.to else {
-            // Ending a switch is always safe: publishers go home now if they can, or else later.
-            let admits = |home: &Side<'_>| order.force || pair.readiness.admits_return(home.name());
-            let home =
-                outlook.sides.first().filter(|home| home.fitness == Fitness::Good && admits(home));
+            // Publishers go home now if they can, or else later.
+            let home = outlook.sides.first().filter(|home| home.fitness == Fitness::Good);
+            if let Some(home) = home.filter(|_| !order.force) {
+                check_ready(pair, home, current)?;
+            }
             return Ok((home.or(current).map(|side| side.name().clone()), false));
         };
         let side = outlook.candidate(to).ok_or_else(|| {

@@ -86,6 +86,11 @@ impl Api {
             }
             let policy = survey.objects.get(&Key::new(Kind::Policy, vhost, text(queue, "policy")));
             let mirrored = policy.is_some_and(|policy| policy["definition"]["ha-mode"].is_string());
+            if queue["arguments"]["x-expires"].is_number()
+                || policy.is_some_and(|policy| policy["definition"]["expires"].is_number())
+            {
+                survey.expiring_queues.insert(key.clone());
+            }
             if queue["type"] == "classic" && !mirrored {
                 survey.unreplicated_queues.push(key.clone());
             }

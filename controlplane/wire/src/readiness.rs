@@ -114,6 +114,7 @@ impl Wire for (Key, Option<Mark>) {
             origin: name_or_empty(mark.as_ref().and_then(|mark| mark.origin.as_ref())),
             stage: mark.map(|mark| match mark.stage {
                 Stage::Copying(to) => StoredStage::Copying(to.to_string()),
+                Stage::Lost(on) => StoredStage::Lost(on.to_string()),
                 Stage::Shared => StoredStage::Shared(true),
                 Stage::Deleted(on) => StoredStage::Deleted(on.to_string()),
             }),
@@ -126,6 +127,7 @@ impl Wire for (Key, Option<Mark>) {
         let kind = kind.parse().map_err(|_| WireError::Field("an object's kind"))?;
         let stage = stage.map(|stage| match stage {
             StoredStage::Copying(to) => Stage::Copying(to.into()),
+            StoredStage::Lost(on) => Stage::Lost(on.into()),
             StoredStage::Shared(_) => Stage::Shared,
             StoredStage::Deleted(on) => Stage::Deleted(on.into()),
         });

@@ -1,6 +1,6 @@
 //! How fast Tandem reacts, at its default settings.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant, SystemTime};
@@ -16,6 +16,9 @@ use tokio::time::{sleep, timeout};
 
 #[derive(clap::Args)]
 pub(crate) struct Bench {
+    /// The parts to run
+    #[arg(long, env = "PARTS", value_delimiter = ',', default_value = "reactions,many-queues")]
+    parts: Vec<Part>,
     /// How often each fault is made
     #[arg(long, env = "ROUNDS", default_value_t = 9, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
@@ -27,15 +30,21 @@ pub(crate) struct Bench {
     json: PathBuf,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Part {
+    Reactions,
+    ManyQueues,
+}
+
 #[derive(Clone, Copy)]
-enum Fault {
+pub(crate) enum Fault {
     Alarm,
     Kill,
     Freeze,
 }
 
 /// Prints a row, and gives it as JSON. The goal is an upper bound for the median.
-fn row(name: &str, unit: &str, goal: Option<f64>, mut samples: Vec<f64>) -> Value {
+pub(crate) fn row(name: &str, unit: &str, goal: Option<f64>, mut samples: Vec<f64>) -> Value {
     samples.sort_by(f64::total_cmp);
     let (least, median, most) =
         (samples[0], samples[samples.len() / 2], samples[samples.len() - 1]);
@@ -50,16 +59,28 @@ fn row(name: &str, unit: &str, goal: Option<f64>, mut samples: Vec<f64>) -> Valu
     json!({ "name": name, "unit": unit, "tandem": median, "least": least, "most": most, "samples": samples.len(), "goal": goal, "met": met })
 }
 
-fn millis(time: Duration) -> f64 {
+pub(crate) fn millis(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3
 }
 
-pub(crate) async fn run(lab: Lab, release: Release, options: &Bench) -> anyhow::Result<()> {
+pub(crate) async fn run(tandem: &Path, release: Release, options: &Bench) -> anyhow::Result<()> {
     println!(
         "RabbitMQ {}, 2 + 2 + witness on loopback. Median and range of {} rounds.",
         release.name(),
         options.rounds
     );
+    let mut rows = Vec::new();
+    for part in &options.parts {
+        let lab = Lab::new(tandem)?;
+        rows.extend(match part {
+            Part::Reactions => reactions(lab, release, options).await?,
+            Part::ManyQueues => crate::many_queues::run(lab, release, options.rounds).await?,
+        });
+    }
+    Ok(std::fs::write(&options.json, serde_json::to_string_pretty(&rows)?)?)
+}
+
+async fn reactions(lab: Lab, release: Release, options: &Bench) -> anyhow::Result<Vec<Value>> {
     let mut stand = Stand::start(lab, Layout::RECOMMENDED, release, [1, 1]).await?;
     stand.apply("").await?;
     let client = Client::builder(stand.plane.context("proxy")?, "dc1").start()?;
@@ -115,7 +136,7 @@ pub(crate) async fn run(lab: Lab, release: Release, options: &Bench) -> anyhow::
     ));
     rows.push(row("That load", "msg/s", None, vec![rate]));
     rows.extend(single_active(&mut stand, &client, options.rounds).await?);
-    Ok(std::fs::write(&options.json, serde_json::to_string_pretty(&rows)?)?)
+    Ok(rows)
 }
 
 /// Resolves when dc1's publishers are sent to `cluster`.
@@ -129,7 +150,7 @@ async fn directed_to(route: &mut RouteWatch, cluster: &str) -> anyhow::Result<Sy
     Ok(SystemTime::now())
 }
 
-async fn fail_over(
+pub(crate) async fn fail_over(
     stand: &mut Stand,
     route: &mut RouteWatch,
     fault: Fault,
@@ -154,6 +175,7 @@ async fn fail_over(
         Fault::Freeze => broker.process()?.thaw(),
     }
     stand.plane.sees("a", "healthy").await?;
+    stand.ready().await?;
     stand.plane.ok(&["switch", "main", "--auto"]).await?;
     Ok(ended.duration_since(began)?)
 }

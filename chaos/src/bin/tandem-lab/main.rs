@@ -4,6 +4,7 @@ mod bench;
 mod chaos;
 mod demo;
 mod load;
+mod many_queues;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -62,7 +63,7 @@ async fn run(Args { tandem, rabbitmq, command }: Args) -> anyhow::Result<()> {
             Command::Demo(options) => demo::show(Lab::new(&tandem)?, rabbitmq, options).await,
             Command::Play(options) => demo::play(Lab::new(&tandem)?, rabbitmq, options).await,
             Command::Chaos(options) => chaos::run(&tandem, rabbitmq, options).await,
-            Command::Bench(options) => bench::run(Lab::new(&tandem)?, rabbitmq, options).await,
+            Command::Bench(options) => bench::run(&tandem, rabbitmq, options).await,
         }
     };
     // Dropping the run ends its processes and removes its folder.

@@ -14,6 +14,8 @@ words! {
         Unchecked = "unchecked",
         /// Its management API could not be read.
         Unreadable = "unreadable",
+        /// It has lost something that it had, and has not got it back.
+        Lost = "lost",
         /// It lacks something that has not been made, or could not be.
         Missing = "missing",
         /// It lacks something that was deleted from it, and may be in use on the other.
@@ -34,6 +36,10 @@ words! {
         Overflow = "overflow",
         /// It has the copy of something that was deleted where it began.
         Leftover = "leftover",
+        /// A policy federates with every upstream, so Tandem adds none.
+        OwnLinks = "own-links",
+        /// Something about it cannot be told.
+        Unknown = "unknown",
         /// Its version has other limits than the other cluster's.
         Versions = "versions",
         /// It has fewer than three brokers.
@@ -63,7 +69,12 @@ impl FindingKind {
     pub(super) fn is_of_topology(self) -> bool {
         matches!(
             self,
-            Self::Missing | Self::Deleted | Self::Conflict | Self::Unsupported | Self::Leftover
+            Self::Lost
+                | Self::Missing
+                | Self::Deleted
+                | Self::Conflict
+                | Self::Unsupported
+                | Self::Leftover
         )
     }
 
@@ -75,7 +86,7 @@ impl FindingKind {
             Self::Unreadable => {
                 r#"Tandem's user needs the administrator tag, unless the pair has sync = "off""#
             }
-            Self::Missing | Self::LinkDrift => {
+            Self::Lost | Self::Missing | Self::LinkDrift => {
                 r#"Tandem sees to it within seconds if the pair has sync = "full" and the broker lets it; or do it by hand"#
             }
             Self::Deleted => "delete it from the other cluster too, or make it again",
@@ -96,6 +107,12 @@ impl FindingKind {
                 "the queue tandem.link.overflow has the last of them; purge it to clear this"
             }
             Self::Leftover => "delete it here too",
+            Self::OwnLinks => {
+                "name your upstreams in that policy, if Tandem is to link the rest and send test messages"
+            }
+            Self::Unknown => {
+                "state its capacity in the fleet file, and see that its management API answers"
+            }
             Self::Versions => "keep within both versions' limits, or run one version on both",
             Self::FewBrokers => "run three, so that the loss of one is not the loss of the cluster",
             Self::Brokers => "list each of the cluster's brokers once in the fleet file",
@@ -136,6 +153,7 @@ impl fmt::Display for Finding {
             Kind::Health | Kind::Link => return f.write_str(detail),
             Kind::Unchecked => "has not had its topology checked since it came back",
             Kind::Unreadable => "cannot be checked: ",
+            Kind::Lost => "has lost ",
             Kind::Missing => "lacks ",
             Kind::Deleted => "lacks what was deleted from it alone: ",
             Kind::Conflict => "differs from the other cluster, or from the fleet file, in ",
@@ -145,6 +163,8 @@ impl fmt::Display for Finding {
             Kind::Room => "has too little room for both sites' ",
             Kind::Overflow => "has dropped messages that waited for a link: about ",
             Kind::Leftover => "still has what was deleted from the other cluster: ",
+            Kind::OwnLinks => "is left to your own links, since the upstream set all is used by ",
+            Kind::Unknown => "could not be checked for ",
             Kind::Versions => {
                 "runs RabbitMQ 4, whose default limits differ from the other cluster's: "
             }

@@ -152,20 +152,21 @@ impl Readiness {
     /// Why publishers on `cluster` could lose messages, if they could: a broker confirms one that
     /// matches no queue.
     pub(crate) fn doubt(&self, cluster: &ClusterName) -> Option<Finding> {
-        use FindingKind::{Deleted, Missing, Unchecked};
+        use FindingKind::{Deleted, Lost, Missing, Unchecked};
 
-        let is_doubt = |finding: &Finding| matches!(finding.kind, Unchecked | Missing | Deleted);
+        let is_doubt =
+            |finding: &Finding| matches!(finding.kind, Unchecked | Lost | Missing | Deleted);
         self.all().into_iter().find(|finding| finding.cluster == *cluster && is_doubt(finding))
     }
 
-    /// Whether publishers may return to `cluster` by themselves. What was deleted stays so.
+    /// Whether publishers may return to `cluster` by themselves. They did without the rest before.
     pub(crate) fn admits_return(&self, cluster: &ClusterName) -> bool {
-        self.doubt(cluster).is_none_or(|doubt| doubt.kind == FindingKind::Deleted)
+        self.doubt(cluster).is_none_or(|doubt| doubt.kind > FindingKind::Lost)
     }
 }
 
 impl State {
-    /// A cluster that was down or split may have lost anything.
+    /// A cluster that was down or split, or had a broker out, may have lost things.
     pub(crate) fn needs_check(&mut self, cluster: &ClusterName, revision: Revision) {
         let pair = self.pairs.values_mut().find(|pair| pair.spec.clusters.contains(cluster));
         if let Some(pair) = pair.filter(|pair| pair.spec.sync != Sync::Off) {

@@ -48,10 +48,18 @@ impl Brief {
             if brokers < 3 {
                 plan.note(FindingKind::FewBrokers, name, brokers);
             }
+            if cluster.spec.capacity.messages_per_second.is_none() {
+                plan.note(FindingKind::Unknown, name, "room for both sites' messages");
+            }
             plan.note(FindingKind::SplitBrain, name, cluster.spec.split_brain);
         }
         for (cluster, inspection) in self.clusters.iter().zip(inspections) {
-            inspection.iter().for_each(|inspection| self.advise_on(cluster, inspection, &mut plan));
+            match inspection {
+                Some(inspection) => self.advise_on(cluster, inspection, &mut plan),
+                None => {
+                    plan.note(FindingKind::Unknown, &cluster.spec.name, "its members and clients")
+                }
+            }
         }
         for side in &sides {
             queues(side, &mut plan);

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::equal::FEDERATION_KEYS;
 use super::links::exactly;
 use super::{Key, Kind, Objects};
 use crate::fleet::DEFAULT_VHOST;
@@ -232,6 +233,12 @@ impl Topology {
                 Some(mistake) => mistake,
                 None if key.is_reserved() => {
                     ("name", "must not start with amq., tandem. or federation:".into())
+                }
+                None if FEDERATION_KEYS
+                    .iter()
+                    .any(|key| !settings["definition"][key].is_null()) =>
+                {
+                    ("definition", "must not federate; use the pair's key federation".into())
                 }
                 None if typed => {
                     ("arguments", "must not hold x-queue-type; use the key type".into())

@@ -9,8 +9,10 @@ use serde_json::Value;
 
 use super::plan::{Plan, Purpose, Side, Step};
 use super::{Brief, Key, Kind, Objects, QueueKind};
+use crate::fleet::Sync;
 use crate::names::ClusterName;
 use crate::readiness::FindingKind;
+use crate::verdict::Health;
 
 /// What is known of each object of a pair.
 pub type Record = BTreeMap<Key, Mark>;
@@ -31,6 +33,8 @@ pub enum Stage {
     Copying(ClusterName),
     /// It has been seen on both.
     Shared,
+    /// This cluster has lost it, and is to get it back.
+    Lost(ClusterName),
     /// Somebody deleted it from this cluster, and the other still has it.
     Deleted(ClusterName),
 }
@@ -69,7 +73,8 @@ impl Brief {
         for (key, settings) in &side.survey.objects {
             let wanted = match key.kind {
                 Kind::Upstream => false,
-                Kind::User => !is_login(&key.name) && has_rights(&key.name),
+                // A wiped broker comes back with guest, an administrator whose password all know.
+                Kind::User => key.name != "guest" && !is_login(&key.name) && has_rights(&key.name),
                 _ => self.vhosts.contains(&key.vhost),
             };
             if wanted
@@ -91,19 +96,30 @@ impl Brief {
             sides.iter().map(|side| self.shared(side, sides, mirrors)).collect();
         let declared = self.declared(sides, mirrors, plan);
         let keys = held.iter().chain([&declared]).flat_map(Objects::keys).chain(self.record.keys());
-        let mut deleted = BTreeSet::new();
+        // Where things stand that one side lacks, for those that need them.
+        let mut lacks: BTreeMap<&Key, Stage> = BTreeMap::new();
         for key in keys.collect::<BTreeSet<_>>() {
             let found: Vec<Option<&Value>> = held.iter().map(|objects| objects.get(key)).collect();
             let before = self.record.get(key);
-            let mark = match (declared.get(key), found.as_slice()) {
-                (Some(settings), _)
+            // A policy that has nothing portable is there all the same, and is not to be replaced.
+            let hidden = sides.iter().zip(&found).find(|(side, found)| {
+                key.kind == Kind::Policy && found.is_none() && side.survey.objects.contains_key(key)
+            });
+            let mark = match (hidden, declared.get(key), found.as_slice()) {
+                (Some((side, _)), wanted, found)
+                    if wanted.is_some() || found.iter().any(Option::is_some) =>
+                {
+                    plan.note(FindingKind::Conflict, side.name(), key);
+                    None
+                }
+                (_, Some(settings), _)
                     if key.kind != Kind::Vhost || found.iter().all(Option::is_none) =>
                 {
                     (sides.iter().zip(found))
                         .for_each(|(side, found)| conform(side, key, settings, found, plan));
                     None
                 }
-                (_, [Some(one), Some(other)]) => {
+                (.., [Some(one), Some(other)]) => {
                     if !are_alike(key, one, other) {
                         plan.note(FindingKind::Conflict, sides[0].name(), key);
                     }
@@ -112,19 +128,24 @@ impl Brief {
                         stage: Stage::Shared,
                     })
                 }
-                (_, [Some(settings), None] | [None, Some(settings)]) => {
+                (.., [Some(settings), None] | [None, Some(settings)]) => {
                     let lacking = usize::from(found[0].is_some());
                     let (holder, lacker) = (&sides[1 - lacking], &sides[lacking]);
+                    let needs: Vec<&Stage> =
+                        key.needs(settings).iter().filter_map(|need| lacks.get(need)).collect();
                     // What went with a queue or a user comes back with it.
-                    let orphan =
-                        key.needs(settings).iter().any(|need| deleted.contains(&(lacking, need)));
-                    (!orphan).then(|| self.one_sided(key, settings, holder, lacker, plan))
+                    let is_orphan = needs.iter().any(|stage| matches!(stage, Stage::Deleted(_)));
+                    let lack =
+                        Lack { key, settings, holder, lacker, with_another: !needs.is_empty() };
+                    (!is_orphan).then(|| self.one_sided(&lack, plan))
                 }
-                _ => None,
+                _ => before.filter(|_| sides.iter().any(|side| side.survey.shifted)).cloned(),
             };
-            if let Some(Mark { stage: Stage::Deleted(on), .. }) = &mark {
-                deleted.insert((usize::from(on != sides[0].name()), key));
-            }
+            lacks.extend(
+                mark.iter()
+                    .filter(|mark| mark.stage != Stage::Shared)
+                    .map(|mark| (key, mark.stage.clone())),
+            );
             if mark.as_ref() != before {
                 plan.marks.push((key.clone(), mark));
             }
@@ -153,50 +174,69 @@ impl Brief {
         declared.into_iter().filter_map(usable).chain(vhosts).collect()
     }
 
-    fn one_sided(
-        &self,
-        key: &Key,
-        settings: &Value,
-        holder: &Side<'_>,
-        lacker: &Side<'_>,
-        plan: &mut Plan,
-    ) -> Mark {
+    fn one_sided(&self, lack: &Lack<'_>, plan: &mut Plan) -> Mark {
+        let Lack { key, settings, holder, lacker, .. } = *lack;
         let (from, to) = (holder.name(), lacker.name());
         let before = self.record.get(key);
         let origin = before.map_or(Some(from.clone()), |mark| mark.origin.clone());
-        let was_original = origin.as_ref() == Some(to);
+        let is_copy = origin.as_ref() == Some(from);
+        let expires =
+            settings["auto_delete"] == true || holder.survey.expiring_queues.contains(key);
         // An idle copy expires by itself.
-        let expired = !was_original && !settings["arguments"]["x-expires"].is_null();
-        let is_loss = key.kind == Kind::Vhost || expired || !self.can_delete(lacker, key);
-        let stage =
-            match before.map(|mark| &mark.stage) {
-                Some(Stage::Deleted(on)) if on == to => Stage::Deleted(to.clone()),
-                Some(stage @ (Stage::Shared | Stage::Copying(_)))
-                    if !is_loss && *stage != Stage::Copying(to.clone()) =>
-                {
-                    if lacker.survey.shifted { stage.clone() } else { Stage::Deleted(to.clone()) }
-                }
-                _ => {
-                    plan.steps.push(Step::put(lacker, key, settings.clone(), Purpose::Topology));
-                    return Mark { origin, stage: Stage::Copying(to.clone()) };
-                }
-            };
-        // A copy that is left over does no harm. An original without its copy may be in use.
+        let is_deletion = !(expires && is_copy) && self.can_be_deletion(lack);
+        let stage = match before.map(|mark| &mark.stage) {
+            Some(stage @ (Stage::Copying(on) | Stage::Lost(on) | Stage::Deleted(on)))
+                if on == to =>
+            {
+                stage.clone()
+            }
+            None | Some(Stage::Deleted(_)) => Stage::Copying(to.clone()),
+            Some(stage) if lacker.survey.shifted && is_deletion => {
+                return Mark { origin, stage: stage.clone() };
+            }
+            Some(_) if is_deletion => Stage::Deleted(to.clone()),
+            Some(_) => Stage::Lost(to.clone()),
+        };
         match stage {
-            Stage::Deleted(_) if was_original => plan.note(FindingKind::Leftover, from, key),
+            // A copy that is left over does no harm. An original without its copy may be in use.
+            Stage::Deleted(_) if expires || origin.as_ref() == Some(to) => {
+                plan.note(FindingKind::Leftover, from, key)
+            }
             Stage::Deleted(_) => plan.note(FindingKind::Deleted, to, key),
-            _ => {}
+            Stage::Lost(_) => {
+                plan.steps.push(Step::put(lacker, key, settings.clone(), Purpose::Refill))
+            }
+            _ => plan.steps.push(Step::put(lacker, key, settings.clone(), Purpose::Topology)),
         }
         Mark { origin, stage }
     }
 
-    /// Whether only a deletion can explain the loss of `key` from `side`.
-    fn can_delete(&self, side: &Side<'_>, key: &Key) -> bool {
+    /// Whether nothing but a deletion explains the lack.
+    fn can_be_deletion(
+        &self,
+        &Lack { key, settings, lacker, with_another, .. }: &Lack<'_>,
+    ) -> bool {
         let mut vhosts =
             self.vhosts.iter().filter(|vhost| key.kind == Kind::User || **vhost == key.vhost);
-        !self.readiness.unchecked.contains_key(side.name())
-            && vhosts.all(|vhost| side.is_marked(vhost))
+        // A classic queue goes with the broker that it lives on.
+        let lost_broker = lacker.cluster.headline().health != Health::Healthy
+            && settings["arguments"]["x-queue-type"] == "classic";
+        key.kind != Kind::Vhost
+            && !with_another
+            && !lost_broker
+            && !self.readiness.unchecked.contains_key(lacker.name())
+            && (self.pair.sync != Sync::Full || vhosts.all(|vhost| lacker.is_marked(vhost)))
     }
+}
+
+/// Something that only one cluster has.
+struct Lack<'a> {
+    key: &'a Key,
+    settings: &'a Value,
+    holder: &'a Side<'a>,
+    lacker: &'a Side<'a>,
+    /// Whether what it needs is lacking too.
+    with_another: bool,
 }
 
 /// Makes what is declared. Of what is there and differs, only a policy can be changed.

@@ -90,7 +90,7 @@ impl Brief {
     }
 
     /// What the API shows to be wrong with the links that feed `to`.
-    fn link_trouble(&self, from: Option<&Survey>, to: &Survey) -> Option<String> {
+    fn link_trouble(&self, from: Option<&Survey>, to: &Survey, own: bool) -> Option<String> {
         let by_exchange = self.pair.federation == Federation::Exchange;
         let kind = if by_exchange { Kind::Exchange } else { Kind::Queue };
         // A link to something that the other side lacks fails, and that is reported as the lack.
@@ -101,13 +101,12 @@ impl Brief {
                 _ => false,
             };
         let links = || to.links.iter().filter(|link| self.vhosts.contains(&link.object.vhost));
-        let mut failing = links().filter(|link| {
-            (link.upstream == LINK || self.pair.sync != Sync::Full) && matters(&link.object)
-        });
+        let mut failing =
+            links().filter(|link| (link.upstream == LINK || !own) && matters(&link.object));
         if let Some(error) = failing.find_map(|link| link.error.as_ref()) {
             return Some(format!("the broker reports {error}"));
         }
-        if self.pair.sync != Sync::Full {
+        if !own {
             return links().next().is_none().then(|| "there is none".to_owned());
         }
         let linked: BTreeSet<&Key> = links().map(|link| &link.object).collect();
@@ -167,16 +166,18 @@ impl LinkWatch {
             let mut all = brief.clusters.iter().zip(surveys);
             all.find(|(cluster, _)| cluster.spec.name == *name)?.1.as_ref().ok()
         };
+        let own = brief.pair.sync == Sync::Full
+            && surveys.iter().flatten().all(|survey| brief.foreign_links(survey).is_empty());
         let before = std::mem::take(&mut self.troubled);
         let mut links = Vec::new();
         for [from, to] in brief.directions().into_iter().map(|way| way.map(|end| &end.spec.name)) {
             let last = brief.readiness.links.iter().find(|link| link.from == *from);
-            let trouble = survey(to).and_then(|to| brief.link_trouble(survey(from), to));
+            let trouble = survey(to).and_then(|to| brief.link_trouble(survey(from), to, own));
             let since = before.get(from).copied().unwrap_or(now);
             self.troubled.extend(trouble.is_some().then(|| (from.clone(), since)));
             let canaries = || crossings.iter().filter(|(canary, _)| canary.from == *from);
             let overdue = canaries().find(|(_, crossing)| **crossing == Crossing::Overdue);
-            let untested = canaries().next().is_none() && brief.pair.sync == Sync::Full;
+            let untested = canaries().next().is_none() && own;
             let unsure =
                 trouble.is_some() || canaries().any(|(_, crossing)| *crossing == Crossing::Awaited);
             let (state, detail) = match (trouble, overdue, last) {

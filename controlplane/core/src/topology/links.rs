@@ -15,6 +15,7 @@ use super::object::text;
 use super::plan::{Plan, Purpose, Side, Step};
 use super::{Brief, Key, Kind, Objects, Survey};
 use crate::fleet::{ClusterSpec, Federation, Sync};
+use crate::readiness::FindingKind;
 
 /// The link's user and upstream, and the start of every other name here.
 pub(super) const LINK: &str = "tandem.link";
@@ -69,20 +70,31 @@ impl Survey {
 }
 
 impl Brief {
-    /// Whether the links of a pair that is only reported on are somebody else's.
-    pub(super) fn has_foreign_links(&self, sides: &[Side<'_>]) -> bool {
-        let federated = |side: &Side<'_>| {
-            self.vhosts
-                .iter()
-                .flat_map(|vhost| side.survey.user_policies(vhost))
-                .any(|(_, policy)| federates(policy))
-        };
-        self.pair.sync != Sync::Full && sides.iter().any(federated)
+    /// The user's policies that leave the pair to links of the user's own: any that federates, if
+    /// the pair is only reported on, and otherwise those that would take in Tandem's upstream too.
+    pub(super) fn foreign_links<'a>(&self, survey: &'a Survey) -> Vec<&'a Key> {
+        let policies = survey
+            .all(Kind::Policy)
+            .filter(|(key, _)| self.vhosts.contains(&key.vhost) && !key.is_reserved());
+        let foreign = policies.filter(|(_, policy)| match self.pair.sync {
+            Sync::Full => policy["definition"]["federation-upstream-set"] == "all",
+            _ => federates(policy),
+        });
+        foreign.map(|(key, _)| key).collect()
     }
 
     /// Plans all that makes the links as they should be, and removes those that should not be.
     pub(super) fn link(&self, sides: &[Side<'_>], login: &LinkLogin, plan: &mut Plan) {
-        let linked = self.pair.federation != Federation::None && !self.has_foreign_links(sides);
+        let mut linked = self.pair.federation != Federation::None;
+        for side in sides {
+            for key in self.foreign_links(side.survey) {
+                linked = false;
+                if self.pair.sync == Sync::Full && self.pair.is_linked() {
+                    plan.note(FindingKind::OwnLinks, side.name(), key);
+                }
+            }
+        }
+        plan.linked = linked;
         for side in sides {
             let mut wanted = Objects::new();
             if let Some(peer) = sides.iter().find(|peer| linked && peer.name() != side.name()) {
@@ -100,7 +112,11 @@ impl Brief {
             }
             // Queues are left, since they may hold messages.
             let stale = held.keys().filter(|key| {
-                key.kind < Kind::Queue && key.name.starts_with(LINK) && !wanted.contains_key(key)
+                let is_own = key
+                    .name
+                    .strip_prefix(LINK)
+                    .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
+                key.kind < Kind::Queue && is_own && !wanted.contains_key(key)
             });
             plan.steps.extend(stale.map(|key| Step::delete(side, key)));
         }

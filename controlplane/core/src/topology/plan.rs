@@ -102,6 +102,7 @@ impl<'a> Side<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Purpose {
     Topology,
+    Refill,
     Link,
 }
 
@@ -162,6 +163,8 @@ pub struct Plan {
     pub wiped: Vec<ClusterName>,
     /// Whether every cluster was surveyed.
     pub complete: bool,
+    /// Whether they have links of Tandem's making.
+    pub linked: bool,
     notes: BTreeMap<(FindingKind, ClusterName), Vec<String>>,
 }
 
@@ -180,6 +183,7 @@ impl Plan {
         for (step, error) in left {
             let (kind, what) = match step.purpose {
                 Purpose::Topology => (FindingKind::Missing, step.key.to_string()),
+                Purpose::Refill => (FindingKind::Lost, step.key.to_string()),
                 Purpose::Link => (FindingKind::LinkDrift, step.to_string()),
             };
             notes.entry((kind, step.cluster.clone())).or_default().push(what);
@@ -240,9 +244,6 @@ impl Brief {
                 }
             }
         }
-        if self.pair.sync != Sync::Full {
-            plan.marks.clear();
-        }
         plan.steps.sort_by_key(Step::stage);
         plan
     }
@@ -280,7 +281,14 @@ impl Brief {
                 let (key, settings) =
                     (Key::new(Kind::Exchange, vhost, MARK), exchange("fanout", Map::new()));
                 plan.steps.push(Step::put(side, &key, settings, Purpose::Topology));
-                plan.wiped.extend((!plan.wiped.contains(side.name())).then(|| side.name().clone()));
+                // If the last pass failed to make something there, a missing mark is no news.
+                let mut findings = self.readiness.findings.iter();
+                let is_known = findings.any(|finding| {
+                    finding.kind == FindingKind::Missing && finding.cluster == *side.name()
+                });
+                if !is_known && !plan.wiped.contains(side.name()) {
+                    plan.wiped.push(side.name().clone());
+                }
             }
         }
     }

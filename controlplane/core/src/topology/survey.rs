@@ -1,5 +1,7 @@
 //! What one cluster holds, as its management API showed it.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use super::{Key, Kind, Objects};
@@ -18,6 +20,8 @@ pub struct Survey {
     pub shifted: bool,
     /// The queues that do not outlast a restart or their consumers, but for exclusive ones.
     pub transient_queues: Vec<Key>,
+    /// The queues that are deleted when they have been idle for a while.
+    pub expiring_queues: BTreeSet<Key>,
     /// The durable queues that live on one broker.
     pub unreplicated_queues: Vec<Key>,
     /// The federation links that bring messages to it.

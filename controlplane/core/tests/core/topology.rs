@@ -88,8 +88,12 @@ impl Brokers {
                 None => objects.remove(&step.key),
             };
         }
-        let crossings =
-            brief.canaries().into_iter().map(|canary| (canary, self.crossing)).collect();
+        let crossings = brief
+            .canaries()
+            .into_iter()
+            .filter(|_| plan.linked)
+            .map(|canary| (canary, self.crossing))
+            .collect();
         let links = self.links.judge(&brief, &surveys, &crossings, self.world.now);
         let findings = plan.findings(left.into_iter().map(|step| (step, None)));
         self.world
@@ -191,7 +195,7 @@ fn traffic_returns_only_after_a_check_that_began_after_the_cluster_came_back() {
     brokers.world.run(Command::Pass(Pass { pair: "main".into(), as_of: stale, part })).unwrap();
     brokers.failing = Some(0);
     assert_eq!(brokers.pass(), [""; 0]);
-    brokers.world.run(switch(None, false)).unwrap();
+    assert!(brokers.world.run(switch(None, false)).unwrap_err().to_string().contains("not ready"));
     brokers.world.pass(100.0);
     assert_eq!(brokers.world.publishing(), "bb");
     assert!(brokers.world.heading("dc1").reason.ends_with("checked since it came back"));
@@ -218,7 +222,7 @@ fn a_pair_that_is_reported_on_fails_over_and_says_what_is_missing_even_when_the_
 fn only_the_routes_users_and_what_both_versions_know_are_copied() {
     let mut brokers = Brokers::new();
     brokers.sides[1].major_version = 4;
-    for (user, vhost) in [("app", "/"), ("other", "elsewhere")] {
+    for (user, vhost) in [("app", "/"), ("guest", "/"), ("other", "elsewhere")] {
         brokers.add(0, Key::new(Kind::User, "", user), json!({}));
         brokers.add(0, Key::new(Kind::Permission, vhost, user), json!({}));
     }
@@ -237,6 +241,59 @@ fn only_the_routes_users_and_what_both_versions_know_are_copied() {
     let (key, copy) = policy("mixed", 0, json!({ "expires": 9 }));
     assert_eq!((brokers.pass().len(), &brokers.sides[1].objects[&key]), (0, &copy));
     assert_eq!(brokers.obstacles(), "");
+
+    brokers.sides[1].objects.extend([policy("ha", 0, json!({ "expires": 1 }))]);
+    assert_eq!(brokers.pass(), [""; 0], "a's policy of that name was replaced");
+    assert!(brokers.obstacles().ends_with(r#"in policy "ha" in "/""#));
+}
+
+#[test]
+fn a_queue_that_went_with_its_broker_or_expired_as_a_copy_is_made_again_with_its_binding() {
+    let mut brokers = Brokers::new();
+    brokers.shared_queue();
+    brokers.sides[0].expiring_queues.insert(queue("q"));
+    brokers.delete_queue(1);
+    assert_eq!([brokers.pass().len(), brokers.pass().len()], [2, 0]);
+
+    let classic = json!({ "arguments": { "x-queue-type": "classic" } });
+    brokers.add(1, queue("q"), classic);
+    brokers.world.see("a1", Stopped);
+    brokers.delete_queue(0);
+    assert_eq!([brokers.pass().len(), brokers.pass().len()], [2, 0]);
+}
+
+#[test]
+fn a_pair_that_is_reported_on_returns_to_what_it_left_but_not_to_less() {
+    for (wipe, publishing) in [(false, "ab"), (true, "bb")] {
+        let mut brokers = Brokers::new();
+        brokers.shared_queue();
+        brokers.world.apply(synced(|pair| pair.sync = Sync::ReportOnly)).unwrap();
+        brokers.add(1, queue("only-on-b"), json!({}));
+        brokers.world.see("a", Stopped);
+        if wipe {
+            brokers.sides[0] = blank();
+        }
+        brokers.world.see("a", Confirming);
+        brokers.pass();
+        brokers.pass();
+        brokers.world.pass(31.0);
+        assert_eq!(brokers.world.publishing(), publishing);
+    }
+}
+
+#[test]
+fn a_policy_with_every_upstream_keeps_tandems_away() {
+    let mut brokers = Brokers::new();
+    brokers.sides[0].objects.extend([policy(
+        "theirs",
+        0,
+        json!({ "federation-upstream-set": "all" }),
+    )]);
+    brokers.world.apply(synced(|pair| pair.federation = Federation::Queue)).unwrap();
+    assert_eq!(brokers.pass(), [""; 0]);
+    assert!(
+        brokers.world.messages(EventKind::Readiness).concat().contains("left to your own links")
+    );
 }
 
 #[test]
@@ -353,6 +410,8 @@ fn a_check_has_advice_on_versions_brokers_queues_and_clients() {
         .map(|finding| format!("{} {}: {:.40}", finding.cluster, finding.kind, finding.detail))
         .collect();
     let expected = [
+        "a unknown: room for both sites' messages",
+        "b unknown: room for both sites' messages, its membe",
         "b versions: messages of 16 MiB, not 128; frames of 8",
         "a brokers: r1 is listed twice, r2 is not listed",
         r#"a unreplicated: queue "u" in "/""#,

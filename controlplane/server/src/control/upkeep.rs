@@ -147,7 +147,7 @@ impl Keeper {
         metrics::counter!("tandem_broker_writes_total")
             .increment(results.iter().flatten().count() as u64);
 
-        self.canaries.keep(if plan.complete { brief.canaries() } else { Vec::new() });
+        self.canaries.keep(if plan.linked { brief.canaries() } else { Vec::new() });
         let links = self.links.judge(&brief, &surveys, &self.canaries.crossings(), clock::tick());
         let (complete, findings, is_settled) =
             (plan.complete, plan.findings(left), changes.is_empty());
