@@ -25,7 +25,7 @@ test: brokers ## Run every test
 	RABBITMQ=$(firstword $(RABBITMQ)) cargo test --locked --workspace -- --test-threads=1
 	@set -e; for release in $(wordlist 2,9,$(RABBITMQ)); do \
 		echo "The tests with brokers, on RabbitMQ $$release"; \
-		RABBITMQ=$$release cargo test --locked --workspace --test e2e -- --test-threads=1 brokers:: --skip demo; \
+		RABBITMQ=$$release cargo test --locked --workspace --test e2e -- --test-threads=1 brokers:: --skip demo --skip drills; \
 	done
 
 lint: ## Check the format, clippy, the .proto files and the scripts

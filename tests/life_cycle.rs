@@ -206,9 +206,11 @@ async fn a_survivor_that_has_missed_a_change_of_members_plans_no_recovery() {
         .await
         .unwrap();
     idle.plane.add_node(&idle.lab, "dc1-3", "dc1").await.unwrap();
-    idle.plane.nodes[..2].iter_mut().for_each(|node| node.process().unwrap().kill());
-    idle.plane.until(&["status"], |status| status["quorum"] == false).await.unwrap();
-    idle.plane.node("dc2-1").unwrap().start().await.unwrap();
+    // dc2-2 too, or as a leader it would bring dc2-1 up to date.
+    idle.plane.nodes[..4].iter_mut().for_each(|node| node.process().unwrap().kill());
+    for node in &mut idle.plane.nodes[2..4] {
+        node.start().await.unwrap();
+    }
 
     let plan = idle.plane.until(&["recover", "--dry-run"], |plan| plan["survivors"][1].is_object());
     assert_has(plan.await.unwrap()["lost"].to_string(), &["dc1-3"]);

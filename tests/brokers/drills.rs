@@ -58,6 +58,7 @@ async fn a_drill_passes_fails_and_restores_the_traffic_whatever_happens() {
     fails(drill, "b is blocked").await;
     assert_has(plane.refused(&strict).await.unwrap(), &["cannot be drilled", "b is blocked"]);
     stand.b.brokers[0].clear(Alarm::Memory).await.unwrap();
+    stand.settled().await.unwrap();
     stand.ready().await.unwrap();
 
     let (drill, leader) = (away(&stand).await, plane.leader().await.unwrap());

@@ -63,6 +63,11 @@ impl State {
             return Err(refuse(pause));
         }
         let rounds = self.rounds(pair).map_err(refuse)?;
+        if let Some(site) =
+            pair.steering.keys().find(|site| self.awaited_return(pair, site).is_some())
+        {
+            return Err(refuse(format!("the publishers of {site} have yet to return")));
+        }
         let (id, order) = (journal.revision, journal.order.clone());
         let drill = Drill { id, order, terms, rounds, moves: 0, aborted: None };
         if let Some(window) = pair.spec.drill.blackout_within(journal.order.at, drill.longest())

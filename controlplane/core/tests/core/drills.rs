@@ -171,7 +171,9 @@ fn a_scheduled_drill_waits_for_its_time_and_is_put_off_by_a_fault() {
     world.see("b", BrokerState::Blocked);
     assert!(attempt(&mut world, 1).starts_with("put off by 1h: main cannot be drilled"));
     world.see("b", BrokerState::Confirming);
-    assert_eq!(attempt(&mut world, 3_599), "");
+    assert!(start(&mut world, true).unwrap_err().to_string().ends_with("have yet to return"));
+    world.pass(30.0);
+    assert_eq!(attempt(&mut world, 3_569), "");
     assert!(attempt(&mut world, 1).ends_with("which moves the routes: scheduled"));
 }
 
