@@ -25,13 +25,13 @@ async fn context(idle: &Idle, role: &str) -> String {
 #[tokio::test]
 async fn each_role_may_make_its_own_calls_and_no_others() {
     let idle = Idle::start(LONE).await;
-    let viewer = "resolve watch status explain list_events export check get_balance";
-    let operator = "resolve watch report lease status explain list_events export check get_balance switch set_maintenance set_freeze start_drill abort_drill rebalance";
+    let viewer = "resolve find_routes watch status explain list_events export check get_balance list_edges";
+    let operator = "resolve find_routes watch report lease status explain list_events export check get_balance list_edges switch set_maintenance set_freeze start_drill abort_drill rebalance reset";
     let admin = format!(
         "{operator} apply set_route delete_route create_token revoke_token list_tokens change_node backup restore recover"
     );
     for (role, expected) in [
-        ("edge", "resolve watch report lease"),
+        ("edge", "resolve find_routes watch report lease"),
         ("viewer", viewer),
         ("operator", operator),
         ("admin", &admin),
@@ -48,11 +48,11 @@ async fn each_role_may_make_its_own_calls_and_no_others() {
                 }
             )+};
         }
-        call!(routing: resolve ResolveRequest, watch WatchRequest, report ReportRequest, lease LeaseRequest);
+        call!(routing: resolve ResolveRequest, find_routes FindRoutesRequest, watch WatchRequest, report ReportRequest, lease LeaseRequest);
         call!(admin: status StatusRequest, explain ExplainRequest, list_events ListEventsRequest, export ExportRequest);
-        call!(admin: check CheckRequest, get_balance GetBalanceRequest);
+        call!(admin: check CheckRequest, get_balance GetBalanceRequest, list_edges ListEdgesRequest);
         call!(admin: switch SwitchRequest, set_maintenance SetMaintenanceRequest, set_freeze SetFreezeRequest);
-        call!(admin: start_drill StartDrillRequest, abort_drill AbortDrillRequest, rebalance RebalanceRequest);
+        call!(admin: start_drill StartDrillRequest, abort_drill AbortDrillRequest, rebalance RebalanceRequest, reset ResetRequest);
         call!(admin: apply ApplyRequest, set_route SetRouteRequest, delete_route DeleteRouteRequest);
         call!(admin: create_token CreateTokenRequest, revoke_token RevokeTokenRequest, list_tokens ListTokensRequest);
         call!(admin: change_node ChangeNodeRequest, backup BackupRequest, restore RestoreRequest, recover RecoverRequest);

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    backup, check, drill, fleet, import, init, node, orders, reads, route, serve, token,
+    backup, check, drill, fleet, import, init, node, orders, proxy, reads, reset, route, serve, token,
 };
 use crate::output::Format;
 
@@ -58,6 +58,8 @@ pub(crate) enum Command {
     Init(init::Init),
     /// Run one node
     Serve(serve::Serve),
+    /// Run an AMQP proxy, through which ordinary clients ride out failovers
+    Proxy(proxy::Proxy),
     /// Write a fleet file for clusters that exist
     Import(import::Import),
     /// Make the fleet match a file
@@ -94,6 +96,8 @@ pub(crate) enum Command {
     Freeze(orders::Freeze),
     /// Resume automatic failovers and returns
     Unfreeze(orders::Freeze),
+    /// Make edges rebuild their connections and restart their consumers
+    Reset(reset::Reset),
     /// Rehearse a failover, or see how past drills went
     #[command(subcommand)]
     Drill(drill::Drill),

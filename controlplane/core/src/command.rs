@@ -10,6 +10,7 @@ use crate::gate::Opening;
 use crate::names::{BrokerName, ClusterName, PairName, RouteName, SiteName, TokenName};
 use crate::readiness::Pass;
 use crate::receipts::Ticket;
+use crate::reset::ResetScope;
 use crate::state::{SiteRole, State};
 use crate::time::{Epoch, Revision, Timestamp};
 use crate::verdict::Verdict;
@@ -65,6 +66,8 @@ pub enum Command {
     Pass(Pass),
     /// Records that a cluster's queue leaders are to be spread evenly.
     Rebalance(ClusterName),
+    /// Makes edges rebuild their connections.
+    Reset(ResetScope),
     /// Creates a token.
     CreateToken(TokenSpec),
     /// Revokes a token.

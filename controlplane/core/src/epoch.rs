@@ -56,6 +56,7 @@ impl State {
             pair.finish_drill(Vec::new(), journal);
         }
         // The backup's revisions are those of another log.
+        backup.resets.clear();
         backup.routes.values_mut().for_each(|route| route.revision = journal.revision);
         for steering in backup.pairs.values_mut().flat_map(|pair| pair.steering.values_mut()) {
             steering.revision = journal.revision;

@@ -35,6 +35,8 @@ words! {
         Readiness = "readiness",
         /// Queue leaders were rebalanced.
         Balance = "balance",
+        /// Edges were ordered to rebuild their connections.
+        Reset = "reset",
         /// A token was created or revoked.
         Token = "token",
     }

@@ -31,6 +31,7 @@ mod orders;
 pub mod overlay;
 pub mod readiness;
 pub mod receipts;
+pub mod reset;
 pub mod returns;
 pub mod state;
 pub mod time;

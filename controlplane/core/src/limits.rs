@@ -60,3 +60,5 @@ pub const DECLARED: usize = 50_000;
 pub const SETTINGS_BYTES: usize = 16 * 1024;
 /// The largest `link_backlog`.
 pub const LINK_BACKLOG: u64 = 1_000_000_000;
+/// The resets that are kept for edges which are out of touch.
+pub const RESETS: usize = 100;

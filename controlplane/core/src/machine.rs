@@ -82,6 +82,7 @@ impl State {
             Command::Drill(order) => self.drill(order, journal)?,
             Command::Pass(pass) => self.take_pass(pass, journal),
             Command::Rebalance(cluster) => self.rebalance(&cluster, journal)?,
+            Command::Reset(scope) => self.reset(scope, journal)?,
             Command::CreateToken(spec) => self.create_token(spec, journal)?,
             Command::RevokeToken(name) => self.revoke_token(&name, journal)?,
             Command::BeginEpoch(epoch) => self.begin_epoch(epoch, journal),

@@ -12,6 +12,7 @@ use crate::gate::Gate;
 use crate::names::{BrokerName, ClusterName, PairName, RouteName, SiteName};
 use crate::readiness::Readiness;
 use crate::receipts::Receipts;
+use crate::reset::ResetScope;
 use crate::time::{Epoch, Revision, Timestamp};
 use crate::topology::Record;
 use crate::verdict::{Committed, Health, Verdict};
@@ -34,6 +35,8 @@ pub struct State {
     pub routes: BTreeMap<RouteName, Route>,
     /// What is known of each pair's objects. A pass holds on to it without copying it.
     pub records: BTreeMap<PairName, Arc<Record>>,
+    /// The latest resets, by the revision of each.
+    pub resets: BTreeMap<Revision, ResetScope>,
     /// The tokens.
     pub tokens: BTreeMap<TokenHash, Token>,
     /// Set while automation is frozen for every pair.

@@ -78,6 +78,7 @@ pub struct Consensus {
     pub(crate) log: LogStore,
     pub(crate) tuning: Tuning,
     pub(crate) stopping: CancellationToken,
+    pub(crate) machine: Arc<dyn Machine>,
     inbox: mpsc::Sender<Told>,
     started: Instant,
     _lock: Arc<std::fs::File>,
@@ -99,7 +100,7 @@ impl Consensus {
             false => find_identity(&settings).await?,
         };
         let Settings { dir, me, group, tls, tuning, .. } = settings;
-        let Folder { lock, identity, mut log, state } = Folder::open(&dir, fresh, machine)?;
+        let Folder { lock, identity, mut log, state } = Folder::open(&dir, fresh, Arc::clone(&machine))?;
         let pb::Identity { id, epoch, fenced, .. } = identity.get().clone();
         if let Ok(why) = Fence::try_from(fenced) {
             return Err(Fault::fenced(why, &me.name));
@@ -132,6 +133,7 @@ impl Consensus {
             log,
             tuning,
             stopping,
+machine,
             inbox,
             started,
             _lock: Arc::new(lock),
@@ -377,6 +379,21 @@ impl Consensus {
         if let Err(error) = call.await {
             tracing::debug!(leader = %leader.member, %error, "the leader was not told");
         }
+    }
+
+    /// The answer of each member that gives one in time, this one's included.
+    pub async fn ask_all(&self, question: Bytes) -> Vec<Bytes> {
+        let answers = self.all_peers().into_iter().map(|peer| {
+            let payload = pb::Payload { data: question.clone() };
+            async move {
+                if self.is_me(&peer) {
+                    return Some(self.machine.answer(&payload.data).into());
+                }
+                let call = self.peers.call(&peer, Lane::Bulk, GREETING_LIMIT, payload, async |mut peer, request| peer.ask(request).await);
+                call.await.ok().map(|answer| answer.data)
+            }
+        });
+        futures::future::join_all(answers).await.into_iter().flatten().collect()
     }
 
     pub(crate) fn deliver(&self, told: Told) {

@@ -42,4 +42,9 @@ pub trait Machine: Send + Sync + 'static {
 
     /// Replaces the whole state.
     fn restore(&self, snapshot: &[u8]) -> io::Result<()>;
+
+    /// Answers [`Consensus::ask_all`] from what this node knows. It changes nothing.
+    fn answer(&self, _question: &[u8]) -> Vec<u8> {
+        Vec::new()
+    }
 }

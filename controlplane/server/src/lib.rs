@@ -5,6 +5,7 @@ mod brokers;
 mod clock;
 pub mod config;
 mod control;
+mod edges;
 mod history;
 mod http;
 mod listener;

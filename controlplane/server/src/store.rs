@@ -9,9 +9,12 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tandem_core::event::Event;
 use tandem_core::limits;
 use tandem_core::state::State;
+use prost::Message;
+use tandem_proto::v1::{ListEdgesRequest, ListEdgesResponse};
 use tandem_raft::Machine;
 use tokio::sync::watch;
 
+use crate::edges::Edges;
 use crate::history::History;
 
 /// A larger command is applied to a copy of the state, so that readers never wait for it.
@@ -24,12 +27,13 @@ pub(crate) struct Store {
     history: Mutex<Option<Arc<History>>>,
     /// False during the replay at start, whose events have been logged and counted before.
     live: AtomicBool,
+    pub(crate) edges: Edges,
 }
 
 impl Store {
     pub(crate) fn new(history_dir: PathBuf) -> Self {
-        let (state, history, live) = Default::default();
-        Self { state, changed: watch::Sender::new(()), history_dir, history, live }
+        let (state, history, live, edges) = Default::default();
+        Self { state, changed: watch::Sender::new(()), history_dir, history, live, edges }
     }
 
     pub(crate) fn go_live(&self) {
@@ -102,6 +106,11 @@ impl Machine for Store {
             outcome.events.iter().try_for_each(|event| self.record(event))?;
         }
         Ok(tandem_wire::encode_reply(&result))
+    }
+
+    fn answer(&self, question: &[u8]) -> Vec<u8> {
+        let edges = ListEdgesRequest::decode(question).map(|request| self.edges.list(&request, &self.state()));
+        ListEdgesResponse { edges: edges.unwrap_or_default(), quorum: false }.encode_to_vec()
     }
 
     fn snapshot(&self) -> io::Result<Vec<u8>> {

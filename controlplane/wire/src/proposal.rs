@@ -10,6 +10,7 @@ use tandem_core::event::{Event, Subject};
 use tandem_core::fleet::{ApplyOptions, FleetSpec};
 use tandem_core::gate::Opening;
 use tandem_core::receipts::Ticket;
+use tandem_core::reset::ResetScope;
 use tandem_core::state::Order;
 use tandem_core::time::{Epoch, Timestamp};
 use tandem_proto::v1 as api;
@@ -88,6 +89,7 @@ impl Wire for Command {
             Self::Drill(order) => Stored::Drill(order.to_wire()),
             Self::Pass(pass) => Stored::Pass(pass.to_wire()),
             Self::Rebalance(cluster) => Stored::Rebalance(cluster.to_string()),
+Self::Reset(scope) => Stored::Reset(scope.to_wire()),
             Self::CreateToken(spec) => Stored::CreateToken(spec.to_wire()),
             Self::RevokeToken(name) => Stored::RevokeToken(name.to_string()),
             Self::BeginEpoch(epoch) => Stored::BeginEpoch(epoch.to_wire()),
@@ -130,6 +132,7 @@ impl Wire for Command {
             Stored::Drill(form) => Self::Drill(Wire::from_wire(form)?),
             Stored::Pass(form) => Self::Pass(Wire::from_wire(form)?),
             Stored::Rebalance(cluster) => Self::Rebalance(cluster.into()),
+Stored::Reset(form) => Self::Reset(Wire::from_wire(form)?),
             Stored::CreateToken(form) => Self::CreateToken(Wire::from_wire(form)?),
             Stored::RevokeToken(name) => Self::RevokeToken(name.into()),
             Stored::BeginEpoch(form) => Self::BeginEpoch(Wire::from_wire(form)?),
@@ -209,6 +212,20 @@ impl Wire for FreezeOrder {
 
     fn from_wire(form: Self::Form) -> Result<Self, WireError> {
         Ok(Self { pair: optional_name(form.pair), on: form.on })
+    }
+}
+
+impl Wire for ResetScope {
+    type Form = api::ResetRequest;
+
+    fn to_wire(&self) -> Self::Form {
+        let [application, edge] = [&self.application, &self.edge].map(|name| name_or_empty(name.as_ref()));
+        api::ResetRequest { options: None, route: name_or_empty(self.route.as_ref()), application, edge }
+    }
+
+    fn from_wire(form: Self::Form) -> Result<Self, WireError> {
+        let [application, edge] = [form.application, form.edge].map(optional_name);
+        Ok(Self { route: optional_name(form.route), application, edge })
     }
 }
 

@@ -1,14 +1,16 @@
 //! The directions that a client holds, and the watches that read them.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::sync::atomic::AtomicU64;
 
+use parking_lot::Mutex;
 use tandem_edge::Version;
 use tandem_proto::v1::{Directions, WatchResponse};
 use tokio::sync::watch;
 
 use crate::Error;
+use crate::follower::Done;
 
 /// What a watch shows. Directions outlive any error but the removal of their route.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -23,6 +25,9 @@ pub(crate) struct Slot {
     pub(crate) shown: watch::Sender<Shown>,
     pub(crate) published: AtomicU64,
     pub(crate) consumed: AtomicU64,
+    /// The last reset that has been ordered.
+    pub(crate) reset: watch::Sender<u64>,
+    pub(crate) followers: Mutex<Vec<Weak<Mutex<Done>>>>,
 }
 
 #[derive(Debug, Default)]
@@ -34,6 +39,10 @@ pub(crate) struct Board {
     /// The version of what is held of each route, be that directions or its removal.
     versions: BTreeMap<String, Version>,
     slots: BTreeMap<String, Arc<Slot>>,
+    /// The epoch and revision up to which resets have been seen to, once a node has been heard.
+    resets_seen: Option<(u64, u64)>,
+    /// Why no node could be used, when none last could.
+    pub(crate) outage: Option<Error>,
 }
 
 pub(crate) fn node_version(response: &WatchResponse) -> Version {
@@ -92,8 +101,33 @@ impl Board {
         changed
     }
 
+    /// Passes on the resets that are new. Gives whether there were any.
+    pub(crate) fn take_resets(&mut self, response: &WatchResponse) -> bool {
+        let now = (response.epoch, response.revision);
+        let seen = self.resets_seen.filter(|seen| seen.0 == now.0).unwrap_or(now);
+        self.resets_seen = Some(seen.max(now));
+        let new: Vec<_> = response.resets.iter().filter(|order| order.revision > seen.1).collect();
+        for order in &new {
+            let slots = self.slots.iter().filter(|(route, _)| order.route.is_empty() || **route == order.route);
+            slots.for_each(|(_, slot)| _ = slot.reset.send_replace(order.revision));
+        }
+        !new.is_empty()
+    }
+
+    pub(crate) fn directions(&self) -> impl Iterator<Item = &Directions> {
+        self.held.values().filter_map(|held| held.directions.as_deref())
+    }
+
+    /// The route of that name, or else those in that vhost.
+    pub(crate) fn find(&self, vhost: &str) -> Vec<String> {
+        let is_named = self.held.get(vhost).is_some_and(|held| held.directions.is_some());
+        let found = self.directions().filter(|found| *(if is_named { &found.route } else { &found.vhost }) == vhost);
+        found.map(|found| found.route.clone()).take(10).collect()
+    }
+
     /// No node can be used. Directions stay, flagged as possibly out of date.
     pub(crate) fn lose_touch(&mut self, error: &Error) {
+        self.outage = Some(error.clone());
         for route in self.slots.keys() {
             self.held.entry(route.clone()).or_default();
         }
@@ -137,9 +171,7 @@ impl Board {
 
     /// All that is held, in the form that [`Self::take`] reads back after a restart.
     pub(crate) fn to_cache(&self) -> WatchResponse {
-        let held = self.held.values().filter_map(|held| held.directions.as_deref());
-        let directions =
-            held.map(|directions| Directions { quorum: false, ..directions.clone() }).collect();
+        let directions = self.directions().map(|directions| Directions { quorum: false, ..directions.clone() }).collect();
         let Version { epoch, epoch_id, revision } = self.newest.clone();
         WatchResponse { directions, epoch, epoch_id, revision, ..WatchResponse::default() }
     }

@@ -6,27 +6,32 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
-use tandem_proto::v1::Directions;
+use tandem_proto::v1::{Directions, FindRoutesRequest};
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::board::{Board, Shown, Slot};
-use crate::scout::Found;
-use crate::{Context, Error, Lease, cache, follow};
+use crate::follower::Done;
+use crate::scout::{Found, promptly};
+use crate::{Context, Error, Follower, Lease, cache, follow};
 
 /// Clusters in one report of trouble.
 const TROUBLES: usize = 100;
+/// How long a question waits for a node, as just after the start.
+const FIND_LIMIT: std::time::Duration = std::time::Duration::from_secs(3);
 
 pub(crate) struct Shared {
     pub(crate) context: Context,
     pub(crate) site: String,
     pub(crate) edge: Option<String>,
+    pub(crate) application: String,
     pub(crate) cache_file: Option<PathBuf>,
     pub(crate) board: Mutex<Board>,
     pub(crate) node: Mutex<Option<Found>>,
     pub(crate) route_added: Notify,
     pub(crate) troubles: Mutex<BTreeMap<String, String>>,
-    pub(crate) trouble_added: Notify,
+    /// Asks for a report ahead of its time.
+    pub(crate) news: Arc<Notify>,
     /// Counts of the changes to save, and of those saved.
     pub(crate) unsaved: watch::Sender<u64>,
     pub(crate) saved: watch::Sender<u64>,
@@ -39,6 +44,7 @@ pub struct Builder {
     context: Context,
     site: String,
     edge: Option<String>,
+    application: String,
     cache_file: Option<PathBuf>,
 }
 
@@ -56,11 +62,17 @@ impl Builder {
         self
     }
 
+    /// Says which application it is part of, so that its instances can be reset together.
+    pub fn application(mut self, name: impl Into<String>) -> Self {
+        self.application = name.into();
+        self
+    }
+
     /// Starts to follow the control plane, on the current Tokio runtime. It waits for no node.
     pub fn start(self) -> Result<Client, Error> {
         let runtime = tokio::runtime::Handle::try_current()
             .map_err(|error| Error::Context(error.to_string()))?;
-        let Self { context, site, edge, cache_file } = self;
+        let Self { context, site, edge, application, cache_file } = self;
         let mut board = Board::default();
         match cache_file.as_deref().map(|path| (path, cache::read(path))) {
             Some((_, Ok(mut held))) => {
@@ -72,18 +84,19 @@ impl Builder {
             }
             _ => {}
         }
-        let (node, route_added, troubles, trouble_added, unsaved, saved) = Default::default();
+        let (node, route_added, troubles, news, unsaved, saved) = Default::default();
         let board = Mutex::new(board);
         let shared = Arc::new(Shared {
             context,
             site,
             edge,
+application,
             cache_file,
             board,
             node,
             route_added,
             troubles,
-            trouble_added,
+            news,
             unsaved,
             saved,
         });
@@ -115,7 +128,7 @@ pub struct Client {
 impl Client {
     /// Sets up a client for an edge in `site`.
     pub fn builder(context: Context, site: impl Into<String>) -> Builder {
-        Builder { context, site: site.into(), edge: None, cache_file: None }
+        Builder { context, site: site.into(), edge: None, application: String::new(), cache_file: None }
     }
 
     /// Follows `route`.
@@ -126,7 +139,35 @@ impl Client {
         }
         let mut shown = slot.shown.subscribe();
         shown.mark_changed();
-        RouteWatch { slot, shown, closed: self.closed.clone() }
+        RouteWatch { slot, shown, closed: self.closed.clone(), news: Arc::clone(&self.shared.news) }
+    }
+
+    /// The routes that a vhost may stand for: the one of that name, or else up to ten that are in
+    /// it. With no node to ask, it goes by the directions that it holds.
+    pub async fn find_routes(&self, vhost: &str) -> Result<Vec<String>, Error> {
+        let held = self.shared.board.lock().find(vhost);
+        let began = tokio::time::Instant::now();
+        loop {
+            let node = self.shared.node.lock().clone();
+            let answer = match node {
+                Some(mut node) => {
+                    let request = FindRoutesRequest { vhost: vhost.to_owned() };
+                    promptly(&node.address, node.routing.find_routes(request)).await
+                }
+                None => Err(Error::Unreachable("none has been reached".into())),
+            };
+            match answer {
+                Ok(found) => return Ok(found.into_inner().routes),
+                Err(_) if !held.is_empty() => return Ok(held),
+                Err(error) if began.elapsed() >= FIND_LIMIT => return Err(self.shared.board.lock().outage.clone().unwrap_or(error)),
+                Err(_) => tokio::time::sleep(FIND_LIMIT / 100).await,
+            }
+        }
+    }
+
+    /// The routes for which it holds directions, also from its cache file.
+    pub fn saved_routes(&self) -> Vec<String> {
+        self.shared.board.lock().directions().map(|directions| directions.route.clone()).collect()
     }
 
     /// Keeps the lease of the single-active pair `pair`.
@@ -140,7 +181,7 @@ impl Client {
         if troubles.len() < TROUBLES {
             troubles.insert(cluster.to_owned(), detail.chars().take(200).collect());
         }
-        self.shared.trouble_added.notify_one();
+        self.shared.news.notify_one();
     }
 
     /// The name of the node being listened to.
@@ -154,6 +195,7 @@ impl Client {
 pub struct RouteWatch {
     slot: Arc<Slot>,
     shown: watch::Receiver<Shown>,
+    news: Arc<Notify>,
     closed: CancellationToken,
 }
 
@@ -180,6 +222,18 @@ impl RouteWatch {
                 Shown { .. } => {}
             }
         }
+    }
+
+    /// From now on, the edge is reported to have applied only what this follower says that it has.
+    pub fn follower(&self) -> Follower {
+        let resets = self.slot.reset.subscribe();
+        let done = Arc::new(Mutex::new(Done { reset: *resets.borrow(), ..Done::default() }));
+        let mut followers = self.slot.followers.lock();
+        if followers.len() == followers.capacity() {
+            followers.retain(|done| done.strong_count() > 0);
+        }
+        followers.push(Arc::downgrade(&done));
+        Follower { done, resets, news: Arc::clone(&self.news) }
     }
 
     /// Counts confirmed messages, for the next report.

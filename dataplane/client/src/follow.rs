@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tandem_edge::NodeStanding;
+use tandem_proto::v1::WatchRequest;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -70,12 +71,15 @@ async fn read(shared: &Shared, node: &Found, standing: &watch::Sender<NodeStandi
         let mut added = pin!(shared.route_added.notified());
         added.as_mut().enable();
         let routes = shared.board.lock().watched().map(|(route, _)| route.clone()).collect();
+        let (edge, application) = (shared.edge.clone().unwrap_or_default(), shared.application.clone());
+        let request = WatchRequest { site: shared.site.clone(), routes, edge, application, route: String::new() };
         let mut stream =
-            match scout::open(&mut node.routing.clone(), &node.address, &shared.site, routes).await
+            match scout::open(&mut node.routing.clone(), &node.address, request).await
             {
                 Ok(stream) => stream,
                 Err(error) => return error,
             };
+        let mut is_first = true;
         loop {
             let response = tokio::select! {
                 biased;
@@ -85,8 +89,12 @@ async fn read(shared: &Shared, node: &Found, standing: &watch::Sender<NodeStandi
             match response {
                 Ok(response) => {
                     standing.send_replace(scout::standing(&response, &shared.site));
+                    let is_reset = shared.board.lock().take_resets(&response);
                     let changed = shared.board.lock().take(response);
                     save_and_show(shared, &changed).await;
+                    if std::mem::take(&mut is_first) || is_reset || !changed.is_empty() {
+                        shared.news.notify_one();
+                    }
                 }
                 Err(error) => return error,
             }

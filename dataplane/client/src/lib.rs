@@ -19,12 +19,14 @@ mod cache;
 mod client;
 mod context;
 mod follow;
+mod follower;
 mod lease;
 mod report;
 mod scout;
 
 pub use client::{Builder, Client, RouteWatch};
 pub use context::{Connection, Context, Credentials};
+pub use follower::Follower;
 pub use lease::Lease;
 pub use tandem_proto::v1::{Directions, Target};
 

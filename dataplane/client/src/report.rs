@@ -8,6 +8,7 @@ use tandem_proto::v1::{ReportRequest, RouteReport, Trouble};
 use tokio::time::{sleep, timeout};
 
 use crate::client::Shared;
+use crate::follower::Done;
 use crate::scout::{Found, promptly};
 
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -18,7 +19,7 @@ const ROUTES_PER_REPORT: usize = 10_000;
 pub(crate) async fn run(shared: &Shared, node: &Found) -> Infallible {
     let Some(edge) = &shared.edge else { return std::future::pending().await };
     loop {
-        let _ = timeout(INTERVAL, shared.trouble_added.notified()).await;
+        let _ = timeout(INTERVAL, shared.news.notified()).await;
         let troubles = std::mem::take(&mut *shared.troubles.lock());
         let mut troubles: Vec<Trouble> =
             troubles.into_iter().map(|(cluster, detail)| Trouble { cluster, detail }).collect();
@@ -48,10 +49,14 @@ fn figures(shared: &Shared) -> Vec<RouteReport> {
     let mut board = shared.board.lock();
     let routes = board.watched().filter_map(|(route, slot)| {
         let directions = slot.shown.borrow().directions.clone()?;
+        let done: Vec<Done> = slot.followers.lock().iter().filter_map(|done| Some(*done.upgrade()?.lock())).collect();
+        let (epoch, revision) = done.iter().map(|done| done.version).min().unwrap_or((directions.epoch, directions.revision));
         Some(RouteReport {
             route: route.clone(),
-            epoch: directions.epoch,
-            revision: directions.revision,
+            epoch,
+            revision,
+            // With no follower, there is nothing to rebuild.
+            reset: done.iter().map(|done| done.reset).min().unwrap_or(*slot.reset.borrow()),
             published: slot.published.swap(0, Ordering::Relaxed),
             consumed: slot.consumed.swap(0, Ordering::Relaxed),
         })

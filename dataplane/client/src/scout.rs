@@ -77,7 +77,7 @@ fn sum_up(errors: Vec<Error>) -> Error {
 
 async fn ask(shared: &Shared, address: &str) -> Result<Found, Error> {
     let mut routing = RoutingClient::new(shared.context.connect(address).await?);
-    let mut stream = open(&mut routing, address, &shared.site, Vec::new()).await?;
+    let mut stream = open(&mut routing, address, WatchRequest { site: shared.site.clone(), ..WatchRequest::default() }).await?;
     let response = receive(shared, address, &mut stream).await?;
     Ok(Found {
         address: address.to_owned(),
@@ -90,10 +90,8 @@ async fn ask(shared: &Shared, address: &str) -> Result<Found, Error> {
 pub(crate) async fn open(
     routing: &mut RoutingClient<Connection>,
     address: &str,
-    site: &str,
-    routes: Vec<String>,
+    request: WatchRequest,
 ) -> Result<Streaming<WatchResponse>, Error> {
-    let request = WatchRequest { site: site.to_owned(), routes, ..WatchRequest::default() };
     Ok(promptly(address, routing.watch(request)).await?.into_inner())
 }
 

@@ -1,11 +1,20 @@
-//! An edge's decisions: which directions to believe, which node to listen to, and when it may publish.
+//! An edge's decisions: which directions to believe, which node to listen to, when it may publish,
+//! and how one client's connection is spread over a route's clusters.
 //!
 //! There is no I/O, clock or randomness here.
 
+mod course;
+mod frame;
 mod lease;
 mod nodes;
+mod refusal;
+mod session;
 mod version;
 
+pub use course::{Course, Place, Way};
+pub use frame::{Content, Decoder, FRAME_BYTES, Frame, MESSAGE_BYTES, put_heartbeat};
 pub use lease::Lease;
 pub use nodes::NodeStanding;
+pub use refusal::Refusal;
+pub use session::{Action, CHANNELS, Figures, LegId, Role, Session, Terms};
 pub use version::Version;

@@ -15,8 +15,11 @@ pub(crate) async fn status(remote: &Remote, out: Output) -> anyhow::Result<()> {
         |status: &api::StatusResponse| status.quorum,
         async |node| node.admin().status(api::StatusRequest {}).await,
     );
-    let status = status.await?;
-    out.print(show::status::json(&status), show::status::text(&status))
+    let all = api::ListEdgesRequest::default();
+    let (status, edges) = tokio::try_join!(status, super::reset::list_edges(remote, &all))?;
+    let mut json = show::status::json(&status);
+    json["edges"] = show::edges::json(&edges);
+    out.print(json, show::status::text(&status) + &show::edges::text(&edges))
 }
 
 #[derive(clap::Args)]

@@ -26,14 +26,7 @@ pub(crate) struct Serve {
 pub(crate) async fn run(command: &Serve, out: Output) -> anyhow::Result<()> {
     let stop = super::termination()?;
     let config = NodeConfig::load(&command.config)?;
-    let level = std::env::var("TANDEM_LOG").unwrap_or_default();
-    let filter = EnvFilter::builder().parse(format!("{DEFAULT_FILTER},{}", own_level(&level)))?;
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
-    if out.0 == Format::Table && std::io::stderr().is_terminal() {
-        logs.init();
-    } else {
-        logs.json().flatten_event(true).init();
-    }
+    start_logging(out)?;
     match tandem_server::serve(config, stop).await {
         // In place, so that it needs no supervisor and keeps its process id.
         Err(error) if tandem_server::asks_for_restart(&error) => {
@@ -45,6 +38,18 @@ pub(crate) async fn run(command: &Serve, out: Output) -> anyhow::Result<()> {
         }
         result => result,
     }
+}
+
+pub(super) fn start_logging(out: Output) -> anyhow::Result<()> {
+    let level = std::env::var("TANDEM_LOG").unwrap_or_default();
+    let filter = EnvFilter::builder().parse(format!("{DEFAULT_FILTER},{}", own_level(&level)))?;
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+    if out.0 == Format::Table && std::io::stderr().is_terminal() {
+        logs.init();
+    } else {
+        logs.json().flatten_event(true).init();
+    }
+Ok(())
 }
 
 /// A bare level is Tandem's own: at `trace`, libraries print whole messages, secrets and all.

@@ -3,6 +3,7 @@
 pub(crate) mod check;
 pub(crate) mod directions;
 pub(crate) mod drills;
+pub(crate) mod edges;
 pub(crate) mod events;
 pub(crate) mod outcome;
 pub(crate) mod status;

@@ -148,6 +148,10 @@ impl Peer for Handler {
         self.0.read_index_here().await.map(Response::new)
     }
 
+    async fn ask(&self, request: Request<pb::Payload>) -> Result<Response<pb::Payload>, Status> {
+        Ok(Response::new(pb::Payload { data: self.0.machine.answer(&request.into_inner().data).into() }))
+    }
+
     async fn tell(&self, mut request: Request<pb::Payload>) -> Result<Response<pb::Empty>, Status> {
         let header: pb::Header = request.extensions_mut().remove().unwrap_or_default();
         self.0.deliver(Told {

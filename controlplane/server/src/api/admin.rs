@@ -108,6 +108,22 @@ impl admin_server::Admin for Admin {
         change::apply(&self.node, &caller, request).await.map(Response::new)
     }
 
+    async fn list_edges(&self, request: Request<api::ListEdgesRequest>) -> Answer<api::ListEdgesResponse> {
+        let (_permit, request) = self.read(request, Right::Read)?;
+        let api::ListEdgesRequest { route, pair, application, edge } = &request;
+        check_given_names([("route", route), ("pair", pair), ("application", application), ("edge", edge)])?;
+        let (edges, quorum) = (self.node.edges(&request).await, self.node.consensus.has_quorum());
+        Ok(Response::new(api::ListEdgesResponse { edges, quorum }))
+    }
+
+    async fn reset(&self, request: Request<api::ResetRequest>) -> Answer<api::ResetResponse> {
+        let (caller, mut request) = authorize(request, Right::Operate)?;
+        let api::ResetRequest { route, application, edge, .. } = &request;
+        check_given_names([("route", route), ("application", application), ("edge", edge)])?;
+        let outcome = self.commit(caller, request.options.take(), Command::Reset(from_wire(request)?)).await?;
+        Ok(Response::new(api::ResetResponse { outcome }))
+    }
+
     async fn check(&self, request: Request<api::CheckRequest>) -> Answer<api::CheckResponse> {
         let ((_, request), _permit) = (authorize(request, Right::Read)?, self.looks.enter()?);
         inspect::check(&self.node, request).await.map(Response::new)

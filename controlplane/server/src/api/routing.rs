@@ -11,12 +11,13 @@ use tonic::{Request, Response, Status};
 
 use super::auth::authorize;
 use super::watch::Watcher;
-use super::{Limit, check_count, check_name, invalid, refuse};
+use super::{Limit, check_count, check_given_names, check_name, invalid, refuse};
 use crate::node::Node;
 
 const WATCHES: usize = 50_000;
 const ROUTES_PER_WATCH: usize = 100_000;
 const ROUTES_PER_REPORT: usize = 10_000;
+const ROUTES_FOUND: usize = 10;
 const TROUBLES_PER_REPORT: usize = 100;
 
 pub(super) struct Routing {
@@ -74,10 +75,11 @@ impl routing_server::Routing for Routing {
         &self,
         request: Request<api::WatchRequest>,
     ) -> Result<Response<Self::WatchStream>, Status> {
-        let (caller, api::WatchRequest { route, site, mut routes }) =
+        let (caller, api::WatchRequest { route, site, mut routes, edge, application }) =
             authorize(request, Right::Follow)?;
         self.check_serving()?;
         check_name("site", &site)?;
+        check_given_names([("edge", &edge), ("application", &application)])?;
         check_count("routes", routes.len(), ROUTES_PER_WATCH)?;
         // Any other bad name is only missing: it must not end the stream that good ones share.
         routes
@@ -91,8 +93,20 @@ impl routing_server::Routing for Routing {
             routes.push(route);
         }
         let watcher =
-            Watcher::new(Arc::clone(&self.node), caller.hash, site, routes, self.watches.enter()?);
+            Watcher::new(Arc::clone(&self.node), caller.hash, site, routes, (edge, application), self.watches.enter()?);
         Ok(Response::new(watcher.into_stream()))
+    }
+
+    async fn find_routes(&self, request: Request<api::FindRoutesRequest>) -> Result<Response<api::FindRoutesResponse>, Status> {
+        let (_, api::FindRoutesRequest { vhost }) = authorize(request, Right::Follow)?;
+        self.check_serving()?;
+        let state = self.node.store.state();
+        let routes = match state.routes.get(vhost.as_str()) {
+            Some(route) => vec![route],
+            None => state.routes.values().filter(|route| route.spec.vhost == vhost).take(ROUTES_FOUND).collect(),
+        };
+        let routes = routes.into_iter().map(|route| route.spec.name.to_string()).collect();
+        Ok(Response::new(api::FindRoutesResponse { routes }))
     }
 
     async fn lease(
@@ -141,6 +155,7 @@ impl routing_server::Routing for Routing {
             .increment(1);
             self.node.lookout.nudge(&trouble.cluster);
         }
+        self.node.store.edges.reported(&report, &state);
         let lagging = report.routes.iter().any(|route| {
             let current = state.directions(&route.route, &report.site);
             current.is_ok_and(|current| {

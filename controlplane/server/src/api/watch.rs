@@ -13,7 +13,7 @@ use tandem_core::access::TokenHash;
 use tandem_core::overlay::Overlay;
 use tandem_core::state::State;
 use tandem_core::time::Revision;
-use tandem_proto::v1::WatchResponse;
+use tandem_proto::v1::{ResetOrder, WatchResponse};
 use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::{Instant, sleep_until};
 use tonic::Status;
@@ -46,6 +46,10 @@ pub(super) struct Watcher {
     node: Arc<Node>,
     token: TokenHash,
     site: String,
+    /// The edge's name and application. Either may be empty.
+    edge: (String, String),
+    /// The last reset that has been sent.
+    reset: Revision,
     routes: Vec<(String, Sent)>,
     /// Where the next scan starts, so that busy routes cannot starve the rest.
     cursor: usize,
@@ -62,8 +66,12 @@ impl Watcher {
         token: TokenHash,
         site: String,
         mut routes: Vec<String>,
+        edge: (String, String),
         permit: OwnedSemaphorePermit,
     ) -> Self {
+        if !edge.0.is_empty() {
+            node.store.edges.connected(&edge.0, &edge.1, &site);
+        }
         metrics::gauge!("tandem_watches").increment(1);
         routes.sort();
         routes.dedup();
@@ -73,6 +81,7 @@ impl Watcher {
             node,
             token,
             site,
+edge, reset: 0,
             routes,
             cursor: 0,
             complete: None,
@@ -100,6 +109,7 @@ impl Watcher {
             let now = Instant::now();
             if !response.directions.is_empty()
                 || !response.missing_routes.is_empty()
+                || !response.resets.is_empty()
                 || now >= self.heartbeat
             {
                 self.heartbeat = now + HEARTBEAT;
@@ -136,6 +146,9 @@ impl Watcher {
             ..WatchResponse::default()
         };
         if self.complete != Some(now) {
+            let resets = state.resets_for(&self.edge.0, &self.edge.1, self.reset).filter(|_| !self.edge.0.is_empty());
+            response.resets.extend(resets.map(|(revision, route)| ResetOrder { revision, route: route.map(ToString::to_string).unwrap_or_default() }));
+            self.reset = state.revision;
             self.complete = self.scan(state, &mut overlay, now, &mut response).then_some(now);
         }
         Ok(response)
@@ -178,6 +191,7 @@ impl Watcher {
 
 impl Drop for Watcher {
     fn drop(&mut self) {
+        self.node.store.edges.disconnected(&self.edge.0);
         metrics::gauge!("tandem_watches").decrement(1);
     }
 }

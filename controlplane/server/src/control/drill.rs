@@ -11,6 +11,7 @@ use tandem_core::drill::{Conductor, Cue, Drill, DrillOrder, DrillStep, Tally};
 use tandem_core::load::shortfalls;
 use tandem_core::names::{ClusterName, PairName};
 use tandem_core::time::Revision;
+use tandem_proto::v1::ListEdgesRequest;
 use tandem_rabbitmq::{BrokerAccess, Mailbox};
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
@@ -25,6 +26,8 @@ const ROUND: Duration = Duration::from_millis(100);
 const PACE: Duration = Duration::from_millis(20);
 /// How long the last messages get to arrive. It outlasts the notice of a silent broker.
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
+/// How long edges get to report. It outlasts a move to another node.
+const FOLLOW_LIMIT: Duration = Duration::from_secs(3);
 
 pub(super) async fn run(node: Arc<Node>) {
     let mut running: BTreeMap<Revision, AbortOnDropHandle<()>> = BTreeMap::new();
@@ -159,11 +162,33 @@ impl Run {
             };
             match cue {
                 Cue::Wait => sleep(PACE).await,
+                // A move back, so the edges have had the whole hold to follow the move away.
+                Cue::Move(moves) if moves % 2 == 0 => match self.laggards().await.as_slice() {
+                    [] => self.take(DrillStep::Move { id, moves }).await,
+                    edges => {
+                        let cause = format!("these edges did not follow: {}", tandem_core::some(edges));
+                        self.take(DrillStep::GiveUp { id, cause }).await
+                    }
+                },
                 Cue::Move(moves) => self.take(DrillStep::Move { id, moves }).await,
                 Cue::GiveUp(cause) => self.take(DrillStep::GiveUp { id, cause }).await,
                 Cue::Stop => return,
             }
         }
+    }
+
+    /// The live edges that do not apply the pair's directions, though they are given time to.
+    async fn laggards(&self) -> Vec<String> {
+        let (request, began) = (ListEdgesRequest { pair: self.pair.to_string(), ..Default::default() }, Instant::now());
+        while !self.drill.terms.own_messages_only {
+            let mut edges = self.node.edges(&request).await;
+            edges.retain(|edge| edge.connected && !edge.lagging_routes.is_empty());
+            if edges.is_empty() || began.elapsed() >= FOLLOW_LIMIT {
+                return edges.into_iter().map(|edge| edge.name).collect();
+            }
+            sleep(ROUND).await;
+        }
+        Vec::new()
     }
 
     /// Where that round's publisher belongs: any one of the brokers that it is given.

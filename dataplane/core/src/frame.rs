@@ -1,0 +1,186 @@
+//! AMQP 0-9-1 framing. Methods are amq-protocol's; a message's properties and body stay bytes.
+
+use std::collections::BTreeMap;
+
+use amq_protocol::frame::{FRAME_HEADER_SIZE, FRAME_OVERHEAD, WriteContext};
+use amq_protocol::protocol::{AMQPClass, basic, gen_class, parse_class};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+
+use crate::Refusal;
+
+/// The largest frame that an edge takes or sends. It is RabbitMQ's default.
+pub const FRAME_BYTES: u32 = 131_072;
+/// What the unfinished messages of a connection may add up to. It is RabbitMQ 3's limit for one.
+pub const MESSAGE_BYTES: u64 = 128 << 20;
+
+const METHOD: u8 = 1;
+const HEADER: u8 = 2;
+const BODY: u8 = 3;
+const HEARTBEAT: u8 = 8;
+const END: u8 = 0xCE;
+
+/// A message's content.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Content {
+    /// Its property flags and properties, encoded.
+    pub properties: Bytes,
+    /// Its body.
+    pub body: Bytes,
+}
+
+impl Content {
+    pub(crate) fn size(&self) -> usize {
+        self.properties.len() + self.body.len()
+    }
+}
+
+/// A method, with its content if it is one that has any.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Frame {
+    /// The channel.
+    pub channel: u16,
+    /// The method.
+    pub method: AMQPClass,
+    /// The content.
+    pub content: Option<Content>,
+}
+
+fn put(out: &mut BytesMut, kind: u8, channel: u16, parts: &[&[u8]]) {
+    out.put_u8(kind);
+    out.put_u16(channel);
+    out.put_u32(parts.iter().map(|part| part.len() as u32).sum());
+    parts.iter().for_each(|part| out.put_slice(part));
+    out.put_u8(END);
+}
+
+/// Appends a heartbeat.
+pub fn put_heartbeat(out: &mut BytesMut) {
+    put(out, HEARTBEAT, 0, &[]);
+}
+
+impl Frame {
+    /// One without content.
+    pub fn new(channel: u16, method: AMQPClass) -> Self {
+        Self { channel, method, content: None }
+    }
+
+    /// Appends it, with its body in frames of at most `frame_max` bytes.
+    pub fn encode(&self, frame_max: u32, out: &mut BytesMut) -> Result<(), Refusal> {
+        let method = gen_class(&self.method)(WriteContext::from(Vec::new()))
+            .map_err(|_| Refusal::new(502, "SYNTAX_ERROR - a method cannot be encoded"))?;
+        put(out, METHOD, self.channel, &[&method.write]);
+        if let Some(Content { properties, body }) = &self.content {
+            let (class, size) = (basic::CLASS_ID.to_be_bytes(), (body.len() as u64).to_be_bytes());
+            put(out, HEADER, self.channel, &[&class, &[0, 0], &size, properties]);
+            for part in body.chunks((frame_max as usize).saturating_sub(FRAME_OVERHEAD).max(1)) {
+                put(out, BODY, self.channel, &[part]);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A message whose frames have not all come.
+#[derive(Debug)]
+struct Partial {
+    method: AMQPClass,
+    /// Its properties, and the size of its body, once its header has come.
+    header: Option<(Bytes, u64)>,
+    body: Vec<u8>,
+}
+
+/// Makes whole frames of one connection's bytes.
+#[derive(Debug)]
+pub struct Decoder {
+    /// The largest frame that is taken.
+    pub frame_max: u32,
+    partial: BTreeMap<u16, Partial>,
+    /// What the headers of those have announced.
+    announced: u64,
+}
+
+impl Default for Decoder {
+    fn default() -> Self {
+        Self { frame_max: FRAME_BYTES, partial: BTreeMap::new(), announced: 0 }
+    }
+}
+
+fn has_content(method: &AMQPClass) -> bool {
+    use basic::AMQPMethod::{Deliver, GetOk, Publish, Return};
+    matches!(method, AMQPClass::Basic(Publish(_) | Return(_) | Deliver(_) | GetOk(_)))
+}
+
+impl Decoder {
+    /// Takes the next whole frame off the front of `unread`, if one has come. Heartbeats are dropped.
+    pub fn next(&mut self, unread: &mut BytesMut) -> Result<Option<Frame>, Refusal> {
+        loop {
+            let Some(mut head) = unread.get(..FRAME_HEADER_SIZE) else { return Ok(None) };
+            let (kind, channel, size) = (head.get_u8(), head.get_u16(), head.get_u32() as usize);
+            if ![METHOD, HEADER, BODY, HEARTBEAT].contains(&kind) {
+                return Err(Refusal::new(501, format!("FRAME_ERROR - there is no frame of type {kind}")));
+            }
+            // Like RabbitMQ, it lets a peer forget the frame's own eight bytes.
+            if size > self.frame_max as usize {
+                let most = self.frame_max;
+                return Err(Refusal::new(501, format!("FRAME_ERROR - a frame of {size} bytes; the limit is {most}")));
+            }
+            let Some([payload @ .., end]) = unread.get(FRAME_HEADER_SIZE..size + FRAME_OVERHEAD) else {
+                return Ok(None);
+            };
+            if *end != END {
+                return Err(Refusal::new(501, "FRAME_ERROR - a frame does not end as it must"));
+            }
+            let frame = self.take(kind, channel, payload)?;
+            unread.advance(size + FRAME_OVERHEAD);
+            if frame.is_some() {
+                return Ok(frame);
+            }
+        }
+    }
+
+    fn take(&mut self, kind: u8, channel: u16, payload: &[u8]) -> Result<Option<Frame>, Refusal> {
+        let unexpected = || Refusal::new(505, format!("UNEXPECTED_FRAME - a frame of type {kind} is out of place on channel {channel}"));
+        let partial = match (kind, self.partial.get_mut(&channel)) {
+            (HEARTBEAT, _) if channel == 0 => return Ok(None),
+            (METHOD, None) => {
+                let Ok(([], method)) = parse_class(payload) else {
+                    return Err(Refusal::new(502, "SYNTAX_ERROR - a method cannot be read"));
+                };
+                if !has_content(&method) {
+                    return Ok(Some(Frame::new(channel, method)));
+                }
+                if self.partial.len() > usize::from(crate::CHANNELS) {
+                    return Err(unexpected());
+                }
+                self.partial.insert(channel, Partial { method, header: None, body: Vec::new() });
+                return Ok(None);
+            }
+            // The class, the weight, the body's size, and at least the property flags.
+            (HEADER, Some(partial @ Partial { header: None, .. })) if payload.len() >= 14 => {
+                let (size, properties) = ((&payload[4..]).get_u64(), &payload[12..]);
+                self.announced = self.announced.saturating_add(size).saturating_add(properties.len() as u64);
+                if self.announced > MESSAGE_BYTES + u64::from(FRAME_BYTES) {
+                    return Err(Refusal::new(506, format!("RESOURCE_ERROR - the limit for messages under way is {MESSAGE_BYTES} bytes")));
+                }
+                // Copied, so that a message that waits does not hold on to a whole read buffer.
+                partial.header = Some((Bytes::copy_from_slice(properties), size));
+                partial
+            }
+            (BODY, Some(partial @ Partial { header: Some(_), .. })) => {
+                partial.body.extend(payload);
+                partial
+            }
+            _ => return Err(unexpected()),
+        };
+        let size = partial.header.as_ref().map_or(0, |(_, size)| *size);
+        match (partial.body.len() as u64).cmp(&size) {
+            std::cmp::Ordering::Less => Ok(None),
+            std::cmp::Ordering::Greater => Err(unexpected()),
+            std::cmp::Ordering::Equal => Ok(self.partial.remove(&channel).map(|Partial { method, header, body }| {
+                let content = Content { properties: header.unwrap_or_default().0, body: body.into() };
+                self.announced -= content.size() as u64;
+                Frame { channel, method, content: Some(content) }
+            })),
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! AMQP errors.
+
+use std::fmt;
+
+use amq_protocol::protocol::{AMQPClass, channel, connection};
+use amq_protocol::types::ShortString;
+
+/// Why a channel or a connection is closed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    /// The reply code.
+    pub code: u16,
+    /// The reply text.
+    pub text: String,
+    /// The class and method that caused it, or zeros.
+    pub cause: (u16, u16),
+}
+
+impl Refusal {
+    /// One that no method caused.
+    pub fn new(code: u16, text: impl Into<String>) -> Self {
+        Self { code, text: text.into(), cause: (0, 0) }
+    }
+
+    pub(crate) fn of(self, method: &AMQPClass) -> Self {
+        Self { cause: (method.get_amqp_class_id(), method.get_amqp_method_id()), ..self }
+    }
+
+    /// What a close of either kind says.
+    pub fn in_close(method: &AMQPClass) -> Option<Self> {
+        let (code, text, cause) = match method {
+            AMQPClass::Channel(channel::AMQPMethod::Close(close)) => (close.reply_code, &close.reply_text, (close.class_id, close.method_id)),
+            AMQPClass::Connection(connection::AMQPMethod::Close(close)) => (close.reply_code, &close.reply_text, (close.class_id, close.method_id)),
+            _ => return None,
+        };
+        Some(Self { code, text: text.to_string(), cause })
+    }
+
+    /// As the close of a connection.
+    pub fn close_connection(&self) -> AMQPClass {
+        let ((class_id, method_id), reply_text) = (self.cause, ShortString::truncated(&self.text));
+        let close = connection::Close { reply_code: self.code, reply_text, class_id, method_id };
+        AMQPClass::Connection(connection::AMQPMethod::Close(close))
+    }
+
+    pub(crate) fn close_channel(&self) -> AMQPClass {
+        let ((class_id, method_id), reply_text) = (self.cause, ShortString::truncated(&self.text));
+        let close = channel::Close { reply_code: self.code, reply_text, class_id, method_id };
+        AMQPClass::Channel(channel::AMQPMethod::Close(close))
+    }
+
+    /// Whether the queue or exchange is not there, as against out of reach with its broker.
+    pub(crate) fn is_absence(&self) -> bool {
+        self.code == 404 && self.text.starts_with("NOT_FOUND - no ")
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.code, self.text)
+    }
+}

@@ -1,0 +1,145 @@
+//! An AMQP 0-9-1 proxy: an ordinary client connects to it, and sees a pair as one broker.
+//!
+//! The decisions are those of `tandem_edge::Session`. This crate has the listener and the sockets.
+
+mod connection;
+mod greeting;
+mod http;
+mod roster;
+mod routes;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use metrics_exporter_prometheus::PrometheusBuilder;
+use roster::Roster;
+use routes::Routes;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tandem_client::Client;
+use tandem_relay::{Edge, Stream};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+
+/// The clients past the limit that are told so at one time. Any more are hung up on.
+const REFUSALS: usize = 256;
+/// The sockets that one client can take: its own, and two for each cluster of a pair.
+const SOCKETS_PER_CLIENT: u64 = 5;
+
+/// How a proxy is run.
+pub struct Settings {
+    /// Where it listens for AMQP.
+    pub listen: String,
+    /// Where it listens for HTTP, if not 100 ports above that.
+    pub http_listen: Option<String>,
+    /// The one route that it serves, if it does not go by the vhost.
+    pub route: Option<String>,
+    /// Its certificate chain and its key as PEM, if clients use TLS.
+    pub identity: Option<(String, String)>,
+    /// The brokers' CAs as PEM, if not the system's.
+    pub broker_ca: Option<String>,
+    /// How long a cluster may leave a publish unconfirmed.
+    pub confirm_timeout: Duration,
+    /// The most clients at once.
+    pub most_connections: usize,
+}
+
+struct Proxy {
+    edge: Arc<Edge>,
+    routes: Routes,
+    roster: Roster,
+    most_connections: usize,
+    stopping: CancellationToken,
+}
+
+/// Serves until `stop` resolves, and then until what is in flight is finished.
+pub async fn serve(client: Client, settings: Settings, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+    let metrics = PrometheusBuilder::new().install_recorder()?;
+    metrics::describe_gauge!("tandem_proxy_connections", "Clients connected.");
+    metrics::describe_gauge!("tandem_proxy_control_plane", "Whether a node is being listened to.");
+    metrics::describe_counter!("tandem_proxy_messages_total", "Messages confirmed, sent again and delivered.");
+    metrics::describe_counter!("tandem_proxy_closed_total", "Connections that the proxy closed, by reply code.");
+    let tls = settings.identity.as_ref().map(|(chain, key)| acceptor(chain, key)).transpose()?;
+    let edge = Edge::new(client.clone(), settings.confirm_timeout, settings.broker_ca.as_deref()).map_err(anyhow::Error::msg)?;
+    let most_connections = settings.most_connections.min(clients_that_fit());
+    let routes = Routes::new(client, settings.route);
+    let proxy = Arc::new(Proxy { edge, routes, roster: Roster::default(), most_connections, stopping: CancellationToken::new() });
+
+    let listener = TcpListener::bind(&settings.listen).await.with_context(|| format!("cannot listen on {}", settings.listen))?;
+    let http = bind_http(settings.http_listen, listener.local_addr()?).await?;
+    tracing::info!(amqp = %listener.local_addr()?, http = %http.local_addr()?, most_connections, "serving");
+    let _http = AbortOnDropHandle::new(tokio::spawn(http::serve(Arc::clone(&proxy), metrics, http)));
+
+    let clients = TaskTracker::new();
+    tokio::select! {
+        () = admit(&proxy, listener, tls, &clients) => {}
+        () = stop => {}
+    }
+    tracing::info!(connections = clients.len(), "stopping");
+    proxy.stopping.cancel();
+    clients.close();
+    clients.wait().await;
+    Ok(())
+}
+
+/// Takes all the file descriptors that it may.
+fn clients_that_fit() -> usize {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let spare = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).saturating_sub(REFUSALS as u64 + 128);
+    usize::try_from(spare / SOCKETS_PER_CLIENT).unwrap_or(usize::MAX).max(1)
+}
+
+fn acceptor(chain: &str, key: &str) -> anyhow::Result<TlsAcceptor> {
+    let chain: Vec<CertificateDer> = CertificateDer::pem_slice_iter(chain.as_bytes()).collect::<Result<_, _>>()?;
+    let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(|_| anyhow::anyhow!("the key file holds no PEM private key"))?;
+    let builder = rustls::ServerConfig::builder_with_provider(tandem_relay::crypto()).with_safe_default_protocol_versions()?;
+    let config = builder.with_no_client_auth().with_single_cert(chain, key).context("the certificate and key cannot be used")?;
+    Ok(Arc::new(config).into())
+}
+
+/// A port that was not asked for must not keep a proxy from starting.
+async fn bind_http(given: Option<String>, amqp: SocketAddr) -> anyhow::Result<TcpListener> {
+    if let Some(address) = given {
+        return TcpListener::bind(&address).await.with_context(|| format!("cannot listen on {address}"));
+    }
+    let ports = [amqp.port().checked_add(100).unwrap_or_default(), 0];
+    Ok(TcpListener::bind(&ports.map(|port| SocketAddr::new(amqp.ip(), port))[..]).await?)
+}
+
+async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    loop {
+        match listener.accept().await {
+            Ok(accepted) => return accepted,
+            Err(error) => tracing::warn!(%error, "cannot accept a connection"),
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}
+
+async fn admit(proxy: &Arc<Proxy>, listener: TcpListener, tls: Option<TlsAcceptor>, clients: &TaskTracker) {
+    let [room, overflow] = [proxy.most_connections, REFUSALS].map(|most| Arc::new(Semaphore::new(most)));
+    loop {
+        let (socket, peer) = accept(&listener).await;
+        let admitted = Arc::clone(&room).try_acquire_owned();
+        let is_admitted = admitted.is_ok();
+        let Ok(permit) = admitted.or_else(|_| Arc::clone(&overflow).try_acquire_owned()) else { continue };
+        let (proxy, tls) = (Arc::clone(proxy), tls.clone());
+        clients.spawn(async move {
+            socket.set_nodelay(true).ok()?;
+            let stream: Box<dyn Stream> = match tls {
+                Some(tls) => Box::new(Box::pin(timeout(connection::GREETING_LIMIT, tls.accept(socket))).await.ok()?.ok()?),
+                None => Box::new(socket),
+            };
+            connection::serve(proxy, stream, peer, is_admitted).await;
+            Some(permit)
+        });
+    }
+}

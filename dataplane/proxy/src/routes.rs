@@ -1,0 +1,75 @@
+//! Finds the route that a client's vhost stands for.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tandem_client::{Client, Directions, RouteWatch};
+use tandem_edge::Refusal;
+use tokio::time::{Instant, timeout};
+
+/// How long a client waits for a route's first directions.
+const DIRECTIONS_LIMIT: Duration = Duration::from_secs(5);
+/// How long an answer is used before a node is asked again.
+const FRESH: Duration = Duration::from_secs(2);
+/// The routes that are kept up to date while no client is on them.
+const KEPT: usize = 10_000;
+
+pub(crate) struct Routes {
+    client: Client,
+    /// The listener's one route, if it has one.
+    bound: Option<String>,
+    /// By the vhost that clients give.
+    known: Mutex<BTreeMap<String, (Instant, RouteWatch)>>,
+}
+
+impl Routes {
+    pub(crate) fn new(client: Client, bound: Option<String>) -> Self {
+        // What it was using before a restart is not left to go out of date.
+        let watches = bound.iter().cloned().chain(client.saved_routes()).take(KEPT);
+        let long_ago = Instant::now().checked_sub(FRESH).unwrap_or_else(Instant::now);
+        let known = watches.map(|route| (route.clone(), (long_ago, client.watch(&route)))).collect();
+        Self { client, bound, known: Mutex::new(known) }
+    }
+
+    /// Whether a client could be served now.
+    pub(crate) fn are_ready(&self) -> bool {
+        let has_directions = self.known.lock().values().any(|(_, route)| route.current().is_some());
+        has_directions || self.bound.is_none() && self.client.node().is_some()
+    }
+
+    pub(crate) async fn find(&self, vhost: &str) -> Result<(RouteWatch, Arc<Directions>), Refusal> {
+        let not_allowed = |text: String| Refusal::new(530, format!("NOT_ALLOWED - {text}"));
+        let unavailable = |text: String| Refusal::new(320, format!("CONNECTION_FORCED - there are no directions for vhost {vhost:?}: {text}"));
+        let fresh = self.known.lock().get(vhost).filter(|(asked, _)| asked.elapsed() < FRESH).map(|(_, route)| route.clone());
+        let (is_fresh, mut route) = match (&self.bound, fresh) {
+            (Some(route), _) => (true, self.client.watch(route)),
+            (None, Some(route)) => (true, route),
+            (None, None) => match self.client.find_routes(vhost).await.map_err(|error| unavailable(error.to_string()))?.as_slice() {
+                [] => return Err(not_allowed(format!("vhost {vhost:?} not found: no route has that name or vhost"))),
+                [route] => (false, self.client.watch(route)),
+                several => {
+                    let text = format!("vhost {vhost:?} is ambiguous; give one of these routes as the vhost: {}", several.join(", "));
+                    return Err(not_allowed(text));
+                }
+            },
+        };
+        let directions = match route.current() {
+            Some(directions) => directions,
+            None => timeout(DIRECTIONS_LIMIT, route.next())
+                .await
+                .map_err(|_| unavailable("no node has answered".into()))?
+                .map_err(|error| unavailable(error.to_string()))?,
+        };
+        if ![&directions.route, &directions.vhost].contains(&&vhost.to_owned()) {
+            let Directions { route, vhost: own, .. } = &*directions;
+            return Err(not_allowed(format!("vhost {vhost:?} not found: this listener serves route {route}, in {own:?}")));
+        }
+        let mut known = self.known.lock();
+        if !is_fresh && (known.len() < KEPT || known.contains_key(vhost)) {
+            known.insert(vhost.to_owned(), (Instant::now(), route.clone()));
+        }
+        Ok((route, directions))
+    }
+}

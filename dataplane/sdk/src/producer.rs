@@ -1,0 +1,116 @@
+//! Sending.
+
+use std::collections::BTreeMap;
+
+use amq_protocol::protocol::{AMQPClass, basic, channel, confirm};
+use tandem_edge::{Frame, Refusal, Session};
+use tandem_relay::Relay;
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+
+use crate::{Error, Message, Tandem, open_channel, send};
+
+type Outcome = oneshot::Sender<Result<(), Error>>;
+
+/// Sends messages on one route. Clones share its connections, which close when the last is dropped.
+#[derive(Clone, Debug)]
+pub struct Producer {
+    sends: mpsc::Sender<(Frame, Outcome)>,
+}
+
+impl Producer {
+    pub(crate) fn start(tandem: &Tandem, relay: Relay) -> Self {
+        // The session has the buffer. Past it, senders wait their turn.
+        let (sends, waiting) = mpsc::channel(1);
+        let task = Task { relay, sent: 0, unconfirmed: BTreeMap::new() };
+        tandem.tasks.spawn(task.run(waiting, tandem.stopping.clone()));
+        Self { sends }
+    }
+
+    /// Resolves when a broker has confirmed the message. It is sent again for as long as that takes,
+    /// to whichever cluster can have it, and so may arrive twice.
+    ///
+    /// Call it from many tasks, or join many calls, to have several messages in flight. It waits
+    /// while 4,096 messages or 4 MiB are unconfirmed. To drop the future does not take a message back.
+    pub async fn send(&self, message: Message) -> Result<(), Error> {
+        let (outcome, confirmed) = oneshot::channel();
+        self.sends.send((message.into_frame()?, outcome)).await.map_err(|_| Error::Closed)?;
+        confirmed.await.unwrap_or(Err(Error::Closed))
+    }
+}
+
+struct Unconfirmed {
+    frame: Frame,
+    outcome: Outcome,
+    is_returned: bool,
+}
+
+struct Task {
+    relay: Relay,
+    sent: u64,
+    unconfirmed: BTreeMap<u64, Unconfirmed>,
+}
+
+impl Task {
+    fn select_confirms(&mut self) {
+        self.sent = 0;
+        send(&mut self.relay, AMQPClass::Confirm(confirm::AMQPMethod::Select(confirm::Select { nowait: true })));
+    }
+
+    async fn run(mut self, mut sends: mpsc::Receiver<(Frame, Outcome)>, stopping: CancellationToken) {
+        self.select_confirms();
+        while !self.relay.session().is_done() {
+            let wants_frames = self.relay.session().wants_frames();
+            tokio::select! {
+                () = self.relay.turn(true) => {}
+                next = sends.recv(), if wants_frames => match next {
+                    Some((frame, outcome)) => {
+                        self.sent += 1;
+                        self.unconfirmed.insert(self.sent, Unconfirmed { frame: frame.clone(), outcome, is_returned: false });
+                        self.relay.with(|session| session.from_client(frame));
+                    }
+                    None => self.relay.with(Session::client_gone),
+                },
+                () = stopping.cancelled(), if !sends.is_closed() => {
+                    sends.close();
+                    self.relay.with(Session::client_gone);
+                }
+            }
+            while let Some(frame) = self.relay.outgoing.pop_front() {
+                self.on_frame(frame);
+            }
+        }
+    }
+
+    fn on_frame(&mut self, Frame { channel, method, content }: Frame) {
+        use basic::AMQPMethod::{Ack, Nack, Publish, Return};
+
+        if let Some(refusal) = Refusal::in_close(&method) {
+            for Unconfirmed { outcome, .. } in std::mem::take(&mut self.unconfirmed).into_values() {
+                let _ = outcome.send(Err(refusal.clone().into()));
+            }
+            if channel != 0 {
+                send(&mut self.relay, AMQPClass::Channel(channel::AMQPMethod::CloseOk(channel::CloseOk {})));
+                open_channel(&mut self.relay);
+                self.select_confirms();
+            }
+        }
+        let (tag, result) = match method {
+            AMQPClass::Basic(Ack(ack)) => (ack.delivery_tag, Ok(())),
+            AMQPClass::Basic(Nack(nack)) => (nack.delivery_tag, Err(Error::Rejected)),
+            // A return has no number, but comes before its confirm.
+            AMQPClass::Basic(Return(back)) => {
+                let returned = self.unconfirmed.values_mut().find(|sent| {
+                    let is_so_addressed = matches!(&sent.frame.method, AMQPClass::Basic(Publish(publish)) if (&publish.exchange, &publish.routing_key) == (&back.exchange, &back.routing_key));
+                    let body = |content: &Option<tandem_edge::Content>| content.as_ref().map(|content| content.body.clone());
+                    !sent.is_returned && is_so_addressed && body(&sent.frame.content) == body(&content)
+                });
+                return returned.into_iter().for_each(|sent| sent.is_returned = true);
+            }
+            _ => return,
+        };
+        if let Some(Unconfirmed { outcome, is_returned, .. }) = self.unconfirmed.remove(&tag) {
+            let _ = outcome.send(if is_returned { Err(Error::Unroutable) } else { result });
+        }
+    }
+}
