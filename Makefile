@@ -33,10 +33,10 @@ lint: ## Check the format, clippy, the .proto files and the scripts
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cd proto && ../.tools/buf/bin/buf lint
-	.tools/linters/bin/shellcheck scripts/install .ci/run
-	.tools/linters/bin/ruff check --no-cache examples
-	.tools/linters/bin/ruff format --no-cache --check examples
-	.tools/linters/bin/mypy --strict --cache-dir=/dev/null examples/python/*.py
+	.tools/linters/bin/shellcheck scripts/install .ci/run tests/clients/run
+	.tools/linters/bin/ruff check --no-cache examples tests/clients/pika
+	.tools/linters/bin/ruff format --no-cache --check examples tests/clients/pika
+	.tools/linters/bin/mypy --strict --cache-dir=/dev/null examples/python/*.py tests/clients/pika/main.py
 
 bench: brokers ## Measure how fast Tandem reacts (about 20 minutes)
 	cargo build --locked --workspace --bins --release
