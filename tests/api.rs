@@ -57,8 +57,12 @@ async fn one_stream_follows_many_routes_and_shows_that_it_is_alive() {
     let idle = Idle::start(LONE).await;
     let connection = idle.connect(0).await;
     let mut routing = RoutingClient::new(connection.clone());
-    let request =
-        WatchRequest { route: "orders".into(), site: "dc1".into(), routes: vec!["later".into()] };
+    let request = WatchRequest {
+        route: "orders".into(),
+        site: "dc1".into(),
+        routes: vec!["later".into()],
+        ..Default::default()
+    };
     assert_eq!(
         routing
             .watch(WatchRequest { route: "later".into(), ..request.clone() })
@@ -97,8 +101,11 @@ async fn a_slow_reader_gets_the_latest_and_not_a_backlog() {
     let channel = endpoint(&idle, 0).initial_stream_window_size(1_024).connect().await.unwrap();
     let context: toml::Table =
         std::fs::read_to_string(idle.plane.dir.join("proxy.toml")).unwrap().parse().unwrap();
-    let mut request =
-        Request::new(WatchRequest { route: "orders".into(), site: "dc1".into(), routes: vec![] });
+    let mut request = Request::new(WatchRequest {
+        route: "orders".into(),
+        site: "dc1".into(),
+        ..Default::default()
+    });
     request.metadata_mut().insert(
         "authorization",
         format!("Bearer {}", context["token"].as_str().unwrap()).parse().unwrap(),

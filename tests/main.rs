@@ -10,3 +10,4 @@ mod life_cycle;
 mod nodes;
 mod support;
 mod tokens;
+mod wire;

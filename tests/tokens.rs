@@ -25,7 +25,8 @@ async fn context(idle: &Idle, role: &str) -> String {
 #[tokio::test]
 async fn each_role_may_make_its_own_calls_and_no_others() {
     let idle = Idle::start(LONE).await;
-    let viewer = "resolve find_routes watch status explain list_events export check get_balance list_edges";
+    let viewer =
+        "resolve find_routes watch status explain list_events export check get_balance list_edges";
     let operator = "resolve find_routes watch report lease status explain list_events export check get_balance list_edges switch set_maintenance set_freeze start_drill abort_drill rebalance reset";
     let admin = format!(
         "{operator} apply set_route delete_route create_token revoke_token list_tokens change_node backup restore recover"

@@ -1,11 +1,13 @@
 //! The lab: starts and breaks real RabbitMQ brokers and Tandem nodes, for the demo, the tests and
 //! the benchmarks. The product never depends on it.
 
+mod application;
 mod fleet;
 mod host;
 pub mod network;
 mod plane;
 mod process;
+mod proxy;
 mod rabbitmq;
 mod traffic;
 
@@ -13,10 +15,12 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
+pub use application::Application;
 pub use fleet::{Stand, fleet_file};
 pub use host::Host;
 pub use plane::{Layout, Node, Plane, Run};
 pub use process::Process;
+pub use proxy::Proxy;
 pub use rabbitmq::{Alarm, Broker, Cluster, ClusterOptions, PASSWORD, Release, USERNAME};
 pub use traffic::{Queue, Traffic, connect};
 

@@ -48,7 +48,7 @@ pub async fn connect(
 pub struct Queue {
     /// Its name.
     pub name: String,
-    kind: &'static str,
+    pub(crate) kind: &'static str,
 }
 
 impl Queue {

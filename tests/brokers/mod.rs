@@ -2,6 +2,7 @@
 
 mod demo;
 mod drills;
+mod edges;
 mod failover;
 mod federation;
 mod set_up;

@@ -1,9 +1,11 @@
 //! Leases and switchovers.
 
-use tandem_lab::{Layout, Stand, Traffic, eventually};
+use amq_protocol::protocol::{AMQPClass, connection};
+use tandem_lab::{Application, Layout, Proxy, Queue, Stand, Traffic, eventually};
 
 use super::release;
 use crate::support::*;
+use crate::wire::{USUAL, Wire};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_planned_switch_drains_first_a_failure_waits_out_the_leases_and_no_quorum_means_no_lease()
@@ -18,6 +20,9 @@ async fn a_planned_switch_drains_first_a_failure_waits_out_the_leases_and_no_quo
     let traffic = Traffic::start(plane.context("proxy").unwrap(), "dc2").await.unwrap();
     traffic.set_consuming(false);
     traffic.flows_to("a").await.unwrap();
+    let proxy = Proxy::start(&stand.lab, plane, stand.lab.host(), "dc2", &[]).await.unwrap();
+    let client = Application::with_client(&proxy.amqp(), &Queue::new("quorum")).await.unwrap();
+    proxy.flows_to("a").await.unwrap();
 
     plane.ok(&["switch", "main", "--to", "b"]).await.unwrap();
     let paused = plane.json(&["route", "get", "orders", "--site", "dc2"]).await.unwrap();
@@ -28,9 +33,12 @@ async fn a_planned_switch_drains_first_a_failure_waits_out_the_leases_and_no_quo
     traffic.set_consuming(true);
     traffic.flows_to("b").await.unwrap();
     assert_eq!(traffic.waiting_on("a"), 0);
+    proxy.flows_to("b").await.unwrap();
 
     stand.b.brokers[0].process().unwrap().kill();
     traffic.flows_to("a").await.unwrap();
+    proxy.flows_to("a").await.unwrap();
+    client.flows().await.unwrap();
     let switches = stand.plane.events("switch").await.unwrap().join("\n");
     assert_has(
         switches,
@@ -54,4 +62,12 @@ async fn a_planned_switch_drains_first_a_failure_waits_out_the_leases_and_no_quo
     assert!(!lease.permits("b"));
     stand.plane.nodes[1..].iter_mut().for_each(|node| node.process().unwrap().kill());
     permits(false).await;
+    let mut wire = Wire::dial(&proxy.address()).await.log_in(USUAL).await.unwrap();
+    wire.publish(1).await;
+    let began = std::time::Instant::now();
+    // A confirm can come under what is left of the proxy's own lease.
+    while !matches!(wire.next().await, AMQPClass::Connection(connection::AMQPMethod::Blocked(_))) {
+        assert!(began.elapsed() < tandem_lab::PATIENCE, "it confirms without a lease");
+        wire.publish(1).await;
+    }
 }

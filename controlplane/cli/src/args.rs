@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    backup, check, drill, fleet, import, init, node, orders, proxy, reads, reset, route, serve, token,
+    backup, check, drill, fleet, import, init, node, orders, proxy, reads, reset, route, serve,
+    token,
 };
 use crate::output::Format;
 

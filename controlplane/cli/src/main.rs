@@ -14,7 +14,8 @@ use std::process::ExitCode;
 use args::{Args, Command};
 use clap::{CommandFactory, Parser};
 use commands::{
-    backup, check, drill, fleet, import, init, node, orders, proxy, reads, reset, route, serve, token,
+    backup, check, drill, fleet, import, init, node, orders, proxy, reads, reset, route, serve,
+    token,
 };
 use output::Output;
 use remote::Remote;
@@ -46,7 +47,7 @@ async fn run(args: Args) -> anyhow::Result<()> {
         Command::Check { pair } => check::check(&remote()?, pair, out).await,
         Command::Balance(command) => check::balance(&remote()?, command, out).await,
         Command::Proxy(command) => proxy::run(remote()?, command, out).await,
-Command::Reset(command) => reset::run(&remote()?, command, out).await,
+        Command::Reset(command) => reset::run(&remote()?, command, out).await,
         Command::Export => fleet::export(&remote()?, out).await,
         Command::Status => reads::status(&remote()?, out).await,
         Command::Explain(command) => reads::explain(&remote()?, command, out).await,

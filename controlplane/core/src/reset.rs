@@ -20,18 +20,33 @@ pub struct ResetScope {
 }
 
 impl State {
-    pub(crate) fn reset(&mut self, scope: ResetScope, journal: &mut Journal) -> Result<(), Refusal> {
+    pub(crate) fn reset(
+        &mut self,
+        scope: ResetScope,
+        journal: &mut Journal,
+    ) -> Result<(), Refusal> {
         let ResetScope { route, application, edge } = &scope;
         if let Some(route) = route {
             self.route(route.as_str())?;
         }
-        let parts = [("route", route.as_ref().map(ToString::to_string)), ("application", application.clone()), ("edge", edge.clone())];
-        let parts: Vec<String> = parts.into_iter().filter_map(|(what, name)| Some(format!("{what} {}", name?))).collect();
+        let parts = [
+            ("route", route.as_ref().map(ToString::to_string)),
+            ("application", application.clone()),
+            ("edge", edge.clone()),
+        ];
+        let parts: Vec<String> = parts
+            .into_iter()
+            .filter_map(|(what, name)| Some(format!("{what} {}", name?)))
+            .collect();
         if parts.is_empty() {
             return Err(Refusal::invalid("", "name a route, an application or an edge"));
         }
         let subject = Subject { route: route.clone(), ..Subject::default() };
-        journal.record_order(EventKind::Reset, subject, format!("ordered a reset of {}", list(parts)));
+        journal.record_order(
+            EventKind::Reset,
+            subject,
+            format!("ordered a reset of {}", list(parts)),
+        );
         self.resets.insert(journal.revision, scope);
         if self.resets.len() > limits::RESETS {
             self.resets.pop_first();
@@ -40,9 +55,15 @@ impl State {
     }
 
     /// The orders after `since` that concern an edge, each with its route unless it is for all.
-    pub fn resets_for<'a>(&'a self, edge: &'a str, application: &'a str, since: Revision) -> impl Iterator<Item = (Revision, Option<&'a RouteName>)> {
+    pub fn resets_for<'a>(
+        &'a self,
+        edge: &'a str,
+        application: &'a str,
+        since: Revision,
+    ) -> impl Iterator<Item = (Revision, Option<&'a RouteName>)> {
         let concerning = self.resets.range(since.saturating_add(1)..).filter(move |(_, scope)| {
-            scope.edge.as_ref().is_none_or(|name| name == edge) && scope.application.as_ref().is_none_or(|name| name == application)
+            scope.edge.as_ref().is_none_or(|name| name == edge)
+                && scope.application.as_ref().is_none_or(|name| name == application)
         });
         concerning.map(|(revision, scope)| (*revision, scope.route.as_ref()))
     }

@@ -100,7 +100,8 @@ impl Consensus {
             false => find_identity(&settings).await?,
         };
         let Settings { dir, me, group, tls, tuning, .. } = settings;
-        let Folder { lock, identity, mut log, state } = Folder::open(&dir, fresh, Arc::clone(&machine))?;
+        let Folder { lock, identity, mut log, state } =
+            Folder::open(&dir, fresh, Arc::clone(&machine))?;
         let pb::Identity { id, epoch, fenced, .. } = identity.get().clone();
         if let Ok(why) = Fence::try_from(fenced) {
             return Err(Fault::fenced(why, &me.name));
@@ -133,7 +134,7 @@ impl Consensus {
             log,
             tuning,
             stopping,
-machine,
+            machine,
             inbox,
             started,
             _lock: Arc::new(lock),
@@ -389,7 +390,13 @@ machine,
                 if self.is_me(&peer) {
                     return Some(self.machine.answer(&payload.data).into());
                 }
-                let call = self.peers.call(&peer, Lane::Bulk, GREETING_LIMIT, payload, async |mut peer, request| peer.ask(request).await);
+                let call = self.peers.call(
+                    &peer,
+                    Lane::Bulk,
+                    GREETING_LIMIT,
+                    payload,
+                    async |mut peer, request| peer.ask(request).await,
+                );
                 call.await.ok().map(|answer| answer.data)
             }
         });

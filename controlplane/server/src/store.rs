@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use prost::Message;
 use tandem_core::event::Event;
 use tandem_core::limits;
 use tandem_core::state::State;
-use prost::Message;
 use tandem_proto::v1::{ListEdgesRequest, ListEdgesResponse};
 use tandem_raft::Machine;
 use tokio::sync::watch;
@@ -109,7 +109,8 @@ impl Machine for Store {
     }
 
     fn answer(&self, question: &[u8]) -> Vec<u8> {
-        let edges = ListEdgesRequest::decode(question).map(|request| self.edges.list(&request, &self.state()));
+        let edges = ListEdgesRequest::decode(question)
+            .map(|request| self.edges.list(&request, &self.state()));
         ListEdgesResponse { edges: edges.unwrap_or_default(), quorum: false }.encode_to_vec()
     }
 

@@ -89,7 +89,7 @@ impl Wire for Command {
             Self::Drill(order) => Stored::Drill(order.to_wire()),
             Self::Pass(pass) => Stored::Pass(pass.to_wire()),
             Self::Rebalance(cluster) => Stored::Rebalance(cluster.to_string()),
-Self::Reset(scope) => Stored::Reset(scope.to_wire()),
+            Self::Reset(scope) => Stored::Reset(scope.to_wire()),
             Self::CreateToken(spec) => Stored::CreateToken(spec.to_wire()),
             Self::RevokeToken(name) => Stored::RevokeToken(name.to_string()),
             Self::BeginEpoch(epoch) => Stored::BeginEpoch(epoch.to_wire()),
@@ -132,7 +132,7 @@ Self::Reset(scope) => Stored::Reset(scope.to_wire()),
             Stored::Drill(form) => Self::Drill(Wire::from_wire(form)?),
             Stored::Pass(form) => Self::Pass(Wire::from_wire(form)?),
             Stored::Rebalance(cluster) => Self::Rebalance(cluster.into()),
-Stored::Reset(form) => Self::Reset(Wire::from_wire(form)?),
+            Stored::Reset(form) => Self::Reset(Wire::from_wire(form)?),
             Stored::CreateToken(form) => Self::CreateToken(Wire::from_wire(form)?),
             Stored::RevokeToken(name) => Self::RevokeToken(name.into()),
             Stored::BeginEpoch(form) => Self::BeginEpoch(Wire::from_wire(form)?),
@@ -219,8 +219,14 @@ impl Wire for ResetScope {
     type Form = api::ResetRequest;
 
     fn to_wire(&self) -> Self::Form {
-        let [application, edge] = [&self.application, &self.edge].map(|name| name_or_empty(name.as_ref()));
-        api::ResetRequest { options: None, route: name_or_empty(self.route.as_ref()), application, edge }
+        let [application, edge] =
+            [&self.application, &self.edge].map(|name| name_or_empty(name.as_ref()));
+        api::ResetRequest {
+            options: None,
+            route: name_or_empty(self.route.as_ref()),
+            application,
+            edge,
+        }
     }
 
     fn from_wire(form: Self::Form) -> Result<Self, WireError> {

@@ -21,7 +21,9 @@ pub fn encode_snapshot(state: &State, history: Vec<api::Event>) -> Vec<u8> {
         clusters,
         pairs,
         routes,
-        records, resets, tokens,
+        records,
+        resets,
+        tokens,
         freeze,
         receipts,
     } = state;
@@ -38,7 +40,7 @@ pub fn encode_snapshot(state: &State, history: Vec<api::Event>) -> Vec<u8> {
         receipts: receipts.iter().map(Wire::to_wire).collect(),
         history,
         records: records.to_wire(),
-resets: resets.iter().map(|(revision, scope)| (*revision, scope.to_wire())).collect(),
+        resets: resets.iter().map(|(revision, scope)| (*revision, scope.to_wire())).collect(),
     };
     form.encode_to_vec()
 }
@@ -62,7 +64,11 @@ pub fn decode_snapshot(bytes: &[u8]) -> Result<(State, Vec<api::Event>), WireErr
         freeze: Wire::from_wire(form.freeze)?,
         receipts,
         records: Wire::from_wire(form.records)?,
-resets: form.resets.into_iter().map(|(revision, scope)| Ok((revision, Wire::from_wire(scope)?))).collect::<Result<_, WireError>>()?,
+        resets: form
+            .resets
+            .into_iter()
+            .map(|(revision, scope)| Ok((revision, Wire::from_wire(scope)?)))
+            .collect::<Result<_, WireError>>()?,
     };
     state.rebuild();
     Ok((state, form.history))

@@ -1,8 +1,8 @@
 //! The directions that a client holds, and the watches that read them.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use tandem_edge::Version;
@@ -108,7 +108,10 @@ impl Board {
         self.resets_seen = Some(seen.max(now));
         let new: Vec<_> = response.resets.iter().filter(|order| order.revision > seen.1).collect();
         for order in &new {
-            let slots = self.slots.iter().filter(|(route, _)| order.route.is_empty() || **route == order.route);
+            let slots = self
+                .slots
+                .iter()
+                .filter(|(route, _)| order.route.is_empty() || **route == order.route);
             slots.for_each(|(_, slot)| _ = slot.reset.send_replace(order.revision));
         }
         !new.is_empty()
@@ -121,7 +124,9 @@ impl Board {
     /// The route of that name, or else those in that vhost.
     pub(crate) fn find(&self, vhost: &str) -> Vec<String> {
         let is_named = self.held.get(vhost).is_some_and(|held| held.directions.is_some());
-        let found = self.directions().filter(|found| *(if is_named { &found.route } else { &found.vhost }) == vhost);
+        let found = self
+            .directions()
+            .filter(|found| *(if is_named { &found.route } else { &found.vhost }) == vhost);
         found.map(|found| found.route.clone()).take(10).collect()
     }
 
@@ -171,7 +176,10 @@ impl Board {
 
     /// All that is held, in the form that [`Self::take`] reads back after a restart.
     pub(crate) fn to_cache(&self) -> WatchResponse {
-        let directions = self.directions().map(|directions| Directions { quorum: false, ..directions.clone() }).collect();
+        let directions = self
+            .directions()
+            .map(|directions| Directions { quorum: false, ..directions.clone() })
+            .collect();
         let Version { epoch, epoch_id, revision } = self.newest.clone();
         WatchResponse { directions, epoch, epoch_id, revision, ..WatchResponse::default() }
     }

@@ -90,7 +90,7 @@ impl Builder {
             context,
             site,
             edge,
-application,
+            application,
             cache_file,
             board,
             node,
@@ -128,7 +128,13 @@ pub struct Client {
 impl Client {
     /// Sets up a client for an edge in `site`.
     pub fn builder(context: Context, site: impl Into<String>) -> Builder {
-        Builder { context, site: site.into(), edge: None, application: String::new(), cache_file: None }
+        Builder {
+            context,
+            site: site.into(),
+            edge: None,
+            application: String::new(),
+            cache_file: None,
+        }
     }
 
     /// Follows `route`.
@@ -159,7 +165,9 @@ impl Client {
             match answer {
                 Ok(found) => return Ok(found.into_inner().routes),
                 Err(_) if !held.is_empty() => return Ok(held),
-                Err(error) if began.elapsed() >= FIND_LIMIT => return Err(self.shared.board.lock().outage.clone().unwrap_or(error)),
+                Err(error) if began.elapsed() >= FIND_LIMIT => {
+                    return Err(self.shared.board.lock().outage.clone().unwrap_or(error));
+                }
                 Err(_) => tokio::time::sleep(FIND_LIMIT / 100).await,
             }
         }

@@ -71,14 +71,20 @@ async fn read(shared: &Shared, node: &Found, standing: &watch::Sender<NodeStandi
         let mut added = pin!(shared.route_added.notified());
         added.as_mut().enable();
         let routes = shared.board.lock().watched().map(|(route, _)| route.clone()).collect();
-        let (edge, application) = (shared.edge.clone().unwrap_or_default(), shared.application.clone());
-        let request = WatchRequest { site: shared.site.clone(), routes, edge, application, route: String::new() };
-        let mut stream =
-            match scout::open(&mut node.routing.clone(), &node.address, request).await
-            {
-                Ok(stream) => stream,
-                Err(error) => return error,
-            };
+        let (edge, application) =
+            (shared.edge.clone().unwrap_or_default(), shared.application.clone());
+        let request = WatchRequest {
+            site: shared.site.clone(),
+            routes,
+            edge,
+            application,
+            route: String::new(),
+        };
+        let mut stream = match scout::open(&mut node.routing.clone(), &node.address, request).await
+        {
+            Ok(stream) => stream,
+            Err(error) => return error,
+        };
         let mut is_first = true;
         loop {
             let response = tokio::select! {

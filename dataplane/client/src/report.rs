@@ -49,8 +49,13 @@ fn figures(shared: &Shared) -> Vec<RouteReport> {
     let mut board = shared.board.lock();
     let routes = board.watched().filter_map(|(route, slot)| {
         let directions = slot.shown.borrow().directions.clone()?;
-        let done: Vec<Done> = slot.followers.lock().iter().filter_map(|done| Some(*done.upgrade()?.lock())).collect();
-        let (epoch, revision) = done.iter().map(|done| done.version).min().unwrap_or((directions.epoch, directions.revision));
+        let done: Vec<Done> =
+            slot.followers.lock().iter().filter_map(|done| Some(*done.upgrade()?.lock())).collect();
+        let (epoch, revision) = done
+            .iter()
+            .map(|done| done.version)
+            .min()
+            .unwrap_or((directions.epoch, directions.revision));
         Some(RouteReport {
             route: route.clone(),
             epoch,

@@ -77,7 +77,12 @@ fn sum_up(errors: Vec<Error>) -> Error {
 
 async fn ask(shared: &Shared, address: &str) -> Result<Found, Error> {
     let mut routing = RoutingClient::new(shared.context.connect(address).await?);
-    let mut stream = open(&mut routing, address, WatchRequest { site: shared.site.clone(), ..WatchRequest::default() }).await?;
+    let mut stream = open(
+        &mut routing,
+        address,
+        WatchRequest { site: shared.site.clone(), ..WatchRequest::default() },
+    )
+    .await?;
     let response = receive(shared, address, &mut stream).await?;
     Ok(Found {
         address: address.to_owned(),

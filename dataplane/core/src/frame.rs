@@ -117,14 +117,21 @@ impl Decoder {
             let Some(mut head) = unread.get(..FRAME_HEADER_SIZE) else { return Ok(None) };
             let (kind, channel, size) = (head.get_u8(), head.get_u16(), head.get_u32() as usize);
             if ![METHOD, HEADER, BODY, HEARTBEAT].contains(&kind) {
-                return Err(Refusal::new(501, format!("FRAME_ERROR - there is no frame of type {kind}")));
+                return Err(Refusal::new(
+                    501,
+                    format!("FRAME_ERROR - there is no frame of type {kind}"),
+                ));
             }
             // Like RabbitMQ, it lets a peer forget the frame's own eight bytes.
             if size > self.frame_max as usize {
                 let most = self.frame_max;
-                return Err(Refusal::new(501, format!("FRAME_ERROR - a frame of {size} bytes; the limit is {most}")));
+                return Err(Refusal::new(
+                    501,
+                    format!("FRAME_ERROR - a frame of {size} bytes; the limit is {most}"),
+                ));
             }
-            let Some([payload @ .., end]) = unread.get(FRAME_HEADER_SIZE..size + FRAME_OVERHEAD) else {
+            let Some([payload @ .., end]) = unread.get(FRAME_HEADER_SIZE..size + FRAME_OVERHEAD)
+            else {
                 return Ok(None);
             };
             if *end != END {
@@ -139,7 +146,14 @@ impl Decoder {
     }
 
     fn take(&mut self, kind: u8, channel: u16, payload: &[u8]) -> Result<Option<Frame>, Refusal> {
-        let unexpected = || Refusal::new(505, format!("UNEXPECTED_FRAME - a frame of type {kind} is out of place on channel {channel}"));
+        let unexpected = || {
+            Refusal::new(
+                505,
+                format!(
+                    "UNEXPECTED_FRAME - a frame of type {kind} is out of place on channel {channel}"
+                ),
+            )
+        };
         let partial = match (kind, self.partial.get_mut(&channel)) {
             (HEARTBEAT, _) if channel == 0 => return Ok(None),
             (METHOD, None) => {
@@ -158,9 +172,15 @@ impl Decoder {
             // The class, the weight, the body's size, and at least the property flags.
             (HEADER, Some(partial @ Partial { header: None, .. })) if payload.len() >= 14 => {
                 let (size, properties) = ((&payload[4..]).get_u64(), &payload[12..]);
-                self.announced = self.announced.saturating_add(size).saturating_add(properties.len() as u64);
+                self.announced =
+                    self.announced.saturating_add(size).saturating_add(properties.len() as u64);
                 if self.announced > MESSAGE_BYTES + u64::from(FRAME_BYTES) {
-                    return Err(Refusal::new(506, format!("RESOURCE_ERROR - the limit for messages under way is {MESSAGE_BYTES} bytes")));
+                    return Err(Refusal::new(
+                        506,
+                        format!(
+                            "RESOURCE_ERROR - the limit for messages under way is {MESSAGE_BYTES} bytes"
+                        ),
+                    ));
                 }
                 // Copied, so that a message that waits does not hold on to a whole read buffer.
                 partial.header = Some((Bytes::copy_from_slice(properties), size));
@@ -176,11 +196,14 @@ impl Decoder {
         match (partial.body.len() as u64).cmp(&size) {
             std::cmp::Ordering::Less => Ok(None),
             std::cmp::Ordering::Greater => Err(unexpected()),
-            std::cmp::Ordering::Equal => Ok(self.partial.remove(&channel).map(|Partial { method, header, body }| {
-                let content = Content { properties: header.unwrap_or_default().0, body: body.into() };
-                self.announced -= content.size() as u64;
-                Frame { channel, method, content: Some(content) }
-            })),
+            std::cmp::Ordering::Equal => {
+                Ok(self.partial.remove(&channel).map(|Partial { method, header, body }| {
+                    let content =
+                        Content { properties: header.unwrap_or_default().0, body: body.into() };
+                    self.announced -= content.size() as u64;
+                    Frame { channel, method, content: Some(content) }
+                }))
+            }
         }
     }
 }

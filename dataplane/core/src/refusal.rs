@@ -29,8 +29,12 @@ impl Refusal {
     /// What a close of either kind says.
     pub fn in_close(method: &AMQPClass) -> Option<Self> {
         let (code, text, cause) = match method {
-            AMQPClass::Channel(channel::AMQPMethod::Close(close)) => (close.reply_code, &close.reply_text, (close.class_id, close.method_id)),
-            AMQPClass::Connection(connection::AMQPMethod::Close(close)) => (close.reply_code, &close.reply_text, (close.class_id, close.method_id)),
+            AMQPClass::Channel(channel::AMQPMethod::Close(close)) => {
+                (close.reply_code, &close.reply_text, (close.class_id, close.method_id))
+            }
+            AMQPClass::Connection(connection::AMQPMethod::Close(close)) => {
+                (close.reply_code, &close.reply_text, (close.class_id, close.method_id))
+            }
             _ => return None,
         };
         Some(Self { code, text: text.to_string(), cause })

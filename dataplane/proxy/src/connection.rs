@@ -52,7 +52,12 @@ impl From<Refusal> for Turned {
 }
 
 /// `is_admitted` is false past the limit of connections.
-pub(crate) async fn serve(proxy: Arc<Proxy>, stream: Box<dyn Stream>, peer: SocketAddr, is_admitted: bool) {
+pub(crate) async fn serve(
+    proxy: Arc<Proxy>,
+    stream: Box<dyn Stream>,
+    peer: SocketAddr,
+    is_admitted: bool,
+) {
     let ((reader, writer), (decoder, unread, out)) = (tokio::io::split(stream), Default::default());
     let mut socket = Socket { reader, writer, decoder, unread, out, is_unflushed: false };
     match Box::pin(socket.open(&proxy, peer, is_admitted)).await {
@@ -65,7 +70,9 @@ pub(crate) async fn serve(proxy: Arc<Proxy>, stream: Box<dyn Stream>, peer: Sock
 
 impl Socket {
     fn put(&mut self, frame: &Frame, peer: SocketAddr) {
-        if let Some(Refusal { code, text, .. }) = Refusal::in_close(&frame.method).filter(|_| frame.channel == 0) {
+        if let Some(Refusal { code, text, .. }) =
+            Refusal::in_close(&frame.method).filter(|_| frame.channel == 0)
+        {
             tracing::info!(%peer, code, text, "closed a client's connection");
             metrics::counter!("tandem_proxy_closed_total", "code" => code.to_string()).increment(1);
         }
@@ -91,7 +98,10 @@ impl Socket {
         let (mut greeting, mut read) = (Greeting::default(), 0);
         while greeting.vhost.is_none() {
             if let Some(frame) = self.decoder.next(&mut self.unread)? {
-                greeting.take(frame)?.into_iter().for_each(|reply| self.put(&Frame::new(0, reply), peer));
+                greeting
+                    .take(frame)?
+                    .into_iter()
+                    .for_each(|reply| self.put(&Frame::new(0, reply), peer));
                 continue;
             }
             if read > GREETING_BYTES {
@@ -107,12 +117,21 @@ impl Socket {
     }
 
     /// Gives the session, its line in the list of connections, and the client's heartbeat.
-    async fn open(&mut self, proxy: &Proxy, peer: SocketAddr, is_admitted: bool) -> Result<(Relay, Entry, Duration), Turned> {
+    async fn open(
+        &mut self,
+        proxy: &Proxy,
+        peer: SocketAddr,
+        is_admitted: bool,
+    ) -> Result<(Relay, Entry, Duration), Turned> {
         let slow = |_| Refusal::new(320, "CONNECTION_FORCED - the login took too long");
-        let Greeting { login, tuning, vhost } = timeout(GREETING_LIMIT, self.greet(peer)).await.map_err(slow)??;
+        let Greeting { login, tuning, vhost } =
+            timeout(GREETING_LIMIT, self.greet(peer)).await.map_err(slow)??;
         let (login, vhost) = (login.unwrap_or_default(), vhost.unwrap_or_default());
         if !is_admitted {
-            let text = format!("NOT_ALLOWED - this proxy's limit of {} connections is reached", proxy.most_connections);
+            let text = format!(
+                "NOT_ALLOWED - this proxy's limit of {} connections is reached",
+                proxy.most_connections
+            );
             return Err(Refusal::new(530, text).into());
         }
         let (route, directions) = proxy.routes.find(&vhost).await?;
@@ -123,8 +142,15 @@ impl Socket {
         Ok((relay, entry, Duration::from_secs(heartbeat.into())))
     }
 
-    async fn write_some(writer: &mut WriteHalf<Box<dyn Stream>>, out: &mut BytesMut) -> std::io::Result<bool> {
-        if out.is_empty() { writer.flush().await.map(|()| false) } else { writer.write_buf(out).await.map(|_| true) }
+    async fn write_some(
+        writer: &mut WriteHalf<Box<dyn Stream>>,
+        out: &mut BytesMut,
+    ) -> std::io::Result<bool> {
+        if out.is_empty() {
+            writer.flush().await.map(|()| false)
+        } else {
+            writer.write_buf(out).await.map(|_| true)
+        }
     }
 
     /// Gives the session what has come, as far as it wants it.
@@ -138,7 +164,13 @@ impl Socket {
         }
     }
 
-    async fn relay(&mut self, proxy: &Proxy, mut relay: Relay, mut entry: Entry, heartbeat: Duration) {
+    async fn relay(
+        &mut self,
+        proxy: &Proxy,
+        mut relay: Relay,
+        mut entry: Entry,
+        heartbeat: Duration,
+    ) {
         let now = Instant::now();
         let (mut heard, mut wrote, mut round) = (now, now, now);
         let (mut is_draining, mut can_write) = (false, true);
@@ -148,7 +180,10 @@ impl Socket {
                 relay.with(|session| self.feed(session));
             }
             for frame in relay.outgoing.drain(..).filter(|_| can_write) {
-                entry.is_open |= matches!(frame.method, AMQPClass::Connection(connection::AMQPMethod::OpenOk(_)));
+                entry.is_open |= matches!(
+                    frame.method,
+                    AMQPClass::Connection(connection::AMQPMethod::OpenOk(_))
+                );
                 wrote = if self.out.is_empty() { Instant::now() } else { wrote };
                 self.put(&frame, entry.peer);
             }

@@ -27,7 +27,13 @@ impl Greeting {
             server_properties.insert(name.into(), AMQPValue::LongString(value.into()));
         }
         let (mechanisms, locales) = (MECHANISMS.join(" ").into(), "en_US".into());
-        let start = connection::Start { version_major: 0, version_minor: 9, server_properties, mechanisms, locales };
+        let start = connection::Start {
+            version_major: 0,
+            version_minor: 9,
+            server_properties,
+            mechanisms,
+            locales,
+        };
         AMQPClass::Connection(connection::AMQPMethod::Start(start))
     }
 
@@ -36,18 +42,34 @@ impl Greeting {
         use connection::AMQPMethod::{Open, StartOk, Tune, TuneOk};
 
         let out_of_turn = Refusal::new(503, "COMMAND_INVALID - the connection is not open yet");
-        let (AMQPClass::Connection(method), 0) = (frame.method, frame.channel) else { return Err(out_of_turn) };
+        let (AMQPClass::Connection(method), 0) = (frame.method, frame.channel) else {
+            return Err(out_of_turn);
+        };
         match (method, &self.login, &self.tuning) {
             (StartOk(login), None, _) if MECHANISMS.contains(&login.mechanism.as_str()) => {
                 self.login = Some(login);
-                let offer = connection::Tune { channel_max: CHANNELS, frame_max: FRAME_BYTES, heartbeat: HEARTBEAT_SECONDS };
+                let offer = connection::Tune {
+                    channel_max: CHANNELS,
+                    frame_max: FRAME_BYTES,
+                    heartbeat: HEARTBEAT_SECONDS,
+                };
                 return Ok(Some(AMQPClass::Connection(Tune(offer))));
             }
-            (StartOk(_), None, _) => return Err(Refusal::new(403, "ACCESS_REFUSED - the proxy takes PLAIN and AMQPLAIN logins")),
+            (StartOk(_), None, _) => {
+                return Err(Refusal::new(
+                    403,
+                    "ACCESS_REFUSED - the proxy takes PLAIN and AMQPLAIN logins",
+                ));
+            }
             (TuneOk(mut tuning), Some(_), None) => {
-                tuning.frame_max = if tuning.frame_max == 0 { FRAME_BYTES } else { tuning.frame_max };
-                if !(LEAST_FRAME_BYTES..=FRAME_BYTES).contains(&tuning.frame_max) || tuning.channel_max > CHANNELS {
-                    let text = format!("NOT_ALLOWED - frame_max must be from {LEAST_FRAME_BYTES} to {FRAME_BYTES}, and channel_max at most {CHANNELS}");
+                tuning.frame_max =
+                    if tuning.frame_max == 0 { FRAME_BYTES } else { tuning.frame_max };
+                if !(LEAST_FRAME_BYTES..=FRAME_BYTES).contains(&tuning.frame_max)
+                    || tuning.channel_max > CHANNELS
+                {
+                    let text = format!(
+                        "NOT_ALLOWED - frame_max must be from {LEAST_FRAME_BYTES} to {FRAME_BYTES}, and channel_max at most {CHANNELS}"
+                    );
                     return Err(Refusal::new(530, text));
                 }
                 self.tuning = Some(tuning);

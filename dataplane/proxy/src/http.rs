@@ -27,20 +27,30 @@ pub(crate) async fn serve(proxy: Arc<Proxy>, metrics: PrometheusHandle, listener
         _ => (StatusCode::OK, "ready\n"),
     };
     let scrape = async move || {
-        metrics::gauge!("tandem_proxy_control_plane").set(u8::from(proxy.edge.client.node().is_some()));
+        metrics::gauge!("tandem_proxy_control_plane")
+            .set(u8::from(proxy.edge.client.node().is_some()));
         ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], metrics.render())
     };
-    let public = Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready)).route("/metrics", get(scrape));
-    let list = async move || ([(header::CONTENT_TYPE, "application/json")], listed.roster.json().to_string());
+    let public = Router::new()
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(ready))
+        .route("/metrics", get(scrape));
+    let list = async move || {
+        ([(header::CONTENT_TYPE, "application/json")], listed.roster.json().to_string())
+    };
     let local = public.clone().route("/connections", get(list));
 
     let room = Arc::new(Semaphore::new(CONNECTIONS));
     loop {
         let (socket, peer) = crate::accept(&listener).await;
         let Ok(permit) = Arc::clone(&room).try_acquire_owned() else { continue };
-        let is_local = peer.ip().is_loopback() || socket.local_addr().is_ok_and(|own| own.ip() == peer.ip());
+        let is_local =
+            peer.ip().is_loopback() || socket.local_addr().is_ok_and(|own| own.ip() == peer.ip());
         let service = TowerToHyperService::new(if is_local { &local } else { &public }.clone());
-        let served = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
-        tokio::spawn(async move { (tokio::time::timeout(CONNECTION_LIMIT, served).await.is_ok(), permit) });
+        let served =
+            http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
+        tokio::spawn(async move {
+            (tokio::time::timeout(CONNECTION_LIMIT, served).await.is_ok(), permit)
+        });
     }
 }

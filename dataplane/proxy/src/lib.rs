@@ -60,22 +60,42 @@ struct Proxy {
 }
 
 /// Serves until `stop` resolves, and then until what is in flight is finished.
-pub async fn serve(client: Client, settings: Settings, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+pub async fn serve(
+    client: Client,
+    settings: Settings,
+    stop: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
     let metrics = PrometheusBuilder::new().install_recorder()?;
     metrics::describe_gauge!("tandem_proxy_connections", "Clients connected.");
     metrics::describe_gauge!("tandem_proxy_control_plane", "Whether a node is being listened to.");
-    metrics::describe_counter!("tandem_proxy_messages_total", "Messages confirmed, sent again and delivered.");
-    metrics::describe_counter!("tandem_proxy_closed_total", "Connections that the proxy closed, by reply code.");
+    metrics::describe_counter!(
+        "tandem_proxy_messages_total",
+        "Messages confirmed, sent again and delivered."
+    );
+    metrics::describe_counter!(
+        "tandem_proxy_closed_total",
+        "Connections that the proxy closed, by reply code."
+    );
     let tls = settings.identity.as_ref().map(|(chain, key)| acceptor(chain, key)).transpose()?;
-    let edge = Edge::new(client.clone(), settings.confirm_timeout, settings.broker_ca.as_deref()).map_err(anyhow::Error::msg)?;
+    let edge = Edge::new(client.clone(), settings.confirm_timeout, settings.broker_ca.as_deref())
+        .map_err(anyhow::Error::msg)?;
     let most_connections = settings.most_connections.min(clients_that_fit());
     let routes = Routes::new(client, settings.route);
-    let proxy = Arc::new(Proxy { edge, routes, roster: Roster::default(), most_connections, stopping: CancellationToken::new() });
+    let proxy = Arc::new(Proxy {
+        edge,
+        routes,
+        roster: Roster::default(),
+        most_connections,
+        stopping: CancellationToken::new(),
+    });
 
-    let listener = TcpListener::bind(&settings.listen).await.with_context(|| format!("cannot listen on {}", settings.listen))?;
+    let listener = TcpListener::bind(&settings.listen)
+        .await
+        .with_context(|| format!("cannot listen on {}", settings.listen))?;
     let http = bind_http(settings.http_listen, listener.local_addr()?).await?;
     tracing::info!(amqp = %listener.local_addr()?, http = %http.local_addr()?, most_connections, "serving");
-    let _http = AbortOnDropHandle::new(tokio::spawn(http::serve(Arc::clone(&proxy), metrics, http)));
+    let _http =
+        AbortOnDropHandle::new(tokio::spawn(http::serve(Arc::clone(&proxy), metrics, http)));
 
     let clients = TaskTracker::new();
     tokio::select! {
@@ -93,22 +113,33 @@ pub async fn serve(client: Client, settings: Settings, stop: impl Future<Output 
 fn clients_that_fit() -> usize {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    let spare = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).saturating_sub(REFUSALS as u64 + 128);
+    let spare = getrlimit(Resource::Nofile)
+        .current
+        .unwrap_or(u64::MAX)
+        .saturating_sub(REFUSALS as u64 + 128);
     usize::try_from(spare / SOCKETS_PER_CLIENT).unwrap_or(usize::MAX).max(1)
 }
 
 fn acceptor(chain: &str, key: &str) -> anyhow::Result<TlsAcceptor> {
-    let chain: Vec<CertificateDer> = CertificateDer::pem_slice_iter(chain.as_bytes()).collect::<Result<_, _>>()?;
-    let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(|_| anyhow::anyhow!("the key file holds no PEM private key"))?;
-    let builder = rustls::ServerConfig::builder_with_provider(tandem_relay::crypto()).with_safe_default_protocol_versions()?;
-    let config = builder.with_no_client_auth().with_single_cert(chain, key).context("the certificate and key cannot be used")?;
+    let chain: Vec<CertificateDer> =
+        CertificateDer::pem_slice_iter(chain.as_bytes()).collect::<Result<_, _>>()?;
+    let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
+        .map_err(|_| anyhow::anyhow!("the key file holds no PEM private key"))?;
+    let builder = rustls::ServerConfig::builder_with_provider(tandem_relay::crypto())
+        .with_safe_default_protocol_versions()?;
+    let config = builder
+        .with_no_client_auth()
+        .with_single_cert(chain, key)
+        .context("the certificate and key cannot be used")?;
     Ok(Arc::new(config).into())
 }
 
 /// A port that was not asked for must not keep a proxy from starting.
 async fn bind_http(given: Option<String>, amqp: SocketAddr) -> anyhow::Result<TcpListener> {
     if let Some(address) = given {
-        return TcpListener::bind(&address).await.with_context(|| format!("cannot listen on {address}"));
+        return TcpListener::bind(&address)
+            .await
+            .with_context(|| format!("cannot listen on {address}"));
     }
     let ports = [amqp.port().checked_add(100).unwrap_or_default(), 0];
     Ok(TcpListener::bind(&ports.map(|port| SocketAddr::new(amqp.ip(), port))[..]).await?)
@@ -124,18 +155,31 @@ async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     }
 }
 
-async fn admit(proxy: &Arc<Proxy>, listener: TcpListener, tls: Option<TlsAcceptor>, clients: &TaskTracker) {
-    let [room, overflow] = [proxy.most_connections, REFUSALS].map(|most| Arc::new(Semaphore::new(most)));
+async fn admit(
+    proxy: &Arc<Proxy>,
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    clients: &TaskTracker,
+) {
+    let [room, overflow] =
+        [proxy.most_connections, REFUSALS].map(|most| Arc::new(Semaphore::new(most)));
     loop {
         let (socket, peer) = accept(&listener).await;
         let admitted = Arc::clone(&room).try_acquire_owned();
         let is_admitted = admitted.is_ok();
-        let Ok(permit) = admitted.or_else(|_| Arc::clone(&overflow).try_acquire_owned()) else { continue };
+        let Ok(permit) = admitted.or_else(|_| Arc::clone(&overflow).try_acquire_owned()) else {
+            continue;
+        };
         let (proxy, tls) = (Arc::clone(proxy), tls.clone());
         clients.spawn(async move {
             socket.set_nodelay(true).ok()?;
             let stream: Box<dyn Stream> = match tls {
-                Some(tls) => Box::new(Box::pin(timeout(connection::GREETING_LIMIT, tls.accept(socket))).await.ok()?.ok()?),
+                Some(tls) => Box::new(
+                    Box::pin(timeout(connection::GREETING_LIMIT, tls.accept(socket)))
+                        .await
+                        .ok()?
+                        .ok()?,
+                ),
                 None => Box::new(socket),
             };
             connection::serve(proxy, stream, peer, is_admitted).await;

@@ -36,8 +36,13 @@ pub(crate) struct Entry {
 
 impl Roster {
     pub(crate) fn enter(&self, peer: SocketAddr, login: &StartOk, route: &str) -> Entry {
-        let name = login.client_properties.inner().get("connection_name").and_then(AMQPValue::as_long_string);
-        let name = name.map(|name| name.to_string().chars().take(200).collect()).unwrap_or_default();
+        let name = login
+            .client_properties
+            .inner()
+            .get("connection_name")
+            .and_then(AMQPValue::as_long_string);
+        let name =
+            name.map(|name| name.to_string().chars().take(200).collect()).unwrap_or_default();
         let line = Arc::new(Mutex::new(Line { name, route: route.to_owned(), ..Line::default() }));
         self.0.lock().insert(peer, Arc::clone(&line));
         metrics::gauge!("tandem_proxy_connections").increment(1);
@@ -74,7 +79,11 @@ impl Entry {
     pub(crate) fn update(&mut self, relay: &Relay) {
         let (mut line, session, now) = (self.line.lock(), relay.session(), relay.total);
         let before = std::mem::replace(&mut line.total, now);
-        let counts = [("published", now.published - before.published), ("resent", now.resent - before.resent), ("consumed", now.consumed - before.consumed)];
+        let counts = [
+            ("published", now.published - before.published),
+            ("resent", now.resent - before.resent),
+            ("consumed", now.consumed - before.consumed),
+        ];
         for (what, count) in counts.into_iter().filter(|(_, count)| *count > 0) {
             metrics::counter!("tandem_proxy_messages_total", "what" => what).increment(count);
         }

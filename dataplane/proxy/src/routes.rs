@@ -29,7 +29,8 @@ impl Routes {
         // What it was using before a restart is not left to go out of date.
         let watches = bound.iter().cloned().chain(client.saved_routes()).take(KEPT);
         let long_ago = Instant::now().checked_sub(FRESH).unwrap_or_else(Instant::now);
-        let known = watches.map(|route| (route.clone(), (long_ago, client.watch(&route)))).collect();
+        let known =
+            watches.map(|route| (route.clone(), (long_ago, client.watch(&route)))).collect();
         Self { client, bound, known: Mutex::new(known) }
     }
 
@@ -41,16 +42,39 @@ impl Routes {
 
     pub(crate) async fn find(&self, vhost: &str) -> Result<(RouteWatch, Arc<Directions>), Refusal> {
         let not_allowed = |text: String| Refusal::new(530, format!("NOT_ALLOWED - {text}"));
-        let unavailable = |text: String| Refusal::new(320, format!("CONNECTION_FORCED - there are no directions for vhost {vhost:?}: {text}"));
-        let fresh = self.known.lock().get(vhost).filter(|(asked, _)| asked.elapsed() < FRESH).map(|(_, route)| route.clone());
+        let unavailable = |text: String| {
+            Refusal::new(
+                320,
+                format!("CONNECTION_FORCED - there are no directions for vhost {vhost:?}: {text}"),
+            )
+        };
+        let fresh = self
+            .known
+            .lock()
+            .get(vhost)
+            .filter(|(asked, _)| asked.elapsed() < FRESH)
+            .map(|(_, route)| route.clone());
         let (is_fresh, mut route) = match (&self.bound, fresh) {
             (Some(route), _) => (true, self.client.watch(route)),
             (None, Some(route)) => (true, route),
-            (None, None) => match self.client.find_routes(vhost).await.map_err(|error| unavailable(error.to_string()))?.as_slice() {
-                [] => return Err(not_allowed(format!("vhost {vhost:?} not found: no route has that name or vhost"))),
+            (None, None) => match self
+                .client
+                .find_routes(vhost)
+                .await
+                .map_err(|error| unavailable(error.to_string()))?
+                .as_slice()
+            {
+                [] => {
+                    return Err(not_allowed(format!(
+                        "vhost {vhost:?} not found: no route has that name or vhost"
+                    )));
+                }
                 [route] => (false, self.client.watch(route)),
                 several => {
-                    let text = format!("vhost {vhost:?} is ambiguous; give one of these routes as the vhost: {}", several.join(", "));
+                    let text = format!(
+                        "vhost {vhost:?} is ambiguous; give one of these routes as the vhost: {}",
+                        several.join(", ")
+                    );
                     return Err(not_allowed(text));
                 }
             },
@@ -64,7 +88,9 @@ impl Routes {
         };
         if ![&directions.route, &directions.vhost].contains(&&vhost.to_owned()) {
             let Directions { route, vhost: own, .. } = &*directions;
-            return Err(not_allowed(format!("vhost {vhost:?} not found: this listener serves route {route}, in {own:?}")));
+            return Err(not_allowed(format!(
+                "vhost {vhost:?} not found: this listener serves route {route}, in {own:?}"
+            )));
         }
         let mut known = self.known.lock();
         if !is_fresh && (known.len() < KEPT || known.contains_key(vhost)) {

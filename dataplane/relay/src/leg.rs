@@ -29,7 +29,10 @@ pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
 /// Reads what has come. The buffer stays small until the peer fills it.
-pub async fn read_some(stream: &mut (impl AsyncRead + Unpin), unread: &mut BytesMut) -> std::io::Result<()> {
+pub async fn read_some(
+    stream: &mut (impl AsyncRead + Unpin),
+    unread: &mut BytesMut,
+) -> std::io::Result<()> {
     let is_busy = unread.capacity() == unread.len() && !unread.is_empty();
     unread.reserve(if is_busy { 64 << 10 } else { 2 << 10 });
     match stream.read_buf(unread).await? {
@@ -71,7 +74,10 @@ fn next_frame(decoder: &mut Decoder, unread: &mut BytesMut) -> Result<Option<Fra
     match decoder.next(unread)? {
         Some(Frame { method: close @ AMQPClass::Connection(Close(_) | CloseOk(_)), .. }) => {
             let refusal = Refusal::in_close(&close);
-            Err(Loss { detail: refusal.as_ref().map(ToString::to_string).unwrap_or_default(), refusal })
+            Err(Loss {
+                detail: refusal.as_ref().map(ToString::to_string).unwrap_or_default(),
+                refusal,
+            })
         }
         frame => Ok(frame),
     }
@@ -84,7 +90,10 @@ impl Leg {
         let _ = self.events.send((self.id, Event::Lost(loss))).await;
     }
 
-    async fn serve(&self, frames: mpsc::UnboundedReceiver<Frame>) -> Result<std::convert::Infallible, Loss> {
+    async fn serve(
+        &self,
+        frames: mpsc::UnboundedReceiver<Frame>,
+    ) -> Result<std::convert::Infallible, Loss> {
         let mut unread = BytesMut::new();
         let login = Box::pin(timeout(LOGIN_LIMIT, self.log_in(&mut unread)));
         let (stream, frame_max) = login.await.map_err(|_| "it does not answer")??;
@@ -103,8 +112,11 @@ impl Leg {
 
     async fn dial(&self) -> Result<Box<dyn Stream>, Loss> {
         let url = Url::parse(&self.endpoint)?;
-        let (host, is_secure) = (url.host_str().unwrap_or_default().trim_matches(['[', ']']), url.scheme() == "amqps");
-        let socket = TcpStream::connect((host, url.port().unwrap_or(if is_secure { 5671 } else { 5672 }))).await?;
+        let (host, is_secure) =
+            (url.host_str().unwrap_or_default().trim_matches(['[', ']']), url.scheme() == "amqps");
+        let socket =
+            TcpStream::connect((host, url.port().unwrap_or(if is_secure { 5671 } else { 5672 })))
+                .await?;
         socket.set_nodelay(true)?;
         socket.set_zero_linger()?;
         if !is_secure {
@@ -118,7 +130,8 @@ impl Leg {
     async fn log_in(&self, unread: &mut BytesMut) -> Result<(Box<dyn Stream>, u32), Loss> {
         use connection::AMQPMethod::{Open, OpenOk, Start, StartOk, Tune, TuneOk};
 
-        let (mut stream, mut decoder, mut frame_max) = (self.dial().await?, Decoder::default(), FRAME_BYTES);
+        let (mut stream, mut decoder, mut frame_max) =
+            (self.dial().await?, Decoder::default(), FRAME_BYTES);
         let mut out = BytesMut::from(&PROTOCOL_HEADER[..]);
         loop {
             stream.write_all_buf(&mut out).await?;
@@ -130,10 +143,26 @@ impl Leg {
                 }
                 Some(AMQPClass::Connection(Start(_))) => vec![StartOk(self.login.clone())],
                 Some(AMQPClass::Connection(Tune(offer))) => {
-                    frame_max = if offer.frame_max == 0 { FRAME_BYTES } else { offer.frame_max.min(FRAME_BYTES) };
-                    let channel_max = if offer.channel_max == 0 { CHANNELS } else { offer.channel_max.min(CHANNELS) };
-                    let open = connection::Open { virtual_host: ShortString::truncated(&self.vhost) };
-                    vec![TuneOk(connection::TuneOk { channel_max, frame_max, heartbeat: HEARTBEAT_SECONDS }), Open(open)]
+                    frame_max = if offer.frame_max == 0 {
+                        FRAME_BYTES
+                    } else {
+                        offer.frame_max.min(FRAME_BYTES)
+                    };
+                    let channel_max = if offer.channel_max == 0 {
+                        CHANNELS
+                    } else {
+                        offer.channel_max.min(CHANNELS)
+                    };
+                    let open =
+                        connection::Open { virtual_host: ShortString::truncated(&self.vhost) };
+                    vec![
+                        TuneOk(connection::TuneOk {
+                            channel_max,
+                            frame_max,
+                            heartbeat: HEARTBEAT_SECONDS,
+                        }),
+                        Open(open),
+                    ]
                 }
                 Some(AMQPClass::Connection(OpenOk(_))) => return Ok((stream, frame_max)),
                 Some(_) => return Err("its login takes steps that an edge does not know".into()),
@@ -144,7 +173,11 @@ impl Leg {
         }
     }
 
-    async fn read(&self, mut reader: impl AsyncRead + Unpin, mut unread: BytesMut) -> Result<std::convert::Infallible, Loss> {
+    async fn read(
+        &self,
+        mut reader: impl AsyncRead + Unpin,
+        mut unread: BytesMut,
+    ) -> Result<std::convert::Infallible, Loss> {
         let mut decoder = Decoder::default();
         loop {
             let mut frames = Vec::new();
@@ -158,12 +191,18 @@ impl Leg {
                 self.events.send((self.id, Event::Frames(frames))).await?;
             }
             end?;
-            timeout(HEARTBEAT * 3, read_some(&mut reader, &mut unread)).await.map_err(|_| "it has fallen silent")??;
+            timeout(HEARTBEAT * 3, read_some(&mut reader, &mut unread))
+                .await
+                .map_err(|_| "it has fallen silent")??;
         }
     }
 }
 
-async fn write(mut writer: impl AsyncWrite + Unpin, mut frames: mpsc::UnboundedReceiver<Frame>, frame_max: u32) -> Result<(), Loss> {
+async fn write(
+    mut writer: impl AsyncWrite + Unpin,
+    mut frames: mpsc::UnboundedReceiver<Frame>,
+    frame_max: u32,
+) -> Result<(), Loss> {
     loop {
         let (mut batch, mut out) = (Vec::new(), BytesMut::new());
         match timeout(HEARTBEAT / 2, frames.recv_many(&mut batch, 256)).await {

@@ -72,13 +72,25 @@ pub struct Relay {
 
 impl Relay {
     /// Begins to log in with the client's own `login`. `directions` are the route's current ones.
-    pub fn start(edge: Arc<Edge>, route: RouteWatch, directions: &Directions, login: StartOk, name: String) -> Self {
+    pub fn start(
+        edge: Arc<Edge>,
+        route: RouteWatch,
+        directions: &Directions,
+        login: StartOk,
+        name: String,
+    ) -> Self {
         let can = |what: &str| {
-            let capabilities = login.client_properties.inner().get("capabilities").and_then(AMQPValue::as_field_table);
+            let capabilities = login
+                .client_properties
+                .inner()
+                .get("capabilities")
+                .and_then(AMQPValue::as_field_table);
             capabilities.and_then(|all| all.inner().get(what)) == Some(&AMQPValue::Boolean(true))
         };
-        let (notify_blocked, notify_cancel) = (can("connection.blocked"), can("consumer_cancel_notify"));
-        let terms = Terms { patience: edge.patience, notify_blocked, notify_cancel, lot: rand::random() };
+        let (notify_blocked, notify_cancel) =
+            (can("connection.blocked"), can("consumer_cancel_notify"));
+        let terms =
+            Terms { patience: edge.patience, notify_blocked, notify_cancel, lot: rand::random() };
         let (began, follower) = (Instant::now(), route.follower());
         follower.applied(directions);
         let mut this = Self {
@@ -113,7 +125,8 @@ impl Relay {
         self.session.at(self.began.elapsed());
         if let Some((pair, cluster)) = self.session.needs_lease() {
             self.lease.take_if(|(leased, _)| leased != pair);
-            let (_, lease) = self.lease.get_or_insert_with(|| (pair.to_owned(), self.edge.lease(pair)));
+            let (_, lease) =
+                self.lease.get_or_insert_with(|| (pair.to_owned(), self.edge.lease(pair)));
             self.session.set_leased(lease.permits(cluster));
         } else {
             self.lease = None;
@@ -143,7 +156,9 @@ impl Relay {
     fn on_event(&mut self, leg: LegId, event: Event) {
         self.with(|session| match event {
             Event::Opened => session.leg_opened(leg),
-            Event::Frames(frames) => frames.into_iter().for_each(|frame| session.from_leg(leg, frame)),
+            Event::Frames(frames) => {
+                frames.into_iter().for_each(|frame| session.from_leg(leg, frame))
+            }
             Event::Lost(loss) => session.leg_lost(leg, &loss.detail, loss.refusal),
         });
     }
@@ -167,7 +182,11 @@ impl Relay {
         for action in self.session.actions().collect::<Vec<_>>() {
             match action {
                 Action::Client(frame) => self.outgoing.push_back(frame),
-                Action::Leg(leg, frame) => _ = self.legs.get(&leg).map(|(frames, _)| frames.send(frame)),
+                Action::Leg(leg, frame) => {
+                    if let Some((frames, _)) = self.legs.get(&leg) {
+                        let _ = frames.send(frame);
+                    }
+                }
                 Action::Connect { leg, endpoint, role } => self.connect(leg, endpoint, role),
                 Action::Reset(leg) => _ = self.legs.remove(&leg),
                 Action::Trouble { cluster, detail } => {
@@ -195,8 +214,18 @@ impl Relay {
         };
         let mut login = self.login.clone();
         let name = AMQPValue::LongString(format!("tandem {}, {purpose}", self.name).into());
-        login.client_properties.insert("capabilities".into(), capabilities()).insert("connection_name".into(), name);
-        let leg = Leg { id, endpoint, vhost: self.vhost.clone(), login, tls: Arc::clone(&self.edge.tls), events };
+        login
+            .client_properties
+            .insert("capabilities".into(), capabilities())
+            .insert("connection_name".into(), name);
+        let leg = Leg {
+            id,
+            endpoint,
+            vhost: self.vhost.clone(),
+            login,
+            tls: Arc::clone(&self.edge.tls),
+            events,
+        };
         // The session's window bounds what waits here.
         let (frames, waiting) = mpsc::unbounded_channel();
         self.legs.insert(id, (frames, AbortOnDropHandle::new(tokio::spawn(leg.run(waiting)))));

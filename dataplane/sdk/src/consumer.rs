@@ -45,24 +45,34 @@ impl Drop for Answer {
 impl Delivery {
     /// It is done with. If its cluster has failed meanwhile, it will be delivered again all the same.
     pub fn ack(mut self) {
-        self.answer.method = basic::AMQPMethod::Ack(basic::Ack { delivery_tag: self.answer.tag, multiple: false });
+        self.answer.method =
+            basic::AMQPMethod::Ack(basic::Ack { delivery_tag: self.answer.tag, multiple: false });
     }
 
     /// It cannot be dealt with: the broker drops it, or dead-letters it.
     pub fn reject(mut self) {
-        self.answer.method = basic::AMQPMethod::Reject(basic::Reject { delivery_tag: self.answer.tag, requeue: false });
+        self.answer.method = basic::AMQPMethod::Reject(basic::Reject {
+            delivery_tag: self.answer.tag,
+            requeue: false,
+        });
     }
 }
 
 impl Consumer {
-    pub(crate) async fn start(tandem: &Tandem, mut relay: Relay, queue: &str, prefetch: u16) -> Result<Self, Error> {
+    pub(crate) async fn start(
+        tandem: &Tandem,
+        mut relay: Relay,
+        queue: &str,
+        prefetch: u16,
+    ) -> Result<Self, Error> {
         let qos = basic::Qos { prefetch_count: prefetch.max(1), global: false };
         let consume = basic::Consume { queue: short(queue)?, ..Default::default() };
         for method in [basic::AMQPMethod::Qos(qos), basic::AMQPMethod::Consume(consume)] {
             send(&mut relay, AMQPClass::Basic(method));
             answer(&mut relay).await?;
         }
-        let ((delivered, deliveries), stopping) = (mpsc::unbounded_channel(), tandem.stopping.child_token());
+        let ((delivered, deliveries), stopping) =
+            (mpsc::unbounded_channel(), tandem.stopping.child_token());
         tandem.tasks.spawn(run(relay, delivered, stopping.clone()));
         Ok(Self { deliveries, _running: stopping.clone().drop_guard(), stopping })
     }
@@ -77,7 +87,11 @@ impl Consumer {
     }
 }
 
-async fn run(mut relay: Relay, delivered: mpsc::UnboundedSender<Result<Delivery, Error>>, stopping: CancellationToken) {
+async fn run(
+    mut relay: Relay,
+    delivered: mpsc::UnboundedSender<Result<Delivery, Error>>,
+    stopping: CancellationToken,
+) {
     let ((answers, mut answered), mut is_draining) = (mpsc::unbounded_channel(), false);
     loop {
         while let Some(Frame { method, content, .. }) = relay.outgoing.pop_front() {
@@ -86,9 +100,16 @@ async fn run(mut relay: Relay, delivered: mpsc::UnboundedSender<Result<Delivery,
                 (_, AMQPClass::Basic(basic::AMQPMethod::Cancel(_))) => Err(Error::QueueDeleted),
                 (_, AMQPClass::Basic(basic::AMQPMethod::Deliver(deliver))) => {
                     let (tag, redelivered) = (deliver.delivery_tag, deliver.redelivered);
-                    let method = basic::AMQPMethod::Reject(basic::Reject { delivery_tag: tag, requeue: true });
+                    let method = basic::AMQPMethod::Reject(basic::Reject {
+                        delivery_tag: tag,
+                        requeue: true,
+                    });
                     let message = Message::delivered(deliver, content.unwrap_or_default());
-                    Ok(Delivery { message, redelivered, answer: Answer { method, tag, answers: answers.clone() } })
+                    Ok(Delivery {
+                        message,
+                        redelivered,
+                        answer: Answer { method, tag, answers: answers.clone() },
+                    })
                 }
                 _ => continue,
             };

@@ -110,11 +110,25 @@ impl Builder {
     /// Starts to follow the control plane, on the current Tokio runtime. It waits for no node.
     pub fn start(self) -> Result<Tandem, Error> {
         let name = format!("{}-{:08x}", self.application, rand::random::<u32>());
-        let client = Client::builder(self.context, self.site).report_as(&name).application(self.application);
-        let client = self.cache_file.into_iter().fold(client, tandem_client::Builder::cache_file).start()?;
-        let edge = Edge::new(client, self.confirm_timeout, self.broker_ca.as_deref()).map_err(tandem_client::Error::Context)?;
-        let login = connection::StartOk { mechanism: "PLAIN".into(), response: self.login.into(), locale: "en_US".into(), ..Default::default() };
-        Ok(Tandem { edge, name, login, stopping: CancellationToken::new(), tasks: TaskTracker::new() })
+        let client =
+            Client::builder(self.context, self.site).report_as(&name).application(self.application);
+        let client =
+            self.cache_file.into_iter().fold(client, tandem_client::Builder::cache_file).start()?;
+        let edge = Edge::new(client, self.confirm_timeout, self.broker_ca.as_deref())
+            .map_err(tandem_client::Error::Context)?;
+        let login = connection::StartOk {
+            mechanism: "PLAIN".into(),
+            response: self.login.into(),
+            locale: "en_US".into(),
+            ..Default::default()
+        };
+        Ok(Tandem {
+            edge,
+            name,
+            login,
+            stopping: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        })
     }
 }
 
@@ -130,9 +144,22 @@ pub struct Tandem {
 
 impl Tandem {
     /// For the `application` of that name, running in `site`.
-    pub fn builder(context: Context, site: impl Into<String>, application: impl Into<String>) -> Builder {
-        let (site, application, confirm_timeout) = (site.into(), application.into(), DEFAULT_PATIENCE);
-        Builder { context, site, application, login: String::new(), cache_file: None, broker_ca: None, confirm_timeout }
+    pub fn builder(
+        context: Context,
+        site: impl Into<String>,
+        application: impl Into<String>,
+    ) -> Builder {
+        let (site, application, confirm_timeout) =
+            (site.into(), application.into(), DEFAULT_PATIENCE);
+        Builder {
+            context,
+            site,
+            application,
+            login: String::new(),
+            cache_file: None,
+            broker_ca: None,
+            confirm_timeout,
+        }
     }
 
     /// The name under which `tandem status` shows this instance.
@@ -146,7 +173,12 @@ impl Tandem {
     }
 
     /// Consumes `queue` on `route`, with at most `prefetch` messages unacknowledged.
-    pub async fn consumer(&self, route: &str, queue: &str, prefetch: u16) -> Result<Consumer, Error> {
+    pub async fn consumer(
+        &self,
+        route: &str,
+        queue: &str,
+        prefetch: u16,
+    ) -> Result<Consumer, Error> {
         Consumer::start(self, self.open(route).await?, queue, prefetch).await
     }
 
@@ -166,11 +198,19 @@ impl Tandem {
         let silence = |_| tandem_client::Error::Unreachable("none has answered in time".into());
         let directions = match route.current() {
             Some(directions) => directions,
-            None => tokio::time::timeout(DIRECTIONS_LIMIT, route.next()).await.map_err(silence)??,
+            None => {
+                tokio::time::timeout(DIRECTIONS_LIMIT, route.next()).await.map_err(silence)??
+            }
         };
         let mut login = self.login.clone();
         login.client_properties.insert("capabilities".into(), tandem_relay::capabilities());
-        let mut relay = Relay::start(Arc::clone(&self.edge), route, &directions, login, format!("sdk of {}", self.name));
+        let mut relay = Relay::start(
+            Arc::clone(&self.edge),
+            route,
+            &directions,
+            login,
+            format!("sdk of {}", self.name),
+        );
         answer(&mut relay).await?;
         open_channel(&mut relay);
         answer(&mut relay).await?;
@@ -190,7 +230,10 @@ fn open_channel(relay: &mut Relay) {
 async fn answer(relay: &mut Relay) -> Result<(), Error> {
     loop {
         match relay.outgoing.pop_front() {
-            Some(frame) => return Refusal::in_close(&frame.method).map_or(Ok(()), |refusal| Err(refusal.into())),
+            Some(frame) => {
+                return Refusal::in_close(&frame.method)
+                    .map_or(Ok(()), |refusal| Err(refusal.into()));
+            }
             None => relay.turn(true).await,
         }
     }

@@ -40,14 +40,24 @@ pub(crate) fn short(text: &str) -> Result<ShortString, Error> {
 
 impl Message {
     /// A persistent message.
-    pub fn new(exchange: impl Into<String>, routing_key: impl Into<String>, body: impl Into<Bytes>) -> Self {
-        Self { exchange: exchange.into(), routing_key: routing_key.into(), body: body.into(), ..Self::default() }
+    pub fn new(
+        exchange: impl Into<String>,
+        routing_key: impl Into<String>,
+        body: impl Into<Bytes>,
+    ) -> Self {
+        Self {
+            exchange: exchange.into(),
+            routing_key: routing_key.into(),
+            body: body.into(),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn into_frame(self) -> Result<Frame, Error> {
         type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
 
-        let mut properties = BasicProperties::default().with_delivery_mode(if self.transient { 1 } else { 2 });
+        let mut properties =
+            BasicProperties::default().with_delivery_mode(if self.transient { 1 } else { 2 });
         let texts: [(Option<String>, Setter); 4] = [
             (self.content_type, BasicProperties::with_content_type),
             (self.message_id, BasicProperties::with_message_id),
@@ -64,18 +74,34 @@ impl Message {
         if !headers.inner().is_empty() {
             properties = properties.with_headers(headers);
         }
-        let properties = basic::gen_properties(&properties)(WriteContext::from(Vec::new())).map_err(|_| Error::TooLarge)?.write;
+        let properties = basic::gen_properties(&properties)(WriteContext::from(Vec::new()))
+            .map_err(|_| Error::TooLarge)?
+            .write;
         // The properties must fit in one frame, beside the rest of the header.
         if properties.len() + 20 > FRAME_BYTES as usize || self.body.len() as u64 > MESSAGE_BYTES {
             return Err(Error::TooLarge);
         }
-        let publish = basic::Publish { exchange: short(&self.exchange)?, routing_key: short(&self.routing_key)?, mandatory: true, immediate: false };
+        let publish = basic::Publish {
+            exchange: short(&self.exchange)?,
+            routing_key: short(&self.routing_key)?,
+            mandatory: true,
+            immediate: false,
+        };
         let content = Some(Content { properties: properties.into(), body: self.body });
-        Ok(Frame { channel: CHANNEL, method: AMQPClass::Basic(basic::AMQPMethod::Publish(publish)), content })
+        Ok(Frame {
+            channel: CHANNEL,
+            method: AMQPClass::Basic(basic::AMQPMethod::Publish(publish)),
+            content,
+        })
     }
 
-    pub(crate) fn delivered(deliver: basic::Deliver, Content { properties, body }: Content) -> Self {
-        let properties = basic::parse_properties(&properties[..]).map(|(_, properties)| properties).unwrap_or_default();
+    pub(crate) fn delivered(
+        deliver: basic::Deliver,
+        Content { properties, body }: Content,
+    ) -> Self {
+        let properties = basic::parse_properties(&properties[..])
+            .map(|(_, properties)| properties)
+            .unwrap_or_default();
         let text = |text: &Option<ShortString>| text.as_ref().map(ToString::to_string);
         let headers = properties.headers().iter().flatten();
         Self {
@@ -87,7 +113,11 @@ impl Message {
             message_id: text(properties.message_id()),
             correlation_id: text(properties.correlation_id()),
             reply_to: text(properties.reply_to()),
-            headers: headers.filter_map(|(name, value)| Some((name.to_string(), value.as_long_string()?.to_string()))).collect(),
+            headers: headers
+                .filter_map(|(name, value)| {
+                    Some((name.to_string(), value.as_long_string()?.to_string()))
+                })
+                .collect(),
         }
     }
 }

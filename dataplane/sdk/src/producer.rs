@@ -54,10 +54,17 @@ struct Task {
 impl Task {
     fn select_confirms(&mut self) {
         self.sent = 0;
-        send(&mut self.relay, AMQPClass::Confirm(confirm::AMQPMethod::Select(confirm::Select { nowait: true })));
+        send(
+            &mut self.relay,
+            AMQPClass::Confirm(confirm::AMQPMethod::Select(confirm::Select { nowait: true })),
+        );
     }
 
-    async fn run(mut self, mut sends: mpsc::Receiver<(Frame, Outcome)>, stopping: CancellationToken) {
+    async fn run(
+        mut self,
+        mut sends: mpsc::Receiver<(Frame, Outcome)>,
+        stopping: CancellationToken,
+    ) {
         self.select_confirms();
         while !self.relay.session().is_done() {
             let wants_frames = self.relay.session().wants_frames();
@@ -90,7 +97,10 @@ impl Task {
                 let _ = outcome.send(Err(refusal.clone().into()));
             }
             if channel != 0 {
-                send(&mut self.relay, AMQPClass::Channel(channel::AMQPMethod::CloseOk(channel::CloseOk {})));
+                send(
+                    &mut self.relay,
+                    AMQPClass::Channel(channel::AMQPMethod::CloseOk(channel::CloseOk {})),
+                );
                 open_channel(&mut self.relay);
                 self.select_confirms();
             }

@@ -254,7 +254,11 @@ def wrong_password(_: BlockingChannel) -> None:
     result = "accepted"
     try:
         connect(credentials=pika.PlainCredentials(credentials.username, "wrong"))
-    except exceptions.ProbableAuthenticationError as error:
+    # The proxy needs the vhost to find a broker, and so refuses a login one step later.
+    except (
+        exceptions.ProbableAuthenticationError,
+        exceptions.ProbableAccessDeniedError,
+    ) as error:
         result = "refused 403" if "(403)" in str(error) else "refused"
     check("wrong password", result, "refused 403")
 

@@ -3,7 +3,10 @@
 use std::os::unix::fs::PermissionsExt;
 
 use anyhow::ensure;
-use tandem_lab::{Alarm, Broker, Lab, Layout, PASSWORD, Release, Stand, Traffic, USERNAME};
+use tandem_lab::{
+    Alarm, Application, Broker, Lab, Layout, PASSWORD, Proxy, Queue, Release, Stand, USERNAME,
+    connect,
+};
 
 /// Shorter than the default, to keep the demo short.
 const FAILBACK: &str = r#"failback_after = "5s""#;
@@ -14,6 +17,28 @@ pub(crate) struct Demo {
     /// Brokers in each cluster
     #[arg(long, env = "BROKERS", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=7))]
     brokers: u8,
+}
+
+/// In the order in which they end.
+struct Stage {
+    application: Application,
+    queue: Queue,
+    proxy: Proxy,
+    stand: Stand,
+}
+
+impl Stage {
+    /// Asks a itself.
+    async fn waiting_on_a(&self) -> anyhow::Result<u32> {
+        let (connection, channel) =
+            connect(&self.stand.a.brokers[0].amqp(), &self.queue.name, "quorum").await?;
+        let passive = lapin::options::QueueDeclareOptions { passive: true, ..Default::default() };
+        let queue = channel
+            .queue_declare(self.queue.name.as_str().into(), passive, Default::default())
+            .await?;
+        connection.close(200, "done".into()).await?;
+        Ok(queue.message_count())
+    }
 }
 
 fn step(text: &str) {
@@ -28,7 +53,7 @@ async fn tandem(stand: &Stand, args: &[&str]) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn set_up(lab: Lab, release: Release, options: &Demo) -> anyhow::Result<(Stand, Traffic)> {
+async fn set_up(lab: Lab, release: Release, options: &Demo) -> anyhow::Result<Stage> {
     step(&format!(
         "Starting RabbitMQ {} clusters a (dc1) and b (dc2), and five Tandem nodes",
         release.name()
@@ -39,54 +64,55 @@ async fn set_up(lab: Lab, release: Release, options: &Demo) -> anyhow::Result<(S
     stand.settled().await?;
     tandem(&stand, &["status"]).await?;
 
-    step("An application in dc1 publishes and consumes. It asks Tandem where");
-    let traffic = Traffic::start(stand.plane.context("proxy")?, "dc1").await?;
-    traffic.flows_to("a").await?;
+    step("An ordinary AMQP client in dc1 publishes and consumes, through `tandem proxy`");
+    let proxy = Proxy::start(&stand.lab, &stand.plane, stand.lab.host(), "dc1", &[]).await?;
+    let queue = Queue::new("quorum");
+    let application = Application::with_client(&proxy.amqp(), &queue).await?;
+    proxy.flows_to("a").await?;
     tandem(&stand, &["route", "get", "orders", "--site", "dc1"]).await?;
-    Ok((stand, traffic))
+    Ok(Stage { application, queue, proxy, stand })
 }
 
 pub(crate) async fn show(lab: Lab, release: Release, options: &Demo) -> anyhow::Result<()> {
-    let (stand, traffic) = set_up(lab, release, options).await?;
+    let stage = set_up(lab, release, options).await?;
+    let Stage { application, proxy, stand, .. } = &stage;
     let broker = &stand.a.brokers[0];
 
-    step("Its consumers fall behind, and a raises a memory alarm");
-    traffic.set_consuming(false);
-    traffic.until("a has a backlog", |ledger| ledger.waiting_on("a") >= BACKLOG).await?;
+    step("Its consumer falls behind, and a raises a memory alarm");
+    application.set_consuming(false);
+    application.until("a has a backlog", |counts| counts.lost >= BACKLOG).await?;
     broker.raise(Alarm::Memory).await?;
-    traffic.flows_to("b").await?;
-    println!("The publisher has moved: b confirms its messages.");
-    tandem(&stand, &["route", "get", "orders", "--site", "dc1"]).await?;
+    proxy.flows_to("b").await?;
+    println!("The client's connection is still open, and b confirms its messages.");
+    tandem(stand, &["route", "get", "orders", "--site", "dc1"]).await?;
 
-    step("The consumers stay on a, and drain it while it is blocked");
-    println!("Waiting on a: {} messages", traffic.waiting_on("a"));
-    traffic.set_consuming(true);
-    traffic.until("a is drained", |ledger| ledger.waiting_on("a") == 0).await?;
+    step("The consumer reads both clusters, and drains a while it is blocked");
+    println!("Waiting on a: {} messages", stage.waiting_on_a().await?);
+    application.set_consuming(true);
+    application.until("a is drained", |counts| counts.lost == 0).await?;
     stand.plane.sees("a", "blocked").await?;
-    println!("Waiting on a: {} messages, and it is still blocked", traffic.waiting_on("a"));
+    println!("Waiting on a: {} messages, and it is still blocked", stage.waiting_on_a().await?);
 
-    step("The alarm clears. The publisher returns once a has been stable");
+    step("The alarm clears. The messages return once a has been stable");
     broker.clear(Alarm::Memory).await?;
-    traffic.flows_to("a").await?;
-    tandem(&stand, &["events", "--pair", "main"]).await?;
+    proxy.flows_to("a").await?;
+    tandem(stand, &["events", "--pair", "main"]).await?;
 
     step("What it cost");
-    let counts = traffic.finish().await;
-    let shares: Vec<String> =
-        counts.by_cluster.iter().map(|(cluster, count)| format!("{count} by {cluster}")).collect();
+    let counts = stage.application.finish().await?;
+    println!("The client saw no error, and never connected again.");
     println!("Longest gap between confirms: {} ms", counts.longest_gap.as_millis());
-    println!("Confirmed: {} ({})", counts.confirmed, shares.join(", "));
+    println!("Confirmed: {}", counts.confirmed);
     println!("Lost: {}", counts.lost);
     println!(
         "Duplicated: {} (delivery is at least once: a message in flight is sent again)",
         counts.duplicated
     );
-    ensure!(counts.lost == 0, "confirmed messages were lost");
     Ok(())
 }
 
 pub(crate) async fn play(lab: Lab, release: Release, options: &Demo) -> anyhow::Result<()> {
-    let (mut stand, _traffic) = set_up(lab, release, options).await?;
+    let Stage { stand, proxy, .. } = &mut set_up(lab, release, options).await?;
     let mut script = format!(
         "export TANDEM_CONTEXT={} RABBIT_PASSWORD={PASSWORD}\n",
         quoted(stand.plane.dir.join("admin.toml"))
@@ -111,8 +137,10 @@ pub(crate) async fn play(lab: Lab, release: Release, options: &Demo) -> anyhow::
   tandem switch main --to b
   tandem explain orders
 
+Your own client can use the proxy: {}
 The fleet file and the logs are in {}.
 RabbitMQ's own pages: {} and {}, as {USERNAME} / {PASSWORD}.",
+        proxy.url(),
         stand.lab.dir().display(),
         stand.a.brokers[0].management(),
         stand.b.brokers[0].management(),

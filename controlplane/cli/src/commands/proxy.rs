@@ -59,23 +59,42 @@ pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let name = command.name.unwrap_or_else(|| format!("{host}/{listen}"));
     check_site_name(&site).map_err(|message| anyhow!("--site {message}"))?;
-    check_name(&name).map_err(|message| anyhow!("--name, which by default holds --listen, {message}"))?;
-    route.iter().try_for_each(|route| check_name(route)).map_err(|message| anyhow!("--route {message}"))?;
+    check_name(&name)
+        .map_err(|message| anyhow!("--name, which by default holds --listen, {message}"))?;
+    route
+        .iter()
+        .try_for_each(|route| check_name(route))
+        .map_err(|message| anyhow!("--route {message}"))?;
     let allowed = Duration::from_millis(100)..=Duration::from_secs(60);
     ensure!(allowed.contains(&confirm_timeout), "--confirm-timeout must be from 100ms to 1m");
-    let read = |path: Option<PathBuf>| path.map(|path| TextFile::read(&path).map(|file| file.text().to_owned())).transpose();
-    let (identity, broker_ca) = (read(command.tls_cert)?.zip(read(command.tls_key)?), read(command.broker_ca)?);
+    let read = |path: Option<PathBuf>| {
+        path.map(|path| TextFile::read(&path).map(|file| file.text().to_owned())).transpose()
+    };
+    let (identity, broker_ca) =
+        (read(command.tls_cert)?.zip(read(command.tls_key)?), read(command.broker_ca)?);
 
     // One for each control plane, site and listener, so that proxies need no flag to share a host.
-    let key = format!("{:?} {site} {listen}", remote.context.ca_pem());
+    let key = format!("{:?} {site} {listen}", remote.context.endpoints());
     let file = format!("proxy-{}.cache", hex::encode(&tandem_server::token_hash(&key)[..8]));
-    let state = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+    let state = std::env::var_os("XDG_STATE_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(std::env::home_dir()?.join(".local/state")));
     let cache_file = command.cache_file.or_else(|| Some(state?.join("tandem").join(file)));
-    let cache_file = cache_file.ok_or_else(|| anyhow!("there is no home folder; give --cache-file"))?;
+    let cache_file =
+        cache_file.ok_or_else(|| anyhow!("there is no home folder; give --cache-file"))?;
 
     super::serve::start_logging(out)?;
-    let client = Client::builder(remote.context, site).report_as(name).cache_file(cache_file).start()?;
+    let client =
+        Client::builder(remote.context, site).report_as(name).cache_file(cache_file).start()?;
     let (http_listen, most_connections) = (command.http_listen, command.max_connections as usize);
-    let settings = tandem_proxy::Settings { listen, http_listen, route, identity, broker_ca, confirm_timeout, most_connections };
+    let settings = tandem_proxy::Settings {
+        listen,
+        http_listen,
+        route,
+        identity,
+        broker_ca,
+        confirm_timeout,
+        most_connections,
+    };
     tandem_proxy::serve(client, settings, stop).await
 }

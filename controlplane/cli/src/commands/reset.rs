@@ -34,22 +34,39 @@ pub(crate) struct Reset {
     terms: Terms,
 }
 
-pub(super) async fn list_edges(remote: &Remote, request: &api::ListEdgesRequest) -> Result<Vec<api::Edge>, Failed> {
+pub(super) async fn list_edges(
+    remote: &Remote,
+    request: &api::ListEdgesRequest,
+) -> Result<Vec<api::Edge>, Failed> {
     let current = |answer: &api::ListEdgesResponse| answer.quorum;
-    Ok(remote.read(current, async |node| node.admin().list_edges(request.clone()).await).await?.edges)
+    Ok(remote
+        .read(current, async |node| node.admin().list_edges(request.clone()).await)
+        .await?
+        .edges)
 }
 
 pub(crate) async fn run(remote: &Remote, command: Reset, out: Output) -> anyhow::Result<()> {
-    let [route, application, edge] = [command.route, command.app, command.edge].map(Option::unwrap_or_default);
-    let scope = api::ListEdgesRequest { route: route.clone(), application: application.clone(), edge: edge.clone(), pair: String::new() };
-    ensure!(!list_edges(remote, &scope).await?.is_empty(), "no edge matches; `tandem status` lists them");
+    let [route, application, edge] =
+        [command.route, command.app, command.edge].map(Option::unwrap_or_default);
+    let scope = api::ListEdgesRequest {
+        route: route.clone(),
+        application: application.clone(),
+        edge: edge.clone(),
+        pair: String::new(),
+    };
+    ensure!(
+        !list_edges(remote, &scope).await?.is_empty(),
+        "no edge matches; `tandem status` lists them"
+    );
     let request = api::ResetRequest { options: command.terms.options(), route, application, edge };
     let answer = remote.call(async |node| node.admin().reset(request.clone()).await).await?;
     let (order, began) = (answer.outcome.unwrap_or_default().revision, Instant::now());
     let is_done = |edge: &api::Edge| edge.reset.is_none_or(|done| done >= order);
     let edges = loop {
         let edges = list_edges(remote, &scope).await?;
-        if began.elapsed() >= command.wait || edges.iter().all(|edge| is_done(edge) || !edge.connected) {
+        if began.elapsed() >= command.wait
+            || edges.iter().all(|edge| is_done(edge) || !edge.connected)
+        {
             break edges;
         }
         sleep(Duration::from_millis(100)).await;
@@ -64,8 +81,15 @@ pub(crate) async fn run(remote: &Remote, command: Reset, out: Output) -> anyhow:
         [edge.name.clone(), edge.site.clone(), state.to_owned()]
     });
     let all = edges.iter().map(|edge| json!({ "name": edge.name, "site": edge.site, "connected": edge.connected, "done": is_done(edge) }));
-    out.print(json!({ "revision": order, "edges": all.collect::<Vec<_>>() }), table(["EDGE", "SITE", "RESET"], rows))?;
-    let late: Vec<&String> = edges.iter().filter(|edge| edge.connected && !is_done(edge)).map(|edge| &edge.name).collect();
+    out.print(
+        json!({ "revision": order, "edges": all.collect::<Vec<_>>() }),
+        table(["EDGE", "SITE", "RESET"], rows),
+    )?;
+    let late: Vec<&String> = edges
+        .iter()
+        .filter(|edge| edge.connected && !is_done(edge))
+        .map(|edge| &edge.name)
+        .collect();
     ensure!(late.is_empty(), "not reset yet: {}", tandem_core::some(&late));
     Ok(())
 }

@@ -49,7 +49,7 @@ pub(super) fn start_logging(out: Output) -> anyhow::Result<()> {
     } else {
         logs.json().flatten_event(true).init();
     }
-Ok(())
+    Ok(())
 }
 
 /// A bare level is Tandem's own: at `trace`, libraries print whole messages, secrets and all.

@@ -38,9 +38,19 @@ pub(crate) fn text(edges: &[Edge]) -> String {
             [] => format!("up to date{touch}"),
             routes => format!("LAGS on {}{touch}", tandem_core::some(routes)),
         };
-        [edge.name.clone(), edge.site.clone(), edge.route_count.to_string(), edge.revision.to_string(), state]
+        [
+            edge.name.clone(),
+            edge.site.clone(),
+            edge.route_count.to_string(),
+            edge.revision.to_string(),
+            state,
+        ]
     });
-    let more = edges.len().checked_sub(SHOWN).filter(|more| *more > 0).map(|more| format!("\nand {more} more"));
+    let more = edges
+        .len()
+        .checked_sub(SHOWN)
+        .filter(|more| *more > 0)
+        .map(|more| format!("\nand {more} more"));
     let table = crate::output::table(["EDGE", "SITE", "ROUTES", "REVISION", "STATE"], rows);
     format!("\n\n{table}{}", more.unwrap_or_default())
 }

@@ -50,6 +50,8 @@ words! {
         Unreplicated = "unreplicated",
         /// It has queues that are not durable.
         Transient = "transient",
+        /// It has queues for one consumer at a time, in a pair on which each cluster picks its own.
+        SingleConsumer = "single-consumer",
         /// It has a great many queues.
         ManyQueues = "many-queues",
         /// Applications connect straight to it.
@@ -120,11 +122,14 @@ impl FindingKind {
             Self::Transient => {
                 "declare them durable, or have the applications declare them whenever they connect"
             }
+            Self::SingleConsumer => {
+                r#"put queues that need one consumer, or strict order, on a pair with mode = "single-active""#
+            }
             Self::ManyQueues => {
                 "spread the routes over more pairs, or state a higher capacity.queues"
             }
             Self::DirectClients => {
-                r#"have them follow Tandem's directions, and start their connections' names with "tandem ""#
+                r#"put them on the proxy or the SDK; or have them follow Tandem's directions, and start their connections' names with "tandem ""#
             }
             Self::SplitBrain => {
                 "verify it on each broker: rabbitmqctl eval 'application:get_env(rabbit, cluster_partition_handling).'"
@@ -172,6 +177,9 @@ impl fmt::Display for Finding {
             Kind::Brokers => "has other brokers than the fleet file says: ",
             Kind::Unreplicated => "does not replicate ",
             Kind::Transient => "does not keep, and Tandem does not copy, ",
+            Kind::SingleConsumer => {
+                "picks its own active consumer, and so does the other cluster, for "
+            }
             Kind::ManyQueues => "has too many queues: ",
             Kind::DirectClients => "has applications that would not follow a failover: ",
             Kind::SplitBrain => "has a split_brain policy that the API cannot show, declared as ",

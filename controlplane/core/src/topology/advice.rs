@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::plan::{Plan, Side};
 use super::{Brief, Key, Survey};
+use crate::fleet::Mode;
 use crate::names::BrokerName;
 use crate::readiness::{Finding, FindingKind};
 use crate::state::Cluster;
@@ -63,6 +64,12 @@ impl Brief {
         }
         for side in &sides {
             queues(side, &mut plan);
+            for (key, settings) in &side.survey.objects {
+                let is_single = settings["arguments"]["x-single-active-consumer"] == true;
+                if is_single && self.pair.mode == Mode::ActiveActive {
+                    plan.note(FindingKind::SingleConsumer, side.name(), key);
+                }
+            }
             if side.survey.major_version >= 4
                 && sides.iter().any(|other| other.survey.major_version < 4)
             {

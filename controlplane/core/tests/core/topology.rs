@@ -391,6 +391,8 @@ fn a_check_has_advice_on_versions_brokers_queues_and_clients() {
     (brokers.sides[0].transient_queues, brokers.sides[0].unreplicated_queues) =
         (vec![queue("t"), queue("amq.gen-1")], vec![queue("u")]);
     brokers.sides[0].load.queues = 5_001;
+    let single = json!({ "arguments": { "x-single-active-consumer": true } });
+    brokers.sides[0].objects.insert(queue("s"), single);
     let client = |name: &str, user: &str| Client {
         vhost: "/".into(),
         user: user.into(),
@@ -416,6 +418,7 @@ fn a_check_has_advice_on_versions_brokers_queues_and_clients() {
         "a brokers: r1 is listed twice, r2 is not listed",
         r#"a unreplicated: queue "u" in "/""#,
         r#"a transient: queue "t" in "/""#,
+        r#"a single-consumer: queue "s" in "/""#,
         "a many-queues: 5001, which is over 5000",
         r#"a direct-clients: user "app" from h"#,
         "a split-brain: pause-minority",

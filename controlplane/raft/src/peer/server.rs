@@ -149,7 +149,9 @@ impl Peer for Handler {
     }
 
     async fn ask(&self, request: Request<pb::Payload>) -> Result<Response<pb::Payload>, Status> {
-        Ok(Response::new(pb::Payload { data: self.0.machine.answer(&request.into_inner().data).into() }))
+        Ok(Response::new(pb::Payload {
+            data: self.0.machine.answer(&request.into_inner().data).into(),
+        }))
     }
 
     async fn tell(&self, mut request: Request<pb::Payload>) -> Result<Response<pb::Empty>, Status> {

@@ -108,10 +108,18 @@ impl admin_server::Admin for Admin {
         change::apply(&self.node, &caller, request).await.map(Response::new)
     }
 
-    async fn list_edges(&self, request: Request<api::ListEdgesRequest>) -> Answer<api::ListEdgesResponse> {
+    async fn list_edges(
+        &self,
+        request: Request<api::ListEdgesRequest>,
+    ) -> Answer<api::ListEdgesResponse> {
         let (_permit, request) = self.read(request, Right::Read)?;
         let api::ListEdgesRequest { route, pair, application, edge } = &request;
-        check_given_names([("route", route), ("pair", pair), ("application", application), ("edge", edge)])?;
+        check_given_names([
+            ("route", route),
+            ("pair", pair),
+            ("application", application),
+            ("edge", edge),
+        ])?;
         let (edges, quorum) = (self.node.edges(&request).await, self.node.consensus.has_quorum());
         Ok(Response::new(api::ListEdgesResponse { edges, quorum }))
     }
@@ -120,7 +128,9 @@ impl admin_server::Admin for Admin {
         let (caller, mut request) = authorize(request, Right::Operate)?;
         let api::ResetRequest { route, application, edge, .. } = &request;
         check_given_names([("route", route), ("application", application), ("edge", edge)])?;
-        let outcome = self.commit(caller, request.options.take(), Command::Reset(from_wire(request)?)).await?;
+        let outcome = self
+            .commit(caller, request.options.take(), Command::Reset(from_wire(request)?))
+            .await?;
         Ok(Response::new(api::ResetResponse { outcome }))
     }
 

@@ -92,18 +92,32 @@ impl routing_server::Routing for Routing {
             self.node.store.state().route(&route).map_err(refuse)?;
             routes.push(route);
         }
-        let watcher =
-            Watcher::new(Arc::clone(&self.node), caller.hash, site, routes, (edge, application), self.watches.enter()?);
+        let watcher = Watcher::new(
+            Arc::clone(&self.node),
+            caller.hash,
+            site,
+            routes,
+            (edge, application),
+            self.watches.enter()?,
+        );
         Ok(Response::new(watcher.into_stream()))
     }
 
-    async fn find_routes(&self, request: Request<api::FindRoutesRequest>) -> Result<Response<api::FindRoutesResponse>, Status> {
+    async fn find_routes(
+        &self,
+        request: Request<api::FindRoutesRequest>,
+    ) -> Result<Response<api::FindRoutesResponse>, Status> {
         let (_, api::FindRoutesRequest { vhost }) = authorize(request, Right::Follow)?;
         self.check_serving()?;
         let state = self.node.store.state();
         let routes = match state.routes.get(vhost.as_str()) {
             Some(route) => vec![route],
-            None => state.routes.values().filter(|route| route.spec.vhost == vhost).take(ROUTES_FOUND).collect(),
+            None => state
+                .routes
+                .values()
+                .filter(|route| route.spec.vhost == vhost)
+                .take(ROUTES_FOUND)
+                .collect(),
         };
         let routes = routes.into_iter().map(|route| route.spec.name.to_string()).collect();
         Ok(Response::new(api::FindRoutesResponse { routes }))

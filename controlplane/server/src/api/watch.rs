@@ -81,7 +81,8 @@ impl Watcher {
             node,
             token,
             site,
-edge, reset: 0,
+            edge,
+            reset: 0,
             routes,
             cursor: 0,
             complete: None,
@@ -146,8 +147,13 @@ edge, reset: 0,
             ..WatchResponse::default()
         };
         if self.complete != Some(now) {
-            let resets = state.resets_for(&self.edge.0, &self.edge.1, self.reset).filter(|_| !self.edge.0.is_empty());
-            response.resets.extend(resets.map(|(revision, route)| ResetOrder { revision, route: route.map(ToString::to_string).unwrap_or_default() }));
+            let resets = state
+                .resets_for(&self.edge.0, &self.edge.1, self.reset)
+                .filter(|_| !self.edge.0.is_empty());
+            response.resets.extend(resets.map(|(revision, route)| ResetOrder {
+                revision,
+                route: route.map(ToString::to_string).unwrap_or_default(),
+            }));
             self.reset = state.revision;
             self.complete = self.scan(state, &mut overlay, now, &mut response).then_some(now);
         }

@@ -166,7 +166,8 @@ impl Run {
                 Cue::Move(moves) if moves % 2 == 0 => match self.laggards().await.as_slice() {
                     [] => self.take(DrillStep::Move { id, moves }).await,
                     edges => {
-                        let cause = format!("these edges did not follow: {}", tandem_core::some(edges));
+                        let cause =
+                            format!("these edges did not follow: {}", tandem_core::some(edges));
                         self.take(DrillStep::GiveUp { id, cause }).await
                     }
                 },
@@ -179,8 +180,14 @@ impl Run {
 
     /// The live edges that do not apply the pair's directions, though they are given time to.
     async fn laggards(&self) -> Vec<String> {
-        let (request, began) = (ListEdgesRequest { pair: self.pair.to_string(), ..Default::default() }, Instant::now());
-        while !self.drill.terms.own_messages_only {
+        let (request, began) = (
+            ListEdgesRequest { pair: self.pair.to_string(), ..Default::default() },
+            Instant::now(),
+        );
+        if self.drill.terms.own_messages_only {
+            return Vec::new();
+        }
+        loop {
             let mut edges = self.node.edges(&request).await;
             edges.retain(|edge| edge.connected && !edge.lagging_routes.is_empty());
             if edges.is_empty() || began.elapsed() >= FOLLOW_LIMIT {
@@ -188,7 +195,6 @@ impl Run {
             }
             sleep(ROUND).await;
         }
-        Vec::new()
     }
 
     /// Where that round's publisher belongs: any one of the brokers that it is given.

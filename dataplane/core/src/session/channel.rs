@@ -10,7 +10,7 @@ use super::publish::Sending;
 use super::{CHANNELS, Session};
 use crate::{Frame, Refusal};
 
-/// What a transaction may hold.
+/// What a connection's transactions may hold.
 const TRANSACTION_BYTES: usize = 128 << 20;
 
 #[derive(Debug, Default)]
@@ -58,7 +58,12 @@ fn weight(frame: &Frame) -> usize {
 fn follows_publishes(method: &AMQPClass) -> bool {
     matches!(
         method,
-        AMQPClass::Queue(_) | AMQPClass::Exchange(_) | AMQPClass::Channel(_) | AMQPClass::Confirm(_) | AMQPClass::Tx(_) | AMQPClass::Basic(basic::AMQPMethod::Get(_))
+        AMQPClass::Queue(_)
+            | AMQPClass::Exchange(_)
+            | AMQPClass::Channel(_)
+            | AMQPClass::Confirm(_)
+            | AMQPClass::Tx(_)
+            | AMQPClass::Basic(basic::AMQPMethod::Get(_))
     )
 }
 
@@ -73,7 +78,9 @@ impl Session {
         let number = frame.channel;
         let refuse = |code: u16, text: &str| Refusal::new(code, text).of(&frame.method);
         match (&frame.method, self.channels.get_mut(&number)) {
-            _ if number > CHANNELS => self.fail(refuse(530, "NOT_ALLOWED - that is above the negotiated channel_max")),
+            _ if number > CHANNELS => {
+                self.fail(refuse(530, "NOT_ALLOWED - that is above the negotiated channel_max"))
+            }
             (AMQPClass::Channel(Open(_)), None) => {
                 self.channels.insert(number, Channel::default());
                 self.tell(number, AMQPClass::Channel(OpenOk(channel::OpenOk {})));
@@ -81,13 +88,18 @@ impl Session {
             // Both sides closed it at once.
             (AMQPClass::Channel(CloseOk(_)), None) => {}
             (_, None) => self.fail(refuse(504, "CHANNEL_ERROR - expected 'channel.open'")),
-            (AMQPClass::Channel(CloseOk(_)), Some(Channel { closing: Some(Closing::Told), .. })) => _ = self.channels.remove(&number),
+            (
+                AMQPClass::Channel(CloseOk(_)),
+                Some(Channel { closing: Some(Closing::Told), .. }),
+            ) => _ = self.channels.remove(&number),
             (AMQPClass::Channel(Close(_)), Some(Channel { closing: Some(Closing::Told), .. })) => {
                 self.channels.remove(&number);
                 self.tell(number, AMQPClass::Channel(CloseOk(channel::CloseOk {})));
             }
             (_, Some(Channel { closing: Some(Closing::Told), .. })) => {}
-            (AMQPClass::Channel(Open(_)), Some(_)) => self.fail(refuse(503, "COMMAND_INVALID - second 'channel.open' seen")),
+            (AMQPClass::Channel(Open(_)), Some(_)) => {
+                self.fail(refuse(503, "COMMAND_INVALID - second 'channel.open' seen"))
+            }
             (_, Some(channel)) => {
                 self.waiting_bytes += weight(&frame);
                 channel.waiting.push_back(frame);
@@ -100,11 +112,18 @@ impl Session {
     pub(super) fn work(&mut self, number: u16) {
         while self.is_serving() {
             self.advance_op(number);
-            let Some(channel) = self.channels.get_mut(&number).filter(|channel| channel.op.is_none()) else { return };
+            let Some(channel) =
+                self.channels.get_mut(&number).filter(|channel| channel.op.is_none())
+            else {
+                return;
+            };
             let is_safe = channel.sending.in_flight == 0;
             if let Some(Closing::Due(refusal)) = &channel.closing {
                 let refusal = refusal.clone();
-                return is_safe.then(|| self.close_with(number, &refusal)).unwrap_or_default();
+                if is_safe {
+                    self.close_with(number, &refusal);
+                }
+                return;
             }
             if channel.transaction.as_ref().is_some_and(|transaction| transaction.is_committing) {
                 if !is_safe {
@@ -113,7 +132,14 @@ impl Session {
                 self.finish_commit(number);
                 continue;
             }
-            let Some(frame) = channel.waiting.pop_front_if(|frame| is_safe || !follows_publishes(&frame.method)) else { return };
+            if channel
+                .waiting
+                .front()
+                .is_some_and(|frame| !is_safe && follows_publishes(&frame.method))
+            {
+                return;
+            }
+            let Some(frame) = channel.waiting.pop_front() else { return };
             self.waiting_bytes -= weight(&frame);
             match self.run(frame) {
                 Ok(Some(reply)) => self.tell(number, reply),
@@ -124,6 +150,13 @@ impl Session {
         }
     }
 
+    fn transactions_are_full(&self, number: u16) -> bool {
+        let bytes =
+            self.channels.values().filter_map(|channel| Some(channel.transaction.as_ref()?.bytes));
+        self.channels.get(&number).is_some_and(|channel| channel.transaction.is_some())
+            && bytes.sum::<usize>() > TRANSACTION_BYTES
+    }
+
     /// Gives the reply, if there is one at once.
     fn run(&mut self, frame: Frame) -> Result<Option<AMQPClass>, Refusal> {
         use AMQPClass::{Access, Basic, Channel, Confirm, Tx};
@@ -131,12 +164,18 @@ impl Session {
         use channel::AMQPMethod as C;
 
         let (number, method) = (frame.channel, &frame.method);
+        let is_full = self.transactions_are_full(number);
         let Some(channel) = self.channels.get_mut(&number) else { return Ok(None) };
-        let not_implemented = |what: &str| Refusal::new(540, format!("NOT_IMPLEMENTED - {what}")).of(method);
+        let not_implemented =
+            |what: &str| Refusal::new(540, format!("NOT_IMPLEMENTED - {what}")).of(method);
         match method {
-            Basic(B::Publish(publish)) if publish.immediate => return Err(not_implemented("immediate=true")),
+            Basic(B::Publish(publish)) if publish.immediate => {
+                return Err(not_implemented("immediate=true"));
+            }
             Basic(B::Publish(_)) => match &mut channel.transaction {
-                Some(transaction) if transaction.bytes > TRANSACTION_BYTES => return Err(precondition("the transaction is too large", method)),
+                Some(_) if is_full => {
+                    return Err(precondition("the transaction is too large", method));
+                }
                 Some(transaction) => {
                     transaction.bytes += weight(&frame);
                     transaction.publishes.push(frame);
@@ -144,38 +183,46 @@ impl Session {
                 None => self.publish(frame),
             },
             Basic(B::Ack(_) | B::Nack(_) | B::Reject(_)) => {
-                let settlement = channel.inbox.take(method).map_err(|text| precondition(&text, method))?;
+                let settlement =
+                    channel.inbox.take(method).map_err(|text| precondition(&text, method))?;
                 match &mut channel.transaction {
                     Some(transaction) => transaction.settlements.push(settlement),
                     None => self.settle(number, settlement),
                 }
             }
-            Basic(B::Recover(basic::Recover { requeue }) | B::RecoverAsync(basic::RecoverAsync { requeue })) => {
-                let settlement = requeue.then(|| channel.inbox.take_all()).ok_or_else(|| not_implemented("requeue=false"))?;
+            Basic(
+                B::Recover(basic::Recover { requeue })
+                | B::RecoverAsync(basic::RecoverAsync { requeue }),
+            ) => {
+                let settlement = requeue
+                    .then(|| channel.inbox.take_all())
+                    .ok_or_else(|| not_implemented("requeue=false"))?;
                 self.settle(number, settlement);
-                return Ok(matches!(method, Basic(B::Recover(_))).then_some(Basic(B::RecoverOk(basic::RecoverOk {}))));
+                return Ok(matches!(method, Basic(B::Recover(_)))
+                    .then_some(Basic(B::RecoverOk(basic::RecoverOk {}))));
             }
-            Basic(B::Qos(qos)) => {
-                channel.inbox.set_prefetch(qos);
-                self.tell(number, Basic(B::QosOk(basic::QosOk {})));
-                self.hand_over(number);
-            }
+            Basic(B::Qos(qos)) => self.set_prefetch(number, qos),
             Confirm(confirm::AMQPMethod::Select(_)) if channel.transaction.is_some() => {
                 return Err(precondition("cannot switch from tx to confirm mode", method));
             }
             Confirm(confirm::AMQPMethod::Select(select)) => {
                 channel.sending.start_confirms();
-                return Ok((!select.nowait).then_some(Confirm(confirm::AMQPMethod::SelectOk(confirm::SelectOk {}))));
+                return Ok((!select.nowait)
+                    .then_some(Confirm(confirm::AMQPMethod::SelectOk(confirm::SelectOk {}))));
             }
             Tx(_) => return self.transact(number, method),
             Channel(C::Flow(flow)) if !flow.active => return Err(not_implemented("active=false")),
-            Channel(C::Flow(_)) => return Ok(Some(Channel(C::FlowOk(channel::FlowOk { active: true })))),
+            Channel(C::Flow(_)) => {
+                return Ok(Some(Channel(C::FlowOk(channel::FlowOk { active: true }))));
+            }
             Channel(C::Close(_)) => {
                 self.clear(number);
                 self.channels.remove(&number);
                 return Ok(Some(Channel(C::CloseOk(channel::CloseOk {}))));
             }
-            Access(access::AMQPMethod::Request(_)) => return Ok(Some(Access(access::AMQPMethod::RequestOk(access::RequestOk {})))),
+            Access(access::AMQPMethod::Request(_)) => {
+                return Ok(Some(Access(access::AMQPMethod::RequestOk(access::RequestOk {}))));
+            }
             // Some clients answer a cancel notice.
             Basic(B::CancelOk(_)) => {}
             _ => return self.start_op(number, frame.method),
@@ -186,20 +233,29 @@ impl Session {
     fn transact(&mut self, number: u16, method: &AMQPClass) -> Result<Option<AMQPClass>, Refusal> {
         use tx::AMQPMethod::{Commit, Rollback, RollbackOk, Select, SelectOk};
 
-        let (Some(channel), AMQPClass::Tx(step)) = (self.channels.get_mut(&number), method) else { return Ok(None) };
+        let (Some(channel), AMQPClass::Tx(step)) = (self.channels.get_mut(&number), method) else {
+            return Ok(None);
+        };
         match (step, &mut channel.transaction) {
-            (Select(_), _) if channel.sending.confirms() => Err(precondition("cannot switch from confirm to tx mode", method)),
+            (Select(_), _) if channel.sending.confirms() => {
+                Err(precondition("cannot switch from confirm to tx mode", method))
+            }
             (Select(_), transaction) => {
                 transaction.get_or_insert_default();
                 Ok(Some(AMQPClass::Tx(SelectOk(tx::SelectOk {}))))
             }
             (Rollback(_), Some(transaction)) => {
-                std::mem::take(transaction).settlements.into_iter().for_each(|settlement| channel.inbox.put_back(settlement));
+                std::mem::take(transaction)
+                    .settlements
+                    .into_iter()
+                    .for_each(|settlement| channel.inbox.put_back(settlement));
                 Ok(Some(AMQPClass::Tx(RollbackOk(tx::RollbackOk {}))))
             }
             (Commit(_), Some(transaction)) => {
                 (transaction.is_committing, channel.sending.was_refused) = (true, false);
-                std::mem::take(&mut transaction.publishes).into_iter().for_each(|frame| self.publish(frame));
+                std::mem::take(&mut transaction.publishes)
+                    .into_iter()
+                    .for_each(|frame| self.publish(frame));
                 Ok(None)
             }
             _ => Err(precondition("channel is not transactional", method)),
@@ -211,7 +267,11 @@ impl Session {
         let transaction = channel.transaction.replace(Transaction::default()).unwrap_or_default();
         if channel.sending.was_refused {
             let commit = AMQPClass::Tx(tx::AMQPMethod::Commit(tx::Commit {}));
-            return self.fail_channel(number, precondition("partial tx completion", &commit), false);
+            return self.fail_channel(
+                number,
+                precondition("partial tx completion", &commit),
+                false,
+            );
         }
         transaction.settlements.into_iter().for_each(|settlement| self.settle(number, settlement));
         self.tell(number, AMQPClass::Tx(tx::AMQPMethod::CommitOk(tx::CommitOk {})));
@@ -229,10 +289,16 @@ impl Session {
     }
 
     fn close_with(&mut self, number: u16, refusal: &Refusal) {
-        let is_close = |frame: &Frame| matches!(frame.method, AMQPClass::Channel(channel::AMQPMethod::Close(_)));
-        let close = self.channels.get(&number).and_then(|channel| channel.waiting.iter().find(|frame| is_close(frame)).cloned());
+        let is_close = |frame: &Frame| {
+            matches!(frame.method, AMQPClass::Channel(channel::AMQPMethod::Close(_)))
+        };
+        let close = self
+            .channels
+            .get(&number)
+            .and_then(|channel| channel.waiting.iter().find(|frame| is_close(frame)).cloned());
         self.clear(number);
-        self.channels.insert(number, Channel { closing: Some(Closing::Told), ..Channel::default() });
+        self.channels
+            .insert(number, Channel { closing: Some(Closing::Told), ..Channel::default() });
         self.tell(number, refusal.close_channel());
         close.into_iter().for_each(|close| self.on_channel_frame(close));
     }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use amq_protocol::protocol::{AMQPClass, basic};
 use amq_protocol::types::{AMQPValue, ShortString};
 
+use super::channel::Channel;
 use super::lanes::{Asker, Job, LaneId};
 use super::memory::RETRY_PAUSE;
 use super::{Action, LegId, Role, Session};
@@ -50,25 +51,30 @@ impl Inbox {
         self.unsettled.is_empty()
     }
 
-    pub(super) fn set_prefetch(&mut self, qos: &basic::Qos) {
-        *(if qos.global { &mut self.shared_prefetch } else { &mut self.prefetch }) = qos.prefetch_count;
-    }
-
     /// Takes the deliveries that an ack, nack or reject names.
     pub(super) fn take(&mut self, method: &AMQPClass) -> Result<Settlement, String> {
         let (tag, multiple, requeue) = match method {
             AMQPClass::Basic(basic::AMQPMethod::Ack(ack)) => (ack.delivery_tag, ack.multiple, None),
-            AMQPClass::Basic(basic::AMQPMethod::Nack(nack)) => (nack.delivery_tag, nack.multiple, Some(nack.requeue)),
-            AMQPClass::Basic(basic::AMQPMethod::Reject(reject)) => (reject.delivery_tag, false, Some(reject.requeue)),
+            AMQPClass::Basic(basic::AMQPMethod::Nack(nack)) => {
+                (nack.delivery_tag, nack.multiple, Some(nack.requeue))
+            }
+            AMQPClass::Basic(basic::AMQPMethod::Reject(reject)) => {
+                (reject.delivery_tag, false, Some(reject.requeue))
+            }
             _ => (0, false, None),
         };
         let tags = match (tag, multiple) {
             (0, true) => 0..=u64::MAX,
-            _ if !self.unsettled.contains_key(&tag) => return Err(format!("unknown delivery tag {tag}")),
+            _ if !self.unsettled.contains_key(&tag) => {
+                return Err(format!("unknown delivery tag {tag}"));
+            }
             (_, true) => 0..=tag,
             (_, false) => tag..=tag,
         };
-        Ok(Settlement { deliveries: self.unsettled.extract_if(tags, |_, _| true).collect(), requeue })
+        Ok(Settlement {
+            deliveries: self.unsettled.extract_if(tags, |_, _| true).collect(),
+            requeue,
+        })
     }
 
     pub(super) fn take_all(&mut self) -> Settlement {
@@ -89,24 +95,63 @@ impl Session {
     /// Whether consumers read it. With none of those in reach, they read what else there is.
     pub(super) fn reads(&self, place: &Place) -> bool {
         let mut listed = self.course.places.iter().filter(|place| place.consume);
-        let in_reach = |place: &Place| self.leg(&place.name, Role::Consuming).is_some_and(|(id, leg)| leg.is_open || !self.is_stalled(id));
+        let in_reach = |place: &Place| {
+            self.leg(&place.name, Role::Consuming)
+                .is_some_and(|(id, leg)| leg.is_open || !self.is_stalled(id))
+        };
         place.consume || !listed.any(in_reach)
+    }
+
+    pub(super) fn set_prefetch(&mut self, number: u16, qos: &basic::Qos) {
+        let Some(Channel { inbox, .. }) = self.channels.get_mut(&number) else { return };
+        *(if qos.global { &mut inbox.shared_prefetch } else { &mut inbox.prefetch }) =
+            qos.prefetch_count;
+        // Or a consumer that began without a limit would have its whole queue held here.
+        for lane in
+            self.lanes(|job| qos.global && matches!(job, Job::Consume(own, _) if *own == number))
+        {
+            self.send(lane, AMQPClass::Basic(basic::AMQPMethod::Qos(qos.clone())));
+        }
+        self.tell(number, AMQPClass::Basic(basic::AMQPMethod::QosOk(basic::QosOk {})));
+        self.hand_over(number);
     }
 
     pub(super) fn check_tag(&self, number: u16, consume: &basic::Consume) -> Result<(), Refusal> {
         let tag = consume.consumer_tag.as_str();
-        match self.channels.get(&number).is_some_and(|channel| channel.inbox.consumers.contains_key(tag)) {
-            true => Err(Refusal::new(530, format!("NOT_ALLOWED - attempt to reuse consumer tag '{tag}'"))),
+        match self
+            .channels
+            .get(&number)
+            .is_some_and(|channel| channel.inbox.consumers.contains_key(tag))
+        {
+            true => Err(Refusal::new(
+                530,
+                format!("NOT_ALLOWED - attempt to reuse consumer tag '{tag}'"),
+            )),
             false => Ok(()),
         }
     }
 
     /// Below zero, a consumer wakes no federation link. And one in a message's own site comes first.
-    pub(super) fn consume_on(&mut self, leg: LegId, number: u16, consume: &basic::Consume, asker: Asker) {
-        let (Some(channel), Some(found)) = (self.channels.get(&number), self.legs.get(&leg)) else { return };
+    pub(super) fn consume_on(
+        &mut self,
+        leg: LegId,
+        number: u16,
+        consume: &basic::Consume,
+        asker: Asker,
+    ) {
+        let (Some(channel), Some(found)) = (self.channels.get(&number), self.legs.get(&leg)) else {
+            return;
+        };
         let (inbox, mut consume) = (&channel.inbox, consume.clone());
-        let own = inbox.consumers.get(consume.consumer_tag.as_str()).map_or(inbox.prefetch, |consumer| consumer.prefetch);
-        let prefetch_count = [own, inbox.shared_prefetch].into_iter().filter(|limit| *limit > 0).min().unwrap_or_default();
+        let own = inbox
+            .consumers
+            .get(consume.consumer_tag.as_str())
+            .map_or(inbox.prefetch, |consumer| consumer.prefetch);
+        let prefetch_count = [own, inbox.shared_prefetch]
+            .into_iter()
+            .filter(|limit| *limit > 0)
+            .min()
+            .unwrap_or_default();
         let is_near = self.course.places.first().is_some_and(|place| place.name == found.cluster);
         let priority = match consume.arguments.inner().get("x-priority") {
             None => Some(0),
@@ -116,21 +161,35 @@ impl Session {
             Some(AMQPValue::LongLongInt(given)) => Some(*given),
             Some(_) => None,
         };
-        if let Some(priority) = priority.filter(|_| !consume.arguments.contains_key("x-stream-offset")) {
+        if let Some(priority) =
+            priority.filter(|_| !consume.arguments.contains_key("x-stream-offset"))
+        {
             let priority = priority.saturating_mul(2).saturating_sub(if is_near { 1 } else { 2 });
             consume.arguments.insert("x-priority".into(), AMQPValue::LongLongInt(priority));
         }
         let job = Job::Consume(number, consume.consumer_tag.to_string());
-        let Some(lane) = self.lane_for(leg, &job).or_else(|| self.open_lane(leg, job.clone())) else { return };
-        self.send(lane, AMQPClass::Basic(basic::AMQPMethod::Qos(basic::Qos { prefetch_count, global: false })));
+        let Some(lane) = self.lane_for(leg, &job).or_else(|| self.open_lane(leg, job.clone()))
+        else {
+            return;
+        };
+        self.send(
+            lane,
+            AMQPClass::Basic(basic::AMQPMethod::Qos(basic::Qos { prefetch_count, global: false })),
+        );
         self.ask(leg, job, asker, AMQPClass::Basic(basic::AMQPMethod::Consume(consume)));
     }
 
     pub(super) fn begin_consumer(&mut self, number: u16, consume: basic::Consume) {
         let serial = self.next_serial();
-        let Some(inbox) = self.channels.get_mut(&number).map(|channel| &mut channel.inbox) else { return };
-        let (tag, prefetch, held) = (consume.consumer_tag.to_string(), inbox.prefetch, VecDeque::new());
-        inbox.consumers.insert(tag, Consumer { serial, consume, prefetch, unsettled: 0, held, is_ending: false });
+        let Some(inbox) = self.channels.get_mut(&number).map(|channel| &mut channel.inbox) else {
+            return;
+        };
+        let (tag, prefetch, held) =
+            (consume.consumer_tag.to_string(), inbox.prefetch, VecDeque::new());
+        inbox.consumers.insert(
+            tag,
+            Consumer { serial, consume, prefetch, unsettled: 0, held, is_ending: false },
+        );
     }
 
     /// Puts each consumer on every cluster that it should read, and takes it off the others.
@@ -138,12 +197,21 @@ impl Session {
         let mut changes = Vec::new();
         for place in &self.course.places {
             let Some((id, leg)) = self.leg(&place.name, Role::Consuming) else { continue };
-            let (is_read, is_ready) = (self.reads(place) && !self.is_draining(), !leg.rest.holds(self.now) && !self.is_behind(id));
+            let (is_read, is_ready) = (
+                self.reads(place) && !self.is_draining(),
+                !leg.rest.holds(self.now) && !self.is_behind(id),
+            );
             for (number, channel) in &self.channels {
-                for (tag, consumer) in channel.inbox.consumers.iter().filter(|(_, consumer)| !consumer.is_ending) {
+                for (tag, consumer) in
+                    channel.inbox.consumers.iter().filter(|(_, consumer)| !consumer.is_ending)
+                {
                     match self.lane_for(id, &Job::Consume(*number, tag.clone())) {
-                        None if is_read && is_ready => changes.push((id, *number, consumer.consume.clone(), None)),
-                        lane @ Some(_) if !is_read => changes.push((id, *number, consumer.consume.clone(), lane)),
+                        None if is_read && is_ready => {
+                            changes.push((id, *number, consumer.consume.clone(), None))
+                        }
+                        lane @ Some(_) if !is_read => {
+                            changes.push((id, *number, consumer.consume.clone(), lane))
+                        }
                         _ => {}
                     }
                 }
@@ -158,7 +226,10 @@ impl Session {
     }
 
     fn cancel_on(&mut self, lane: LaneId, asker: Asker) {
-        let Some(job @ Job::Consume(_, tag)) = &self.lane_mut(lane).map(|lane| lane.job.clone()) else { return };
+        let Some(job @ Job::Consume(_, tag)) = &self.lane_mut(lane).map(|lane| lane.job.clone())
+        else {
+            return;
+        };
         let cancel = basic::Cancel { consumer_tag: ShortString::truncated(tag), nowait: false };
         self.ask(lane.leg, job.clone(), asker, AMQPClass::Basic(basic::AMQPMethod::Cancel(cancel)));
         self.dismiss(lane);
@@ -171,7 +242,8 @@ impl Session {
             consumer.is_ending = true;
         }
         let job = Job::Consume(number, tag.to_owned());
-        let lanes: Vec<LaneId> = self.leg_ids().into_iter().filter_map(|leg| self.lane_for(leg, &job)).collect();
+        let lanes: Vec<LaneId> =
+            self.leg_ids().into_iter().filter_map(|leg| self.lane_for(leg, &job)).collect();
         lanes.iter().for_each(|lane| self.cancel_on(*lane, asker));
         lanes.iter().map(|lane| lane.leg).collect()
     }
@@ -181,33 +253,55 @@ impl Session {
     }
 
     pub(super) fn end_consumer(&mut self, number: u16, tag: &str) {
-        let Some(consumer) = self.channels.get_mut(&number).and_then(|channel| channel.inbox.consumers.remove(tag)) else { return };
+        let Some(consumer) =
+            self.channels.get_mut(&number).and_then(|channel| channel.inbox.consumers.remove(tag))
+        else {
+            return;
+        };
         consumer.held.into_iter().for_each(|(source, ..)| self.answer_for(source, Some(true)));
-        let mut others = self.channels.values().flat_map(|channel| channel.inbox.consumers.values());
+        let mut others =
+            self.channels.values().flat_map(|channel| channel.inbox.consumers.values());
         if others.all(|other| other.consume.queue != consumer.consume.queue) {
             self.memory.forget_if_auto_delete(consumer.consume.queue.as_str());
         }
     }
 
     pub(super) fn end_consumers(&mut self, number: u16) {
-        let tags: Vec<String> = self.channels.get(&number).into_iter().flat_map(|channel| channel.inbox.consumers.keys().cloned()).collect();
+        let tags: Vec<String> = self
+            .channels
+            .get(&number)
+            .into_iter()
+            .flat_map(|channel| channel.inbox.consumers.keys().cloned())
+            .collect();
         tags.iter().for_each(|tag| self.end_consumer(number, tag));
     }
 
     /// A broker cancels a consumer when its queue is deleted, but also when that moves or its
     /// broker stops. Asking again tells which.
     pub(super) fn on_cancelled(&mut self, lane: LaneId) {
-        let Some(job @ Job::Consume(number, tag)) = &self.lane_mut(lane).map(|lane| lane.job.clone()) else { return };
+        let Some(job @ Job::Consume(number, tag)) =
+            &self.lane_mut(lane).map(|lane| lane.job.clone())
+        else {
+            return;
+        };
         let is_current = self.lane_for(lane.leg, job) == Some(lane);
         self.dismiss(lane);
-        if let Some(consume) = self.consumer(*number, tag).filter(|_| is_current).map(|consumer| consumer.consume.clone()) {
+        if let Some(consume) = self
+            .consumer(*number, tag)
+            .filter(|_| is_current)
+            .map(|consumer| consumer.consume.clone())
+        {
             self.consume_on(lane.leg, *number, &consume, Asker::Attach { again: true });
         }
     }
 
     pub(super) fn not_attached(&mut self, leg: LegId, job: &Job, again: bool, refusal: &Refusal) {
         let Job::Consume(number, tag) = job else { return };
-        let Some(queue) = self.consumer(*number, tag).map(|consumer| consumer.consume.queue.clone()) else { return };
+        let Some(queue) =
+            self.consumer(*number, tag).map(|consumer| consumer.consume.queue.clone())
+        else {
+            return;
+        };
         let is_alone = self.leg_ids().into_iter().all(|leg| self.lane_for(leg, job).is_none());
         let Some(found) = self.legs.get_mut(&leg) else { return };
         let is_near = self.course.places.first().is_some_and(|place| place.name == found.cluster);
@@ -239,36 +333,63 @@ impl Session {
     /// Gives the client what its prefetch has room for.
     pub(super) fn hand_over(&mut self, number: u16) {
         let is_draining = self.is_draining();
-        let Some(inbox) = self.channels.get_mut(&number).map(|channel| &mut channel.inbox) else { return };
+        let Some(inbox) = self.channels.get_mut(&number).map(|channel| &mut channel.inbox) else {
+            return;
+        };
         let has_room = |limit: u16, taken: usize| limit == 0 || taken < limit.into();
         for consumer in inbox.consumers.values_mut() {
             let no_ack = consumer.consume.no_ack;
-            while no_ack || !is_draining && has_room(consumer.prefetch, consumer.unsettled) && has_room(inbox.shared_prefetch, inbox.unsettled.len()) {
+            while no_ack
+                || !is_draining
+                    && has_room(consumer.prefetch, consumer.unsettled)
+                    && has_room(inbox.shared_prefetch, inbox.unsettled.len())
+            {
                 let Some((source, deliver, content)) = consumer.held.pop_front() else { break };
                 inbox.last_tag += 1;
                 if !no_ack {
                     consumer.unsettled += 1;
                     inbox.unsettled.insert(inbox.last_tag, (source, Some(consumer.serial)));
                 }
-                let method = AMQPClass::Basic(basic::AMQPMethod::Deliver(basic::Deliver { delivery_tag: inbox.last_tag, ..deliver }));
-                self.actions.push(Action::Client(Frame { channel: number, method, content: Some(content) }));
+                let method = AMQPClass::Basic(basic::AMQPMethod::Deliver(basic::Deliver {
+                    delivery_tag: inbox.last_tag,
+                    ..deliver
+                }));
+                self.actions.push(Action::Client(Frame {
+                    channel: number,
+                    method,
+                    content: Some(content),
+                }));
                 self.figures.consumed += 1;
             }
         }
     }
 
-    pub(super) fn on_got(&mut self, number: u16, lane: LaneId, got: basic::GetOk, content: Content, no_ack: bool) {
+    pub(super) fn on_got(
+        &mut self,
+        number: u16,
+        lane: LaneId,
+        got: basic::GetOk,
+        content: Content,
+        no_ack: bool,
+    ) {
         let source = (lane, got.delivery_tag);
         self.lane_mut(lane).into_iter().for_each(|lane| lane.unsettled += 1);
-        let Some(inbox) = self.channels.get_mut(&number).map(|channel| &mut channel.inbox) else { return };
+        let Some(inbox) = self.channels.get_mut(&number).map(|channel| &mut channel.inbox) else {
+            return;
+        };
         let delivery_tag = inbox.next_tag();
         if no_ack {
             self.answer_for(source, None);
         } else {
             inbox.unsettled.insert(delivery_tag, (source, None));
         }
-        let method = AMQPClass::Basic(basic::AMQPMethod::GetOk(basic::GetOk { delivery_tag, ..got }));
-        self.actions.push(Action::Client(Frame { channel: number, method, content: Some(content) }));
+        let method =
+            AMQPClass::Basic(basic::AMQPMethod::GetOk(basic::GetOk { delivery_tag, ..got }));
+        self.actions.push(Action::Client(Frame {
+            channel: number,
+            method,
+            content: Some(content),
+        }));
         self.figures.consumed += 1;
     }
 
@@ -282,7 +403,11 @@ impl Session {
 
     pub(super) fn settle(&mut self, number: u16, Settlement { deliveries, requeue }: Settlement) {
         for (source, serial) in deliveries.into_values() {
-            let mut consumers = self.channels.get_mut(&number).into_iter().flat_map(|channel| channel.inbox.consumers.values_mut());
+            let mut consumers = self
+                .channels
+                .get_mut(&number)
+                .into_iter()
+                .flat_map(|channel| channel.inbox.consumers.values_mut());
             if let Some(consumer) = consumers.find(|consumer| Some(consumer.serial) == serial) {
                 consumer.unsettled -= 1;
             }

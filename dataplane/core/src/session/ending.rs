@@ -94,12 +94,18 @@ impl Session {
     pub(super) fn let_in(&mut self) {
         if matches!(self.phase, Phase::Opening(_)) {
             self.phase = Phase::Open;
-            self.tell(0, AMQPClass::Connection(connection::AMQPMethod::OpenOk(connection::OpenOk {})));
+            self.tell(
+                0,
+                AMQPClass::Connection(connection::AMQPMethod::OpenOk(connection::OpenOk {})),
+            );
         }
     }
 
     pub(super) fn no_cluster(&self) -> Refusal {
-        Refusal::new(320, format!("CONNECTION_FORCED - no cluster can be reached; {}", self.course.reason))
+        Refusal::new(
+            320,
+            format!("CONNECTION_FORCED - no cluster can be reached; {}", self.course.reason),
+        )
     }
 
     pub(super) fn see_to_phase(&mut self) {
@@ -107,12 +113,15 @@ impl Session {
             Phase::Opening(since) if self.now >= since + OPEN_LIMIT => self.fail(self.no_cluster()),
             Phase::Opening(_) => self.log_in(),
             Phase::Draining(since) => {
-                if self.now >= since + DRAIN_LIMIT || self.channels.values().all(|channel| channel.inbox.is_settled()) {
+                if self.now >= since + DRAIN_LIMIT
+                    || self.channels.values().all(|channel| channel.inbox.is_settled())
+                {
                     self.fail(Refusal::new(320, "CONNECTION_FORCED - this edge is stopping"));
                 }
             }
             Phase::Flushing(since, mut last_word) => {
-                let is_flushed = self.outbox.is_empty() && self.channels.values().all(|channel| channel.is_idle());
+                let is_flushed = self.outbox.is_empty()
+                    && self.channels.values().all(|channel| channel.is_idle());
                 if !is_flushed && self.now < since + FLUSH_LIMIT {
                     return;
                 }
@@ -143,8 +152,10 @@ impl Session {
         if legs.any(|leg| self.now < leg.since + self.terms.patience) {
             return;
         }
-        let names: Vec<String> = self.course.places.iter().map(|place| place.name.clone()).collect();
-        let untried: Vec<String> = names.into_iter().filter(|name| self.leg(name, Role::Consuming).is_none()).collect();
+        let names: Vec<String> =
+            self.course.places.iter().map(|place| place.name.clone()).collect();
+        let untried: Vec<String> =
+            names.into_iter().filter(|name| self.leg(name, Role::Consuming).is_none()).collect();
         let tried = untried.iter().find_map(|name| self.connect(name, Role::Consuming));
         if tried.is_none() && self.legs.is_empty() {
             self.fail(self.no_cluster());

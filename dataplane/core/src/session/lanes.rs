@@ -27,7 +27,9 @@ impl Job {
     pub(super) fn channel(&self) -> Option<u16> {
         match self {
             Self::Declare => None,
-            Self::Consume(number, _) | Self::Get(number, _) | Self::Publish(number) => Some(*number),
+            Self::Consume(number, _) | Self::Get(number, _) | Self::Publish(number) => {
+                Some(*number)
+            }
         }
     }
 }
@@ -40,7 +42,9 @@ pub(super) enum Asker {
     /// The remembered declaration with that id.
     Recall(u64),
     /// A consumer that is being put on this cluster, again if the broker has cancelled it.
-    Attach { again: bool },
+    Attach {
+        again: bool,
+    },
     Nobody,
 }
 
@@ -82,9 +86,14 @@ impl Session {
 
     /// Every lane whose job is as wanted, also if it no longer has it.
     pub(super) fn lanes(&self, wanted: impl Fn(&Job) -> bool) -> Vec<LaneId> {
-        let lanes = self.legs.iter().flat_map(|(leg, found)| found.lanes.iter().map(move |lane| (*leg, lane)));
+        let lanes = self
+            .legs
+            .iter()
+            .flat_map(|(leg, found)| found.lanes.iter().map(move |lane| (*leg, lane)));
         let lanes = lanes.filter(|(_, (_, lane))| !lane.is_closing && wanted(&lane.job));
-        lanes.map(|(leg, (number, lane))| LaneId { leg, number: *number, serial: lane.serial }).collect()
+        lanes
+            .map(|(leg, (number, lane))| LaneId { leg, number: *number, serial: lane.serial })
+            .collect()
     }
 
     pub(super) fn send(&mut self, lane: LaneId, method: AMQPClass) {
@@ -96,13 +105,18 @@ impl Session {
         let (serial, now) = (self.next_serial(), self.now);
         let found = self.legs.get_mut(&leg)?;
         let Some(number) = (1..=CHANNELS).find(|number| !found.lanes.contains_key(number)) else {
-            let text = format!("NOT_ALLOWED - a connection may have {CHANNELS} consumers and publishing channels");
+            let text = format!(
+                "NOT_ALLOWED - a connection may have {CHANNELS} consumers and publishing channels"
+            );
             self.fail(Refusal::new(530, text));
             return None;
         };
         found.jobs.insert(job.clone(), number);
         let (questions, sent) = Default::default();
-        found.lanes.insert(number, Lane { serial, job, questions, asked: now, is_closing: false, unsettled: 0, sent });
+        found.lanes.insert(
+            number,
+            Lane { serial, job, questions, asked: now, is_closing: false, unsettled: 0, sent },
+        );
         let id = LaneId { leg, number, serial };
         self.send(id, AMQPClass::Channel(channel::AMQPMethod::Open(channel::Open {})));
         Some(id)
@@ -117,8 +131,12 @@ impl Session {
     }
 
     pub(super) fn close_if_spent(&mut self, id: LaneId) {
-        let is_spent = self.lane_mut(id).filter(|lane| lane.unsettled == 0 && lane.questions.is_empty());
-        if is_spent.map(|lane| lane.job.clone()).is_some_and(|job| self.lane_for(id.leg, &job) != Some(id)) {
+        let is_spent =
+            self.lane_mut(id).filter(|lane| lane.unsettled == 0 && lane.questions.is_empty());
+        if is_spent
+            .map(|lane| lane.job.clone())
+            .is_some_and(|job| self.lane_for(id.leg, &job) != Some(id))
+        {
             self.close_lane(id);
         }
     }
@@ -127,7 +145,14 @@ impl Session {
     pub(super) fn close_lane(&mut self, id: LaneId) {
         let now = self.now;
         let Some(lane) = self.lane_mut(id) else { return };
-        let closing = Lane { job: lane.job.clone(), questions: VecDeque::new(), asked: now, is_closing: true, sent: Default::default(), ..*lane };
+        let closing = Lane {
+            job: lane.job.clone(),
+            questions: VecDeque::new(),
+            asked: now,
+            is_closing: true,
+            sent: Default::default(),
+            ..*lane
+        };
         let lane = std::mem::replace(lane, closing);
         self.legs.entry(id.leg).and_modify(|leg| leg.jobs.retain(|_, number| *number != id.number));
         self.send(id, Refusal::new(200, "Goodbye").close_channel());
@@ -137,7 +162,9 @@ impl Session {
     /// Asks on the lane for `job`, after the questions before it.
     pub(super) fn ask(&mut self, leg: LegId, job: Job, asker: Asker, method: AMQPClass) {
         let now = self.now;
-        let Some(id) = self.lane_for(leg, &job).or_else(|| self.open_lane(leg, job)) else { return };
+        let Some(id) = self.lane_for(leg, &job).or_else(|| self.open_lane(leg, job)) else {
+            return;
+        };
         let Some(lane) = self.lane_mut(id) else { return };
         lane.questions.push_back((asker, method.clone()));
         match lane.questions.len() {
@@ -154,12 +181,21 @@ impl Session {
     pub(super) fn is_stalled(&self, leg: LegId) -> bool {
         let is_late = |since: Duration| self.now >= since + self.terms.patience;
         self.legs.get(&leg).is_none_or(|leg| {
-            let mut waited_for = leg.lanes.values().filter(|lane| lane.is_closing || !lane.questions.is_empty());
-            if leg.is_open { waited_for.any(|lane| is_late(lane.asked)) } else { is_late(leg.since) }
+            let mut waited_for =
+                leg.lanes.values().filter(|lane| lane.is_closing || !lane.questions.is_empty());
+            if leg.is_open {
+                waited_for.any(|lane| is_late(lane.asked))
+            } else {
+                is_late(leg.since)
+            }
         })
     }
 
-    pub(super) fn on_lane_frame(&mut self, leg: LegId, Frame { channel: number, method, content }: Frame) {
+    pub(super) fn on_lane_frame(
+        &mut self,
+        leg: LegId,
+        Frame { channel: number, method, content }: Frame,
+    ) {
         use AMQPClass::{Basic, Channel, Confirm};
         use basic::AMQPMethod as B;
 
@@ -173,12 +209,22 @@ impl Session {
                     self.on_lane_refused(id, refusal);
                 }
             }
-            (Channel(channel::AMQPMethod::CloseOk(_)), _) => _ = self.legs.get_mut(&leg).map(|leg| leg.lanes.remove(&number)),
+            (Channel(channel::AMQPMethod::CloseOk(_)), _) => {
+                _ = self.legs.get_mut(&leg).map(|leg| leg.lanes.remove(&number))
+            }
             _ if is_closing => return,
-            (Basic(B::Ack(ack)), _) => return self.on_confirm(id, ack.delivery_tag, ack.multiple, true),
-            (Basic(B::Nack(nack)), _) => return self.on_confirm(id, nack.delivery_tag, nack.multiple, false),
-            (method @ Basic(B::Return(_) | B::Deliver(_)), Some(content)) if is_publishing => return self.on_sent_back(id, method, content),
-            (Basic(B::Deliver(deliver)), Some(content)) => return self.on_delivery(id, deliver, content),
+            (Basic(B::Ack(ack)), _) => {
+                return self.on_confirm(id, ack.delivery_tag, ack.multiple, true);
+            }
+            (Basic(B::Nack(nack)), _) => {
+                return self.on_confirm(id, nack.delivery_tag, nack.multiple, false);
+            }
+            (method @ Basic(B::Return(_) | B::Deliver(_)), Some(content)) if is_publishing => {
+                return self.on_sent_back(id, method, content);
+            }
+            (Basic(B::Deliver(deliver)), Some(content)) => {
+                return self.on_delivery(id, deliver, content);
+            }
             (Basic(B::Cancel(_)), _) => self.on_cancelled(id),
             (Channel(_) | Confirm(_) | Basic(B::QosOk(_)), _) => return,
             (method, content) => self.on_answer(id, Frame { channel: number, method, content }),
@@ -204,14 +250,22 @@ impl Session {
         leg.jobs.retain(|_, number| *number != id.number);
         let (mut questions, job) = (std::mem::take(&mut lane.questions), lane.job.clone());
         let refused = questions.pop_front();
+        // What follows a refused consume is its cancel, and there is nothing to cancel.
+        if matches!(job, Job::Consume(..)) {
+            lane.questions = std::mem::take(&mut questions);
+        }
         for (asker, method) in questions {
             self.ask(id.leg, job.clone(), asker, method);
         }
         match (refused, job.channel()) {
-            (Some((Asker::Attach { again }, _)), _) => self.not_attached(id.leg, &job, again, &refusal),
+            (Some((Asker::Attach { again }, _)), _) => {
+                self.not_attached(id.leg, &job, again, &refusal)
+            }
             (Some((asker, _)), _) => self.take_answer(id, asker, Err(refusal)),
             // Such as a publish to no exchange, or an acknowledgement that is overdue.
-            (None, Some(number)) => self.fail_channel(number, refusal, matches!(job, Job::Publish(_))),
+            (None, Some(number)) => {
+                self.fail_channel(number, refusal, matches!(job, Job::Publish(_)))
+            }
             (None, None) => {}
         }
         self.on_lane_lost(id.leg, lane);

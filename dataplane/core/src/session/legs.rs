@@ -68,7 +68,9 @@ impl Session {
 
     pub(super) fn leg(&self, cluster: &str, role: Role) -> Option<(LegId, &Leg)> {
         let mut wanted = self.legs.iter().filter(|(_, leg)| leg.state == State::Wanted);
-        wanted.find(|(_, leg)| leg.role == role && leg.cluster == cluster).map(|(id, leg)| (*id, leg))
+        wanted
+            .find(|(_, leg)| leg.role == role && leg.cluster == cluster)
+            .map(|(id, leg)| (*id, leg))
     }
 
     /// The clusters that it is connected to in that role.
@@ -81,7 +83,9 @@ impl Session {
         let endpoints = &self.course.place(cluster)?.endpoints;
         let first = (self.terms.lot >> 32).checked_rem(endpoints.len() as u64)? as usize;
         let mut all = endpoints[first..].iter().chain(&endpoints[..first]);
-        all.find(|endpoint| !self.failed.get(*endpoint).is_some_and(|penalty| penalty.holds(self.now)))
+        all.find(|endpoint| {
+            !self.failed.get(*endpoint).is_some_and(|penalty| penalty.holds(self.now))
+        })
     }
 
     /// The cluster's leg in that role, which is begun if there is none and a broker can be tried.
@@ -148,12 +152,17 @@ impl Session {
             }
             if let Some(refusal) = verdict {
                 // Whatever the broker took offence at must not be sent again.
-                self.channels.keys().copied().collect::<Vec<_>>().into_iter().for_each(|number| self.abandon(number));
+                self.channels
+                    .keys()
+                    .copied()
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .for_each(|number| self.abandon(number));
                 self.fail(refusal);
             }
             if is_offence {
-self.excuse_recall(id);
-}
+                self.excuse_recall(id);
+            }
         }
         self.drop_leg(id);
         self.tick();
@@ -163,14 +172,17 @@ self.excuse_recall(id);
     pub(super) fn shun(&mut self, id: LegId, detail: &str) {
         let Some(leg) = self.legs.get(&id) else { return };
         self.failed.entry(leg.endpoint.clone()).or_default().add(self.now, RECONNECT_PAUSE);
-        self.actions.push(Action::Trouble { cluster: leg.cluster.clone(), detail: detail.to_owned() });
+        self.actions
+            .push(Action::Trouble { cluster: leg.cluster.clone(), detail: detail.to_owned() });
     }
 
     /// Takes a frame from a broker.
     pub fn from_leg(&mut self, id: LegId, frame: Frame) {
         use connection::AMQPMethod::{Blocked, Unblocked};
 
-        let Some(leg) = self.legs.get_mut(&id).filter(|leg| leg.state != State::Closing) else { return };
+        let Some(leg) = self.legs.get_mut(&id).filter(|leg| leg.state != State::Closing) else {
+            return;
+        };
         match frame.method {
             AMQPClass::Connection(Blocked(blocked)) => leg.blocked = Some(blocked.reason.into()),
             AMQPClass::Connection(Unblocked(_)) => (leg.blocked, leg.progress) = (None, self.now),
@@ -189,17 +201,22 @@ self.excuse_recall(id);
 
     /// Ends it in the ordinary way, so that the broker sees what it has been sent.
     pub(super) fn close_leg(&mut self, id: LegId) {
-        let Some(leg) = self.legs.get(&id).filter(|leg| leg.state != State::Closing) else { return };
+        let Some(leg) = self.legs.get(&id).filter(|leg| leg.state != State::Closing) else {
+            return;
+        };
         if !leg.is_open || leg.blocked.is_some() || leg.unconfirmed > 0 {
             return self.drop_leg(id);
         }
         self.forsake(id);
-        self.actions.push(Action::Leg(id, Frame::new(0, Refusal::new(200, "Goodbye").close_connection())));
+        self.actions
+            .push(Action::Leg(id, Frame::new(0, Refusal::new(200, "Goodbye").close_connection())));
         self.legs.entry(id).and_modify(|leg| (leg.state, leg.since) = (State::Closing, self.now));
     }
 
     fn forsake(&mut self, id: LegId) {
-        let Some(leg) = self.legs.get_mut(&id).filter(|leg| leg.state != State::Closing) else { return };
+        let Some(leg) = self.legs.get_mut(&id).filter(|leg| leg.state != State::Closing) else {
+            return;
+        };
         let (lanes, cluster) = (std::mem::take(&mut leg.lanes), leg.cluster.clone());
         leg.jobs.clear();
         if leg.role == Role::Consuming {
@@ -237,7 +254,9 @@ self.excuse_recall(id);
         for id in self.leg_ids() {
             match self.legs.get(&id).map(|leg| (leg.state, leg.unconfirmed, leg.since)) {
                 Some((State::Retiring, 0, _)) => self.close_leg(id),
-                Some((State::Closing, _, since)) if self.now >= since + self.terms.patience => self.drop_leg(id),
+                Some((State::Closing, _, since)) if self.now >= since + self.terms.patience => {
+                    self.drop_leg(id)
+                }
                 _ => {}
             }
         }

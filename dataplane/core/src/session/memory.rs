@@ -28,9 +28,13 @@ fn names(method: &AMQPClass) -> Vec<Name<'_>> {
 
     match method {
         AMQPClass::Queue(Q::Declare(declare)) => vec![Name::Queue(declare.queue.as_str())],
-        AMQPClass::Queue(Q::Bind(bind)) => vec![Name::Queue(bind.queue.as_str()), Name::Exchange(bind.exchange.as_str())],
+        AMQPClass::Queue(Q::Bind(bind)) => {
+            vec![Name::Queue(bind.queue.as_str()), Name::Exchange(bind.exchange.as_str())]
+        }
         AMQPClass::Exchange(E::Declare(declare)) => vec![Name::Exchange(declare.exchange.as_str())],
-        AMQPClass::Exchange(E::Bind(bind)) => vec![Name::Exchange(bind.source.as_str()), Name::Exchange(bind.destination.as_str())],
+        AMQPClass::Exchange(E::Bind(bind)) => {
+            vec![Name::Exchange(bind.source.as_str()), Name::Exchange(bind.destination.as_str())]
+        }
         _ => Vec::new(),
     }
 }
@@ -42,6 +46,8 @@ struct Entry {
     is_transient: bool,
     /// The clusters that have it.
     done: BTreeSet<String>,
+    /// Those that have refused it for now.
+    refused: BTreeSet<String>,
 }
 
 #[derive(Debug, Default)]
@@ -52,17 +58,29 @@ pub(super) struct Memory {
 
 impl Memory {
     /// Takes note of an operation that those clusters have `done`.
-    pub(super) fn note(&mut self, method: &AMQPClass, done: BTreeSet<String>, course: &Course) -> Result<(), Refusal> {
+    pub(super) fn note(
+        &mut self,
+        method: &AMQPClass,
+        done: BTreeSet<String>,
+        course: &Course,
+    ) -> Result<(), Refusal> {
         use AMQPClass::{Exchange, Queue};
         use {exchange::AMQPMethod as E, queue::AMQPMethod as Q};
 
         let is_transient = match method.clone() {
-            Queue(Q::Declare(declare)) if declare.passive || declare.queue.as_str().starts_with("amq.") => return Ok(()),
+            Queue(Q::Declare(declare))
+                if declare.passive || declare.queue.as_str().starts_with("amq.") =>
+            {
+                return Ok(());
+            }
             Exchange(E::Declare(declare)) if declare.passive => return Ok(()),
-            Queue(Q::Declare(declare)) => !declare.durable || declare.exclusive || declare.auto_delete,
+            Queue(Q::Declare(declare)) => {
+                !declare.durable || declare.exclusive || declare.auto_delete
+            }
             Exchange(E::Declare(declare)) => !declare.durable || declare.auto_delete,
             Queue(Q::Bind(_)) | Exchange(E::Bind(_)) => {
-                let (ends, mut transient) = (names(method), self.entries.values().filter(|entry| entry.is_transient));
+                let (ends, mut transient) =
+                    (names(method), self.entries.values().filter(|entry| entry.is_transient));
                 transient.any(|entry| matches!(names(&entry.method).as_slice(), [made] if ends.contains(made)))
             }
             undoing => {
@@ -72,15 +90,25 @@ impl Memory {
         };
         let is_everywhere = course.places.iter().all(|place| done.contains(&place.name));
         match self.entries.values().position(|entry| entry.method == *method) {
-            Some(i) => self.entries.values_mut().skip(i).take(1).for_each(|entry| entry.done.extend(done.clone())),
+            Some(i) => self
+                .entries
+                .values_mut()
+                .skip(i)
+                .take(1)
+                .for_each(|entry| entry.done.extend(done.clone())),
             None if is_everywhere && !is_transient => {}
             None if self.entries.len() >= DECLARATIONS => {
-                let text = format!("RESOURCE_ERROR - a connection may have {DECLARATIONS} declarations to remember");
+                let text = format!(
+                    "RESOURCE_ERROR - a connection may have {DECLARATIONS} declarations to remember"
+                );
                 return Err(Refusal::new(506, text));
             }
             None => {
                 let id = self.entries.last_key_value().map_or(0, |(id, _)| id + 1);
-                self.entries.insert(id, Entry { method: method.clone(), is_transient, done });
+                self.entries.insert(
+                    id,
+                    Entry { method: method.clone(), is_transient, done, refused: BTreeSet::new() },
+                );
             }
         }
         Ok(())
@@ -92,13 +120,31 @@ impl Memory {
 
         let binding = match method {
             Queue(Q::Delete(delete)) => return self.forget(Name::Queue(delete.queue.as_str())),
-            Exchange(E::Delete(delete)) => return self.forget(Name::Exchange(delete.exchange.as_str())),
+            Exchange(E::Delete(delete)) => {
+                return self.forget(Name::Exchange(delete.exchange.as_str()));
+            }
             Queue(Q::Unbind(queue::Unbind { queue, exchange, routing_key, arguments })) => {
-                Queue(Q::Bind(queue::Bind { queue, exchange, routing_key, nowait: false, arguments }))
+                Queue(Q::Bind(queue::Bind {
+                    queue,
+                    exchange,
+                    routing_key,
+                    nowait: false,
+                    arguments,
+                }))
             }
-            Exchange(E::Unbind(exchange::Unbind { destination, source, routing_key, nowait, arguments })) => {
-                Exchange(E::Bind(exchange::Bind { destination, source, routing_key, nowait, arguments }))
-            }
+            Exchange(E::Unbind(exchange::Unbind {
+                destination,
+                source,
+                routing_key,
+                nowait,
+                arguments,
+            })) => Exchange(E::Bind(exchange::Bind {
+                destination,
+                source,
+                routing_key,
+                nowait,
+                arguments,
+            })),
             _ => return,
         };
         self.entries.retain(|_, entry| entry.method != binding);
@@ -115,9 +161,7 @@ impl Memory {
 
     /// The queue has no consumer of this session any more.
     pub(super) fn forget_if_auto_delete(&mut self, name: &str) {
-        let goes = |entry: &Entry| {
-            matches!(&entry.method, AMQPClass::Queue(queue::AMQPMethod::Declare(declare)) if declare.auto_delete && declare.queue.as_str() == name)
-        };
+        let goes = |entry: &Entry| matches!(&entry.method, AMQPClass::Queue(queue::AMQPMethod::Declare(declare)) if declare.auto_delete && declare.queue.as_str() == name);
         if self.entries.values().any(goes) {
             self.forget_queue(name);
         }
@@ -128,8 +172,14 @@ impl Memory {
         for entry in self.entries.values_mut().filter(|entry| entry.is_transient) {
             if queue.is_none_or(|queue| names(&entry.method).contains(&Name::Queue(queue))) {
                 entry.done.remove(cluster);
+                entry.refused.remove(cluster);
             }
         }
+    }
+
+    /// Whether `cluster` has made or refused each of them.
+    pub(super) fn has_been_put_to(&self, cluster: &str) -> bool {
+        self.lacking(cluster).all(|(_, entry)| entry.refused.contains(cluster))
     }
 
     fn lacking<'a>(&'a self, cluster: &'a str) -> impl Iterator<Item = (&'a u64, &'a Entry)> {
@@ -149,10 +199,8 @@ impl Session {
 
     /// Whether `cluster` has had its chance to make all that the client has declared.
     pub(super) fn has_declarations(&self, cluster: &str) -> bool {
-        match self.leg(cluster, Role::Consuming) {
-            Some((leg, _)) => !self.is_behind(leg),
-            None => self.memory.lacking(cluster).next().is_none(),
-        }
+        self.memory.has_been_put_to(cluster)
+            && self.leg(cluster, Role::Consuming).is_none_or(|(leg, _)| !self.is_behind(leg))
     }
 
     /// Sends each cluster what it lacks.
@@ -160,10 +208,16 @@ impl Session {
         for i in 0..self.course.places.len() {
             let cluster = &self.course.places[i].name;
             let Some((id, leg)) = self.leg(cluster, Role::Consuming) else { continue };
-            if leg.rest.holds(self.now) || self.is_behind(id) {
+            if leg.rest.holds(self.now) && self.memory.has_been_put_to(cluster)
+                || self.is_behind(id)
+            {
                 continue;
             }
-            let lacking: Vec<(u64, AMQPClass)> = self.memory.lacking(cluster).map(|(id, entry)| (*id, entry.method.clone())).collect();
+            let lacking: Vec<(u64, AMQPClass)> = self
+                .memory
+                .lacking(cluster)
+                .map(|(id, entry)| (*id, entry.method.clone()))
+                .collect();
             for (entry, method) in lacking {
                 self.ask(id, Job::Declare, Asker::Recall(entry), method);
             }
@@ -171,13 +225,22 @@ impl Session {
     }
 
     pub(super) fn on_recalled(&mut self, leg: LegId, id: u64, refusal: Option<Refusal>) {
-        let Some((leg, entry)) = self.legs.get_mut(&leg).zip(self.memory.entries.get_mut(&id)) else { return };
+        let Some((leg, entry)) = self.legs.get_mut(&leg).zip(self.memory.entries.get_mut(&id))
+        else {
+            return;
+        };
         // What it needs may yet be copied there, and an old connection may yet let go of its queue.
         if refusal.is_some_and(|refusal| [404, 405].contains(&refusal.code)) {
-            return (!leg.rest.holds(self.now)).then(|| leg.rest.add(self.now, RETRY_PAUSE)).unwrap_or_default();
+            entry.refused.insert(leg.cluster.clone());
+            if !leg.rest.holds(self.now) {
+                leg.rest.add(self.now, RETRY_PAUSE);
+            }
+            return;
         }
         entry.done.insert(leg.cluster.clone());
-        if !entry.is_transient && self.course.places.iter().all(|place| entry.done.contains(&place.name)) {
+        if !entry.is_transient
+            && self.course.places.iter().all(|place| entry.done.contains(&place.name))
+        {
             self.memory.entries.remove(&id);
         }
     }

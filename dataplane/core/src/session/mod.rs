@@ -205,14 +205,18 @@ impl Session {
         use connection::AMQPMethod::{Close, CloseOk, UpdateSecret};
 
         match (&frame.method, frame.channel) {
-            (AMQPClass::Connection(Close(_)), 0) => self.end(Some(AMQPClass::Connection(CloseOk(connection::CloseOk {})))),
+            (AMQPClass::Connection(Close(_)), 0) => {
+                self.end(Some(AMQPClass::Connection(CloseOk(connection::CloseOk {}))))
+            }
             _ if !self.takes_frames() => {}
-            (AMQPClass::Connection(UpdateSecret(_)), 0) => {
-                self.fail(Refusal::new(540, "NOT_IMPLEMENTED - a secret cannot be updated; connect again").of(&frame.method))
-            }
-            (AMQPClass::Connection(_), _) | (_, 0) => {
-                self.fail(Refusal::new(503, "COMMAND_INVALID - that method does not belong on that channel").of(&frame.method))
-            }
+            (AMQPClass::Connection(UpdateSecret(_)), 0) => self.fail(
+                Refusal::new(540, "NOT_IMPLEMENTED - a secret cannot be updated; connect again")
+                    .of(&frame.method),
+            ),
+            (AMQPClass::Connection(_), _) | (_, 0) => self.fail(
+                Refusal::new(503, "COMMAND_INVALID - that method does not belong on that channel")
+                    .of(&frame.method),
+            ),
             _ => self.on_channel_frame(frame),
         }
     }

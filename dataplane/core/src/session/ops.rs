@@ -82,19 +82,33 @@ impl Session {
         ShortString::truncated(format!("{prefix}-{:016x}-{serial}", self.terms.lot))
     }
 
-    pub(super) fn start_op(&mut self, number: u16, mut method: AMQPClass) -> Result<Option<AMQPClass>, Refusal> {
+    pub(super) fn start_op(
+        &mut self,
+        number: u16,
+        mut method: AMQPClass,
+    ) -> Result<Option<AMQPClass>, Refusal> {
         use {basic::AMQPMethod as B, queue::AMQPMethod as Q};
 
-        let last_queue = self.channels.get(&number).map(|channel| channel.last_queue.clone()).unwrap_or_default();
-        let unexpected = Refusal::new(503, "COMMAND_INVALID - only a broker sends that method").of(&method);
+        let last_queue = self
+            .channels
+            .get(&number)
+            .map(|channel| channel.last_queue.clone())
+            .unwrap_or_default();
+        let unexpected =
+            Refusal::new(503, "COMMAND_INVALID - only a broker sends that method").of(&method);
         let (nowait, queue) = parts(&mut method).ok_or(unexpected)?;
         let is_quiet = nowait.is_some_and(std::mem::take);
         if let Some(queue) = queue.filter(|queue| queue.is_empty()) {
             *queue = ShortString::truncated(&last_queue);
             if last_queue.is_empty() {
-                return Err(Refusal::new(404, "NOT_FOUND - no previously declared queue").of(&method));
+                return Err(
+                    Refusal::new(404, "NOT_FOUND - no previously declared queue").of(&method)
+                );
             }
-            if let AMQPClass::Queue(Q::Bind(queue::Bind { routing_key, .. }) | Q::Unbind(queue::Unbind { routing_key, .. })) = &mut method
+            if let AMQPClass::Queue(
+                Q::Bind(queue::Bind { routing_key, .. })
+                | Q::Unbind(queue::Unbind { routing_key, .. }),
+            ) = &mut method
                 && routing_key.is_empty()
             {
                 *routing_key = ShortString::truncated(last_queue);
@@ -104,7 +118,11 @@ impl Session {
         let mut awaited = BTreeSet::new();
         let mut answer = None;
         match &mut method {
-            AMQPClass::Queue(Q::Declare(declare)) if declare.queue.is_empty() && !declare.passive => declare.queue = self.invent("tandem.gen"),
+            AMQPClass::Queue(Q::Declare(declare))
+                if declare.queue.is_empty() && !declare.passive =>
+            {
+                declare.queue = self.invent("tandem.gen")
+            }
             AMQPClass::Basic(B::Consume(consume)) => {
                 if consume.consumer_tag.is_empty() {
                     consume.consumer_tag = self.invent("amq.ctag");
@@ -119,12 +137,24 @@ impl Session {
             }
             AMQPClass::Basic(B::Cancel(cancel)) => {
                 awaited = self.cancel(number, cancel.consumer_tag.as_str(), Asker::Op(number, id));
-                answer = Some(AMQPClass::Basic(B::CancelOk(basic::CancelOk { consumer_tag: cancel.consumer_tag.clone() })));
+                answer = Some(AMQPClass::Basic(B::CancelOk(basic::CancelOk {
+                    consumer_tag: cancel.consumer_tag.clone(),
+                })));
             }
             _ => {}
         }
         let next = if answer.is_some() { VecDeque::new() } else { self.to_ask(&method) };
-        let op = Op { id, method, is_quiet, began: self.now, next, awaited, done: BTreeSet::new(), answer, lack: None };
+        let op = Op {
+            id,
+            method,
+            is_quiet,
+            began: self.now,
+            next,
+            awaited,
+            done: BTreeSet::new(),
+            answer,
+            lack: None,
+        };
         self.channels.entry(number).and_modify(|channel| channel.op = Some(op));
         self.everywhere = true;
         self.connect_everywhere();
@@ -143,7 +173,10 @@ impl Session {
     }
 
     pub(super) fn is_live(&self, number: u16, id: u64) -> bool {
-        self.channels.get(&number).and_then(|channel| channel.op.as_ref()).is_some_and(|op| op.id == id)
+        self.channels
+            .get(&number)
+            .and_then(|channel| channel.op.as_ref())
+            .is_some_and(|op| op.id == id)
     }
 
     /// Whether an operation hangs on that leg's word alone.
@@ -154,32 +187,49 @@ impl Session {
 
     /// Whether a leg is still giving back what a closed channel had, or catching up on declarations.
     fn is_busy(&self, leg: LegId, reads: bool) -> bool {
-        let is_closing = self.legs.get(&leg).is_some_and(|leg| leg.lanes.values().any(|lane| lane.is_closing));
+        let is_closing =
+            self.legs.get(&leg).is_some_and(|leg| leg.lanes.values().any(|lane| lane.is_closing));
         (is_closing || reads && self.is_behind(leg)) && !self.is_stalled(leg)
     }
 
     pub(super) fn advance_op(&mut self, number: u16) {
         loop {
-            let Some(op) = self.channels.get(&number).and_then(|channel| channel.op.as_ref()) else { return };
+            let Some(op) = self.channels.get(&number).and_then(|channel| channel.op.as_ref())
+            else {
+                return;
+            };
             if op.awaited.iter().any(|leg| !self.is_stalled(*leg)) {
                 return;
             }
             let (id, method) = (op.id, op.method.clone());
             let Some(cluster) = op.next.front() else { return self.conclude(number) };
             let leg = self.leg(cluster, Role::Consuming).map(|(leg, _)| leg);
-            if leg.is_some_and(|leg| self.is_busy(leg, matches!(method, AMQPClass::Basic(_)))) {
+            let reads = matches!(method, AMQPClass::Basic(_));
+            if leg.is_some_and(|leg| self.is_busy(leg, reads)) {
                 return;
             }
+            // It would overtake the declaration of its queue.
+            let leg = leg.filter(|_| !reads || self.has_declarations(cluster));
             let Some(op) = self.op_mut(number, id) else { return };
             op.next.pop_front();
             let Some(leg) = leg.filter(|leg| op.awaited.insert(*leg)) else { continue };
             let asker = Asker::Op(number, id);
             match method {
-                AMQPClass::Basic(basic::AMQPMethod::Consume(consume)) => self.consume_on(leg, number, &consume, asker),
+                AMQPClass::Basic(basic::AMQPMethod::Consume(consume)) => {
+                    self.consume_on(leg, number, &consume, asker)
+                }
                 // With an acknowledgement, so that an answer that comes too late loses nothing.
                 AMQPClass::Basic(basic::AMQPMethod::Get(get)) => {
                     let job = Job::Get(number, get.queue.to_string());
-                    self.ask(leg, job, asker, AMQPClass::Basic(basic::AMQPMethod::Get(basic::Get { no_ack: false, ..get })));
+                    self.ask(
+                        leg,
+                        job,
+                        asker,
+                        AMQPClass::Basic(basic::AMQPMethod::Get(basic::Get {
+                            no_ack: false,
+                            ..get
+                        })),
+                    );
                 }
                 method => self.ask(leg, Job::Declare, asker, method),
             }
@@ -188,7 +238,10 @@ impl Session {
 
     /// Every cluster has been asked, and has answered or is slow.
     fn conclude(&mut self, number: u16) {
-        let Some(mut op) = self.channels.get_mut(&number).and_then(|channel| channel.op.take()) else { return };
+        let Some(mut op) = self.channels.get_mut(&number).and_then(|channel| channel.op.take())
+        else {
+            return;
+        };
         match (op.answer.take(), op.lack.take()) {
             (Some(answer), _) => {
                 self.take_effect(number, &op.method, op.done);
@@ -207,35 +260,64 @@ impl Session {
 
     fn take_effect(&mut self, number: u16, method: &AMQPClass, done: BTreeSet<String>) {
         match method {
-            AMQPClass::Basic(basic::AMQPMethod::Cancel(cancel)) => self.end_consumer(number, cancel.consumer_tag.as_str()),
+            AMQPClass::Basic(basic::AMQPMethod::Cancel(cancel)) => {
+                self.end_consumer(number, cancel.consumer_tag.as_str())
+            }
             AMQPClass::Queue(queue::AMQPMethod::Declare(declare)) => {
-                self.channels.entry(number).and_modify(|channel| channel.last_queue = declare.queue.to_string());
+                self.channels
+                    .entry(number)
+                    .and_modify(|channel| channel.last_queue = declare.queue.to_string());
             }
             _ => {}
         }
         if let Err(refusal) = self.memory.note(method, done, &self.course) {
             self.fail(refusal);
         }
+        // A cluster that lacks the queue would confirm the next message, and drop it.
+        self.recall();
+        if self.publishes_to().is_some_and(|cluster| !self.has_declarations(cluster)) {
+            self.outbox.route = None;
+        }
     }
 
-    pub(super) fn on_op_answer(&mut self, number: u16, id: u64, lane: LaneId, answer: Result<Frame, Refusal>) {
+    pub(super) fn on_op_answer(
+        &mut self,
+        number: u16,
+        id: u64,
+        lane: LaneId,
+        answer: Result<Frame, Refusal>,
+    ) {
         use basic::AMQPMethod::{Consume, ConsumeOk, Get, GetOk};
 
         let cluster = self.legs.get(&lane.leg).map(|leg| leg.cluster.clone()).unwrap_or_default();
+        let is_behind = !self.memory.has_been_put_to(&cluster);
         let Some(op) = self.op_mut(number, id) else { return self.on_late_answer(lane, answer) };
         op.awaited.remove(&lane.leg);
-        let is_deletion = matches!(op.method, AMQPClass::Queue(queue::AMQPMethod::Delete(_)) | AMQPClass::Exchange(exchange::AMQPMethod::Delete(_)));
+        let is_deletion = matches!(
+            op.method,
+            AMQPClass::Queue(queue::AMQPMethod::Delete(_))
+                | AMQPClass::Exchange(exchange::AMQPMethod::Delete(_))
+        );
         match (answer, op.method.clone()) {
+            (Err(refusal), _) if refusal.code == 404 && is_behind => {}
             (Err(refusal), _) if refusal.code == 404 => _ = op.lack.get_or_insert(refusal),
             // A standby that differs is for `tandem check` to find, and must not stop the client.
-            (Err(refusal), _) if op.answer.is_none() || is_deletion => self.fail_channel(number, refusal, false),
+            (Err(refusal), _) if op.answer.is_none() || is_deletion => {
+                self.fail_channel(number, refusal, false)
+            }
             (Err(_), _) => {}
-            (Ok(Frame { method: AMQPClass::Basic(GetOk(got)), content, .. }), AMQPClass::Basic(Get(get))) => {
+            (
+                Ok(Frame { method: AMQPClass::Basic(GetOk(got)), content, .. }),
+                AMQPClass::Basic(Get(get)),
+            ) => {
                 self.channels.entry(number).and_modify(|channel| channel.op = None);
                 self.on_got(number, lane, got, content.unwrap_or_default(), get.no_ack);
             }
             // The other clusters follow by themselves.
-            (Ok(Frame { method: ok @ AMQPClass::Basic(ConsumeOk(_)), .. }), AMQPClass::Basic(Consume(consume))) => {
+            (
+                Ok(Frame { method: ok @ AMQPClass::Basic(ConsumeOk(_)), .. }),
+                AMQPClass::Basic(Consume(consume)),
+            ) => {
                 if !op.is_quiet {
                     self.tell(number, ok);
                 }

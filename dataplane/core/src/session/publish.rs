@@ -31,6 +31,8 @@ pub(super) struct Outbox {
     messages: BTreeMap<u64, Message>,
     last_id: u64,
     bytes: usize,
+    /// How many are copies for one cluster.
+    copies: usize,
     unsent: BTreeSet<u64>,
     /// Those that this cluster confirmed while there was no lease on it.
     unleased: BTreeMap<u64, String>,
@@ -57,13 +59,16 @@ impl Outbox {
     }
 
     pub(super) fn has_unsent(&self) -> bool {
-        self.unsent.iter().any(|id| self.messages.get(id).is_some_and(|message| message.only_to.is_none()))
+        self.unsent
+            .iter()
+            .any(|id| self.messages.get(id).is_some_and(|message| message.only_to.is_none()))
     }
 
     fn remove(&mut self, id: u64) -> Option<Message> {
         self.unsent.remove(&id);
         self.unleased.remove(&id);
         let message = self.messages.remove(&id)?;
+        self.copies -= usize::from(message.only_to.is_some());
         self.bytes -= message.frame.content.as_ref().map_or(0, Content::size);
         Some(message)
     }
@@ -118,33 +123,47 @@ impl Session {
         let Some(sending) = self.sending(frame.channel) else { return };
         sending.count += 1;
         sending.in_flight += only_to.len();
-        sending.copies.extend((only_to.len() > 1).then_some((sending.count, (only_to.len(), false))));
+        sending
+            .copies
+            .extend((only_to.len() > 1).then_some((sending.count, (only_to.len(), false))));
         let (number, outbox) = (sending.count, &mut self.outbox);
         for only_to in only_to {
             outbox.last_id += 1;
+            outbox.copies += usize::from(only_to.is_some());
             outbox.bytes += frame.content.as_ref().map_or(0, Content::size);
             outbox.unsent.insert(outbox.last_id);
-            outbox.messages.insert(outbox.last_id, Message { frame: frame.clone(), number, only_to });
+            outbox
+                .messages
+                .insert(outbox.last_id, Message { frame: frame.clone(), number, only_to });
         }
         if self.outbox.route.is_some() { self.pump() } else { self.steer() }
     }
 
     /// Sends what waits and has somewhere to go.
     pub(super) fn pump(&mut self) {
-        let route = self.outbox.route.filter(|id| self.legs.get(id).is_some_and(|leg| self.outbox.permits(&leg.cluster)));
+        let route = self
+            .outbox
+            .route
+            .filter(|id| self.legs.get(id).is_some_and(|leg| self.outbox.permits(&leg.cluster)));
+        if route.is_none() && self.outbox.copies == 0 {
+            return;
+        }
         for id in self.outbox.unsent.clone() {
-            let leg = match self.outbox.messages.get(&id).and_then(|message| message.only_to.clone()) {
-                None => route,
-                Some(cluster) => {
-                    let is_usable = self.course.place(&cluster).is_some_and(|place| !place.blocked);
-                    let leg = is_usable.then(|| self.connect(&cluster, Role::Publishing)).flatten();
-                    if leg.is_none_or(|leg| self.is_stalled(leg)) {
-                        self.finish(id, false);
-                        continue;
+            let leg =
+                match self.outbox.messages.get(&id).and_then(|message| message.only_to.clone()) {
+                    None => route,
+                    Some(cluster) => {
+                        let is_usable =
+                            self.course.place(&cluster).is_some_and(|place| !place.blocked);
+                        let leg =
+                            is_usable.then(|| self.connect(&cluster, Role::Publishing)).flatten();
+                        if leg.is_none_or(|leg| self.is_stalled(leg)) {
+                            self.finish(id, false);
+                            continue;
+                        }
+                        leg.filter(|leg| self.legs.get(leg).is_some_and(|leg| leg.is_open))
                     }
-                    leg.filter(|leg| self.legs.get(leg).is_some_and(|leg| leg.is_open))
-                }
-            };
+                };
             leg.into_iter().for_each(|leg| self.transmit(leg, id));
         }
     }
@@ -154,7 +173,10 @@ impl Session {
             return Some(lane);
         }
         let lane = self.open_lane(leg, Job::Publish(number))?;
-        self.send(lane, AMQPClass::Confirm(confirm::AMQPMethod::Select(confirm::Select { nowait: true })));
+        self.send(
+            lane,
+            AMQPClass::Confirm(confirm::AMQPMethod::Select(confirm::Select { nowait: true })),
+        );
         if let Some(tag) = self.sending(number)?.reply_tag.clone() {
             self.consume_replies(lane, &tag);
         }
@@ -162,9 +184,15 @@ impl Session {
     }
 
     fn transmit(&mut self, leg: LegId, id: u64) {
-        let Some(frame) = self.outbox.messages.get(&id).map(|message| message.frame.clone()) else { return };
-        let (Some(lane), now) = (self.publishing_lane(leg, frame.channel), self.now) else { return };
-        let Some((count, unconfirmed)) = self.lane_mut(lane).map(|lane| &mut lane.sent) else { return };
+        let Some(frame) = self.outbox.messages.get(&id).map(|message| message.frame.clone()) else {
+            return;
+        };
+        let (Some(lane), now) = (self.publishing_lane(leg, frame.channel), self.now) else {
+            return;
+        };
+        let Some((count, unconfirmed)) = self.lane_mut(lane).map(|lane| &mut lane.sent) else {
+            return;
+        };
         *count += 1;
         unconfirmed.insert(*count, id);
         self.outbox.unsent.remove(&id);
@@ -173,10 +201,12 @@ impl Session {
             // A large message is given the time that it takes at 10 MB a second.
             let started = if leg.unconfirmed == 0 { now } else { leg.progress };
             let transfer = Duration::from_micros(content.size() as u64 / 10);
-            leg.progress = if content.size() > 1 << 20 { started.max(now + transfer) } else { started };
+            leg.progress =
+                if content.size() > 1 << 20 { started.max(now + transfer) } else { started };
             leg.unconfirmed += 1;
         });
-        if let Some(sending) = self.sending(frame.channel).filter(|sending| sending.reply_tag.is_some())
+        if let Some(sending) =
+            self.sending(frame.channel).filter(|sending| sending.reply_tag.is_some())
             && content.properties.windows(REPLY_TO.len()).any(|part| part == REPLY_TO.as_bytes())
         {
             let requests = sending.requests.entry(leg).or_default();
@@ -195,7 +225,8 @@ impl Session {
         self.outbox.suspects.remove(&leg.cluster);
         let unleased = (is_ack && !self.outbox.permits(&leg.cluster)).then(|| leg.cluster.clone());
         for id in ids {
-            let is_copy = self.outbox.messages.get(&id).is_none_or(|message| message.only_to.is_some());
+            let is_copy =
+                self.outbox.messages.get(&id).is_none_or(|message| message.only_to.is_some());
             match unleased.clone().filter(|_| !is_copy) {
                 Some(cluster) => _ = self.outbox.unleased.insert(id, cluster),
                 None => self.finish(id, is_ack),
@@ -234,7 +265,11 @@ impl Session {
         self.figures.published += u64::from(is_ack);
         let confirm = tag.map(|delivery_tag| match is_ack {
             true => basic::AMQPMethod::Ack(basic::Ack { delivery_tag, multiple: false }),
-            false => basic::AMQPMethod::Nack(basic::Nack { delivery_tag, multiple: false, requeue: false }),
+            false => basic::AMQPMethod::Nack(basic::Nack {
+                delivery_tag,
+                multiple: false,
+                requeue: false,
+            }),
         });
         confirm.into_iter().for_each(|confirm| self.tell(frame.channel, AMQPClass::Basic(confirm)));
     }
@@ -248,10 +283,18 @@ impl Session {
                 return;
             }
             deliver.delivery_tag = channel.inbox.next_tag();
-            channel.sending.requests.entry(lane.leg).and_modify(|(count, _)| *count = count.saturating_sub(1));
+            channel
+                .sending
+                .requests
+                .entry(lane.leg)
+                .and_modify(|(count, _)| *count = count.saturating_sub(1));
             self.figures.consumed += 1;
         }
-        self.actions.push(Action::Client(Frame { channel: number, method, content: Some(content) }));
+        self.actions.push(Action::Client(Frame {
+            channel: number,
+            method,
+            content: Some(content),
+        }));
     }
 
     /// A lane has gone with those messages unconfirmed.
@@ -270,7 +313,8 @@ impl Session {
     }
 
     pub(super) fn discard_publishes(&mut self, number: u16) {
-        let ids = self.outbox.messages.iter().filter(|(_, message)| message.frame.channel == number);
+        let ids =
+            self.outbox.messages.iter().filter(|(_, message)| message.frame.channel == number);
         for id in ids.map(|(id, _)| *id).collect::<Vec<_>>() {
             self.outbox.remove(id);
         }
@@ -278,14 +322,22 @@ impl Session {
     }
 
     /// Replies come on the channel that made the request, and so on the publishing legs.
-    pub(super) fn await_replies(&mut self, number: u16, consume: &basic::Consume) -> Result<(), Refusal> {
-        let (Some(sending), tag) = (self.sending(number), consume.consumer_tag.to_string()) else { return Ok(()) };
+    pub(super) fn await_replies(
+        &mut self,
+        number: u16,
+        consume: &basic::Consume,
+    ) -> Result<(), Refusal> {
+        let (Some(sending), tag) = (self.sending(number), consume.consumer_tag.to_string()) else {
+            return Ok(());
+        };
         let mistake = match &sending.reply_tag {
             Some(_) => "reply consumer already set",
             None if !consume.no_ack => "reply consumer cannot acknowledge",
             None => {
                 sending.reply_tag = Some(tag.clone());
-                self.lanes(|job| *job == Job::Publish(number)).into_iter().for_each(|lane| self.consume_replies(lane, &tag));
+                self.lanes(|job| *job == Job::Publish(number))
+                    .into_iter()
+                    .for_each(|lane| self.consume_replies(lane, &tag));
                 return Ok(());
             }
         };
@@ -294,12 +346,22 @@ impl Session {
 
     fn consume_replies(&mut self, lane: LaneId, tag: &str) {
         let (queue, consumer_tag) = (REPLY_TO.into(), ShortString::truncated(tag));
-        let consume = basic::Consume { queue, consumer_tag, no_ack: true, nowait: true, ..Default::default() };
+        let consume = basic::Consume {
+            queue,
+            consumer_tag,
+            no_ack: true,
+            nowait: true,
+            ..Default::default()
+        };
         self.send(lane, AMQPClass::Basic(basic::AMQPMethod::Consume(consume)));
     }
 
     pub(super) fn stop_awaiting_replies(&mut self, number: u16, tag: &str) {
-        let Some(sending) = self.sending(number).filter(|sending| sending.reply_tag.as_deref() == Some(tag)) else { return };
+        let Some(sending) =
+            self.sending(number).filter(|sending| sending.reply_tag.as_deref() == Some(tag))
+        else {
+            return;
+        };
         (sending.reply_tag, sending.requests) = (None, BTreeMap::new());
         for lane in self.lanes(|job| *job == Job::Publish(number)) {
             let cancel = basic::Cancel { consumer_tag: ShortString::truncated(tag), nowait: true };
@@ -319,10 +381,13 @@ impl Session {
     /// A blocked cluster takes no reply.
     pub(super) fn give_up_replies(&mut self) {
         let blocked = self.course.places.iter().filter(|place| place.blocked);
-        let legs: Vec<LegId> = blocked.filter_map(|place| Some(self.leg(&place.name, Role::Publishing)?.0)).collect();
+        let legs: Vec<LegId> =
+            blocked.filter_map(|place| Some(self.leg(&place.name, Role::Publishing)?.0)).collect();
         for leg in legs {
             let unconfirmed = self.legs.get(&leg).map_or(0, |leg| leg.unconfirmed);
-            for number in self.channels.keys().copied().filter(|_| unconfirmed == 0).collect::<Vec<_>>() {
+            for number in
+                self.channels.keys().copied().filter(|_| unconfirmed == 0).collect::<Vec<_>>()
+            {
                 self.lose_replies(leg, number, 0);
             }
         }

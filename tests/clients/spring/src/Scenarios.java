@@ -12,6 +12,7 @@ import java.util.concurrent.LinkedBlockingQueue;
 import java.util.concurrent.TimeUnit;
 import org.springframework.amqp.AmqpAuthenticationException;
 import org.springframework.amqp.AmqpException;
+import org.springframework.amqp.AmqpIOException;
 import org.springframework.amqp.core.AcknowledgeMode;
 import org.springframework.amqp.core.BindingBuilder;
 import org.springframework.amqp.core.FanoutExchange;
@@ -249,8 +250,9 @@ final class Scenarios {
         var result = "accepted";
         try {
             wrong.createConnection();
-        } catch (AmqpAuthenticationException error) {
-            result = "refused";
+        } catch (AmqpAuthenticationException | AmqpIOException error) {
+            // The proxy needs the vhost to find a broker, and so refuses a login one step later.
+            result = error.getMostSpecificCause().getMessage().contains("ACCESS_REFUSED") ? "refused" : "failed";
         }
         check("wrong password", result, "refused");
     }

@@ -1,5 +1,6 @@
 //! Real nodes and brokers in network namespaces, with a ledger of messages and a history of changes.
 
+mod edges;
 mod faults;
 mod leases;
 mod power_cut;
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use clap::ValueEnum;
+use edges::Edges;
 use faults::{Fault, Scene};
 use rand::SeedableRng;
 use rand::seq::IndexedRandom;
@@ -184,6 +186,7 @@ async fn scenario(
         start(&hosts[0], "dc1", queue_for(stand, &hosts[0], faults).await?).await?,
         start(&hosts[1], "dc2", Queue::new("quorum")).await?,
     ];
+    let edges = Edges::start(stand, &hosts[0]).await?;
     let homes = if set.single_active { ["a", "a"] } else { ["a", "b"] };
     // RabbitMQ 3.10 may not recover a quorum queue that it declared just before it was killed.
     for (traffic, cluster) in traffic.iter().zip(homes) {
@@ -199,6 +202,7 @@ async fn scenario(
     for fault in faults {
         scene.suffer(*fault).await.map_err(|error| error.context(format!("{fault:?}")))?;
     }
+    scene.notes.push(edges.finish().await?);
     let (notes, stranded) = (scene.notes.join(", "), scene.stranded);
     if set.single_active {
         leases::check_one_at_a_time(&traffic)?;

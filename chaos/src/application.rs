@@ -1,0 +1,167 @@
+//! An application that knows nothing of failover: it connects once, and any error is final.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, bail, ensure};
+use futures::StreamExt;
+use lapin::options::BasicPublishOptions;
+use lapin::{BasicProperties, Channel, Confirmation};
+use parking_lot::Mutex;
+use tandem_client::Context;
+use tandem_ledger::{Counts, Ledger};
+use tandem_sdk::{Message, Tandem};
+use tokio::sync::watch;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{PASSWORD, Queue, USERNAME, connect, eventually};
+
+/// The pause between a confirm and the next message.
+const PACE: Duration = Duration::from_millis(10);
+const PREFETCH: u16 = 20;
+
+struct Shared {
+    began: Instant,
+    ledger: Mutex<Ledger>,
+    error: Mutex<Option<String>>,
+    consuming: watch::Sender<bool>,
+    finishing: CancellationToken,
+}
+
+impl Shared {
+    async fn publish<F: Future<Output = anyhow::Result<()>>>(
+        &self,
+        send: impl Fn(String) -> F,
+    ) -> anyhow::Result<()> {
+        for number in (0_u64..).take_while(|_| !self.finishing.is_cancelled()) {
+            send(number.to_string()).await?;
+            // An edge does not tell the application which cluster it was.
+            self.ledger.lock().confirm(number, "", self.began.elapsed());
+            sleep(PACE).await;
+        }
+        Ok(())
+    }
+
+    async fn take(&self, body: &[u8]) -> anyhow::Result<()> {
+        self.consuming.subscribe().wait_for(|consuming| *consuming).await?;
+        self.ledger.lock().deliver(std::str::from_utf8(body)?.parse()?);
+        Ok(())
+    }
+}
+
+/// It publishes numbered messages to one queue, one at a time, and consumes them.
+pub struct Application {
+    shared: Arc<Shared>,
+    _task: AbortOnDropHandle<()>,
+}
+
+async fn send(channel: &Channel, queue: &str, body: String) -> anyhow::Result<()> {
+    let options = BasicPublishOptions { mandatory: true, ..Default::default() };
+    let persistent = BasicProperties::default().with_delivery_mode(2);
+    let sent = channel.basic_publish("".into(), queue.into(), options, body.as_bytes(), persistent);
+    ensure!(matches!(sent.await?.await?, Confirmation::Ack(None)), "a message was not taken");
+    Ok(())
+}
+
+impl Application {
+    fn start<F>(run: impl FnOnce(Arc<Shared>) -> F) -> Self
+    where
+        F: Future<Output = anyhow::Result<((), ())>> + Send + 'static,
+    {
+        let (began, consuming, (ledger, error, finishing)) =
+            (Instant::now(), watch::Sender::new(true), Default::default());
+        let shared = Arc::new(Shared { began, ledger, error, consuming, finishing });
+        let (running, noted) = (run(Arc::clone(&shared)), Arc::clone(&shared));
+        let task = tokio::spawn(async move {
+            let ended = running.await;
+            *noted.error.lock() = ended.err().map(|error| format!("{error:#}"));
+        });
+        Self { shared, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// An ordinary AMQP client, with one connection and one channel for everything.
+    pub async fn with_client(endpoint: &str, queue: &Queue) -> anyhow::Result<Self> {
+        let (connection, channel) = connect(endpoint, &queue.name, queue.kind).await?;
+        let queue = queue.name.clone();
+        channel.basic_qos(PREFETCH, Default::default()).await?;
+        let mut deliveries = channel
+            .basic_consume(queue.as_str().into(), "".into(), Default::default(), Default::default())
+            .await?;
+        Ok(Self::start(async move |shared| {
+            let _connection = connection;
+            let consume = async {
+                while let Some(delivery) = deliveries.next().await.transpose()? {
+                    shared.take(&delivery.data).await?;
+                    delivery.ack(Default::default()).await?;
+                }
+                bail!("the consumer was cancelled")
+            };
+            tokio::try_join!(shared.publish(|body| send(&channel, &queue, body)), consume)
+        }))
+    }
+
+    /// The application `lab` on the SDK. The queue must exist.
+    pub async fn with_sdk(context: Context, site: &str, queue: &Queue) -> anyhow::Result<Self> {
+        let tandem = Tandem::builder(context, site, "lab").login(USERNAME, PASSWORD).start()?;
+        let (producer, queue) = (tandem.producer("orders").await?, queue.name.clone());
+        let mut consumer = tandem.consumer("orders", &queue, PREFETCH).await?;
+        Ok(Self::start(async move |shared| {
+            let consume = async {
+                while let Some(delivery) = consumer.next().await? {
+                    shared.take(&delivery.message.body).await?;
+                    delivery.ack();
+                }
+                bail!("the consumer has ended")
+            };
+            let send = |body: String| {
+                let sent = producer.send(Message::new("", &queue, body));
+                async { Ok(sent.await?) }
+            };
+            tokio::try_join!(shared.publish(send), consume)
+        }))
+    }
+
+    /// Makes the consumer fall behind, or catch up.
+    pub fn set_consuming(&self, consuming: bool) {
+        self.shared.consuming.send_replace(consuming);
+    }
+
+    /// Its counts so far. What has not been consumed yet is among the lost.
+    pub fn counts(&self) -> Counts {
+        self.shared.ledger.lock().counts(self.shared.began.elapsed(), &[])
+    }
+
+    /// The error that has ended it, if any.
+    pub fn error(&self) -> Option<String> {
+        self.shared.error.lock().clone()
+    }
+
+    /// Waits until the counts are as wanted. Fails at once if the application does.
+    pub async fn until(&self, what: &str, wanted: impl Fn(&Counts) -> bool) -> anyhow::Result<()> {
+        let check = async || {
+            let counts = self.counts();
+            (self.error().is_some() || wanted(&counts))
+                .then_some(())
+                .with_context(|| format!("the ledger shows {counts:?}"))
+        };
+        eventually(what, check).await?;
+        self.error().map_or(Ok(()), |error| bail!("the application saw an error: {error}"))
+    }
+
+    /// Waits until more messages have been confirmed.
+    pub async fn flows(&self) -> anyhow::Result<()> {
+        let before = self.counts().confirmed;
+        self.until("messages are confirmed", |counts| counts.confirmed >= before + 20).await
+    }
+
+    /// Stops publishing, and counts. Fails if it saw an error, or if a confirmed message is lost.
+    pub async fn finish(self) -> anyhow::Result<Counts> {
+        self.shared.finishing.cancel();
+        let end = self.shared.began.elapsed();
+        self.set_consuming(true);
+        self.until("all is consumed", |counts| counts.lost == 0).await?;
+        Ok(self.shared.ledger.lock().counts(end, &[]))
+    }
+}

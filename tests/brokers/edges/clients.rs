@@ -1,0 +1,68 @@
+//! Real clients from their registries: those that the variable CLIENTS names, by default pika.
+
+use std::process::Stdio;
+
+use serde_json::Value;
+use tandem_lab::{PASSWORD, PATIENCE, Proxy, Stand, USERNAME};
+use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::process::{Child, ChildStdout, Command};
+
+fn names() -> Vec<String> {
+    let names = std::env::var("CLIENTS").unwrap_or("pika".into());
+    names.split_whitespace().map(str::to_owned).collect()
+}
+
+fn command(client: &str, mode: &str, url: &str) -> Command {
+    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/clients/run"));
+    command.args([client, mode, url]).kill_on_drop(true);
+    command
+}
+
+async fn transcript(client: &str, url: &str) -> String {
+    let output = tokio::time::timeout(PATIENCE, command(client, "scenarios", url).output())
+        .await
+        .unwrap()
+        .unwrap();
+    let [printed, errors] =
+        [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+    assert!(
+        output.status.success() && !printed.is_empty(),
+        "{client} at {url}:\n{printed}{errors}"
+    );
+    printed
+}
+
+pub(super) async fn see_no_difference(stand: &Stand, proxy: &Proxy) {
+    let direct = format!("amqp://{USERNAME}:{PASSWORD}@{}/%2f", stand.a.brokers[0].name());
+    for client in names() {
+        assert_eq!(transcript(&client, &direct).await, transcript(&client, &proxy.url()).await);
+    }
+}
+
+/// A client that publishes and consumes, and never connects again.
+pub(super) struct Running(String, Child, Lines<BufReader<ChildStdout>>);
+
+pub(super) async fn start(proxy: &Proxy) -> Vec<Running> {
+    let mut all = Vec::new();
+    for client in names() {
+        let mut command = command(&client, "failover", &proxy.url());
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        let first = tokio::time::timeout(PATIENCE, lines.next_line()).await.unwrap().unwrap();
+        assert_eq!(first.as_deref(), Some("ready"), "{client}");
+        all.push(Running(client, child, lines));
+    }
+    all
+}
+
+pub(super) async fn finish(all: Vec<Running>) {
+    for Running(client, mut child, mut lines) in all {
+        drop(child.stdin.take());
+        let last = tokio::time::timeout(PATIENCE, lines.next_line()).await.unwrap().unwrap();
+        let counts: Value = serde_json::from_str(&last.unwrap()).unwrap();
+        assert!(
+            counts["confirmed"] != 0 && counts["lost"] == 0 && counts["errors"] == 0,
+            "{client}: {counts}"
+        );
+    }
+}
