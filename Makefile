@@ -19,13 +19,15 @@ play: brokers ## Leave the demo's set-up running until Ctrl-C
 	@$(DEBUG)/tandem-lab --tandem $(DEBUG)/tandem play
 
 # Tests with real processes run one at a time: side by side they would starve each other's timers.
+# The first release gets every test, and a further one those that depend most on the release.
 test: brokers ## Run every test
 	@scripts/install python
 	cargo build --locked --workspace --all-targets
 	RABBITMQ=$(firstword $(RABBITMQ)) cargo test --locked --workspace -- --test-threads=1
 	@set -e; for release in $(wordlist 2,9,$(RABBITMQ)); do \
-		echo "The tests with brokers, on RabbitMQ $$release"; \
-		RABBITMQ=$$release cargo test --locked --workspace --test e2e -- --test-threads=1 brokers:: --skip demo --skip drills; \
+		echo "Faults, federation and set-up on RabbitMQ $$release"; \
+		RABBITMQ=$$release cargo test --locked --workspace --test e2e -- --test-threads=1 \
+			brokers::failover::each_fault brokers::federation brokers::set_up; \
 	done
 
 lint: ## Check the format, clippy, the .proto files and the scripts

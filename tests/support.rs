@@ -32,6 +32,7 @@ brokers = [{{ amqp = "amqp://{ip}:21672", management = "http://{ip}:21673" }}]
 name = "main"
 clusters = ["a", "b"]
 failback_after = "30s"
+sync = "off"
 
 [[route]]
 name = "orders"
