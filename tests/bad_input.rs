@@ -47,9 +47,9 @@ async fn in_a_fleet_file() {
         (r#"["a", "b"]"#, r#"["a", "c"]"#, "line 21: pair[0].clusters: no cluster is named c"),
         (r#""30s""#, r#""soon""#, "line 22: pair[0].failback_after: must be a time such as"),
         (r#""30s""#, r#""100years""#, "line 22: pair[0].failback_after: must be from"),
-        (r#"name = "orders""#, &long, "line 25: route[0].name: has 256 bytes; the limit is 255"),
-        ("main = 100", "main = -1", "line 27: route[0].pairs.main: must be a whole number"),
-        ("main = 100", "mian = 100", "line 27: route[0].pairs: no pair is named mian"),
+        (r#"name = "orders""#, &long, "line 26: route[0].name: has 256 bytes; the limit is 255"),
+        ("main = 100", "main = -1", "line 28: route[0].pairs.main: must be a whole number"),
+        ("main = 100", "mian = 100", "line 28: route[0].pairs: no pair is named mian"),
     ];
     for (old, new, expected) in cases {
         // The new route shows that nothing of a refused file is applied.

@@ -86,7 +86,7 @@ async fn a_stale_file_or_revision_is_a_conflict() {
 
     assert_has(
         plane.refused(&["apply", "-f", &file]).await.unwrap(),
-        &["line 24: route[0]", "undo a live change by admin", "too hot"],
+        &["line 25: route[0]", "undo a live change by admin", "too hot"],
     );
     assert_has(
         plane.refused(&["freeze", "--if-revision", &revision]).await.unwrap(),
