@@ -5,7 +5,7 @@ export RABBITMQ
 DEBUG := $(or $(CARGO_TARGET_DIR),target)/debug
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 
-.PHONY: help demo play test lint bench chaos simulate brokers
+.PHONY: help demo play test test-long lint bench chaos simulate brokers
 
 help: ## Show this
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
@@ -20,14 +20,21 @@ play: brokers ## Leave the demo's set-up running until Ctrl-C
 
 # Tests with real processes run one at a time: side by side they would starve each other's timers.
 # The first release gets every test, and a further one those that depend most on the release.
-test: brokers ## Run every test
+test: brokers ## Run the tests
 	@scripts/install python
 	cargo build --locked --workspace --all-targets
 	RABBITMQ=$(firstword $(RABBITMQ)) cargo test --locked --workspace -- --test-threads=1
 	@set -e; for release in $(wordlist 2,9,$(RABBITMQ)); do \
-		echo "Faults, federation and set-up on RabbitMQ $$release"; \
+		echo "Faults and federation on RabbitMQ $$release"; \
 		RABBITMQ=$$release cargo test --locked --workspace --test e2e -- --test-threads=1 \
-			brokers::failover::each_fault brokers::federation brokers::set_up; \
+			brokers::failover::each_fault brokers::federation; \
+	done
+
+test-long: brokers ## Run every test with brokers, the slowest too, on each release
+	cargo build --locked --workspace --all-targets
+	@set -e; for release in $(RABBITMQ); do \
+		RABBITMQ=$$release cargo test --locked --workspace --test e2e -- --test-threads=1 \
+			--include-ignored brokers::; \
 	done
 
 lint: ## Check the format, clippy, the .proto files and the scripts
