@@ -30,11 +30,13 @@ test: brokers ## Run the tests
 			brokers::failover::each_fault brokers::federation; \
 	done
 
-test-long: brokers ## Run every test with brokers, the slowest too, on each release
+test-long: brokers ## Run every test with brokers, with every client, on each release
+	@scripts/install python clients
+	tests/clients/run lint
 	cargo build --locked --workspace --all-targets
 	@set -e; for release in $(RABBITMQ); do \
-		RABBITMQ=$$release cargo test --locked --workspace --test e2e -- --test-threads=1 \
-			--include-ignored brokers::; \
+		CLIENTS="pika amqplib go spring" RABBITMQ=$$release \
+			cargo test --locked --workspace --test e2e -- --test-threads=1 --include-ignored brokers::; \
 	done
 
 lint: ## Check the format, clippy, the .proto files and the scripts
@@ -47,7 +49,8 @@ lint: ## Check the format, clippy, the .proto files and the scripts
 	.tools/linters/bin/ruff format --no-cache --check examples tests/clients/pika
 	.tools/linters/bin/mypy --strict --cache-dir=/dev/null examples/python/*.py tests/clients/pika/main.py
 
-bench: brokers ## Measure how fast Tandem reacts (about 20 minutes)
+bench: brokers ## Measure how fast Tandem reacts (about 25 minutes; PARTS picks some)
+	@scripts/install haproxy
 	cargo build --locked --workspace --bins --release
 	@$(RELEASE)/tandem-lab --tandem $(RELEASE)/tandem bench --json $(dir $(RELEASE))bench.json
 

@@ -32,9 +32,10 @@ async fn next(consumer: &mut Consumer) -> Delivery {
     tokio::time::timeout(PATIENCE, consumer.next()).await.unwrap().unwrap().unwrap()
 }
 
+/// On a classic queue, since any consumer of a quorum queue wakes a federation link on 3.10.
 pub(super) async fn work_queues(proxies: &[Proxy; 2]) {
-    let (_one, dc1) = connect(&proxies[0].amqp(), "work", "quorum").await.unwrap();
-    let (_two, dc2) = connect(&proxies[1].amqp(), "work", "quorum").await.unwrap();
+    let (_one, dc1) = connect(&proxies[0].amqp(), "work", "classic").await.unwrap();
+    let (_two, dc2) = connect(&proxies[1].amqp(), "work", "classic").await.unwrap();
     for (channel, site) in [(&dc1, "dc1"), (&dc2, "dc2")] {
         for number in 0..10 {
             publish(channel, "", "work", &format!("{site} {number}"), Default::default()).await;

@@ -6,7 +6,7 @@ use tandem_sdk::{Error, Message, Tandem};
 use crate::support::*;
 
 pub(super) async fn says_what_became_of_each_message(stand: &Stand, proxy: &Proxy) {
-    let (_connection, channel) = connect(&proxy.amqp(), "orders.new", "quorum").await.unwrap();
+    let (_connection, channel) = connect(&proxy.amqp(), "orders.new", "classic").await.unwrap();
     let mut example = tokio::process::Command::new(
         std::path::Path::new(TANDEM).with_file_name("examples/orders"),
     );
@@ -50,7 +50,8 @@ pub(super) async fn says_what_became_of_each_message(stand: &Stand, proxy: &Prox
     producer.send(message.clone()).await.unwrap();
     let mut consumer = tandem.consumer("orders", "orders.new", 1).await.unwrap();
     let first = consumer.next().await.unwrap().unwrap();
-    assert_eq!((&first.message, first.redelivered), (&message, false));
+    assert_eq!((&first.message.headers, first.redelivered), (&message.headers, false));
+    assert!(first.message == message);
     drop(first);
     let again = consumer.next().await.unwrap().unwrap();
     assert!(again.redelivered);

@@ -17,7 +17,12 @@ use tokio::time::{sleep, timeout};
 #[derive(clap::Args)]
 pub(crate) struct Bench {
     /// The parts to run
-    #[arg(long, env = "PARTS", value_delimiter = ',', default_value = "reactions,many-queues")]
+    #[arg(
+        long,
+        env = "PARTS",
+        value_delimiter = ',',
+        default_value = "reactions,gaps,many-queues"
+    )]
     parts: Vec<Part>,
     /// How often each fault is made
     #[arg(long, env = "ROUNDS", default_value_t = 9, value_parser = clap::value_parser!(u8).range(1..))]
@@ -33,6 +38,7 @@ pub(crate) struct Bench {
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Part {
     Reactions,
+    Gaps,
     ManyQueues,
 }
 
@@ -74,6 +80,7 @@ pub(crate) async fn run(tandem: &Path, release: Release, options: &Bench) -> any
         let lab = Lab::new(tandem)?;
         rows.extend(match part {
             Part::Reactions => reactions(lab, release, options).await?,
+            Part::Gaps => crate::gaps::run(lab, release, options.rounds).await?,
             Part::ManyQueues => crate::many_queues::run(lab, release, options.rounds).await?,
         });
     }

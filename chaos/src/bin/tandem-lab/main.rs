@@ -3,6 +3,7 @@
 mod bench;
 mod chaos;
 mod demo;
+mod gaps;
 mod load;
 mod many_queues;
 
