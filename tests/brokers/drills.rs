@@ -1,7 +1,7 @@
 //! Drills, with an application's traffic beside them.
 
 use serde_json::Value;
-use tandem_lab::{Alarm, Layout, Process, Stand, Traffic, fleet_file};
+use tandem_lab::{Alarm, Layout, Process, Proxy, Stand, Traffic, fleet_file};
 
 use super::{QUICK_RETURN, release};
 use crate::support::*;
@@ -41,12 +41,23 @@ async fn a_drill_passes_fails_and_restores_the_traffic_whatever_happens() {
     assert!(count("confirmed") > count("confirmed_away") && count("longest_gap_ms") > 0);
     assert!(traffic.confirmed_by("b") > 0, "the route did not move");
 
+    let mut proxy = Proxy::start(&stand.lab, plane, stand.lab.host(), "dc1", &[]).await.unwrap();
+    let follows = |edge: &Value| edge["name"] == *proxy.name && edge["route_count"] == 1;
+    plane
+        .until(&["status"], |status| status["edges"].as_array().unwrap().iter().any(follows))
+        .await
+        .unwrap();
+    proxy.process.freeze();
+    let refusal = plane.refused(&[&RUN[..], &["1s"]].concat()).await.unwrap();
+    assert_has(refusal, &["did not follow", &proxy.name]);
+    drop(proxy);
+
     // The command dies.
     let command = plane.command(&[&RUN[..], &["1s"]].concat());
     let mut drill = Process::spawn(command, &stand.lab.dir().join("drill.log")).unwrap();
     drill.prints("started drill").await.unwrap();
     drill.kill();
-    plane.until(&["drill", "list"], |all| all["drills"][2]["passed"] == true).await.unwrap();
+    plane.until(&["drill", "list"], |all| all["drills"][3]["passed"] == true).await.unwrap();
 
     let drill = away(&stand).await;
     plane.ok(&["drill", "abort", "main", "--reason", "lunch"]).await.unwrap();

@@ -53,6 +53,11 @@ fn put(out: &mut BytesMut, kind: u8, channel: u16, parts: &[&[u8]]) {
     out.put_u8(END);
 }
 
+/// Its size when it is encoded.
+pub(crate) fn method_bytes(method: &AMQPClass) -> usize {
+    gen_class(method)(WriteContext::from(Vec::new())).map_or(0, |end| end.write.len())
+}
+
 /// Appends a heartbeat.
 pub fn put_heartbeat(out: &mut BytesMut) {
     put(out, HEARTBEAT, 0, &[]);

@@ -83,6 +83,9 @@ impl Socket {
     /// Waits for the client's answer or its hang-up, so that a reset does not overtake the close.
     async fn close(&mut self) -> std::io::Result<()> {
         self.writer.write_all_buf(&mut self.out).await?;
+        self.writer.flush().await?;
+        // Some clients take a hang-up that comes with the close-ok for an error.
+        let _ = timeout(CLOSE_LIMIT / 2, self.reader.read_u8()).await;
         self.writer.shutdown().await?;
         tokio::io::copy(&mut self.reader, &mut tokio::io::sink()).await.map(drop)
     }
@@ -225,6 +228,7 @@ impl Socket {
             if is_lost {
                 // What it has sent is still read, up to the end of the socket.
                 (can_write, self.out) = (false, BytesMut::new());
+                relay.with(Session::drain);
             }
         }
     }

@@ -100,6 +100,7 @@ pub async fn serve(
     let clients = TaskTracker::new();
     tokio::select! {
         () = admit(&proxy, listener, tls, &clients) => {}
+        never = proxy.routes.look_ahead() => match never {},
         () = stop => {}
     }
     tracing::info!(connections = clients.len(), "stopping");

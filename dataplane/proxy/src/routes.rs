@@ -1,18 +1,20 @@
 //! Finds the route that a client's vhost stands for.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tandem_client::{Client, Directions, RouteWatch};
 use tandem_edge::Refusal;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 /// How long a client waits for a route's first directions.
 const DIRECTIONS_LIMIT: Duration = Duration::from_secs(5);
 /// How long an answer is used before a node is asked again.
 const FRESH: Duration = Duration::from_secs(2);
+const LOOK_AHEAD: Duration = Duration::from_secs(5);
 /// The routes that are kept up to date while no client is on them.
 const KEPT: usize = 10_000;
 
@@ -27,17 +29,34 @@ pub(crate) struct Routes {
 impl Routes {
     pub(crate) fn new(client: Client, bound: Option<String>) -> Self {
         // What it was using before a restart is not left to go out of date.
-        let watches = bound.iter().cloned().chain(client.saved_routes()).take(KEPT);
-        let long_ago = Instant::now().checked_sub(FRESH).unwrap_or_else(Instant::now);
-        let known =
-            watches.map(|route| (route.clone(), (long_ago, client.watch(&route)))).collect();
-        Self { client, bound, known: Mutex::new(known) }
+        let watches = bound.iter().cloned().chain(client.saved_routes()).collect();
+        let this = Self { client, bound, known: Mutex::default() };
+        this.follow(watches);
+        this
+    }
+
+    fn follow(&self, routes: Vec<String>) {
+        let (long_ago, mut known) =
+            (Instant::now().checked_sub(FRESH).unwrap_or_else(Instant::now), self.known.lock());
+        let room = KEPT.saturating_sub(known.len());
+        for route in routes.into_iter().take(room) {
+            known.entry(route).or_insert_with_key(|route| (long_ago, self.client.watch(route)));
+        }
+    }
+
+    /// Follows routes before their first client, who may come when the control plane has gone.
+    pub(crate) async fn look_ahead(&self) -> Infallible {
+        loop {
+            if self.bound.is_none() {
+                self.follow(self.client.find_routes("").await.unwrap_or_default());
+            }
+            sleep(if self.are_ready() { LOOK_AHEAD } else { LOOK_AHEAD / 20 }).await;
+        }
     }
 
     /// Whether a client could be served now.
     pub(crate) fn are_ready(&self) -> bool {
-        let has_directions = self.known.lock().values().any(|(_, route)| route.current().is_some());
-        has_directions || self.bound.is_none() && self.client.node().is_some()
+        self.known.lock().values().any(|(_, route)| route.current().is_some())
     }
 
     pub(crate) async fn find(&self, vhost: &str) -> Result<(RouteWatch, Arc<Directions>), Refusal> {

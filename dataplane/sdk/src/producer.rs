@@ -66,6 +66,7 @@ impl Task {
         stopping: CancellationToken,
     ) {
         self.select_confirms();
+        let mut is_stopping = false;
         while !self.relay.session().is_done() {
             let wants_frames = self.relay.session().wants_frames();
             tokio::select! {
@@ -78,7 +79,8 @@ impl Task {
                     }
                     None => self.relay.with(Session::client_gone),
                 },
-                () = stopping.cancelled(), if !sends.is_closed() => {
+                () = stopping.cancelled(), if !is_stopping => {
+                    is_stopping = true;
                     sends.close();
                     self.relay.with(Session::client_gone);
                 }

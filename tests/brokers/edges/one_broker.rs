@@ -42,6 +42,16 @@ pub(super) async fn work_queues(proxies: &[Proxy; 2]) {
         }
     }
 
+    // dc1's copy of this queue is empty, and must not go while dc2's is not.
+    let (_three, careful) = connect(&proxies[0].amqp(), "kept", "classic").await.unwrap();
+    publish(&dc2, "", "kept", "waiting", Default::default()).await;
+    let if_empty = lapin::options::QueueDeleteOptions { if_empty: true, ..Default::default() };
+    let refusal = careful.queue_delete("kept".into(), if_empty).await.unwrap_err();
+    assert!(refusal.to_string().contains("not empty"), "{refusal}");
+    publish(&dc1, "", "kept", "taken", Default::default()).await;
+    assert_eq!(dc1.queue_purge("kept".into(), Default::default()).await.unwrap(), 2);
+    dc1.queue_delete("kept".into(), if_empty).await.unwrap();
+
     // Both clusters have more than the prefetch, and the client sees no more than it in all.
     dc1.basic_qos(3, Default::default()).await.unwrap();
     let mut near = consume(&dc1, "work", false).await;

@@ -214,9 +214,10 @@ const SCENARIOS = {
     wrong.password = "wrong";
     const result = await amqp.connect(wrong.href).then(
       () => "accepted",
-      (error) => (/\b403 \(/.test(error.message) ? "refused 403" : error.message),
+      // The proxy refuses a login one step later than a broker, where amqplib gives no code.
+      (error) => (/\b403 \(|got <ConnectionClose/.test(error.message) ? "refused" : error.message),
     );
-    check("wrong password", result, "refused 403");
+    check("wrong password", result, "refused");
   },
 };
 

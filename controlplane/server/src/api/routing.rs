@@ -18,6 +18,7 @@ const WATCHES: usize = 50_000;
 const ROUTES_PER_WATCH: usize = 100_000;
 const ROUTES_PER_REPORT: usize = 10_000;
 const ROUTES_FOUND: usize = 10;
+const ROUTES_LISTED: usize = 1_000;
 const TROUBLES_PER_REPORT: usize = 100;
 
 pub(super) struct Routing {
@@ -112,6 +113,7 @@ impl routing_server::Routing for Routing {
         let state = self.node.store.state();
         let routes = match state.routes.get(vhost.as_str()) {
             Some(route) => vec![route],
+            None if vhost.is_empty() => state.routes.values().take(ROUTES_LISTED).collect(),
             None => state
                 .routes
                 .values()

@@ -8,6 +8,7 @@ use super::deliver::{Inbox, Settlement};
 use super::ops::Op;
 use super::publish::Sending;
 use super::{CHANNELS, Session};
+use crate::frame::method_bytes;
 use crate::{Frame, Refusal};
 
 /// What a connection's transactions may hold.
@@ -44,6 +45,13 @@ enum Closing {
 }
 
 impl Channel {
+    /// Whether the client has answered for all its deliveries, and has no transaction under way.
+    pub(super) fn is_settled(&self) -> bool {
+        let is_empty =
+            |open: &Transaction| open.publishes.is_empty() && open.settlements.is_empty();
+        self.inbox.is_settled() && self.transaction.as_ref().is_none_or(is_empty)
+    }
+
     pub(super) fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.op.is_none()
     }
@@ -51,7 +59,7 @@ impl Channel {
 
 /// Roughly what a frame that waits takes up.
 fn weight(frame: &Frame) -> usize {
-    256 + frame.content.as_ref().map_or(0, crate::Content::size)
+    256 + frame.content.as_ref().map_or_else(|| method_bytes(&frame.method), crate::Content::size)
 }
 
 /// On one broker a channel's methods take effect in order. Here they use different connections.

@@ -199,7 +199,7 @@ impl Session {
             let Some((id, leg)) = self.leg(&place.name, Role::Consuming) else { continue };
             let (is_read, is_ready) = (
                 self.reads(place) && !self.is_draining(),
-                !leg.rest.holds(self.now) && !self.is_behind(id),
+                !leg.consumer_rest.holds(self.now) && self.has_declarations(&place.name),
             );
             for (number, channel) in &self.channels {
                 for (tag, consumer) in
@@ -306,10 +306,14 @@ impl Session {
         let Some(found) = self.legs.get_mut(&leg) else { return };
         let is_near = self.course.places.first().is_some_and(|place| place.name == found.cluster);
         if !(again && refusal.is_absence() && (is_near || is_alone)) {
-            if !found.rest.holds(self.now) {
-                found.rest.add(self.now, RETRY_PAUSE);
+            if !found.consumer_rest.holds(self.now) {
+                found.consumer_rest.add(self.now, RETRY_PAUSE);
             }
-            return self.memory.lose(&found.cluster, Some(queue.as_str()));
+            // After a cancel it may be a deletion, which the other cluster is about to tell of too.
+            if !again {
+                self.memory.lose(&found.cluster, Some(queue.as_str()));
+            }
+            return;
         }
         self.cancel(*number, tag, Asker::Nobody);
         self.end_consumer(*number, tag);

@@ -12,6 +12,8 @@ use crate::Refusal;
 const OPEN_LIMIT: Duration = Duration::from_secs(8);
 /// How long consumers get to acknowledge what they have, when the edge stops.
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
+/// A client that has been silent for this long has nothing more on its way.
+const QUIET: Duration = Duration::from_millis(100);
 /// How long the messages of a client that has gone are kept for a broker to take.
 const FLUSH_LIMIT: Duration = Duration::from_secs(30);
 /// What may wait, in messages and in bytes, before the client is no longer read.
@@ -113,8 +115,10 @@ impl Session {
             Phase::Opening(since) if self.now >= since + OPEN_LIMIT => self.fail(self.no_cluster()),
             Phase::Opening(_) => self.log_in(),
             Phase::Draining(since) => {
+                self.heard = if self.wants_frames() { self.heard } else { self.now };
+                let is_quiet = self.now >= since.max(self.heard) + QUIET;
                 if self.now >= since + DRAIN_LIMIT
-                    || self.channels.values().all(|channel| channel.inbox.is_settled())
+                    || is_quiet && self.channels.values().all(|channel| channel.is_settled())
                 {
                     self.fail(Refusal::new(320, "CONNECTION_FORCED - this edge is stopping"));
                 }

@@ -51,8 +51,9 @@ pub(super) struct Leg {
     pub(super) lanes: BTreeMap<u16, Lane>,
     /// The lane that does each job now.
     pub(super) jobs: BTreeMap<Job, u16>,
-    /// Keeps what has failed on it from being tried again at once.
+    /// Keep a declaration, and a consumer, that it has refused from being tried again at once.
     pub(super) rest: Penalty,
+    pub(super) consumer_rest: Penalty,
     /// The broker's reason, while it is blocked.
     pub(super) blocked: Option<String>,
     /// The messages that it has yet to confirm.
@@ -105,6 +106,7 @@ impl Session {
             lanes: BTreeMap::new(),
             jobs: BTreeMap::new(),
             rest: Penalty::default(),
+            consumer_rest: Penalty::default(),
             blocked: None,
             unconfirmed: 0,
             progress: self.now,

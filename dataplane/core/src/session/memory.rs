@@ -10,8 +10,10 @@ use amq_protocol::protocol::{AMQPClass, exchange, queue};
 
 use super::lanes::{Asker, Job};
 use super::{LegId, Role, Session};
+use crate::frame::method_bytes;
 use crate::{Course, Refusal};
 
+/// How many are remembered. One that is over a KiB counts once for each.
 const DECLARATIONS: usize = 10_000;
 /// The first pause before what a broker has refused is tried again.
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(250);
@@ -42,6 +44,7 @@ fn names(method: &AMQPClass) -> Vec<Name<'_>> {
 #[derive(Debug)]
 struct Entry {
     method: AMQPClass,
+    weight: usize,
     /// Whether it can go with a connection or a broker.
     is_transient: bool,
     /// The clusters that have it.
@@ -97,7 +100,9 @@ impl Memory {
                 .take(1)
                 .for_each(|entry| entry.done.extend(done.clone())),
             None if is_everywhere && !is_transient => {}
-            None if self.entries.len() >= DECLARATIONS => {
+            None if self.entries.values().map(|entry| entry.weight).sum::<usize>()
+                >= DECLARATIONS =>
+            {
                 let text = format!(
                     "RESOURCE_ERROR - a connection may have {DECLARATIONS} declarations to remember"
                 );
@@ -107,7 +112,13 @@ impl Memory {
                 let id = self.entries.last_key_value().map_or(0, |(id, _)| id + 1);
                 self.entries.insert(
                     id,
-                    Entry { method: method.clone(), is_transient, done, refused: BTreeSet::new() },
+                    Entry {
+                        method: method.clone(),
+                        weight: method_bytes(method).div_ceil(1 << 10),
+                        is_transient,
+                        done,
+                        refused: BTreeSet::new(),
+                    },
                 );
             }
         }

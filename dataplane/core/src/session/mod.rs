@@ -102,6 +102,8 @@ pub struct Session {
     /// A reading of the driver's monotonic clock.
     now: Duration,
     phase: Phase,
+    /// When the client last sent a frame, or could not.
+    heard: Duration,
     channels: BTreeMap<u16, Channel>,
     /// The size of the frames that wait on those.
     waiting_bytes: usize,
@@ -128,6 +130,7 @@ impl Session {
             course: Course::default(),
             now,
             phase: Phase::Opening(now),
+            heard: now,
             channels: BTreeMap::new(),
             waiting_bytes: 0,
             legs: BTreeMap::new(),
@@ -204,6 +207,7 @@ impl Session {
     pub fn from_client(&mut self, frame: Frame) {
         use connection::AMQPMethod::{Close, CloseOk, UpdateSecret};
 
+        self.heard = self.now;
         match (&frame.method, frame.channel) {
             (AMQPClass::Connection(Close(_)), 0) => {
                 self.end(Some(AMQPClass::Connection(CloseOk(connection::CloseOk {}))))

@@ -21,6 +21,8 @@ const OP_LIMIT: Duration = Duration::from_secs(30);
 pub(super) struct Op {
     id: u64,
     method: AMQPClass,
+    /// A conditional delete, for which `method` first looks at the queue on every cluster.
+    guarded: Option<queue::Delete>,
     /// Whether the client wants no reply.
     is_quiet: bool,
     began: Duration,
@@ -116,8 +118,17 @@ impl Session {
         }
         let id = self.next_serial();
         let mut awaited = BTreeSet::new();
-        let mut answer = None;
+        let (mut answer, mut guarded) = (None, None);
         match &mut method {
+            AMQPClass::Queue(Q::Delete(delete)) if delete.if_empty || delete.if_unused => {
+                let look = queue::Declare {
+                    queue: delete.queue.clone(),
+                    passive: true,
+                    ..Default::default()
+                };
+                guarded = Some(delete.clone());
+                method = AMQPClass::Queue(Q::Declare(look));
+            }
             AMQPClass::Queue(Q::Declare(declare))
                 if declare.queue.is_empty() && !declare.passive =>
             {
@@ -147,6 +158,7 @@ impl Session {
         let op = Op {
             id,
             method,
+            guarded,
             is_quiet,
             began: self.now,
             next,
@@ -242,6 +254,9 @@ impl Session {
         else {
             return;
         };
+        if let Some(delete) = op.guarded.take_if(|_| op.answer.is_some() || op.lack.is_some()) {
+            return self.delete_if_fit(number, op, delete);
+        }
         match (op.answer.take(), op.lack.take()) {
             (Some(answer), _) => {
                 self.take_effect(number, &op.method, op.done);
@@ -256,6 +271,28 @@ impl Session {
                 self.channels.entry(number).and_modify(|channel| channel.op = Some(op));
             }
         }
+    }
+
+    /// Otherwise the nearest cluster would delete its copy before the next one refused.
+    fn delete_if_fit(&mut self, number: u16, op: Op, delete: queue::Delete) {
+        let obstacle = match &op.answer {
+            Some(AMQPClass::Queue(queue::AMQPMethod::DeclareOk(found))) => {
+                let in_use = (delete.if_unused && found.consumer_count > 0).then_some("in use");
+                in_use.or((delete.if_empty && found.message_count > 0).then_some("not empty"))
+            }
+            _ => None,
+        };
+        let text =
+            obstacle.map(|why| format!("PRECONDITION_FAILED - queue '{}' {why}", delete.queue));
+        let method = AMQPClass::Queue(queue::AMQPMethod::Delete(delete));
+        if let Some(text) = text {
+            return self.fail_channel(number, Refusal::new(406, text).of(&method), false);
+        }
+        let (id, next, (awaited, done, answer, lack)) =
+            (self.next_serial(), self.to_ask(&method), Default::default());
+        let op = Op { id, method, next, awaited, done, answer, lack, ..op };
+        self.channels.entry(number).and_modify(|channel| channel.op = Some(op));
+        self.advance_op(number);
     }
 
     fn take_effect(&mut self, number: u16, method: &AMQPClass, done: BTreeSet<String>) {

@@ -224,6 +224,9 @@ impl Session {
         leg.progress = if leg.unconfirmed == 0 { self.now } else { leg.progress.max(self.now) };
         self.outbox.suspects.remove(&leg.cluster);
         let unleased = (is_ack && !self.outbox.permits(&leg.cluster)).then(|| leg.cluster.clone());
+        if leg.blocked.is_none() && unleased.is_none() {
+            self.set_blocked(None);
+        }
         for id in ids {
             let is_copy =
                 self.outbox.messages.get(&id).is_none_or(|message| message.only_to.is_some());

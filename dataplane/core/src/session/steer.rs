@@ -156,13 +156,20 @@ impl Session {
 
     /// With nowhere to go, the client is blocked as a broker would block it.
     fn tell_if_blocked(&mut self) {
-        use connection::AMQPMethod::{Blocked, Unblocked};
-
         let alarm = self.outbox.route.and_then(|id| self.legs.get(&id)?.blocked.clone());
         let is_stuck = self.outbox.stuck_since.is_some_and(|since| {
             self.outbox.is_blocked || self.now >= since + self.terms.patience * 2
         });
         let reason = alarm.or(is_stuck.then(|| self.course.reason.clone()));
+        // That a broker has been sent the messages does not show that it will take them.
+        if reason.is_some() || self.outbox.is_empty() {
+            self.set_blocked(reason);
+        }
+    }
+
+    pub(super) fn set_blocked(&mut self, reason: Option<String>) {
+        use connection::AMQPMethod::{Blocked, Unblocked};
+
         if std::mem::replace(&mut self.outbox.is_blocked, reason.is_some()) != reason.is_some()
             && self.terms.notify_blocked
         {

@@ -30,6 +30,7 @@ import org.springframework.amqp.rabbit.listener.api.ChannelAwareMessageListener;
 import org.springframework.amqp.rabbit.transaction.RabbitTransactionManager;
 import org.springframework.transaction.support.TransactionTemplate;
 import org.springframework.util.backoff.FixedBackOff;
+import org.springframework.core.NestedExceptionUtils;
 
 /** What Spring's own classes observe. */
 final class Scenarios {
@@ -252,7 +253,7 @@ final class Scenarios {
             wrong.createConnection();
         } catch (AmqpAuthenticationException | AmqpIOException error) {
             // The proxy needs the vhost to find a broker, and so refuses a login one step later.
-            result = error.getMostSpecificCause().getMessage().contains("ACCESS_REFUSED") ? "refused" : "failed";
+            result = NestedExceptionUtils.getMostSpecificCause(error).getMessage().contains("ACCESS_REFUSED") ? "refused" : "failed";
         }
         check("wrong password", result, "refused");
     }
