@@ -65,6 +65,8 @@ async fn each_fault_has_its_verdict_and_loses_nothing() {
         .await
         .unwrap();
     traffic.flows_to("a").await.unwrap();
+    // Its links are back too.
+    stand.ready().await.unwrap();
 
     assert_eq!(traffic.finish().await.lost, 0);
     let moves = plane.events("moved").await.unwrap();

@@ -15,7 +15,7 @@ use super::object::text;
 use super::plan::{Plan, Purpose, Side, Step};
 use super::{Brief, Key, Kind, Objects, Survey};
 use crate::fleet::{ClusterSpec, Federation, Sync};
-use crate::readiness::FindingKind;
+use crate::readiness::{FindingKind, LinkState};
 
 /// The link's user and upstream, and the start of every other name here.
 pub(super) const LINK: &str = "tandem.link";
@@ -159,6 +159,25 @@ impl Linking<'_> {
         self.canaries();
         if self.by_exchange() {
             self.bound_backlog();
+        } else {
+            self.restart_forgotten();
+        }
+    }
+
+    /// RabbitMQ 3.10 starts no link for the quorum queues that it recovers, until their policy
+    /// changes. So each policy gets a comment in its pattern, which the next pass takes out again.
+    fn restart_forgotten(&mut self) {
+        let canary = Key::new(Kind::Queue, self.vhost, &canary_name(&self.peer.cluster.spec));
+        let mut links = self.brief.readiness.links.iter();
+        let is_broken =
+            links.any(|link| link.to == *self.side.name() && link.state == LinkState::Broken);
+        if !is_broken || self.side.survey.links.iter().any(|link| link.object == canary) {
+            return;
+        }
+        for (key, policy) in self.wanted.iter_mut().filter(|(key, _)| key.vhost == self.vhost) {
+            if key.kind == Kind::Policy && self.side.survey.objects.get(key) == Some(policy) {
+                policy["pattern"] = format!("{}(?#restart)", text(policy, "pattern")).into();
+            }
         }
     }
 
