@@ -59,6 +59,26 @@ fn parts(method: &mut AMQPClass) -> Option<(Option<&mut bool>, Option<&mut Short
     })
 }
 
+/// An empty name stands for the channel's last queue, and so does an empty key beside it.
+fn name_queue(method: &mut AMQPClass, last_queue: &str) -> Result<(), Refusal> {
+    use queue::AMQPMethod::{Bind, Unbind};
+
+    if last_queue.is_empty() {
+        return Err(Refusal::new(404, "NOT_FOUND - no previously declared queue").of(method));
+    }
+    if let Some((_, Some(queue))) = parts(method) {
+        *queue = ShortString::truncated(last_queue);
+    }
+    if let AMQPClass::Queue(
+        Bind(queue::Bind { routing_key, .. }) | Unbind(queue::Unbind { routing_key, .. }),
+    ) = method
+        && routing_key.is_empty()
+    {
+        *routing_key = ShortString::truncated(last_queue);
+    }
+    Ok(())
+}
+
 /// Adds another cluster's counts to an answer.
 fn merge(answer: &mut AMQPClass, other: &AMQPClass) {
     use queue::AMQPMethod::{DeclareOk, DeleteOk, PurgeOk};
@@ -100,21 +120,8 @@ impl Session {
             Refusal::new(503, "COMMAND_INVALID - only a broker sends that method").of(&method);
         let (nowait, queue) = parts(&mut method).ok_or(unexpected)?;
         let is_quiet = nowait.is_some_and(std::mem::take);
-        if let Some(queue) = queue.filter(|queue| queue.is_empty()) {
-            *queue = ShortString::truncated(&last_queue);
-            if last_queue.is_empty() {
-                return Err(
-                    Refusal::new(404, "NOT_FOUND - no previously declared queue").of(&method)
-                );
-            }
-            if let AMQPClass::Queue(
-                Q::Bind(queue::Bind { routing_key, .. })
-                | Q::Unbind(queue::Unbind { routing_key, .. }),
-            ) = &mut method
-                && routing_key.is_empty()
-            {
-                *routing_key = ShortString::truncated(last_queue);
-            }
+        if queue.is_some_and(|queue| queue.is_empty()) {
+            name_queue(&mut method, &last_queue)?;
         }
         let id = self.next_serial();
         let mut awaited = BTreeSet::new();
