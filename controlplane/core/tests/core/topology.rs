@@ -371,6 +371,20 @@ fn a_link_is_broken_if_nothing_crosses_or_its_trouble_lasts() {
         brokers.crossing = crossing;
         assert_eq!(after(&mut brokers, 1), [state; 2]);
     }
+    // The brokers have started no link for the test messages' queues, so their policies are touched.
+    let restart = brokers.pass();
+    assert!(
+        restart.contains(&r#"a: update policy "tandem.link.canary" in "/""#.into()),
+        "{restart:?}"
+    );
+    for (side, from) in [(0, "dc2"), (1, "dc1")] {
+        let object = queue(&format!("tandem.link.from.{from}"));
+        brokers.sides[side].links.push(LinkStatus {
+            object,
+            upstream: "tandem.link".into(),
+            error: None,
+        });
+    }
     brokers.shared_queue();
     let link = LinkStatus { object: queue("q"), upstream: "tandem.link".into(), error: None };
     brokers.sides[0].links.push(link.clone());
@@ -380,7 +394,7 @@ fn a_link_is_broken_if_nothing_crosses_or_its_trouble_lasts() {
         r#"the link from a to b is broken (queue "q" in "/" has no link)"#
     );
     brokers.sides[1].links.push(link);
-    brokers.sides[0].links[0].error = Some("econnrefused".into());
+    brokers.sides[0].links[1].error = Some("econnrefused".into());
     assert_eq!([after(&mut brokers, 1), after(&mut brokers, 4)], [[up, up], [up, broken]]);
 }
 
