@@ -45,12 +45,12 @@ lint: ## Check the format, clippy, the .proto files and the scripts
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cd proto && ../.tools/buf/bin/buf lint
 	.tools/linters/bin/shellcheck scripts/install .ci/run tests/clients/run
-	.tools/linters/bin/ruff check --no-cache examples tests/clients/pika
-	.tools/linters/bin/ruff format --no-cache --check examples tests/clients/pika
-	.tools/linters/bin/mypy --strict --cache-dir=/dev/null examples/python/*.py tests/clients/pika/main.py
+	.tools/linters/bin/ruff check --no-cache chaos examples tests/clients/pika
+	.tools/linters/bin/ruff format --no-cache --check chaos examples tests/clients/pika
+	.tools/linters/bin/mypy --strict --cache-dir=/dev/null chaos/*.py examples/python/*.py tests/clients/pika/main.py
 
-bench: brokers ## Measure how fast Tandem reacts (about 25 minutes; PARTS picks some)
-	@scripts/install haproxy
+bench: brokers ## Measure how fast Tandem reacts, as root (about 30 minutes; PARTS picks some)
+	@scripts/install haproxy network python
 	cargo build --locked --workspace --bins --release
 	@$(RELEASE)/tandem-lab --tandem $(RELEASE)/tandem bench --json $(dir $(RELEASE))bench.json
 

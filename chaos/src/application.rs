@@ -22,6 +22,13 @@ use crate::{PASSWORD, Queue, USERNAME, connect, eventually};
 const PACE: Duration = Duration::from_millis(10);
 const PREFETCH: u16 = 20;
 
+/// When an application began, and what it has done since.
+type Past = (Instant, Ledger);
+
+fn no_past() -> Past {
+    (Instant::now(), Ledger::default())
+}
+
 struct Shared {
     began: Instant,
     ledger: Mutex<Ledger>,
@@ -35,7 +42,8 @@ impl Shared {
         &self,
         send: impl Fn(String) -> F,
     ) -> anyhow::Result<()> {
-        for number in (0_u64..).take_while(|_| !self.finishing.is_cancelled()) {
+        let first = self.ledger.lock().confirms().count() as u64;
+        for number in (first..).take_while(|_| !self.finishing.is_cancelled()) {
             send(number.to_string()).await?;
             // An edge does not tell the application which cluster it was.
             self.ledger.lock().confirm(number, "", self.began.elapsed());
@@ -66,12 +74,12 @@ async fn send(channel: &Channel, queue: &str, body: String) -> anyhow::Result<()
 }
 
 impl Application {
-    fn start<F>(run: impl FnOnce(Arc<Shared>) -> F) -> Self
+    fn start<F>((began, ledger): Past, run: impl FnOnce(Arc<Shared>) -> F) -> Self
     where
         F: Future<Output = anyhow::Result<((), ())>> + Send + 'static,
     {
-        let (began, consuming, (ledger, error, finishing)) =
-            (Instant::now(), watch::Sender::new(true), Default::default());
+        let (consuming, (error, finishing)) = (watch::Sender::new(true), Default::default());
+        let ledger = Mutex::new(ledger);
         let shared = Arc::new(Shared { began, ledger, error, consuming, finishing });
         let (running, noted) = (run(Arc::clone(&shared)), Arc::clone(&shared));
         let task = tokio::spawn(async move {
@@ -83,13 +91,23 @@ impl Application {
 
     /// An ordinary AMQP client, with one connection and one channel for everything.
     pub async fn with_client(endpoint: &str, queue: &Queue) -> anyhow::Result<Self> {
+        Self::connect(endpoint, queue, no_past()).await
+    }
+
+    /// The same after an error, with its ledger so far.
+    pub async fn reconnect(self, endpoint: &str, queue: &Queue) -> anyhow::Result<Self> {
+        let ledger = std::mem::take(&mut *self.shared.ledger.lock());
+        Self::connect(endpoint, queue, (self.shared.began, ledger)).await
+    }
+
+    async fn connect(endpoint: &str, queue: &Queue, past: Past) -> anyhow::Result<Self> {
         let (connection, channel) = connect(endpoint, &queue.name, queue.kind).await?;
         let queue = queue.name.clone();
         channel.basic_qos(PREFETCH, Default::default()).await?;
         let mut deliveries = channel
             .basic_consume(queue.as_str().into(), "".into(), Default::default(), Default::default())
             .await?;
-        Ok(Self::start(async move |shared| {
+        Ok(Self::start(past, async move |shared| {
             let _connection = connection;
             let consume = async {
                 while let Some(delivery) = deliveries.next().await.transpose()? {
@@ -107,7 +125,7 @@ impl Application {
         let tandem = Tandem::builder(context, site, "lab").login(USERNAME, PASSWORD).start()?;
         let (producer, queue) = (tandem.producer("orders").await?, queue.name.clone());
         let mut consumer = tandem.consumer("orders", &queue, PREFETCH).await?;
-        Ok(Self::start(async move |shared| {
+        Ok(Self::start(no_past(), async move |shared| {
             let consume = async {
                 while let Some(delivery) = consumer.next().await? {
                     shared.take(&delivery.message.body).await?;

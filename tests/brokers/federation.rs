@@ -2,7 +2,9 @@
 
 use futures::StreamExt;
 use serde_json::{Value, json};
-use tandem_lab::{Alarm, Broker, Layout, PASSWORD, Stand, connect, eventually, fleet_file};
+use tandem_lab::{
+    Alarm, Broker, Layout, PASSWORD, PATIENCE, Proxy, Stand, connect, eventually, fleet_file,
+};
 
 use super::{QUICK_RETURN, release};
 use crate::support::*;
@@ -270,6 +272,30 @@ async fn depth(broker: &Broker, queue: &str) -> anyhow::Result<u32> {
     Ok(channel.queue_declare(queue.into(), passive, Default::default()).await?.message_count())
 }
 
+/// Each cluster has twenty messages in the queue `copy`.
+async fn a_proxy_reads_the_far_cluster_only_for_what_has_no_copy(stand: &Stand) {
+    let (a, b) = (&stand.a.brokers[0], &stand.b.brokers[0]);
+    let proxy = Proxy::start(&stand.lab, &stand.plane, stand.lab.host(), "dc1", &[]).await.unwrap();
+    let (_connection, channel) = connect(&proxy.amqp(), "work", "quorum").await.unwrap();
+    publish(b, "", "work", 3).await;
+    let no_ack = lapin::options::BasicConsumeOptions { no_ack: true, ..Default::default() };
+    let mut consumers = Vec::new();
+    for (queue, count) in [("copy", 20), ("work", 3)] {
+        let consume = channel.basic_consume(queue.into(), "".into(), no_ack, Default::default());
+        let mut consumer = consume.await.unwrap();
+        let all = consumer.by_ref().take(count).count();
+        assert_eq!(tokio::time::timeout(PATIENCE, all).await.unwrap(), count);
+        consumers.push(consumer);
+    }
+    let are_left = async || {
+        let depths = [depth(a, "copy").await?, depth(b, "copy").await?, depth(b, "work").await?];
+        anyhow::ensure!(depths == [0, 20, 0], "they hold {depths:?}");
+        Ok(())
+    };
+    eventually("the copies are left for dc2", are_left).await.unwrap();
+    assert!(futures::poll!(consumers[0].next()).is_pending(), "a copy was delivered");
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn exchange_federation_gives_each_site_one_copy_and_bounds_what_waits() {
     let mut stand = Stand::start(lab(), Layout::SMALL, release(), [1, 1]).await.unwrap();
@@ -299,6 +325,8 @@ async fn exchange_federation_gives_each_site_one_copy_and_bounds_what_waits() {
             "{links}"
         );
     }
+
+    a_proxy_reads_the_far_cluster_only_for_what_has_no_copy(&stand).await;
 
     stand.b.brokers[0].process().unwrap().kill();
     let a = &stand.a.brokers[0];

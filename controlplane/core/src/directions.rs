@@ -56,6 +56,8 @@ pub struct Heading {
     pub fallback: Vec<Target>,
     /// Where to consume, the site's own cluster first.
     pub consume: Vec<Target>,
+    /// Where to consume only what has no copy in those, under exchange federation.
+    pub consume_uncopied: Vec<Target>,
     /// Every cluster.
     pub clusters: Vec<ClusterView>,
     /// Why, for people.
@@ -80,14 +82,18 @@ impl Heading {
         // maintenance, so that it drains.
         let mut consume: Vec<&Side<'_>> =
             outlook.sides.iter().filter(|side| side.verdict.health != Health::Down).collect();
+        let mut uncopied = Vec::new();
         if outlook.spec.federation == Federation::Exchange {
             // Each cluster has a copy of each message, so reading both would deliver it twice.
             let reading =
                 consume.iter().find(|side| side.fitness != Fitness::Closed).or(consume.first());
-            consume = reading.into_iter().copied().collect();
+            let reading = reading.map(|side| side.name());
+            (consume, uncopied) =
+                consume.into_iter().partition(|side| Some(side.name()) == reading);
         }
         if let Some(closing) = gate.closing.as_ref().filter(|closing| closing.drain) {
-            consume = outlook.candidate(&closing.from).into_iter().collect();
+            (consume, uncopied) =
+                (outlook.candidate(&closing.from).into_iter().collect(), Vec::new());
         }
         if consume.is_empty() {
             consume.extend(publish);
@@ -96,6 +102,7 @@ impl Heading {
             publish: publish.map(target),
             fallback: fallback.into_iter().map(target).collect(),
             consume: consume.into_iter().map(target).collect(),
+            consume_uncopied: uncopied.into_iter().map(target).collect(),
             clusters: outlook.sides.iter().map(view).collect(),
             reason: gate.pause().map(|pause| format!("{pause}; {reason}")).unwrap_or(reason),
             leased,

@@ -30,6 +30,7 @@ pub fn directions(directions: &Directions<'_>, epoch: &Epoch, quorum: bool) -> a
         publish: targets(|heading| heading.publish.as_slice()),
         fallback: targets(|heading| &heading.fallback),
         consume: targets(|heading| &heading.consume),
+        consume_uncopied: targets(|heading| &heading.consume_uncopied),
         clusters: clusters.collect(),
         epoch: epoch.number,
         epoch_id: epoch.id.clone(),

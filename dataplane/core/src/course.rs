@@ -35,6 +35,8 @@ pub struct Place {
     pub endpoints: Vec<String>,
     /// Whether consumers read it.
     pub consume: bool,
+    /// Whether they read only what has no copy on the pair's other cluster.
+    pub has_copies: bool,
     /// Whether an alarm is known to block it.
     pub blocked: bool,
 }

@@ -4,7 +4,7 @@ use tandem_edge::{Course, Place, Way};
 use tandem_proto::v1::{ClusterView, Directions, Health};
 
 pub(crate) fn course(directions: &Directions) -> Course {
-    let Directions { publish, fallback, consume, clusters, .. } = directions;
+    let Directions { publish, fallback, consume, consume_uncopied, clusters, .. } = directions;
     // With nobody to say that a cluster has recovered, the edge must be able to find that out.
     let is_spare = |view: &&ClusterView| !directions.quorum && !view.maintenance;
     let ways = publish.iter().map(|target| {
@@ -30,6 +30,7 @@ pub(crate) fn course(directions: &Directions) -> Course {
             .iter()
             .chain(fallback)
             .chain(consume)
+            .chain(consume_uncopied)
             .find(|target| target.cluster == view.name);
         let is_in_reach = view.health() != Health::Down || is_spare(&view);
         let brokers = view.brokers.iter().filter(|broker| is_in_reach && !broker.maintenance);
@@ -40,6 +41,7 @@ pub(crate) fn course(directions: &Directions) -> Course {
                 |target| target.endpoints.clone(),
             ),
             consume: consume.iter().any(|target| target.cluster == view.name),
+            has_copies: consume_uncopied.iter().any(|target| target.cluster == view.name),
             blocked: directions.quorum && view.health() == Health::Blocked,
         }
     });

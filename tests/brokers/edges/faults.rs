@@ -93,6 +93,19 @@ pub(super) async fn are_not_seen(stand: &mut Stand, proxy: &Proxy) {
     }
 }
 
+/// The client of the proxy that is killed goes on through the other, as its library would.
+pub(super) async fn one_of_two_proxies_is_killed(stand: &Stand, survivor: &Proxy) {
+    let (mut doomed, queue) = (super::proxy(stand, "dc1", &[]).await, Queue::new("quorum"));
+    let application = Application::with_client(&doomed.amqp(), &queue).await.unwrap();
+    fall_behind(std::slice::from_ref(&application)).await;
+    doomed.process.kill();
+    let has_failed = async || application.error().ok_or(anyhow::anyhow!("it still runs"));
+    eventually("the client has lost its proxy", has_failed).await.unwrap();
+    let application = application.reconnect(&survivor.amqp(), &queue).await.unwrap();
+    application.flows().await.unwrap();
+    application.finish().await.unwrap();
+}
+
 pub(super) async fn with_nowhere_to_go_a_client_is_blocked(stand: &Stand, proxy: &Proxy) {
     use connection::AMQPMethod::{Blocked, Unblocked};
 

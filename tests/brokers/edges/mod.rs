@@ -35,6 +35,7 @@ async fn a_pair_is_one_broker_that_never_fails() {
     refusals::of_bad_clients(&stand).await;
     sdk::says_what_became_of_each_message(&stand, &proxies[0]).await;
     faults::are_not_seen(&mut stand, &proxies[0]).await;
+    faults::one_of_two_proxies_is_killed(&stand, &proxies[0]).await;
     faults::with_nowhere_to_go_a_client_is_blocked(&stand, &proxies[0]).await;
     faults::a_proxy_that_lags_is_named(&stand, &mut proxies[1]).await;
     refusals::of_all_but_tls(&stand).await;

@@ -30,12 +30,21 @@ pub(crate) struct Bench {
     /// How long the brokers are loaded
     #[arg(long, env = "LOAD_SECONDS", default_value_t = 600)]
     load_seconds: u64,
+    /// The Python program that publishes in the part gaps
+    #[arg(long, env = "GAP_CLIENT", default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/gap_client.py"))]
+    gap_client: PathBuf,
     /// Where to write the figures
     #[arg(long)]
     json: PathBuf,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+impl Bench {
+    pub(crate) fn needs_namespaces(&self) -> bool {
+        self.parts.contains(&Part::Gaps)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
     Reactions,
     Gaps,
@@ -77,11 +86,13 @@ pub(crate) async fn run(tandem: &Path, release: Release, options: &Bench) -> any
     );
     let mut rows = Vec::new();
     for part in &options.parts {
-        let lab = Lab::new(tandem)?;
+        let lab = || Lab::new(tandem);
         rows.extend(match part {
-            Part::Reactions => reactions(lab, release, options).await?,
-            Part::Gaps => crate::gaps::run(lab, release, options.rounds).await?,
-            Part::ManyQueues => crate::many_queues::run(lab, release, options.rounds).await?,
+            Part::Reactions => reactions(lab()?, release, options).await?,
+            Part::Gaps => {
+                crate::gaps::run(tandem, release, options.rounds, &options.gap_client).await?
+            }
+            Part::ManyQueues => crate::many_queues::run(lab()?, release, options.rounds).await?,
         });
     }
     Ok(std::fs::write(&options.json, serde_json::to_string_pretty(&rows)?)?)

@@ -1,26 +1,29 @@
 //! What a failover costs a publisher, through the proxy and through a tuned HAProxy, in the same fault.
 
-use std::time::{Duration, Instant};
+use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use futures::future::try_join_all;
-use lapin::options::{BasicGetOptions, BasicPublishOptions};
-use lapin::{BasicProperties, Confirmation};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tandem_lab::{
-    Alarm, Lab, Layout, PASSWORD, PATIENCE, Process, Proxy, Queue, Release, Stand, USERNAME,
-    connect,
+    Alarm, Lab, Layout, PASSWORD, PATIENCE, Process, Proxy, Release, Stand, USERNAME, network,
 };
-use tandem_ledger::Ledger;
-use tokio::time::{sleep, sleep_until, timeout};
+use tokio::time::{sleep, timeout};
 
-use crate::bench::{Fault, millis, row};
+use crate::bench::row;
 
-const PACE: Duration = Duration::from_millis(5);
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
-/// How long publishers go on after the fault.
-const AFTER: Duration = Duration::from_secs(3);
 const HAPROXY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../.tools/haproxy/usr/sbin/haproxy");
+const PYTHON: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../.tools/python/bin/python");
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fault {
+    Alarm,
+    Kill,
+    Freeze,
+    /// The broker that the clients are on loses its two peers.
+    Minority,
+}
 
 /// It checks the alarms endpoint every 200 ms, and gives a broker up after two failures.
 async fn haproxy(stand: &Stand) -> anyhow::Result<(Process, String)> {
@@ -52,163 +55,169 @@ listen amqp
     Ok((process, format!("amqp://{address}")))
 }
 
-/// One message in flight. On an error it connects again, and sends the same number.
-struct Publisher {
-    endpoint: String,
-    queue: Queue,
-    began: Instant,
-    ledger: Ledger,
-    number: u64,
-    errors: u64,
+fn url(endpoint: &str) -> String {
+    endpoint.replacen("://", &format!("://{USERNAME}:{PASSWORD}@"), 1) + "/%2f"
 }
 
-impl Publisher {
-    async fn run(&mut self) -> anyhow::Result<()> {
-        loop {
-            let Err(_) = self.connected().await;
-            self.errors += 1;
-            sleep(RETRY_PAUSE).await;
-        }
+/// Runs the client, and gives what it prints.
+async fn run_client(client: &Path, args: Vec<String>) -> anyhow::Result<Vec<u8>> {
+    let mut command = tokio::process::Command::new(PYTHON);
+    let output = timeout(PATIENCE, command.arg(client).args(args).kill_on_drop(true).output());
+    let output = output.await??;
+    ensure!(output.status.success(), "the client: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(output.stdout)
+}
+
+/// A pair, with HAProxy and two proxies in front of it.
+struct Rig<'a> {
+    client: &'a Path,
+    /// HAProxy, the proxy at its defaults, and the proxy with HAProxy's patience.
+    endpoints: [String; 3],
+    proxies: [Proxy; 2],
+    _haproxy: Process,
+    stand: Stand,
+}
+
+impl<'a> Rig<'a> {
+    async fn start(stand: Stand, client: &'a Path) -> anyhow::Result<Self> {
+        stand.apply("").await?;
+        let start = async |flags: &[&str]| {
+            Proxy::start(&stand.lab, &stand.plane, stand.lab.host(), "dc1", flags).await
+        };
+        // Two of HAProxy's checks.
+        let proxies = [start(&[]).await?, start(&["--confirm-timeout", "400ms"]).await?];
+        let (_haproxy, peer) = haproxy(&stand).await?;
+        let endpoints = [peer, proxies[0].amqp(), proxies[1].amqp()];
+        Ok(Self { client, endpoints, proxies, _haproxy, stand })
     }
 
-    async fn connected(&mut self) -> anyhow::Result<std::convert::Infallible> {
-        let (_connection, channel) = connect(&self.endpoint, &self.queue.name, "classic").await?;
-        let options = BasicPublishOptions { mandatory: true, ..Default::default() };
-        loop {
-            let (due, body) = (Instant::now() + PACE, self.number.to_string());
-            let persistent = BasicProperties::default().with_delivery_mode(2);
-            let sent = channel.basic_publish(
-                "".into(),
-                self.queue.name.as_str().into(),
-                options,
-                body.as_bytes(),
-                persistent,
-            );
-            ensure!(matches!(sent.await?.await?, Confirmation::Ack(None)), "it was not taken");
-            self.ledger.confirm(self.number, "", self.began.elapsed());
-            self.number += 1;
-            sleep_until(due.into()).await;
-        }
-    }
-
-    /// Empties its queue on both clusters, into the ledger.
-    async fn audit(&mut self, stand: &Stand) -> anyhow::Result<()> {
-        for cluster in [&stand.a, &stand.b] {
-            let (_connection, channel) =
-                connect(&cluster.brokers[0].amqp(), &self.queue.name, "classic").await?;
-            while let Some(got) = channel
-                .basic_get(self.queue.name.as_str().into(), BasicGetOptions { no_ack: true })
-                .await?
-            {
-                self.ledger.deliver(std::str::from_utf8(&got.data)?.parse()?);
-            }
+    /// With all but a's first broker in maintenance, new clients of a proxy go to that one.
+    async fn close_peers(&self, verb: &str) -> anyhow::Result<()> {
+        for broker in &self.stand.a.brokers[1..] {
+            self.stand.plane.ok(&["maintenance", verb, "a", "--broker", &broker.name()]).await?;
         }
         Ok(())
     }
-}
 
-/// For each endpoint: the longest gap in ms, the errors, and the messages lost.
-async fn round(
-    stand: &mut Stand,
-    endpoints: &[String; 3],
-    fault: Fault,
-) -> anyhow::Result<Vec<[f64; 3]>> {
-    let began = Instant::now();
-    let mut publishers = endpoints.clone().map(|endpoint| Publisher {
-        endpoint,
-        queue: Queue::new("classic"),
-        began,
-        ledger: Ledger::default(),
-        number: 0,
-        errors: 0,
-    });
-    let broker = &mut stand.a.brokers[0];
-    let inject = async {
-        // Faults fall at any point between two checks.
-        sleep(Duration::from_millis(rand::random_range(2_000..2_200))).await;
-        match fault {
-            Fault::Alarm => _ = broker.raise(Alarm::Memory).await?,
-            Fault::Kill => broker.process()?.kill(),
-            Fault::Freeze => broker.process()?.freeze(),
+    async fn inject(&mut self, fault: Fault) -> anyhow::Result<()> {
+        for proxy in &self.proxies {
+            proxy.flows_to("a").await?;
         }
-        sleep(AFTER).await;
-        anyhow::Ok(began.elapsed())
-    };
-    let end = tokio::select! {
-        end = inject => end?,
-        failed = try_join_all(publishers.iter_mut().map(Publisher::run)) => return failed.map(|_| Vec::new()),
-    };
-    match fault {
-        Fault::Alarm => broker.clear(Alarm::Memory).await?,
-        Fault::Kill => broker.start().await?,
-        Fault::Freeze => broker.process()?.thaw(),
+        self.close_peers("end").await?;
+        // Faults fall at any point between two checks.
+        sleep(Duration::from_millis(rand::random_range(1_000..1_200))).await;
+        let (broker, peers) = self.stand.a.brokers.split_first_mut().context("a has no broker")?;
+        let peers: Vec<_> = peers.iter().map(|peer| peer.host.ip).collect();
+        match fault {
+            Fault::Alarm => broker.raise(Alarm::Memory).await.map(drop),
+            Fault::Kill => broker.process().map(Process::kill),
+            Fault::Freeze => broker.process().map(Process::freeze),
+            Fault::Minority => network::cut(&[broker.host.ip], &peers),
+        }
     }
-    stand.plane.sees("a", "healthy").await?;
-    stand.ready().await?;
-    stand.plane.ok(&["switch", "main", "--auto"]).await?;
-    stand.settled().await?;
-    let mut results = Vec::new();
-    for publisher in &mut publishers {
-        timeout(PATIENCE, publisher.audit(stand)).await??;
-        let counts = publisher.ledger.counts(end, &[]);
-        ensure!(counts.confirmed > 0, "nothing was confirmed through {}", publisher.endpoint);
-        results.push([millis(counts.longest_gap), publisher.errors as f64, counts.lost as f64]);
+
+    async fn mend(&mut self, fault: Fault) -> anyhow::Result<()> {
+        let broker = &mut self.stand.a.brokers[0];
+        match fault {
+            Fault::Alarm => broker.clear(Alarm::Memory).await?,
+            Fault::Kill => broker.start().await?,
+            Fault::Freeze => broker.process()?.thaw(),
+            Fault::Minority => network::heal()?,
+        }
+        self.stand.plane.sees("a", "healthy").await?;
+        self.stand.ready().await?;
+        self.stand.plane.ok(&["switch", "main", "--auto"]).await?;
+        self.stand.settled().await
     }
-    Ok(results)
-}
 
-pub(crate) async fn run(lab: Lab, release: Release, rounds: u8) -> anyhow::Result<Vec<Value>> {
-    let mut stand = Stand::start(lab, Layout::RECOMMENDED, release, [1, 1]).await?;
-    stand.apply("").await?;
-    let start = async |flags: &[&str]| {
-        Proxy::start(&stand.lab, &stand.plane, stand.lab.host(), "dc1", flags).await
-    };
-    // Two of HAProxy's checks.
-    let (usual, tuned) = (start(&[]).await?, start(&["--confirm-timeout", "400ms"]).await?);
-    let (_haproxy, peer) = haproxy(&stand).await?;
-    let endpoints = [peer, usual.amqp(), tuned.amqp()];
+    /// For each endpoint: the longest gap in ms, the errors, and the messages lost.
+    async fn round(&mut self, fault: Fault) -> anyhow::Result<Vec<[f64; 3]>> {
+        let client = self.client;
+        let ledgers = [0, 1, 2].map(|i| format!("{}/ledger-{i}", self.stand.lab.dir().display()));
+        self.close_peers("start").await?;
+        let publishers = self.endpoints.iter().zip(&ledgers).map(|(endpoint, ledger)| {
+            let args = ["publish", &url(endpoint), ledger, "--seconds", "8"].map(str::to_owned);
+            run_client(client, args.into())
+        });
+        let publishers = try_join_all(publishers);
+        tokio::try_join!(publishers, self.inject(fault))?;
+        self.mend(fault).await?;
 
-    let mut rows = Vec::new();
-    for (name, fault) in
-        [("Alarm", Fault::Alarm), ("Broker killed", Fault::Kill), ("Broker frozen", Fault::Freeze)]
-    {
+        let mut results = Vec::new();
+        for ledger in ledgers {
+            let brokers = [&self.stand.a, &self.stand.b].map(|one| url(&one.brokers[0].amqp()));
+            let args = ["audit".to_owned(), ledger].into_iter().chain(brokers).collect();
+            let seen: Value = serde_json::from_slice(&run_client(client, args).await?)?;
+            ensure!(seen["confirmed"] != 0, "nothing was confirmed: {seen}");
+            let number = |value: &Value| value.as_f64().with_context(|| format!("it gave {seen}"));
+            let errors = seen["errors"].as_object().context("it gave no errors")?.values();
+            results.push([
+                number(&seen["longest_gap_s"])? * 1e3,
+                errors.map(number).sum::<anyhow::Result<f64>>()?,
+                number(&seen["lost_confirmed"])?,
+            ]);
+        }
+        Ok(results)
+    }
+
+    async fn rows(&mut self, name: &str, fault: Fault, rounds: u8) -> anyhow::Result<Vec<Value>> {
         let mut all = Vec::new();
         for _ in 0..rounds {
-            all.push(round(&mut stand, &endpoints, fault).await?);
+            all.push(self.round(fault).await?);
         }
         let samples = |who: usize, what: usize| -> Vec<f64> {
             all.iter().map(|round| round[who][what]).collect()
         };
         let total = |who: usize, what: usize| vec![samples(who, what).iter().sum::<f64>()];
-        let peer = row(&format!("{name}: gap through HAProxy"), "ms", None, samples(0, 0));
+        let row = |what: &str, unit: &str, goal: Option<f64>, samples: Vec<f64>| {
+            row(&format!("{name}: {what}"), unit, goal, samples)
+        };
+        let peer = row("gap through HAProxy", "ms", None, samples(0, 0));
         let theirs = peer["tandem"].as_f64().context("a row has no median")?;
-        let is_frozen = matches!(fault, Fault::Freeze);
-        let goal = if is_frozen { 1_500.0 } else { (theirs / 3.0).floor() };
-        rows.extend([
-            peer,
-            row(&format!("{name}: gap through the proxy"), "ms", Some(goal), samples(1, 0)),
-        ]);
-        if is_frozen {
-            rows.push(row(
-                &format!("{name}: the same, tuned alike"),
-                "ms",
-                Some(theirs.floor()),
-                samples(2, 0),
-            ));
+        let goal = match fault {
+            Fault::Alarm | Fault::Kill => (theirs / 3.0).floor(),
+            Fault::Freeze => 1_500.0,
+            Fault::Minority => 2_000.0,
+        };
+        let mut rows = vec![peer, row("gap through the proxy", "ms", Some(goal), samples(1, 0))];
+        if fault == Fault::Freeze {
+            rows.push(row("the same, tuned alike", "ms", Some(theirs.floor()), samples(2, 0)));
         }
-        rows.push(row(&format!("{name}: all errors through HAProxy"), "errors", None, total(0, 1)));
-        rows.push(row(
-            &format!("{name}: all errors through the proxy"),
-            "errors",
-            Some(0.0),
-            total(1, 1),
-        ));
-        rows.push(row(
-            &format!("{name}: all lost through the proxy"),
-            "msgs",
-            Some(0.0),
-            total(1, 2),
-        ));
+        rows.extend([
+            row("all errors through HAProxy", "errors", None, total(0, 1)),
+            row("all errors through the proxy", "errors", Some(0.0), total(1, 1)),
+            row("all lost through the proxy", "msgs", Some(0.0), total(1, 2)),
+        ]);
+        Ok(rows)
     }
+}
+
+pub(crate) async fn run(
+    tandem: &Path,
+    release: Release,
+    rounds: u8,
+    client: &Path,
+) -> anyhow::Result<Vec<Value>> {
+    let stand = Stand::start(Lab::new(tandem)?, Layout::RECOMMENDED, release, [1, 1]).await?;
+    let (mut rig, mut rows) = (Rig::start(stand, client).await?, Vec::new());
+    for (name, fault) in
+        [("Alarm", Fault::Alarm), ("Broker killed", Fault::Kill), ("Broker frozen", Fault::Freeze)]
+    {
+        rows.extend(rig.rows(name, fault, rounds).await?);
+    }
+    drop(rig);
+
+    let stand = Stand::start(Lab::isolated(tandem)?, Layout::RECOMMENDED, release, [3, 1]).await?;
+    // The client names no type for its queue.
+    let mirrored = json!({ "pattern": "^confirm-gap-", "definition": { "ha-mode": "all" } });
+    let (path, replicate) = match release {
+        Release::V3_10 => ("policies/%2f/mirror", mirrored),
+        Release::V4_2 => ("vhosts/%2f", json!({ "default_queue_type": "quorum" })),
+    };
+    for cluster in [&stand.a, &stand.b] {
+        cluster.brokers[0].api("PUT", path, replicate.clone()).await?;
+    }
+    let mut rig = Rig::start(stand, client).await?;
+    rows.extend(rig.rows("Broker in a minority", Fault::Minority, rounds).await?);
     Ok(rows)
 }

@@ -42,7 +42,11 @@ enum Command {
 
 fn main() -> anyhow::Result<()> {
     let args = Args::parse();
-    if matches!(args.command, Command::Chaos(_)) {
+    let needs_namespaces = match &args.command {
+        Command::Bench(options) => options.needs_namespaces(),
+        command => matches!(command, Command::Chaos(_)),
+    };
+    if needs_namespaces {
         tandem_lab::network::isolate()?;
     }
     // A broker's helpers end a moment after it. Adopting them lets this process wait for that.

@@ -21,6 +21,7 @@ pub(crate) fn json(directions: &Directions) -> Value {
         "publish": targets(&directions.publish),
         "fallback": targets(&directions.fallback),
         "consume": targets(&directions.consume),
+        "consume_uncopied": targets(&directions.consume_uncopied),
         "clusters": directions.clusters.iter().map(cluster).collect::<Vec<_>>(),
         "epoch": directions.epoch,
         "epoch_id": directions.epoch_id,

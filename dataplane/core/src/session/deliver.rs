@@ -6,6 +6,7 @@ use amq_protocol::protocol::{AMQPClass, basic};
 use amq_protocol::types::{AMQPValue, ShortString};
 
 use super::channel::Channel;
+use super::copies::{Fate, TRIAL_PREFETCH};
 use super::lanes::{Asker, Job, LaneId};
 use super::memory::RETRY_PAUSE;
 use super::{Action, LegId, Role, Session};
@@ -147,7 +148,9 @@ impl Session {
             .consumers
             .get(consume.consumer_tag.as_str())
             .map_or(inbox.prefetch, |consumer| consumer.prefetch);
-        let prefetch_count = [own, inbox.shared_prefetch]
+        let is_far = self.is_far_leg(leg);
+        consume.no_ack &= !is_far;
+        let prefetch_count = [own, inbox.shared_prefetch, if is_far { TRIAL_PREFETCH } else { 0 }]
             .into_iter()
             .filter(|limit| *limit > 0)
             .min()
@@ -172,6 +175,7 @@ impl Session {
         else {
             return;
         };
+        self.lane_mut(lane).into_iter().for_each(|lane| lane.has_acks = !consume.no_ack);
         self.send(
             lane,
             AMQPClass::Basic(basic::AMQPMethod::Qos(basic::Qos { prefetch_count, global: false })),
@@ -197,14 +201,13 @@ impl Session {
         let mut changes = Vec::new();
         for place in &self.course.places {
             let Some((id, leg)) = self.leg(&place.name, Role::Consuming) else { continue };
-            let (is_read, is_ready) = (
-                self.reads(place) && !self.is_draining(),
-                !leg.consumer_rest.holds(self.now) && self.has_declarations(&place.name),
-            );
+            let is_ready = !leg.consumer_rest.holds(self.now) && self.has_declarations(&place.name);
             for (number, channel) in &self.channels {
                 for (tag, consumer) in
                     channel.inbox.consumers.iter().filter(|(_, consumer)| !consumer.is_ending)
                 {
+                    let is_read = !self.is_draining()
+                        && self.reads_queue(place, consumer.consume.queue.as_str());
                     match self.lane_for(id, &Job::Consume(*number, tag.clone())) {
                         None if is_read && is_ready => {
                             changes.push((id, *number, consumer.consume.clone(), None))
@@ -325,13 +328,27 @@ impl Session {
     }
 
     pub(super) fn on_delivery(&mut self, id: LaneId, deliver: basic::Deliver, content: Content) {
-        let Some(number) = self.lane_mut(id).and_then(|lane| lane.job.channel()) else { return };
+        let Some(lane) = self.lane_mut(id) else { return };
+        let (Some(number), has_acks) = (lane.job.channel(), lane.has_acks) else { return };
         // Its consumer has ended. Closing the lane gives this back, if it can be.
         let Some(consumer) = self.consumer(number, deliver.consumer_tag.as_str()) else { return };
-        let no_ack = consumer.consume.no_ack;
-        consumer.held.push_back(((id, deliver.delivery_tag), deliver, content));
-        self.lane_mut(id).into_iter().for_each(|lane| lane.unsettled += usize::from(!no_ack));
-        self.hand_over(number);
+        let (no_ack, queue) = (consumer.consume.no_ack, consumer.consume.queue.clone());
+        let (source, fate) =
+            ((id, deliver.delivery_tag), self.fate(id.leg, queue.as_str(), &deliver));
+        if fate == Fate::GivenBack && has_acks {
+            self.note_bound(queue.as_str());
+            return self.attach_consumers();
+        }
+        self.lane_mut(id).into_iter().for_each(|lane| lane.unsettled += usize::from(has_acks));
+        if has_acks && (no_ack || fate == Fate::Dropped) {
+            self.answer_for(source, None);
+        }
+        if let Some(consumer) = self.consumer(number, deliver.consumer_tag.as_str())
+            && fate != Fate::Dropped
+        {
+            consumer.held.push_back((source, deliver, content));
+            self.hand_over(number);
+        }
     }
 
     /// Gives the client what its prefetch has room for.

@@ -58,6 +58,8 @@ pub(super) struct Lane {
     /// When that was, or when the lane was asked to close.
     pub(super) asked: Duration,
     pub(super) is_closing: bool,
+    /// Whether its broker waits for acknowledgements, as it may though the client sends none.
+    pub(super) has_acks: bool,
     /// Its deliveries that have not been acknowledged or given back.
     pub(super) unsettled: usize,
     /// The messages sent on it, and the outbox's id for each that has not been confirmed.
@@ -115,7 +117,16 @@ impl Session {
         let (questions, sent) = Default::default();
         found.lanes.insert(
             number,
-            Lane { serial, job, questions, asked: now, is_closing: false, unsettled: 0, sent },
+            Lane {
+                serial,
+                job,
+                questions,
+                asked: now,
+                is_closing: false,
+                has_acks: true,
+                unsettled: 0,
+                sent,
+            },
         );
         let id = LaneId { leg, number, serial };
         self.send(id, AMQPClass::Channel(channel::AMQPMethod::Open(channel::Open {})));

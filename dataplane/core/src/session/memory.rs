@@ -165,6 +165,16 @@ impl Memory {
         self.entries.retain(|_, entry| !names(&entry.method).contains(&name));
     }
 
+    /// Whether the client has declared the queue as its own.
+    pub(super) fn is_exclusive(&self, name: &str) -> bool {
+        self.entries.values().any(|entry| match &entry.method {
+            AMQPClass::Queue(queue::AMQPMethod::Declare(declare)) => {
+                declare.exclusive && declare.queue.as_str() == name
+            }
+            _ => false,
+        })
+    }
+
     /// The queue has gone.
     pub(super) fn forget_queue(&mut self, queue: &str) {
         self.forget(Name::Queue(queue));

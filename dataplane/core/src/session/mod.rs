@@ -7,6 +7,7 @@
 //! The driver feeds it frames and the time, and does what [`Session::actions`] gives.
 
 mod channel;
+mod copies;
 mod deliver;
 mod ending;
 mod lanes;
@@ -16,7 +17,7 @@ mod ops;
 mod publish;
 mod steer;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, connection};
@@ -113,6 +114,8 @@ pub struct Session {
     /// Whether the client has needed more than to publish, and so needs every cluster.
     everywhere: bool,
     memory: Memory,
+    /// The queues that are known to be fed by an exchange, under exchange federation.
+    bound: BTreeSet<String>,
     outbox: Outbox,
     /// The last number given to a leg, a lane, an operation or a name.
     serial: u64,
@@ -137,6 +140,7 @@ impl Session {
             failed: BTreeMap::new(),
             everywhere: false,
             memory: Memory::default(),
+            bound: BTreeSet::new(),
             outbox: Outbox::default(),
             serial: 0,
             reset_at: 0,

@@ -307,6 +307,7 @@ impl Session {
             AMQPClass::Basic(basic::AMQPMethod::Cancel(cancel)) => {
                 self.end_consumer(number, cancel.consumer_tag.as_str())
             }
+            AMQPClass::Queue(queue::AMQPMethod::Bind(bind)) => self.note_bound(bind.queue.as_str()),
             AMQPClass::Queue(queue::AMQPMethod::Declare(declare)) => {
                 self.channels
                     .entry(number)

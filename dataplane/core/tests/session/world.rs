@@ -48,7 +48,7 @@ fn course(first: usize, leased: bool) -> Course {
     let clusters = order.map(|at| CLUSTERS[at].into()).collect();
     let place = |name: &str| {
         let endpoints = vec![format!("{name}1"), format!("{name}2")];
-        Place { name: name.into(), endpoints, consume: true, blocked: false }
+        Place { name: name.into(), endpoints, consume: true, ..Place::default() }
     };
     let ways = vec![Way { pair: "pair".into(), weight: 1, leased, clusters }];
     Course { ways, places: CLUSTERS.map(place).into(), ..Course::default() }
