@@ -177,7 +177,13 @@ async fn metrics_show_the_fleet_and_what_edges_report() {
         .into();
     let revision = idle.revision().await;
     RoutingClient::new(idle.connect(0).await)
-        .report(ReportRequest { edge: "e".into(), site: "dc1".into(), routes, troubles })
+        .report(ReportRequest {
+            edge: "e".into(),
+            site: "dc1".into(),
+            routes,
+            troubles,
+            ..Default::default()
+        })
         .await
         .unwrap();
     assert_eq!(idle.revision().await, revision, "a report decides nothing");

@@ -1,63 +1,106 @@
 //! Tokens and their roles.
 
-use tandem_lab::Process;
+use std::collections::BTreeSet;
+
+use tandem_lab::{Plane, Process};
+use tandem_proto::v1::access_client::AccessClient;
 use tandem_proto::v1::admin_client::AdminClient;
+use tandem_proto::v1::placement_client::PlacementClient;
 use tandem_proto::v1::routing_client::RoutingClient;
 use tandem_proto::v1::*;
 use tonic::Code;
 
 use crate::support::*;
 
+async fn token(idle: &Idle, role: &str) -> String {
+    let covered = if role == "requester" { " --app shop" } else { "" };
+    let created =
+        idle.plane.say(&format!("token create a-{role} --role {role}{covered}")).await.unwrap();
+    created["token"].as_str().unwrap().to_owned()
+}
+
 async fn context(idle: &Idle, role: &str) -> String {
-    let token =
-        idle.plane.json(&["token", "create", &format!("a-{role}"), "--role", role]).await.unwrap()
-            ["token"]
-            .clone();
-    let (address, ca) = (idle.plane.nodes[0].address(), idle.plane.dir.join("ca.pem"));
+    let (address, ca, token) =
+        (idle.plane.nodes[0].address(), idle.plane.dir.join("ca.pem"), token(idle, role).await);
     idle.lab
         .write(
             &format!("{role}.toml"),
-            format!("endpoints = [{address:?}]\nca = {ca:?}\ntoken = {token}\n"),
+            format!("endpoints = [{address:?}]\nca = {ca:?}\ntoken = {token:?}\n"),
         )
         .unwrap()
+}
+
+const FOLLOW: &str = "resolve find_routes watch";
+const REPORT: &str = "report lease check_key share";
+const READ: &str =
+    "status explain list_events export check get_balance list_edges list_moves list_pairs";
+const REVIEW: &str = "list_applications list_requests list_keys get_usage";
+const REQUEST: &str = "create_application request_access issue_key revoke_key";
+const OPERATE: &str = "switch set_maintenance set_freeze start_drill abort_drill rebalance reset delete_application approve reject withdraw set_limit start_move cancel_move drain_pair open_pair";
+const ADMINISTER: &str = "apply set_route delete_route create_token revoke_token list_tokens change_node backup restore recover set_webhook";
+/// What an edge's token may call, and so an application's key.
+pub(crate) const EDGE: [&str; 2] = [FOLLOW, REPORT];
+
+/// Makes every call of the API with that bearer, and checks that just the `expected` ones are let in.
+pub(crate) async fn assert_may_call(plane: &Plane, bearer: &str, expected: &[&str]) {
+    let (address, ca) =
+        (plane.nodes[0].address(), std::fs::read_to_string(plane.dir.join("ca.pem")).unwrap());
+    let connection = tandem_client::Context::new(vec![address.clone()], &ca, bearer)
+        .unwrap()
+        .connect(&address)
+        .await
+        .unwrap();
+    let (mut routing, mut admin) =
+        (RoutingClient::new(connection.clone()), AdminClient::new(connection.clone()));
+    let (mut access, mut placement) =
+        (AccessClient::new(connection.clone()), PlacementClient::new(connection));
+    let (mut allowed, mut made) = (BTreeSet::new(), 0);
+    macro_rules! call {
+        ($client:ident: $($method:ident $request:ident),+) => {$(
+            made += 1;
+            if !$client.$method($request::default()).await.is_err_and(|status| status.code() == Code::PermissionDenied) {
+                allowed.insert(stringify!($method));
+            }
+        )+};
+    }
+    call!(routing: resolve ResolveRequest, find_routes FindRoutesRequest, watch WatchRequest, report ReportRequest);
+    call!(routing: lease LeaseRequest, check_key CheckKeyRequest, share ShareRequest);
+    call!(admin: status StatusRequest, explain ExplainRequest, list_events ListEventsRequest, export ExportRequest);
+    call!(admin: check CheckRequest, get_balance GetBalanceRequest, list_edges ListEdgesRequest);
+    call!(admin: switch SwitchRequest, set_maintenance SetMaintenanceRequest, set_freeze SetFreezeRequest);
+    call!(admin: start_drill StartDrillRequest, abort_drill AbortDrillRequest, rebalance RebalanceRequest, reset ResetRequest);
+    call!(admin: apply ApplyRequest, set_route SetRouteRequest, delete_route DeleteRouteRequest);
+    call!(admin: create_token CreateTokenRequest, revoke_token RevokeTokenRequest, list_tokens ListTokensRequest);
+    call!(admin: change_node ChangeNodeRequest, backup BackupRequest, restore RestoreRequest, recover RecoverRequest);
+    call!(access: create_application CreateApplicationRequest, delete_application DeleteApplicationRequest);
+    call!(access: list_applications ListApplicationsRequest, request_access RequestAccessRequest, list_requests ListRequestsRequest);
+    call!(access: approve ApproveRequest, reject RejectRequest, withdraw WithdrawRequest, set_webhook SetWebhookRequest);
+    call!(access: issue_key IssueKeyRequest, revoke_key RevokeKeyRequest, list_keys ListKeysRequest);
+    call!(access: set_limit SetLimitRequest, get_usage GetUsageRequest);
+    call!(placement: start_move StartMoveRequest, cancel_move CancelMoveRequest, list_moves ListMovesRequest);
+    call!(placement: drain_pair DrainPairRequest, open_pair OpenPairRequest, list_pairs ListPairsRequest);
+    assert_eq!(allowed, expected.iter().flat_map(|calls| calls.split(' ')).collect());
+
+    let files =
+        std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../proto/tandem/v1")).unwrap();
+    let defined = files.map(|file| {
+        std::fs::read_to_string(file.unwrap().path()).unwrap().matches("\n  rpc ").count()
+    });
+    assert_eq!(made, defined.sum::<usize>(), "a call is missing from this table");
 }
 
 #[tokio::test]
 async fn each_role_may_make_its_own_calls_and_no_others() {
     let idle = Idle::start(LONE).await;
-    let viewer =
-        "resolve find_routes watch status explain list_events export check get_balance list_edges";
-    let operator = "resolve find_routes watch report lease status explain list_events export check get_balance list_edges switch set_maintenance set_freeze start_drill abort_drill rebalance reset";
-    let admin = format!(
-        "{operator} apply set_route delete_route create_token revoke_token list_tokens change_node backup restore recover"
-    );
+    let all = [FOLLOW, REPORT, READ, REVIEW, REQUEST, OPERATE, ADMINISTER];
     for (role, expected) in [
-        ("edge", "resolve find_routes watch report lease"),
-        ("viewer", viewer),
-        ("operator", operator),
-        ("admin", &admin),
+        ("edge", &EDGE[..]),
+        ("requester", &[REVIEW, REQUEST]),
+        ("viewer", &[FOLLOW, READ, REVIEW]),
+        ("operator", &all[..6]),
+        ("admin", &all),
     ] {
-        let context = tandem_client::Context::load(context(&idle, role).await).unwrap();
-        let connection = context.connect(&context.endpoints()[0]).await.unwrap();
-        let (mut routing, mut admin) =
-            (RoutingClient::new(connection.clone()), AdminClient::new(connection));
-        let mut allowed = Vec::new();
-        macro_rules! call {
-            ($client:ident: $($method:ident $request:ident),+) => {$(
-                if !$client.$method($request::default()).await.is_err_and(|status| status.code() == Code::PermissionDenied) {
-                    allowed.push(stringify!($method));
-                }
-            )+};
-        }
-        call!(routing: resolve ResolveRequest, find_routes FindRoutesRequest, watch WatchRequest, report ReportRequest, lease LeaseRequest);
-        call!(admin: status StatusRequest, explain ExplainRequest, list_events ListEventsRequest, export ExportRequest);
-        call!(admin: check CheckRequest, get_balance GetBalanceRequest, list_edges ListEdgesRequest);
-        call!(admin: switch SwitchRequest, set_maintenance SetMaintenanceRequest, set_freeze SetFreezeRequest);
-        call!(admin: start_drill StartDrillRequest, abort_drill AbortDrillRequest, rebalance RebalanceRequest, reset ResetRequest);
-        call!(admin: apply ApplyRequest, set_route SetRouteRequest, delete_route DeleteRouteRequest);
-        call!(admin: create_token CreateTokenRequest, revoke_token RevokeTokenRequest, list_tokens ListTokensRequest);
-        call!(admin: change_node ChangeNodeRequest, backup BackupRequest, restore RestoreRequest, recover RecoverRequest);
-        assert_eq!(allowed.join(" "), expected, "{role}");
+        assert_may_call(&idle.plane, &token(&idle, role).await, expected).await;
     }
 }
 

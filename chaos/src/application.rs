@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, bail, ensure};
 use futures::StreamExt;
-use lapin::options::BasicPublishOptions;
-use lapin::{BasicProperties, Channel, Confirmation};
+use lapin::options::{BasicPublishOptions, QueueDeclareOptions};
+use lapin::{BasicProperties, Channel, Confirmation, Connection};
 use parking_lot::Mutex;
 use tandem_client::Context;
 use tandem_ledger::{Counts, Ledger};
@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{PASSWORD, Queue, USERNAME, connect, eventually};
+use crate::{Key, PASSWORD, Plane, Queue, USERNAME, connect, eventually};
 
 /// The pause between a confirm and the next message.
 const PACE: Duration = Duration::from_millis(10);
@@ -65,10 +65,11 @@ pub struct Application {
     _task: AbortOnDropHandle<()>,
 }
 
-async fn send(channel: &Channel, queue: &str, body: String) -> anyhow::Result<()> {
+async fn send(channel: &Channel, exchange: &str, queue: &str, body: String) -> anyhow::Result<()> {
     let options = BasicPublishOptions { mandatory: true, ..Default::default() };
     let persistent = BasicProperties::default().with_delivery_mode(2);
-    let sent = channel.basic_publish("".into(), queue.into(), options, body.as_bytes(), persistent);
+    let sent =
+        channel.basic_publish(exchange.into(), queue.into(), options, body.as_bytes(), persistent);
     ensure!(matches!(sent.await?.await?, Confirmation::Ack(None)), "a message was not taken");
     Ok(())
 }
@@ -102,7 +103,33 @@ impl Application {
 
     async fn connect(endpoint: &str, queue: &Queue, past: Past) -> anyhow::Result<Self> {
         let (connection, channel) = connect(endpoint, &queue.name, queue.kind).await?;
-        let queue = queue.name.clone();
+        Self::run_client((connection, channel), String::new(), queue.name.clone(), past).await
+    }
+
+    /// The same on a channel with confirms, on which it declares `queue`.
+    pub async fn with_connection(
+        opened: (Connection, Channel),
+        queue: &str,
+    ) -> anyhow::Result<Self> {
+        opened
+            .1
+            .queue_declare(queue.into(), QueueDeclareOptions::durable(), Default::default())
+            .await?;
+        Self::run_client(opened, String::new(), queue.to_owned(), no_past()).await
+    }
+
+    /// The same with a key, on its topic's queue.
+    pub async fn with_key(address: &str, key: &Key) -> anyhow::Result<Self> {
+        Self::run_client(key.connect(address).await?, key.topic.clone(), key.queue(), no_past())
+            .await
+    }
+
+    async fn run_client(
+        (connection, channel): (Connection, Channel),
+        exchange: String,
+        queue: String,
+        past: Past,
+    ) -> anyhow::Result<Self> {
         channel.basic_qos(PREFETCH, Default::default()).await?;
         let mut deliveries = channel
             .basic_consume(queue.as_str().into(), "".into(), Default::default(), Default::default())
@@ -116,15 +143,32 @@ impl Application {
                 }
                 bail!("the consumer was cancelled")
             };
-            tokio::try_join!(shared.publish(|body| send(&channel, &queue, body)), consume)
+            tokio::try_join!(
+                shared.publish(|body| send(&channel, &exchange, &queue, body)),
+                consume
+            )
         }))
     }
 
     /// The application `lab` on the SDK. The queue must exist.
     pub async fn with_sdk(context: Context, site: &str, queue: &Queue) -> anyhow::Result<Self> {
         let tandem = Tandem::builder(context, site, "lab").login(USERNAME, PASSWORD).start()?;
-        let (producer, queue) = (tandem.producer("orders").await?, queue.name.clone());
-        let mut consumer = tandem.consumer("orders", &queue, PREFETCH).await?;
+        Self::run_sdk(&tandem, "orders", String::new(), queue.name.clone()).await
+    }
+
+    /// The same with a key, on its topic's queue.
+    pub async fn with_sdk_key(plane: &Plane, site: &str, key: &Key) -> anyhow::Result<Self> {
+        Self::run_sdk(&key.sdk(plane, site)?, &key.topic, key.topic.clone(), key.queue()).await
+    }
+
+    async fn run_sdk(
+        tandem: &Tandem,
+        route: &str,
+        exchange: String,
+        queue: String,
+    ) -> anyhow::Result<Self> {
+        let producer = tandem.producer(route).await?;
+        let mut consumer = tandem.consumer(route, &queue, PREFETCH).await?;
         Ok(Self::start(no_past(), async move |shared| {
             let consume = async {
                 while let Some(delivery) = consumer.next().await? {
@@ -134,7 +178,7 @@ impl Application {
                 bail!("the consumer has ended")
             };
             let send = |body: String| {
-                let sent = producer.send(Message::new("", &queue, body));
+                let sent = producer.send(Message::new(&exchange, &queue, body));
                 async { Ok(sent.await?) }
             };
             tokio::try_join!(shared.publish(send), consume)

@@ -2,6 +2,7 @@
 //! the benchmarks. The product never depends on it.
 
 mod application;
+mod apps;
 mod fleet;
 mod host;
 pub mod network;
@@ -16,7 +17,8 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
 pub use application::Application;
-pub use fleet::{Stand, fleet_file};
+pub use apps::{Flood, Key};
+pub use fleet::{Spare, Stand, fleet_file};
 pub use host::Host;
 pub use plane::{Layout, Node, Plane, Run};
 pub use process::Process;
@@ -101,7 +103,8 @@ impl Drop for Lab {
     }
 }
 
-fn http_client(
+/// A client that trusts only those certificates.
+pub fn http_client(
     trusted: impl IntoIterator<Item = reqwest::Certificate>,
 ) -> reqwest::Result<reqwest::Client> {
     #[expect(deprecated, reason = "the product's own provider")]

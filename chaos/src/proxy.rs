@@ -18,6 +18,8 @@ pub struct Proxy {
     pub name: String,
     /// Its process.
     pub process: Process,
+    /// Some of its pages are served to its own host alone.
+    runtime: tokio::runtime::Handle,
     tandem: PathBuf,
     dir: PathBuf,
     args: Vec<String>,
@@ -48,7 +50,7 @@ impl Proxy {
         let mut process =
             Process::spawn(command(&host, &tandem, &dir, &args), &dir.join(format!("{name}.log")))?;
         process.prints("serving").await?;
-        Ok(Self { host, name, process, tandem, dir, args })
+        Ok(Self { runtime: host.runtime()?, host, name, process, tandem, dir, args })
     }
 
     /// Kills it if it runs, and starts it again.
@@ -77,7 +79,9 @@ impl Proxy {
     /// The body of one of its pages.
     pub async fn http(&self, path: &str) -> anyhow::Result<String> {
         let url = format!("http://{}:{}{path}", self.host.ip, AMQP_PORT + 100);
-        Ok(http_client([])?.get(url).send().await?.error_for_status()?.text().await?)
+        let get =
+            async { http_client([])?.get(url).send().await?.error_for_status()?.text().await };
+        Ok(self.runtime.spawn(get).await??)
     }
 
     /// Its clients.
@@ -93,7 +97,7 @@ impl Proxy {
             let mut all = self.connections().await?;
             all.retain(|line| line["published"] != 0);
             ensure!(
-                !all.is_empty() && all.iter().all(|line| line["publishes_to"] == cluster),
+                !all.is_empty() && all.iter().all(|line| line["publishes_to"][0] == cluster),
                 "it has {all:?}"
             );
             let now: u64 = all.iter().filter_map(|line| line["published"].as_u64()).sum();

@@ -7,12 +7,18 @@
 pub mod v1 {
     tonic::include_proto!("tandem.v1");
 
-    /// Shows no field, since one of them holds passwords.
-    impl std::fmt::Debug for ApplyRequest {
-        fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-            f.debug_struct("ApplyRequest").finish_non_exhaustive()
-        }
+    macro_rules! secret {
+        ($($message:ident),+) => {$(
+            /// Shows no field, since one of them holds a secret.
+            impl std::fmt::Debug for $message {
+                fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                    f.debug_struct(stringify!($message)).finish_non_exhaustive()
+                }
+            }
+        )+};
     }
+
+    secret!(ApplyRequest, CheckKeyRequest, IssueKeyResponse, SetWebhookRequest);
 }
 
 /// The encoded `FileDescriptorSet` of the API, for reflection.

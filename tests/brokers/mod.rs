@@ -1,5 +1,6 @@
 //! Against real RabbitMQ, of the release that the variable RABBITMQ names.
 
+mod apps;
 mod demo;
 mod drills;
 mod edges;

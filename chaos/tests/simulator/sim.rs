@@ -119,6 +119,7 @@ fn fleet() -> FleetSpec {
             name: "orders".into(),
             vhost: "/".into(),
             pairs: [("both".into(), 1)].into(),
+            spread: Default::default(),
         }],
         passwords: CLUSTERS.map(|name| (name.into(), Sealed(vec![1]))).into(),
     }

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    backup, check, drill, fleet, import, init, node, orders, proxy, reads, reset, route, serve,
-    token,
+    access, app, backup, check, drill, fleet, import, init, key, limit, moves, node, orders, proxy,
+    reads, reset, route, serve, token,
 };
 use crate::output::Format;
 
@@ -76,9 +76,26 @@ pub(crate) enum Command {
     },
     /// Show how queue leaders are spread over the brokers, or even them out
     Balance(check::Balance),
-    /// Show, follow or change a route
+    /// Show, follow, change or move a route
     #[command(subcommand)]
     Route(route::Route),
+    /// Show the pairs' room, or move every route off one
+    #[command(subcommand)]
+    Pair(moves::Pair),
+    /// Create, list and delete applications
+    #[command(subcommand)]
+    App(app::App),
+    /// Request, approve and withdraw applications' access to topics
+    #[command(subcommand)]
+    Access(access::Access),
+    /// Issue, rotate and revoke applications' keys
+    #[command(subcommand)]
+    Key(key::Key),
+    /// Limit or stop what an application publishes
+    #[command(subcommand)]
+    Limit(limit::Limit),
+    /// Show who publishes and consumes each topic, and how much
+    Usage(app::Usage),
     /// Say why a route's directions are what they are
     Explain(reads::Explain),
     /// Show who or what changed things, and when

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tandem_core::drill::{Blackout, DrillSchedule, DrillTerms};
 use tandem_core::fleet::{
     ClusterKind, DEFAULT_LINK_BACKLOG, DEFAULT_VHOST, Failback, Federation, FleetSpec, Mode,
-    SplitBrain, Sync, endpoint_address,
+    SplitBrain, Spread, Sync, endpoint_address,
 };
 use tandem_core::topology::{BindingSpec, ExchangeSpec, PolicySpec, QueueSpec, Topology};
 use tandem_proto::v1 as api;
@@ -142,6 +142,8 @@ struct Route {
     #[serde(default)]
     vhost: String,
     pairs: BTreeMap<String, u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    spread: Option<Text<Spread>>,
 }
 
 /// Reads a fleet file, and the passwords and certificates that it points to.
@@ -179,10 +181,8 @@ pub(crate) fn read(source: &TextFile) -> Result<(api::Fleet, BTreeMap<String, St
             drill: pair.drill.map(|drill| DrillSchedule::from(drill).to_wire()),
         }
     }));
-    fleet.routes.extend(file.route.into_iter().map(|Route { name, vhost, pairs }| api::Route {
-        name,
-        vhost,
-        pairs,
+    fleet.routes.extend(file.route.into_iter().map(|Route { name, vhost, pairs, spread }| {
+        api::Route { name, vhost, pairs, spread: spread.unwrap_or_default().0.to_wire() }
     }));
     Ok((fleet, passwords))
 }
@@ -315,11 +315,12 @@ impl From<FleetSpec> for FleetFile {
             policy: spec.topology.policies.clone(),
             drill: (spec.drill != DrillSchedule::default()).then(|| spec.drill.into()),
         });
-        let routes = fleet
-            .routes
-            .to_wire()
-            .into_iter()
-            .map(|api::Route { name, vhost, pairs }| Route { name, vhost, pairs });
+        let routes = fleet.routes.into_iter().map(|spec| Route {
+            name: spec.name.to_string(),
+            vhost: spec.vhost,
+            pairs: spec.pairs.to_wire(),
+            spread: (spec.spread != Spread::default()).then_some(Text(spec.spread)),
+        });
         Self {
             site: fleet.sites.iter().map(|site| Site { name: site.to_string() }).collect(),
             cluster: clusters.collect(),

@@ -14,8 +14,8 @@ use std::process::ExitCode;
 use args::{Args, Command};
 use clap::{CommandFactory, Parser};
 use commands::{
-    backup, check, drill, fleet, import, init, node, orders, proxy, reads, reset, route, serve,
-    token,
+    access, app, backup, check, drill, fleet, import, init, key, limit, moves, node, orders, proxy,
+    reads, reset, route, serve, token,
 };
 use output::Output;
 use remote::Remote;
@@ -54,6 +54,12 @@ async fn run(args: Args) -> anyhow::Result<()> {
         Command::Events(command) => reads::events(&remote()?, command, out).await,
         Command::BrokerConf { cluster } => reads::broker_conf(&remote()?, &cluster, out).await,
         Command::Route(command) => route::run(&remote()?, command, out).await,
+        Command::Pair(command) => moves::pair(&remote()?, command, out).await,
+        Command::App(command) => app::run(&remote()?, command, out).await,
+        Command::Access(command) => access::run(&remote()?, command, out).await,
+        Command::Key(command) => key::run(&remote()?, command, out).await,
+        Command::Limit(command) => limit::run(&remote()?, command, out).await,
+        Command::Usage(command) => app::usage(&remote()?, command, out).await,
         Command::Switch(command) => orders::switch(&remote()?, command, out).await,
         Command::Maintenance(command) => orders::maintenance(&remote()?, command, out).await,
         Command::Freeze(command) => orders::freeze(&remote()?, command, true, out).await,

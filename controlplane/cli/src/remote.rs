@@ -7,7 +7,9 @@ use anyhow::Context as _;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tandem_client::{Connection, Context, Error};
+use tandem_proto::v1::access_client::AccessClient;
 use tandem_proto::v1::admin_client::AdminClient;
+use tandem_proto::v1::placement_client::PlacementClient;
 use tandem_proto::v1::routing_client::RoutingClient;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tonic::{Code, Response, Status};
@@ -26,6 +28,14 @@ pub(crate) struct Node(Connection);
 impl Node {
     pub(crate) fn admin(self) -> AdminClient<Connection> {
         AdminClient::new(self.0).max_decoding_message_size(ANSWER_BYTES)
+    }
+
+    pub(crate) fn access(self) -> AccessClient<Connection> {
+        AccessClient::new(self.0).max_decoding_message_size(ANSWER_BYTES)
+    }
+
+    pub(crate) fn placement(self) -> PlacementClient<Connection> {
+        PlacementClient::new(self.0).max_decoding_message_size(ANSWER_BYTES)
     }
 
     pub(crate) fn routing(self) -> RoutingClient<Connection> {

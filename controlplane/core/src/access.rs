@@ -1,6 +1,6 @@
 //! Who may do what.
 
-use crate::names::TokenName;
+use crate::names::{AppName, TokenName};
 use crate::state::Order;
 use crate::words::words;
 
@@ -9,12 +9,14 @@ words! {
     Role {
         /// Everything.
         Admin = "admin",
-        /// Reads, and gives orders: switch, maintenance, freeze.
+        /// Reads, and gives orders: switch, maintenance, freeze, approve, limit, move.
         Operator = "operator",
         /// Reads.
         Viewer = "viewer",
         /// Follows directions and reports.
         Edge = "edge",
+        /// Asks for access, and looks after the keys, for the applications that it covers.
+        Requester = "requester",
     }
 }
 
@@ -27,6 +29,10 @@ pub enum Right {
     Report,
     /// Read the fleet, its status and its history.
     Read,
+    /// List applications, with their requests, keys and usage.
+    Review,
+    /// Create an application, ask for access, and issue or revoke keys.
+    Request,
     /// Give orders.
     Operate,
     /// Change the fleet and the tokens.
@@ -39,7 +45,8 @@ impl Role {
         match self {
             Self::Admin => true,
             Self::Operator => right != Right::Administer,
-            Self::Viewer => matches!(right, Right::Follow | Right::Read),
+            Self::Viewer => matches!(right, Right::Follow | Right::Read | Right::Review),
+            Self::Requester => matches!(right, Right::Request | Right::Review),
             Self::Edge => matches!(right, Right::Follow | Right::Report),
         }
     }
@@ -57,6 +64,15 @@ pub struct TokenSpec {
     pub role: Role,
     /// What it is recognised by.
     pub hash: TokenHash,
+    /// The applications that a requester may act for.
+    pub applications: Vec<AppName>,
+}
+
+impl TokenSpec {
+    /// Whether its rights reach that application.
+    pub fn covers(&self, application: &AppName) -> bool {
+        self.role != Role::Requester || self.applications.contains(application)
+    }
 }
 
 /// A token in force.

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use crate::access::TokenSpec;
+use crate::apps::{AppOrder, Approval};
 use crate::drill::DrillOrder;
 use crate::event::Event;
 use crate::fleet::{ApplyOptions, Change, FleetSpec, Problem, RouteSpec};
 use crate::gate::Opening;
+use crate::moves::MoveOrder;
 use crate::names::{BrokerName, ClusterName, PairName, RouteName, SiteName, TokenName};
 use crate::readiness::Pass;
 use crate::receipts::Ticket;
@@ -45,6 +47,8 @@ pub enum Command {
         spec: RouteSpec,
         /// Whether a route that exists keeps its own vhost.
         keep_vhost: bool,
+        /// The same for its spread.
+        keep_spread: bool,
     },
     /// Removes a route, live.
     DeleteRoute(RouteName),
@@ -68,6 +72,10 @@ pub enum Command {
     Rebalance(ClusterName),
     /// Makes edges rebuild their connections.
     Reset(ResetScope),
+    /// Changes applications, their access, keys or limits.
+    Apps(AppOrder),
+    /// Starts, advances or ends moves.
+    Move(MoveOrder),
     /// Creates a token.
     CreateToken(TokenSpec),
     /// Revokes a token.
@@ -78,6 +86,30 @@ pub enum Command {
     BeginEpoch(Epoch),
     /// Replaces the state with a backup's.
     Restore(Box<Restore>),
+}
+
+impl Command {
+    /// What the caller asked for, if the proposing node has added what it measured. A retry through
+    /// another node measures again, and is still the same change.
+    pub fn as_asked(&self) -> Option<Self> {
+        match self {
+            Self::Apps(AppOrder::Approve(approval)) => {
+                Some(Self::Apps(AppOrder::Approve(Approval {
+                    id: approval.id,
+                    ..Approval::default()
+                })))
+            }
+            Self::Move(order) => {
+                let mut order = order.clone();
+                if let MoveOrder::Start { loads, .. } | MoveOrder::Drain { loads, .. } = &mut order
+                {
+                    loads.clear();
+                }
+                Some(Self::Move(order))
+            }
+            _ => None,
+        }
+    }
 }
 
 /// See [`Command::Restore`].

@@ -161,6 +161,8 @@ pub struct Leg<'a> {
 pub struct Directions<'a> {
     /// The route.
     pub route: &'a RouteSpec,
+    /// Whether it is one topic.
+    pub is_topic: bool,
     /// The asking site.
     pub site: &'a SiteName,
     /// One for each of the route's pairs.
@@ -194,6 +196,7 @@ impl State {
         let (route, site) = (self.route(route)?, self.traffic_site(site)?);
         let mut directions = Directions {
             route: &route.spec,
+            is_topic: route.topic.is_some(),
             site,
             legs: Vec::new(),
             revision: route.revision,

@@ -57,6 +57,7 @@ impl State {
         }
         // The backup's revisions are those of another log.
         backup.resets.clear();
+        backup.renumber_apps(journal.revision);
         backup.routes.values_mut().for_each(|route| route.revision = journal.revision);
         for steering in backup.pairs.values_mut().flat_map(|pair| pair.steering.values_mut()) {
             steering.revision = journal.revision;

@@ -37,6 +37,14 @@ words! {
         Balance = "balance",
         /// Edges were ordered to rebuild their connections.
         Reset = "reset",
+        /// An application was created or deleted, or access was requested, decided or withdrawn.
+        Access = "access",
+        /// A key was issued, rotated or revoked.
+        Key = "key",
+        /// A rate limit was changed, or one that only warns was passed.
+        Limit = "limit",
+        /// A route's move to another pair began, got further or ended.
+        Move = "move",
         /// A token was created or revoked.
         Token = "token",
     }

@@ -12,6 +12,7 @@
 //! order and the failover that it causes are one log entry.
 
 pub mod access;
+pub mod apps;
 pub mod balance;
 pub mod command;
 pub mod directions;
@@ -26,6 +27,7 @@ pub mod judge;
 pub mod limits;
 pub mod load;
 mod machine;
+pub mod moves;
 pub mod names;
 mod orders;
 pub mod overlay;

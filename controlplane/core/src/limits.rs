@@ -62,3 +62,23 @@ pub const SETTINGS_BYTES: usize = 16 * 1024;
 pub const LINK_BACKLOG: u64 = 1_000_000_000;
 /// The resets that are kept for edges which are out of touch.
 pub const RESETS: usize = 100;
+/// Applications.
+pub const APPLICATIONS: usize = 100_000;
+/// The topics of one application.
+pub const GRANTS: usize = 256;
+/// The secrets of one key that work at once.
+pub const SECRETS: usize = 4;
+/// The longest that an old secret works beside a new one.
+pub const OVERLAP: Duration = Duration::from_secs(90 * 24 * 3600);
+/// Requests that wait or are remembered.
+pub const REQUESTS: usize = 10_000;
+/// The producers, and the consumers, in one request.
+pub const REQUEST_APPLICATIONS: usize = 100;
+/// The applications that one token covers.
+pub const TOKEN_APPLICATIONS: usize = 1_000;
+/// Messages a second, in a request or a limit.
+pub const RATE: u64 = 100_000_000;
+/// The queues of a topic.
+pub const TOPIC_QUEUES: usize = 100;
+/// Its bindings.
+pub const TOPIC_BINDINGS: usize = 500;

@@ -9,7 +9,7 @@ use crate::receipts::Receipt;
 use crate::state::{Order, State};
 use crate::time::Revision;
 use crate::verdict::Health;
-use crate::words::list;
+use crate::words::{list, some};
 
 impl State {
     /// Applies the entry at `index`. A refusal leaves the state as it was.
@@ -61,14 +61,16 @@ impl State {
                 | Command::DeleteRoute(_)
                 | Command::CreateToken(_)
                 | Command::RevokeToken(_)
+                | Command::Apps(_)
+                | Command::Move(_)
         );
         match command {
             Command::Found(founding) => self.found(founding, journal),
             Command::Apply(fleet, options) => {
                 outcome = self.apply_fleet(fleet, options, journal)?
             }
-            Command::SetRoute { spec, keep_vhost } => {
-                outcome.changes.extend(self.set_route(spec, keep_vhost, journal)?)
+            Command::SetRoute { spec, keep_vhost, keep_spread } => {
+                outcome.changes.extend(self.set_route(spec, keep_vhost, keep_spread, journal)?)
             }
             Command::DeleteRoute(name) => outcome.changes.push(self.delete_route(&name, journal)?),
             Command::Judge(rulings) => {
@@ -83,6 +85,8 @@ impl State {
             Command::Pass(pass) => self.take_pass(pass, journal),
             Command::Rebalance(cluster) => self.rebalance(&cluster, journal)?,
             Command::Reset(scope) => self.reset(scope, journal)?,
+            Command::Apps(order) => self.change_apps(order, journal)?,
+            Command::Move(order) => self.change_moves(order, journal)?,
             Command::CreateToken(spec) => self.create_token(spec, journal)?,
             Command::RevokeToken(name) => self.revoke_token(&name, journal)?,
             Command::BeginEpoch(epoch) => self.begin_epoch(epoch, journal),
@@ -163,7 +167,10 @@ impl State {
                 format!("the limit is {} tokens", limits::TOKENS),
             ));
         }
-        let message = format!("created token {} with role {}", spec.name, spec.role);
+        let mut message = format!("created token {} with role {}", spec.name, spec.role);
+        if !spec.applications.is_empty() {
+            message += &format!(", for {}", some(&spec.applications));
+        }
         journal.record_order(EventKind::Token, Subject::default(), message);
         self.tokens.insert(spec.hash, Token { spec, created: journal.order.clone() });
         Ok(())

@@ -70,6 +70,10 @@ name!(
     RouteName
 );
 name!(
+    /// A program that publishes or consumes.
+    AppName
+);
+name!(
     /// A token, and so who made a change.
     TokenName
 );

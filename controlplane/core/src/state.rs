@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
 use crate::access::{Token, TokenHash};
+use crate::apps::{Apps, Topic};
 use crate::command::Refusal;
 use crate::drill::Drill;
 use crate::failover::Steering;
 use crate::fleet::{ClusterSpec, PairSpec, RouteSpec, Sealed};
 use crate::gate::Gate;
+use crate::moves::Move;
 use crate::names::{BrokerName, ClusterName, PairName, RouteName, SiteName};
 use crate::readiness::Readiness;
 use crate::receipts::Receipts;
@@ -33,6 +35,10 @@ pub struct State {
     pub pairs: BTreeMap<PairName, Pair>,
     /// The routes.
     pub routes: BTreeMap<RouteName, Route>,
+    /// The routes that are being made or moved.
+    pub moves: BTreeMap<RouteName, Move>,
+    /// The applications, and their access.
+    pub apps: Apps,
     /// What is known of each pair's objects. A pass holds on to it without copying it.
     pub records: BTreeMap<PairName, Arc<Record>>,
     /// The latest resets, by the revision of each.
@@ -105,6 +111,11 @@ impl Cluster {
         all.find(|verdict| verdict.health != Health::Unknown).unwrap_or(own)
     }
 
+    /// Whether that verdict is that no broker works.
+    pub fn is_down(&self) -> bool {
+        self.headline().health == Health::Down
+    }
+
     /// Whether the cluster, or every one of its brokers, is in maintenance.
     pub fn in_maintenance(&self) -> bool {
         let mut brokers = self.spec.brokers.iter();
@@ -143,6 +154,8 @@ pub struct Route {
     pub from_file: bool,
     /// The last live change, until a file agrees with it.
     pub live_change: Option<Order>,
+    /// Set if it is one exchange and its queues, and not a whole vhost.
+    pub topic: Option<Arc<Topic>>,
 }
 
 impl State {
@@ -176,6 +189,15 @@ impl State {
     /// Finds a route.
     pub fn route(&self, name: &str) -> Result<&Route, Refusal> {
         self.routes.get(name).ok_or_else(|| Refusal::missing("route", name))
+    }
+
+    /// The clusters of `pairs`.
+    pub fn clusters_of<'a>(
+        &'a self,
+        pairs: impl IntoIterator<Item = &'a PairName>,
+    ) -> impl Iterator<Item = &'a Cluster> {
+        let pairs = pairs.into_iter().filter_map(|pair| self.pairs.get(pair));
+        pairs.flat_map(|pair| &pair.spec.clusters).filter_map(|name| self.clusters.get(name))
     }
 
     /// The pair that `cluster` is in.

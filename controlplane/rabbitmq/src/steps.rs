@@ -2,7 +2,7 @@
 
 use reqwest::Method;
 use serde_json::{Value, json};
-use tandem_core::topology::{Key, Kind, Step};
+use tandem_core::topology::{Client, Key, Kind, Step};
 
 use crate::api::{Api, Trouble, pick, text};
 
@@ -40,6 +40,20 @@ impl Api {
             (settings, _) => (Method::PUT, settings.clone()),
         };
         self.call(method, &path, "", body.as_ref()).await.map(drop)
+    }
+
+    /// Closes the connections that `goes` picks.
+    pub async fn disconnect(&self, goes: impl Fn(&Client) -> bool) -> Result<(), Trouble> {
+        let mut clients = self.clients().await?;
+        clients.retain(goes);
+        for client in clients {
+            match self.call(Method::DELETE, &["connections", &client.connection], "", None).await {
+                // It has gone by itself.
+                Ok(_) | Err(Trouble::Refused(_)) => {}
+                Err(trouble) => return Err(trouble),
+            }
+        }
+        Ok(())
     }
 
     /// Asks the cluster to spread its queue leaders, which it does in the background.

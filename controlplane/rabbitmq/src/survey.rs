@@ -3,12 +3,30 @@
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
-use tandem_core::topology::{Key, Kind, LinkQueue, LinkStatus, Survey};
+use tandem_core::topology::{Key, Kind, LinkQueue, LinkStatus, Objects, Survey};
 
 use crate::api::{Api, Trouble, pick, text};
 use crate::printable;
 
 const QUEUE_COLUMNS: &str = "name,type,durable,auto_delete,exclusive,arguments,policy";
+
+/// A kind, its path, and the fields that are compared.
+type List = (Kind, &'static [&'static str], &'static [&'static str]);
+
+/// What is listed for all vhosts at once.
+const SETTINGS: [List; 6] = [
+    (Kind::Vhost, &["vhosts"], &["description", "default_queue_type"]),
+    (Kind::User, &["users"], &["password_hash", "hashing_algorithm"]),
+    (Kind::Permission, &["permissions"], &["configure", "write", "read"]),
+    (Kind::TopicPermission, &["topic-permissions"], &["user", "exchange", "write", "read"]),
+    (Kind::Upstream, &["parameters", "federation-upstream"], &["value"]),
+    (Kind::Policy, &["policies"], &["pattern", "apply-to", "priority", "definition"]),
+];
+
+fn note_policy(key: &Key, item: &Value, survey: &mut Survey) {
+    let name = Some(text(item, "policy")).filter(|name| !name.is_empty());
+    survey.policies.extend(name.map(|name| (key.clone(), name.to_owned())));
+}
 
 impl Api {
     /// Surveys the cluster, and what is in `vhosts`. It needs the administrator tag.
@@ -21,7 +39,7 @@ impl Api {
             load: self.load().await?,
             ..Survey::default()
         };
-        self.read_settings(&mut survey).await?;
+        self.read_settings(&SETTINGS, &mut survey.objects).await?;
         for vhost in vhosts {
             if survey.objects.contains_key(&Key::new(Kind::Vhost, vhost, "")) {
                 self.read_queues(vhost, &mut survey).await?;
@@ -38,17 +56,14 @@ impl Api {
         Ok(survey)
     }
 
-    /// What is listed for all vhosts at once.
-    async fn read_settings(&self, survey: &mut Survey) -> Result<(), Trouble> {
-        let lists: [(Kind, &[&str], &[&str]); 6] = [
-            (Kind::Vhost, &["vhosts"], &["description", "default_queue_type"]),
-            (Kind::User, &["users"], &["password_hash", "hashing_algorithm"]),
-            (Kind::Permission, &["permissions"], &["configure", "write", "read"]),
-            (Kind::TopicPermission, &["topic-permissions"], &["user", "exchange", "write", "read"]),
-            (Kind::Upstream, &["parameters", "federation-upstream"], &["value"]),
-            (Kind::Policy, &["policies"], &["pattern", "apply-to", "priority", "definition"]),
-        ];
-        for (kind, path, fields) in lists {
+    /// The users and their permissions.
+    pub async fn logins(&self) -> Result<Objects, Trouble> {
+        let mut objects = Objects::new();
+        self.read_settings(&SETTINGS[1..3], &mut objects).await.map(|()| objects)
+    }
+
+    async fn read_settings(&self, lists: &[List], objects: &mut Objects) -> Result<(), Trouble> {
+        for &(kind, path, fields) in lists {
             for item in self.get::<Vec<Value>>(path, "disable_stats=true").await? {
                 let (vhost, name) = (text(&item, "vhost"), text(&item, "name"));
                 let mut settings = pick(&item, fields);
@@ -66,7 +81,7 @@ impl Api {
                     Kind::TopicPermission => Key::of_topic_permission(vhost, &settings),
                     _ => Key::new(kind, vhost, name),
                 };
-                survey.objects.insert(key, settings);
+                objects.insert(key, settings);
             }
         }
         Ok(())
@@ -84,6 +99,7 @@ impl Api {
                 survey.transient_queues.push(key);
                 continue;
             }
+            note_policy(&key, queue, survey);
             let policy = survey.objects.get(&Key::new(Kind::Policy, vhost, text(queue, "policy")));
             let mirrored = policy.is_some_and(|policy| policy["definition"]["ha-mode"].is_string());
             if queue["arguments"]["x-expires"].is_number()
@@ -138,9 +154,9 @@ impl Api {
         for exchange in &exchanges {
             let settings =
                 pick(exchange, &["type", "durable", "auto_delete", "internal", "arguments"]);
-            survey
-                .objects
-                .insert(Key::new(Kind::Exchange, vhost, text(exchange, "name")), settings.into());
+            let key = Key::new(Kind::Exchange, vhost, text(exchange, "name"));
+            note_policy(&key, exchange, survey);
+            survey.objects.insert(key, settings.into());
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 use tandem_core::balance::Leaders;
 use tandem_core::load::Load;
+use tandem_core::moves::{Consumer, QueueUse, Usage};
 use tandem_core::topology::{Client, Inspection, OWN_PREFIX};
 
 use crate::api::{Api, Trouble, text};
@@ -32,19 +33,52 @@ impl Api {
     /// The cluster's members and connections.
     pub async fn inspect(&self) -> Result<Inspection, Trouble> {
         let nodes: Vec<Value> = self.get(&["nodes"], "columns=name").await?;
-        let columns = "columns=vhost,user,peer_host,protocol,client_properties";
+        let members = nodes.iter().map(|node| printable(text(node, "name"))).collect();
+        Ok(Inspection { members, brokers: Vec::new(), clients: self.clients().await? })
+    }
+
+    /// The cluster's connections. One may take five seconds to be listed.
+    pub async fn clients(&self) -> Result<Vec<Client>, Trouble> {
+        let columns = "columns=name,vhost,user,peer_host,protocol,client_properties";
         let (connections, _) = self.pages(&["connections"], columns).await?;
         // Plugins connect directly, from inside the broker.
         let outside =
             connections.iter().filter(|client| !text(client, "protocol").starts_with("Direct"));
         let clients = outside.map(|client| Client {
+            connection: text(client, "name").to_owned(),
             vhost: text(client, "vhost").to_owned(),
             user: text(client, "user").to_owned(),
             host: printable(text(client, "peer_host")),
             name: text(&client["client_properties"], "connection_name").to_owned(),
         });
-        let members = nodes.iter().map(|node| printable(text(node, "name"))).collect();
-        Ok(Inspection { members, brokers: Vec::new(), clients: clients.collect() })
+        Ok(clients.collect())
+    }
+
+    /// The queues of `vhost`, and who uses them.
+    pub async fn usage(&self, vhost: &str) -> Result<Usage, Trouble> {
+        let (queues, shifted) =
+            self.pages(&["queues", vhost], "columns=name,messages,message_stats").await?;
+        if shifted {
+            return Err(Trouble::Failing("lists queues that come and go".into()));
+        }
+        let queues = queues.iter().map(|queue| QueueUse {
+            name: text(queue, "name").to_owned(),
+            messages: queue["messages"].as_u64(),
+            published: queue["message_stats"]["publish"].as_u64().unwrap_or_default(),
+        });
+        let mut clients = self.clients().await?;
+        clients.retain(|client| client.vhost == vhost);
+        let by_name: BTreeMap<&str, &Client> =
+            clients.iter().map(|client| (client.connection.as_str(), client)).collect();
+        let consumers: Vec<Value> = self.get(&["consumers", vhost], "").await?;
+        let consumers = consumers.iter().filter_map(|consumer| {
+            let client = *by_name.get(text(&consumer["channel_details"], "connection_name"))?;
+            Some(Consumer {
+                queue: text(&consumer["queue"], "name").to_owned(),
+                client: client.clone(),
+            })
+        });
+        Ok(Usage { queues: queues.collect(), consumers: consumers.collect(), clients })
     }
 
     /// The queues that each running broker leads.

@@ -384,23 +384,27 @@ impl Consensus {
 
     /// The answer of each member that gives one in time, this one's included.
     pub async fn ask_all(&self, question: Bytes) -> Vec<Bytes> {
-        let answers = self.all_peers().into_iter().map(|peer| {
-            let payload = pb::Payload { data: question.clone() };
-            async move {
-                if self.is_me(&peer) {
-                    return Some(self.machine.answer(&payload.data).into());
-                }
-                let call = self.peers.call(
-                    &peer,
-                    Lane::Bulk,
-                    GREETING_LIMIT,
-                    payload,
-                    async |mut peer, request| peer.ask(request).await,
-                );
-                call.await.ok().map(|answer| answer.data)
-            }
-        });
+        let answers = self.all_peers().into_iter().map(|peer| self.ask(peer, question.clone()));
         futures::future::join_all(answers).await.into_iter().flatten().collect()
+    }
+
+    /// The leader's answer, if there is a quorum and it gives one in time.
+    pub async fn ask_the_leader(&self, question: Bytes) -> Option<Bytes> {
+        self.ask(self.leader_peer().filter(|_| self.has_quorum())?, question).await
+    }
+
+    async fn ask(&self, peer: Peer, data: Bytes) -> Option<Bytes> {
+        if self.is_me(&peer) {
+            return Some(self.machine.answer(&data).into());
+        }
+        let call = self.peers.call(
+            &peer,
+            Lane::Bulk,
+            GREETING_LIMIT,
+            pb::Payload { data },
+            async |mut peer, request| peer.ask(request).await,
+        );
+        call.await.ok().map(|answer| answer.data)
     }
 
     pub(crate) fn deliver(&self, told: Told) {

@@ -6,7 +6,7 @@ use base64::Engine;
 use futures::future::join_all;
 use tandem_core::fleet::BrokerSpec;
 use tandem_core::names::{ClusterName, PairName};
-use tandem_core::state::Cluster;
+use tandem_core::state::{Cluster, State};
 use tandem_core::topology::{Brief, LinkLogin, Survey};
 use tandem_core::verdict::BrokerState;
 use tandem_rabbitmq::{Api, BrokerAccess, Trouble};
@@ -75,6 +75,12 @@ impl Node {
         };
         join_all(brief.clusters.iter().map(survey)).await.into_iter().unzip()
     }
+}
+
+/// Those of `clusters` that are worth waiting for.
+pub(crate) fn reachable(state: &State, mut clusters: Vec<ClusterName>) -> Vec<ClusterName> {
+    clusters.retain(|name| state.clusters.get(name).is_some_and(|cluster| !cluster.is_down()));
+    clusters
 }
 
 /// Asks the management API of each broker in turn, until one answers.

@@ -337,7 +337,12 @@ impl Reader {
                 &format!("{at}.sha256"),
                 hex::FromHex::from_hex(&entry.sha256).map_err(|_| "must be 64 hex digits"),
             )?;
-            tokens.push(TokenSpec { name: entry.name.as_str().into(), role: entry.role.0, hash });
+            tokens.push(TokenSpec {
+                name: entry.name.as_str().into(),
+                role: entry.role.0,
+                hash,
+                applications: Vec::new(),
+            });
         }
         Ok(Founding {
             epoch: Epoch { number: group.epoch, id: group.epoch_id.clone() },

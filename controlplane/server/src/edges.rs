@@ -4,17 +4,21 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use prost::Message;
+
 use tandem_core::state::State;
 use tandem_proto::v1 as api;
 
-use crate::node::Node;
+use crate::questions::Admission;
 
 const EDGES: usize = 100_000;
 /// How long an edge is listed after it has hung up.
 const REMEMBERED: Duration = Duration::from_secs(30);
 /// A route that an edge has not named for this long, while it reports, is no longer its concern.
 const ROUTE_LIFETIME: Duration = Duration::from_secs(3);
+/// One that lets keys in may be cut off rather than gone, and go on letting a revoked one in.
+const KEYS_REMEMBERED: Duration = Duration::from_secs(3600);
+/// Three reports.
+const USAGE_LIFETIME: Duration = Duration::from_secs(6);
 const LAGGING_SHOWN: usize = 10;
 
 struct Edge {
@@ -24,6 +28,18 @@ struct Edge {
     streams: usize,
     heard: Instant,
     routes: BTreeMap<String, (Instant, api::RouteReport)>,
+    usage: Vec<api::UsageReport>,
+    logins: Vec<String>,
+}
+
+impl Edge {
+    fn is_listed(&self) -> bool {
+        self.streams > 0 || self.heard.elapsed() < REMEMBERED
+    }
+
+    fn has_keys(&self) -> bool {
+        !self.logins.is_empty() && self.heard.elapsed() < KEYS_REMEMBERED
+    }
 }
 
 #[derive(Default)]
@@ -33,18 +49,23 @@ impl Edges {
     pub(crate) fn connected(&self, name: &str, application: &str, site: &str) {
         let mut edges = self.0.lock();
         if edges.len() >= EDGES || edges.len().is_power_of_two() {
-            edges.retain(|_, edge| edge.streams > 0 || edge.heard.elapsed() < REMEMBERED);
+            edges.retain(|_, edge| edge.is_listed() || edge.has_keys());
         }
         if edges.len() < EDGES || edges.contains_key(name) {
+            let (streams, routes, usage, logins) = Default::default();
             let (site, application, heard) =
                 (site.to_owned(), application.to_owned(), Instant::now());
-            let (streams, routes) =
-                edges.remove(name).map(|old| (old.streams, old.routes)).unwrap_or_default();
-            edges.insert(
-                name.to_owned(),
-                Edge { site, application, streams: streams + 1, heard, routes },
-            );
+            let names = (site.clone(), application.clone());
+            let new = Edge { site, application, streams, heard, routes, usage, logins };
+            let edge = edges.entry(name.to_owned()).or_insert(new);
+            (edge.site, edge.application) = names;
+            (edge.streams, edge.heard) = (edge.streams + 1, heard);
         }
+    }
+
+    /// Whether that name is another application's, or a proxy's.
+    pub(crate) fn is_foreign(&self, name: &str, application: &str) -> bool {
+        self.0.lock().get(name).is_some_and(|edge| edge.application != application)
     }
 
     pub(crate) fn disconnected(&self, name: &str) {
@@ -57,10 +78,56 @@ impl Edges {
         let mut edges = self.0.lock();
         let Some(edge) = edges.get_mut(&report.edge) else { return };
         edge.heard = Instant::now();
+        (edge.usage, edge.logins) = (report.usage.clone(), report.logins.clone());
         edge.routes.retain(|_, (named, _)| named.elapsed() < ROUTE_LIFETIME);
         let known =
             report.routes.iter().filter(|route| state.routes.contains_key(route.route.as_str()));
         edge.routes.extend(known.map(|route| (route.route.clone(), (edge.heard, route.clone()))));
+    }
+
+    /// An edge that has fallen silent shows what it has used, with no connections.
+    pub(crate) fn instances(&self, request: &api::GetUsageRequest) -> Vec<api::Instance> {
+        let is = |wanted: &str, name: &str| wanted.is_empty() || wanted == name;
+        let (edges, mut instances) = (self.0.lock(), Vec::new());
+        for (name, edge) in edges.iter().filter(|(_, edge)| edge.is_listed()) {
+            let wanted = edge.usage.iter().filter(|one| {
+                is(&request.application, &one.application) && is(&request.topic, &one.topic)
+            });
+            for mut usage in wanted.cloned() {
+                if edge.streams == 0 || edge.heard.elapsed() > USAGE_LIFETIME {
+                    (usage.connections, usage.publish_rate, usage.consume_rate) = (0, 0.0, 0.0);
+                }
+                instances.push(api::Instance {
+                    edge: name.clone(),
+                    site: edge.site.clone(),
+                    usage: Some(usage),
+                });
+            }
+        }
+        instances
+    }
+
+    pub(crate) fn admissions(&self, state: &State) -> Vec<Admission> {
+        let edges = self.0.lock();
+        let admissions = edges.iter().filter(|(_, edge)| edge.is_listed() || edge.has_keys()).map(
+            |(name, edge)| {
+                let ended = edge.logins.iter().filter(|login| state.login(login).is_none());
+                let mut ended: Vec<String> =
+                    ended.filter_map(|login| Some(login.split_once('/')?.0.to_owned())).collect();
+                ended.dedup();
+                Admission {
+                    edge: name.clone(),
+                    silent_ms: edge.heard.elapsed().as_millis() as u64,
+                    ended,
+                }
+            },
+        );
+        admissions.collect()
+    }
+
+    /// The edge has been told that its own key has ended, and can report no more.
+    pub(crate) fn turned_away(&self, name: &str) {
+        self.0.lock().get_mut(name).into_iter().for_each(|edge| edge.logins.clear());
     }
 
     /// This node's part of the answer.
@@ -84,7 +151,7 @@ impl Edges {
             });
             let is_listed = is(&request.edge, name)
                 && is(&request.application, &edge.application)
-                && (edge.streams > 0 || edge.heard.elapsed() < REMEMBERED)
+                && edge.is_listed()
                 && (!routes.is_empty() || request.route.is_empty() && request.pair.is_empty());
             let (epoch, revision) =
                 routes.iter().map(|route| (route.epoch, route.revision)).max().unwrap_or_default();
@@ -105,24 +172,5 @@ impl Edges {
             })
         });
         rows.collect()
-    }
-}
-
-impl Node {
-    /// The edges of every node that answers. One that has changed nodes counts where it was heard last.
-    pub(crate) async fn edges(&self, request: &api::ListEdgesRequest) -> Vec<api::Edge> {
-        let answers = self.consensus.ask_all(request.encode_to_vec().into()).await;
-        let answers =
-            answers.into_iter().filter_map(|answer| api::ListEdgesResponse::decode(answer).ok());
-        let mut edges: Vec<api::Edge> = answers.flat_map(|answer| answer.edges).collect();
-        edges.sort_by(|one, other| {
-            (&one.name, !one.connected, one.silent_ms).cmp(&(
-                &other.name,
-                !other.connected,
-                other.silent_ms,
-            ))
-        });
-        edges.dedup_by(|one, other| one.name == other.name);
-        edges
     }
 }

@@ -1,16 +1,17 @@
-//! HTTPS: `/healthz`, `/readyz` and `/metrics`. They show no secret, and need no token.
+//! HTTPS. `/healthz`, `/readyz` and `/metrics` show no secret, and need no token. A callback is signed.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use axum::http::{StatusCode, header};
-use axum::routing::get;
+use axum::routing::{get, post};
 use futures::StreamExt;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 
+use crate::api::callback;
 use crate::listener::Listener;
 use crate::node::Node;
 use crate::telemetry::Telemetry;
@@ -19,7 +20,8 @@ use crate::telemetry::Telemetry;
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
 
 pub(crate) async fn serve(node: Arc<Node>, telemetry: Telemetry, listener: Listener) {
-    let scraped = Arc::clone(&node);
+    let (scraped, called) = (Arc::clone(&node), Arc::clone(&node));
+    let callback = move |headers, body| callback::take(Arc::clone(&called), headers, body);
     let metrics = async move || {
         ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], telemetry.render(&scraped))
     };
@@ -32,7 +34,8 @@ pub(crate) async fn serve(node: Arc<Node>, telemetry: Telemetry, listener: Liste
     let router = Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
-        .route("/metrics", get(metrics));
+        .route("/metrics", get(metrics))
+        .route("/v1/access/callback", post(callback));
 
     let mut connections = std::pin::pin!(listener.connections());
     while let Some(connection) = connections.next().await {

@@ -8,11 +8,15 @@ mod control;
 mod edges;
 mod history;
 mod http;
+mod keys;
 mod listener;
+mod loads;
 mod node;
+mod questions;
 mod seal;
 mod store;
 mod telemetry;
+mod tickets;
 
 use std::sync::Arc;
 use std::time::Duration;

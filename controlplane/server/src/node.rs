@@ -1,17 +1,22 @@
 //! What the parts of a running node share.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tandem_core::command::{Command, Proposal};
 use tandem_core::overlay::Overlay;
 use tandem_core::returns::Returns;
+use tandem_edge::Guesses;
 use tandem_raft::{Consensus, Member};
 use tokio_util::sync::CancellationToken;
 
 use crate::config::NodeConfig;
 use crate::control::Lookout;
 use crate::store::Store;
+
+/// More than a proxy lets through, so that it is the proxy that slows its clients.
+const FREE_GUESSES: u32 = 20;
 
 pub(crate) struct Node {
     pub(crate) config: NodeConfig,
@@ -21,6 +26,7 @@ pub(crate) struct Node {
     pub(crate) returns: Mutex<Returns>,
     /// Locked after the state, never before it.
     pub(crate) overlay: Mutex<Overlay>,
+    pub(crate) guesses: Mutex<Guesses>,
     /// Cancelled when the node begins to stop, and sends its edges elsewhere.
     pub(crate) draining: CancellationToken,
     /// Cancelled when it has left the group.
@@ -31,7 +37,8 @@ impl Node {
     pub(crate) fn new(config: NodeConfig, store: Arc<Store>, consensus: Consensus) -> Self {
         let (lookout, returns, draining, stopped) = Default::default();
         let overlay = Mutex::new(Overlay::new(config.raft.me.name.as_str().into()));
-        Self { config, store, consensus, lookout, returns, overlay, draining, stopped }
+        let guesses = Mutex::new(Guesses::new(FREE_GUESSES, Duration::ZERO));
+        Self { config, store, consensus, lookout, returns, overlay, guesses, draining, stopped }
     }
 
     /// A command of this node's own.

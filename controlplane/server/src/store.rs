@@ -1,16 +1,17 @@
 //! The core's state and the history, as the machine that Raft feeds.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
-use prost::Message;
+use tandem_core::apps::Shares;
 use tandem_core::event::Event;
 use tandem_core::limits;
+use tandem_core::names::RouteName;
 use tandem_core::state::State;
-use tandem_proto::v1::{ListEdgesRequest, ListEdgesResponse};
 use tandem_raft::Machine;
 use tokio::sync::watch;
 
@@ -28,12 +29,24 @@ pub(crate) struct Store {
     /// False during the replay at start, whose events have been logged and counted before.
     live: AtomicBool,
     pub(crate) edges: Edges,
+    pub(crate) shares: Mutex<Shares>,
+    /// What each move waits for, while this node leads.
+    pub(crate) progress: Mutex<BTreeMap<RouteName, String>>,
 }
 
 impl Store {
     pub(crate) fn new(history_dir: PathBuf) -> Self {
-        let (state, history, live, edges) = Default::default();
-        Self { state, changed: watch::Sender::new(()), history_dir, history, live, edges }
+        let (state, history, live, edges, shares, progress) = Default::default();
+        Self {
+            state,
+            changed: watch::Sender::new(()),
+            history_dir,
+            history,
+            live,
+            edges,
+            shares,
+            progress,
+        }
     }
 
     pub(crate) fn go_live(&self) {
@@ -109,9 +122,7 @@ impl Machine for Store {
     }
 
     fn answer(&self, question: &[u8]) -> Vec<u8> {
-        let edges = ListEdgesRequest::decode(question)
-            .map(|request| self.edges.list(&request, &self.state()));
-        ListEdgesResponse { edges: edges.unwrap_or_default(), quorum: false }.encode_to_vec()
+        self.answer_question(question)
     }
 
     fn snapshot(&self) -> io::Result<Vec<u8>> {

@@ -38,6 +38,9 @@ pub fn directions(directions: &Directions<'_>, epoch: &Epoch, quorum: bool) -> a
         quorum,
         reason: directions.reason(),
         overlay: directions.overlay.is_some(),
+        topic: directions.is_topic,
+        weights: directions.route.pairs.to_wire(),
+        spread: directions.route.spread.to_wire(),
     }
 }
 
@@ -66,6 +69,30 @@ fn view(leg: &Leg<'_>, view: &ClusterView) -> api::ClusterView {
         maintenance: view.maintenance,
         brokers: brokers.collect(),
     }
+}
+
+/// What `login` may do, without a version.
+pub fn key_access(state: &State, login: &str) -> api::KeyAccess {
+    let blank = api::KeyAccess { login: login.to_owned(), ..Default::default() };
+    let Some((id, key, secret)) = state.login(login) else {
+        return api::KeyAccess { revoked: true, ..blank };
+    };
+    let grants =
+        state.apps.applications.get(&key.application).into_iter().flat_map(|it| &it.grants);
+    let topics = grants.filter(|(_, grant)| grant.has_rights()).filter_map(|(name, grant)| {
+        let topic = state.routes.get(name)?.topic.as_ref()?;
+        Some(api::TopicAccess {
+            topic: name.to_string(),
+            exchange_type: topic.exchange_type.clone(),
+            queues: topic.queues.clone(),
+            bindings: topic.bindings.to_wire(),
+            produces: grant.produces,
+            consumes: grant.queues.clone(),
+            limit: Some(grant.limit.to_wire()),
+        })
+    });
+    let (application, broker_user) = (key.application.to_string(), secret.user(&id));
+    api::KeyAccess { application, broker_user, topics: topics.collect(), ..blank }
 }
 
 /// What a change did.
@@ -173,5 +200,6 @@ pub fn token(token: &Token) -> api::Token {
         name: token.spec.name.to_string(),
         role: token.spec.role.to_wire(),
         created: Some(token.created.to_wire()),
+        applications: token.spec.applications.to_wire(),
     }
 }

@@ -1,7 +1,7 @@
 //! Enums. A number that this release does not know is an error, never a default.
 
 use tandem_core::access::Role;
-use tandem_core::fleet::{ClusterKind, Federation, Mode, SplitBrain, Sync};
+use tandem_core::fleet::{ClusterKind, Federation, Mode, SplitBrain, Spread, Sync};
 use tandem_core::readiness::LinkState;
 use tandem_core::state::SiteRole;
 use tandem_core::topology::QueueKind;
@@ -47,7 +47,8 @@ wire_enum!(
 wire_enum!(Sync as api::Sync, "sync", unspecified: Some(Self::default()), Full, ReportOnly, Off);
 wire_enum!(QueueKind as api::QueueType, "type", unspecified: Some(Self::default()), Quorum, Mirrored);
 wire_enum!(LinkState as api::LinkState, "a link's state", unspecified: None, Up, Broken, Unknown);
-wire_enum!(Role as api::Role, "role", unspecified: None, Admin, Operator, Viewer, Edge);
+wire_enum!(Role as api::Role, "role", unspecified: None, Admin, Operator, Viewer, Edge, Requester);
+wire_enum!(Spread as api::Spread, "spread", unspecified: Some(Self::default()), Message, RoutingKey);
 wire_enum!(SiteRole as store::SiteRole, "a site's role", unspecified: None, Nodes, Witness, Declared);
 wire_enum!(
     Health as api::Health, "health", unspecified: None,

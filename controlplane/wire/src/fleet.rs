@@ -147,6 +147,7 @@ impl Wire for RouteSpec {
             name: self.name.to_string(),
             vhost: self.vhost.clone(),
             pairs: pairs.collect(),
+            spread: self.spread.to_wire(),
         }
     }
 
@@ -156,6 +157,7 @@ impl Wire for RouteSpec {
             name: form.name.into(),
             vhost: vhost_or_default(form.vhost),
             pairs: pairs.collect(),
+            spread: Wire::from_wire(form.spread)?,
         })
     }
 }

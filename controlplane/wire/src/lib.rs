@@ -4,21 +4,27 @@
 //! that no refactoring can change what is on disk.
 
 mod answers;
+mod apps;
 mod drill;
 mod enums;
 mod fleet;
+mod moves;
 mod observations;
+mod plain;
 mod proposal;
 mod readiness;
 mod refusal;
 mod snapshot;
 
-#[allow(unreachable_pub, clippy::enum_variant_names)]
+#[allow(unreachable_pub, clippy::enum_variant_names, clippy::large_enum_variant)]
 mod store {
     include!(concat!(env!("OUT_DIR"), "/tandem.store.rs"));
 }
 
-pub use answers::{check_finding, cluster_status, directions, event, outcome, pair_status, token};
+pub use answers::{
+    check_finding, cluster_status, directions, event, key_access, outcome, pair_status, token,
+};
+pub use apps::limit_order;
 pub use observations::{decode_observations, encode_observations};
 pub use proposal::{decode_proposal, encode_command, encode_proposal};
 pub use refusal::{decode_reply, encode_reply, problems_of, status};

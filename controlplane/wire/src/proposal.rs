@@ -67,9 +67,10 @@ impl Wire for Command {
                 prune: options.prune,
                 overwrite: options.overwrite,
             }),
-            Self::SetRoute { spec, keep_vhost } => Stored::SetRoute(store::SetRoute {
+            Self::SetRoute { spec, keep_vhost, keep_spread } => Stored::SetRoute(store::SetRoute {
                 spec: Some(spec.to_wire()),
                 keep_vhost: *keep_vhost,
+                keep_spread: *keep_spread,
             }),
             Self::DeleteRoute(name) => Stored::DeleteRoute(name.to_string()),
             Self::Judge(rulings) => Stored::Judge(store::Rulings { rulings: rulings.to_wire() }),
@@ -90,6 +91,8 @@ impl Wire for Command {
             Self::Pass(pass) => Stored::Pass(pass.to_wire()),
             Self::Rebalance(cluster) => Stored::Rebalance(cluster.to_string()),
             Self::Reset(scope) => Stored::Reset(scope.to_wire()),
+            Self::Apps(order) => Stored::Apps(order.to_wire()),
+            Self::Move(order) => Stored::Move(order.to_wire()),
             Self::CreateToken(spec) => Stored::CreateToken(spec.to_wire()),
             Self::RevokeToken(name) => Stored::RevokeToken(name.to_string()),
             Self::BeginEpoch(epoch) => Stored::BeginEpoch(epoch.to_wire()),
@@ -115,9 +118,11 @@ impl Wire for Command {
                 },
                 ApplyOptions { prune: form.prune, overwrite: form.overwrite },
             ),
-            Stored::SetRoute(form) => {
-                Self::SetRoute { spec: required(form.spec, "route")?, keep_vhost: form.keep_vhost }
-            }
+            Stored::SetRoute(form) => Self::SetRoute {
+                spec: required(form.spec, "route")?,
+                keep_vhost: form.keep_vhost,
+                keep_spread: form.keep_spread,
+            },
             Stored::DeleteRoute(name) => Self::DeleteRoute(name.into()),
             Stored::Judge(form) => Self::Judge(Wire::from_wire(form.rulings)?),
             Stored::Return(store::Return { pair, site, stable_since }) => {
@@ -133,6 +138,8 @@ impl Wire for Command {
             Stored::Pass(form) => Self::Pass(Wire::from_wire(form)?),
             Stored::Rebalance(cluster) => Self::Rebalance(cluster.into()),
             Stored::Reset(form) => Self::Reset(Wire::from_wire(form)?),
+            Stored::Apps(form) => Self::Apps(Wire::from_wire(form)?),
+            Stored::Move(form) => Self::Move(Wire::from_wire(form)?),
             Stored::CreateToken(form) => Self::CreateToken(Wire::from_wire(form)?),
             Stored::RevokeToken(name) => Self::RevokeToken(name.into()),
             Stored::BeginEpoch(form) => Self::BeginEpoch(Wire::from_wire(form)?),
@@ -261,12 +268,18 @@ impl Wire for TokenSpec {
             role: self.role.to_wire(),
             hash: self.hash.to_vec(),
             created: None,
+            applications: self.applications.to_wire(),
         }
     }
 
     fn from_wire(form: store::Token) -> Result<Self, WireError> {
         let hash = form.hash.try_into().map_err(|_| WireError::Field("a token's hash"))?;
-        Ok(Self { name: form.name.into(), role: Wire::from_wire(form.role)?, hash })
+        Ok(Self {
+            name: form.name.into(),
+            role: Wire::from_wire(form.role)?,
+            hash,
+            applications: Wire::from_wire(form.applications)?,
+        })
     }
 }
 

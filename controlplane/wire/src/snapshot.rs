@@ -21,6 +21,8 @@ pub fn encode_snapshot(state: &State, history: Vec<api::Event>) -> Vec<u8> {
         clusters,
         pairs,
         routes,
+        moves,
+        apps,
         records,
         resets,
         tokens,
@@ -40,6 +42,8 @@ pub fn encode_snapshot(state: &State, history: Vec<api::Event>) -> Vec<u8> {
         receipts: receipts.iter().map(Wire::to_wire).collect(),
         history,
         records: records.to_wire(),
+        moves: moves.to_wire(),
+        apps: Some(apps.to_wire()),
         resets: resets.iter().map(|(revision, scope)| (*revision, scope.to_wire())).collect(),
     };
     form.encode_to_vec()
@@ -64,6 +68,8 @@ pub fn decode_snapshot(bytes: &[u8]) -> Result<(State, Vec<api::Event>), WireErr
         freeze: Wire::from_wire(form.freeze)?,
         receipts,
         records: Wire::from_wire(form.records)?,
+        moves: Wire::from_wire(form.moves)?,
+        apps: Wire::from_wire(form.apps.unwrap_or_default())?,
         resets: form
             .resets
             .into_iter()
@@ -249,6 +255,7 @@ impl Wire for Route {
             revision: self.revision,
             from_file: self.from_file,
             live_change: self.live_change.to_wire(),
+            topic: self.topic.as_deref().map(Wire::to_wire),
         }
     }
 
@@ -258,6 +265,7 @@ impl Wire for Route {
             revision: form.revision,
             from_file: form.from_file,
             live_change: Wire::from_wire(form.live_change)?,
+            topic: form.topic.map(Wire::from_wire).transpose()?.map(std::sync::Arc::new),
         })
     }
 }

@@ -11,6 +11,7 @@ use tokio::sync::watch;
 
 use crate::Error;
 use crate::follower::Done;
+use crate::keys::Keyring;
 
 /// What a watch shows. Directions outlive any error but the removal of their route.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -43,6 +44,9 @@ pub(crate) struct Board {
     resets_seen: Option<(u64, u64)>,
     /// Why no node could be used, when none last could.
     pub(crate) outage: Option<Error>,
+    pub(crate) keys: Keyring,
+    /// The topics of those keys are followed while no client uses them too.
+    topics: Vec<Arc<Slot>>,
 }
 
 pub(crate) fn node_version(response: &WatchResponse) -> Version {
@@ -126,7 +130,8 @@ impl Board {
         let is_named = self.held.get(vhost).is_some_and(|held| held.directions.is_some());
         let found = self
             .directions()
-            .filter(|found| *(if is_named { &found.route } else { &found.vhost }) == vhost);
+            .filter(|found| *(if is_named { &found.route } else { &found.vhost }) == vhost)
+            .filter(|found| is_named || !found.topic);
         found.map(|found| found.route.clone()).take(10).collect()
     }
 
@@ -166,6 +171,15 @@ impl Board {
             self.show([&route.to_owned()]);
         }
         (slot, is_new)
+    }
+
+    /// Follows the topics of the keys as they are now. Gives whether any is new.
+    pub(crate) fn follow_topics(&mut self) -> bool {
+        let live = self.keys.live();
+        let slots = live.iter().flat_map(|access| &access.topics).map(|one| self.slot(&one.topic));
+        let (slots, are_new): (Vec<Arc<Slot>>, Vec<bool>) = slots.unzip();
+        self.topics = slots;
+        are_new.contains(&true)
     }
 
     /// The routes that somebody still watches.

@@ -1,7 +1,7 @@
-//! The last directions, on disk.
+//! The last directions, and the keys that have been verified, on disk.
 //!
 //! ```text
-//! "TANDEMDIR" | format, 1 byte | CRC-32 of the rest, 4 bytes | tandem.v1.WatchResponse
+//! "TANDEMDIR" | format, 1 byte | CRC-32 of the rest, 4 bytes | Cache
 //! ```
 
 use std::io::{self, Write};
@@ -9,24 +9,40 @@ use std::path::Path;
 
 use atomic_write_file::AtomicWriteFile;
 use prost::Message;
-use tandem_proto::v1::WatchResponse;
+use tandem_proto::v1::{KeyAccess, WatchResponse};
 
-const MAGIC_AND_FORMAT: &[u8] = b"TANDEMDIR\x01";
+const MAGIC_AND_FORMAT: &[u8] = b"TANDEMDIR\x02";
 
-pub(crate) fn read(path: &Path) -> io::Result<WatchResponse> {
+#[derive(Message)]
+pub(crate) struct Cache {
+    #[prost(message, required, tag = 1)]
+    pub(crate) held: WatchResponse,
+    #[prost(message, repeated, tag = 2)]
+    pub(crate) keys: Vec<CachedKey>,
+}
+
+#[derive(Message)]
+pub(crate) struct CachedKey {
+    #[prost(bytes, tag = 1)]
+    pub(crate) fingerprint: Vec<u8>,
+    #[prost(message, required, tag = 2)]
+    pub(crate) access: KeyAccess,
+}
+
+pub(crate) fn read(path: &Path) -> io::Result<Cache> {
     let bytes = std::fs::read(path)?;
     let rest = bytes
         .strip_prefix(MAGIC_AND_FORMAT)
         .ok_or_else(|| io::Error::other("it is not a cache in a known format"))?;
     match rest.split_first_chunk() {
         Some((checksum, body)) if u32::from_be_bytes(*checksum) == crc32fast::hash(body) => {
-            Ok(WatchResponse::decode(body)?)
+            Ok(Cache::decode(body)?)
         }
         _ => Err(io::Error::other("it is damaged")),
     }
 }
 
-pub(crate) fn write(path: &Path, held: &WatchResponse) -> io::Result<()> {
+pub(crate) fn write(path: &Path, held: &Cache) -> io::Result<()> {
     let body = held.encode_to_vec();
     std::fs::create_dir_all(path.parent().unwrap_or(Path::new("")))?;
     let mut file = AtomicWriteFile::open(path)?;

@@ -6,14 +6,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
-use tandem_proto::v1::{Directions, FindRoutesRequest};
+use tandem_proto::v1::{CheckKeyRequest, Directions, FindRoutesRequest};
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::board::{Board, Shown, Slot};
+use crate::cache::Cache;
 use crate::follower::Done;
+use crate::meter::Meters;
 use crate::scout::{Found, promptly};
-use crate::{Context, Error, Follower, Lease, cache, follow};
+use crate::{Context, Error, Follower, KeyWatch, Lease, Meter, cache, follow, keys, meter};
 
 /// Clusters in one report of trouble.
 const TROUBLES: usize = 100;
@@ -29,6 +31,7 @@ pub(crate) struct Shared {
     pub(crate) board: Mutex<Board>,
     pub(crate) node: Mutex<Option<Found>>,
     pub(crate) route_added: Notify,
+    pub(crate) meters: Meters,
     pub(crate) troubles: Mutex<BTreeMap<String, String>>,
     /// Asks for a report ahead of its time.
     pub(crate) news: Arc<Notify>,
@@ -75,16 +78,18 @@ impl Builder {
         let Self { context, site, edge, application, cache_file } = self;
         let mut board = Board::default();
         match cache_file.as_deref().map(|path| (path, cache::read(path))) {
-            Some((_, Ok(mut held))) => {
+            Some((_, Ok(Cache { mut held, keys }))) => {
                 held.directions.retain(|directions| directions.site == site);
                 board.take(held);
+                keys.into_iter().for_each(|key| _ = board.keys.add(key.fingerprint, key.access));
+                board.follow_topics();
             }
             Some((path, Err(error))) if error.kind() != std::io::ErrorKind::NotFound => {
                 tracing::warn!(path = %path.display(), %error, "starting without the saved directions");
             }
             _ => {}
         }
-        let (node, route_added, troubles, news, unsaved, saved) = Default::default();
+        let (node, route_added, meters, troubles, news, unsaved, saved) = Default::default();
         let board = Mutex::new(board);
         let shared = Arc::new(Shared {
             context,
@@ -95,6 +100,7 @@ impl Builder {
             board,
             node,
             route_added,
+            meters,
             troubles,
             news,
             unsaved,
@@ -103,6 +109,7 @@ impl Builder {
         let closed = CancellationToken::new();
         runtime.spawn(closed.clone().run_until_cancelled_owned(follow::run(Arc::clone(&shared))));
         runtime.spawn(closed.clone().run_until_cancelled_owned(follow::save(Arc::clone(&shared))));
+        runtime.spawn(closed.clone().run_until_cancelled_owned(meter::share(Arc::clone(&shared))));
         Ok(Client {
             shared,
             runtime,
@@ -171,6 +178,58 @@ impl Client {
                 Err(_) => tokio::time::sleep(FIND_LIMIT / 100).await,
             }
         }
+    }
+
+    /// Verifies an application's key, and follows what it may do. One that has been verified before
+    /// needs no node. [`Error::Refused`] means that it is wrong, or has been revoked.
+    pub async fn check_key(&self, topic_key: &str, secret_key: &str) -> Result<KeyWatch, Error> {
+        let (shared, fingerprint) = (&self.shared, keys::fingerprint(topic_key, secret_key));
+        if let Some(known) = shared.board.lock().keys.find(&fingerprint) {
+            return Ok(known);
+        }
+        let request =
+            CheckKeyRequest { topic_key: topic_key.to_owned(), secret_key: secret_key.to_owned() };
+        let began = tokio::time::Instant::now();
+        let access = loop {
+            let node = shared.node.lock().clone();
+            let answer = match node {
+                Some(mut node) => {
+                    promptly(&node.address, node.routing.check_key(request.clone())).await
+                }
+                None => Err(shared
+                    .board
+                    .lock()
+                    .outage
+                    .clone()
+                    .unwrap_or(Error::Unreachable("none has been reached".into()))),
+            };
+            match answer {
+                Err(Error::Unreachable(_)) if began.elapsed() < FIND_LIMIT => {
+                    tokio::time::sleep(FIND_LIMIT / 30).await
+                }
+                answer => break answer?.into_inner().access.unwrap_or_default(),
+            }
+        };
+        let found = {
+            let mut board = shared.board.lock();
+            if !board.keys.add(fingerprint.clone(), access) {
+                return Err(Error::Unreachable("this edge is at its limit of keys in use".into()));
+            }
+            board.follow_topics();
+            board.keys.find(&fingerprint)
+        };
+        shared.route_added.notify_one();
+        follow::save_and_show(shared, &[], true).await;
+        found.ok_or_else(|| Error::Refused("the key has been revoked".into()))
+    }
+
+    /// Meters one connection's use of a topic, until it is dropped.
+    pub fn meter(&self, application: &str, topic: &str) -> Meter {
+        let (meter, is_first) = self.shared.meters.meter(application, topic);
+        if is_first {
+            self.shared.news.notify_one();
+        }
+        meter
     }
 
     /// The routes for which it holds directions, also from its cache file.

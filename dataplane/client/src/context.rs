@@ -38,6 +38,8 @@ pub struct Context {
     endpoints: Vec<String>,
     tls: ClientTlsConfig,
     credentials: Credentials,
+    /// Whether the token is an application's key.
+    pub(crate) is_key: bool,
 }
 
 impl fmt::Debug for Context {
@@ -51,7 +53,15 @@ impl fmt::Debug for Context {
 struct ContextFile {
     endpoints: Vec<String>,
     ca: PathBuf,
+    #[serde(default)]
     token: String,
+}
+
+fn credentials(token: &str) -> Result<Credentials, String> {
+    let header = AsciiMetadataValue::try_from(format!("Bearer {}", token.trim())).ok();
+    let mut header = header.filter(|_| token.is_ascii()).ok_or("may hold only printable ASCII")?;
+    header.set_sensitive(true);
+    Ok(Credentials(header))
 }
 
 impl Context {
@@ -81,14 +91,18 @@ impl Context {
         if !ca_pem.contains("-----BEGIN CERTIFICATE-----") {
             return Err(("ca", "holds no PEM certificate".into()));
         }
-        let header = AsciiMetadataValue::try_from(format!("Bearer {}", token.trim()))
-            .ok()
-            .filter(|_| token.is_ascii());
-        let mut header = header.ok_or(("token", "may hold only printable ASCII".to_owned()))?;
-        header.set_sensitive(true);
+        let credentials = credentials(token).map_err(|message| ("token", message))?;
         let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(ca_pem));
-        let context = Self { endpoints, tls, credentials: Credentials(header) };
+        let context = Self { endpoints, tls, credentials, is_key: false };
         context.checked().map_err(|message| ("endpoints", message))
+    }
+
+    /// The same nodes, with an application's key in place of the token.
+    pub fn with_key(self, topic_key: &str, secret_key: &str) -> Result<Self, Error> {
+        let credentials = credentials(&format!("{topic_key}:{secret_key}"));
+        let credentials =
+            credentials.map_err(|message| Error::Context(format!("a key {message}")))?;
+        Ok(Self { credentials, is_key: true, ..self })
     }
 
     /// The same CA and token, for other nodes.

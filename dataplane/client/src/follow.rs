@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tandem_edge::NodeStanding;
-use tandem_proto::v1::WatchRequest;
+use tandem_proto::v1::{KeyAccess, WatchRequest};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::cache::{Cache, CachedKey};
 use crate::client::Shared;
 use crate::scout::{self, Found};
 use crate::{Error, cache, report};
@@ -47,6 +48,12 @@ pub(crate) async fn run(shared: Arc<Shared>) {
 async fn wait_after(shared: &Shared, error: &Error) {
     *shared.node.lock() = None;
     shared.board.lock().lose_touch(error);
+    if matches!(error, Error::Refused(_))
+        && shared.context.is_key
+        && shared.board.lock().keys.revoke_all()
+    {
+        save_and_show(shared, &[], true).await;
+    }
     sleep(varied(RETRY_PAUSE)).await;
 }
 
@@ -58,6 +65,7 @@ fn varied(pause: Duration) -> Duration {
 async fn listen(shared: &Shared, node: &Found) -> Result<Found, Error> {
     tracing::info!(node = node.name, address = node.address, "following a node");
     *shared.node.lock() = Some(node.clone());
+    shared.board.lock().outage = None;
     let standing = watch::Sender::new(node.standing);
     tokio::select! {
         error = read(shared, node, &standing) => Err(error),
@@ -73,9 +81,11 @@ async fn read(shared: &Shared, node: &Found, standing: &watch::Sender<NodeStandi
         let routes = shared.board.lock().watched().map(|(route, _)| route.clone()).collect();
         let (edge, application) =
             (shared.edge.clone().unwrap_or_default(), shared.application.clone());
+        let logins = shared.board.lock().keys.live().iter().map(|key| key.login.clone()).collect();
         let request = WatchRequest {
             site: shared.site.clone(),
             routes,
+            logins,
             edge,
             application,
             route: String::new(),
@@ -93,12 +103,14 @@ async fn read(shared: &Shared, node: &Found, standing: &watch::Sender<NodeStandi
                 () = &mut added => break,
             };
             match response {
-                Ok(response) => {
+                Ok(mut response) => {
                     standing.send_replace(scout::standing(&response, &shared.site));
                     let is_reset = shared.board.lock().take_resets(&response);
+                    let has_keys = take_accesses(shared, std::mem::take(&mut response.accesses));
                     let changed = shared.board.lock().take(response);
-                    save_and_show(shared, &changed).await;
-                    if std::mem::take(&mut is_first) || is_reset || !changed.is_empty() {
+                    save_and_show(shared, &changed, has_keys).await;
+                    if std::mem::take(&mut is_first) || is_reset || has_keys || !changed.is_empty()
+                    {
                         shared.news.notify_one();
                     }
                 }
@@ -108,8 +120,22 @@ async fn read(shared: &Shared, node: &Found, standing: &watch::Sender<NodeStandi
     }
 }
 
+/// Gives whether there were any.
+fn take_accesses(shared: &Shared, accesses: Vec<KeyAccess>) -> bool {
+    let mut board = shared.board.lock();
+    let taken = accesses
+        .into_iter()
+        .map(|access| board.keys.take(access))
+        .filter(|is_taken| *is_taken)
+        .count();
+    if taken > 0 && board.follow_topics() {
+        shared.route_added.notify_one();
+    }
+    taken > 0
+}
+
 /// Saved first, so that a restart cannot take the edge back behind what it has acted on.
-async fn save_and_show(shared: &Shared, changed: &[String]) {
+pub(crate) async fn save_and_show(shared: &Shared, changed: &[String], has_keys: bool) {
     /// Shows the routes even if the wait for the disk is cancelled.
     struct Show<'a>(&'a Shared, &'a [String]);
     impl Drop for Show<'_> {
@@ -119,7 +145,7 @@ async fn save_and_show(shared: &Shared, changed: &[String]) {
     }
 
     let _show = Show(shared, changed);
-    if shared.cache_file.is_some() && !changed.is_empty() {
+    if shared.cache_file.is_some() && (has_keys || !changed.is_empty()) {
         shared.unsaved.send_modify(|generation| *generation += 1);
         let wanted = *shared.unsaved.borrow();
         let _ =
@@ -136,7 +162,12 @@ pub(crate) async fn save(shared: Arc<Shared>) {
         .await
         .map(|generation| *generation)
     {
-        let (file, held) = (path.clone(), shared.board.lock().to_cache());
+        let (file, held) = {
+            let board = shared.board.lock();
+            let keys =
+                board.keys.all().map(|(fingerprint, access)| CachedKey { fingerprint, access });
+            (path.clone(), Cache { held: board.to_cache(), keys: keys.collect() })
+        };
         if let Ok(Err(error)) =
             tokio::task::spawn_blocking(move || cache::write(&file, &held)).await
         {

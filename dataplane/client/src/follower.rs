@@ -16,7 +16,7 @@ pub(crate) struct Done {
 
 /// One user of a route's directions, such as a connection. An edge reports the least that any of
 /// its followers has done.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Follower {
     pub(crate) done: Arc<Mutex<Done>>,
     pub(crate) resets: watch::Receiver<u64>,

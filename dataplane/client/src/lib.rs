@@ -20,15 +20,19 @@ mod client;
 mod context;
 mod follow;
 mod follower;
+mod keys;
 mod lease;
+mod meter;
 mod report;
 mod scout;
 
 pub use client::{Builder, Client, RouteWatch};
 pub use context::{Connection, Context, Credentials};
 pub use follower::Follower;
+pub use keys::KeyWatch;
 pub use lease::Lease;
-pub use tandem_proto::v1::{Directions, Target};
+pub use meter::Meter;
+pub use tandem_proto::v1::{Directions, KeyAccess, RateLimit, Target};
 
 /// Why there are no directions.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -40,7 +44,7 @@ pub enum Error {
     /// No node answers. The client keeps trying.
     #[error("no node answers: {0}")]
     Unreachable(String),
-    /// The nodes refuse the token or the site. The client keeps trying.
+    /// The nodes refuse the token, the key or the site. The client keeps trying.
     #[error("{0}")]
     Refused(String),
     /// There is no such route. The client keeps watching for it.

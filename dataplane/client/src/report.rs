@@ -12,6 +12,7 @@ use crate::follower::Done;
 use crate::scout::{Found, promptly};
 
 const INTERVAL: Duration = Duration::from_secs(5);
+const USAGE_INTERVAL: Duration = Duration::from_secs(2);
 /// The least pause between two reports, however much trouble there is.
 const LEAST_INTERVAL: Duration = Duration::from_millis(50);
 const ROUTES_PER_REPORT: usize = 10_000;
@@ -19,11 +20,14 @@ const ROUTES_PER_REPORT: usize = 10_000;
 pub(crate) async fn run(shared: &Shared, node: &Found) -> Infallible {
     let Some(edge) = &shared.edge else { return std::future::pending().await };
     loop {
-        let _ = timeout(INTERVAL, shared.news.notified()).await;
+        let interval = if shared.meters.is_empty() { INTERVAL } else { USAGE_INTERVAL };
+        let _ = timeout(interval, shared.news.notified()).await;
         let troubles = std::mem::take(&mut *shared.troubles.lock());
         let mut troubles: Vec<Trouble> =
             troubles.into_iter().map(|(cluster, detail)| Trouble { cluster, detail }).collect();
-        let mut routes = figures(shared);
+        let (mut routes, usage) = (figures(shared), shared.meters.report());
+        let logins: Vec<String> =
+            shared.board.lock().keys.live().iter().map(|key| key.login.clone()).collect();
         loop {
             let rest = routes.split_off(routes.len().min(ROUTES_PER_REPORT));
             let report = ReportRequest {
@@ -31,6 +35,8 @@ pub(crate) async fn run(shared: &Shared, node: &Found) -> Infallible {
                 site: shared.site.clone(),
                 routes,
                 troubles: std::mem::take(&mut troubles),
+                usage: usage.clone(),
+                logins: logins.clone(),
             };
             // Not sent again: figures are for graphs, and the nodes' own probes find the trouble.
             if let Err(error) = promptly(&node.address, node.routing.clone().report(report)).await {

@@ -19,6 +19,9 @@ pub(crate) const SILENCE_LIMIT: Duration = Duration::from_secs(2);
 /// After one node has answered, how long a better one has to do so.
 const GRACE: Duration = Duration::from_millis(200);
 
+/// The grants of one key, at their limits, are over gRPC's default.
+const MESSAGE_BYTES: usize = 96 << 20;
+
 /// A node that has answered.
 #[derive(Clone)]
 pub(crate) struct Found {
@@ -76,7 +79,8 @@ fn sum_up(errors: Vec<Error>) -> Error {
 }
 
 async fn ask(shared: &Shared, address: &str) -> Result<Found, Error> {
-    let mut routing = RoutingClient::new(shared.context.connect(address).await?);
+    let mut routing = RoutingClient::new(shared.context.connect(address).await?)
+        .max_decoding_message_size(MESSAGE_BYTES);
     let mut stream = open(
         &mut routing,
         address,

@@ -1,5 +1,11 @@
 //! A route's directions, as a session follows them.
 
+use std::collections::BTreeMap;
+
+use siphasher::sip::SipHasher13;
+
+use crate::Access;
+
 /// Where to publish, declare and consume.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Course {
@@ -7,6 +13,10 @@ pub struct Course {
     pub ways: Vec<Way>,
     /// Every cluster, in the order in which consumers prefer them.
     pub places: Vec<Place>,
+    /// How messages are shared among the pairs, unless they go by topic.
+    pub split: Split,
+    /// Set if the client has logged in with an application's key.
+    pub access: Option<Access>,
     /// Whether a node has altered it on its own evidence, which yields to the session's.
     pub overlay: bool,
     /// Why it is so, for people.
@@ -18,8 +28,7 @@ pub struct Course {
 pub struct Way {
     /// The pair.
     pub pair: String,
-    /// Its share.
-    pub weight: u32,
+
     /// Whether publishing needs a lease.
     pub leased: bool,
     /// The cluster to use, and then those to fall back on.
@@ -31,6 +40,8 @@ pub struct Way {
 pub struct Place {
     /// Its name.
     pub name: String,
+    /// Its pair.
+    pub pair: String,
     /// The brokers to use. There are none if it is known to be down.
     pub endpoints: Vec<String>,
     /// Whether consumers read it.
@@ -41,19 +52,101 @@ pub struct Place {
     pub blocked: bool,
 }
 
+/// How a route's messages are shared among its pairs.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Split {
+    /// Each pair's share. One that has none is only read.
+    pub weights: BTreeMap<String, u32>,
+    /// Whether each routing key stays on one pair.
+    pub by_key: bool,
+}
+
+impl Split {
+    /// The pair for a message that drew `lot`. Unless it goes by its key, it avoids those that are not open.
+    pub(crate) fn pick(
+        &self,
+        lot: u64,
+        key: &str,
+        is_open: impl Fn(&str) -> bool,
+    ) -> Option<&String> {
+        let all = || self.weights.iter().filter(|(_, weight)| **weight > 0);
+        if self.by_key {
+            // Rendezvous hashing: a new weight moves only the keys that it must. Edges of every
+            // release must agree on it.
+            let score = |pair: &str, weight: u32| {
+                let hash =
+                    SipHasher13::new().hash(&[pair.as_bytes(), &[0], key.as_bytes()].concat());
+                f64::from(weight) / -(((hash >> 12) as f64 + 0.5) / (1_u64 << 52) as f64).ln()
+            };
+            let scores = all().map(|(pair, weight)| (pair, score(pair, *weight)));
+            return scores.max_by(|one, other| one.1.total_cmp(&other.1)).map(|(pair, _)| pair);
+        }
+        let any_is_open = self.weights.len() > 1 && all().any(|(pair, _)| is_open(pair));
+        let open = || all().filter(|(pair, _)| !any_is_open || is_open(pair));
+        let total: u128 = open().map(|(_, weight)| u128::from(*weight)).sum();
+        let (point, mut sum) = ((u128::from(lot) * total) >> 64, 0);
+        let mut ends = open().map(|(pair, weight)| {
+            sum += u128::from(*weight);
+            (pair, sum)
+        });
+        ends.find(|(_, end)| point < *end).map(|(pair, _)| pair)
+    }
+}
+
 impl Course {
-    /// The way for a session that drew `lot`. Sessions are spread over the pairs by weight.
-    pub(crate) fn way(&self, lot: u64) -> Option<&Way> {
-        let total: u64 = self.ways.iter().map(|way| u64::from(way.weight)).sum();
-        let mut left = lot.checked_rem(total)?;
-        self.ways.iter().find(|way| {
-            let is_it = left < way.weight.into();
-            left = left.saturating_sub(way.weight.into());
-            is_it
-        })
+    pub(crate) fn way(&self, pair: &str) -> Option<&Way> {
+        self.ways.iter().find(|way| way.pair == pair && !way.clusters.is_empty())
     }
 
     pub(crate) fn place(&self, name: &str) -> Option<&Place> {
         self.places.iter().find(|place| place.name == name)
+    }
+
+    pub(crate) fn split_for(&self, exchange: &str) -> Option<&Split> {
+        match &self.access {
+            Some(access) => access.topics.get(exchange).map(|topic| &topic.split),
+            None => Some(&self.split),
+        }
+    }
+
+    /// Whether `queue` is on that cluster.
+    pub(crate) fn has_queue(&self, place: &Place, queue: &str) -> bool {
+        self.access.as_ref().is_none_or(|access| {
+            access
+                .topic_of(queue)
+                .is_some_and(|(_, topic)| topic.split.weights.contains_key(&place.pair))
+        })
+    }
+
+    /// Whether it is the cluster of its pair that consumers prefer.
+    pub(crate) fn is_near(&self, cluster: &str) -> bool {
+        let first = self
+            .place(cluster)
+            .and_then(|own| self.places.iter().find(|place| place.pair == own.pair));
+        first.is_some_and(|place| place.name == cluster)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pairs_of_keys(weights: [u32; 3]) -> Vec<String> {
+        let split = Split {
+            weights: ["p", "q", "r"].map(String::from).into_iter().zip(weights).collect(),
+            by_key: true,
+        };
+        (0..10_000)
+            .map(|key| split.pick(key, &key.to_string(), |_| false).unwrap().clone())
+            .collect()
+    }
+
+    #[test]
+    fn keys_follow_the_weights_and_move_only_to_the_pair_that_gains() {
+        let (before, after) = (pairs_of_keys([70, 30, 0]), pairs_of_keys([70, 30, 25]));
+        let count = |all: &[String], pair: &str| all.iter().filter(|own| *own == pair).count();
+        assert!(count(&before, "p").abs_diff(7_000) < 150 && count(&before, "r") == 0);
+        assert!(count(&after, "r").abs_diff(2_000) < 150);
+        assert!(before.iter().zip(&after).all(|(before, after)| before == after || after == "r"));
     }
 }

@@ -3,16 +3,22 @@
 //!
 //! There is no I/O, clock or randomness here.
 
+mod access;
+mod allowance;
 mod course;
 mod frame;
+mod guesses;
 mod lease;
 mod nodes;
 mod refusal;
 mod session;
 mod version;
 
-pub use course::{Course, Place, Way};
+pub use access::{Access, Topic};
+pub use allowance::Allowance;
+pub use course::{Course, Place, Split, Way};
 pub use frame::{Content, Decoder, FRAME_BYTES, Frame, MESSAGE_BYTES, put_heartbeat};
+pub use guesses::{Guesser, Guesses};
 pub use lease::Lease;
 pub use nodes::NodeStanding;
 pub use refusal::Refusal;

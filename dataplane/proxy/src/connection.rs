@@ -7,13 +7,14 @@ use std::time::Duration;
 use amq_protocol::protocol::{AMQPClass, connection};
 use bytes::BytesMut;
 use tandem_edge::{Decoder, FRAME_BYTES, Frame, Refusal, Session, put_heartbeat};
-use tandem_relay::{PROTOCOL_HEADER, Relay, Stream, read_some};
+use tandem_relay::{Guide, PROTOCOL_HEADER, Relay, Stream, log_in_as, read_some};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::Proxy;
 use crate::greeting::Greeting;
-use crate::roster::Entry;
+use crate::keys::key_of;
+use crate::roster::{Entry, Subject};
 
 /// How long a client has to ask for its vhost, and how much it may send until then.
 pub(crate) const GREETING_LIMIT: Duration = Duration::from_secs(10);
@@ -66,6 +67,37 @@ pub(crate) async fn serve(
         Err(Turned(None)) => {}
     }
     let _ = timeout(CLOSE_LIMIT, socket.close()).await;
+}
+
+/// What the client's session follows, and its login for the brokers. A key reaches its topics in any vhost.
+async fn guide(
+    proxy: &Proxy,
+    peer: SocketAddr,
+    login: connection::StartOk,
+    vhost: &str,
+) -> Result<(Guide, connection::StartOk, Subject), Refusal> {
+    let client = proxy.edge.client.clone();
+    let Some((topic_key, secret)) = key_of(&login) else {
+        let (route, directions) = proxy.routes.find(vhost).await?;
+        return Ok((
+            Guide::route(client, route, &directions)?,
+            login,
+            Subject::Route(directions.route.clone()),
+        ));
+    };
+    let key = proxy.keys.check(peer.ip(), &topic_key, &secret).await?;
+    let (access, only) = (key.current(), proxy.routes.bound.clone());
+    if let Some(only) =
+        only.as_ref().filter(|only| access.topics.iter().all(|one| one.topic != **only))
+    {
+        let application = &access.application;
+        let text = format!(
+            "ACCESS_REFUSED - this listener serves '{only}', which application '{application}' may not use"
+        );
+        return Err(Refusal::new(403, text));
+    }
+    let login = log_in_as(login, &access.broker_user, &secret);
+    Ok((Guide::key(client, key, only), login, Subject::Application(access.application.clone())))
 }
 
 impl Socket {
@@ -137,11 +169,11 @@ impl Socket {
             );
             return Err(Refusal::new(530, text).into());
         }
-        let (route, directions) = proxy.routes.find(&vhost).await?;
+        let (guide, login, subject) = guide(proxy, peer, login, &vhost).await?;
         let connection::TuneOk { frame_max, heartbeat, .. } = tuning.unwrap_or_default();
         self.decoder.frame_max = frame_max.min(FRAME_BYTES);
-        let entry = proxy.roster.enter(peer, &login, &directions.route);
-        let relay = Relay::start(Arc::clone(&proxy.edge), route, &directions, login, entry.label());
+        let entry = proxy.roster.enter(peer, &login, subject);
+        let relay = Relay::start(Arc::clone(&proxy.edge), guide, login, entry.label())?;
         Ok((relay, entry, Duration::from_secs(heartbeat.into())))
     }
 

@@ -5,6 +5,7 @@
 mod connection;
 mod greeting;
 mod http;
+mod keys;
 mod roster;
 mod routes;
 
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use keys::Keys;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use roster::Roster;
 use routes::Routes;
@@ -54,6 +56,7 @@ pub struct Settings {
 struct Proxy {
     edge: Arc<Edge>,
     routes: Routes,
+    keys: Keys,
     roster: Roster,
     most_connections: usize,
     stopping: CancellationToken,
@@ -80,10 +83,11 @@ pub async fn serve(
     let edge = Edge::new(client.clone(), settings.confirm_timeout, settings.broker_ca.as_deref())
         .map_err(anyhow::Error::msg)?;
     let most_connections = settings.most_connections.min(clients_that_fit());
-    let routes = Routes::new(client, settings.route);
+    let (keys, routes) = (Keys::new(client.clone()), Routes::new(client, settings.route));
     let proxy = Arc::new(Proxy {
         edge,
         routes,
+        keys,
         roster: Roster::default(),
         most_connections,
         stopping: CancellationToken::new(),

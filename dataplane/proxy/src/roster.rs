@@ -11,12 +11,19 @@ use serde_json::{Value, json};
 use tandem_edge::{Figures, Role};
 use tandem_relay::Relay;
 
+/// What a connection is for.
+pub(crate) enum Subject {
+    Route(String),
+    Application(String),
+}
+
 #[derive(Default)]
 struct Line {
     name: String,
-    route: String,
+    route: Option<String>,
+    application: Option<String>,
     is_open: bool,
-    publishes_to: Option<String>,
+    publishes_to: Vec<String>,
     connected_to: Vec<String>,
     unconfirmed: usize,
     total: Figures,
@@ -35,7 +42,11 @@ pub(crate) struct Entry {
 }
 
 impl Roster {
-    pub(crate) fn enter(&self, peer: SocketAddr, login: &StartOk, route: &str) -> Entry {
+    pub(crate) fn enter(&self, peer: SocketAddr, login: &StartOk, subject: Subject) -> Entry {
+        let (route, application) = match subject {
+            Subject::Route(name) => (Some(name), None),
+            Subject::Application(name) => (None, Some(name)),
+        };
         let name = login
             .client_properties
             .inner()
@@ -43,7 +54,7 @@ impl Roster {
             .and_then(AMQPValue::as_long_string);
         let name =
             name.map(|name| name.to_string().chars().take(200).collect()).unwrap_or_default();
-        let line = Arc::new(Mutex::new(Line { name, route: route.to_owned(), ..Line::default() }));
+        let line = Arc::new(Mutex::new(Line { name, route, application, ..Line::default() }));
         self.0.lock().insert(peer, Arc::clone(&line));
         metrics::gauge!("tandem_proxy_connections").increment(1);
         Entry { peer, is_open: false, line, roster: Self(Arc::clone(&self.0)) }
@@ -57,7 +68,7 @@ impl Roster {
                 "peer": peer.to_string(),
                 "name": line.name,
                 "route": line.route,
-                "open": line.is_open,
+                "application": line.application, "open": line.is_open,
                 "publishes_to": line.publishes_to,
                 "connected_to": line.connected_to,
                 "unconfirmed": line.unconfirmed,
@@ -88,7 +99,7 @@ impl Entry {
             metrics::counter!("tandem_proxy_messages_total", "what" => what).increment(count);
         }
         (line.is_open, line.unconfirmed) = (self.is_open, session.unconfirmed());
-        line.publishes_to = session.publishes_to().map(str::to_owned);
+        line.publishes_to = session.publishes_to().map(str::to_owned).collect();
         line.connected_to = session.clusters(Role::Consuming).map(str::to_owned).collect();
     }
 }

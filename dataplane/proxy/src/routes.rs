@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -21,7 +22,9 @@ const KEPT: usize = 10_000;
 pub(crate) struct Routes {
     client: Client,
     /// The listener's one route, if it has one.
-    bound: Option<String>,
+    pub(crate) bound: Option<String>,
+    /// Whether a node has said that there is no route but topics, which are followed with their keys.
+    has_none: AtomicBool,
     /// By the vhost that clients give.
     known: Mutex<BTreeMap<String, (Instant, RouteWatch)>>,
 }
@@ -30,7 +33,7 @@ impl Routes {
     pub(crate) fn new(client: Client, bound: Option<String>) -> Self {
         // What it was using before a restart is not left to go out of date.
         let watches = bound.iter().cloned().chain(client.saved_routes()).collect();
-        let this = Self { client, bound, known: Mutex::default() };
+        let this = Self { client, bound, has_none: AtomicBool::default(), known: Mutex::default() };
         this.follow(watches);
         this
     }
@@ -47,8 +50,11 @@ impl Routes {
     /// Follows routes before their first client, who may come when the control plane has gone.
     pub(crate) async fn look_ahead(&self) -> Infallible {
         loop {
-            if self.bound.is_none() {
-                self.follow(self.client.find_routes("").await.unwrap_or_default());
+            if self.bound.is_none()
+                && let Ok(routes) = self.client.find_routes("").await
+            {
+                self.has_none.store(routes.is_empty(), Ordering::Relaxed);
+                self.follow(routes);
             }
             sleep(if self.are_ready() { LOOK_AHEAD } else { LOOK_AHEAD / 20 }).await;
         }
@@ -56,7 +62,8 @@ impl Routes {
 
     /// Whether a client could be served now.
     pub(crate) fn are_ready(&self) -> bool {
-        self.known.lock().values().any(|(_, route)| route.current().is_some())
+        self.has_none.load(Ordering::Relaxed)
+            || self.known.lock().values().any(|(_, route)| route.current().is_some())
     }
 
     pub(crate) async fn find(&self, vhost: &str) -> Result<(RouteWatch, Arc<Directions>), Refusal> {

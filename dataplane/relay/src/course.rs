@@ -1,9 +1,65 @@
 //! Directions, as the course that a session follows.
 
-use tandem_edge::{Course, Place, Way};
-use tandem_proto::v1::{ClusterView, Directions, Health};
+use std::sync::Arc;
+
+use tandem_edge::{Access, Course, Place, Split, Topic, Way};
+use tandem_proto::v1::{ClusterView, Directions, Health, KeyAccess, Spread};
+
+/// The vhost of a key's session, for which names are left as they are.
+pub(crate) const KEY_VHOST: &str = "/";
+
+/// Topics may be in several vhosts, and a leg is in one. So a key's session sees a cluster or a pair
+/// once for each, as "NAME VHOST". This gives the two parts.
+pub(crate) fn parts(name: &str) -> (&str, Option<&str>) {
+    name.split_once(' ').map_or((name, None), |(name, vhost)| (name, Some(vhost)))
+}
+
+/// The course for a key, with the directions that there are for its topics.
+pub(crate) fn key_course(
+    key: &KeyAccess,
+    mut all: Vec<Arc<Directions>>,
+    is_served: impl Fn(&str) -> bool,
+) -> Course {
+    let topics = key.topics.iter().filter(|one| is_served(&one.topic)).cloned().map(|one| {
+        let topic = Topic {
+            split: Split::default(),
+            exchange_type: one.exchange_type,
+            queues: one.queues,
+            bindings: one.bindings.into_iter().map(|it| (it.queue, it.routing_key)).collect(),
+            produces: one.produces,
+            consumes: one.consumes,
+            is_stopped: one.limit.is_some_and(|limit| limit.stopped),
+        };
+        (one.topic, topic)
+    });
+    let mut access = Access { application: key.application.clone(), topics: topics.collect() };
+    let mut whole = Course { reason: "there are no directions yet".into(), ..Course::default() };
+    // Of what several say about one pair, the newest counts.
+    all.sort_by_key(|directions| (directions.epoch, directions.revision));
+    for directions in all {
+        let suffix = if directions.vhost == KEY_VHOST {
+            String::new()
+        } else {
+            format!(" {}", directions.vhost)
+        };
+        let Course { ways, places, split, overlay, reason, .. } =
+            named_course(&directions, &suffix);
+        whole.ways.retain(|way| !split.weights.contains_key(&way.pair));
+        whole.places.retain(|place| !split.weights.contains_key(&place.pair));
+        whole.ways.extend(ways);
+        whole.places.extend(places);
+        (whole.overlay, whole.reason) = (whole.overlay || overlay, reason);
+        access.topics.entry(directions.route.clone()).and_modify(|topic| topic.split = split);
+    }
+    Course { access: Some(access), ..whole }
+}
 
 pub(crate) fn course(directions: &Directions) -> Course {
+    named_course(directions, "")
+}
+
+fn named_course(directions: &Directions, suffix: &str) -> Course {
+    let name = |name: &String| format!("{name}{suffix}");
     let Directions { publish, fallback, consume, consume_uncopied, clusters, .. } = directions;
     // With nobody to say that a cluster has recovered, the edge must be able to find that out.
     let is_spare = |view: &&ClusterView| !directions.quorum && !view.maintenance;
@@ -19,13 +75,15 @@ pub(crate) fn course(directions: &Directions) -> Course {
             order.extend((!order.contains(&view.name)).then(|| view.name.clone()));
         }
         Way {
-            pair: target.pair.clone(),
-            weight: target.weight,
+            pair: name(&target.pair),
             leased: target.leased,
-            clusters: order,
+            clusters: order.iter().map(name).collect(),
         }
     });
-    let places = clusters.iter().map(|view| {
+    // A pair that the route is leaving may refuse a declaration, and so is asked last.
+    let mut views: Vec<&ClusterView> = clusters.iter().collect();
+    views.sort_by_key(|view| directions.weights.get(&view.pair) == Some(&0));
+    let places = views.into_iter().map(|view| {
         let named = publish
             .iter()
             .chain(fallback)
@@ -35,7 +93,8 @@ pub(crate) fn course(directions: &Directions) -> Course {
         let is_in_reach = view.health() != Health::Down || is_spare(&view);
         let brokers = view.brokers.iter().filter(|broker| is_in_reach && !broker.maintenance);
         Place {
-            name: view.name.clone(),
+            name: name(&view.name),
+            pair: name(&view.pair),
             endpoints: named.map_or_else(
                 || brokers.map(|broker| broker.endpoint.clone()).collect(),
                 |target| target.endpoints.clone(),
@@ -48,6 +107,15 @@ pub(crate) fn course(directions: &Directions) -> Course {
     Course {
         ways: ways.collect(),
         places: places.collect(),
+        split: Split {
+            weights: directions
+                .weights
+                .iter()
+                .map(|(pair, weight)| (name(pair), *weight))
+                .collect(),
+            by_key: directions.spread() == Spread::RoutingKey,
+        },
+        access: None,
         overlay: directions.overlay,
         reason: directions.reason.clone(),
     }

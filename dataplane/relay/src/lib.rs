@@ -5,6 +5,7 @@
 
 mod course;
 mod edge;
+mod guide;
 mod leg;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -13,9 +14,10 @@ use std::sync::Arc;
 use amq_protocol::protocol::connection::StartOk;
 use amq_protocol::types::{AMQPValue, FieldTable};
 pub use edge::{DEFAULT_PATIENCE, Edge, crypto};
+pub use guide::Guide;
 use leg::{Event, Leg};
 pub use leg::{PROTOCOL_HEADER, Stream, read_some};
-use tandem_client::{Directions, Error, Follower, Lease, RouteWatch};
+use tandem_client::Lease;
 use tandem_edge::{Action, Figures, Frame, LegId, Refusal, Role, Session, Terms};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
@@ -40,6 +42,11 @@ pub fn capabilities() -> AMQPValue {
     AMQPValue::FieldTable(all)
 }
 
+/// Makes `login` a plain one, of that user.
+pub fn log_in_as(login: StartOk, user: &str, password: &str) -> StartOk {
+    StartOk { mechanism: "PLAIN".into(), response: format!("\0{user}\0{password}").into(), ..login }
+}
+
 /// The batches of frames that the legs in one role may have read ahead.
 const READ_AHEAD: usize = 4;
 
@@ -54,12 +61,10 @@ pub struct Relay {
     login: StartOk,
     /// What brokers show as the start of each connection's name.
     name: String,
-    route: RouteWatch,
-    vhost: String,
-    follower: Follower,
-    /// The order that is being carried out.
-    reset: Option<u64>,
-    lease: Option<(String, Arc<Lease>)>,
+    guide: Guide,
+    is_resetting: bool,
+    /// By pair.
+    leases: BTreeMap<String, Arc<Lease>>,
     legs: BTreeMap<LegId, (mpsc::UnboundedSender<Frame>, AbortOnDropHandle<()>)>,
     /// Apart, so that a client that reads slowly holds up its deliveries and not its confirms.
     confirms: Events,
@@ -71,14 +76,13 @@ pub struct Relay {
 }
 
 impl Relay {
-    /// Begins to log in with the client's own `login`. `directions` are the route's current ones.
+    /// Begins to log in with the client's own `login`.
     pub fn start(
         edge: Arc<Edge>,
-        route: RouteWatch,
-        directions: &Directions,
+        mut guide: Guide,
         login: StartOk,
         name: String,
-    ) -> Self {
+    ) -> Result<Self, Refusal> {
         let can = |what: &str| {
             let capabilities = login
                 .client_properties
@@ -91,20 +95,17 @@ impl Relay {
             (can("connection.blocked"), can("consumer_cancel_notify"));
         let terms =
             Terms { patience: edge.patience, notify_blocked, notify_cancel, lot: rand::random() };
-        let (began, follower) = (Instant::now(), route.follower());
-        follower.applied(directions);
+        let began = Instant::now();
         let mut this = Self {
             edge,
-            session: Session::new(terms, course::course(directions), Default::default()),
+            session: Session::new(terms, guide.course()?, Default::default()),
             began,
             next_tick: began,
             login,
             name,
-            route,
-            vhost: directions.vhost.clone(),
-            follower,
-            reset: None,
-            lease: None,
+            guide,
+            is_resetting: false,
+            leases: BTreeMap::new(),
             legs: BTreeMap::new(),
             confirms: mpsc::channel(READ_AHEAD),
             deliveries: mpsc::channel(READ_AHEAD),
@@ -112,7 +113,7 @@ impl Relay {
             total: Figures::default(),
         };
         this.act();
-        this
+        Ok(this)
     }
 
     /// The session, to look at.
@@ -123,14 +124,13 @@ impl Relay {
     /// Does something to the session, and then what the session asks for.
     pub fn with<T>(&mut self, change: impl FnOnce(&mut Session) -> T) -> T {
         self.session.at(self.began.elapsed());
-        if let Some((pair, cluster)) = self.session.needs_lease() {
-            self.lease.take_if(|(leased, _)| leased != pair);
-            let (_, lease) =
-                self.lease.get_or_insert_with(|| (pair.to_owned(), self.edge.lease(pair)));
-            self.session.set_leased(lease.permits(cluster));
-        } else {
-            self.lease = None;
-        }
+        let mut before = std::mem::take(&mut self.leases);
+        self.session.set_leased(|pair, cluster| {
+            let (pair, lease) = before
+                .remove_entry(pair)
+                .unwrap_or_else(|| (pair.to_owned(), self.edge.lease(course::parts(pair).0)));
+            self.leases.entry(pair).or_insert(lease).permits(course::parts(cluster).0)
+        });
         let result = change(&mut self.session);
         self.act();
         result
@@ -141,11 +141,7 @@ impl Relay {
         tokio::select! {
             Some((leg, event)) = self.confirms.1.recv() => self.on_event(leg, event),
             Some((leg, event)) = self.deliveries.1.recv(), if takes_deliveries => self.on_event(leg, event),
-            directions = self.route.next(), if self.session.is_serving() => self.on_directions(directions),
-            order = self.follower.reset_ordered() => {
-                self.reset = Some(order);
-                self.with(Session::reset);
-            }
+            () = self.guide.news(), if self.session.is_serving() => self.on_news(),
             () = sleep_until(self.next_tick) => {
                 self.next_tick += std::time::Duration::from_secs(3600);
                 self.with(Session::tick);
@@ -163,22 +159,20 @@ impl Relay {
         });
     }
 
-    fn on_directions(&mut self, directions: Result<Arc<Directions>, Error>) {
-        match directions {
-            Ok(directions) if directions.vhost == self.vhost => {
-                self.with(|session| session.follow(course::course(&directions)));
-                self.follower.applied(&directions);
-            }
-            Ok(_) | Err(Error::UnknownRoute(_)) => {
-                let text = "CONNECTION_FORCED - the route has been removed, or given another vhost";
-                self.with(|session| session.fail(Refusal::new(320, text)));
-            }
-            // The last directions stand.
-            Err(_) => {}
+    fn on_news(&mut self) {
+        match self.guide.course() {
+            Ok(course) => self.with(|session| session.follow(course)),
+            Err(refusal) if refusal.code == 403 => self.with(|session| session.abort(refusal)),
+            Err(refusal) => self.with(|session| session.fail(refusal)),
+        }
+        if self.guide.takes_reset() {
+            self.is_resetting = true;
+            self.with(Session::reset);
         }
     }
 
     fn act(&mut self) {
+        self.guide.admit(&mut self.session);
         for action in self.session.actions().collect::<Vec<_>>() {
             match action {
                 Action::Client(frame) => self.outgoing.push_back(frame),
@@ -187,27 +181,28 @@ impl Relay {
                         let _ = frames.send(frame);
                     }
                 }
-                Action::Connect { leg, endpoint, role } => self.connect(leg, endpoint, role),
+                Action::Connect { leg, cluster, endpoint, role } => {
+                    self.connect(leg, &cluster, endpoint, role)
+                }
                 Action::Reset(leg) => _ = self.legs.remove(&leg),
                 Action::Trouble { cluster, detail } => {
                     tracing::debug!(cluster, detail, "a cluster has failed a session");
-                    self.edge.client.report_trouble(&cluster, &detail);
+                    self.edge.client.report_trouble(course::parts(&cluster).0, &detail);
                 }
             }
         }
-        let Figures { published, resent, consumed } = self.session.figures();
-        self.route.count_published(published);
-        self.route.count_consumed(consumed);
+        let Figures { published, resent, consumed } = self.guide.count(&mut self.session);
         self.total.published += published;
         self.total.resent += resent;
         self.total.consumed += consumed;
-        if let Some(order) = self.reset.take_if(|_| self.session.is_reset()) {
-            self.follower.reset_done(order);
+        if self.is_resetting && self.session.is_reset() {
+            self.is_resetting = false;
+            self.guide.reset_done();
         }
         self.next_tick = self.next_tick.min(Instant::now() + self.session.pause());
     }
 
-    fn connect(&mut self, id: LegId, endpoint: String, role: Role) {
+    fn connect(&mut self, id: LegId, cluster: &str, endpoint: String, role: Role) {
         let (events, purpose) = match role {
             Role::Publishing => (self.confirms.0.clone(), "publishing"),
             Role::Consuming => (self.deliveries.0.clone(), "consuming"),
@@ -221,7 +216,7 @@ impl Relay {
         let leg = Leg {
             id,
             endpoint,
-            vhost: self.vhost.clone(),
+            vhost: course::parts(cluster).1.unwrap_or(&self.guide.vhost).to_owned(),
             login,
             tls: Arc::clone(&self.edge.tls),
             events,

@@ -21,7 +21,7 @@ pub use producer::Producer;
 use tandem_client::Client;
 pub use tandem_client::Context;
 use tandem_edge::{Frame, Refusal};
-use tandem_relay::{DEFAULT_PATIENCE, Edge, Relay};
+use tandem_relay::{DEFAULT_PATIENCE, Edge, Guide, Relay, log_in_as};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -75,7 +75,8 @@ pub struct Builder {
     context: Context,
     site: String,
     application: String,
-    login: String,
+    login: (String, String),
+    is_key: bool,
     cache_file: Option<PathBuf>,
     broker_ca: Option<String>,
     confirm_timeout: Duration,
@@ -84,8 +85,14 @@ pub struct Builder {
 impl Builder {
     /// The application's user and password on the brokers.
     pub fn login(mut self, username: &str, password: &str) -> Self {
-        self.login = format!("\0{username}\0{password}");
+        (self.login, self.is_key) = ((username.to_owned(), password.to_owned()), false);
         self
+    }
+
+    /// One of the application's keys, in place of a login and of the context's token. It reaches every
+    /// topic that the application is granted.
+    pub fn key(self, topic_key: &str, secret_key: &str) -> Self {
+        Self { is_key: true, ..self.login(topic_key, secret_key) }
     }
 
     /// Keeps the last directions in this file, so that a restart needs no control plane.
@@ -110,22 +117,20 @@ impl Builder {
     /// Starts to follow the control plane, on the current Tokio runtime. It waits for no node.
     pub fn start(self) -> Result<Tandem, Error> {
         let name = format!("{}-{:08x}", self.application, rand::random::<u32>());
-        let client =
-            Client::builder(self.context, self.site).report_as(&name).application(self.application);
+        let ((user, password), application) = (&self.login, self.application);
+        let context =
+            if self.is_key { self.context.with_key(user, password)? } else { self.context };
+        let client = Client::builder(context, self.site).report_as(&name).application(&application);
         let client =
             self.cache_file.into_iter().fold(client, tandem_client::Builder::cache_file).start()?;
         let edge = Edge::new(client, self.confirm_timeout, self.broker_ca.as_deref())
             .map_err(tandem_client::Error::Context)?;
-        let login = connection::StartOk {
-            mechanism: "PLAIN".into(),
-            response: self.login.into(),
-            locale: "en_US".into(),
-            ..Default::default()
-        };
         Ok(Tandem {
             edge,
             name,
-            login,
+            application,
+            login: self.login,
+            is_key: self.is_key,
             stopping: CancellationToken::new(),
             tasks: TaskTracker::new(),
         })
@@ -137,7 +142,9 @@ impl Builder {
 pub struct Tandem {
     edge: Arc<Edge>,
     name: String,
-    login: connection::StartOk,
+    application: String,
+    login: (String, String),
+    is_key: bool,
     stopping: CancellationToken,
     tasks: TaskTracker,
 }
@@ -155,7 +162,8 @@ impl Tandem {
             context,
             site,
             application,
-            login: String::new(),
+            login: Default::default(),
+            is_key: false,
             cache_file: None,
             broker_ca: None,
             confirm_timeout,
@@ -167,9 +175,11 @@ impl Tandem {
         &self.name
     }
 
-    /// Opens a producer on `route`.
+    /// Opens a producer on `route`. With a key that is a topic, and so the exchange of its messages.
     pub async fn producer(&self, route: &str) -> Result<Producer, Error> {
-        Ok(Producer::start(self, self.open(route).await?))
+        let relay = self.open(route).await?;
+        relay.session().check_publish(route)?;
+        Ok(Producer::start(self, relay))
     }
 
     /// Consumes `queue` on `route`, with at most `prefetch` messages unacknowledged.
@@ -190,11 +200,22 @@ impl Tandem {
         self.tasks.wait().await;
     }
 
-    async fn open(&self, route: &str) -> Result<Relay, Error> {
-        if self.stopping.is_cancelled() {
-            return Err(Error::Closed);
+    /// What a session on `route` follows, and its user on the brokers.
+    async fn guide(&self, route: &str) -> Result<(Guide, String), Error> {
+        let (client, (user, secret)) = (self.edge.client.clone(), &self.login);
+        if self.is_key {
+            let key = client.check_key(user, secret).await?;
+            let (access, own) = (key.current(), &self.application);
+            if access.application != *own {
+                let text = format!(
+                    "ACCESS_REFUSED - this key is of application '{}', and not of '{own}'",
+                    access.application
+                );
+                return Err(Refusal::new(403, text).into());
+            }
+            return Ok((Guide::key(client, key, None), access.broker_user.clone()));
         }
-        let mut route = self.edge.client.watch(route);
+        let mut route = client.watch(route);
         let silence = |_| tandem_client::Error::Unreachable("none has answered in time".into());
         let directions = match route.current() {
             Some(directions) => directions,
@@ -202,15 +223,19 @@ impl Tandem {
                 tokio::time::timeout(DIRECTIONS_LIMIT, route.next()).await.map_err(silence)??
             }
         };
-        let mut login = self.login.clone();
+        Ok((Guide::route(client, route, &directions)?, user.clone()))
+    }
+
+    async fn open(&self, route: &str) -> Result<Relay, Error> {
+        if self.stopping.is_cancelled() {
+            return Err(Error::Closed);
+        }
+        let (guide, user) = self.guide(route).await?;
+        let mut login = connection::StartOk { locale: "en_US".into(), ..Default::default() };
         login.client_properties.insert("capabilities".into(), tandem_relay::capabilities());
-        let mut relay = Relay::start(
-            Arc::clone(&self.edge),
-            route,
-            &directions,
-            login,
-            format!("sdk of {}", self.name),
-        );
+        let (login, name) =
+            (log_in_as(login, &user, &self.login.1), format!("sdk of {}", self.name));
+        let mut relay = Relay::start(Arc::clone(&self.edge), guide, login, name)?;
         answer(&mut relay).await?;
         open_channel(&mut relay);
         answer(&mut relay).await?;

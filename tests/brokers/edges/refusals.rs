@@ -129,7 +129,7 @@ pub(super) async fn of_all_but_tls(stand: &Stand) {
         wire.publish(300_000).await;
         wire.confirmed().await;
         let all = proxy.connections().await?;
-        anyhow::ensure!(all[0]["publishes_to"] == "a", "it lists {all:?}");
+        anyhow::ensure!(all[0]["publishes_to"][0] == "a", "it lists {all:?}");
         Ok(())
     };
     eventually("it publishes over TLS", goes_to_a).await.unwrap();

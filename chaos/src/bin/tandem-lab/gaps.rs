@@ -168,7 +168,9 @@ impl<'a> Rig<'a> {
         let samples = |who: usize, what: usize| -> Vec<f64> {
             all.iter().map(|round| round[who][what]).collect()
         };
-        let total = |who: usize, what: usize| vec![samples(who, what).iter().sum::<f64>()];
+        let total = |who: usize, what: usize| {
+            vec![samples(who, what).iter().fold(0.0, |sum, one| sum + one)]
+        };
         let row = |what: &str, unit: &str, goal: Option<f64>, samples: Vec<f64>| {
             row(&format!("{name}: {what}"), unit, goal, samples)
         };

@@ -13,7 +13,7 @@ use crate::remote::Remote;
 use crate::show;
 
 /// What a node takes in one request.
-const BACKUP_BYTES: u64 = 32 << 20;
+const BACKUP_BYTES: u64 = 100 << 20;
 
 #[derive(clap::Args)]
 #[command(

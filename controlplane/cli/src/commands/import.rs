@@ -233,6 +233,7 @@ fn add_pair(
             name: route,
             vhost: vhost.to_owned(),
             pairs: BTreeMap::from([(name.clone(), 100)]),
+            ..Default::default()
         });
     }
     fleet.pairs.push(api::Pair {

@@ -1,11 +1,16 @@
 //! The commands, with their arguments.
 
+pub(crate) mod access;
+pub(crate) mod app;
 pub(crate) mod backup;
 pub(crate) mod check;
 pub(crate) mod drill;
 pub(crate) mod fleet;
 pub(crate) mod import;
 pub(crate) mod init;
+pub(crate) mod key;
+pub(crate) mod limit;
+pub(crate) mod moves;
 pub(crate) mod node;
 pub(crate) mod orders;
 pub(crate) mod proxy;
@@ -16,6 +21,11 @@ pub(crate) mod serve;
 pub(crate) mod token;
 
 use tokio::signal::unix::{SignalKind, signal};
+
+/// An empty name would stand for all, as from a variable that is not set.
+fn name() -> clap::builder::NonEmptyStringValueParser {
+    clap::builder::NonEmptyStringValueParser::new()
+}
 
 pub(crate) fn random_id() -> String {
     hex::encode(rand::random::<[u8; 16]>())

@@ -16,13 +16,13 @@ pub(crate) struct Switch {
     /// The pair's name
     pair: String,
     /// The cluster to publish to
-    #[arg(long, value_name = "CLUSTER", required_unless_present = "auto", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "CLUSTER", required_unless_present = "auto", value_parser = super::name())]
     to: Option<String>,
     /// End a switch or a failover: each site goes back to its own cluster, now if that is well
     #[arg(long, conflicts_with = "to")]
     auto: bool,
     /// Only this site's publishers
-    #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, value_parser = super::name())]
     site: Option<String>,
     /// Switch even to a cluster that is not ready, or is known to be worse, and stay there
     #[arg(long)]
@@ -68,7 +68,7 @@ pub(crate) struct Maintained {
     /// The cluster's name
     cluster: String,
     /// Only this broker: its name, which by default is the HOST:PORT of its amqp URL
-    #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, value_parser = super::name())]
     broker: Option<String>,
     #[command(flatten)]
     terms: Terms,
@@ -101,7 +101,7 @@ pub(crate) async fn maintenance(
 )]
 pub(crate) struct Freeze {
     /// One pair. Without it, every pair
-    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(value_parser = super::name())]
     pair: Option<String>,
     #[command(flatten)]
     terms: Terms,

@@ -19,13 +19,13 @@ use crate::remote::{Failed, Remote};
 )]
 pub(crate) struct Reset {
     /// The connections on this route
-    #[arg(long, group = "scope", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, group = "scope", value_parser = super::name())]
     route: Option<String>,
     /// Those of the SDK's instances that have this application's name
-    #[arg(long, group = "scope", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, group = "scope", value_parser = super::name())]
     app: Option<String>,
     /// Those of one proxy or instance, by its name in `tandem status`
-    #[arg(long, group = "scope", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, group = "scope", value_parser = super::name())]
     edge: Option<String>,
     /// How long to wait for them
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = humantime::parse_duration)]

@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 
 use anyhow::ensure;
 use tandem_client::{Client, Error};
+use tandem_core::fleet::Spread;
 use tandem_proto::v1 as api;
+use tandem_wire::Wire;
 
+use super::moves;
 use crate::args::Terms;
 use crate::output::Output;
 use crate::remote::Remote;
@@ -27,10 +30,18 @@ pub(crate) enum Route {
         /// The vhost. By default it is kept, or "/" for a new route
         #[arg(long)]
         vhost: Option<String>,
+        /// How messages are shared among the pairs: by `message`, or so that each `routing-key` stays on
+        /// one. By default it is kept, or `message` for a new route
+        #[arg(long, value_name = "BY")]
+        spread: Option<Spread>,
         #[command(flatten)]
         terms: Terms,
     },
-    /// Remove a route that `route set` made
+    /// Take a route to another pair, with no restart and no loss
+    Move(moves::Move),
+    /// Show the moves under way
+    Moves,
+    /// Remove a route that `route set` made, or a topic that is granted to nobody
     Delete {
         /// The route's name
         name: String,
@@ -66,10 +77,13 @@ pub(crate) async fn run(remote: &Remote, command: Route, out: Output) -> anyhow:
                 () = stop => Ok(()),
             };
         }
-        Route::Set { name, pair, vhost, terms } => {
+        Route::Move(command) => return moves::run(remote, command, out).await,
+        Route::Moves => return moves::list(remote, out).await,
+        Route::Set { name, pair, vhost, spread, terms } => {
             let pairs: BTreeMap<String, u32> = pair.iter().cloned().collect();
             ensure!(pairs.len() == pair.len(), "a pair is given twice");
-            let route = api::Route { name, vhost: vhost.unwrap_or_default(), pairs };
+            let spread = spread.to_wire().unwrap_or_default();
+            let route = api::Route { name, vhost: vhost.unwrap_or_default(), pairs, spread };
             let request = api::SetRouteRequest { options: terms.options(), route: Some(route) };
             remote.call(async |node| node.admin().set_route(request.clone()).await).await?.outcome
         }

@@ -17,9 +17,13 @@ pub(crate) enum Token {
     Create {
         /// Its name, which the history shows for each change made with it
         name: String,
-        /// admin: everything. operator: reads and orders. viewer: reads. edge: directions and reports
+        /// admin: everything. operator: reads and orders. viewer: reads. edge: directions and reports.
+        /// requester: requests and keys, for the applications given
         #[arg(long, value_parser = PossibleValuesParser::new(Role::ALL.iter().map(|role| role.word())).try_map(|word| word.parse::<Role>()))]
         role: Role,
+        /// An application that a requester may act for. Give it once for each
+        #[arg(long, required_if_eq("role", "requester"))]
+        app: Vec<String>,
         #[command(flatten)]
         terms: Terms,
     },
@@ -41,7 +45,7 @@ pub(crate) fn new_secret() -> String {
 
 pub(crate) async fn run(remote: &Remote, command: Token, out: Output) -> anyhow::Result<()> {
     match command {
-        Token::Create { name, role, terms } => {
+        Token::Create { name, role, app, terms } => {
             anyhow::ensure!(
                 terms.request_id.is_none(),
                 "--request-id cannot repeat this, as each run makes a new secret; revoke the token and create it again"
@@ -53,6 +57,7 @@ pub(crate) async fn run(remote: &Remote, command: Token, out: Output) -> anyhow:
                 name,
                 role: role.to_wire(),
                 secret_sha256,
+                applications: app,
             };
             remote.call(async |node| node.admin().create_token(request.clone()).await).await?;
             out.print(
@@ -66,13 +71,18 @@ pub(crate) async fn run(remote: &Remote, command: Token, out: Output) -> anyhow:
                 .await?
                 .tokens;
             let role = |token: &api::Token| show::word::<Role>(token.role);
-            let json = tokens.iter().map(|token| json!({ "name": token.name, "role": role(token), "created": show::order_json(&token.created) }));
+            let json = tokens.iter().map(|token| json!({ "name": token.name, "role": role(token), "applications": token.applications, "created": show::order_json(&token.created) }));
             let rows = tokens.iter().map(|token| {
-                [token.name.clone(), role(token), token.created.iter().map(show::order).collect()]
+                [
+                    token.name.clone(),
+                    role(token),
+                    token.applications.join(" "),
+                    token.created.iter().map(show::order).collect(),
+                ]
             });
             out.print(
                 json!({ "tokens": json.collect::<Vec<_>>() }),
-                table(["NAME", "ROLE", "CREATED"], rows),
+                table(["NAME", "ROLE", "FOR", "CREATED"], rows),
             )
         }
         Token::Revoke { name, terms } => {

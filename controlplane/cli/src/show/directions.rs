@@ -1,6 +1,7 @@
 //! Directions.
 
 use serde_json::{Value, json};
+use tandem_core::fleet::Spread;
 use tandem_core::verdict::{BrokerState, Health};
 use tandem_proto::v1::{ClusterView, Directions, Target};
 
@@ -28,7 +29,7 @@ pub(crate) fn json(directions: &Directions) -> Value {
         "revision": directions.revision,
         "quorum": directions.quorum,
         "reason": directions.reason,
-        "overlay": directions.overlay,
+        "overlay": directions.overlay, "topic": directions.topic, "weights": directions.weights, "spread": word::<Spread>(directions.spread),
     })
 }
 

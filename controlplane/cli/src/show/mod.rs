@@ -1,10 +1,12 @@
 //! The API's answers as text and as JSON. Scripts rely on the JSON: add fields, and never rename one.
 
+pub(crate) mod apps;
 pub(crate) mod check;
 pub(crate) mod directions;
 pub(crate) mod drills;
 pub(crate) mod edges;
 pub(crate) mod events;
+pub(crate) mod moves;
 pub(crate) mod outcome;
 pub(crate) mod status;
 
@@ -25,6 +27,10 @@ pub(crate) fn order(order: &api::Order) -> String {
 
 pub(crate) fn order_json(order: &Option<api::Order>) -> Value {
     json!(order.as_ref().map(|order| json!({ "by": order.by, "time": Timestamp(order.unix_ms).to_string(), "reason": order.note })))
+}
+
+fn time(unix_ms: Option<u64>) -> Option<String> {
+    unix_ms.map(|at| Timestamp(at).to_string())
 }
 
 /// The API's empty name is JSON's null.

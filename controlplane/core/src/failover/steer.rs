@@ -53,6 +53,7 @@ impl State {
 
     /// Works out what is derived and not stored, after the rest has been loaded from a snapshot.
     pub fn rebuild(&mut self) {
+        self.rebuild_index();
         for pair in self.pairs.values_mut() {
             let frozen = self.freeze.is_some() || pair.freeze.is_some();
             for (site, steering) in &mut pair.steering {

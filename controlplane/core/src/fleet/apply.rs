@@ -18,14 +18,15 @@ use crate::readiness::Readiness;
 use crate::state::{Cluster, Pair, Route, SiteRole, State};
 
 impl State {
-    /// The stored fleet as a file that applies with no change. It holds no passwords.
+    /// The stored fleet as a file that applies with no change. It holds no passwords or topics.
     pub fn export(&self) -> FleetSpec {
+        let vhosts = self.routes.values().filter(|route| route.topic.is_none());
         let declared = self.sites.iter().filter(|(_, role)| **role == SiteRole::Declared);
         FleetSpec {
             sites: declared.map(|(site, _)| site.clone()).collect(),
             clusters: self.clusters.values().map(|cluster| cluster.spec.clone()).collect(),
             pairs: self.pairs.values().map(|pair| pair.spec.clone()).collect(),
-            routes: self.routes.values().map(|route| route.spec.clone()).collect(),
+            routes: vhosts.map(|route| route.spec.clone()).collect(),
             passwords: BTreeMap::new(),
         }
     }
@@ -118,7 +119,7 @@ impl State {
         let revision = journal.revision;
         match self.routes.entry(spec.name.clone()) {
             Entry::Vacant(slot) => {
-                slot.insert(Route { spec, revision, from_file, live_change: None })
+                slot.insert(Route { spec, revision, from_file, live_change: None, topic: None })
             }
             Entry::Occupied(route) => {
                 let route = route.into_mut();
@@ -135,12 +136,17 @@ impl State {
             ObjectKind::Route => _ = self.routes.remove(name),
             ObjectKind::Pair => {
                 self.records.remove(name);
+                self.apps.closed.remove(name);
+                self.apps.logins_changed.remove(name);
                 if let Some(mut pair) = self.pairs.remove(name) {
                     pair.abort_drill("the pair was removed".to_owned(), journal);
                     pair.finish_drill(Vec::new(), journal);
                 }
             }
-            ObjectKind::Cluster => _ = self.clusters.remove(name),
+            ObjectKind::Cluster => {
+                self.clusters.remove(name);
+                self.apps.logins_settled.remove(name);
+            }
             ObjectKind::Site => {
                 self.sites.remove(name);
                 self.clusters.values_mut().for_each(|cluster| _ = cluster.verdicts.remove(name));
@@ -174,6 +180,7 @@ impl State {
         &mut self,
         mut spec: RouteSpec,
         keep_vhost: bool,
+        keep_spread: bool,
         journal: &mut Journal,
     ) -> Result<Option<Change>, Refusal> {
         if let Some(pair) = spec.pairs.keys().find(|pair| !self.pairs.contains_key(*pair)) {
@@ -189,10 +196,38 @@ impl State {
         if let Some(old) = old.filter(|_| keep_vhost) {
             spec.vhost.clone_from(&old.vhost);
         }
-        let Some(change) = change(&spec, old) else { return Ok(None) };
-        self.put_route(spec, false, journal).live_change = Some(journal.order.clone());
+        if let Some(old) = old.filter(|_| keep_spread) {
+            spec.spread = old.spread;
+        }
+        let (name, old) = (spec.name.clone(), old.cloned());
+        if old.as_ref() != Some(&spec) {
+            self.check_still(&name)?;
+        }
+        let is_topic = self.routes.get(&name).is_some_and(|route| route.topic.is_some());
+        if let Some(old) = old.as_ref().filter(|_| is_topic) {
+            if old.vhost != spec.vhost {
+                return Err(Refusal::invalid("vhost", "that of a topic cannot be changed"));
+            }
+            // A new pair needs the topic made first, and an old one needs draining.
+            if !old.pairs.keys().eq(spec.pairs.keys()) {
+                let goal = std::mem::replace(&mut spec.pairs, old.pairs.clone());
+                self.move_topic(&name, goal, journal)?;
+            }
+        }
+        let Some(change) = change(&spec, old.as_ref()) else { return Ok(None) };
+        self.reindexing(&name, |state| {
+            state.put_route(spec, false, journal).live_change =
+                (!is_topic).then(|| journal.order.clone());
+        });
         self.record(std::slice::from_ref(&change), journal);
         Ok(Some(change))
+    }
+
+    pub(super) fn check_still(&self, name: &RouteName) -> Result<(), Refusal> {
+        let refusal = |_| {
+            Err(Refusal::Unsafe(format!("{name} is being made or moved; see `tandem route moves`")))
+        };
+        self.moves.get(name).map_or(Ok(()), refusal)
     }
 
     /// A file's route is removed through the file, or the next `apply` would bring it back.
@@ -208,7 +243,12 @@ impl State {
             )));
         }
         let change = route.spec.removal();
-        self.routes.remove(name);
+        if route.topic.is_some() {
+            self.remove_topic(name, journal)?;
+        } else {
+            self.check_still(name)?;
+            self.routes.remove(name);
+        }
         self.record(std::slice::from_ref(&change), journal);
         Ok(change)
     }

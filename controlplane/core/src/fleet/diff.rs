@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::{ClusterSpec, PairSpec, RouteSpec};
+use super::{ClusterSpec, PairSpec, RouteSpec, Spread};
 use crate::drill::DrillSchedule;
 use crate::limits;
 use crate::names::SiteName;
@@ -217,6 +217,8 @@ impl Object for RouteSpec {
 
     fn fields(&self) -> Vec<(&'static str, String)> {
         let pairs = self.pairs.iter().map(|(pair, weight)| format!("{pair}={weight}"));
-        vec![("vhost", self.vhost.clone()), ("pairs", list(pairs))]
+        let spread = Some(self.spread).filter(|spread| *spread != Spread::default());
+        let spread = spread.map(|spread| spread.to_string()).unwrap_or_default();
+        vec![("vhost", self.vhost.clone()), ("pairs", list(pairs)), ("spread", spread)]
     }
 }

@@ -121,6 +121,7 @@ impl<'a> Draft<'a> {
             }
         }
         self.pair_mistakes(&mut problems);
+        self.topic_mistakes(&mut problems);
         for (i, spec) in self.file.routes.iter().enumerate() {
             for pair in spec.pairs.keys().filter(|pair| !self.pairs.contains_key(pair)) {
                 problems.add(&format!("route[{i}]"), "pairs", format!("no pair is named {pair}"));
@@ -139,6 +140,41 @@ impl<'a> Draft<'a> {
             }
         }
         problems
+    }
+
+    /// A file leaves topics alone, and routes while they move.
+    fn topic_mistakes(&self, problems: &mut Problems) {
+        for (i, spec) in self.file.routes.iter().enumerate() {
+            let Some(route) = self.state.routes.get(&spec.name) else { continue };
+            let at = format!("route[{i}]");
+            if route.topic.is_some() {
+                problems.add(
+                    &at,
+                    "name",
+                    format!("{} is a topic, which no file may hold", spec.name),
+                );
+            } else if let (true, Err(moving)) =
+                (route.spec != *spec, self.state.check_still(&spec.name))
+            {
+                problems.add(&at, "", moving.to_string());
+            }
+        }
+        for moving in self
+            .pruned_routes
+            .iter()
+            .filter_map(|route| self.state.check_still(&route.spec.name).err())
+        {
+            problems.add("", "", moving.to_string());
+        }
+        for (route, moving) in &self.state.moves {
+            for pair in moving.goal.keys().filter(|pair| !self.pairs.contains_key(pair)) {
+                problems.add(
+                    "",
+                    "",
+                    format!("pair {pair} cannot be pruned: {route} is moving to it"),
+                );
+            }
+        }
     }
 
     fn pair_mistakes(&self, problems: &mut Problems) {

@@ -228,6 +228,20 @@ pub struct RouteSpec {
     pub vhost: String,
     /// The pairs that carry it, by weight.
     pub pairs: BTreeMap<PairName, u32>,
+    /// How its messages are shared among those.
+    pub spread: Spread,
+}
+
+words! {
+    /// How a route's messages are shared among its pairs.
+    #[derive(Default)]
+    Spread {
+        /// Each goes to any pair, by weight.
+        #[default]
+        Message = "message",
+        /// Routing keys are shared by weight, and each stays on one pair.
+        RoutingKey = "routing-key",
+    }
 }
 
 /// The vhost of a route or probe that names none.

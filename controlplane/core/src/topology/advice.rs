@@ -34,6 +34,23 @@ pub struct Client {
     pub host: String,
     /// The name that it gave itself.
     pub name: String,
+    /// The name that its broker knows it by.
+    pub connection: String,
+}
+
+impl Client {
+    /// Whether it says that it is an edge's or a node's.
+    pub fn is_edge(&self) -> bool {
+        self.name.starts_with("tandem ")
+    }
+}
+
+impl std::fmt::Display for Client {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "user {:?} from {}", self.user, self.host)?;
+        let name: String = self.name.chars().take(100).collect();
+        if name.is_empty() { Ok(()) } else { write!(f, " as {name:?}") }
+    }
 }
 
 impl Brief {

@@ -43,7 +43,7 @@ pub(super) const FEDERATION_KEYS: [&str; 2] = ["federation-upstream", "federatio
 
 /// A policy as it can be on either cluster: upstreams' names are each side's own, and RabbitMQ 4
 /// refuses the keys of mirroring. `None` if nothing is left of it.
-fn portable(key: &Key, settings: &Value, mirrors: bool) -> Option<Value> {
+pub(super) fn portable(key: &Key, settings: &Value, mirrors: bool) -> Option<Value> {
     let mut settings = settings.clone();
     let definition = settings.get_mut("definition").and_then(Value::as_object_mut);
     let Some(definition) = definition.filter(|_| key.kind == Kind::Policy) else {
@@ -69,24 +69,10 @@ impl Brief {
             let mut keys = self.vhosts.iter().map(|vhost| Key::new(Kind::Permission, vhost, user));
             keys.any(|key| sides.iter().any(|side| side.survey.objects.contains_key(&key)))
         };
-        let mut shared = Objects::new();
-        for (key, settings) in &side.survey.objects {
-            let wanted = match key.kind {
-                Kind::Upstream => false,
-                // A wiped broker comes back with guest, an administrator whose password all know.
-                Kind::User => key.name != "guest" && !is_login(&key.name) && has_rights(&key.name),
-                _ => self.vhosts.contains(&key.vhost),
-            };
-            if wanted
-                && !key.is_reserved()
-                && key.needs(settings).iter().all(|key| shared.contains_key(key))
-            {
-                shared.extend(
-                    portable(key, settings, mirrors).map(|settings| (key.clone(), settings)),
-                );
-            }
-        }
-        shared
+        side.survey.portable_part(mirrors, |key| match key.kind {
+            Kind::User => !is_login(&key.name) && has_rights(&key.name),
+            _ => self.vhosts.contains(&key.vhost),
+        })
     }
 
     /// Plans all that makes the clusters equal, and like the fleet file.
@@ -152,9 +138,10 @@ impl Brief {
         }
     }
 
-    /// The vhosts, and what the fleet file declares as far as the brokers can have it.
+    /// The vhosts, the topics, and what the fleet file declares as far as the brokers can have it.
     fn declared(&self, sides: &[Side<'_>], mirrors: bool, plan: &mut Plan) -> Objects {
         let mut declared = self.pair.topology.objects();
+        declared.extend(self.topics.iter().flat_map(|(route, topic)| topic.declared(route)));
         let mirrored =
             self.pair.topology.queues.iter().filter(|spec| spec.kind == QueueKind::Mirrored);
         for spec in mirrored.filter(|_| !mirrors) {

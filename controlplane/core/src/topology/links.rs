@@ -48,6 +48,12 @@ pub(super) fn exactly(name: &str) -> String {
     format!("^{}\\z", escape(name))
 }
 
+/// A pattern for those names alone.
+pub(crate) fn any_of(names: &[&str]) -> String {
+    let patterns: Vec<String> = names.iter().map(|name| exactly(name)).collect();
+    if patterns.is_empty() { "^$".to_owned() } else { patterns.join("|") }
+}
+
 /// The queue or exchange that carries the test messages which leave `cluster`.
 pub(super) fn canary_name(cluster: &ClusterSpec) -> String {
     format!("{LINK}.from.{}", cluster.site)

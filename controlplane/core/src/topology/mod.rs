@@ -5,6 +5,7 @@
 //! take. Every step is safe to repeat, and none deletes or alters what Tandem did not make.
 
 mod advice;
+mod cargo;
 mod declared;
 mod equal;
 mod link_health;
@@ -17,6 +18,7 @@ pub use advice::{Client, Inspection};
 pub use declared::{BindingSpec, ExchangeSpec, PolicySpec, QueueKind, QueueSpec, Topology};
 pub use equal::{Mark, Record, Stage};
 pub use link_health::{Canary, Crossing, LinkWatch};
+pub(crate) use links::any_of;
 pub use links::{LinkLogin, OVERFLOW_QUEUE};
 pub use object::{Key, Kind, OWN_PREFIX, Objects};
 pub use plan::{Brief, Plan, Step};

@@ -103,7 +103,7 @@ impl Key {
     }
 
     /// Whether Tandem, the federation plugin or the broker itself made it.
-    pub(super) fn is_reserved(&self) -> bool {
+    pub(crate) fn is_reserved(&self) -> bool {
         let builtin = matches!(self.kind, Kind::Exchange | Kind::Queue)
             && (self.name.is_empty()
                 || ["amq.", PLUGIN_PREFIX].iter().any(|start| self.name.starts_with(start)));

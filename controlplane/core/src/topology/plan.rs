@@ -7,8 +7,9 @@ use std::sync::Arc;
 use serde_json::{Map, Value, json};
 
 use super::declared::exchange;
-use super::{Key, Kind, LinkLogin, Mark, Record, Survey};
-use crate::fleet::{PairSpec, Sync};
+use super::{Key, Kind, LinkLogin, Mark, Objects, Record, Survey};
+use crate::apps::Topic;
+use crate::fleet::{PairSpec, RouteSpec, Sync};
 use crate::limits;
 use crate::load::shortfalls;
 use crate::names::{ClusterName, PairName, SiteName};
@@ -35,6 +36,7 @@ pub struct Brief {
     /// What is committed about it.
     pub readiness: Readiness,
     pub(super) record: Arc<Record>,
+    pub(super) topics: Vec<(RouteSpec, Arc<Topic>)>,
     /// The site of the node that does the surveying.
     site: SiteName,
 }
@@ -64,6 +66,15 @@ impl State {
         site: SiteName,
     ) -> Option<Brief> {
         let record = self.records.get(pair).cloned().unwrap_or_default();
+        let routes = self.routes.values().filter(|route| route.spec.pairs.contains_key(pair));
+        let topics = routes.filter_map(|route| {
+            // The weights are of no use here, and a pair may have many topics.
+            let (name, vhost) = (route.spec.name.clone(), route.spec.vhost.clone());
+            Some((
+                RouteSpec { name, vhost, pairs: BTreeMap::new(), ..route.spec },
+                route.topic.clone()?,
+            ))
+        });
         let pair = self.pairs.get(pair)?;
         Some(Brief {
             as_of: self.revision,
@@ -78,6 +89,7 @@ impl State {
             vhosts,
             readiness: pair.readiness.clone(),
             record,
+            topics: topics.collect(),
             site,
         })
     }
@@ -120,6 +132,17 @@ pub struct Step {
 }
 
 impl Step {
+    /// One outside a pass, on a cluster that holds `held`.
+    pub(crate) fn new(
+        cluster: &ClusterName,
+        key: &Key,
+        settings: Option<Value>,
+        held: &Objects,
+    ) -> Self {
+        let (cluster, exists) = (cluster.clone(), held.contains_key(key));
+        Self { cluster, key: key.clone(), settings, exists, purpose: Purpose::Topology }
+    }
+
     pub(super) fn put(side: &Side<'_>, key: &Key, settings: Value, purpose: Purpose) -> Self {
         let (cluster, exists) = (side.name().clone(), side.survey.objects.contains_key(key));
         Self { cluster, key: key.clone(), settings: Some(settings), exists, purpose }

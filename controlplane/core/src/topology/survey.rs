@@ -1,6 +1,6 @@
 //! What one cluster holds, as its management API showed it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
@@ -16,6 +16,8 @@ pub struct Survey {
     pub cluster_name: String,
     /// Every user, vhost, permission, policy and upstream, and what is in the pair's vhosts.
     pub objects: Objects,
+    /// The name of the policy that applies to each queue and exchange, if one does.
+    pub policies: BTreeMap<Key, String>,
     /// Set if a list changed while it was being paged through, so that something may be left out.
     pub shifted: bool,
     /// The queues that do not outlast a restart or their consumers, but for exclusive ones.
@@ -57,7 +59,7 @@ pub struct LinkQueue {
 }
 
 impl Survey {
-    pub(super) fn all(&self, kind: Kind) -> impl Iterator<Item = (&Key, &Value)> {
+    pub(crate) fn all(&self, kind: Kind) -> impl Iterator<Item = (&Key, &Value)> {
         let from = self.objects.range(Key::new(kind, "", "")..);
         from.take_while(move |(key, _)| key.kind == kind)
     }

@@ -146,6 +146,7 @@ fn the_last_admin_token_cannot_be_revoked() {
     world
         .run(Command::CreateToken(TokenSpec {
             name: "next".into(),
+            applications: vec![],
             role: Role::Admin,
             hash: [1; 32],
         }))

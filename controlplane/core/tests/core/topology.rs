@@ -411,6 +411,7 @@ fn a_check_has_advice_on_versions_brokers_queues_and_clients() {
         vhost: "/".into(),
         user: user.into(),
         host: "h".into(),
+        connection: String::new(),
         name: name.into(),
     };
     let inspection = Inspection {

@@ -40,7 +40,12 @@ pub(crate) fn cluster(name: &str, site: &str, brokers: usize) -> ClusterSpec {
 }
 
 pub(crate) fn route(name: &str, weight: u32) -> RouteSpec {
-    RouteSpec { name: name.into(), vhost: "/".into(), pairs: [("main".into(), weight)].into() }
+    RouteSpec {
+        name: name.into(),
+        vhost: "/".into(),
+        pairs: [("main".into(), weight)].into(),
+        spread: Spread::Message,
+    }
 }
 
 /// Clusters a and b with three brokers each, as the pair main, with the route orders.
@@ -134,7 +139,12 @@ impl World {
         let founding = Founding {
             epoch: Epoch { number: 1, id: "e".into() },
             sites: sites.map(|(name, role)| (name.into(), role)).into(),
-            tokens: vec![TokenSpec { name: "admin".into(), role: Role::Admin, hash: [0; 32] }],
+            tokens: vec![TokenSpec {
+                name: "admin".into(),
+                role: Role::Admin,
+                hash: [0; 32],
+                applications: vec![],
+            }],
         };
         world.run(Command::Found(founding)).unwrap();
         world

@@ -6,5 +6,5 @@ pub(crate) mod gate;
 pub(crate) mod network;
 pub(crate) mod server;
 
-/// The largest message between peers. An entry is at most a 32 MiB fleet with its defaults.
+/// The largest message between peers. An entry is at most a backup of 100 MiB.
 const MESSAGE_BYTES: usize = 128 << 20;

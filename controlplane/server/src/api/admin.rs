@@ -1,75 +1,24 @@
 //! `tandem.v1.Admin`: checks each caller and request, and hands it on.
 
-use std::sync::Arc;
-
-use tandem_core::access::{Right, TokenSpec};
+use tandem_core::access::{Right, Role, TokenSpec};
 use tandem_core::command::Command;
 use tandem_core::drill::{DrillOrder, DrillStep, DrillTerms};
 use tandem_core::fleet::{RouteSpec, check_route};
+use tandem_core::limits;
 use tandem_core::names::ClusterName;
 use tandem_proto::v1::{self as api, admin_server};
-use tandem_wire::Wire;
-use tokio::sync::OwnedSemaphorePermit;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::auth::authorize;
+use super::desk::{Answer, Desk, from_wire};
 use super::{
-    Limit, change, check_given_names, check_name, inspect, invalid, life_cycle, queries, refuse,
+    change, check_count, check_given_names, check_name, inspect, invalid, life_cycle, queries,
+    refuse,
 };
 use crate::brokers::ask;
-use crate::node::Node;
-
-/// Reads and changes are limited apart, so that a flood of reads cannot keep an order out.
-const READS: usize = 256;
-const CHANGES: usize = 1_024;
-/// Calls that read the brokers, which is work for those too.
-const LOOKS: usize = 16;
-
-type Answer<T> = Result<Response<T>, Status>;
-
-pub(super) struct Admin {
-    node: Arc<Node>,
-    reads: Limit,
-    changes: Limit,
-    looks: Limit,
-}
-
-impl Admin {
-    pub(super) fn new(node: Arc<Node>) -> Self {
-        Self {
-            node,
-            reads: Limit::new("reads at once", READS),
-            changes: Limit::new("changes at once", CHANGES),
-            looks: Limit::new("checks at once", LOOKS),
-        }
-    }
-
-    fn read<T>(
-        &self,
-        request: Request<T>,
-        right: Right,
-    ) -> Result<(OwnedSemaphorePermit, T), Status> {
-        let (_, request) = authorize(request, right)?;
-        Ok((self.reads.enter()?, request))
-    }
-
-    async fn commit(
-        &self,
-        caller: TokenSpec,
-        options: Option<api::ChangeOptions>,
-        command: Command,
-    ) -> Result<Option<api::Outcome>, Status> {
-        let _permit = self.changes.enter()?;
-        change::commit(&self.node, &caller, options, command).await.map(Some)
-    }
-}
-
-fn from_wire<T: Wire>(form: T::Form) -> Result<T, Status> {
-    T::from_wire(form).map_err(|error| Status::invalid_argument(error.to_string()))
-}
 
 #[tonic::async_trait]
-impl admin_server::Admin for Admin {
+impl admin_server::Admin for Desk {
     async fn status(&self, request: Request<api::StatusRequest>) -> Answer<api::StatusResponse> {
         let (_permit, _) = self.read(request, Right::Read)?;
         Ok(Response::new(queries::status(&self.node).await))
@@ -169,10 +118,12 @@ impl admin_server::Admin for Admin {
         let (caller, request) = authorize(request, Right::Administer)?;
         let route = request.route.ok_or_else(|| invalid("route", "is missing"))?;
         let keep_vhost = route.vhost.is_empty();
+        let keep_spread = route.spread() == api::Spread::Unspecified;
         let spec: RouteSpec = from_wire(route)?;
         check_route(&spec).map_err(refuse)?;
-        let outcome =
-            self.commit(caller, request.options, Command::SetRoute { spec, keep_vhost }).await?;
+        let outcome = self
+            .commit(caller, request.options, Command::SetRoute { spec, keep_vhost, keep_spread })
+            .await?;
         Ok(Response::new(api::SetRouteResponse { outcome }))
     }
 
@@ -258,7 +209,21 @@ impl admin_server::Admin for Admin {
             .secret_sha256
             .try_into()
             .map_err(|_| invalid("secret_sha256", "must have 32 bytes"))?;
-        let spec = TokenSpec { name: request.name.into(), role: from_wire(request.role)?, hash };
+        let (role, applications): (Role, _) = (from_wire(request.role)?, request.applications);
+        check_count("applications", applications.len(), limits::TOKEN_APPLICATIONS)?;
+        applications.iter().try_for_each(|name| check_name("applications", name))?;
+        if applications.is_empty() == (role == Role::Requester) {
+            return Err(invalid(
+                "applications",
+                "a requester's token names some, and no other does",
+            ));
+        }
+        let spec = TokenSpec {
+            name: request.name.into(),
+            role,
+            hash,
+            applications: from_wire(applications)?,
+        };
         let outcome = self.commit(caller, request.options, Command::CreateToken(spec)).await?;
         Ok(Response::new(api::CreateTokenResponse { outcome }))
     }

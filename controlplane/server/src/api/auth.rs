@@ -1,11 +1,16 @@
 //! Who is calling, and whether they may.
 
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use tandem_core::access::{Right, TokenHash, TokenSpec};
+use tandem_core::names::AppName;
+use tandem_core::state::State;
 use tonic::service::Interceptor;
 use tonic::{Request, Status};
 
+use super::check_name;
+use crate::keys::{Holder, SECRET_PREFIX};
 use crate::node::Node;
 
 pub(crate) fn sha256(bytes: &[u8]) -> [u8; 32] {
@@ -20,7 +25,51 @@ pub fn token_hash(secret: &str) -> TokenHash {
     sha256(secret.as_bytes())
 }
 
-/// Finds the caller's token, before the request's body is read.
+/// Who is calling.
+#[derive(Clone)]
+pub(super) enum Caller {
+    Token(TokenSpec),
+    /// An application, which may act as an edge for its own topics.
+    Key(Holder),
+}
+
+impl Caller {
+    pub(super) fn application(&self) -> Option<&AppName> {
+        match self {
+            Self::Token(_) => None,
+            Self::Key(holder) => Some(&holder.application),
+        }
+    }
+
+    pub(super) fn reaches(&self, state: &State, route: &str) -> bool {
+        self.application().is_none_or(|own| state.grant(own.as_str(), route).is_ok())
+    }
+
+    pub(super) fn check_route(&self, state: &State, route: &str) -> Result<(), Status> {
+        match self.application().filter(|_| !self.reaches(state, route)) {
+            Some(own) => Err(Status::permission_denied(format!(
+                "application {own} has no access to {route}"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn check_application(&self, name: &str) -> Result<(), Status> {
+        check_name("application", name)?;
+        match self.application().filter(|own| own.as_str() != name) {
+            Some(own) => Err(Status::permission_denied(format!(
+                "this key is of application {own}, and not of {name}"
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(super) fn source<T>(request: &Request<T>) -> IpAddr {
+    request.remote_addr().map_or(Ipv4Addr::UNSPECIFIED.into(), |address| address.ip())
+}
+
+/// Finds the caller's token or key, before the request's body is read.
 #[derive(Clone)]
 pub(super) struct Authenticator(pub(super) Arc<Node>);
 
@@ -33,14 +82,22 @@ impl Interceptor for Authenticator {
         let (_, secret) = bearer.ok_or_else(|| {
             Status::unauthenticated("send the metadata `authorization: Bearer TOKEN`")
         })?;
-        let hash = token_hash(secret.trim());
+        let secret = secret.trim();
+        let (topic_key, key) =
+            secret.split_once(':').map_or((None, secret), |(name, key)| (Some(name), key));
+        if key.starts_with(SECRET_PREFIX) {
+            let holder = self.0.recognise(source(&request), topic_key, key)?;
+            request.extensions_mut().insert(Caller::Key(holder));
+            return Ok(request);
+        }
+        let hash = token_hash(secret);
         let state = self.0.store.state();
         let token = match state.is_founded() {
             true => state.tokens.get(&hash).map(|token| &token.spec),
             // So that `status` can say why the group has not formed.
             false => self.0.config.founding.tokens.iter().find(|token| token.hash == hash),
         };
-        request.extensions_mut().insert(token.cloned().ok_or_else(unknown_token)?);
+        request.extensions_mut().insert(Caller::Token(token.cloned().ok_or_else(unknown_token)?));
         Ok(request)
     }
 }
@@ -50,17 +107,39 @@ pub(super) fn unknown_token() -> Status {
     Status::unauthenticated("the token is not known, or has been revoked")
 }
 
-/// Gives the caller and the message, if the caller has `right`.
-pub(super) fn authorize<T>(
+/// Gives the caller and the message, if the caller has a key or a token with `right`.
+pub(super) fn authorize_edge<T>(
     mut request: Request<T>,
     right: Right,
-) -> Result<(TokenSpec, T), Status> {
-    let caller: TokenSpec = request.extensions_mut().remove().ok_or_else(unknown_token)?;
-    if !caller.role.has(right) {
-        return Err(Status::permission_denied(format!(
+) -> Result<(Caller, T), Status> {
+    match request.extensions_mut().remove().ok_or_else(unknown_token)? {
+        Caller::Token(token) if !token.role.has(right) => Err(Status::permission_denied(format!(
             "token {} has the role {}, which may not do this",
-            caller.name, caller.role
-        )));
+            token.name, token.role
+        ))),
+        caller => Ok((caller, request.into_inner())),
     }
-    Ok((caller, request.into_inner()))
+}
+
+/// The same for the calls that no key may make.
+pub(super) fn authorize<T>(request: Request<T>, right: Right) -> Result<(TokenSpec, T), Status> {
+    match authorize_edge(request, right)? {
+        (Caller::Token(token), message) => Ok((token, message)),
+        (Caller::Key(Holder { application, .. }), _) => Err(Status::permission_denied(format!(
+            "the key of application {application} only follows its topics"
+        ))),
+    }
+}
+
+/// Refuses a requester that acts for an application which its token does not cover.
+pub(super) fn covered(caller: &TokenSpec, application: String) -> Result<AppName, Status> {
+    check_name("application", &application)?;
+    let application = AppName::from(application);
+    match caller.covers(&application) {
+        true => Ok(application),
+        false => Err(Status::permission_denied(format!(
+            "token {} does not cover application {application}",
+            caller.name
+        ))),
+    }
 }

@@ -55,6 +55,15 @@ pub(super) fn check_options(options: &Option<api::ChangeOptions>) -> Result<Stri
     Ok(note)
 }
 
+/// For a change that is prepared from the state and from the brokers.
+pub(super) async fn prepare(node: &Node) -> Result<(), Status> {
+    check_ready(node).await?;
+    if !node.consensus.catch_up().await {
+        return Err(Status::unavailable(WriteError::NoQuorum.to_string()));
+    }
+    inspect::check_has_key(node)
+}
+
 async fn check_ready(node: &Node) -> Result<(), Status> {
     let _ = tokio::time::timeout(FOUNDING_LIMIT, founded(node)).await;
     node.unready().map_or(Ok(()), |reason| Err(Status::unavailable(reason)))
@@ -69,7 +78,8 @@ fn ticket(caller: &TokenSpec, request_id: &str, command: &Command) -> Ticket {
         "" => rand::random(),
         id => first_half(sha256(format!("{}\0{id}", caller.name).as_bytes())),
     };
-    Ticket { key, fingerprint: first_half(sha256(&tandem_wire::encode_command(command))) as u64 }
+    let asked = tandem_wire::encode_command(command.as_asked().as_ref().unwrap_or(command));
+    Ticket { key, fingerprint: first_half(sha256(&asked)) as u64 }
 }
 
 pub(super) async fn apply(
@@ -84,11 +94,7 @@ pub(super) async fn apply(
         let outcome = commit(node, caller, request.options, Command::Apply(fleet, options)).await?;
         return Ok(api::ApplyResponse { outcome: Some(outcome), broker_changes: Vec::new() });
     }
-    check_ready(node).await?;
-    if !node.consensus.catch_up().await {
-        return Err(Status::unavailable(WriteError::NoQuorum.to_string()));
-    }
-    inspect::check_has_key(node)?;
+    prepare(node).await?;
     let if_revision = request.options.and_then(|options| options.if_revision);
     let proposal = Proposal { if_revision, ..node.proposal(Command::Apply(fleet, options)) };
     let (draft, mut outcome) = tokio::task::block_in_place(|| {

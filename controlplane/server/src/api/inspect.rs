@@ -18,6 +18,7 @@ use tokio::time::{Instant, timeout_at};
 use tonic::Status;
 
 use super::{check_name, refuse};
+use crate::SealKey;
 use crate::brokers::ask;
 use crate::node::Node;
 
@@ -27,9 +28,13 @@ const PAIRS_AT_ONCE: usize = 8;
 /// The changes that a dry run lists for each pair.
 const CHANGES_SHOWN: usize = 1_000;
 
-pub(super) fn check_has_key(node: &Node) -> Result<(), Status> {
+pub(super) fn seal_key(node: &Node) -> Result<&SealKey, Status> {
     let refusal = || Status::unavailable("the witness cannot reach the brokers; ask another node");
-    node.config.seal_key.as_ref().map(drop).ok_or_else(refusal)
+    node.config.seal_key.as_ref().ok_or_else(refusal)
+}
+
+pub(super) fn check_has_key(node: &Node) -> Result<(), Status> {
+    seal_key(node).map(drop)
 }
 
 async fn look(

@@ -1,19 +1,29 @@
 //! The gRPC services.
 
+mod access;
 mod admin;
+mod approval;
 pub(crate) mod auth;
+pub(crate) mod callback;
 mod change;
+mod desk;
 mod inspect;
+mod keys;
 mod life_cycle;
+mod placement;
 mod queries;
 mod routing;
+mod usage;
 mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
+use tandem_core::state::State;
+use tandem_proto::v1::access_server::{self, AccessServer};
 use tandem_proto::v1::admin_server::{self, AdminServer};
+use tandem_proto::v1::placement_server::{self, PlacementServer};
 use tandem_proto::v1::routing_server::{self, RoutingServer};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
@@ -24,8 +34,10 @@ use tonic_health::server::HealthReporter;
 use crate::listener::Listener;
 use crate::node::Node;
 
-const ADMIN_MESSAGE_BYTES: usize = 32 << 20;
+const ADMIN_MESSAGE_BYTES: usize = 100 << 20;
 const ROUTING_MESSAGE_BYTES: usize = 8 << 20;
+/// The rows in one answer.
+const ROWS: usize = 10_000;
 const STREAMS_PER_CONNECTION: u32 = 2_048;
 /// A caller that has vanished is noticed after this, and as long again for the ping's answer.
 const KEEPALIVE: Duration = Duration::from_secs(10);
@@ -34,8 +46,10 @@ pub(crate) async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result
     let authenticate = auth::Authenticator(Arc::clone(&node));
     let routing = RoutingServer::new(routing::Routing::new(Arc::clone(&node)))
         .max_decoding_message_size(ROUTING_MESSAGE_BYTES);
-    let admin = AdminServer::new(admin::Admin::new(Arc::clone(&node)))
-        .max_decoding_message_size(ADMIN_MESSAGE_BYTES);
+    let desk = Arc::new(desk::Desk::new(Arc::clone(&node)));
+    let access = AccessServer::from_arc(Arc::clone(&desk));
+    let placement = PlacementServer::from_arc(Arc::clone(&desk));
+    let admin = AdminServer::from_arc(desk).max_decoding_message_size(ADMIN_MESSAGE_BYTES);
     let (reporter, health) = tonic_health::server::health_reporter();
     let reflection = || {
         tonic_reflection::server::Builder::configure()
@@ -49,6 +63,8 @@ pub(crate) async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result
         .add_service(node.consensus.service())
         .add_service(node.consensus.door())
         .add_service(InterceptedService::new(routing, authenticate.clone()))
+        .add_service(InterceptedService::new(access, authenticate.clone()))
+        .add_service(InterceptedService::new(placement, authenticate.clone()))
         .add_service(InterceptedService::new(admin, authenticate))
         .add_service(health)
         .add_service(reflection().build_v1()?)
@@ -65,6 +81,8 @@ async fn report_health(node: &Node, reporter: HealthReporter) {
         let services = [
             ("", ready),
             (admin_server::SERVICE_NAME, ready),
+            (access_server::SERVICE_NAME, ready),
+            (placement_server::SERVICE_NAME, ready),
             (routing_server::SERVICE_NAME, ready && !node.me().witness),
         ];
         for (service, serving) in services {
@@ -88,6 +106,13 @@ async fn report_health(node: &Node, reporter: HealthReporter) {
 async fn founded(node: &Node) {
     let mut changes = node.store.subscribe();
     while !node.store.state().is_founded() && changes.changed().await.is_ok() {}
+}
+
+/// Waits until `holds`, or for `limit`.
+async fn until(node: &Node, limit: Duration, holds: impl Fn(&State) -> bool) {
+    let mut changes = node.store.subscribe();
+    let waiting = async { while !holds(&node.store.state()) && changes.changed().await.is_ok() {} };
+    let _ = tokio::time::timeout(limit, waiting).await;
 }
 
 /// A bound on how many of something are under way at once.

@@ -4,19 +4,20 @@ use std::sync::Arc;
 
 use futures::stream::BoxStream;
 use tandem_core::access::Right;
-use tandem_core::limits::TEXT_BYTES;
+use tandem_core::limits::{RATE, TEXT_BYTES};
 use tandem_core::names::check_text;
 use tandem_proto::v1::{self as api, routing_server};
 use tonic::{Request, Response, Status};
 
-use super::auth::authorize;
-use super::watch::Watcher;
+use super::auth::{Caller, authorize_edge, source};
+use super::watch::{self, Watcher};
 use super::{Limit, check_count, check_given_names, check_name, invalid, refuse};
 use crate::node::Node;
 
 const WATCHES: usize = 50_000;
 const ROUTES_PER_WATCH: usize = 100_000;
 const ROUTES_PER_REPORT: usize = 10_000;
+const LOGINS: usize = 10_000;
 const ROUTES_FOUND: usize = 10;
 const ROUTES_LISTED: usize = 1_000;
 const TROUBLES_PER_REPORT: usize = 100;
@@ -29,6 +30,19 @@ pub(super) struct Routing {
 impl Routing {
     pub(super) fn new(node: Arc<Node>) -> Self {
         Self { node, watches: Limit::new("watches", WATCHES) }
+    }
+
+    /// An application may not speak for another's edge.
+    fn check_edge(&self, caller: &Caller, edge: &str) -> Result<(), Status> {
+        match caller
+            .application()
+            .filter(|own| self.node.store.edges.is_foreign(edge, own.as_str()))
+        {
+            Some(own) => {
+                Err(Status::permission_denied(format!("edge {edge} is not of application {own}")))
+            }
+            None => Ok(()),
+        }
     }
 
     fn check_serving(&self) -> Result<(), Status> {
@@ -48,7 +62,7 @@ impl routing_server::Routing for Routing {
         &self,
         request: Request<api::ResolveRequest>,
     ) -> Result<Response<api::ResolveResponse>, Status> {
-        let (_, request) = authorize(request, Right::Follow)?;
+        let (caller, request) = authorize_edge(request, Right::Follow)?;
         self.check_serving()?;
         check_name("route", &request.route)?;
         check_name("site", &request.site)?;
@@ -56,6 +70,7 @@ impl routing_server::Routing for Routing {
         let quorum =
             if request.up_to_date { consensus.catch_up().await } else { consensus.has_quorum() };
         let state = self.node.store.state();
+        caller.check_route(&state, &request.route)?;
         let mut overlay = self.node.overlay.lock();
         let directions =
             overlay.directions(&state, &request.route, &request.site).map_err(|refusal| {
@@ -76,52 +91,88 @@ impl routing_server::Routing for Routing {
         &self,
         request: Request<api::WatchRequest>,
     ) -> Result<Response<Self::WatchStream>, Status> {
-        let (caller, api::WatchRequest { route, site, mut routes, edge, application }) =
-            authorize(request, Right::Follow)?;
+        let (caller, mut request) = authorize_edge(request, Right::Follow)?;
         self.check_serving()?;
-        check_name("site", &site)?;
-        check_given_names([("edge", &edge), ("application", &application)])?;
+        let api::WatchRequest { route, site, routes, edge, application, logins } = &mut request;
+        check_name("site", site)?;
+        check_given_names([("edge", edge), ("application", application)])?;
         check_count("routes", routes.len(), ROUTES_PER_WATCH)?;
+        check_count("logins", logins.len(), LOGINS)?;
         // Any other bad name is only missing: it must not end the stream that good ones share.
         routes
             .iter()
-            .try_for_each(|route| check_text(route, TEXT_BYTES))
+            .chain(&*logins)
+            .try_for_each(|name| check_text(name, TEXT_BYTES))
             .map_err(|message| invalid("routes", message))?;
-        self.node.store.state().traffic_site(&site).map_err(refuse)?;
-        if !route.is_empty() {
-            check_name("route", &route)?;
-            self.node.store.state().route(&route).map_err(refuse)?;
-            routes.push(route);
+        self.node.store.state().traffic_site(site).map_err(refuse)?;
+        if let Caller::Key(holder) = &caller {
+            if !application.is_empty() {
+                caller.check_application(application)?;
+            }
+            *application = holder.application.to_string();
+            logins.retain(|login| *login == holder.login);
         }
-        let watcher = Watcher::new(
-            Arc::clone(&self.node),
-            caller.hash,
-            site,
-            routes,
-            (edge, application),
-            self.watches.enter()?,
-        );
+        self.check_edge(&caller, edge)?;
+        if !route.is_empty() {
+            check_name("route", route)?;
+            caller.check_route(&self.node.store.state(), route)?;
+            self.node.store.state().route(route).map_err(refuse)?;
+            routes.push(route.clone());
+        }
+        let watcher = Watcher::new(Arc::clone(&self.node), caller, request, self.watches.enter()?);
         Ok(Response::new(watcher.into_stream()))
+    }
+
+    async fn check_key(
+        &self,
+        request: Request<api::CheckKeyRequest>,
+    ) -> Result<Response<api::CheckKeyResponse>, Status> {
+        let source = source(&request);
+        let (caller, api::CheckKeyRequest { topic_key, secret_key }) =
+            authorize_edge(request, Right::Report)?;
+        self.check_serving()?;
+        check_text(&secret_key, TEXT_BYTES).map_err(|message| invalid("secret_key", message))?;
+        // It may have been issued, or revoked, a moment ago.
+        self.node.consensus.catch_up().await;
+        let holder = self.node.recognise(source, Some(&topic_key), &secret_key)?;
+        caller.check_application(holder.application.as_str())?;
+        let state = self.node.store.state();
+        let access = watch::versioned(tandem_wire::key_access(&state, &holder.login), &state);
+        Ok(Response::new(api::CheckKeyResponse { access: Some(access) }))
+    }
+
+    async fn share(
+        &self,
+        request: Request<api::ShareRequest>,
+    ) -> Result<Response<api::ShareResponse>, Status> {
+        let (caller, request) = authorize_edge(request, Right::Report)?;
+        self.check_serving()?;
+        check_name("edge", &request.edge)?;
+        check_count("claims", request.claims.len(), ROUTES_PER_REPORT)?;
+        for claim in &request.claims {
+            caller.check_application(&claim.application)?;
+            check_name("topic", &claim.topic)?;
+        }
+        let shares = self.node.shares(&request).await;
+        shares.map(Response::new).ok_or_else(|| Status::unavailable("no leader answers"))
     }
 
     async fn find_routes(
         &self,
         request: Request<api::FindRoutesRequest>,
     ) -> Result<Response<api::FindRoutesResponse>, Status> {
-        let (_, api::FindRoutesRequest { vhost }) = authorize(request, Right::Follow)?;
+        let (caller, api::FindRoutesRequest { vhost }) = authorize_edge(request, Right::Follow)?;
         self.check_serving()?;
         let state = self.node.store.state();
-        let routes = match state.routes.get(vhost.as_str()) {
+        // A topic is part of a vhost, and does not stand for it.
+        let whole = state.routes.values().filter(|route| route.topic.is_none());
+        let routes: Vec<_> = match state.routes.get(vhost.as_str()) {
             Some(route) => vec![route],
-            None if vhost.is_empty() => state.routes.values().take(ROUTES_LISTED).collect(),
-            None => state
-                .routes
-                .values()
-                .filter(|route| route.spec.vhost == vhost)
-                .take(ROUTES_FOUND)
-                .collect(),
+            None if vhost.is_empty() => whole.take(ROUTES_LISTED).collect(),
+            None => whole.filter(|route| route.spec.vhost == vhost).take(ROUTES_FOUND).collect(),
         };
-        let routes = routes.into_iter().map(|route| route.spec.name.to_string()).collect();
+        let routes = routes.into_iter().map(|route| route.spec.name.to_string());
+        let routes = routes.filter(|route| caller.reaches(&state, route)).collect();
         Ok(Response::new(api::FindRoutesResponse { routes }))
     }
 
@@ -129,9 +180,23 @@ impl routing_server::Routing for Routing {
         &self,
         request: Request<api::LeaseRequest>,
     ) -> Result<Response<api::LeaseResponse>, Status> {
-        let (_, request) = authorize(request, Right::Report)?;
+        let (caller, request) = authorize_edge(request, Right::Report)?;
         self.check_serving()?;
         check_name("pair", &request.pair)?;
+        if let Some(own) = caller.application()
+            && !self
+                .node
+                .store
+                .state()
+                .pairs_of(own)
+                .iter()
+                .any(|pair| pair.as_str() == request.pair)
+        {
+            return Err(Status::permission_denied(format!(
+                "application {own} has no topic on {}",
+                request.pair
+            )));
+        }
         let up_to_date = self.node.consensus.catch_up().await;
         let state = self.node.store.state();
         // Until a new epoch's first entry is applied, the gates are still those of the old one.
@@ -149,13 +214,27 @@ impl routing_server::Routing for Routing {
         &self,
         request: Request<api::ReportRequest>,
     ) -> Result<Response<api::ReportResponse>, Status> {
-        let (_, report) = authorize(request, Right::Report)?;
+        let (caller, mut report) = authorize_edge(request, Right::Report)?;
         self.check_serving()?;
         check_name("edge", &report.edge)?;
         check_name("site", &report.site)?;
         check_count("routes", report.routes.len(), ROUTES_PER_REPORT)?;
         check_count("troubles", report.troubles.len(), TROUBLES_PER_REPORT)?;
+        check_count("usage", report.usage.len(), ROUTES_PER_REPORT)?;
+        check_count("logins", report.logins.len(), LOGINS)?;
+        self.check_edge(&caller, &report.edge)?;
         let state = self.node.store.state();
+        report.routes.retain(|route| caller.reaches(&state, &route.route));
+        report.logins.retain(|login| match &caller {
+            Caller::Key(holder) => *login == holder.login,
+            Caller::Token(_) => login.len() <= TEXT_BYTES,
+        });
+        report.usage.retain(|usage| {
+            let is_sane = |rate: &f64| (0.0..=RATE as f64).contains(rate);
+            caller.check_application(&usage.application).is_ok()
+                && state.grant(&usage.application, &usage.topic).is_ok()
+                && [usage.publish_rate, usage.consume_rate].iter().all(is_sane)
+        });
         let site = ("site", state.traffic_site(&report.site).map_err(refuse)?.to_string());
 
         for trouble in report

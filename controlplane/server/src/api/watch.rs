@@ -9,16 +9,16 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use prost::Message;
-use tandem_core::access::TokenHash;
+
 use tandem_core::overlay::Overlay;
 use tandem_core::state::State;
 use tandem_core::time::Revision;
-use tandem_proto::v1::{ResetOrder, WatchResponse};
+use tandem_proto::v1::{KeyAccess, ResetOrder, WatchRequest, WatchResponse};
 use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::{Instant, sleep_until};
 use tonic::Status;
 
-use super::auth::unknown_token;
+use super::auth::{Caller, sha256, unknown_token};
 use crate::node::Node;
 
 /// The longest pause between two messages.
@@ -42,15 +42,26 @@ enum Sent {
     Directions(Stamp),
 }
 
+pub(super) fn versioned(access: KeyAccess, state: &State) -> KeyAccess {
+    KeyAccess {
+        epoch: state.epoch.number,
+        epoch_id: state.epoch.id.clone(),
+        revision: state.revision,
+        ..access
+    }
+}
+
 pub(super) struct Watcher {
     node: Arc<Node>,
-    token: TokenHash,
+    caller: Caller,
     site: String,
     /// The edge's name and application. Either may be empty.
     edge: (String, String),
     /// The last reset that has been sent.
     reset: Revision,
     routes: Vec<(String, Sent)>,
+    /// Each with the hash of the access that has been sent.
+    logins: Vec<(String, [u8; 32])>,
     /// Where the next scan starts, so that busy routes cannot starve the rest.
     cursor: usize,
     /// The state for which every route has been sent.
@@ -63,12 +74,13 @@ pub(super) struct Watcher {
 impl Watcher {
     pub(super) fn new(
         node: Arc<Node>,
-        token: TokenHash,
-        site: String,
-        mut routes: Vec<String>,
-        edge: (String, String),
+        caller: Caller,
+        request: WatchRequest,
         permit: OwnedSemaphorePermit,
     ) -> Self {
+        let WatchRequest { site, mut routes, edge, application, logins, .. } = request;
+        let (edge, logins) =
+            ((edge, application), logins.into_iter().map(|login| (login, [0; 32])).collect());
         if !edge.0.is_empty() {
             node.store.edges.connected(&edge.0, &edge.1, &site);
         }
@@ -79,7 +91,8 @@ impl Watcher {
         let (changes, heartbeat) = (node.store.subscribe(), Instant::now());
         Self {
             node,
-            token,
+            caller,
+            logins,
             site,
             edge,
             reset: 0,
@@ -111,6 +124,7 @@ impl Watcher {
             if !response.directions.is_empty()
                 || !response.missing_routes.is_empty()
                 || !response.resets.is_empty()
+                || !response.accesses.is_empty()
                 || now >= self.heartbeat
             {
                 self.heartbeat = now + HEARTBEAT;
@@ -125,8 +139,15 @@ impl Watcher {
     }
 
     fn news(&mut self, state: &State) -> Result<WatchResponse, Status> {
-        if !state.tokens.contains_key(&self.token) {
-            return Err(unknown_token());
+        match &self.caller {
+            Caller::Token(token) if !state.tokens.contains_key(&token.hash) => {
+                return Err(unknown_token());
+            }
+            Caller::Key(holder) if state.login(&holder.login).is_none() => {
+                self.node.store.edges.turned_away(&self.edge.0);
+                return Err(self.node.unknown_key());
+            }
+            _ => {}
         }
         state.traffic_site(&self.site).map_err(super::refuse)?;
         let (node, quorum) = (Arc::clone(&self.node), self.node.consensus.has_quorum());
@@ -155,9 +176,28 @@ impl Watcher {
                 route: route.map(ToString::to_string).unwrap_or_default(),
             }));
             self.reset = state.revision;
-            self.complete = self.scan(state, &mut overlay, now, &mut response).then_some(now);
+            let is_whole = self.scan(state, &mut overlay, now, &mut response);
+            drop(overlay);
+            self.complete = (self.scan_logins(state, &mut response) && is_whole).then_some(now);
         }
         Ok(response)
+    }
+
+    /// As [`Self::scan`], for the logins.
+    fn scan_logins(&mut self, state: &State, response: &mut WatchResponse) -> bool {
+        let mut bytes = 0;
+        for (login, sent) in &mut self.logins {
+            if bytes > MESSAGE_BYTES {
+                return false;
+            }
+            let access = tandem_wire::key_access(state, login);
+            let hash = sha256(&access.encode_to_vec());
+            if std::mem::replace(sent, hash) != hash {
+                bytes += access.encoded_len();
+                response.accesses.push(versioned(access, state));
+            }
+        }
+        true
     }
 
     /// Adds what has changed to `response`. False if it did not all fit.
@@ -176,6 +216,7 @@ impl Watcher {
             let (route, sent) = &mut self.routes[self.cursor];
             self.cursor = (self.cursor + 1) % count;
             let directions = overlay.directions(state, route, &self.site).ok();
+            let directions = directions.filter(|_| self.caller.reaches(state, route));
             let current = directions.as_ref().map_or(Sent::Missing, |found| {
                 Sent::Directions(Stamp { revision: found.revision, overlay: found.overlay, ..now })
             });

@@ -2,10 +2,14 @@
 
 mod balance;
 mod canary;
+mod clerk;
+mod courier;
 mod drill;
 mod lookout;
+mod mover;
 mod pilot;
 mod recorder;
+mod steward;
 mod switchover;
 mod upkeep;
 
@@ -25,6 +29,10 @@ pub(crate) fn start(node: &Arc<Node>, told: mpsc::Receiver<Told>, loops: &mut Jo
     if node.config.seal_key.is_some() {
         loops.spawn(balance::run(Arc::clone(node)));
         loops.spawn(drill::run(Arc::clone(node)));
+        loops.spawn(clerk::run(Arc::clone(node)));
+        loops.spawn(courier::run(Arc::clone(node)));
+        loops.spawn(mover::run(Arc::clone(node)));
+        loops.spawn(steward::run(Arc::clone(node)));
         loops.spawn(upkeep::run(Arc::clone(node)));
         loops.spawn(lookout::run(Arc::clone(node)));
         loops.spawn(recorder::run(Arc::clone(node)));

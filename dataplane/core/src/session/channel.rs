@@ -165,6 +165,18 @@ impl Session {
             && bytes.sum::<usize>() > TRANSACTION_BYTES
     }
 
+    /// A commit publishes too, and its grants may have gone since its messages came.
+    fn check_publishes(&self, frame: &Frame) -> Result<(), Refusal> {
+        let Some(access) = &self.course.access else { return Ok(()) };
+        let transaction =
+            self.channels.get(&frame.channel).and_then(|channel| channel.transaction.as_ref());
+        let committed = transaction
+            .filter(|_| matches!(frame.method, AMQPClass::Tx(tx::AMQPMethod::Commit(_))));
+        let own = frame.content.as_ref().map(|_| frame);
+        let mut publishes = committed.into_iter().flat_map(|open| &open.publishes).chain(own);
+        publishes.try_for_each(|publish| access.check(&publish.method).map(drop))
+    }
+
     /// Gives the reply, if there is one at once.
     fn run(&mut self, frame: Frame) -> Result<Option<AMQPClass>, Refusal> {
         use AMQPClass::{Access, Basic, Channel, Confirm, Tx};
@@ -173,6 +185,7 @@ impl Session {
 
         let (number, method) = (frame.channel, &frame.method);
         let is_full = self.transactions_are_full(number);
+        self.check_publishes(&frame)?;
         let Some(channel) = self.channels.get_mut(&number) else { return Ok(None) };
         let not_implemented =
             |what: &str| Refusal::new(540, format!("NOT_IMPLEMENTED - {what}")).of(method);

@@ -34,9 +34,13 @@ impl Session {
 
     /// Whether a consumer of `queue` belongs on `place`.
     pub(super) fn reads_queue(&self, place: &Place, queue: &str) -> bool {
-        self.reads(place)
-            || self.is_far(place)
+        // A topic is fed through its exchange alone.
+        let may_lack_copies = || {
+            self.course.access.is_none()
                 && (!self.bound.contains(queue) || self.memory.is_exclusive(queue))
+        };
+        self.course.has_queue(place, queue)
+            && (self.reads(place) || self.is_far(place) && may_lack_copies())
     }
 
     /// `queue` is fed by an exchange.

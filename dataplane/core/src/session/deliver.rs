@@ -12,6 +12,9 @@ use super::memory::RETRY_PAUSE;
 use super::{Action, LegId, Role, Session};
 use crate::{Content, Frame, Place, Refusal};
 
+/// What the clusters may have sent beyond a connection's prefetch.
+const HELD_BYTES: usize = 512 << 20;
+
 /// A delivery as its broker knows it. If the lane has gone, the broker has taken the message back.
 type Source = (LaneId, u64);
 
@@ -36,6 +39,7 @@ struct Consumer {
     unsettled: usize,
     /// Each cluster sends up to the prefetch, and the client must see no more than that in all.
     held: VecDeque<(Source, basic::Deliver, Content)>,
+    held_bytes: usize,
     is_ending: bool,
 }
 
@@ -50,6 +54,11 @@ pub(super) struct Settlement {
 impl Inbox {
     pub(super) fn is_settled(&self) -> bool {
         self.unsettled.is_empty()
+    }
+
+    /// The queues that it consumes.
+    pub(super) fn queues(&self) -> impl Iterator<Item = &str> {
+        self.consumers.values().map(|consumer| consumer.consume.queue.as_str())
     }
 
     /// Takes the deliveries that an ack, nack or reject names.
@@ -95,7 +104,8 @@ impl Inbox {
 impl Session {
     /// Whether consumers read it. With none of those in reach, they read what else there is.
     pub(super) fn reads(&self, place: &Place) -> bool {
-        let mut listed = self.course.places.iter().filter(|place| place.consume);
+        let mut listed =
+            self.course.places.iter().filter(|other| other.consume && other.pair == place.pair);
         let in_reach = |place: &Place| {
             self.leg(&place.name, Role::Consuming)
                 .is_some_and(|(id, leg)| leg.is_open || !self.is_stalled(id))
@@ -148,14 +158,14 @@ impl Session {
             .consumers
             .get(consume.consumer_tag.as_str())
             .map_or(inbox.prefetch, |consumer| consumer.prefetch);
-        let is_far = self.is_far_leg(leg);
+        let (is_far, shared) = (self.is_far_leg(leg), inbox.shared_prefetch);
         consume.no_ack &= !is_far;
-        let prefetch_count = [own, inbox.shared_prefetch, if is_far { TRIAL_PREFETCH } else { 0 }]
+        let prefetch_count = [own, if is_far { TRIAL_PREFETCH } else { 0 }]
             .into_iter()
             .filter(|limit| *limit > 0)
             .min()
             .unwrap_or_default();
-        let is_near = self.course.places.first().is_some_and(|place| place.name == found.cluster);
+        let is_near = self.course.is_near(&found.cluster);
         let priority = match consume.arguments.inner().get("x-priority") {
             None => Some(0),
             Some(AMQPValue::ShortShortInt(given)) => Some(i64::from(*given)),
@@ -180,10 +190,16 @@ impl Session {
             lane,
             AMQPClass::Basic(basic::AMQPMethod::Qos(basic::Qos { prefetch_count, global: false })),
         );
+        // As the channel's limit, which unlike a consumer's can be raised later.
+        if shared > 0 {
+            let qos = basic::Qos { prefetch_count: shared, global: true };
+            self.send(lane, AMQPClass::Basic(basic::AMQPMethod::Qos(qos)));
+        }
         self.ask(leg, job, asker, AMQPClass::Basic(basic::AMQPMethod::Consume(consume)));
     }
 
     pub(super) fn begin_consumer(&mut self, number: u16, consume: basic::Consume) {
+        self.count_consumed(consume.queue.as_str(), 0);
         let serial = self.next_serial();
         let Some(inbox) = self.channels.get_mut(&number).map(|channel| &mut channel.inbox) else {
             return;
@@ -192,7 +208,15 @@ impl Session {
             (consume.consumer_tag.to_string(), inbox.prefetch, VecDeque::new());
         inbox.consumers.insert(
             tag,
-            Consumer { serial, consume, prefetch, unsettled: 0, held, is_ending: false },
+            Consumer {
+                serial,
+                consume,
+                prefetch,
+                unsettled: 0,
+                held,
+                held_bytes: 0,
+                is_ending: false,
+            },
         );
     }
 
@@ -307,8 +331,10 @@ impl Session {
         };
         let is_alone = self.leg_ids().into_iter().all(|leg| self.lane_for(leg, job).is_none());
         let Some(found) = self.legs.get_mut(&leg) else { return };
-        let is_near = self.course.places.first().is_some_and(|place| place.name == found.cluster);
-        if !(again && refusal.is_absence() && (is_near || is_alone)) {
+        let is_near = self.course.is_near(&found.cluster);
+        // Tandem makes a topic's queue again.
+        let is_deleted = again && refusal.is_absence() && self.course.access.is_none();
+        if !(is_deleted && (is_near || is_alone)) {
             if !found.consumer_rest.holds(self.now) {
                 found.consumer_rest.add(self.now, RETRY_PAUSE);
             }
@@ -346,8 +372,19 @@ impl Session {
         if let Some(consumer) = self.consumer(number, deliver.consumer_tag.as_str())
             && fate != Fate::Dropped
         {
+            consumer.held_bytes += content.size();
             consumer.held.push_back((source, deliver, content));
+            let must_wait = consumer.held.len() > 1;
             self.hand_over(number);
+            let consumers =
+                self.channels.values().flat_map(|channel| channel.inbox.consumers.values());
+            if must_wait
+                && consumers.map(|consumer| consumer.held_bytes).sum::<usize>() > HELD_BYTES
+            {
+                let text = "PRECONDITION_FAILED - over 512 MiB wait for this connection's consumers; lower the prefetch";
+                self.fail_channel(number, Refusal::new(406, text), false);
+                self.work(number);
+            }
         }
     }
 
@@ -358,14 +395,16 @@ impl Session {
             return;
         };
         let has_room = |limit: u16, taken: usize| limit == 0 || taken < limit.into();
+        let mut handed = Vec::new();
         for consumer in inbox.consumers.values_mut() {
-            let no_ack = consumer.consume.no_ack;
+            let (no_ack, before) = (consumer.consume.no_ack, consumer.held.len());
             while no_ack
                 || !is_draining
                     && has_room(consumer.prefetch, consumer.unsettled)
                     && has_room(inbox.shared_prefetch, inbox.unsettled.len())
             {
                 let Some((source, deliver, content)) = consumer.held.pop_front() else { break };
+                consumer.held_bytes -= content.size();
                 inbox.last_tag += 1;
                 if !no_ack {
                     consumer.unsettled += 1;
@@ -380,9 +419,11 @@ impl Session {
                     method,
                     content: Some(content),
                 }));
-                self.figures.consumed += 1;
             }
+            let count = (before - consumer.held.len()) as u64;
+            handed.extend((count > 0).then(|| (consumer.consume.queue.clone(), count)));
         }
+        handed.into_iter().for_each(|(queue, count)| self.count_consumed(queue.as_str(), count));
     }
 
     pub(super) fn on_got(
@@ -411,7 +452,6 @@ impl Session {
             method,
             content: Some(content),
         }));
-        self.figures.consumed += 1;
     }
 
     /// A slow cluster has answered a get that another had answered.
@@ -456,6 +496,7 @@ impl Session {
     pub(super) fn forget_held(&mut self, number: u16, tag: &str, leg: LegId, serial: u64) {
         if let Some(consumer) = self.consumer(number, tag) {
             consumer.held.retain(|((lane, _), ..)| !lane.is(leg, serial));
+            consumer.held_bytes = consumer.held.iter().map(|(.., content)| content.size()).sum();
         }
     }
 }

@@ -113,6 +113,7 @@ impl Session {
     pub(super) fn see_to_phase(&mut self) {
         match self.phase.clone() {
             Phase::Opening(since) if self.now >= since + OPEN_LIMIT => self.fail(self.no_cluster()),
+            Phase::Opening(_) if self.course.access.is_some() => self.let_in(),
             Phase::Opening(_) => self.log_in(),
             Phase::Draining(since) => {
                 self.heard = if self.wants_frames() { self.heard } else { self.now };

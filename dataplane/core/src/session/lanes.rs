@@ -19,15 +19,15 @@ pub(super) enum Job {
     Consume(u16, String),
     /// That channel's gets from one queue.
     Get(u16, String),
-    /// Its publishes.
-    Publish(u16),
+    /// Its publishes: with a key, those to one topic.
+    Publish(u16, String),
 }
 
 impl Job {
     pub(super) fn channel(&self) -> Option<u16> {
         match self {
             Self::Declare => None,
-            Self::Consume(number, _) | Self::Get(number, _) | Self::Publish(number) => {
+            Self::Consume(number, _) | Self::Get(number, _) | Self::Publish(number, _) => {
                 Some(*number)
             }
         }
@@ -212,7 +212,7 @@ impl Session {
 
         let Some(lane) = self.legs.get(&leg).and_then(|leg| leg.lanes.get(&number)) else { return };
         let (id, is_closing) = (LaneId { leg, number, serial: lane.serial }, lane.is_closing);
-        let is_publishing = matches!(lane.job, Job::Publish(_));
+        let is_publishing = matches!(lane.job, Job::Publish(..));
         match (method, content) {
             (close @ Channel(channel::AMQPMethod::Close(_)), _) => {
                 self.send(id, Channel(channel::AMQPMethod::CloseOk(channel::CloseOk {})));
@@ -273,9 +273,10 @@ impl Session {
                 self.not_attached(id.leg, &job, again, &refusal)
             }
             (Some((asker, _)), _) => self.take_answer(id, asker, Err(refusal)),
+            (None, _) if matches!(job, Job::Publish(..)) && self.put_off(id.leg, &refusal) => {}
             // Such as a publish to no exchange, or an acknowledgement that is overdue.
             (None, Some(number)) => {
-                self.fail_channel(number, refusal, matches!(job, Job::Publish(_)))
+                self.fail_channel(number, refusal, matches!(job, Job::Publish(..)))
             }
             (None, None) => {}
         }
@@ -297,7 +298,7 @@ impl Session {
             }
         }
         match &lane.job {
-            Job::Publish(number) => self.take_back(leg, *number, lane.sent.1.into_values()),
+            Job::Publish(number, _) => self.take_back(leg, *number, lane.sent.1.into_values()),
             Job::Consume(number, tag) => self.forget_held(*number, tag, leg, lane.serial),
             Job::Declare | Job::Get(..) => {}
         }

@@ -8,7 +8,7 @@ use amq_protocol::protocol::{AMQPClass, connection};
 use super::ending::Phase;
 use super::lanes::{Job, Lane};
 use super::{Action, LegId, Role, Session};
-use crate::{Frame, Refusal};
+use crate::{Frame, Place, Refusal};
 
 /// Keeps something from being tried for a time that doubles with each failure in a row.
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,6 +42,7 @@ pub(super) enum State {
 #[derive(Debug)]
 pub(super) struct Leg {
     pub(super) cluster: String,
+    pub(super) pair: String,
     pub(super) endpoint: String,
     pub(super) role: Role,
     pub(super) state: State,
@@ -60,6 +61,8 @@ pub(super) struct Leg {
     pub(super) unconfirmed: usize,
     /// When it last confirmed one, or was given one with none before it.
     pub(super) progress: Duration,
+    /// When the newest message that it has confirmed was sent.
+    pub(super) confirmed_up_to: Duration,
 }
 
 impl Session {
@@ -95,9 +98,17 @@ impl Session {
             return Some(id);
         }
         let (endpoint, id) = (self.endpoint(cluster)?.clone(), self.next_serial());
-        self.actions.push(Action::Connect { leg: id, endpoint: endpoint.clone(), role });
+        let pair = self.course.place(cluster)?.pair.clone();
+        self.actions.push(Action::Connect {
+            leg: id,
+            cluster: cluster.to_owned(),
+            endpoint: endpoint.clone(),
+            role,
+        });
         let leg = Leg {
             cluster: cluster.to_owned(),
+            pair,
+            confirmed_up_to: Duration::ZERO,
             endpoint,
             role,
             state: State::Wanted,
@@ -116,8 +127,14 @@ impl Session {
     }
 
     pub(super) fn connect_everywhere(&mut self) {
-        for i in (0..self.course.places.len()).filter(|_| self.everywhere).collect::<Vec<_>>() {
-            let cluster = self.course.places[i].name.clone();
+        let (course, queues) = (&self.course, &self.queues);
+        let is_needed = |place: &&Place| match course.access {
+            Some(_) => queues.iter().any(|queue| course.has_queue(place, queue)),
+            None => self.everywhere,
+        };
+        let needed: Vec<String> =
+            course.places.iter().filter(is_needed).map(|place| place.name.clone()).collect();
+        for cluster in needed {
             // The old connection must let go of its exclusive queues first.
             let mut closing = self.legs.values().filter(|leg| leg.state == State::Closing);
             if !closing.any(|leg| leg.cluster == cluster && leg.role == Role::Consuming) {
@@ -144,7 +161,8 @@ impl Session {
             let is_offence = refusal.is_some() && leg.is_open;
             let verdict = refusal.filter(|_| match leg.is_open {
                 true => leg.role == Role::Publishing || self.is_asked(id),
-                false => is_last,
+                // A key has been verified, and the cluster may yet get its user.
+                false => is_last && self.course.access.is_none(),
             });
             // Anyone may close a connection that has worked. Only the next attempt shows more.
             if leg.is_open && self.now >= leg.since + self.terms.patience {
@@ -154,13 +172,7 @@ impl Session {
             }
             if let Some(refusal) = verdict {
                 // Whatever the broker took offence at must not be sent again.
-                self.channels
-                    .keys()
-                    .copied()
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .for_each(|number| self.abandon(number));
-                self.fail(refusal);
+                self.abort(refusal);
             }
             if is_offence {
                 self.excuse_recall(id);
@@ -225,14 +237,14 @@ impl Session {
             self.memory.lose(&cluster, None);
         }
         lanes.into_values().for_each(|lane| self.on_lane_lost(id, lane));
-        self.outbox.route.take_if(|route| *route == id);
+        self.outbox.leave(id);
     }
 
     pub(super) fn retire(&mut self, id: LegId) {
         match self.legs.get_mut(&id).filter(|leg| leg.state == State::Wanted) {
             Some(leg) if leg.unconfirmed > 0 => {
                 leg.state = State::Retiring;
-                self.outbox.route.take_if(|route| *route == id);
+                self.outbox.leave(id);
             }
             Some(_) => self.close_leg(id),
             None => {}

@@ -10,11 +10,14 @@ mod channel;
 mod copies;
 mod deliver;
 mod ending;
+mod grants;
 mod lanes;
 mod legs;
 mod memory;
 mod ops;
+mod outbox;
 mod publish;
+mod replies;
 mod steer;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,7 +30,7 @@ use channel::Channel;
 use ending::Phase;
 use legs::{Leg, Penalty};
 use memory::Memory;
-use publish::Outbox;
+use outbox::Outbox;
 
 /// The channels that a client may open. It is RabbitMQ's default.
 pub const CHANNELS: u16 = 2_047;
@@ -53,6 +56,8 @@ pub enum Action {
     Connect {
         /// The new leg.
         leg: LegId,
+        /// The cluster.
+        cluster: String,
         /// The broker's URL.
         endpoint: String,
         /// What it is for.
@@ -113,6 +118,10 @@ pub struct Session {
     failed: BTreeMap<String, Penalty>,
     /// Whether the client has needed more than to publish, and so needs every cluster.
     everywhere: bool,
+    /// With a key, it needs only those that have these queues.
+    queues: BTreeSet<String>,
+    /// With a key, what it has done with each topic since it was last asked.
+    usage: BTreeMap<String, Figures>,
     memory: Memory,
     /// The queues that are known to be fed by an exchange, under exchange federation.
     bound: BTreeSet<String>,
@@ -139,6 +148,8 @@ impl Session {
             legs: BTreeMap::new(),
             failed: BTreeMap::new(),
             everywhere: false,
+            queues: BTreeSet::new(),
+            usage: BTreeMap::new(),
             memory: Memory::default(),
             bound: BTreeSet::new(),
             outbox: Outbox::default(),
@@ -170,6 +181,8 @@ impl Session {
     /// Takes new directions.
     pub fn follow(&mut self, course: Course) {
         self.course = course;
+        self.enforce_grants();
+        self.sort_unsent();
         self.leave_withdrawn();
         self.give_up_replies();
         self.tick();
@@ -195,7 +208,11 @@ impl Session {
             && self.outbox.is_empty()
             && self.legs.values().all(|leg| leg.is_open)
             && self.channels.values().all(Channel::is_idle);
-        if is_idle { Duration::from_millis(500) } else { self.terms.patience / 40 }
+        match is_idle {
+            true => Duration::from_millis(500),
+            false if self.outbox.held.is_empty() => self.terms.patience / 40,
+            false => Duration::from_millis(10).min(self.terms.patience / 40),
+        }
     }
 
     fn next_serial(&mut self) -> u64 {

@@ -10,12 +10,15 @@ use amq_protocol::protocol::{AMQPClass, basic, exchange, queue};
 use amq_protocol::types::ShortString;
 
 use super::lanes::{Asker, Job, LaneId};
-use super::publish::REPLY_TO;
+use super::replies::REPLY_TO;
 use super::{LegId, Role, Session};
-use crate::{Frame, Refusal};
+use crate::{Frame, Place, Refusal};
 
 /// How long an operation waits while no cluster answers.
 const OP_LIMIT: Duration = Duration::from_secs(30);
+
+/// The queues for which one channel keeps a lane for gets.
+const GET_LANES: usize = 16;
 
 #[derive(Debug)]
 pub(super) struct Op {
@@ -57,6 +60,20 @@ fn parts(method: &mut AMQPClass) -> Option<(Option<&mut bool>, Option<&mut Short
         Basic(B::Get(get)) => (None, Some(&mut get.queue)),
         _ => return None,
     })
+}
+
+/// The queue that a method looks at or takes from.
+fn queue_of(method: &AMQPClass) -> Option<&str> {
+    use {basic::AMQPMethod as B, queue::AMQPMethod as Q};
+    match method {
+        AMQPClass::Basic(
+            B::Consume(basic::Consume { queue, .. }) | B::Get(basic::Get { queue, .. }),
+        )
+        | AMQPClass::Queue(
+            Q::Declare(queue::Declare { queue, .. }) | Q::Purge(queue::Purge { queue, .. }),
+        ) => Some(queue.as_str()),
+        _ => None,
+    }
 }
 
 /// An empty name stands for the channel's last queue, and so does an empty key beside it.
@@ -125,7 +142,10 @@ impl Session {
         }
         let id = self.next_serial();
         let mut awaited = BTreeSet::new();
-        let (mut answer, mut guarded) = (None, None);
+        let (mut answer, mut guarded) = (self.check_grant(&mut method)?, None);
+        if answer.is_some() && !matches!(method, AMQPClass::Queue(Q::Declare(_))) {
+            return Ok(answer.filter(|_| !is_quiet));
+        }
         match &mut method {
             AMQPClass::Queue(Q::Delete(delete)) if delete.if_empty || delete.if_unused => {
                 let look = queue::Declare {
@@ -161,7 +181,7 @@ impl Session {
             }
             _ => {}
         }
-        let next = if answer.is_some() { VecDeque::new() } else { self.to_ask(&method) };
+        let next = self.to_ask(&method);
         let op = Op {
             id,
             method,
@@ -181,10 +201,38 @@ impl Session {
         Ok(None)
     }
 
+    /// With a key, a queue's declaration only asks for its counts, and is answered even without those.
+    fn check_grant(&mut self, method: &mut AMQPClass) -> Result<Option<AMQPClass>, Refusal> {
+        let Some(access) = &self.course.access else { return Ok(None) };
+        let answer = access.check(method)?;
+        self.queues.extend(queue_of(method).map(str::to_owned));
+        if let AMQPClass::Queue(queue::AMQPMethod::Declare(declare)) = method {
+            *declare = queue::Declare {
+                queue: declare.queue.clone(),
+                passive: true,
+                ..Default::default()
+            };
+        }
+        Ok(answer)
+    }
+
     fn to_ask(&self, method: &AMQPClass) -> VecDeque<String> {
-        let reads = matches!(method, AMQPClass::Basic(_));
-        let places = self.course.places.iter().filter(|place| !reads || self.reads(place));
-        places.map(|place| place.name.clone()).collect()
+        let is_asked = |place: &&Place| match method {
+            AMQPClass::Basic(basic::AMQPMethod::Cancel(_)) => false,
+            AMQPClass::Basic(_) if !self.reads(place) => false,
+            _ => queue_of(method).is_none_or(|queue| self.course.has_queue(place, queue)),
+        };
+        self.course.places.iter().filter(is_asked).map(|place| place.name.clone()).collect()
+    }
+
+    /// A channel that polls one temporary queue after another must not run out of lanes.
+    fn make_room_for(&mut self, leg: LegId, get: &Job) {
+        let mut others =
+            self.lanes(|job| matches!(job, Job::Get(..)) && job.channel() == get.channel());
+        others.retain(|lane| lane.leg == leg);
+        if others.len() >= GET_LANES && self.lane_for(leg, get).is_none() {
+            others.into_iter().for_each(|lane| self.dismiss(lane));
+        }
     }
 
     fn op_mut(&mut self, number: u16, id: u64) -> Option<&mut Op> {
@@ -240,6 +288,7 @@ impl Session {
                 // With an acknowledgement, so that an answer that comes too late loses nothing.
                 AMQPClass::Basic(basic::AMQPMethod::Get(get)) => {
                     let job = Job::Get(number, get.queue.to_string());
+                    self.make_room_for(leg, &job);
                     self.ask(
                         leg,
                         job,
@@ -320,8 +369,10 @@ impl Session {
         }
         // A cluster that lacks the queue would confirm the next message, and drop it.
         self.recall();
-        if self.publishes_to().is_some_and(|cluster| !self.has_declarations(cluster)) {
-            self.outbox.route = None;
+        for id in self.leg_ids() {
+            if self.legs.get(&id).is_some_and(|leg| !self.has_declarations(&leg.cluster)) {
+                self.outbox.leave(id);
+            }
         }
     }
 
@@ -336,6 +387,8 @@ impl Session {
 
         let cluster = self.legs.get(&lane.leg).map(|leg| leg.cluster.clone()).unwrap_or_default();
         let is_behind = !self.memory.has_been_put_to(&cluster);
+        // One cluster may have a key's permissions before the other.
+        let has_key = self.course.access.is_some();
         let Some(op) = self.op_mut(number, id) else { return self.on_late_answer(lane, answer) };
         op.awaited.remove(&lane.leg);
         let is_deletion = matches!(
@@ -345,7 +398,9 @@ impl Session {
         );
         match (answer, op.method.clone()) {
             (Err(refusal), _) if refusal.code == 404 && is_behind => {}
-            (Err(refusal), _) if refusal.code == 404 => _ = op.lack.get_or_insert(refusal),
+            (Err(refusal), _) if refusal.code == 404 || has_key && refusal.code == 403 => {
+                _ = op.lack.get_or_insert(refusal)
+            }
             // A standby that differs is for `tandem check` to find, and must not stop the client.
             (Err(refusal), _) if op.answer.is_none() || is_deletion => {
                 self.fail_channel(number, refusal, false)
@@ -357,6 +412,7 @@ impl Session {
             ) => {
                 self.channels.entry(number).and_modify(|channel| channel.op = None);
                 self.on_got(number, lane, got, content.unwrap_or_default(), get.no_ack);
+                self.count_consumed(get.queue.as_str(), 1);
             }
             // The other clusters follow by themselves.
             (

@@ -1,82 +1,16 @@
 //! The client's messages, each kept until a broker has confirmed it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic, confirm};
-use amq_protocol::types::ShortString;
 
 use super::lanes::{Job, LaneId};
 use super::legs::Penalty;
+use super::outbox::{Message, address};
+use super::replies::{REPLY_TO, Requests};
 use super::{Action, LegId, Role, Session};
-use crate::{Content, Frame, Refusal};
-
-/// The pseudo-queue of direct reply-to.
-pub(super) const REPLY_TO: &str = "amq.rabbitmq.reply-to";
-/// After this long, nobody is taken to wait for a reply any more.
-const REPLY_LIMIT: Duration = Duration::from_secs(60);
-
-#[derive(Debug)]
-struct Message {
-    frame: Frame,
-    /// Its place among its channel's publishes, from 1.
-    number: u64,
-    /// Set for a copy that is for this cluster or none.
-    only_to: Option<String>,
-}
-
-#[derive(Debug, Default)]
-pub(super) struct Outbox {
-    /// By an id that rises.
-    messages: BTreeMap<u64, Message>,
-    last_id: u64,
-    bytes: usize,
-    /// How many are copies for one cluster.
-    copies: usize,
-    unsent: BTreeSet<u64>,
-    /// Those that this cluster confirmed while there was no lease on it.
-    unleased: BTreeMap<u64, String>,
-    /// The leg that takes new messages, and the cluster that last did.
-    pub(super) route: Option<LegId>,
-    pub(super) last_cluster: Option<String>,
-    /// Since when messages have waited with no leg to take them.
-    pub(super) stuck_since: Option<Duration>,
-    /// The clusters that have blocked or stalled lately.
-    pub(super) suspects: BTreeMap<String, Penalty>,
-    /// For a single-active pair: its name, the cluster last open, and whether that is leased now.
-    pub(super) lease: Option<(String, String, bool)>,
-    pub(super) is_blocked: bool,
-}
-
-impl Outbox {
-    pub(super) fn is_empty(&self) -> bool {
-        self.messages.is_empty()
-    }
-
-    /// In messages, and in bytes.
-    pub(super) fn size(&self) -> (usize, usize) {
-        (self.messages.len(), self.bytes)
-    }
-
-    pub(super) fn has_unsent(&self) -> bool {
-        self.unsent
-            .iter()
-            .any(|id| self.messages.get(id).is_some_and(|message| message.only_to.is_none()))
-    }
-
-    fn remove(&mut self, id: u64) -> Option<Message> {
-        self.unsent.remove(&id);
-        self.unleased.remove(&id);
-        let message = self.messages.remove(&id)?;
-        self.copies -= usize::from(message.only_to.is_some());
-        self.bytes -= message.frame.content.as_ref().map_or(0, Content::size);
-        Some(message)
-    }
-
-    pub(super) fn permits(&self, cluster: &str) -> bool {
-        self.lease.as_ref().is_none_or(|(_, open, is_held)| open == cluster && *is_held)
-    }
-}
+use crate::{Content, Frame};
 
 /// One channel's publishes.
 #[derive(Debug, Default)]
@@ -90,9 +24,8 @@ pub(super) struct Sending {
     /// For a message sent as copies: how many are left, and whether any has been confirmed.
     copies: BTreeMap<u64, (usize, bool)>,
     /// The tag of its direct reply-to consumer.
-    reply_tag: Option<String>,
-    /// By leg, the requests whose replies will come that way, and when the last was sent.
-    requests: BTreeMap<LegId, (usize, Duration)>,
+    pub(super) reply_tag: Option<String>,
+    pub(super) requests: BTreeMap<LegId, Requests>,
 }
 
 impl Sending {
@@ -106,7 +39,7 @@ impl Sending {
 }
 
 impl Session {
-    fn sending(&mut self, number: u16) -> Option<&mut Sending> {
+    pub(super) fn sending(&mut self, number: u16) -> Option<&mut Sending> {
         self.channels.get_mut(&number).map(|channel| &mut channel.sending)
     }
 
@@ -126,53 +59,61 @@ impl Session {
         sending
             .copies
             .extend((only_to.len() > 1).then_some((sending.count, (only_to.len(), false))));
-        let (number, outbox) = (sending.count, &mut self.outbox);
-        for only_to in only_to {
-            outbox.last_id += 1;
-            outbox.copies += usize::from(only_to.is_some());
-            outbox.bytes += frame.content.as_ref().map_or(0, Content::size);
-            outbox.unsent.insert(outbox.last_id);
-            outbox
-                .messages
-                .insert(outbox.last_id, Message { frame: frame.clone(), number, only_to });
+        let (number, sent) = (sending.count, self.now);
+        let messages = only_to.into_iter().map(|only_to| Message {
+            frame: frame.clone(),
+            number,
+            only_to,
+            sent,
+        });
+        let ids: Vec<u64> = messages.map(|message| self.outbox.add(message)).collect();
+        match self.course.access {
+            Some(_) => {
+                self.outbox.held.entry(address(&frame).0.to_owned()).or_default().extend(ids)
+            }
+            None => self.dispatch(ids),
         }
-        if self.outbox.route.is_some() { self.pump() } else { self.steer() }
     }
 
     /// Sends what waits and has somewhere to go.
     pub(super) fn pump(&mut self) {
-        let route = self
-            .outbox
-            .route
-            .filter(|id| self.legs.get(id).is_some_and(|leg| self.outbox.permits(&leg.cluster)));
-        if route.is_none() && self.outbox.copies == 0 {
-            return;
+        let mut ready = Vec::new();
+        for track in self.outbox.tracks.values_mut().filter(|track| !track.rest.holds(self.now)) {
+            let route = track
+                .route
+                .filter(|id| self.legs.get(id).is_some_and(|leg| track.permits(&leg.cluster)));
+            if let Some(leg) = route {
+                ready.extend(std::mem::take(&mut track.unsent).into_iter().map(|id| (leg, id)));
+            }
         }
-        for id in self.outbox.unsent.clone() {
-            let leg =
-                match self.outbox.messages.get(&id).and_then(|message| message.only_to.clone()) {
-                    None => route,
-                    Some(cluster) => {
-                        let is_usable =
-                            self.course.place(&cluster).is_some_and(|place| !place.blocked);
-                        let leg =
-                            is_usable.then(|| self.connect(&cluster, Role::Publishing)).flatten();
-                        if leg.is_none_or(|leg| self.is_stalled(leg)) {
-                            self.finish(id, false);
-                            continue;
-                        }
-                        leg.filter(|leg| self.legs.get(leg).is_some_and(|leg| leg.is_open))
-                    }
-                };
-            leg.into_iter().for_each(|leg| self.transmit(leg, id));
+        for id in self.outbox.copies.clone() {
+            let cluster = self.outbox.messages.get(&id).and_then(|message| message.only_to.clone());
+            let cluster =
+                cluster.filter(|name| self.course.place(name).is_some_and(|place| !place.blocked));
+            match cluster.and_then(|cluster| self.connect(&cluster, Role::Publishing)) {
+                Some(leg) if !self.is_stalled(leg) => {
+                    ready.extend(self.legs.get(&leg).filter(|leg| leg.is_open).map(|_| (leg, id)))
+                }
+                _ => self.finish(id, false),
+            }
+        }
+        ready.sort_by_key(|(_, id)| *id);
+        for (leg, id) in ready {
+            if self.transmit(leg, id).is_none() {
+                self.enqueue(id);
+            }
         }
     }
 
-    fn publishing_lane(&mut self, leg: LegId, number: u16) -> Option<LaneId> {
-        if let Some(lane) = self.lane_for(leg, &Job::Publish(number)) {
+    /// Each topic has a lane of its own, so that a broker which refuses one repeats no other's messages.
+    fn publishing_lane(&mut self, leg: LegId, frame: &Frame) -> Option<LaneId> {
+        let (number, topic) =
+            (frame.channel, self.course.access.as_ref().map_or("", |_| address(frame).0));
+        let job = Job::Publish(number, topic.to_owned());
+        if let Some(lane) = self.lane_for(leg, &job) {
             return Some(lane);
         }
-        let lane = self.open_lane(leg, Job::Publish(number))?;
+        let lane = self.open_lane(leg, job)?;
         self.send(
             lane,
             AMQPClass::Confirm(confirm::AMQPMethod::Select(confirm::Select { nowait: true })),
@@ -183,19 +124,15 @@ impl Session {
         Some(lane)
     }
 
-    fn transmit(&mut self, leg: LegId, id: u64) {
-        let Some(frame) = self.outbox.messages.get(&id).map(|message| message.frame.clone()) else {
-            return;
-        };
-        let (Some(lane), now) = (self.publishing_lane(leg, frame.channel), self.now) else {
-            return;
-        };
-        let Some((count, unconfirmed)) = self.lane_mut(lane).map(|lane| &mut lane.sent) else {
-            return;
-        };
+    fn transmit(&mut self, leg: LegId, id: u64) -> Option<()> {
+        let (message, now) = (self.outbox.messages.get_mut(&id)?, self.now);
+        message.sent = now;
+        let frame = message.frame.clone();
+        let lane = self.publishing_lane(leg, &frame)?;
+        let (count, unconfirmed) = &mut self.lane_mut(lane)?.sent;
         *count += 1;
         unconfirmed.insert(*count, id);
-        self.outbox.unsent.remove(&id);
+        self.outbox.copies.remove(&id);
         let content = frame.content.clone().unwrap_or_default();
         self.legs.entry(leg).and_modify(|leg| {
             // A large message is given the time that it takes at 10 MB a second.
@@ -209,10 +146,10 @@ impl Session {
             self.sending(frame.channel).filter(|sending| sending.reply_tag.is_some())
             && content.properties.windows(REPLY_TO.len()).any(|part| part == REPLY_TO.as_bytes())
         {
-            let requests = sending.requests.entry(leg).or_default();
-            *requests = (requests.0 + 1, now);
+            sending.requests.entry(leg).or_default().sent(now);
         }
         self.actions.push(Action::Leg(leg, Frame { channel: lane.number, ..frame }));
+        Some(())
     }
 
     pub(super) fn on_confirm(&mut self, lane: LaneId, tag: u64, multiple: bool, is_ack: bool) {
@@ -223,15 +160,27 @@ impl Session {
         leg.unconfirmed -= ids.len();
         leg.progress = if leg.unconfirmed == 0 { self.now } else { leg.progress.max(self.now) };
         self.outbox.suspects.remove(&leg.cluster);
-        let unleased = (is_ack && !self.outbox.permits(&leg.cluster)).then(|| leg.cluster.clone());
-        if leg.blocked.is_none() && unleased.is_none() {
+        let newest = ids.last().and_then(|id| self.outbox.messages.get(id));
+        leg.confirmed_up_to =
+            leg.confirmed_up_to.max(newest.map(|message| message.sent).unwrap_or_default());
+        let track = self.outbox.tracks.get_mut(&leg.pair);
+        let is_leased = track.is_none_or(|track| {
+            track.rest = Penalty::default();
+            track.permits(&leg.cluster)
+        });
+        let unleased = (is_ack && !is_leased).then(|| (leg.pair.clone(), leg.cluster.clone()));
+        if leg.blocked.is_none()
+            && unleased.is_none()
+            && self.outbox.is_blocked
+            && self.block_reason().is_none()
+        {
             self.set_blocked(None);
         }
         for id in ids {
             let is_copy =
                 self.outbox.messages.get(&id).is_none_or(|message| message.only_to.is_some());
             match unleased.clone().filter(|_| !is_copy) {
-                Some(cluster) => _ = self.outbox.unleased.insert(id, cluster),
+                Some(place) => _ = self.outbox.unleased.insert(id, place),
                 None => self.finish(id, is_ack),
             }
         }
@@ -241,12 +190,16 @@ impl Session {
 
     /// Passes on the confirms that have a lease again, and sends again those that never will.
     pub(super) fn release_unleased(&mut self) {
-        for (id, cluster) in self.outbox.unleased.clone() {
-            if self.outbox.permits(&cluster) {
+        for (id, (pair, cluster)) in self.outbox.unleased.clone() {
+            let track = self.outbox.tracks.get(&pair);
+            if track.is_some_and(|track| track.permits(&cluster)) {
                 self.finish(id, true);
-            } else if self.outbox.lease.as_ref().is_some_and(|(_, open, _)| *open != cluster) {
+            } else if track
+                .and_then(|track| track.lease.as_ref())
+                .is_none_or(|(open, _)| *open != cluster)
+            {
                 self.outbox.unleased.remove(&id);
-                self.outbox.unsent.insert(id);
+                self.enqueue(id);
                 self.figures.resent += 1;
             }
         }
@@ -266,6 +219,10 @@ impl Session {
         sending.was_refused |= !is_ack;
         let tag = sending.confirms_from.map(|from| number - from);
         self.figures.published += u64::from(is_ack);
+        if self.course.access.is_some() {
+            self.usage.entry(address(&frame).0.to_owned()).or_default().published +=
+                u64::from(is_ack);
+        }
         let confirm = tag.map(|delivery_tag| match is_ack {
             true => basic::AMQPMethod::Ack(basic::Ack { delivery_tag, multiple: false }),
             false => basic::AMQPMethod::Nack(basic::Nack {
@@ -286,11 +243,7 @@ impl Session {
                 return;
             }
             deliver.delivery_tag = channel.inbox.next_tag();
-            channel
-                .sending
-                .requests
-                .entry(lane.leg)
-                .and_modify(|(count, _)| *count = count.saturating_sub(1));
+            channel.sending.requests.entry(lane.leg).and_modify(Requests::answered);
             self.figures.consumed += 1;
         }
         self.actions.push(Action::Client(Frame {
@@ -307,7 +260,10 @@ impl Session {
             self.legs.entry(leg).and_modify(|leg| leg.unconfirmed -= 1);
             match self.outbox.messages.get(&id) {
                 Some(Message { only_to: Some(_), .. }) => self.finish(id, false),
-                Some(_) => repeated += usize::from(self.outbox.unsent.insert(id)),
+                Some(_) => {
+                    repeated += 1;
+                    self.enqueue(id);
+                }
                 None => {}
             }
         }
@@ -316,83 +272,7 @@ impl Session {
     }
 
     pub(super) fn discard_publishes(&mut self, number: u16) {
-        let ids =
-            self.outbox.messages.iter().filter(|(_, message)| message.frame.channel == number);
-        for id in ids.map(|(id, _)| *id).collect::<Vec<_>>() {
-            self.outbox.remove(id);
-        }
+        self.outbox.discard(number);
         self.sending(number).into_iter().for_each(|sending| sending.in_flight = 0);
-    }
-
-    /// Replies come on the channel that made the request, and so on the publishing legs.
-    pub(super) fn await_replies(
-        &mut self,
-        number: u16,
-        consume: &basic::Consume,
-    ) -> Result<(), Refusal> {
-        let (Some(sending), tag) = (self.sending(number), consume.consumer_tag.to_string()) else {
-            return Ok(());
-        };
-        let mistake = match &sending.reply_tag {
-            Some(_) => "reply consumer already set",
-            None if !consume.no_ack => "reply consumer cannot acknowledge",
-            None => {
-                sending.reply_tag = Some(tag.clone());
-                self.lanes(|job| *job == Job::Publish(number))
-                    .into_iter()
-                    .for_each(|lane| self.consume_replies(lane, &tag));
-                return Ok(());
-            }
-        };
-        Err(Refusal::new(406, format!("PRECONDITION_FAILED - {mistake}")))
-    }
-
-    fn consume_replies(&mut self, lane: LaneId, tag: &str) {
-        let (queue, consumer_tag) = (REPLY_TO.into(), ShortString::truncated(tag));
-        let consume = basic::Consume {
-            queue,
-            consumer_tag,
-            no_ack: true,
-            nowait: true,
-            ..Default::default()
-        };
-        self.send(lane, AMQPClass::Basic(basic::AMQPMethod::Consume(consume)));
-    }
-
-    pub(super) fn stop_awaiting_replies(&mut self, number: u16, tag: &str) {
-        let Some(sending) =
-            self.sending(number).filter(|sending| sending.reply_tag.as_deref() == Some(tag))
-        else {
-            return;
-        };
-        (sending.reply_tag, sending.requests) = (None, BTreeMap::new());
-        for lane in self.lanes(|job| *job == Job::Publish(number)) {
-            let cancel = basic::Cancel { consumer_tag: ShortString::truncated(tag), nowait: true };
-            self.send(lane, AMQPClass::Basic(basic::AMQPMethod::Cancel(cancel)));
-        }
-    }
-
-    /// No reply can come by that leg. Requests that are `repeated` will get theirs by another.
-    fn lose_replies(&mut self, leg: LegId, number: u16, repeated: usize) {
-        let lost = self.sending(number).and_then(|sending| sending.requests.remove(&leg));
-        if lost.is_some_and(|(count, last)| count > repeated && self.now < last + REPLY_LIMIT) {
-            let text = "PRECONDITION_FAILED - a direct reply was lost in a failover; send the request again";
-            self.fail_channel(number, Refusal::new(406, text), false);
-        }
-    }
-
-    /// A blocked cluster takes no reply.
-    pub(super) fn give_up_replies(&mut self) {
-        let blocked = self.course.places.iter().filter(|place| place.blocked);
-        let legs: Vec<LegId> =
-            blocked.filter_map(|place| Some(self.leg(&place.name, Role::Publishing)?.0)).collect();
-        for leg in legs {
-            let unconfirmed = self.legs.get(&leg).map_or(0, |leg| leg.unconfirmed);
-            for number in
-                self.channels.keys().copied().filter(|_| unconfirmed == 0).collect::<Vec<_>>()
-            {
-                self.lose_replies(leg, number, 0);
-            }
-        }
     }
 }

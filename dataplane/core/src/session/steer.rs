@@ -5,34 +5,34 @@ use std::time::Duration;
 use amq_protocol::protocol::{AMQPClass, connection};
 use amq_protocol::types::ShortString;
 
-use super::legs::State;
+use super::legs::{Leg, State};
+use super::memory::RETRY_PAUSE;
 use super::{Action, LegId, Role, Session};
+use crate::Refusal;
 
 /// How long a cluster that has blocked or stalled is passed over at first. The directions have
 /// caught up by then, if there is a control plane.
 const SUSPICION: Duration = Duration::from_secs(2);
 
 impl Session {
-    /// The single-active pair that it publishes to, and the cluster for which it needs the lease.
-    pub fn needs_lease(&self) -> Option<(&str, &str)> {
-        self.outbox.lease.as_ref().map(|(pair, cluster, _)| (pair.as_str(), cluster.as_str()))
-    }
-
-    /// Says whether that lease is held. Call it before each batch of frames.
-    pub fn set_leased(&mut self, is_held: bool) {
-        if self
-            .outbox
-            .lease
-            .as_mut()
-            .is_some_and(|(.., was)| std::mem::replace(was, is_held) != is_held)
-        {
+    /// Says, for each single-active pair that it publishes to, whether the lease on its open cluster is
+    /// held. Call it before each batch of frames.
+    pub fn set_leased(&mut self, mut is_held: impl FnMut(&str, &str) -> bool) {
+        let mut has_changed = false;
+        for (pair, track) in &mut self.outbox.tracks {
+            if let Some((cluster, was)) = &mut track.lease {
+                has_changed |= std::mem::replace(was, is_held(pair, cluster)) != *was;
+            }
+        }
+        if has_changed {
             self.tick();
         }
     }
 
-    /// The cluster that takes its messages.
-    pub fn publishes_to(&self) -> Option<&str> {
-        self.legs.get(&self.outbox.route?).map(|leg| leg.cluster.as_str())
+    /// The clusters that take its messages, one for each pair.
+    pub fn publishes_to(&self) -> impl Iterator<Item = &str> {
+        let legs = self.outbox.tracks.values().filter_map(|track| self.legs.get(&track.route?));
+        legs.map(|leg| leg.cluster.as_str())
     }
 
     /// The messages that no broker has confirmed yet.
@@ -40,27 +40,49 @@ impl Session {
         self.outbox.size().0
     }
 
-    /// The clusters that it may publish to, the best first.
-    fn candidates(&mut self) -> Vec<String> {
-        let way = self.course.way(self.terms.lot).filter(|way| !way.clusters.is_empty());
-        let Some(way) = way else { return Vec::new() };
+    /// The clusters of `pair` that it may publish to, the best first.
+    fn candidates(&self, pair: &str) -> Vec<String> {
+        let Some(way) = self.course.way(pair) else { return Vec::new() };
         let mut clusters = way.clusters.clone();
-        let lease = clusters
-            .first()
-            .filter(|_| way.leased)
-            .map(|open| (way.pair.clone(), open.clone(), false));
-        if self.needs_lease()
-            != lease.as_ref().map(|(pair, open, _)| (pair.as_str(), open.as_str()))
-        {
-            self.outbox.lease = lease;
-        }
-        let current = self.outbox.route.and_then(|id| self.legs.get(&id));
+        let current = self.outbox.tracks.get(pair).and_then(|track| self.legs.get(&track.route?));
         if let Some(leg) = current.filter(|leg| {
             self.course.overlay && !way.leased && self.now < leg.progress + self.terms.patience
         }) {
             clusters.insert(0, leg.cluster.clone());
         }
         clusters
+    }
+
+    /// A paused pair keeps the lease that it had, which is no longer renewed.
+    fn follow_leases(&mut self) {
+        let course = &self.course;
+        let has_leg = |pair: &str| self.legs.values().any(|leg| leg.pair == pair);
+        self.outbox.tracks.retain(|pair, track| {
+            !track.unsent.is_empty()
+                || has_leg(pair)
+                || course.places.iter().any(|place| place.pair == *pair)
+        });
+        for (pair, track) in &mut self.outbox.tracks {
+            let Some(way) = course.way(pair) else { continue };
+            let open = way.clusters.first().filter(|_| way.leased);
+            if track.lease.as_ref().map(|(cluster, _)| cluster) != open {
+                track.lease = open.map(|open| (open.clone(), false));
+            }
+        }
+    }
+
+    /// A broker has refused a publish that the directions or the grants allow. It may not have its
+    /// permissions yet, or be fenced by a move that this edge has not heard of.
+    pub(super) fn put_off(&mut self, leg: LegId, refusal: &Refusal) -> bool {
+        let Some(Leg { pair, cluster, .. }) = self.legs.get(&leg) else { return false };
+        let is_left = self.course.split.weights.get(pair) == Some(&0);
+        if ![403, 404].contains(&refusal.code) || self.course.access.is_none() && !is_left {
+            return false;
+        }
+        let (pair, cluster) = (pair.clone(), cluster.clone());
+        self.outbox.tracks.entry(pair).or_default().rest.add(self.now, RETRY_PAUSE);
+        self.suspect(&cluster, &refusal.text);
+        true
     }
 
     fn is_usable(&self, cluster: &str) -> bool {
@@ -77,7 +99,7 @@ impl Session {
     }
 
     /// Gives up each leg that is blocked or does not confirm, if its messages have a better place.
-    fn leave_troubled(&mut self, candidates: &[String]) {
+    fn leave_troubled(&mut self) {
         for id in self.leg_ids() {
             let Some(leg) = self
                 .legs
@@ -91,7 +113,14 @@ impl Session {
             } else {
                 Duration::ZERO
             };
-            let is_late = silent_for >= self.terms.patience;
+            // One queue may stall while the others on the leg confirm.
+            let mut oldest = leg
+                .lanes
+                .values()
+                .filter_map(|lane| self.outbox.messages.get(lane.sent.1.values().next()?));
+            let is_overtaken =
+                oldest.any(|message| message.sent + self.terms.patience * 3 <= leg.confirmed_up_to);
+            let is_late = silent_for >= self.terms.patience || is_overtaken;
             let Some(detail) =
                 leg.blocked.clone().or(is_late.then(|| "it does not confirm".to_owned()))
             else {
@@ -101,7 +130,11 @@ impl Session {
                 (leg.cluster.clone(), leg.blocked.is_some(), leg.state == State::Retiring);
             let has_brokers =
                 self.course.place(&cluster).is_some_and(|place| place.endpoints.len() > 1);
-            if candidates.iter().any(|other| *other != cluster && self.is_usable(other)) {
+            if self
+                .candidates(&leg.pair)
+                .iter()
+                .any(|other| *other != cluster && self.is_usable(other))
+            {
                 self.suspect(&cluster, &detail);
             } else if is_retiring
                 || !is_blocked && has_brokers && silent_for >= self.terms.patience * 5
@@ -121,46 +154,82 @@ impl Session {
 
     pub(super) fn steer(&mut self) {
         self.reap();
-        let candidates = self.candidates();
+        self.follow_leases();
         self.release_unleased();
-        self.leave_troubled(&candidates);
-        if self.outbox.is_empty() && self.outbox.last_cluster.is_none() {
-            return;
+        self.leave_troubled();
+        self.choose_legs();
+        self.pump();
+        let (now, mut spills) = (self.now, false);
+        for track in self.outbox.tracks.values_mut() {
+            let since = track.stuck_since.unwrap_or(now);
+            track.stuck_since = (!track.unsent.is_empty()).then_some(since);
+            let leg = track.route.and_then(|id| self.legs.get(&id));
+            let flows = leg.is_some_and(|leg| leg.blocked.is_none() && track.permits(&leg.cluster));
+            let is_stuck =
+                track.stuck_since.is_some_and(|since| now >= since + self.terms.patience * 2);
+            let is_spilling = !flows
+                && (track.is_spilling || is_stuck || leg.is_some_and(|leg| leg.blocked.is_some()));
+            spills |= std::mem::replace(&mut track.is_spilling, is_spilling) != is_spilling;
         }
+        if spills {
+            self.sort_unsent();
+        }
+        self.tell_if_blocked();
+    }
+
+    fn choose_legs(&mut self) {
+        // A message that was taken back may have begun a track.
+        self.follow_leases();
+        for pair in self.outbox.tracks.keys().cloned().collect::<Vec<_>>() {
+            self.choose_leg(&pair);
+        }
+    }
+
+    fn choose_leg(&mut self, pair: &str) {
+        let candidates = self.candidates(pair);
+        let Some(track) = self.outbox.tracks.get(pair) else { return };
+        let last = candidates.iter().find(|cluster| track.last_cluster.as_ref() == Some(cluster));
+        let is_slow =
+            track.stuck_since.is_some_and(|since| self.now >= since + self.terms.patience);
         let mut usable: Vec<&String> =
             candidates.iter().filter(|cluster| self.is_usable(cluster)).collect();
-        if let [slow, _, ..] = usable[..]
-            && self.outbox.stuck_since.is_some_and(|since| self.now >= since + self.terms.patience)
-        {
-            self.suspect(slow, "it does not answer");
-            self.outbox.stuck_since = None;
-            usable.remove(0);
+        let gives_up = is_slow && usable.len() > 1;
+        if gives_up {
+            self.suspect(usable.remove(0), "it does not answer");
         }
         // With nothing better, a suspect is as good as any.
-        let last =
-            candidates.iter().find(|cluster| self.outbox.last_cluster.as_ref() == Some(cluster));
         let wanted = usable.first().copied().or(last).or(candidates.first());
-        wanted.into_iter().for_each(|cluster| _ = self.connect(cluster, Role::Publishing));
+        // The next is connected too, so that a failover does not wait for a login.
+        for cluster in wanted.into_iter().chain(usable.get(1).copied()) {
+            self.connect(cluster, Role::Publishing);
+        }
         // The old leg goes on until the new one is ready.
         let meanwhile = last.filter(|last| usable.contains(last));
-        self.outbox.route =
-            wanted.into_iter().chain(meanwhile).find_map(|cluster| self.ready_leg(cluster));
-        if let Some(cluster) = self.publishes_to() {
-            self.outbox.last_cluster = Some(cluster.to_owned());
+        let ready = wanted
+            .into_iter()
+            .chain(meanwhile)
+            .find_map(|cluster| Some((self.ready_leg(cluster)?, cluster)));
+        let Some(track) = self.outbox.tracks.get_mut(pair) else { return };
+        track.route = ready.map(|(leg, _)| leg);
+        track.stuck_since.take_if(|_| gives_up);
+        if let Some((_, cluster)) = ready {
+            track.last_cluster = Some(cluster.clone());
         }
-        self.pump();
-        let since = self.outbox.stuck_since.unwrap_or(self.now);
-        self.outbox.stuck_since = self.outbox.has_unsent().then_some(since);
-        self.tell_if_blocked();
+    }
+
+    pub(super) fn block_reason(&self) -> Option<String> {
+        let tracks = || self.outbox.tracks.values();
+        let alarm = tracks().find_map(|track| self.legs.get(&track.route?)?.blocked.clone());
+        let is_stuck = tracks()
+            .filter(|track| !track.unsent.is_empty())
+            .filter_map(|track| track.stuck_since)
+            .any(|since| self.outbox.is_blocked || self.now >= since + self.terms.patience * 2);
+        alarm.or(is_stuck.then(|| self.course.reason.clone())).or_else(|| self.stop_reason())
     }
 
     /// With nowhere to go, the client is blocked as a broker would block it.
     fn tell_if_blocked(&mut self) {
-        let alarm = self.outbox.route.and_then(|id| self.legs.get(&id)?.blocked.clone());
-        let is_stuck = self.outbox.stuck_since.is_some_and(|since| {
-            self.outbox.is_blocked || self.now >= since + self.terms.patience * 2
-        });
-        let reason = alarm.or(is_stuck.then(|| self.course.reason.clone()));
+        let reason = self.block_reason();
         // That a broker has been sent the messages does not show that it will take them.
         if reason.is_some() || self.outbox.is_empty() {
             self.set_blocked(reason);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rand::prelude::*;
-use tandem_edge::{Action, Course, Frame, LegId, Place, Session, Terms, Way};
+use tandem_edge::{Action, Course, Frame, LegId, Place, Session, Split, Terms, Way};
 
 use crate::broker::{Broker, Event, Link};
 use crate::client::{Client, id};
@@ -48,10 +48,17 @@ fn course(first: usize, leased: bool) -> Course {
     let clusters = order.map(|at| CLUSTERS[at].into()).collect();
     let place = |name: &str| {
         let endpoints = vec![format!("{name}1"), format!("{name}2")];
-        Place { name: name.into(), endpoints, consume: true, ..Place::default() }
+        Place {
+            name: name.into(),
+            pair: "pair".into(),
+            endpoints,
+            consume: true,
+            ..Place::default()
+        }
     };
-    let ways = vec![Way { pair: "pair".into(), weight: 1, leased, clusters }];
-    Course { ways, places: CLUSTERS.map(place).into(), ..Course::default() }
+    let ways = vec![Way { pair: "pair".into(), leased, clusters }];
+    let split = Split { weights: [("pair".into(), 1)].into(), by_key: false };
+    Course { ways, split, places: CLUSTERS.map(place).into(), ..Course::default() }
 }
 
 impl World {
@@ -86,10 +93,10 @@ impl World {
 
     pub(crate) fn with(&mut self, change: impl FnOnce(&mut Session)) -> Verdict {
         self.session.at(self.now);
-        if let Some((_, cluster)) = self.session.needs_lease() {
-            let is_held = self.lease.is_some_and(|at| CLUSTERS[at] == cluster);
-            self.session.set_leased(is_held || self.sabotage == Some(Sabotage::ForgeLease));
-        }
+        let is_forged = self.sabotage == Some(Sabotage::ForgeLease);
+        self.session.set_leased(|_, cluster| {
+            is_forged || self.lease.is_some_and(|at| CLUSTERS[at] == cluster)
+        });
         change(&mut self.session);
         self.session.actions().collect::<Vec<_>>().into_iter().try_for_each(|one| self.act(one))
     }

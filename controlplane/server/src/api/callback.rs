@@ -1,0 +1,140 @@
+//! `POST /v1/access/callback`: the ticket system decides a request.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, to_bytes};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::IntoResponse;
+use futures::future::join_all;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tandem_core::access::{Role, TokenSpec};
+use tandem_core::apps::AppOrder;
+use tandem_core::command::Command;
+use tandem_core::limits::NAME_BYTES;
+use tandem_core::names::check_text;
+use tandem_proto::v1 as api;
+use tonic::{Code, Status};
+
+use super::change::{commit, prepare};
+use super::{approval, invalid, keys, refuse};
+use crate::node::Node;
+use crate::{clock, tickets};
+
+const BODY_BYTES: usize = 16 << 10;
+const BODY_LIMIT: Duration = Duration::from_secs(10);
+/// How far its timestamp may be from this node's clock, in seconds.
+const TOLERANCE: u64 = 300;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Verdict {
+    Approve,
+    Reject,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Callback {
+    request: u64,
+    decision: Verdict,
+    #[serde(default)]
+    reason: String,
+    #[serde(default)]
+    by: String,
+    #[serde(default)]
+    return_keys: bool,
+}
+
+pub(crate) async fn take(node: Arc<Node>, headers: HeaderMap, body: Body) -> impl IntoResponse {
+    let (status, answer) = match decide(&node, &headers, body).await {
+        Ok(answer) => (StatusCode::OK, answer),
+        Err(refusal) => {
+            let status = match refusal.code() {
+                Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+                Code::InvalidArgument => StatusCode::BAD_REQUEST,
+                Code::NotFound => StatusCode::NOT_FOUND,
+                Code::AlreadyExists | Code::FailedPrecondition => StatusCode::CONFLICT,
+                _ => StatusCode::SERVICE_UNAVAILABLE,
+            };
+            (status, json!({ "error": refusal.message() }))
+        }
+    };
+    let headers = [(header::CONTENT_TYPE, "application/json"), (header::CACHE_CONTROL, "no-store")];
+    (status, headers, answer.to_string())
+}
+
+/// Gives its id too.
+async fn verified(
+    node: &Node,
+    headers: &HeaderMap,
+    body: Body,
+) -> Result<(String, Callback), Status> {
+    let body = tokio::time::timeout(BODY_LIMIT, to_bytes(body, BODY_BYTES))
+        .await
+        .ok()
+        .and_then(Result::ok);
+    let body = body.ok_or_else(|| invalid("body", "may have 16 KiB, and take 10 s"))?;
+    let [id, timestamp, signatures] = tickets::HEADERS
+        .map(|name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default());
+    super::inspect::check_has_key(node)?;
+    if !node
+        .ticket_system()
+        .is_some_and(|(_, signer)| signer.verify(id, timestamp, &body, signatures))
+    {
+        return Err(Status::unauthenticated("the signature is wrong, or no ticket system is set"));
+    }
+    let now = clock::timestamp().0 / 1_000;
+    if !timestamp.parse().is_ok_and(|sent| now.abs_diff(sent) <= TOLERANCE) {
+        return Err(Status::unauthenticated("the timestamp is over five minutes off"));
+    }
+    // With a dot, one signature would fit two ids.
+    if id.is_empty() || id.len() > NAME_BYTES || id.contains('.') {
+        return Err(invalid("webhook-id", "must have from 1 to 255 bytes, and no dot"));
+    }
+    let callback: Callback =
+        serde_json::from_slice(&body).map_err(|error| invalid("body", error.to_string()))?;
+    check_text(&callback.by, NAME_BYTES).map_err(|why| invalid("by", why))?;
+    Ok((id.to_owned(), callback))
+}
+
+async fn decide(node: &Node, headers: &HeaderMap, body: Body) -> Result<Value, Status> {
+    let (ticket, Callback { request: id, decision, reason, by, return_keys }) =
+        verified(node, headers, body).await?;
+    let name =
+        if by.is_empty() { tickets::NAME.into() } else { format!("{} ({by})", tickets::NAME) };
+    let caller = TokenSpec {
+        name: name.into(),
+        role: Role::Operator,
+        hash: [0; 32],
+        applications: Vec::new(),
+    };
+    prepare(node).await?;
+    // First, so that one which is refused now cannot be replayed when it would succeed.
+    commit(node, &caller, None, Command::Apps(AppOrder::Callback(ticket))).await?;
+    let options = Some(api::ChangeOptions { note: reason, ..Default::default() });
+    if let Verdict::Reject = decision {
+        approval::reject(node, &caller, api::RejectRequest { options, id }).await?;
+        return Ok(json!({ "request": id, "approved": false }));
+    }
+    let api::ApproveResponse { topic, pairs, placement, waiting_for, .. } =
+        approval::approve(node, &caller, api::ApproveRequest { options, id }).await?;
+
+    let wish = node.store.state().request(id).map_err(refuse)?.wish.clone();
+    let keys = wish.applications().into_iter().filter(|_| return_keys).map(|application| {
+        let request = api::IssueKeyRequest { application: application.to_string(), topic: topic.clone(), ..Default::default() };
+        let issued = keys::issue(node, &caller, request);
+        async move {
+            match issued.await {
+                Ok(key) => json!({ "application": application.as_str(), "topic_key": key.topic_key, "secret_key": key.secret_key, "vhost": key.vhost }),
+                Err(refusal) => json!({ "application": application.as_str(), "error": refusal.message() }),
+            }
+        }
+    });
+    let keys = join_all(keys).await;
+    Ok(json!({
+        "request": id, "approved": true, "topic": topic, "pairs": pairs, "placement": placement,
+        "waiting_for": waiting_for, "keys": keys,
+    }))
+}

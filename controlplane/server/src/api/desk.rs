@@ -1,0 +1,67 @@
+//! What the services for people share: the node, and the limits on calls at once.
+
+use std::sync::Arc;
+
+use tandem_core::access::{Right, TokenSpec};
+use tandem_core::command::Command;
+use tandem_proto::v1 as api;
+use tandem_wire::Wire;
+use tokio::sync::OwnedSemaphorePermit;
+use tonic::{Request, Response, Status};
+
+use super::auth::authorize;
+use super::{Limit, change};
+use crate::node::Node;
+
+/// Reads and changes are limited apart, so that a flood of reads cannot keep an order out.
+const READS: usize = 256;
+const CHANGES: usize = 1_024;
+/// Calls that read the brokers, which is work for those too.
+const LOOKS: usize = 16;
+/// Approvals, moves and keys, which also wait for the brokers.
+const ERRANDS: usize = 128;
+
+pub(super) type Answer<T> = Result<Response<T>, Status>;
+
+pub(super) struct Desk {
+    pub(super) node: Arc<Node>,
+    pub(super) reads: Limit,
+    pub(super) changes: Limit,
+    pub(super) looks: Limit,
+    pub(super) errands: Limit,
+}
+
+impl Desk {
+    pub(super) fn new(node: Arc<Node>) -> Self {
+        Self {
+            node,
+            reads: Limit::new("reads at once", READS),
+            changes: Limit::new("changes at once", CHANGES),
+            looks: Limit::new("checks at once", LOOKS),
+            errands: Limit::new("approvals, moves and keys at once", ERRANDS),
+        }
+    }
+
+    pub(super) fn read<T>(
+        &self,
+        request: Request<T>,
+        right: Right,
+    ) -> Result<(OwnedSemaphorePermit, T), Status> {
+        let (_, request) = authorize(request, right)?;
+        Ok((self.reads.enter()?, request))
+    }
+
+    pub(super) async fn commit(
+        &self,
+        caller: TokenSpec,
+        options: Option<api::ChangeOptions>,
+        command: Command,
+    ) -> Result<Option<api::Outcome>, Status> {
+        let _permit = self.changes.enter()?;
+        change::commit(&self.node, &caller, options, command).await.map(Some)
+    }
+}
+
+pub(super) fn from_wire<T: Wire>(form: T::Form) -> Result<T, Status> {
+    T::from_wire(form).map_err(|error| Status::invalid_argument(error.to_string()))
+}

@@ -1,0 +1,120 @@
+//! Issues, revokes and lists keys.
+
+use std::time::{Duration, Instant};
+
+use tandem_core::access::TokenSpec;
+use tandem_core::apps::{AppOrder, Issue, KeyId};
+use tandem_core::command::Command;
+use tandem_core::names::RouteName;
+use tandem_core::time::Revision;
+use tandem_proto::v1 as api;
+use tonic::Status;
+
+use super::auth::covered;
+use super::change::commit;
+use super::{ROWS, check_name, inspect, until, usage};
+use crate::brokers::reachable;
+use crate::keys::{key_id, new_secret};
+use crate::node::Node;
+
+/// How long a change of a key waits for the brokers, and then for the edges' next reports.
+const BROKERS_LIMIT: Duration = Duration::from_secs(10);
+const EDGES_LIMIT: Duration = Duration::from_millis(1_500);
+const EDGES_PAUSE: Duration = Duration::from_millis(100);
+
+async fn await_brokers(node: &Node, id: &KeyId, revision: Revision) {
+    until(node, BROKERS_LIMIT, |state| {
+        let pending = state.apps.keys.get(id).map(|key| state.pending_on(key));
+        state.revision >= revision && reachable(state, pending.unwrap_or_default()).is_empty()
+    })
+    .await;
+}
+
+pub(super) async fn issue(
+    node: &Node,
+    caller: &TokenSpec,
+    request: api::IssueKeyRequest,
+) -> Result<api::IssueKeyResponse, Status> {
+    check_name("topic", &request.topic)?;
+    let (application, topic) =
+        (covered(caller, request.application)?, RouteName::from(request.topic));
+    let (id, mut options) = (key_id(&application, &topic), request.options.unwrap_or_default());
+    if options.request_id.is_empty() {
+        options.request_id = hex::encode(rand::random::<[u8; 16]>());
+    }
+    // By the token's hash, since its name may be another's one day.
+    let occasion = format!("{} {}", hex::encode(caller.hash), options.request_id);
+    let secret = new_secret(inspect::seal_key(node)?, &id, &occasion);
+    let (secret_key, hash) = secret.ok_or_else(|| Status::internal("no secret can be made"))?;
+    let overlap = request.overlap_ms.map(Duration::from_millis);
+    let order = AppOrder::Issue(Issue { application, topic: topic.clone(), id, hash, overlap });
+    let outcome = commit(node, caller, Some(options), Command::Apps(order)).await?;
+    await_brokers(node, &id, outcome.revision).await;
+
+    let state = node.store.state();
+    let pending = state.apps.keys.get(&id).map(|key| state.pending_on(key));
+    Ok(api::IssueKeyResponse {
+        outcome: Some(outcome),
+        topic_key: id.to_string(),
+        secret_key,
+        vhost: state.routes.get(&topic).map(|route| route.spec.vhost.clone()).unwrap_or_default(),
+        pending_clusters: pending.iter().flatten().map(ToString::to_string).collect(),
+    })
+}
+
+pub(super) async fn revoke(
+    node: &Node,
+    caller: &TokenSpec,
+    request: api::RevokeKeyRequest,
+) -> Result<api::RevokeKeyResponse, Status> {
+    check_name("topic", &request.topic)?;
+    let (application, topic) =
+        (covered(caller, request.application)?, RouteName::from(request.topic));
+    let this =
+        api::ListKeysRequest { application: application.to_string(), topic: topic.to_string() };
+    let (id, order) = (key_id(&application, &topic), AppOrder::Revoke(application, topic));
+    let outcome = commit(node, caller, request.options, Command::Apps(order)).await?;
+    await_brokers(node, &id, outcome.revision).await;
+    let began = Instant::now();
+    loop {
+        let key = list(node, caller, &this).await.keys.pop();
+        if key.as_ref().is_none_or(|key| key.pending_edges.is_empty())
+            || began.elapsed() > EDGES_LIMIT
+        {
+            return Ok(api::RevokeKeyResponse { outcome: Some(outcome), key });
+        }
+        tokio::time::sleep(EDGES_PAUSE).await;
+    }
+}
+
+pub(super) async fn list(
+    node: &Node,
+    caller: &TokenSpec,
+    request: &api::ListKeysRequest,
+) -> api::ListKeysResponse {
+    let quorum = node.consensus.catch_up().await;
+    let mut stale = node.stale_logins().await;
+    let state = node.store.state();
+    let grants = usage::grants(&state, caller, &request.application, &request.topic);
+    let mut keys = grants.filter_map(|(_, _, grant)| {
+        let (id, key) = state.apps.keys.get_key_value(grant.key.as_ref()?)?;
+        Some(api::Key {
+            topic_key: id.to_string(),
+            application: key.application.to_string(),
+            topic: key.topic.to_string(),
+            secrets: key.secrets.len() as u32,
+            overlap_ends_unix_ms: key
+                .secrets
+                .iter()
+                .filter_map(|secret| Some(secret.until?.0))
+                .max(),
+            pending_clusters: state.pending_on(key).iter().map(ToString::to_string).collect(),
+            pending_edges: stale.remove(&id.to_string()).unwrap_or_default(),
+        })
+    });
+    api::ListKeysResponse {
+        keys: keys.by_ref().take(ROWS).collect(),
+        truncated: keys.next().is_some(),
+        quorum,
+    }
+}

@@ -1,0 +1,126 @@
+//! What an application's key lets a session do. The brokers' permissions say the same, in other words.
+
+use std::collections::BTreeMap;
+
+use amq_protocol::protocol::{AMQPClass, basic, exchange, queue};
+
+use crate::{Refusal, Split};
+
+/// The grants of one application.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Access {
+    /// Its name.
+    pub application: String,
+    /// By the exchange's name.
+    pub topics: BTreeMap<String, Topic>,
+}
+
+/// A topic, as one application may use it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Topic {
+    /// Where it is. That is nowhere until its directions have come.
+    pub split: Split,
+    /// The exchange's type.
+    pub exchange_type: String,
+    /// All its queues.
+    pub queues: Vec<String>,
+    /// Each binding's queue and routing key.
+    pub bindings: Vec<(String, String)>,
+    /// Whether the application may publish.
+    pub produces: bool,
+    /// The queues that it may consume.
+    pub consumes: Vec<String>,
+    /// Whether an operator has stopped its publishes.
+    pub is_stopped: bool,
+}
+
+impl Access {
+    pub(crate) fn topic_of(&self, queue: &str) -> Option<(&String, &Topic)> {
+        self.topics.iter().find(|(_, topic)| topic.queues.iter().any(|own| own == queue))
+    }
+
+    fn unless(&self, is_granted: bool, what: impl FnOnce() -> String) -> Result<(), Refusal> {
+        let text =
+            || format!("ACCESS_REFUSED - application '{}' may not {}", self.application, what());
+        if is_granted { Ok(()) } else { Err(Refusal::new(403, text())) }
+    }
+
+    pub(crate) fn check_publish(&self, exchange: &str) -> Result<(), Refusal> {
+        let is_granted = self.topics.get(exchange).is_some_and(|topic| topic.produces);
+        self.unless(is_granted, || format!("publish to exchange '{exchange}'"))
+    }
+
+    pub(crate) fn check_consume(&self, queue: &str) -> Result<(), Refusal> {
+        let mut granted = self.topics.values().flat_map(|topic| &topic.consumes);
+        self.unless(granted.any(|own| own == queue), || format!("consume from queue '{queue}'"))
+    }
+
+    /// Refuses what is not granted. Tandem has made the topology, so a declaration that agrees with
+    /// it changes nothing, and gets its answer from here.
+    pub(crate) fn check(&self, method: &AMQPClass) -> Result<Option<AMQPClass>, Refusal> {
+        use AMQPClass::{Basic, Exchange, Queue};
+        use {basic::AMQPMethod as B, exchange::AMQPMethod as E, queue::AMQPMethod as Q};
+        let change = |what: String| self.unless(false, || what).map(|()| None);
+        let answer = match method {
+            Basic(B::Publish(publish)) => {
+                self.check_publish(publish.exchange.as_str()).map(|()| None)
+            }
+            Basic(B::Consume(basic::Consume { queue, .. }) | B::Get(basic::Get { queue, .. }))
+            | Queue(Q::Purge(queue::Purge { queue, .. })) => {
+                self.check_consume(queue.as_str()).map(|()| None)
+            }
+            Exchange(E::Declare(declare)) => self
+                .check_exchange(declare)
+                .map(|()| Some(Exchange(E::DeclareOk(exchange::DeclareOk {})))),
+            Queue(Q::Declare(queue::Declare { queue, .. })) => {
+                let ok = queue::DeclareOk { queue: queue.clone(), ..Default::default() };
+                self.unless(self.topic_of(queue.as_str()).is_some(), || {
+                    format!("declare queue '{queue}'")
+                })
+                .map(|()| Some(Queue(Q::DeclareOk(ok))))
+            }
+            Queue(Q::Bind(bind)) => {
+                self.check_binding(bind).map(|()| Some(Queue(Q::BindOk(queue::BindOk {}))))
+            }
+            Queue(Q::Unbind(unbind)) => change(format!("unbind queue '{}'", unbind.queue)),
+            Queue(Q::Delete(delete)) => change(format!("delete queue '{}'", delete.queue)),
+            Exchange(E::Delete(delete)) => change(format!("delete exchange '{}'", delete.exchange)),
+            Exchange(
+                E::Bind(exchange::Bind { source, .. }) | E::Unbind(exchange::Unbind { source, .. }),
+            ) => change(format!("change the bindings of exchange '{source}'")),
+            _ => Ok(None),
+        };
+        answer.map_err(|refusal| refusal.of(method))
+    }
+
+    fn check_exchange(&self, declare: &exchange::Declare) -> Result<(), Refusal> {
+        let (name, wanted) = (declare.exchange.as_str(), declare.kind.as_str());
+        let Some(Topic { exchange_type: kind, .. }) = self.topics.get(name) else {
+            return self.unless(false, || format!("declare exchange '{name}'"));
+        };
+        // With keys that have no wildcards, these two route alike.
+        let by_key = |kind: &str| ["direct", "topic"].contains(&kind);
+        if declare.passive || wanted == kind || by_key(wanted) && by_key(kind) {
+            return Ok(());
+        }
+        Err(Refusal::new(
+            406,
+            format!("PRECONDITION_FAILED - exchange '{name}' is of type {kind}, not {wanted}"),
+        ))
+    }
+
+    fn check_binding(
+        &self,
+        queue::Bind { queue, exchange, routing_key, .. }: &queue::Bind,
+    ) -> Result<(), Refusal> {
+        let is_there = self.topics.get(exchange.as_str()).is_some_and(|topic| {
+            let has_keys = ["direct", "topic"].contains(&topic.exchange_type.as_str());
+            topic.bindings.iter().any(|(own, key)| {
+                own == queue.as_str() && (!has_keys || key == routing_key.as_str())
+            })
+        });
+        self.unless(is_there, || {
+            format!("bind queue '{queue}' to exchange '{exchange}' by '{routing_key}'")
+        })
+    }
+}

@@ -1,0 +1,81 @@
+//! Lets in the clients that give an application's key as their user name and password.
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use amq_protocol::protocol::connection::StartOk;
+use amq_protocol::types::parsing::parse_field_table;
+use parking_lot::Mutex;
+use tandem_client::{Client, Error, KeyWatch};
+use tandem_edge::{Guesses, Refusal};
+
+const KEY_PREFIX: &str = "tandem.key.";
+const FREE_GUESSES: u32 = 10;
+const PATIENCE: Duration = Duration::from_secs(2);
+/// Well above the length of either part of a key.
+const KEY_BYTES: usize = 255;
+
+/// The topic key and the secret key, if that is what the login is.
+pub(crate) fn key_of(login: &StartOk) -> Option<(String, String)> {
+    let response = login.response.as_bytes();
+    let (user, password) = if login.mechanism.as_str() == "PLAIN" {
+        let mut parts = std::str::from_utf8(response).ok()?.splitn(3, '\0').skip(1);
+        (parts.next()?.to_owned(), parts.next()?.to_owned())
+    } else {
+        // AMQPLAIN is a table without its length.
+        let table = [&(response.len() as u32).to_be_bytes(), response].concat();
+        let (_, table) = parse_field_table(&table[..]).ok()?;
+        let field = |name: &str| Some(table.inner().get(name)?.as_long_string()?.to_string());
+        (field("LOGIN")?, field("PASSWORD")?)
+    };
+    user.starts_with(KEY_PREFIX).then_some((user, password))
+}
+
+pub(crate) struct Keys {
+    client: Client,
+    guesses: Mutex<Guesses>,
+    origin: Instant,
+}
+
+impl Keys {
+    pub(crate) fn new(client: Client) -> Self {
+        Self {
+            client,
+            guesses: Mutex::new(Guesses::new(FREE_GUESSES, PATIENCE)),
+            origin: Instant::now(),
+        }
+    }
+
+    pub(crate) async fn check(
+        &self,
+        source: IpAddr,
+        topic_key: &str,
+        secret: &str,
+    ) -> Result<KeyWatch, Refusal> {
+        let refused = |why: &str| Refusal::new(403, format!("ACCESS_REFUSED - {why}"));
+        if topic_key.len().max(secret.len()) > KEY_BYTES {
+            return Err(refused("that is too long for a key"));
+        }
+        let who = (source, topic_key.to_owned());
+        let turn = self.guesses.lock().turn(&who, self.origin.elapsed());
+        let wait = turn.ok_or_else(|| refused("too many wrong keys; wait a moment"))?;
+        if !wait.is_zero() {
+            tokio::time::sleep(wait).await;
+        }
+        self.client.check_key(topic_key, secret).await.map_err(|error| {
+            let hash = ring::digest::digest(&ring::digest::SHA256, secret.as_bytes());
+            self.guesses.lock().wrong(
+                &who,
+                std::array::from_fn(|i| hash.as_ref()[i]),
+                self.origin.elapsed(),
+            );
+            match error {
+                Error::Refused(why) => refused(&why),
+                error => Refusal::new(
+                    320,
+                    format!("CONNECTION_FORCED - this key cannot be checked now: {error}"),
+                ),
+            }
+        })
+    }
+}

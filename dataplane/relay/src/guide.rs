@@ -1,0 +1,192 @@
+//! What a session follows: one route, or a key and all its topics.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tandem_client::{Client, Directions, Error, Follower, KeyAccess, KeyWatch, Meter, RouteWatch};
+use tandem_edge::{Course, Figures, Refusal, Session};
+use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::course::{KEY_VHOST, course, key_course};
+
+struct Followed {
+    watch: RouteWatch,
+    follower: Follower,
+    /// A reset that has been ordered, and then the one that is being carried out.
+    ordered: Arc<Mutex<Option<u64>>>,
+    resetting: Option<u64>,
+    /// From the first use of a topic.
+    meter: Option<Meter>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Followed {
+    fn new(watch: RouteWatch, news: &Arc<Notify>) -> Self {
+        let (follower, ordered) = (watch.follower(), Arc::new(Mutex::new(None)));
+        let (mut changes, mut resets) = (watch.clone(), follower.clone());
+        let (news, order) = (Arc::clone(news), Arc::clone(&ordered));
+        let task = tokio::spawn(async move {
+            loop {
+                tokio::select! {
+                    next = changes.next() => if next == Err(Error::Closed) { return },
+                    reset = resets.reset_ordered() => *order.lock() = Some(reset),
+                }
+                news.notify_one();
+            }
+        });
+        Self {
+            watch,
+            follower,
+            ordered,
+            resetting: None,
+            meter: None,
+            _task: AbortOnDropHandle::new(task),
+        }
+    }
+}
+
+struct Key {
+    watch: KeyWatch,
+    access: Arc<KeyAccess>,
+    /// The one topic that the session is kept to, if it is.
+    only: Option<String>,
+}
+
+/// See the module.
+pub struct Guide {
+    client: Client,
+    key: Option<Key>,
+    routes: BTreeMap<String, Followed>,
+    pub(crate) vhost: String,
+    news: Arc<Notify>,
+}
+
+impl Guide {
+    /// For a whole vhost, of which those are the current `directions`.
+    pub fn route(
+        client: Client,
+        watch: RouteWatch,
+        directions: &Directions,
+    ) -> Result<Self, Refusal> {
+        let (name, news) = (&directions.route, Arc::default());
+        if directions.topic {
+            return Err(Refusal::new(
+                403,
+                format!("ACCESS_REFUSED - {name} is a topic, which needs an application's key"),
+            ));
+        }
+        let routes = [(name.clone(), Followed::new(watch, &news))].into();
+        Ok(Self { client, key: None, routes, vhost: directions.vhost.clone(), news })
+    }
+
+    /// For the topics of a key, or `only` one of them.
+    pub fn key(client: Client, watch: KeyWatch, only: Option<String>) -> Self {
+        let key = Some(Key { access: watch.current(), watch, only });
+        Self {
+            client,
+            key,
+            routes: BTreeMap::new(),
+            vhost: KEY_VHOST.to_owned(),
+            news: Arc::default(),
+        }
+    }
+
+    /// Waits until there may be something new. It is safe to cancel.
+    pub(crate) async fn news(&mut self) {
+        match &mut self.key {
+            Some(key) => {
+                tokio::select! { () = key.watch.changed() => {}, () = self.news.notified() => {} }
+            }
+            None => self.news.notified().await,
+        }
+    }
+
+    /// The course as it is now, which is then reported as applied. Or why the session must end.
+    pub(crate) fn course(&mut self) -> Result<Course, Refusal> {
+        if let Some(key) = &mut self.key {
+            key.access = key.watch.current();
+            let topics = key.access.topics.iter().map(|one| &one.topic);
+            let topics: Vec<&String> = topics
+                .filter(|topic| key.only.as_ref().is_none_or(|only| only == *topic))
+                .collect();
+            self.routes.retain(|name, _| topics.contains(&name));
+            for topic in topics {
+                self.routes
+                    .entry(topic.clone())
+                    .or_insert_with(|| Followed::new(self.client.watch(topic), &self.news));
+            }
+        }
+        let current = self.routes.values().filter_map(|route| {
+            route.watch.current().inspect(|directions| route.follower.applied(directions))
+        });
+        let current: Vec<Arc<Directions>> = current.collect();
+        match (&self.key, current.first()) {
+            (Some(key), _) if key.access.revoked => {
+                Err(Refusal::new(403, "ACCESS_REFUSED - the key has been revoked, or has run out"))
+            }
+            (Some(key), _) => {
+                Ok(key_course(&key.access, current, |topic| self.routes.contains_key(topic)))
+            }
+            (None, Some(directions)) if directions.vhost == self.vhost => Ok(course(directions)),
+            (None, _) => Err(Refusal::new(
+                320,
+                "CONNECTION_FORCED - the route has been removed, or given another vhost",
+            )),
+        }
+    }
+
+    /// Whether a reset has been ordered since the last call.
+    pub(crate) fn takes_reset(&mut self) -> bool {
+        let mut is_ordered = false;
+        for route in self.routes.values_mut() {
+            if let Some(order) = route.ordered.lock().take() {
+                (route.resetting, is_ordered) = (Some(order), true);
+            }
+        }
+        is_ordered
+    }
+
+    pub(crate) fn reset_done(&mut self) {
+        for route in self.routes.values_mut() {
+            route.resetting.take().into_iter().for_each(|order| route.follower.reset_done(order));
+        }
+    }
+
+    fn meter(&mut self, topic: &str) -> Option<&Meter> {
+        let (key, route) = self.key.as_ref().zip(self.routes.get_mut(topic))?;
+        Some(route.meter.get_or_insert_with(|| self.client.meter(&key.access.application, topic)))
+    }
+
+    /// Lets the session send what its rate limits allow.
+    pub(crate) fn admit(&mut self, session: &mut Session) {
+        for (topic, waiting) in session.held() {
+            let mut topics = self.key.iter().flat_map(|key| &key.access.topics);
+            let limit =
+                topics.find(|one| one.topic == topic).and_then(|one| one.limit).unwrap_or_default();
+            let count = self.meter(&topic).map_or(0, |meter| meter.admit(limit, waiting));
+            session.admit(&topic, count);
+        }
+    }
+
+    /// Takes the session's figures, for the next report, and gives them.
+    pub(crate) fn count(&mut self, session: &mut Session) -> Figures {
+        let add = |route: &Followed, figures: Figures| {
+            route.watch.count_published(figures.published);
+            route.watch.count_consumed(figures.consumed);
+        };
+        for (topic, figures) in session.usage() {
+            self.routes.get(&topic).into_iter().for_each(|route| add(route, figures));
+            self.meter(&topic)
+                .into_iter()
+                .for_each(|meter| meter.count(figures.published, figures.consumed));
+        }
+        let total = session.figures();
+        self.routes
+            .values()
+            .take(usize::from(self.key.is_none()))
+            .for_each(|route| add(route, total));
+        total
+    }
+}

@@ -1,0 +1,58 @@
+//! Rate limits. How closely one holds is for the benchmark.
+
+use std::time::Instant;
+
+use tandem_lab::{Application, Flood, eventually};
+
+use super::*;
+
+pub(super) async fn slow_and_stop_one_application(company: &Company) {
+    let (plane, proxy) = (&company.stand.plane, company.proxy.address());
+    let (loud, calm) =
+        (plane.topic("loud", "main").await.unwrap(), plane.topic("calm", "main").await.unwrap());
+    company.say("limit set --app loud --rate 100").await;
+    let began = Instant::now();
+    let floods = [
+        Flood::through(&proxy, &loud).await.unwrap(),
+        Flood::with_sdk(plane, "dc2", &loud).await.unwrap(),
+    ];
+    let total = || floods.iter().map(Flood::confirmed).sum::<u64>();
+    for flood in &floods {
+        flood.sends(100).await.unwrap();
+    }
+    // However slow the machine is, it is never more.
+    assert!(
+        total() as f64 <= 110.0 * began.elapsed().as_secs_f64() + 25.0,
+        "{} in {:?}",
+        total(),
+        began.elapsed()
+    );
+    let usage = company
+        .until("usage --topic loud", |usage| usage["grants"][0]["instances"][1].is_object())
+        .await;
+    assert_eq!(
+        [&usage["grants"][0]["limit"]["rate"], &usage["grants"][0]["promised_rate"]],
+        [100, 100]
+    );
+
+    company.say("limit stop --app loud").await;
+    let neighbour = Application::with_key(&proxy, &calm).await.unwrap();
+    eventually("only the neighbour's messages flow", async || {
+        let before = total();
+        neighbour.flows().await?;
+        anyhow::ensure!(total() == before, "the stopped one's do too");
+        Ok(())
+    })
+    .await
+    .unwrap();
+    company.say("limit resume --app loud").await;
+    company.say("limit set --app loud --rate 1 --warn-only").await;
+    for flood in &floods {
+        flood.sends(200).await.unwrap();
+    }
+    company
+        .until("events --route loud", |history| history.to_string().contains("over its limit of 1"))
+        .await;
+    company.say("limit stop --app loud").await;
+    neighbour.finish().await.unwrap();
+}

@@ -1,0 +1,171 @@
+//! One route on several pairs, and moves between them.
+
+use futures::future::try_join_all;
+use serde_json::{Value, json};
+use tandem_lab::{Application, Key};
+
+use super::*;
+
+pub(super) async fn messages_follow_the_weights(company: &Company) {
+    let (plane, near) = (&company.stand.plane, [&company.stand.a, &company.spare.c]);
+    company.say("app create wide").await;
+    plane.grant("--topic wide --queue wide.q --bind wide.q=# --producer wide --consumer wide --rate 10 --pair main").await.unwrap();
+    let key = plane.key("issue", "wide", "wide").await.unwrap();
+    let (_connection, channel) = key.connect(&company.proxy.address()).await.unwrap();
+    let send = async |flags: &str, keys: Vec<String>| {
+        company.say(&format!("route set wide {flags}")).await;
+        company.until("route moves", |list| list["moves"][0].is_null()).await;
+        company
+            .until("status", |status| {
+                status["edges"]
+                    .as_array()
+                    .unwrap()
+                    .iter()
+                    .all(|edge| edge["lagging"] == false || edge["connected"] == false)
+            })
+            .await;
+        channel.queue_purge("wide.q".into(), Default::default()).await.unwrap();
+        try_join_all(keys.iter().map(|key| publish(&channel, "wide", key))).await.unwrap();
+        [depth(near[0], "wide.q").await, depth(near[1], "wide.q").await]
+    };
+    let [main, spare] = send("--pair main=70 --pair spare=30", vec!["k".into(); 300]).await;
+    assert!(main.abs_diff(210) <= 3 && main + spare == 300, "{main} and {spare}");
+    let depths =
+        send("--pair main=50 --pair spare=50 --spread routing-key", vec!["k".into(); 50]).await;
+    assert!(depths.contains(&50), "{depths:?}");
+    let depths =
+        send("--pair main=50 --pair spare=50", (0..50).map(|key| key.to_string()).collect()).await;
+    assert!(!depths.contains(&0), "{depths:?}");
+
+    let sdk = key.sdk(plane, "dc2").unwrap();
+    let mut consumer = sdk.consumer("wide", "wide.q", 10).await.unwrap();
+    for _ in 0..50 {
+        consumer.next().await.unwrap().unwrap().ack();
+    }
+    sdk.shutdown().await;
+}
+
+pub(super) async fn a_tie_blocks_an_adopted_topic(company: &Company) {
+    let (plane, broker) = (&company.stand.plane, &company.stand.a.brokers[0]);
+    // In another vhost than its application's first topic, and with a name that is a pattern.
+    let queue = "old(.*)|q";
+    let objects = json!({
+        "exchanges": [{ "vhost": "shop", "name": "old", "type": "fanout", "durable": true, "auto_delete": false, "arguments": {} }],
+        "queues": (["old(.*)|q", "oldest"].map(|name| json!({ "vhost": "shop", "name": name, "durable": true, "auto_delete": false, "arguments": {} }))),
+        "bindings": (["old(.*)|q", "oldest"].map(|name| json!({ "vhost": "shop", "source": "old", "destination": name, "destination_type": "queue", "routing_key": "", "arguments": {} }))),
+    });
+    broker.api("POST", "definitions", objects).await.unwrap();
+    let (_connection, channel) = admin(&broker.name(), "shop").await;
+    publish(&channel, "old", "from before").await.unwrap();
+
+    let key = plane.topic("heir", "spare").await.unwrap();
+    let flags = format!("--topic old --queue {queue} --consumer heir --vhost shop --pair main");
+    assert_has(plane.grant(&flags).await.unwrap_err().to_string(), &["--adopt"]);
+    let approved = plane.grant(&format!("{flags} --adopt")).await.unwrap();
+    assert_has(approved["placement"].to_string(), &["a binding from exchange", "oldest"]);
+    assert_has(company.refused("route move old --to spare").await, &["is not moved", "oldest"]);
+
+    let sdk = key.sdk(plane, "dc1").unwrap();
+    let delivery = sdk.consumer("old", queue, 1).await.unwrap().next().await.unwrap().unwrap();
+    assert_eq!(delivery.message.body, "from before");
+    delivery.ack();
+    sdk.shutdown().await;
+    let url = format!("amqp://{}:{}@{}/shop", key.user, key.secret, broker.name());
+    let direct = Connection::connect(&url, Default::default()).await.unwrap();
+    let refusal = direct
+        .create_channel()
+        .await
+        .unwrap()
+        .basic_get("oldest".into(), Default::default())
+        .await
+        .unwrap_err();
+    assert_has(refusal.to_string(), &["ACCESS_REFUSED"]);
+}
+
+fn waits_for(what: &str) -> impl Fn(&Value) -> bool {
+    move |list| list["moves"][0]["waiting_for"].as_str().is_some_and(|text| text.contains(what))
+}
+
+pub(super) async fn a_topic_moves_under_load(company: &mut Company) {
+    let key = company.stand.plane.topic("busy", "main").await.unwrap();
+    company.say("app create stray").await;
+    company.stand.plane.grant("--topic busy --producer stray --rate 1").await.unwrap();
+    let stray: Key = company.stand.plane.key("issue", "stray", "busy").await.unwrap();
+    let (old, proxy) = (company.stand.a.brokers[0].name(), company.proxy.address());
+    let (_direct, straggler) = stray.connect(&old).await.unwrap();
+    publish(&straggler, "busy", "nowhere").await.unwrap();
+    let application = Application::with_key(&proxy, &key).await.unwrap();
+    application.flows().await.unwrap();
+    application.set_consuming(false);
+    application.flows().await.unwrap();
+
+    company.say("route move busy --to spare --wait 0s").await;
+    company.until("route moves", waits_for(&stray.user)).await;
+    company.say("route move busy --to spare --force --wait 0s").await;
+    company.until("route moves", |list| list["moves"][0]["phase"] == "fencing").await;
+    let leader = company.stand.plane.leader().await.unwrap();
+    company.stand.plane.node(&leader).unwrap().process().unwrap().kill();
+    company.until("route moves", waits_for("consumers to take")).await;
+    company.stand.plane.node(&leader).unwrap().start().await.unwrap();
+
+    // The fence holds for a channel that had the right, and for a new one.
+    publish(&straggler, "busy", "busy.q").await.unwrap_err();
+    let (_again, channel) = stray.connect(&old).await.unwrap();
+    assert_has(publish(&channel, "busy", "busy.q").await.unwrap_err(), &["ACCESS_REFUSED"]);
+    application.set_consuming(true);
+    assert_eq!(company.say("route move busy --to spare").await["pairs"], json!({ "spare": 100 }));
+    application.flows().await.unwrap();
+    application.finish().await.unwrap();
+    assert_eq!(depth(&company.stand.a, "busy.q").await, 0);
+}
+
+pub(super) async fn a_move_is_cancelled_and_a_pair_drained(company: &Company) {
+    let plane = &company.stand.plane;
+    let key = plane.topic("roam", "main").await.unwrap();
+    let topic = Application::with_sdk_key(plane, "dc2", &key).await.unwrap();
+    topic.set_consuming(false);
+    topic.flows().await.unwrap();
+    company.say("route move roam --to spare --wait 0s").await;
+    company.until("route moves", waits_for("consumers to take")).await;
+    company.say("route move roam --cancel --wait 0s").await;
+    topic.set_consuming(true);
+    company.until("route moves", |list| list["moves"][0].is_null()).await;
+    assert_eq!(company.say("route get roam --site dc1").await["weights"], json!({ "main": 100 }));
+    topic.flows().await.unwrap();
+
+    // A whole vhost takes its users along, and is fenced through their permissions.
+    let broker = &company.stand.a.brokers[0];
+    broker.api("PUT", "users/legacy", json!({ "password": "pw", "tags": "" })).await.unwrap();
+    broker
+        .api(
+            "PUT",
+            "permissions/shop/legacy",
+            json!({ "configure": ".*", "write": ".*", "read": ".*" }),
+        )
+        .await
+        .unwrap();
+    let legacy = async |address: &str| {
+        let connection =
+            Connection::connect(&format!("amqp://legacy:pw@{address}/shop"), Default::default())
+                .await
+                .unwrap();
+        let channel = connection.create_channel().await.unwrap();
+        channel.confirm_select(Default::default()).await.unwrap();
+        (connection, channel)
+    };
+    let whole = Application::with_connection(legacy(&company.proxy.address()).await, "legacy.q")
+        .await
+        .unwrap();
+    whole.flows().await.unwrap();
+    company.say("pair drain main").await;
+    for application in [topic, whole] {
+        application.flows().await.unwrap();
+        application.finish().await.unwrap();
+    }
+    let (_connection, channel) = legacy(&broker.name()).await;
+    assert_has(publish(&channel, "", "legacy.q").await.unwrap_err(), &["ACCESS_REFUSED"]);
+    assert_has(plane.topic("late", "main").await.unwrap_err().to_string(), &["closed"]);
+    company.say("pair open main").await;
+    company.say("route move orders --to main").await;
+    publish(&legacy(&broker.name()).await.1, "", "legacy.q").await.unwrap();
+}
