@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod checks;
+mod limits;
 mod sim;
 
 use sim::{Sabotage, Sim};

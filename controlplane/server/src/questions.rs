@@ -76,9 +76,12 @@ impl Store {
                 api::ListMovesResponse { moves: moves.collect(), ..Default::default() }
             }),
             Some((&SHARES, body)) => reply(body, |api::ShareRequest { edge, claims }| {
-                let (mut shares, now) = (self.shares.lock(), clock::tick());
+                let (state, mut shares, now) = (self.state(), self.shares.lock(), clock::tick());
                 let shares =
                     claims.into_iter().map(|api::Claim { application, topic, wanted, held }| {
+                        if state.grant(&application, &topic).is_err() {
+                            return api::LimitShare::default();
+                        }
                         let (fraction, edges) = shares.claim(
                             (application.into(), topic.into()),
                             &edge,

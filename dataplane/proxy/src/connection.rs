@@ -116,10 +116,25 @@ impl Socket {
     async fn close(&mut self) -> std::io::Result<()> {
         self.writer.write_all_buf(&mut self.out).await?;
         self.writer.flush().await?;
-        // Some clients take a hang-up that comes with the close-ok for an error.
-        let _ = timeout(CLOSE_LIMIT / 2, self.reader.read_u8()).await;
+        // Some clients take a hang-up that comes with the last word for an error.
+        let _ = timeout(CLOSE_LIMIT / 2, self.await_close_ok()).await;
         self.writer.shutdown().await?;
         tokio::io::copy(&mut self.reader, &mut tokio::io::sink()).await.map(drop)
+    }
+
+    /// What the client had on its way is dropped.
+    async fn await_close_ok(&mut self) -> std::io::Result<()> {
+        loop {
+            match self.decoder.next(&mut self.unread) {
+                Ok(Some(Frame {
+                    method: AMQPClass::Connection(connection::AMQPMethod::CloseOk(_)),
+                    ..
+                }))
+                | Err(_) => return Ok(()),
+                Ok(Some(_)) => {}
+                Ok(None) => read_some(&mut self.reader, &mut self.unread).await?,
+            }
+        }
     }
 
     async fn greet(&mut self, peer: SocketAddr) -> Result<Greeting, Turned> {

@@ -1,6 +1,7 @@
 //! Sending.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
 
 use amq_protocol::protocol::{AMQPClass, basic, channel, confirm};
 use tandem_edge::{Frame, Refusal, Session};
@@ -16,15 +17,18 @@ type Outcome = oneshot::Sender<Result<(), Error>>;
 #[derive(Clone, Debug)]
 pub struct Producer {
     sends: mpsc::Sender<(Frame, Outcome)>,
+    /// What has ended it, unless that was a shutdown.
+    end: Arc<OnceLock<Error>>,
 }
 
 impl Producer {
     pub(crate) fn start(tandem: &Tandem, relay: Relay) -> Self {
         // The session has the buffer. Past it, senders wait their turn.
         let (sends, waiting) = mpsc::channel(1);
-        let task = Task { relay, sent: 0, unconfirmed: BTreeMap::new() };
+        let end = Arc::default();
+        let task = Task { relay, sent: 0, unconfirmed: BTreeMap::new(), end: Arc::clone(&end) };
         tandem.tasks.spawn(task.run(waiting, tandem.stopping.clone()));
-        Self { sends }
+        Self { sends, end }
     }
 
     /// Resolves when a broker has confirmed the message. It is sent again for as long as that takes,
@@ -34,8 +38,9 @@ impl Producer {
     /// while 4,096 messages or 4 MiB are unconfirmed. To drop the future does not take a message back.
     pub async fn send(&self, message: Message) -> Result<(), Error> {
         let (outcome, confirmed) = oneshot::channel();
-        self.sends.send((message.into_frame()?, outcome)).await.map_err(|_| Error::Closed)?;
-        confirmed.await.unwrap_or(Err(Error::Closed))
+        let ended = || self.end.get().cloned().unwrap_or(Error::Closed);
+        self.sends.send((message.into_frame()?, outcome)).await.map_err(|_| ended())?;
+        confirmed.await.unwrap_or_else(|_| Err(ended()))
     }
 }
 
@@ -49,6 +54,7 @@ struct Task {
     relay: Relay,
     sent: u64,
     unconfirmed: BTreeMap<u64, Unconfirmed>,
+    end: Arc<OnceLock<Error>>,
 }
 
 impl Task {
@@ -98,7 +104,9 @@ impl Task {
             for Unconfirmed { outcome, .. } in std::mem::take(&mut self.unconfirmed).into_values() {
                 let _ = outcome.send(Err(refusal.clone().into()));
             }
-            if channel != 0 {
+            if channel == 0 {
+                let _ = self.end.set(refusal.into());
+            } else {
                 send(
                     &mut self.relay,
                     AMQPClass::Channel(channel::AMQPMethod::CloseOk(channel::CloseOk {})),

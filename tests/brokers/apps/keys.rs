@@ -79,7 +79,7 @@ pub(super) async fn follow_their_applications_grants(company: &Company, shop: &K
     for topic in ["sales", "mail"] {
         let mut consumer = sdk.consumer(topic, &format!("{topic}.q"), 1).await.unwrap();
         let delivery = consumer.next().await.unwrap().unwrap();
-        assert_eq!(delivery.message.exchange, topic);
+        assert_eq!(delivery.message.body, format!("{topic}.q"));
         delivery.ack();
     }
     assert_has(
@@ -93,7 +93,7 @@ pub(super) async fn follow_their_applications_grants(company: &Company, shop: &K
     // A later grant reaches a connection that is open, and so does its withdrawal.
     let (_connection, channel) = shop.connect(&proxy).await.unwrap();
     plane.grant("--topic mail --consumer shop").await.unwrap();
-    channel
+    let _consumer = channel
         .basic_consume("mail.q".into(), "".into(), Default::default(), Default::default())
         .await
         .unwrap();
@@ -102,9 +102,16 @@ pub(super) async fn follow_their_applications_grants(company: &Company, shop: &K
             usage["grants"][0]["instances"][0]["edge"] == company.proxy.name
         })
         .await;
+    let (direct, around) = shop.connect(&company.spare.c.brokers[0].name()).await.unwrap();
+    let _direct_consumer = around
+        .basic_consume("mail.q".into(), "".into(), Default::default(), Default::default())
+        .await
+        .unwrap();
     company.say("access withdraw --app shop --topic mail").await;
     eventually("the channel is closed", async || {
-        (!channel.status().connected()).then_some(()).ok_or(anyhow::anyhow!("it is open"))
+        (!channel.status().connected() && !direct.status().connected())
+            .then_some(())
+            .ok_or(anyhow::anyhow!("it is open"))
     })
     .await
     .unwrap();
@@ -154,6 +161,8 @@ pub(super) async fn are_rotated_and_revoked(company: &Company, first: &Key) {
 
     let producer = third.sdk(plane, "dc2").unwrap().producer("sales").await.unwrap();
     let (relayed, _channel) = third.connect(&proxy).await.unwrap();
+    let url = format!("amqp://{}.3:{}@{broker}/%2f", third.user, third.secret);
+    let direct = Connection::connect(&url, Default::default()).await.unwrap();
     let revoked = company.say("key revoke --app shop --topic sales").await;
     assert_eq!(
         [&revoked["pending_clusters"], &revoked["pending_edges"]],
@@ -166,6 +175,7 @@ pub(super) async fn are_rotated_and_revoked(company: &Company, first: &Key) {
             "the SDK gives {sent:?}"
         );
         anyhow::ensure!(!relayed.status().connected(), "the proxy's client is connected");
+        anyhow::ensure!(!direct.status().connected(), "the broker's client is connected");
         Ok(())
     })
     .await

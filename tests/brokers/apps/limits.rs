@@ -45,6 +45,12 @@ pub(super) async fn slow_and_stop_one_application(company: &Company) {
     })
     .await
     .unwrap();
+    eventually("the brokers stop it too", async || {
+        let (_connection, channel) = loud.connect(&company.stand.a.brokers[0].name()).await?;
+        publish(&channel, "loud", "nowhere").await.err().ok_or(anyhow::anyhow!("they do not"))
+    })
+    .await
+    .unwrap();
     company.say("limit resume --app loud").await;
     company.say("limit set --app loud --rate 1 --warn-only").await;
     for flood in &floods {

@@ -2,7 +2,7 @@
 
 use futures::future::try_join_all;
 use serde_json::{Value, json};
-use tandem_lab::{Application, Key};
+use tandem_lab::{Application, Key, eventually};
 
 use super::*;
 
@@ -119,6 +119,75 @@ pub(super) async fn a_topic_moves_under_load(company: &mut Company) {
     assert_eq!(depth(&company.stand.a, "busy.q").await, 0);
 }
 
+/// As a user from before Tandem.
+async fn legacy(address: &str) -> (Connection, Channel) {
+    let connection =
+        Connection::connect(&format!("amqp://legacy:pw@{address}/shop"), Default::default())
+            .await
+            .unwrap();
+    let channel = connection.create_channel().await.unwrap();
+    channel.confirm_select(Default::default()).await.unwrap();
+    (connection, channel)
+}
+
+pub(super) async fn an_adopted_topic_waits_for_its_old_producer(company: &Company) {
+    let (plane, broker) = (&company.stand.plane, &company.stand.a.brokers[0]);
+    broker.api("PUT", "users/legacy", json!({ "password": "pw", "tags": "" })).await.unwrap();
+    broker
+        .api(
+            "PUT",
+            "permissions/shop/legacy",
+            json!({ "configure": ".*", "write": ".*", "read": ".*" }),
+        )
+        .await
+        .unwrap();
+    broker
+        .api("PUT", "exchanges/shop/aged", json!({ "type": "fanout", "durable": true }))
+        .await
+        .unwrap();
+    broker.api("PUT", "queues/shop/aged.q", json!({ "durable": true })).await.unwrap();
+    broker.api("POST", "bindings/shop/e/aged/q/aged.q", json!({})).await.unwrap();
+    company.say("app create aged").await;
+    plane.grant("--topic aged --queue aged.q --producer aged --consumer aged --rate 1 --vhost shop --pair main --adopt").await.unwrap();
+    let key = plane.key("issue", "aged", "aged").await.unwrap();
+    let application = Application::with_key(&company.proxy.address(), &key).await.unwrap();
+
+    let (connection, channel) = legacy(&broker.name()).await;
+
+    let keeps_publishing = async {
+        loop {
+            publish(&channel, "aged", "0").await.unwrap();
+            application.flows().await.unwrap();
+        }
+    };
+    let is_named = async {
+        eventually("it is listed", async || {
+            broker
+                .get("connections")
+                .await?
+                .to_string()
+                .contains("legacy")
+                .then_some(())
+                .ok_or(anyhow::anyhow!("it is not"))
+        })
+        .await
+        .unwrap();
+        company.say("route move aged --to spare --wait 0s").await;
+        company.until("route moves", waits_for(r#"may come from user "legacy""#)).await
+    };
+    let moves =
+        tokio::select! { moves = is_named => moves, () = keeps_publishing => unreachable!() };
+    assert_eq!(moves["moves"][0]["phase"], "shifting");
+    connection.close(200, "".into()).await.unwrap();
+    company.say("route move aged --to spare").await;
+    application.flows().await.unwrap();
+    application.finish().await.unwrap();
+
+    let (_connection, channel) = legacy(&broker.name()).await;
+    publish(&channel, "amq.topic", "other").await.unwrap();
+    assert_has(publish(&channel, "aged", "0").await.unwrap_err(), &["ACCESS_REFUSED"]);
+}
+
 pub(super) async fn a_move_is_cancelled_and_a_pair_drained(company: &Company) {
     let plane = &company.stand.plane;
     let key = plane.topic("roam", "main").await.unwrap();
@@ -135,24 +204,6 @@ pub(super) async fn a_move_is_cancelled_and_a_pair_drained(company: &Company) {
 
     // A whole vhost takes its users along, and is fenced through their permissions.
     let broker = &company.stand.a.brokers[0];
-    broker.api("PUT", "users/legacy", json!({ "password": "pw", "tags": "" })).await.unwrap();
-    broker
-        .api(
-            "PUT",
-            "permissions/shop/legacy",
-            json!({ "configure": ".*", "write": ".*", "read": ".*" }),
-        )
-        .await
-        .unwrap();
-    let legacy = async |address: &str| {
-        let connection =
-            Connection::connect(&format!("amqp://legacy:pw@{address}/shop"), Default::default())
-                .await
-                .unwrap();
-        let channel = connection.create_channel().await.unwrap();
-        channel.confirm_select(Default::default()).await.unwrap();
-        (connection, channel)
-    };
     let whole = Application::with_connection(legacy(&company.proxy.address()).await, "legacy.q")
         .await
         .unwrap();
@@ -166,6 +217,11 @@ pub(super) async fn a_move_is_cancelled_and_a_pair_drained(company: &Company) {
     assert_has(publish(&channel, "", "legacy.q").await.unwrap_err(), &["ACCESS_REFUSED"]);
     assert_has(plane.topic("late", "main").await.unwrap_err().to_string(), &["closed"]);
     company.say("pair open main").await;
-    company.say("route move orders --to main").await;
-    publish(&legacy(&broker.name()).await.1, "", "legacy.q").await.unwrap();
+    company.say("route set orders --pair main=50 --pair spare=50").await;
+    eventually("the fence is lifted", async || {
+        let (_connection, channel) = legacy(&broker.name()).await;
+        publish(&channel, "", "legacy.q").await.map_err(anyhow::Error::msg)
+    })
+    .await
+    .unwrap();
 }

@@ -21,7 +21,7 @@ pub(crate) struct Bench {
         long,
         env = "PARTS",
         value_delimiter = ',',
-        default_value = "reactions,gaps,many-queues"
+        default_value = "reactions,gaps,applications,many-queues,many-apps"
     )]
     parts: Vec<Part>,
     /// How often each fault is made
@@ -48,7 +48,9 @@ impl Bench {
 enum Part {
     Reactions,
     Gaps,
+    Applications,
     ManyQueues,
+    ManyApps,
 }
 
 #[derive(Clone, Copy)]
@@ -92,6 +94,8 @@ pub(crate) async fn run(tandem: &Path, release: Release, options: &Bench) -> any
             Part::Gaps => {
                 crate::gaps::run(tandem, release, options.rounds, &options.gap_client).await?
             }
+            Part::Applications => crate::applications::run(lab()?, release, options.rounds).await?,
+            Part::ManyApps => crate::many_apps::run(lab()?).await?,
             Part::ManyQueues => crate::many_queues::run(lab()?, release, options.rounds).await?,
         });
     }

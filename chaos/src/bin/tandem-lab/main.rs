@@ -1,10 +1,12 @@
 //! The demo, the playground, the benchmark and the chaos run. The Makefile runs them.
 
+mod applications;
 mod bench;
 mod chaos;
 mod demo;
 mod gaps;
 mod load;
+mod many_apps;
 mod many_queues;
 
 use std::path::PathBuf;

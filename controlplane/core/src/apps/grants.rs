@@ -204,6 +204,9 @@ impl State {
                 LimitChange::Stop(stopped) => Limit { stopped, ..*limit },
             };
             if std::mem::replace(limit, after) != after {
+                if matches!(change, LimitChange::Stop(_)) {
+                    self.touch_logins_on(topic, journal.revision);
+                }
                 let message = format!("{change} {name} on {topic}");
                 journal.record_access(EventKind::Limit, Some(topic), message);
             }

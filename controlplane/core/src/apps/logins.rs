@@ -8,46 +8,79 @@ use std::collections::{BTreeMap, BTreeSet};
 use base64::Engine;
 use serde_json::{Value, json};
 
-use super::{AppKey, Application, KEY_PREFIX};
+use super::{AppKey, Application, KEY_PREFIX, KeyId};
 use crate::event::Journal;
 use crate::names::{AppName, ClusterName, PairName, RouteName};
 use crate::state::State;
 use crate::time::Revision;
 use crate::topology::{Key, Kind, Objects, Step, any_of};
 
-/// What makes `cluster`, which holds `held`, have the `wanted` users and permissions and no other
-/// of Tandem's keys. Revocations come first.
-pub fn login_steps(cluster: &ClusterName, wanted: &Objects, held: &Objects) -> Vec<Step> {
-    let is_stale = |key: &&Key| {
-        // A user's permissions go with it.
-        let goes_with_user =
-            key.kind != Kind::User && !wanted.contains_key(&Key::new(Kind::User, "", &key.name));
-        key.name.starts_with(KEY_PREFIX) && !wanted.contains_key(key) && !goes_with_user
-    };
-    let stale = held.keys().filter(is_stale).map(|key| Step::new(cluster, key, None, held));
-    let changed = wanted.iter().filter(|(key, settings)| held.get(key) != Some(settings));
-    let changed = changed.map(|(key, to)| Step::new(cluster, key, Some(to.clone()), held));
-    stale.chain(changed).collect()
+/// What makes a cluster have the users and permissions that it should.
+#[derive(Default)]
+pub struct LoginPlan {
+    /// The writes. Revocations come first.
+    pub steps: Vec<Step>,
+    /// The users that may no longer publish, for now. A busy channel keeps the rights that it has used.
+    pub stopped: BTreeSet<String>,
 }
 
-/// Whether `step` takes a right away from a user who stays. A broker goes on serving that user's
-/// consumers, and its channels keep the rights that they have used.
-pub fn narrowed(step: &Step, held: &Objects) -> bool {
-    let Some(before) = held.get(&step.key).filter(|_| step.key.kind == Kind::Permission) else {
-        return false;
-    };
-    let names = |rights: Option<&Value>, right: &str| -> BTreeSet<String> {
-        let pattern = rights.and_then(|rights| rights[right].as_str()).unwrap_or_default();
-        pattern.split('|').filter(|name| !["", "^$"].contains(name)).map(str::to_owned).collect()
-    };
-    ["write", "read"]
-        .iter()
-        .any(|right| !names(Some(before), right).is_subset(&names(step.settings.as_ref(), right)))
+/// The parts of one of the patterns that Tandem writes.
+fn parts(pattern: &str) -> impl Iterator<Item = &str> {
+    pattern.split('|').filter(|part| !["", "^$"].contains(part))
+}
+
+fn exceeds(rights: &Value, right: &str, names: &[&str]) -> bool {
+    let pattern = any_of(names);
+    let allowed: BTreeSet<&str> = parts(&pattern).collect();
+    parts(rights[right].as_str().unwrap_or_default()).any(|part| !allowed.contains(part))
 }
 
 impl State {
+    /// For `cluster` of `pair`, which holds `held`.
+    pub fn login_plan(&self, pair: &PairName, cluster: &ClusterName, held: &Objects) -> LoginPlan {
+        let (wanted, mut plan) = (self.logins(pair), LoginPlan::default());
+        let own = || held.iter().filter(|(key, _)| key.name.starts_with(KEY_PREFIX));
+        let users = own().filter(|(key, _)| key.kind == Kind::User && !wanted.contains_key(key));
+        let mut gone: BTreeSet<&str> = users.map(|(key, _)| key.name.as_str()).collect();
+        for (key, rights) in
+            own().filter(|(key, it)| key.kind == Kind::Permission && wanted.get(key) != Some(it))
+        {
+            let grants = || self.holder(&key.name).into_iter().flat_map(|it| &it.grants);
+            let topics = |stopped_too: bool| -> Vec<&str> {
+                let open =
+                    grants().filter(|(_, it)| it.produces && (stopped_too || !it.limit.stopped));
+                open.map(|(topic, _)| topic.as_str()).collect()
+            };
+            let queues: Vec<&str> =
+                grants().flat_map(|(_, it)| &it.queues).map(String::as_str).collect();
+            // A broker goes on serving a consumer that has lost its right, but closes every
+            // connection of a user that is deleted. So that one is deleted, and made again.
+            if exceeds(rights, "write", &topics(true)) || exceeds(rights, "read", &queues) {
+                gone.insert(&key.name);
+            } else if exceeds(rights, "write", &topics(false)) {
+                plan.stopped.insert(key.name.clone());
+            }
+        }
+        let stale = own().map(|(key, _)| key).filter(|key| match key.kind {
+            Kind::User => gone.contains(key.name.as_str()),
+            _ => !gone.contains(key.name.as_str()) && !wanted.contains_key(key),
+        });
+        plan.steps.extend(stale.map(|key| Step::new(cluster, key, None, held)));
+        let changed = wanted
+            .into_iter()
+            .filter(|(key, it)| gone.contains(key.name.as_str()) || held.get(key) != Some(it));
+        plan.steps.extend(changed.map(|(key, to)| Step::new(cluster, &key, Some(to), held)));
+        plan
+    }
+
+    /// The application that a broker's user is of.
+    fn holder(&self, user: &str) -> Option<&Application> {
+        let id = KeyId::from_hex(user.strip_prefix(KEY_PREFIX)?.split('.').next()?)?;
+        self.apps.applications.get(&self.apps.keys.get(&id)?.application)
+    }
+
     /// The users and permissions that the clusters of `pair` should have.
-    pub fn logins(&self, pair: &PairName) -> Objects {
+    fn logins(&self, pair: &PairName) -> Objects {
         let mut wanted = Objects::new();
         for application in self.apps.applications.values() {
             let rights = self.rights(application, pair);
@@ -81,7 +114,9 @@ impl State {
             let Some(route) = route else { continue };
             let is_fenced = self.moves.get(topic).is_some_and(|moving| moving.fences(pair));
             let (write, read) = rights.entry(&route.spec.vhost).or_default();
-            write.extend((grant.produces && !is_fenced).then_some(topic.as_str()));
+            write.extend(
+                (grant.produces && !grant.limit.stopped && !is_fenced).then_some(topic.as_str()),
+            );
             read.extend(grant.queues.iter().map(String::as_str));
         }
         rights

@@ -17,7 +17,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use grants::{Application, Grant, Limit, LimitChange};
 pub use keys::{AppKey, Issue, KEY_PREFIX, KeyId, Secret, SecretHash};
-pub use logins::{login_steps, narrowed};
+pub use logins::LoginPlan;
 pub use placement::{Loads, Measured, Room, Suggestion};
 pub use request::{Adoption, Approval, Decision, Request, Webhook};
 pub use shares::{Claim, Shares};

@@ -134,10 +134,23 @@ impl State {
                 (RouteSpec { name: name.clone(), vhost, pairs, spread }, topic)
             }
         };
+        if let Some(other) =
+            self.apps.index.queues.get(name.as_str()).filter(|other| *other != name)
+        {
+            return Err(Refusal::Exists(format!(
+                "the name {:?} belongs to topic {other}",
+                name.as_str()
+            )));
+        }
         let before = (topic.queues.len(), topic.bindings.len());
         for queue in wish.queues.iter().filter(|queue| !topic.queues.contains(queue)) {
-            if let Some(other) = self.apps.index.queues.get(queue) {
-                return Err(Refusal::Exists(format!("queue {queue:?} belongs to topic {other}")));
+            // A permission goes by the name alone, and would reach an exchange of that name too.
+            let namesake = self.routes.get(queue.as_str()).filter(|route| route.topic.is_some());
+            let namesake = namesake.map(|route| &route.spec.name).filter(|other| *other != name);
+            if let Some(other) = self.apps.index.queues.get(queue).or(namesake) {
+                return Err(Refusal::Exists(format!(
+                    "the name {queue:?} belongs to topic {other}"
+                )));
             }
             if !wish.adopt && wish.bindings.iter().all(|binding| binding.queue != *queue) {
                 add_new(

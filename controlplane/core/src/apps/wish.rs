@@ -128,6 +128,11 @@ impl Wish {
         new: &[Key],
         members: &BTreeSet<Key>,
     ) -> Result<Option<Adoption>, Refusal> {
+        let twins = survey.twins(new, members);
+        if !twins.is_empty() {
+            let why = "which a permission for that name would reach too";
+            return Err(Refusal::Unsafe(format!("{cluster} has {}, {why}", some(&twins))));
+        }
         let is_there = |key: &&Key| survey.has(key);
         if !self.adopt {
             let taken: Vec<&Key> = new.iter().filter(is_there).collect();

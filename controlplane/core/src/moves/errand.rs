@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::{Move, Phase};
+use super::{Fence, Move, Phase, Weights};
 use crate::apps::{KEY_PREFIX, Topic};
 use crate::fleet::RouteSpec;
 use crate::names::{ClusterName, PairName, RouteName};
@@ -14,9 +14,6 @@ use crate::state::{Cluster, State};
 use crate::time::Tick;
 use crate::topology::{Client, Key, Kind, OWN_PREFIX, Objects, Step, Survey};
 use crate::words::some;
-
-/// Makes a permission's pattern match nothing. The pattern stays in it, so the fence can be lifted.
-const FENCE: &str = "(?!)(?#fenced by tandem)(?:";
 
 /// A broker counts a queue every five seconds. Two counts also catch a message that a link was
 /// carrying from one cluster to the other between them.
@@ -56,7 +53,7 @@ pub struct Usage {
 /// What the leader remembers of the old queues between rounds.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Quiet {
-    /// Since when they have been empty, and what had been put in them by then.
+    /// Since when they have been quiet, and what had been put in them by then.
     since: Option<(Tick, u64)>,
     /// Whether more has been put in them behind the fence.
     is_fed: bool,
@@ -82,6 +79,9 @@ pub struct Errand {
     strange: BTreeSet<ClusterName>,
     /// For a whole vhost, the exchanges and queues in it that are topics', and do not move with it.
     excluded: BTreeSet<Key>,
+    /// For a whole vhost, those of the other topics, which it must not meet on its new pair.
+    foreign: BTreeSet<Key>,
+    fence: Option<Fence>,
     /// For a topic that is about to be fenced, the topic keys of its producers.
     producers: Vec<String>,
 }
@@ -101,7 +101,12 @@ impl State {
         let sources = clusters(moving.before.keys().filter(|_| copies).collect()).into_iter();
         let topics = self.routes.values().take(if route.topic.is_none() { usize::MAX } else { 0 });
         let topics = topics.filter(|other| other.spec.vhost == route.spec.vhost);
-        let topics = topics.filter_map(|other| Some(other.topic.as_ref()?.members(&other.spec)));
+        let members_on = |pairs: &Weights| -> BTreeSet<Key> {
+            let all = topics.clone().filter_map(|other| Some((other.topic.as_ref()?, &other.spec)));
+            let there =
+                all.filter(|(topic, _)| topic.known_on.iter().any(|pair| pairs.contains_key(pair)));
+            there.flat_map(|(topic, spec)| topic.members(spec)).collect()
+        };
         let applications = self.apps.applications.values().filter(|application| {
             matches!(moving.phase, Phase::Shifting | Phase::Fencing)
                 && application.grants.get(name).is_some_and(|it| it.produces)
@@ -121,7 +126,9 @@ impl State {
                 .into_iter()
                 .map(|cluster| cluster.spec.name)
                 .collect(),
-            excluded: topics.flatten().collect(),
+            excluded: members_on(&moving.before),
+            foreign: members_on(&moving.goal),
+            fence: Fence::of(route),
             producers: keys.map(|id| id.to_string()).collect(),
             targets: clusters(goal.clone()),
             old: clusters(leaving.clone()),
@@ -156,6 +163,15 @@ impl Errand {
         cargo
     }
 
+    /// What an adopted topic has lost on the cluster that it is copied from, if anything. Without
+    /// that, the new pair would confirm messages and drop them.
+    pub fn lack(&self, source: Option<&Survey>, target: &Survey) -> Option<String> {
+        let (cargo, members) = (self.cargo(Some(source?), target), self.members()?);
+        let lacking: Vec<&Key> = members.iter().filter(|key| !cargo.contains_key(key)).collect();
+        let name = &self.source.as_ref()?.spec.name;
+        (!lacking.is_empty()).then(|| format!("{name} has no {}", some(&lacking)))
+    }
+
     /// Why the move must be given up, if it must.
     pub fn check(
         &self,
@@ -170,9 +186,16 @@ impl Errand {
         if let Some(leaks) = leaks.filter(|leaks| !leaks.is_empty()) {
             return Err(format!("it has {}", some(&leaks)));
         }
-        let taken =
-            members.iter().flatten().filter(|key| self.strange.contains(name) && held.has(key));
-        let cargo = self.cargo(source, held);
+        if let Some(lack) = self.lack(source, held) {
+            return Err(lack);
+        }
+        let (cargo, own) = (
+            self.cargo(source, held),
+            members.filter(|_| self.strange.contains(name)).unwrap_or_default(),
+        );
+        let twins = held.twins(&own, &own);
+        let taken = own.iter().filter(|key| held.has(key)).chain(&twins);
+        let taken = taken.chain(self.foreign.iter().filter(|key| cargo.contains_key(key)));
         let differing = cargo.iter().filter(|(key, settings)| {
             let is_fixed = matches!(key.kind, Kind::Exchange | Kind::Queue);
             is_fixed && held.objects.get(key).is_some_and(|held| held != *settings)
@@ -192,40 +215,23 @@ impl Errand {
         wanted.insert(Key::new(Kind::Vhost, vhost, ""), json!({}));
         wanted.insert(Key::new(Kind::Permission, vhost, &target.spec.username), all);
         wanted.retain(|key, _| !held.objects.contains_key(key));
-        for (key, rights) in self.fenceable(target, held) {
-            let write = rights["write"].as_str().unwrap_or_default();
-            if let Some(before) = write.strip_prefix(FENCE).and_then(|rest| rest.strip_suffix(')'))
-            {
-                wanted.entry(key.clone()).or_insert_with(|| rights.clone())["write"] =
-                    before.into();
-            }
-        }
+        wanted.extend(Fence::lift(self.fence.as_slice(), &held.objects));
         let step =
             |(key, settings)| Step::new(&target.spec.name, &key, Some(settings), &held.objects);
         wanted.into_iter().map(step).collect()
     }
 
-    /// A topic is fenced through its keys' permissions, and a whole vhost through its own users'.
-    fn fenceable<'a>(
-        &'a self,
-        cluster: &'a Cluster,
-        held: &'a Survey,
-    ) -> impl Iterator<Item = (&'a Key, &'a serde_json::Value)> {
-        held.all(Kind::Permission).filter(move |(key, _)| {
-            let is_own = key.is_reserved() || key.name == cluster.spec.username;
-            self.topic.is_none() && key.vhost == self.route.vhost && !is_own
-        })
+    /// Whether it fences more users than those of keys.
+    pub fn has_fence(&self) -> bool {
+        self.fence.is_some()
     }
 
-    /// What is left to take the right to publish away on `cluster`.
-    pub fn fence(&self, cluster: &Cluster, held: &Survey) -> Vec<Step> {
-        let steps = self.fenceable(cluster, held).filter_map(|(key, rights)| {
-            let write = rights["write"].as_str().filter(|write| !write.starts_with(FENCE))?;
-            let mut fenced = rights.clone();
-            fenced["write"] = format!("{FENCE}{write})").into();
-            Some(Step::new(&cluster.spec.name, key, Some(fenced), &held.objects))
-        });
-        steps.collect()
+    /// What is left to take the right to publish away from those, on a cluster with the logins `held`.
+    pub fn fence(&self, cluster: &Cluster, held: &Objects) -> Vec<Step> {
+        let fenced = self.fence.iter().flat_map(|fence| fence.raise(held, &cluster.spec.username));
+        fenced
+            .map(|(key, rights)| Step::new(&cluster.spec.name, &key, Some(rights), held))
+            .collect()
     }
 
     fn produces(&self, client: &Client) -> bool {
@@ -275,36 +281,55 @@ impl Errand {
             .then(|| format!("clients that would not follow, unless forced: {}", some(&named)))
     }
 
-    /// What the move waits for, unless the old clusters hold nothing and get nothing more.
-    pub fn backlog(&self, old: &[Usage], quiet: &mut Quiet, now: Tick) -> Option<String> {
-        let (mut left, mut published) = (Vec::new(), 0_u64);
-        for (cluster, usage) in self.old.iter().zip(old) {
-            for queue in usage.queues.iter().filter(|queue| self.owns(&queue.name)) {
-                published = published.wrapping_add(queue.published);
-                let count = queue.messages.map_or("uncounted messages".into(), |n| n.to_string());
-                let place = format!("{count} in {:?} on {}", queue.name, cluster.spec.name);
-                left.extend((queue.messages != Some(0)).then_some(place));
-            }
-        }
-        if !left.is_empty() {
-            quiet.since = None;
-            return Some(format!("consumers to take {}", some(&left)));
-        }
+    fn own_queues<'a>(&self, usage: &'a Usage) -> impl Iterator<Item = &'a QueueUse> {
+        usage.queues.iter().filter(|queue| self.owns(&queue.name))
+    }
+
+    /// What the move waits for, until nothing has been put in the old queues for a while.
+    fn feed(&self, old: &[Usage], quiet: &mut Quiet, now: Tick) -> Option<String> {
+        let queues = old.iter().flat_map(|usage| self.own_queues(usage));
+        let published = queues.fold(0, |sum, queue| queue.published.wrapping_add(sum));
         quiet.is_fed |= quiet
             .since
             .take_if(|(_, before)| *before != published && !self.moving.forced)
             .is_some();
         let (since, _) = *quiet.since.get_or_insert((now, published));
-        let clients = old.iter().flat_map(|usage| &usage.clients);
-        let suspects: BTreeSet<String> =
-            clients.filter(|client| !is_tandems(client)).map(Client::to_string).collect();
-        let suspects: Vec<String> = suspects.into_iter().collect();
+        let suspects = suspects(old);
         (now < since + EMPTY_FOR).then(|| match quiet.is_fed && !suspects.is_empty() {
             true => format!(
                 "publishes to the old queues to end; they may come from {}",
                 some(&suspects)
             ),
-            false => "the old queues to stay empty".to_owned(),
+            false => "the old queues to stay quiet".to_owned(),
         })
     }
+
+    /// What an adopted topic waits for before its fence. A broker does not say who publishes to an
+    /// exchange, so a producer that has no key shows only by its messages.
+    pub fn old_producers(&self, old: &[Usage], quiet: &mut Quiet, now: Tick) -> Option<String> {
+        let may_have =
+            self.topic.as_ref().is_some_and(|topic| topic.adopted) && !suspects(old).is_empty();
+        self.feed(old, quiet, now).filter(|_| may_have && !self.moving.forced)
+    }
+
+    /// What the move waits for, unless the old clusters hold nothing and get nothing more.
+    pub fn backlog(&self, old: &[Usage], quiet: &mut Quiet, now: Tick) -> Option<String> {
+        let mut left = Vec::new();
+        for (cluster, usage) in self.old.iter().zip(old) {
+            for queue in self.own_queues(usage).filter(|queue| queue.messages != Some(0)) {
+                let count = queue.messages.map_or("uncounted messages".into(), |n| n.to_string());
+                left.push(format!("{count} in {:?} on {}", queue.name, cluster.spec.name));
+            }
+        }
+        if left.is_empty() {
+            return self.feed(old, quiet, now);
+        }
+        quiet.since = None;
+        Some(format!("consumers to take {}", some(&left)))
+    }
+}
+
+fn suspects(old: &[Usage]) -> Vec<String> {
+    let clients = old.iter().flat_map(|usage| &usage.clients).filter(|client| !is_tandems(client));
+    clients.map(Client::to_string).collect::<BTreeSet<String>>().into_iter().collect()
 }

@@ -4,11 +4,13 @@
 //! a new leader goes on where the last one stopped.
 
 mod errand;
+mod fence;
 mod start;
 
 use std::collections::BTreeMap;
 
 pub use errand::{Consumer, Errand, QueueUse, Quiet, Usage};
+pub(crate) use fence::Fence;
 
 use crate::apps::Loads;
 use crate::command::Refusal;

@@ -25,6 +25,23 @@ impl Survey {
         self.objects.contains_key(key) || self.transient_queues.contains(key)
     }
 
+    /// What has the name of one of `keys` but is of the other kind, and not among `members`. A
+    /// permission goes by the name alone, so it would reach that too.
+    pub(crate) fn twins<'a>(
+        &self,
+        keys: impl IntoIterator<Item = &'a Key>,
+        members: &BTreeSet<Key>,
+    ) -> Vec<Key> {
+        let twin = |key: &Key| Key {
+            kind: if key.kind == Kind::Queue { Kind::Exchange } else { Kind::Queue },
+            ..key.clone()
+        };
+        keys.into_iter()
+            .map(twin)
+            .filter(|twin| self.has(twin) && !members.contains(twin))
+            .collect()
+    }
+
     fn policy_of(&self, key: &Key) -> Option<(&Key, &Value)> {
         // A link's policy stands in for one of the user's, or for none.
         let name = self.policies.get(key)?;

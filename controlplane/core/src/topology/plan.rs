@@ -12,6 +12,7 @@ use crate::apps::Topic;
 use crate::fleet::{PairSpec, RouteSpec, Sync};
 use crate::limits;
 use crate::load::shortfalls;
+use crate::moves::Fence;
 use crate::names::{ClusterName, PairName, SiteName};
 use crate::readiness::{Finding, FindingKind, Readiness};
 use crate::state::{Cluster, State};
@@ -37,6 +38,8 @@ pub struct Brief {
     pub readiness: Readiness,
     pub(super) record: Arc<Record>,
     pub(super) topics: Vec<(RouteSpec, Arc<Topic>)>,
+    /// Those of the routes that are here to stay, which an earlier move may have left standing.
+    fences: Vec<Fence>,
     /// The site of the node that does the surveying.
     site: SiteName,
 }
@@ -67,6 +70,8 @@ impl State {
     ) -> Option<Brief> {
         let record = self.records.get(pair).cloned().unwrap_or_default();
         let routes = self.routes.values().filter(|route| route.spec.pairs.contains_key(pair));
+        let still = routes.clone().filter(|route| !self.moves.contains_key(&route.spec.name));
+        let fences = still.filter_map(Fence::of).collect();
         let topics = routes.filter_map(|route| {
             // The weights are of no use here, and a pair may have many topics.
             let (name, vhost) = (route.spec.name.clone(), route.spec.vhost.clone());
@@ -90,6 +95,7 @@ impl State {
             readiness: pair.readiness.clone(),
             record,
             topics: topics.collect(),
+            fences,
             site,
         })
     }
@@ -258,6 +264,10 @@ impl Brief {
         for side in &sides {
             if self.pair.sync == Sync::Full {
                 self.take_charge(side, &mut plan);
+                let lifted = Fence::lift(&self.fences, &side.survey.objects).into_iter();
+                plan.steps.extend(
+                    lifted.map(|(key, rights)| Step::put(side, &key, rights, Purpose::Topology)),
+                );
             }
             for other in sides.iter().filter(|other| other.name() != side.name()) {
                 for shortfall in shortfalls(&side.cluster.spec, side.survey.load, other.survey.load)

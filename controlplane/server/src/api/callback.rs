@@ -10,10 +10,10 @@ use futures::future::join_all;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tandem_core::access::{Role, TokenSpec};
-use tandem_core::apps::AppOrder;
+use tandem_core::apps::{AppOrder, Request};
 use tandem_core::command::Command;
 use tandem_core::limits::NAME_BYTES;
-use tandem_core::names::check_text;
+use tandem_core::names::{AppName, check_text};
 use tandem_proto::v1 as api;
 use tonic::{Code, Status};
 
@@ -121,8 +121,19 @@ async fn decide(node: &Node, headers: &HeaderMap, body: Body) -> Result<Value, S
     let api::ApproveResponse { topic, pairs, placement, waiting_for, .. } =
         approval::approve(node, &caller, api::ApproveRequest { options, id }).await?;
 
-    let wish = node.store.state().request(id).map_err(refuse)?.wish.clone();
-    let keys = wish.applications().into_iter().filter(|_| return_keys).map(|application| {
+    let Request { wish, asked, .. } = node.store.state().request(id).map_err(refuse)?.clone();
+    // A key reaches all its application's topics, so the ticket gets only those that its author may issue.
+    let author = node
+        .store
+        .state()
+        .tokens
+        .values()
+        .map(|token| &token.spec)
+        .find(|spec| spec.name.as_str() == asked.by)
+        .cloned();
+    let is_due =
+        |name: &&AppName| return_keys && author.as_ref().is_some_and(|author| author.covers(name));
+    let keys = wish.applications().into_iter().filter(is_due).map(|application| {
         let request = api::IssueKeyRequest { application: application.to_string(), topic: topic.clone(), ..Default::default() };
         let issued = keys::issue(node, &caller, request);
         async move {

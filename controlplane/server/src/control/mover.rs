@@ -10,7 +10,7 @@ use tandem_core::moves::{Errand, MoveOrder, Phase, Quiet, Usage};
 use tandem_core::names::{ClusterName, RouteName};
 use tandem_core::state::Cluster;
 use tandem_core::time::{Revision, Tick};
-use tandem_core::topology::{Step, Survey};
+use tandem_core::topology::{Objects, Step, Survey};
 use tandem_proto::v1 as api;
 use tandem_rabbitmq::{Api, Trouble};
 use tokio::time::{Instant, sleep, timeout};
@@ -75,7 +75,12 @@ pub(super) async fn run(node: Arc<Node>) {
         last = errands.get(ERRANDS_PER_ROUND - 1).map(|errand| errand.route.name.clone());
 
         let (began, mut ended) = (Instant::now(), Vec::new());
-        let mut round = Round { node: &node, surveys: BTreeMap::new(), usages: BTreeMap::new() };
+        let mut round = Round {
+            node: &node,
+            surveys: BTreeMap::new(),
+            usages: BTreeMap::new(),
+            logins: BTreeMap::new(),
+        };
         for errand in errands {
             let (name, since) = (errand.route.name.clone(), errand.moving.since);
             // It may have been cancelled while the others were seen to.
@@ -108,6 +113,7 @@ struct Round<'a> {
     node: &'a Node,
     surveys: Readings<(Arc<Survey>, Api)>,
     usages: Readings<Usage>,
+    logins: Readings<(Arc<Objects>, Api)>,
 }
 
 fn troubled(cluster: &Cluster) -> impl Fn(Trouble) -> Halt {
@@ -146,7 +152,12 @@ impl Round<'_> {
     ) -> Result<(Arc<Survey>, Api), Halt> {
         let vhosts = BTreeSet::from([errand.route.vhost.clone()]);
         let question = async |api: Api| Ok((Arc::new(api.survey(&vhosts).await?), api));
-        read(self.node, &mut self.surveys, (cluster, &errand.route.vhost), question).await
+        let (survey, api) =
+            read(self.node, &mut self.surveys, (cluster, &errand.route.vhost), question).await?;
+        wait_for(
+            survey.shifted.then(|| format!("{} to list its queues whole", cluster.spec.name)),
+        )?;
+        Ok((survey, api))
     }
 
     async fn usages(
@@ -175,10 +186,14 @@ impl Round<'_> {
             }
             Phase::Shifting => {
                 self.await_edges(errand, memory).await?;
-                wait_for(errand.stragglers(&self.usages(errand, |old| !old.is_down()).await?))
+                let old = self.usages(errand, |old| !old.is_down()).await?;
+                wait_for(errand.stragglers(&old))?;
+                wait_for(errand.old_producers(&old, &mut memory.quiet, clock::tick()))
             }
             Phase::Fencing => self.fence(errand, memory).await,
             Phase::Draining => {
+                // A user may have been added since.
+                self.raise_fence(errand).await?;
                 let old = self.usages(errand, |_| true).await?;
                 wait_for(errand.stragglers(&old))?;
                 wait_for(errand.backlog(&old, &mut memory.quiet, clock::tick()))
@@ -205,7 +220,14 @@ impl Round<'_> {
                 Phase::Checking => {
                     errand.check(source.as_deref(), target, &held).map_err(Halt::GivenUp)?
                 }
-                _ => take(&api, target, errand.prepare(source.as_deref(), target, &held)).await?,
+                _ => {
+                    wait_for(
+                        errand
+                            .lack(source.as_deref(), &held)
+                            .map(|lack| format!("what is lost: {lack}")),
+                    )?;
+                    take(&api, target, errand.prepare(source.as_deref(), target, &held)).await?
+                }
             }
         }
         Ok(())
@@ -228,20 +250,30 @@ impl Round<'_> {
         )
     }
 
-    async fn fence(&mut self, errand: &Errand, memory: &mut Memory) -> Result<(), Halt> {
-        let mut apis = Vec::new();
-        for cluster in &errand.old {
-            let (held, api) = self.survey(errand, cluster).await?;
-            take(&api, cluster, errand.fence(cluster, &held)).await?;
-            apis.push((cluster, api));
+    async fn raise_fence(&mut self, errand: &Errand) -> Result<(), Halt> {
+        for cluster in errand.old.iter().filter(|_| errand.has_fence()) {
+            let question = async |api: Api| Ok((Arc::new(api.logins().await?), api));
+            let (held, api) = read(self.node, &mut self.logins, (cluster, ""), question).await?;
+            let steps = errand.fence(cluster, &held);
+            if !steps.is_empty() {
+                // The next route's fence must be put round this one's.
+                self.logins.remove(&(cluster.spec.name.clone(), String::new()));
+                take(&api, cluster, steps).await?;
+            }
         }
+        Ok(())
+    }
+
+    async fn fence(&mut self, errand: &Errand, memory: &mut Memory) -> Result<(), Halt> {
+        self.raise_fence(errand).await?;
         await_permissions(errand.unsettled.clone())?;
         let is_early = clock::tick() < *memory.fenced.get_or_insert(clock::tick()) + LISTING_LAG;
         wait_for(
             is_early.then(|| "the brokers to list the connections from before the fence".into()),
         )?;
-        for (cluster, api) in apis {
-            api.disconnect(|client| errand.must_close(client)).await.map_err(troubled(cluster))?;
+        for cluster in &errand.old {
+            let close = async |api: Api| api.disconnect(|client| errand.must_close(client)).await;
+            ask(self.node.accesses(cluster), close).await.map_err(troubled(cluster))?;
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use tandem_core::apps::{AppOrder, login_steps, narrowed};
+use tandem_core::apps::{AppOrder, LoginPlan};
 use tandem_core::command::Command;
 use tandem_core::fleet::Sync;
 use tandem_core::names::{ClusterName, PairName};
@@ -70,7 +70,7 @@ async fn keep(node: Arc<Node>, cluster: ClusterName, turns: Arc<Semaphore>) {
         let state = node.store.state();
         state.apps.logins_changed.get(&state.pair_of(&cluster)?.spec.name).copied()
     };
-    // The users whose rights have shrunk, until their connections are closed.
+    // The users that have been stopped, until their direct connections are closed.
     let (mut to_close, mut changes) = (BTreeSet::new(), node.store.subscribe());
     loop {
         let turn = turns.acquire().await;
@@ -103,14 +103,10 @@ async fn pass(
         let state = node.store.state();
         let pair = &state.pair_of(cluster)?.spec.name;
         let is_news = state.unsettled([pair], state.revision).contains(cluster);
-        let (wanted, as_of) = (state.logins(pair), is_news.then_some(state.revision));
-        drop(state);
-        Some((login_steps(cluster, &wanted, &held), as_of))
+        Some((state.login_plan(pair, cluster, &held), is_news.then_some(state.revision)))
     });
-    let Some((steps, as_of)) = planned else { return Ok(()) };
-    to_close.extend(
-        steps.iter().filter(|step| narrowed(step, &held)).map(|step| step.key.name.clone()),
-    );
+    let Some((LoginPlan { steps, stopped }, as_of)) = planned else { return Ok(()) };
+    to_close.extend(stopped);
     drop(held);
 
     let mut result = Ok(());
@@ -125,11 +121,11 @@ async fn pass(
             }
         }
     }
-    result?;
     if !to_close.is_empty() {
         api.disconnect(|client| to_close.contains(&client.user) && !client.is_edge()).await?;
         to_close.clear();
     }
+    result?;
     if let Some(as_of) = as_of {
         node.decide(Command::Apps(AppOrder::Settled(cluster.clone(), as_of))).await;
     }

@@ -118,9 +118,11 @@ impl Session {
         *(if qos.global { &mut inbox.shared_prefetch } else { &mut inbox.prefetch }) =
             qos.prefetch_count;
         // Or a consumer that began without a limit would have its whole queue held here.
-        for lane in
-            self.lanes(|job| qos.global && matches!(job, Job::Consume(own, _) if *own == number))
-        {
+        for lane in self.lanes(|job| {
+            qos.global
+                && self.course.access.is_none()
+                && matches!(job, Job::Consume(own, _) if *own == number)
+        }) {
             self.send(lane, AMQPClass::Basic(basic::AMQPMethod::Qos(qos.clone())));
         }
         self.tell(number, AMQPClass::Basic(basic::AMQPMethod::QosOk(basic::QosOk {})));
@@ -158,9 +160,11 @@ impl Session {
             .consumers
             .get(consume.consumer_tag.as_str())
             .map_or(inbox.prefetch, |consumer| consumer.prefetch);
-        let (is_far, shared) = (self.is_far_leg(leg), inbox.shared_prefetch);
+        // A topic's queue is a quorum queue, and a broker refuses to serve one under a channel's limit.
+        let (is_far, limit) = (self.is_far_leg(leg), inbox.shared_prefetch);
+        let (folded, shared) = if self.course.access.is_some() { (limit, 0) } else { (0, limit) };
         consume.no_ack &= !is_far;
-        let prefetch_count = [own, if is_far { TRIAL_PREFETCH } else { 0 }]
+        let prefetch_count = [own, folded, if is_far { TRIAL_PREFETCH } else { 0 }]
             .into_iter()
             .filter(|limit| *limit > 0)
             .min()

@@ -1,0 +1,155 @@
+//! A node's memory with 100,000 topics and 10,000 applications. No machine of the lab has room for
+//! their brokers, so the fleet names addresses at which nothing listens.
+
+use anyhow::Context;
+use serde_json::Value;
+use tandem_core::apps::{AppOrder, Approval, Issue, KeyId, Measured, Wish};
+use tandem_core::command::{Command, Proposal};
+use tandem_core::moves::MoveOrder;
+use tandem_core::names::{AppName, PairName, RouteName};
+use tandem_core::state::State;
+use tandem_lab::{Lab, Layout, Plane, eventually};
+
+use crate::bench::row;
+
+const TOPICS: usize = 100_000;
+const APPLICATIONS: usize = 10_000;
+const PAIRS: usize = 20;
+
+fn fleet(lab: &Lab) -> String {
+    let ip = lab.host().ip;
+    let pairs = (0..PAIRS).map(|pair| {
+        let clusters = [1, 2].map(|site| {
+            let port = 22_000 + pair * 10 + site;
+            format!(
+                "[[cluster]]\nname = \"c{pair}-{site}\"\nsite = \"dc{site}\"\nusername = \"tandem\"\npassword = \"none\"\n\
+                 brokers = [{{ amqp = \"amqp://{ip}:{port}\", management = \"http://{ip}:1{}\" }}]\n",
+                port % 10_000
+            )
+        });
+        format!("{}[[pair]]\nname = \"p{pair}\"\nclusters = [\"c{pair}-1\", \"c{pair}-2\"]\n", clusters.concat())
+    });
+    pairs.collect()
+}
+
+fn run_on(state: &mut State, command: Command) -> anyhow::Result<()> {
+    let (actor, (at, note, ticket, if_revision)) = ("admin".to_owned(), Default::default());
+    state.apply(state.revision + 1, Proposal { actor, at, note, ticket, if_revision, command })?;
+    Ok(())
+}
+
+/// Each topic has a queue, a producer and a consumer, and each of those a key.
+fn fill(state: &mut State) -> anyhow::Result<()> {
+    let application = |i: usize| AppName::from(format!("application-{}", i % APPLICATIONS));
+    for i in 0..APPLICATIONS {
+        run_on(state, Command::Apps(AppOrder::Create(application(i), format!("team-{}", i / 10))))?;
+    }
+    for i in 0..TOPICS {
+        let (topic, pair) = (
+            RouteName::from(format!("department.topic-{i}")),
+            PairName::from(format!("p{}", i % PAIRS)),
+        );
+        let wish = Wish {
+            topic: topic.clone(),
+            pair: None,
+            vhost: None,
+            exchange_type: None,
+            queues: vec![format!("{topic}.queue")],
+            bindings: Vec::new(),
+            producers: vec![application(i)],
+            consumers: vec![application(i + 1)],
+            rate: 10,
+            adopt: false,
+        };
+        run_on(state, Command::Apps(AppOrder::Ask(wish)))?;
+        let (id, loads) = (state.apps.last_request, [(pair.clone(), Measured::default())].into());
+        run_on(
+            state,
+            Command::Apps(AppOrder::Approve(Approval {
+                id,
+                pair: Some(pair),
+                loads,
+                ..Approval::default()
+            })),
+        )?;
+        while let Some(since) = state.moves.get(&topic).map(|moving| moving.since) {
+            run_on(state, Command::Move(MoveOrder::Advance(vec![(topic.clone(), since, None)])))?;
+        }
+        for application in [application(i), application(i + 1)] {
+            let issue = Issue {
+                application,
+                topic: topic.clone(),
+                id: KeyId(rand::random()),
+                hash: rand::random(),
+                overlap: None,
+            };
+            run_on(state, Command::Apps(AppOrder::Issue(issue)))?;
+        }
+    }
+    Ok(())
+}
+
+fn memory(plane: &mut Plane, when: &str, peak_goal: Option<f64>) -> anyhow::Result<[Value; 2]> {
+    let (mut resident, mut peak) = (0.0_f64, 0.0_f64);
+    for node in &mut plane.nodes {
+        let process = node.process()?;
+        (resident, peak) = (resident.max(process.resident_mib()?), peak.max(process.peak_mib()?));
+    }
+    Ok([
+        row(
+            &format!("100,000 topics, {when}: the largest node"),
+            "MiB",
+            Some(512.0),
+            vec![resident],
+        ),
+        row("The most that any has had", "MiB", peak_goal, vec![peak]),
+    ])
+}
+
+pub(crate) async fn run(lab: Lab) -> anyhow::Result<Vec<Value>> {
+    let mut plane = Plane::start(&lab, Layout::SMALL).await?;
+    plane.ok(&["apply", "-f", &lab.write("fleet.toml", fleet(&lab))?]).await?;
+    let file = lab.dir().join("tandem.backup").display().to_string();
+    plane.ok(&["backup", "-f", &file]).await?;
+    let (mut state, history) = tandem_wire::decode_backup(&std::fs::read(&file)?)?;
+    fill(&mut state)?;
+    std::fs::write(&file, tandem_wire::encode_backup(&state, history))?;
+    drop(state);
+    let size = std::fs::metadata(&file)?.len() as f64 / f64::from(1 << 20);
+    let mut rows =
+        vec![row("The backup of 100,000 topics and 200,000 keys", "MiB", None, vec![size])];
+    plane.ok(&["restore", "-f", &file, "--yes"]).await?;
+    work(&plane, "restored").await?;
+    rows.extend(memory(&mut plane, "restored", None)?);
+
+    for node in &mut plane.nodes {
+        node.process()?.terminate().await?;
+        node.configure("snapshot_every = 10")?;
+    }
+    plane.start_all().await?;
+    work(&plane, "restarted").await?;
+    rows.extend(memory(&mut plane, "restarted", Some(512.0))?);
+    Ok(rows)
+}
+
+/// The largest reads on each node, and enough changes for a snapshot.
+async fn work(plane: &Plane, name: &str) -> anyhow::Result<()> {
+    for node in plane.nodes.iter().filter(|node| node.site != "dc3") {
+        for line in ["usage", "key list", "app list", "access list", "pair list"] {
+            eventually(line, async || {
+                plane.say(&format!("{line} --endpoint {}", node.address())).await
+            })
+            .await?;
+        }
+    }
+    for i in 0..25 {
+        eventually("a change is taken", async || {
+            plane.say(&format!("app create {name}-{i} --request-id {name}-{i}")).await
+        })
+        .await?;
+    }
+    let status = plane.say("status").await?;
+    (status["route_count"] == TOPICS)
+        .then_some(())
+        .with_context(|| format!("the status is {status}"))
+}
