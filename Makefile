@@ -5,14 +5,19 @@ export RABBITMQ
 DEBUG := $(or $(CARGO_TARGET_DIR),target)/debug
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 
-.PHONY: help demo play test test-long lint bench chaos simulate brokers
+.PHONY: help demo demo-rocketmq play test test-long lint bench chaos simulate fuzz brokers
 
 help: ## Show this
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
 
 demo: brokers ## Show a failover and the return, on real brokers
 	cargo build --locked --workspace --bins
 	@$(DEBUG)/tandem-lab --tandem $(DEBUG)/tandem demo
+
+demo-rocketmq: ## Take a RocketMQ cluster from three brokers to two, under load
+	@scripts/install cc rocketmq
+	cargo build --locked --workspace --bins
+	@$(DEBUG)/tandem-lab --tandem $(DEBUG)/tandem demo-rocketmq
 
 play: brokers ## Leave the demo's set-up running until Ctrl-C
 	cargo build --locked --workspace --bins
@@ -21,7 +26,7 @@ play: brokers ## Leave the demo's set-up running until Ctrl-C
 # Tests with real processes run one at a time: side by side they would starve each other's timers.
 # The first release gets every test, and a further one those that depend most on the release.
 test: brokers ## Run the tests
-	@scripts/install python
+	@scripts/install python rocketmq
 	cargo build --locked --workspace --all-targets
 	RABBITMQ=$(firstword $(RABBITMQ)) cargo test --locked --workspace -- --test-threads=1
 	@set -e; for release in $(wordlist 2,9,$(RABBITMQ)); do \
@@ -31,18 +36,19 @@ test: brokers ## Run the tests
 	done
 
 test-long: brokers ## Run every test with brokers, with every client, on each release
-	@scripts/install python clients
+	@scripts/install python clients rocketmq
 	tests/clients/run lint
 	cargo build --locked --workspace --all-targets
 	@set -e; for release in $(RABBITMQ); do \
 		CLIENTS="pika amqplib go spring" RABBITMQ=$$release \
 			cargo test --locked --workspace --test e2e -- --test-threads=1 --include-ignored brokers::; \
 	done
+	cargo test --locked --workspace --test e2e -- --test-threads=1 --include-ignored rocketmq::
 
 lint: ## Check the format, clippy, the .proto files and the scripts
 	@scripts/install cc buf linters
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	cd proto && ../.tools/buf/bin/buf lint
 	.tools/linters/bin/shellcheck scripts/install .ci/run tests/clients/run
 	.tools/linters/bin/ruff check --no-cache chaos examples tests/clients/pika
@@ -62,6 +68,14 @@ chaos: brokers ## Break sites, links and disks, as root (about 10 minutes; SCENA
 simulate: ## Run the simulator on 100,000 seeds (SEEDS sets another number, and SEED picks one)
 	@scripts/install cc
 	SEEDS=$(or $(SEEDS),100000) cargo test --locked --workspace --release --test simulator
+
+# libFuzzer's coverage needs only flags that stable Rust has. With a target, they spare build scripts.
+FUZZ_FLAGS := -Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=3 -Cdebug-assertions \
+	-Cllvm-args=-sanitizer-coverage-inline-8bit-counters -Cllvm-args=-sanitizer-coverage-trace-compares
+fuzz: ## Fuzz the RocketMQ codec for a minute (FUZZ_SECONDS sets another time)
+	@scripts/install cc
+	RUSTFLAGS="$(FUZZ_FLAGS)" cargo run --locked --release --target host-tuple --package tandem-remoting \
+		--features fuzz --example fuzz -- -max_total_time=$(or $(FUZZ_SECONDS),60)
 
 brokers:
 	@scripts/install cc $(addprefix rabbitmq-,$(RABBITMQ))

@@ -1,4 +1,5 @@
-//! End-to-end tests of the built binary. Those under `brokers` need RabbitMQ, and fail without it.
+//! End-to-end tests of the built binary. Those under `brokers` need RabbitMQ and those under
+//! `rocketmq` need RocketMQ. They fail without it.
 #![allow(clippy::unwrap_used)]
 
 mod api;
@@ -8,6 +9,7 @@ mod client;
 mod fleet;
 mod life_cycle;
 mod nodes;
+mod rocketmq;
 mod support;
 mod tokens;
 mod wire;

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use tandem_lab::{Plane, Process};
 use tandem_proto::v1::access_client::AccessClient;
 use tandem_proto::v1::admin_client::AdminClient;
+use tandem_proto::v1::brokers_client::BrokersClient;
 use tandem_proto::v1::placement_client::PlacementClient;
 use tandem_proto::v1::routing_client::RoutingClient;
 use tandem_proto::v1::*;
@@ -32,11 +33,10 @@ async fn context(idle: &Idle, role: &str) -> String {
 
 const FOLLOW: &str = "resolve find_routes watch";
 const REPORT: &str = "report lease check_key share";
-const READ: &str =
-    "status explain list_events export check get_balance list_edges list_moves list_pairs";
+const READ: &str = "status explain list_events export check get_balance list_edges list_moves list_pairs list_brokers plan_broker";
 const REVIEW: &str = "list_applications list_requests list_keys get_usage";
 const REQUEST: &str = "create_application request_access issue_key revoke_key";
-const OPERATE: &str = "switch set_maintenance set_freeze start_drill abort_drill rebalance reset delete_application approve reject withdraw set_limit start_move cancel_move drain_pair open_pair";
+const OPERATE: &str = "switch set_maintenance set_freeze start_drill abort_drill rebalance reset delete_application approve reject withdraw set_limit start_move cancel_move drain_pair open_pair add_broker drain_broker retire_broker relocate_broker cancel_broker";
 const ADMINISTER: &str = "apply set_route delete_route create_token revoke_token list_tokens change_node backup restore recover set_webhook";
 /// What an edge's token may call, and so an application's key.
 pub(crate) const EDGE: [&str; 2] = [FOLLOW, REPORT];
@@ -52,6 +52,7 @@ pub(crate) async fn assert_may_call(plane: &Plane, bearer: &str, expected: &[&st
         .unwrap();
     let (mut routing, mut admin) =
         (RoutingClient::new(connection.clone()), AdminClient::new(connection.clone()));
+    let mut brokers = BrokersClient::new(connection.clone());
     let (mut access, mut placement) =
         (AccessClient::new(connection.clone()), PlacementClient::new(connection));
     let (mut allowed, mut made) = (BTreeSet::new(), 0);
@@ -79,6 +80,8 @@ pub(crate) async fn assert_may_call(plane: &Plane, bearer: &str, expected: &[&st
     call!(access: set_limit SetLimitRequest, get_usage GetUsageRequest);
     call!(placement: start_move StartMoveRequest, cancel_move CancelMoveRequest, list_moves ListMovesRequest);
     call!(placement: drain_pair DrainPairRequest, open_pair OpenPairRequest, list_pairs ListPairsRequest);
+    call!(brokers: list_brokers ListBrokersRequest, plan_broker PlanBrokerRequest, add_broker AddBrokerRequest, drain_broker DrainBrokerRequest);
+    call!(brokers: retire_broker RetireBrokerRequest, relocate_broker RelocateBrokerRequest, cancel_broker CancelBrokerRequest);
     assert_eq!(allowed, expected.iter().flat_map(|calls| calls.split(' ')).collect());
 
     let files =

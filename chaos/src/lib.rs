@@ -1,4 +1,4 @@
-//! The lab: starts and breaks real RabbitMQ brokers and Tandem nodes, for the demo, the tests and
+//! The lab: starts and breaks real brokers and Tandem nodes, for the demo, the tests and
 //! the benchmarks. The product never depends on it.
 
 mod application;
@@ -10,6 +10,7 @@ mod plane;
 mod process;
 mod proxy;
 mod rabbitmq;
+pub mod rocketmq;
 mod traffic;
 
 use std::path::{Path, PathBuf};
@@ -24,6 +25,7 @@ pub use plane::{Layout, Node, Plane, Run};
 pub use process::Process;
 pub use proxy::Proxy;
 pub use rabbitmq::{Alarm, Broker, Cluster, ClusterOptions, PASSWORD, Release, USERNAME};
+pub use tandem_ledger::Counts;
 pub use traffic::{Queue, Traffic, connect};
 
 /// How long any condition may take. It is generous, since it only bounds a run that has failed.

@@ -91,6 +91,9 @@ fn fleet() -> FleetSpec {
         capacity: Capacity::default(),
         auto_balance: false,
         link_options: String::new(),
+        name_servers: Vec::new(),
+        broker_cluster: String::new(),
+        route_refresh: tandem_core::scaling::DEFAULT_ROUTE_REFRESH,
         brokers: vec![BrokerSpec {
             name: "1".into(),
             amqp: format!("amqp://{name}"),
@@ -116,6 +119,7 @@ fn fleet() -> FleetSpec {
             pair("one", &CLUSTERS[2..], Mode::SingleActive),
         ],
         routes: vec![RouteSpec {
+            only_topic: None,
             name: "orders".into(),
             vhost: "/".into(),
             pairs: [("both".into(), 1)].into(),

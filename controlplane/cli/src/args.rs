@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    access, app, backup, check, drill, fleet, import, init, key, limit, moves, node, orders, proxy,
-    reads, reset, route, serve, token,
+    access, app, backup, broker, check, drill, fleet, import, init, key, limit, moves, node,
+    orders, proxy, reads, reset, route, serve, token,
 };
 use crate::output::Format;
 
@@ -59,7 +59,7 @@ pub(crate) enum Command {
     Init(init::Init),
     /// Run one node
     Serve(serve::Serve),
-    /// Run an AMQP proxy, through which ordinary clients ride out failovers
+    /// Run an AMQP or RocketMQ proxy, through which ordinary clients ride out failovers
     Proxy(proxy::Proxy),
     /// Write a fleet file for clusters that exist
     Import(import::Import),
@@ -82,6 +82,9 @@ pub(crate) enum Command {
     /// Show the pairs' room, or move every route off one
     #[command(subcommand)]
     Pair(moves::Pair),
+    /// Add, drain, retire and relocate RocketMQ brokers
+    #[command(subcommand)]
+    Broker(broker::Broker),
     /// Create, list and delete applications
     #[command(subcommand)]
     App(app::App),

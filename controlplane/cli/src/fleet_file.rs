@@ -9,6 +9,7 @@ use tandem_core::fleet::{
     ClusterKind, DEFAULT_LINK_BACKLOG, DEFAULT_VHOST, Failback, Federation, FleetSpec, Mode,
     SplitBrain, Spread, Sync, endpoint_address,
 };
+use tandem_core::scaling::DEFAULT_ROUTE_REFRESH;
 use tandem_core::topology::{BindingSpec, ExchangeSpec, PolicySpec, QueueSpec, Topology};
 use tandem_proto::v1 as api;
 use tandem_textfile::{Mistake, Text, TextFile};
@@ -40,14 +41,15 @@ struct Cluster {
     #[serde(default)]
     kind: Text<ClusterKind>,
     site: String,
-    #[serde(default)]
-    split_brain: Text<SplitBrain>,
-    username: String,
-    #[serde(skip_serializing)]
-    password: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    split_brain: Option<Text<SplitBrain>>,
+    #[serde(default, alias = "access_key", skip_serializing_if = "String::is_empty")]
+    username: String,
+    #[serde(skip_serializing, alias = "secret_key")]
+    password: Option<String>,
+    #[serde(alias = "secret_key_env", skip_serializing_if = "Option::is_none")]
     password_env: Option<String>,
-    #[serde(skip_serializing)]
+    #[serde(skip_serializing, alias = "secret_key_file")]
     password_file: Option<PathBuf>,
     #[serde(skip_serializing)]
     ca_file: Option<PathBuf>,
@@ -61,7 +63,14 @@ struct Cluster {
     auto_balance: bool,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     link_options: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     brokers: Vec<Broker>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    name_servers: Vec<String>,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    broker_cluster: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    route_refresh: Option<Text<humantime::Duration>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
@@ -144,6 +153,8 @@ struct Route {
     pairs: BTreeMap<String, u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     spread: Option<Text<Spread>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    topic: Option<String>,
 }
 
 /// Reads a fleet file, and the passwords and certificates that it points to.
@@ -181,9 +192,15 @@ pub(crate) fn read(source: &TextFile) -> Result<(api::Fleet, BTreeMap<String, St
             drill: pair.drill.map(|drill| DrillSchedule::from(drill).to_wire()),
         }
     }));
-    fleet.routes.extend(file.route.into_iter().map(|Route { name, vhost, pairs, spread }| {
-        api::Route { name, vhost, pairs, spread: spread.unwrap_or_default().0.to_wire() }
-    }));
+    fleet.routes.extend(file.route.into_iter().map(
+        |Route { name, vhost, pairs, spread, topic }| api::Route {
+            name,
+            vhost,
+            pairs,
+            spread: spread.unwrap_or_default().0.to_wire(),
+            topic: topic.unwrap_or_default(),
+        },
+    ));
     Ok((fleet, passwords))
 }
 
@@ -250,7 +267,7 @@ impl Cluster {
             name: self.name,
             kind: self.kind.0.to_wire(),
             site: self.site,
-            split_brain: self.split_brain.0.to_wire(),
+            split_brain: self.split_brain.unwrap_or_default().0.to_wire(),
             username: self.username,
             brokers: self.brokers.into_iter().map(broker).collect(),
             capacity: Some(api::Capacity { messages_per_second, queues, connections }),
@@ -258,6 +275,9 @@ impl Cluster {
             probe_vhost: self.probe_vhost.unwrap_or_default(),
             auto_balance: self.auto_balance,
             link_options: self.link_options,
+            name_servers: self.name_servers,
+            broker_cluster: self.broker_cluster,
+            route_refresh_ms: self.route_refresh.map(|time| (*time.0).to_wire()),
         }
     }
 }
@@ -286,7 +306,7 @@ impl From<FleetSpec> for FleetFile {
                 name: spec.name.to_string(),
                 kind: Text(spec.kind),
                 site: spec.site.to_string(),
-                split_brain: Text(spec.split_brain),
+                split_brain: (spec.kind == ClusterKind::Rabbitmq).then_some(Text(spec.split_brain)),
                 username: spec.username,
                 password: None,
                 password_env: None,
@@ -294,6 +314,10 @@ impl From<FleetSpec> for FleetFile {
                 ca_file: None,
                 auto_balance: spec.auto_balance,
                 link_options: spec.link_options,
+                name_servers: spec.name_servers,
+                broker_cluster: spec.broker_cluster,
+                route_refresh: (spec.route_refresh != DEFAULT_ROUTE_REFRESH)
+                    .then(|| Text(spec.route_refresh.into())),
                 ca_pem: Some(spec.ca_pem).filter(|pem| !pem.is_empty()),
                 probe_vhost: Some(spec.probe_vhost).filter(|vhost| vhost != DEFAULT_VHOST),
                 capacity: Some(Capacity { messages_per_second, queues, connections })
@@ -320,6 +344,7 @@ impl From<FleetSpec> for FleetFile {
             vhost: spec.vhost,
             pairs: spec.pairs.to_wire(),
             spread: (spec.spread != Spread::default()).then_some(Text(spec.spread)),
+            topic: spec.only_topic,
         });
         Self {
             site: fleet.sites.iter().map(|site| Site { name: site.to_string() }).collect(),

@@ -14,8 +14,8 @@ use std::process::ExitCode;
 use args::{Args, Command};
 use clap::{CommandFactory, Parser};
 use commands::{
-    access, app, backup, check, drill, fleet, import, init, key, limit, moves, node, orders, proxy,
-    reads, reset, route, serve, token,
+    access, app, backup, broker, check, drill, fleet, import, init, key, limit, moves, node,
+    orders, proxy, reads, reset, route, serve, token,
 };
 use output::Output;
 use remote::Remote;
@@ -55,6 +55,7 @@ async fn run(args: Args) -> anyhow::Result<()> {
         Command::BrokerConf { cluster } => reads::broker_conf(&remote()?, &cluster, out).await,
         Command::Route(command) => route::run(&remote()?, command, out).await,
         Command::Pair(command) => moves::pair(&remote()?, command, out).await,
+        Command::Broker(command) => broker::run(&remote()?, command, out).await,
         Command::App(command) => app::run(&remote()?, command, out).await,
         Command::Access(command) => access::run(&remote()?, command, out).await,
         Command::Key(command) => key::run(&remote()?, command, out).await,

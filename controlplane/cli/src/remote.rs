@@ -9,6 +9,7 @@ use futures::stream::FuturesUnordered;
 use tandem_client::{Connection, Context, Error};
 use tandem_proto::v1::access_client::AccessClient;
 use tandem_proto::v1::admin_client::AdminClient;
+use tandem_proto::v1::brokers_client::BrokersClient;
 use tandem_proto::v1::placement_client::PlacementClient;
 use tandem_proto::v1::routing_client::RoutingClient;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -32,6 +33,10 @@ impl Node {
 
     pub(crate) fn access(self) -> AccessClient<Connection> {
         AccessClient::new(self.0).max_decoding_message_size(ANSWER_BYTES)
+    }
+
+    pub(crate) fn brokers(self) -> BrokersClient<Connection> {
+        BrokersClient::new(self.0).max_decoding_message_size(ANSWER_BYTES)
     }
 
     pub(crate) fn placement(self) -> PlacementClient<Connection> {

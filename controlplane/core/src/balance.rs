@@ -33,6 +33,9 @@ pub fn is_even(spread: &BTreeMap<String, Leaders>) -> bool {
 impl State {
     /// Moving leaders pauses each queue for a moment, so the whole pair must be well.
     fn unfit_to_rebalance(&self, name: &ClusterName) -> Option<String> {
+        if self.clusters.get(name).is_some_and(|cluster| cluster.is_rocketmq()) {
+            return Some("it is RocketMQ, which has no queue leaders".into());
+        }
         let pair = self.pair_of(name);
         let names = pair.map_or(std::slice::from_ref(name), |pair| &pair.spec.clusters);
         for cluster in names.iter().filter_map(|name| self.clusters.get(name)) {

@@ -13,6 +13,7 @@ use crate::names::{BrokerName, ClusterName, PairName, RouteName, SiteName, Token
 use crate::readiness::Pass;
 use crate::receipts::Ticket;
 use crate::reset::ResetScope;
+use crate::scaling::ScaleOrder;
 use crate::state::{SiteRole, State};
 use crate::time::{Epoch, Revision, Timestamp};
 use crate::verdict::Verdict;
@@ -76,6 +77,8 @@ pub enum Command {
     Apps(AppOrder),
     /// Starts, advances or ends moves.
     Move(MoveOrder),
+    /// Changes a RocketMQ cluster's brokers.
+    Scale(Box<ScaleOrder>),
     /// Creates a token.
     CreateToken(TokenSpec),
     /// Revokes a token.
@@ -107,6 +110,7 @@ impl Command {
                 }
                 Some(Self::Move(order))
             }
+            Self::Scale(order) => Some(Self::Scale(Box::new(order.as_asked()))),
             _ => None,
         }
     }

@@ -2,9 +2,10 @@
 
 use crate::command::Refusal;
 use crate::failover::{Fitness, Outlook, Side};
-use crate::fleet::{BrokerSpec, Federation, Mode, RouteSpec};
+use crate::fleet::{BrokerSpec, ClusterKind, Federation, Mode, RouteSpec};
 use crate::gate::Gate;
 use crate::names::{BrokerName, ClusterName, PairName, SiteName};
+use crate::scaling::{Member, Stage};
 use crate::state::{Pair, State};
 use crate::time::Revision;
 use crate::verdict::{BrokerState, Health};
@@ -14,8 +15,10 @@ use crate::verdict::{BrokerState, Health};
 pub struct Target {
     /// The cluster.
     pub cluster: ClusterName,
-    /// The brokers' AMQP URLs.
+    /// The brokers' AMQP URLs, or RocketMQ's name servers.
     pub endpoints: Vec<String>,
+    /// The RocketMQ brokers that can be written, or where it is to be consumed, read.
+    pub brokers: Vec<BrokerName>,
 }
 
 /// A cluster of the pair, usable or not, for an edge that must decide alone.
@@ -31,6 +34,8 @@ pub struct ClusterView {
     pub maintenance: bool,
     /// All its brokers.
     pub brokers: Vec<BrokerView>,
+    /// Its name servers, if it is RocketMQ.
+    pub name_servers: Vec<String>,
 }
 
 /// A broker, usable or not.
@@ -38,12 +43,29 @@ pub struct ClusterView {
 pub struct BrokerView {
     /// Its name.
     pub name: BrokerName,
-    /// Its AMQP URL.
+    /// Its AMQP URL, or the address of its RocketMQ master.
     pub endpoint: String,
+    /// More, if it is RocketMQ.
+    pub member: Option<MemberView>,
     /// What the asking site sees.
     pub state: BrokerState,
     /// Whether an operator took it out.
     pub maintenance: bool,
+}
+
+/// What an edge must know of a RocketMQ broker.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MemberView {
+    /// What the proxy's clients call it.
+    pub alias: String,
+    /// Its slaves.
+    pub slaves: Vec<String>,
+    /// Where it stands.
+    pub stage: Stage,
+    /// Where plain sends go that name it.
+    pub successor: Option<BrokerName>,
+    /// The topics whose sends do not.
+    pub ordered: Vec<String>,
 }
 
 /// One pair's part of the directions for one site. All its routes share it, which is why a
@@ -64,6 +86,8 @@ pub struct Heading {
     pub reason: String,
     /// Whether publishing needs a lease.
     pub leased: bool,
+    /// Its brokers' software.
+    pub kind: ClusterKind,
 }
 
 impl Heading {
@@ -101,18 +125,32 @@ impl Heading {
         Self {
             publish: publish.map(target),
             fallback: fallback.into_iter().map(target).collect(),
-            consume: consume.into_iter().map(target).collect(),
+            consume: consume.into_iter().map(source).collect(),
             consume_uncopied: uncopied.into_iter().map(target).collect(),
             clusters: outlook.sides.iter().map(view).collect(),
             reason: gate.pause().map(|pause| format!("{pause}; {reason}")).unwrap_or(reason),
             leased,
+            kind: outlook.sides.first().map(|side| side.cluster.spec.kind).unwrap_or_default(),
         }
     }
 }
 
 /// The best brokers that the cluster has. An edge is never left without an address to try.
 pub(crate) fn target(side: &Side<'_>) -> Target {
-    let in_service: Vec<&BrokerSpec> = side.brokers_in_service().collect();
+    if side.cluster.is_rocketmq() {
+        let is_well = |broker: &&BrokerName| {
+            matches!(side.verdict.broker(broker), BrokerState::Confirming | BrokerState::Unknown)
+        };
+        let brokers = side.brokers_in_service().filter(is_well).cloned().collect();
+        return Target {
+            cluster: side.name().clone(),
+            endpoints: side.cluster.spec.name_servers.clone(),
+            brokers,
+        };
+    }
+    let all = side.cluster.spec.brokers.iter();
+    let in_service: Vec<&BrokerSpec> =
+        all.filter(|broker| !side.cluster.broker_maintenance.contains_key(&broker.name)).collect();
     let brokers =
         if in_service.is_empty() { side.cluster.spec.brokers.iter().collect() } else { in_service };
     let rank = |broker: &BrokerSpec| match side.verdict.broker(&broker.name) {
@@ -126,15 +164,44 @@ pub(crate) fn target(side: &Side<'_>) -> Target {
     Target {
         cluster: side.name().clone(),
         endpoints: usable.map(|broker| broker.amqp.clone()).collect(),
+        brokers: Vec::new(),
+    }
+}
+
+/// The same to consume from. A slave can be read while its master is away.
+fn source(side: &Side<'_>) -> Target {
+    let readable = side.cluster.roll.live().filter(|(name, member)| {
+        !member.slaves.is_empty()
+            || !matches!(side.verdict.broker(name), BrokerState::Stopped | BrokerState::Silent)
+    });
+    Target { brokers: readable.map(|(name, _)| name.clone()).collect(), ..target(side) }
+}
+
+/// What an edge is told of `member`.
+pub fn member_view(name: &BrokerName, member: &Member) -> MemberView {
+    MemberView {
+        alias: member.alias.clone().unwrap_or_else(|| name.to_string()),
+        slaves: member.slaves.clone(),
+        stage: member.stage,
+        successor: member.task.as_ref().and_then(|task| task.successor.clone()),
+        ordered: member.task.as_ref().map(|task| task.ordered.clone()).unwrap_or_default(),
     }
 }
 
 fn view(side: &Side<'_>) -> ClusterView {
-    let brokers = side.cluster.spec.brokers.iter().map(|broker| BrokerView {
-        name: broker.name.clone(),
-        endpoint: broker.amqp.clone(),
-        state: side.verdict.broker(&broker.name),
-        maintenance: side.cluster.broker_maintenance.contains_key(&broker.name),
+    let listed = side.cluster.spec.brokers.iter().map(|broker| (&broker.name, &broker.amqp, None));
+    let found = side
+        .cluster
+        .roll
+        .members
+        .iter()
+        .map(|(name, member)| (name, &member.master, Some(member_view(name, member))));
+    let brokers = listed.chain(found).map(|(name, endpoint, member)| BrokerView {
+        name: name.clone(),
+        endpoint: endpoint.clone(),
+        member,
+        state: side.verdict.broker(name),
+        maintenance: side.cluster.broker_maintenance.contains_key(name),
     });
     ClusterView {
         name: side.name().clone(),
@@ -142,6 +209,7 @@ fn view(side: &Side<'_>) -> ClusterView {
         health: side.verdict.health,
         maintenance: side.fitness == Fitness::Closed,
         brokers: brokers.collect(),
+        name_servers: side.cluster.spec.name_servers.clone(),
     }
 }
 

@@ -45,6 +45,8 @@ words! {
         Limit = "limit",
         /// A route's move to another pair began, got further or ended.
         Move = "move",
+        /// A RocketMQ broker was found, or an operation on it began, got further or ended.
+        Broker = "broker",
         /// A token was created or revoked.
         Token = "token",
     }

@@ -101,19 +101,49 @@ impl Judge {
 
 fn conclude(cluster: &Cluster, site: &SiteName, reports: &[&Report]) -> Option<Verdict> {
     let mut seen: BTreeMap<&BrokerName, &Observation> = BTreeMap::new();
-    for broker in &cluster.spec.brokers {
+    for broker in cluster.brokers() {
         let observations = reports
             .iter()
-            .filter_map(|report| report.observations.get(&cluster.spec.name)?.get(&broker.name));
+            .filter_map(|report| report.observations.get(&cluster.spec.name)?.get(broker));
         let best = observations.min_by_key(|seen| (seen.finding.state, seen.lasted))?;
-        seen.insert(&broker.name, best);
+        seen.insert(broker, best);
     }
-    let stall_limit = stall_limit(&seen);
+    if seen.is_empty() {
+        return Some(Verdict::default());
+    }
+    let stall_limit = if cluster.is_rocketmq() { LONE_STALL_LIMIT } else { stall_limit(&seen) };
     let before = cluster.verdict(site);
     let brokers = seen.into_iter().map(|(name, observation)| {
         (name.clone(), settle(observation, before.brokers.get(name), stall_limit))
     });
-    Some(judge_cluster(cluster, brokers.collect()))
+    Some(if cluster.is_rocketmq() {
+        judge_apart(brokers.collect())
+    } else {
+        judge_cluster(cluster, brokers.collect())
+    })
+}
+
+/// RocketMQ's brokers share nothing, so one's trouble is its own, and there is no partition.
+fn judge_apart(brokers: BTreeMap<BrokerName, Finding>) -> Verdict {
+    let count =
+        |state: BrokerState| brokers.values().filter(|finding| finding.state == state).count();
+    let health = match count(BrokerState::Confirming) {
+        all if all == brokers.len() => Health::Healthy,
+        1.. => Health::Degraded,
+        _ if count(BrokerState::Blocked) > 0 => Health::Blocked,
+        _ if count(BrokerState::Unknown) > 0 => Health::Unknown,
+        _ => Health::Down,
+    };
+    let out = brokers.iter().filter(|(_, finding)| finding.state != BrokerState::Confirming);
+    let out = out.map(|(name, finding)| match finding.state {
+        BrokerState::Blocked => format!("broker {name}: {}", finding.detail),
+        state => format!("broker {name} {state}"),
+    });
+    Verdict {
+        health,
+        detail: if health == Health::Healthy { String::new() } else { list(out) },
+        brokers,
+    }
 }
 
 fn stall_limit(seen: &BTreeMap<&BrokerName, &Observation>) -> Duration {

@@ -35,6 +35,7 @@ pub mod readiness;
 pub mod receipts;
 pub mod reset;
 pub mod returns;
+pub mod scaling;
 pub mod state;
 pub mod time;
 pub mod topology;

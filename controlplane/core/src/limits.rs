@@ -82,3 +82,14 @@ pub const RATE: u64 = 100_000_000;
 pub const TOPIC_QUEUES: usize = 100;
 /// Its bindings.
 pub const TOPIC_BINDINGS: usize = 500;
+
+/// A RocketMQ cluster's name servers.
+pub const NAME_SERVERS: usize = 16;
+/// Its brokers, with those that are retired.
+pub const ROCKETMQ_BROKERS: usize = 256;
+/// The longest `route_refresh`.
+pub const ROUTE_REFRESH_MAX: Duration = Duration::from_secs(3600);
+/// The waivers of one drain, and the topics that are named for a new broker.
+pub const WAIVERS: usize = 10_000;
+/// The furthest deadline of a drain.
+pub const DRAIN_DEADLINE: Duration = Duration::from_secs(366 * 24 * 3600);

@@ -87,6 +87,7 @@ impl State {
             Command::Reset(scope) => self.reset(scope, journal)?,
             Command::Apps(order) => self.change_apps(order, journal)?,
             Command::Move(order) => self.change_moves(order, journal)?,
+            Command::Scale(order) => outcome.warnings = self.scale(*order, journal)?,
             Command::CreateToken(spec) => self.create_token(spec, journal)?,
             Command::RevokeToken(name) => self.revoke_token(&name, journal)?,
             Command::BeginEpoch(epoch) => self.begin_epoch(epoch, journal),

@@ -150,7 +150,7 @@ impl State {
                 (format!("cluster {}", order.cluster), before.maintenance.is_some())
             }
             Some(broker) => {
-                let names = || before.spec.brokers.iter().map(|broker| &broker.name);
+                let names = || before.brokers();
                 if !names().any(|name| name == broker) {
                     let message = format!(
                         "{} has no broker {:?}; it has {}",

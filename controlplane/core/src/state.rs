@@ -8,13 +8,14 @@ use crate::apps::{Apps, Topic};
 use crate::command::Refusal;
 use crate::drill::Drill;
 use crate::failover::Steering;
-use crate::fleet::{ClusterSpec, PairSpec, RouteSpec, Sealed};
+use crate::fleet::{ClusterKind, ClusterSpec, PairSpec, RouteSpec, Sealed};
 use crate::gate::Gate;
 use crate::moves::Move;
 use crate::names::{BrokerName, ClusterName, PairName, RouteName, SiteName};
 use crate::readiness::Readiness;
 use crate::receipts::Receipts;
 use crate::reset::ResetScope;
+use crate::scaling::Roll;
 use crate::time::{Epoch, Revision, Timestamp};
 use crate::topology::Record;
 use crate::verdict::{Committed, Health, Verdict};
@@ -92,6 +93,8 @@ pub struct Cluster {
     pub maintenance: Option<Order>,
     /// The brokers in maintenance.
     pub broker_maintenance: BTreeMap<BrokerName, Order>,
+    /// Its brokers, if it is RocketMQ. It is shared, since clusters are copied often.
+    pub roll: Arc<Roll>,
     /// What each site has concluded.
     pub verdicts: BTreeMap<SiteName, Committed>,
 }
@@ -118,9 +121,22 @@ impl Cluster {
 
     /// Whether the cluster, or every one of its brokers, is in maintenance.
     pub fn in_maintenance(&self) -> bool {
-        let mut brokers = self.spec.brokers.iter();
-        self.maintenance.is_some()
-            || brokers.all(|broker| self.broker_maintenance.contains_key(&broker.name))
+        let is_out = |broker: &BrokerName| self.broker_maintenance.contains_key(broker);
+        self.maintenance.is_some() || self.brokers().any(is_out) && self.brokers().all(is_out)
+    }
+
+    /// Its brokers: those of the fleet file, or those that have been found and not retired.
+    pub fn brokers(&self) -> impl Iterator<Item = &BrokerName> {
+        self.spec
+            .brokers
+            .iter()
+            .map(|broker| &broker.name)
+            .chain(self.roll.live().map(|(name, _)| name))
+    }
+
+    /// Whether it is RocketMQ.
+    pub fn is_rocketmq(&self) -> bool {
+        self.spec.kind == ClusterKind::Rocketmq
     }
 }
 
@@ -198,6 +214,11 @@ impl State {
     ) -> impl Iterator<Item = &'a Cluster> {
         let pairs = pairs.into_iter().filter_map(|pair| self.pairs.get(pair));
         pairs.flat_map(|pair| &pair.spec.clusters).filter_map(|name| self.clusters.get(name))
+    }
+
+    /// Whether the clusters of that pair are RocketMQ.
+    pub fn is_rocketmq(&self, pair: &PairName) -> bool {
+        self.clusters_of([pair]).any(Cluster::is_rocketmq)
     }
 
     /// The pair that `cluster` is in.

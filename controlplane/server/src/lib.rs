@@ -13,6 +13,7 @@ mod listener;
 mod loads;
 mod node;
 mod questions;
+mod rocketmq;
 mod seal;
 mod store;
 mod telemetry;

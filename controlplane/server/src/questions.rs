@@ -18,6 +18,7 @@ const USAGE: u8 = 2;
 const STALE_LOGINS: u8 = 3;
 const PROGRESS: u8 = 4;
 const SHARES: u8 = 5;
+const BROKER_PROGRESS: u8 = 6;
 
 /// The topic keys of which an edge lets in a secret that has ended.
 #[derive(Message)]
@@ -53,6 +54,17 @@ pub(crate) fn rate(instances: &[api::Instance], of: fn(&api::UsageReport) -> f64
 }
 
 impl Store {
+    fn broker_progress(&self) -> api::ListBrokersResponse {
+        let progress = self.broker_progress.lock();
+        let brokers = progress.iter().map(|((cluster, name), progress)| api::BrokerStatus {
+            cluster: cluster.to_string(),
+            name: name.to_string(),
+            progress: Some(progress.clone()),
+            ..Default::default()
+        });
+        api::ListBrokersResponse { brokers: brokers.collect(), ..Default::default() }
+    }
+
     pub(crate) fn answer_question(&self, question: &[u8]) -> Vec<u8> {
         match question.split_first() {
             Some((&EDGES, body)) => reply(body, |asked| api::ListEdgesResponse {
@@ -75,6 +87,7 @@ impl Store {
                 });
                 api::ListMovesResponse { moves: moves.collect(), ..Default::default() }
             }),
+            Some((&BROKER_PROGRESS, body)) => reply(body, |()| self.broker_progress()),
             Some((&SHARES, body)) => reply(body, |api::ShareRequest { edge, claims }| {
                 let (state, mut shares, now) = (self.state(), self.shares.lock(), clock::tick());
                 let shares =
@@ -155,6 +168,18 @@ impl Node {
         let answer = self.consensus.ask_the_leader(question(PROGRESS, &())).await;
         let answer = api::ListMovesResponse::decode(answer.unwrap_or_default()).unwrap_or_default();
         answer.moves.into_iter().map(|one| (one.route, one.waiting_for)).collect()
+    }
+
+    /// The same for the operations on brokers, by cluster and broker.
+    pub(crate) async fn broker_progress(&self) -> BTreeMap<(String, String), api::BrokerProgress> {
+        let answer = self.consensus.ask_the_leader(question(BROKER_PROGRESS, &())).await;
+        let answer =
+            api::ListBrokersResponse::decode(answer.unwrap_or_default()).unwrap_or_default();
+        answer
+            .brokers
+            .into_iter()
+            .filter_map(|one| Some(((one.cluster, one.name), one.progress?)))
+            .collect()
     }
 
     pub(crate) async fn shares(&self, request: &api::ShareRequest) -> Option<api::ShareResponse> {

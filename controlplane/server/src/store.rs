@@ -10,8 +10,9 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tandem_core::apps::Shares;
 use tandem_core::event::Event;
 use tandem_core::limits;
-use tandem_core::names::RouteName;
+use tandem_core::names::{BrokerName, ClusterName, RouteName};
 use tandem_core::state::State;
+use tandem_proto::v1::BrokerProgress;
 use tandem_raft::Machine;
 use tokio::sync::watch;
 
@@ -32,11 +33,13 @@ pub(crate) struct Store {
     pub(crate) shares: Mutex<Shares>,
     /// What each move waits for, while this node leads.
     pub(crate) progress: Mutex<BTreeMap<RouteName, String>>,
+    /// The same for the operations on brokers.
+    pub(crate) broker_progress: Mutex<BTreeMap<(ClusterName, BrokerName), BrokerProgress>>,
 }
 
 impl Store {
     pub(crate) fn new(history_dir: PathBuf) -> Self {
-        let (state, history, live, edges, shares, progress) = Default::default();
+        let (state, history, live, edges, shares, progress, broker_progress) = Default::default();
         Self {
             state,
             changed: watch::Sender::new(()),
@@ -46,6 +49,7 @@ impl Store {
             edges,
             shares,
             progress,
+            broker_progress,
         }
     }
 

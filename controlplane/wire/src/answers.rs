@@ -41,6 +41,8 @@ pub fn directions(directions: &Directions<'_>, epoch: &Epoch, quorum: bool) -> a
         topic: directions.is_topic,
         weights: directions.route.pairs.to_wire(),
         spread: directions.route.spread.to_wire(),
+        kind: directions.legs.first().map(|leg| leg.heading.kind).unwrap_or_default().to_wire(),
+        rocketmq_topic: directions.route.only_topic.clone().unwrap_or_default(),
     }
 }
 
@@ -51,6 +53,7 @@ fn target(leg: &Leg<'_>, target: &Target) -> api::Target {
         weight: leg.weight,
         endpoints: target.endpoints.clone(),
         leased: leg.heading.leased,
+        brokers: target.brokers.to_wire(),
     }
 }
 
@@ -60,6 +63,7 @@ fn view(leg: &Leg<'_>, view: &ClusterView) -> api::ClusterView {
         endpoint: broker.endpoint.clone(),
         state: broker.state.to_wire(),
         maintenance: broker.maintenance,
+        rocketmq: broker.member.as_ref().map(crate::member_view),
     });
     api::ClusterView {
         name: view.name.to_string(),
@@ -67,6 +71,7 @@ fn view(leg: &Leg<'_>, view: &ClusterView) -> api::ClusterView {
         site: view.site.to_string(),
         health: view.health.to_wire(),
         maintenance: view.maintenance,
+        name_servers: view.name_servers.clone(),
         brokers: brokers.collect(),
     }
 }
@@ -153,6 +158,8 @@ pub fn cluster_status(cluster: &Cluster) -> api::ClusterStatus {
         maintenance: cluster.maintenance.to_wire(),
         broker_maintenance: cluster.broker_maintenance.to_wire(),
         split_brain: cluster.spec.split_brain.to_wire(),
+        kind: cluster.spec.kind.to_wire(),
+        census_trouble: cluster.roll.trouble.clone().unwrap_or_default(),
     }
 }
 

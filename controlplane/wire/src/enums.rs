@@ -31,7 +31,7 @@ macro_rules! wire_enum {
     };
 }
 
-wire_enum!(ClusterKind as api::ClusterKind, "kind", unspecified: Some(Self::default()), Rabbitmq);
+wire_enum!(ClusterKind as api::ClusterKind, "kind", unspecified: Some(Self::default()), Rabbitmq, Rocketmq);
 wire_enum!(
     SplitBrain as api::SplitBrain, "split_brain", unspecified: Some(Self::default()),
     PauseMinority, Autoheal, Ignore

@@ -6,6 +6,7 @@ use tandem_core::fleet::{
     BrokerSpec, Capacity, ClusterSpec, DEFAULT_LINK_BACKLOG, Failback, FleetSpec, PairSpec,
     RouteSpec, Sealed, endpoint_address,
 };
+use tandem_core::scaling::DEFAULT_ROUTE_REFRESH;
 use tandem_proto::v1 as api;
 
 use crate::{Wire, WireError, vhost_or_default};
@@ -63,6 +64,11 @@ impl Wire for ClusterSpec {
             probe_vhost: self.probe_vhost.clone(),
             auto_balance: self.auto_balance,
             link_options: self.link_options.clone(),
+            name_servers: self.name_servers.clone(),
+            broker_cluster: self.broker_cluster.clone(),
+            route_refresh_ms: Some(self.route_refresh)
+                .filter(|time| *time != DEFAULT_ROUTE_REFRESH)
+                .to_wire(),
         }
     }
 
@@ -79,6 +85,11 @@ impl Wire for ClusterSpec {
             ca_pem: form.ca_pem,
             auto_balance: form.auto_balance,
             link_options: form.link_options,
+            name_servers: form.name_servers,
+            broker_cluster: form.broker_cluster,
+            route_refresh: form
+                .route_refresh_ms
+                .map_or(Ok(DEFAULT_ROUTE_REFRESH), Wire::from_wire)?,
             capacity: Capacity { messages_per_second, queues, connections },
             brokers: Wire::from_wire(form.brokers)?,
         })
@@ -148,6 +159,7 @@ impl Wire for RouteSpec {
             vhost: self.vhost.clone(),
             pairs: pairs.collect(),
             spread: self.spread.to_wire(),
+            topic: self.only_topic.clone().unwrap_or_default(),
         }
     }
 
@@ -158,6 +170,7 @@ impl Wire for RouteSpec {
             vhost: vhost_or_default(form.vhost),
             pairs: pairs.collect(),
             spread: Wire::from_wire(form.spread)?,
+            only_topic: crate::optional_name(form.topic),
         })
     }
 }

@@ -14,6 +14,7 @@ mod plain;
 mod proposal;
 mod readiness;
 mod refusal;
+mod scaling;
 mod snapshot;
 
 #[allow(unreachable_pub, clippy::enum_variant_names, clippy::large_enum_variant)]
@@ -28,6 +29,7 @@ pub use apps::limit_order;
 pub use observations::{decode_observations, encode_observations};
 pub use proposal::{decode_proposal, encode_command, encode_proposal};
 pub use refusal::{decode_reply, encode_reply, problems_of, status};
+pub use scaling::member_view;
 pub use snapshot::{decode_backup, decode_snapshot, encode_backup, encode_snapshot};
 
 /// The version of log entries and snapshots that this release writes, and the highest it reads.

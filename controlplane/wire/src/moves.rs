@@ -2,23 +2,13 @@
 
 use tandem_core::moves::{Move, MoveOrder, Phase};
 
-use crate::plain::wire_struct;
+use crate::plain::{wire_struct, wire_word};
 use crate::store::move_order::Order as Stored;
 use crate::{Wire, WireError, store};
 
 wire_struct!(Move as store::Move: before, goal, phase, since, forced, is_way_back; order);
 
-impl Wire for Phase {
-    type Form = String;
-
-    fn to_wire(&self) -> String {
-        self.to_string()
-    }
-
-    fn from_wire(word: String) -> Result<Self, WireError> {
-        word.parse().map_err(|_| WireError::Field("a move's phase"))
-    }
-}
+wire_word!(Phase, "a move's phase");
 
 impl Wire for MoveOrder {
     type Form = store::MoveOrder;

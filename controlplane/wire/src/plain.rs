@@ -1,6 +1,6 @@
 //! Values that are stored as they are, and structs that are stored field for field.
 
-use tandem_core::names::{AppName, PairName, RouteName};
+use tandem_core::names::{AppName, BrokerName, PairName, RouteName};
 use tandem_core::time::Timestamp;
 
 use crate::{Wire, WireError};
@@ -24,7 +24,7 @@ macro_rules! wire_value {
 wire_value!(bool as bool: Clone::clone, Self::from);
 wire_value!(u32 as u32: Clone::clone, Self::from);
 wire_value!(u64 as u64: Clone::clone, Self::from);
-wire_value!(String, AppName, PairName, RouteName as String: ToString::to_string, Self::from);
+wire_value!(String, AppName, BrokerName, PairName, RouteName as String: ToString::to_string, Self::from);
 wire_value!(Timestamp as u64: |at: &Self| at.0, Self);
 
 impl<const N: usize> Wire for [u8; N] {
@@ -64,3 +64,33 @@ macro_rules! wire_struct {
 }
 
 pub(crate) use wire_struct;
+
+/// An enum that is stored as its word.
+macro_rules! wire_word {
+    ($core:ty, $field:literal) => {
+        impl $crate::Wire for $core {
+            type Form = String;
+
+            fn to_wire(&self) -> String {
+                self.to_string()
+            }
+
+            fn from_wire(word: String) -> Result<Self, $crate::WireError> {
+                word.parse().map_err(|_| $crate::WireError::Field($field))
+            }
+        }
+    };
+}
+pub(crate) use wire_word;
+
+impl Wire for std::collections::BTreeSet<String> {
+    type Form = Vec<String>;
+
+    fn to_wire(&self) -> Vec<String> {
+        self.iter().cloned().collect()
+    }
+
+    fn from_wire(form: Vec<String>) -> Result<Self, WireError> {
+        Ok(form.into_iter().collect())
+    }
+}

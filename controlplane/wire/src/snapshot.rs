@@ -118,6 +118,7 @@ impl Wire for Cluster {
             maintenance: self.maintenance.to_wire(),
             broker_maintenance: self.broker_maintenance.to_wire(),
             verdicts: self.verdicts.to_wire(),
+            roll: Some(self.roll.to_wire()),
         }
     }
 
@@ -128,6 +129,7 @@ impl Wire for Cluster {
             maintenance: Wire::from_wire(form.maintenance)?,
             broker_maintenance: Wire::from_wire(form.broker_maintenance)?,
             verdicts: Wire::from_wire(form.verdicts)?,
+            roll: std::sync::Arc::new(Wire::from_wire(form.roll.unwrap_or_default())?),
         })
     }
 }

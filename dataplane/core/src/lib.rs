@@ -11,6 +11,7 @@ mod guesses;
 mod lease;
 mod nodes;
 mod refusal;
+pub mod rocketmq;
 mod session;
 mod version;
 

@@ -1,11 +1,12 @@
-//! An AMQP 0-9-1 proxy: an ordinary client connects to it, and sees a pair as one broker.
+//! An AMQP 0-9-1 or RocketMQ proxy: an ordinary client connects to it, and sees a pair as one cluster.
 //!
-//! The decisions are those of `tandem_edge::Session`. This crate has the listener and the sockets.
+//! The decisions are those of `tandem_edge`. This crate has the listener and the sockets.
 
 mod connection;
 mod greeting;
 mod http;
 mod keys;
+mod rocketmq;
 mod roster;
 mod routes;
 
@@ -35,9 +36,25 @@ const REFUSALS: usize = 256;
 /// The sockets that one client can take: its own, and two for each cluster of a pair.
 const SOCKETS_PER_CLIENT: u64 = 5;
 
+/// The same for a RocketMQ client, which has one for each broker.
+const SOCKETS_PER_ROCKETMQ_CLIENT: u64 = 17;
+
+/// What a proxy's clients speak.
+pub enum Protocol {
+    /// AMQP 0-9-1.
+    Amqp,
+    /// RocketMQ's remoting, for the one route.
+    Rocketmq {
+        /// The address that they are given for every broker, if not the one that they connected to.
+        advertise: Option<String>,
+    },
+}
+
 /// How a proxy is run.
 pub struct Settings {
-    /// Where it listens for AMQP.
+    /// What its clients speak.
+    pub protocol: Protocol,
+    /// Where it listens for them.
     pub listen: String,
     /// Where it listens for HTTP, if not 100 ports above that.
     pub http_listen: Option<String>,
@@ -57,6 +74,8 @@ struct Proxy {
     edge: Arc<Edge>,
     routes: Routes,
     keys: Keys,
+    /// Set if its clients are RocketMQ's.
+    rocketmq: Option<rocketmq::Desk>,
     roster: Roster,
     most_connections: usize,
     stopping: CancellationToken,
@@ -82,12 +101,21 @@ pub async fn serve(
     let tls = settings.identity.as_ref().map(|(chain, key)| acceptor(chain, key)).transpose()?;
     let edge = Edge::new(client.clone(), settings.confirm_timeout, settings.broker_ca.as_deref())
         .map_err(anyhow::Error::msg)?;
-    let most_connections = settings.most_connections.min(clients_that_fit());
+    let rocketmq = match settings.protocol {
+        Protocol::Amqp => None,
+        Protocol::Rocketmq { advertise } => {
+            let route = settings.route.as_deref().context("a RocketMQ proxy serves one route")?;
+            Some(rocketmq::Desk::new(client.clone(), route, advertise, settings.confirm_timeout))
+        }
+    };
+    let sockets = if rocketmq.is_some() { SOCKETS_PER_ROCKETMQ_CLIENT } else { SOCKETS_PER_CLIENT };
+    let most_connections = settings.most_connections.min(clients_that_fit(sockets));
     let (keys, routes) = (Keys::new(client.clone()), Routes::new(client, settings.route));
     let proxy = Arc::new(Proxy {
         edge,
         routes,
         keys,
+        rocketmq,
         roster: Roster::default(),
         most_connections,
         stopping: CancellationToken::new(),
@@ -97,7 +125,7 @@ pub async fn serve(
         .await
         .with_context(|| format!("cannot listen on {}", settings.listen))?;
     let http = bind_http(settings.http_listen, listener.local_addr()?).await?;
-    tracing::info!(amqp = %listener.local_addr()?, http = %http.local_addr()?, most_connections, "serving");
+    tracing::info!(listen =  %listener.local_addr()?, http = %http.local_addr()?, most_connections, "serving");
     let _http =
         AbortOnDropHandle::new(tokio::spawn(http::serve(Arc::clone(&proxy), metrics, http)));
 
@@ -115,14 +143,14 @@ pub async fn serve(
 }
 
 /// Takes all the file descriptors that it may.
-fn clients_that_fit() -> usize {
+fn clients_that_fit(sockets: u64) -> usize {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     let spare = getrlimit(Resource::Nofile)
         .current
         .unwrap_or(u64::MAX)
         .saturating_sub(REFUSALS as u64 + 128);
-    usize::try_from(spare / SOCKETS_PER_CLIENT).unwrap_or(usize::MAX).max(1)
+    usize::try_from(spare / sockets).unwrap_or(usize::MAX).max(1)
 }
 
 fn acceptor(chain: &str, key: &str) -> anyhow::Result<TlsAcceptor> {
@@ -178,6 +206,7 @@ async fn admit(
         let (proxy, tls) = (Arc::clone(proxy), tls.clone());
         clients.spawn(async move {
             socket.set_nodelay(true).ok()?;
+            let local = socket.local_addr().ok()?;
             let stream: Box<dyn Stream> = match tls {
                 Some(tls) => Box::new(
                     Box::pin(timeout(connection::GREETING_LIMIT, tls.accept(socket)))
@@ -187,7 +216,15 @@ async fn admit(
                 ),
                 None => Box::new(socket),
             };
-            connection::serve(proxy, stream, peer, is_admitted).await;
+            match &proxy.rocketmq {
+                Some(desk) if is_admitted => {
+                    Box::pin(rocketmq::serve(&proxy, desk, stream, (peer, local))).await
+                }
+                Some(_) => {
+                    tracing::warn!(%peer, "a client is refused, since this proxy is at its limit")
+                }
+                None => connection::serve(proxy, stream, peer, is_admitted).await,
+            }
             Some(permit)
         });
     }

@@ -43,17 +43,23 @@ pub(crate) struct Entry {
 
 impl Roster {
     pub(crate) fn enter(&self, peer: SocketAddr, login: &StartOk, subject: Subject) -> Entry {
-        let (route, application) = match subject {
-            Subject::Route(name) => (Some(name), None),
-            Subject::Application(name) => (None, Some(name)),
-        };
         let name = login
             .client_properties
             .inner()
             .get("connection_name")
             .and_then(AMQPValue::as_long_string);
-        let name =
-            name.map(|name| name.to_string().chars().take(200).collect()).unwrap_or_default();
+        self.enter_as(
+            peer,
+            name.map(|name| name.to_string().chars().take(200).collect()).unwrap_or_default(),
+            subject,
+        )
+    }
+
+    pub(crate) fn enter_as(&self, peer: SocketAddr, name: String, subject: Subject) -> Entry {
+        let (route, application) = match subject {
+            Subject::Route(name) => (Some(name), None),
+            Subject::Application(name) => (None, Some(name)),
+        };
         let line = Arc::new(Mutex::new(Line { name, route, application, ..Line::default() }));
         self.0.lock().insert(peer, Arc::clone(&line));
         metrics::gauge!("tandem_proxy_connections").increment(1);
@@ -85,6 +91,17 @@ impl Entry {
     /// What the brokers show of the client.
     pub(crate) fn label(&self) -> String {
         format!("proxy for {} {}", self.peer, self.line.lock().name).trim_end().to_owned()
+    }
+
+    /// `cluster` has confirmed a RocketMQ client's send, after that many tries elsewhere.
+    pub(crate) fn confirmed(&self, cluster: &str, resent: u64) {
+        let mut line = self.line.lock();
+        (line.is_open, line.publishes_to) = (true, vec![cluster.to_owned()]);
+        (line.total.published, line.total.resent) =
+            (line.total.published + 1, line.total.resent + resent);
+        for (what, count) in [("published", 1), ("resent", resent)] {
+            metrics::counter!("tandem_proxy_messages_total", "what" => what).increment(count);
+        }
     }
 
     pub(crate) fn update(&mut self, relay: &Relay) {

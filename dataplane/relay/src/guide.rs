@@ -77,6 +77,12 @@ impl Guide {
                 format!("ACCESS_REFUSED - {name} is a topic, which needs an application's key"),
             ));
         }
+        if directions.kind() == tandem_proto::v1::ClusterKind::Rocketmq {
+            return Err(Refusal::new(
+                530,
+                format!("NOT_ALLOWED - {name} is on RocketMQ, which does not speak AMQP"),
+            ));
+        }
         let routes = [(name.clone(), Followed::new(watch, &news))].into();
         Ok(Self { client, key: None, routes, vhost: directions.vhost.clone(), news })
     }

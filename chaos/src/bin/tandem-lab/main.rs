@@ -8,6 +8,7 @@ mod gaps;
 mod load;
 mod many_apps;
 mod many_queues;
+mod scale_in;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -17,7 +18,7 @@ use rustix::process::{WaitOptions, getpid, set_child_subreaper, wait};
 use tandem_lab::{Lab, Release};
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Runs Tandem against real RabbitMQ brokers on this machine.
+/// Runs Tandem against real brokers on this machine.
 #[derive(Parser)]
 struct Args {
     /// The tandem binary
@@ -34,6 +35,8 @@ struct Args {
 enum Command {
     /// Show a failover and the return
     Demo(demo::Demo),
+    /// Take a RocketMQ cluster from three brokers to two
+    DemoRocketmq,
     /// Start the demo's set-up, and leave it running until Ctrl-C
     Play(demo::Demo),
     /// Measure how fast Tandem reacts
@@ -68,6 +71,7 @@ async fn run(Args { tandem, rabbitmq, command }: Args) -> anyhow::Result<()> {
     let run = async {
         match &command {
             Command::Demo(options) => demo::show(Lab::new(&tandem)?, rabbitmq, options).await,
+            Command::DemoRocketmq => scale_in::show(Lab::new(&tandem)?).await,
             Command::Play(options) => demo::play(Lab::new(&tandem)?, rabbitmq, options).await,
             Command::Chaos(options) => chaos::run(&tandem, rabbitmq, options).await,
             Command::Bench(options) => bench::run(&tandem, rabbitmq, options).await,

@@ -67,7 +67,12 @@ pub(crate) async fn balance(remote: &Remote, command: Balance, out: Output) -> a
         return outcome::print(&answer.outcome.unwrap_or_default(), out);
     }
     let all = |status: api::StatusResponse| {
-        status.clusters.into_iter().map(|cluster| cluster.name).collect()
+        status
+            .clusters
+            .into_iter()
+            .filter(|cluster| cluster.kind() != api::ClusterKind::Rocketmq)
+            .map(|cluster| cluster.name)
+            .collect()
     };
     let (mut clusters, mut rows, mut failures) = (Vec::new(), Vec::new(), Vec::new());
     for cluster in names(remote, command.cluster, all).await? {

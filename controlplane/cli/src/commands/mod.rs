@@ -3,6 +3,7 @@
 pub(crate) mod access;
 pub(crate) mod app;
 pub(crate) mod backup;
+pub(crate) mod broker;
 pub(crate) mod check;
 pub(crate) mod drill;
 pub(crate) mod fleet;
@@ -15,6 +16,7 @@ pub(crate) mod node;
 pub(crate) mod orders;
 pub(crate) mod proxy;
 pub(crate) mod reads;
+mod relocate;
 pub(crate) mod reset;
 pub(crate) mod route;
 pub(crate) mod serve;

@@ -11,6 +11,13 @@ use tandem_textfile::TextFile;
 use crate::output::Output;
 use crate::remote::Remote;
 
+#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+enum Protocol {
+    #[default]
+    Amqp,
+    Rocketmq,
+}
+
 #[derive(clap::Args)]
 #[command(
     after_help = "Clients log in as they would to a broker. The vhost that they give is a route's name, or the vhost\n\
@@ -23,8 +30,14 @@ pub(crate) struct Proxy {
     /// Where clients connect
     #[arg(long, value_name = "HOST:PORT")]
     listen: String,
+    /// What they speak. RocketMQ's clients use --listen as their name server
+    #[arg(long, value_enum, default_value_t)]
+    protocol: Protocol,
+    /// The address that RocketMQ's clients are given for every broker [default: the one that they connected to]
+    #[arg(long, value_name = "HOST:PORT", value_parser = super::name())]
+    advertise: Option<String>,
     /// Serve this route alone
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", required_if_eq("protocol", "rocketmq"))]
     route: Option<String>,
     /// Its name in `tandem status` [default: this host's name and --listen]
     #[arg(long)]
@@ -67,6 +80,14 @@ pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::
         .map_err(|message| anyhow!("--route {message}"))?;
     let allowed = Duration::from_millis(100)..=Duration::from_secs(60);
     ensure!(allowed.contains(&confirm_timeout), "--confirm-timeout must be from 100ms to 1m");
+    let protocol = match (command.protocol, command.advertise) {
+        (Protocol::Amqp, None) => tandem_proxy::Protocol::Amqp,
+        (Protocol::Amqp, Some(_)) => anyhow::bail!("--advertise is for --protocol rocketmq"),
+        (Protocol::Rocketmq, _) if command.broker_ca.is_some() => {
+            anyhow::bail!("--broker-ca is for AMQP; RocketMQ's brokers are reached without TLS")
+        }
+        (Protocol::Rocketmq, advertise) => tandem_proxy::Protocol::Rocketmq { advertise },
+    };
     let read = |path: Option<PathBuf>| {
         path.map(|path| TextFile::read(&path).map(|file| file.text().to_owned())).transpose()
     };
@@ -88,6 +109,7 @@ pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::
         Client::builder(remote.context, site).report_as(name).cache_file(cache_file).start()?;
     let (http_listen, most_connections) = (command.http_listen, command.max_connections as usize);
     let settings = tandem_proxy::Settings {
+        protocol,
         listen,
         http_listen,
         route,

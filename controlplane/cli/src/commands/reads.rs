@@ -106,6 +106,10 @@ pub(crate) async fn broker_conf(remote: &Remote, name: &str, out: Output) -> any
         .into_iter()
         .find(|cluster| cluster.name == name)
         .with_context(|| format!("no cluster is named {name:?}"))?;
+    anyhow::ensure!(
+        cluster.kind() != api::ClusterKind::Rocketmq,
+        "{name} is RocketMQ, which has no split_brain policy"
+    );
     let version = cluster
         .verdict
         .unwrap_or_default()

@@ -34,6 +34,9 @@ pub(crate) enum Route {
         /// one. By default it is kept, or `message` for a new route
         #[arg(long, value_name = "BY")]
         spread: Option<Spread>,
+        /// The one RocketMQ topic that it is. By default it is kept, or the whole cluster for a new route
+        #[arg(long, value_parser = super::name())]
+        topic: Option<String>,
         #[command(flatten)]
         terms: Terms,
     },
@@ -79,11 +82,17 @@ pub(crate) async fn run(remote: &Remote, command: Route, out: Output) -> anyhow:
         }
         Route::Move(command) => return moves::run(remote, command, out).await,
         Route::Moves => return moves::list(remote, out).await,
-        Route::Set { name, pair, vhost, spread, terms } => {
+        Route::Set { name, pair, vhost, spread, topic, terms } => {
             let pairs: BTreeMap<String, u32> = pair.iter().cloned().collect();
             ensure!(pairs.len() == pair.len(), "a pair is given twice");
             let spread = spread.to_wire().unwrap_or_default();
-            let route = api::Route { name, vhost: vhost.unwrap_or_default(), pairs, spread };
+            let route = api::Route {
+                name,
+                vhost: vhost.unwrap_or_default(),
+                pairs,
+                spread,
+                topic: topic.unwrap_or_default(),
+            };
             let request = api::SetRouteRequest { options: terms.options(), route: Some(route) };
             remote.call(async |node| node.admin().set_route(request.clone()).await).await?.outcome
         }

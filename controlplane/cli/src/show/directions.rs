@@ -1,7 +1,7 @@
 //! Directions.
 
 use serde_json::{Value, json};
-use tandem_core::fleet::Spread;
+use tandem_core::fleet::{ClusterKind, Spread};
 use tandem_core::verdict::{BrokerState, Health};
 use tandem_proto::v1::{ClusterView, Directions, Target};
 
@@ -12,7 +12,7 @@ const NO_QUORUM: &str = " (no quorum: this may be out of date)";
 
 pub(crate) fn json(directions: &Directions) -> Value {
     let targets = |targets: &[Target]| -> Vec<Value> {
-        let target = |to: &Target| json!({ "cluster": to.cluster, "pair": to.pair, "weight": to.weight, "endpoints": to.endpoints, "leased": to.leased });
+        let target = |to: &Target| json!({ "cluster": to.cluster, "pair": to.pair, "weight": to.weight, "endpoints": to.endpoints, "leased": to.leased, "brokers": to.brokers });
         targets.iter().map(target).collect()
     };
     json!({
@@ -29,13 +29,16 @@ pub(crate) fn json(directions: &Directions) -> Value {
         "revision": directions.revision,
         "quorum": directions.quorum,
         "reason": directions.reason,
-        "overlay": directions.overlay, "topic": directions.topic, "weights": directions.weights, "spread": word::<Spread>(directions.spread),
+        "overlay": directions.overlay, "topic": directions.topic,
+        "kind": word::<ClusterKind>(directions.kind),
+        "rocketmq_topic": super::name(&directions.rocketmq_topic), "weights": directions.weights, "spread": word::<Spread>(directions.spread),
     })
 }
 
 fn cluster(view: &ClusterView) -> Value {
     let brokers = view.brokers.iter().map(|broker| {
-        json!({ "name": broker.name, "endpoint": broker.endpoint, "state": word::<BrokerState>(broker.state), "maintenance": broker.maintenance })
+        let rocketmq = broker.rocketmq.as_ref().map(|it| json!({ "alias": it.alias, "slaves": it.slaves, "stage": it.stage, "successor": super::name(&it.successor) }));
+json!({ "name": broker.name, "endpoint": broker.endpoint, "state": word::<BrokerState>(broker.state), "maintenance": broker.maintenance, "rocketmq": rocketmq })
     });
     json!({
         "name": view.name,
@@ -60,7 +63,7 @@ pub(crate) fn text(directions: &Directions) -> String {
                 to.cluster.clone(),
                 to.pair.clone(),
                 to.weight.to_string(),
-                to.endpoints.join(" "),
+                if to.brokers.is_empty() { &to.endpoints } else { &to.brokers }.join(" "),
             ]
         })
     });

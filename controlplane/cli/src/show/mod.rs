@@ -1,6 +1,7 @@
 //! The API's answers as text and as JSON. Scripts rely on the JSON: add fields, and never rename one.
 
 pub(crate) mod apps;
+pub(crate) mod brokers;
 pub(crate) mod check;
 pub(crate) mod directions;
 pub(crate) mod drills;

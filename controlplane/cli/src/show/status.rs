@@ -1,7 +1,7 @@
 //! The status.
 
 use serde_json::{Map, Value, json};
-use tandem_core::fleet::{Mode, SplitBrain, Sync};
+use tandem_core::fleet::{ClusterKind, Mode, SplitBrain, Sync};
 use tandem_core::readiness::LinkState;
 use tandem_core::time::Timestamp;
 use tandem_core::verdict::{BrokerState, Health, Verdict};
@@ -21,6 +21,7 @@ fn config_errors(cluster: &ClusterStatus) -> Vec<String> {
         .verdicts
         .values()
         .flat_map(|form| verdict(Some(form)).config_errors().collect::<Vec<_>>());
+    let all = all.chain(name(&cluster.census_trouble).map(str::to_owned));
     all.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
 }
 
@@ -76,6 +77,7 @@ fn cluster_json(cluster: &ClusterStatus) -> Value {
     json!({
         "name": cluster.name,
         "site": cluster.site,
+        "kind": word::<ClusterKind>(cluster.kind),
         "health": word::<Health>(headline.health),
         "detail": headline.detail,
         "config_errors": config_errors(cluster),

@@ -143,6 +143,7 @@ impl State {
             Some(_) if self.apps.closed.contains(name) => {
                 Err("it is closed since a drain; see `tandem pair open`".into())
             }
+            Some(_) if self.is_rocketmq(name) => Err("it is RocketMQ".into()),
             Some(pair) if pair.spec.sync != Sync::Full => Err(r#"it needs sync = "full""#.into()),
             Some(_) => Ok(()),
         }

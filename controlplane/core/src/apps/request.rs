@@ -131,7 +131,7 @@ impl State {
                 let exchange_type = wish.exchange_type.as_deref().unwrap_or("topic").to_owned();
                 let (pairs, spread) = (BTreeMap::new(), Spread::default());
                 let topic = Topic { exchange_type, adopted: wish.adopt, ..Topic::default() };
-                (RouteSpec { name: name.clone(), vhost, pairs, spread }, topic)
+                (RouteSpec { name: name.clone(), vhost, pairs, spread, only_topic: None }, topic)
             }
         };
         if let Some(other) =

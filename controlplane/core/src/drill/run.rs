@@ -53,6 +53,9 @@ impl State {
     ) -> Result<(), Refusal> {
         let pair = self.pairs.get(name).ok_or_else(|| Refusal::missing("pair", name))?;
         let refuse = |cause: String| Refusal::Unsafe(format!("{name} cannot be drilled: {cause}"));
+        if self.is_rocketmq(name) {
+            return Err(refuse("drills are for RabbitMQ; rehearse with `tandem switch`".into()));
+        }
         if let Some(drill) = &pair.drill {
             return Err(refuse(format!("one is running, ordered {}", drill.order)));
         }

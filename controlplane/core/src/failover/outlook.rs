@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::Steering;
-use crate::fleet::{BrokerSpec, Mode, PairSpec, SplitBrain};
-use crate::names::{ClusterName, SiteName};
+use crate::fleet::{Mode, PairSpec, SplitBrain};
+use crate::names::{BrokerName, ClusterName, SiteName};
 use crate::state::{Cluster, Pair, State};
 use crate::verdict::{BrokerState, Health, Verdict};
 
@@ -42,14 +42,15 @@ impl<'a> Side<'a> {
         let mut side = Self { cluster, verdict, fitness: Fitness::Unknown };
         let confirms = side
             .brokers_in_service()
-            .any(|broker| side.verdict.broker(&broker.name) == BrokerState::Confirming);
+            .any(|broker| side.verdict.broker(broker) == BrokerState::Confirming);
         side.fitness = match side.verdict.health {
             _ if cluster.in_maintenance() => Fitness::Closed,
             Health::Unknown => Fitness::Unknown,
             Health::Blocked | Health::Down => Fitness::Bad,
+            _ if side.brokers_in_service().next().is_none() => Fitness::Bad,
             _ if side
                 .brokers_in_service()
-                .all(|broker| side.verdict.broker(&broker.name) == BrokerState::Unknown) =>
+                .all(|broker| side.verdict.broker(broker) == BrokerState::Unknown) =>
             {
                 Fitness::Unknown
             }
@@ -66,13 +67,13 @@ impl<'a> Side<'a> {
         &self.cluster.spec.name
     }
 
-    pub(crate) fn brokers_in_service(&self) -> impl Iterator<Item = &'a BrokerSpec> + use<'a> {
+    /// Those that are meant to take writes.
+    pub(crate) fn brokers_in_service(&self) -> impl Iterator<Item = &'a BrokerName> + use<'a> {
         let cluster = self.cluster;
-        cluster
-            .spec
-            .brokers
-            .iter()
-            .filter(|broker| !cluster.broker_maintenance.contains_key(&broker.name))
+        cluster.brokers().filter(|broker| {
+            !cluster.broker_maintenance.contains_key(*broker)
+                && (!cluster.is_rocketmq() || cluster.roll.is_serving(broker))
+        })
     }
 
     /// Whether publishers here should leave for `other`. Unknown is no reason to leave, and a

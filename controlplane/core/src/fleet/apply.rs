@@ -5,6 +5,7 @@ use std::collections::btree_map::Entry;
 
 use super::diff::Object;
 use super::plan::change;
+use super::rocketmq::route_mistake;
 use super::{
     Action, ApplyOptions, Change, ClusterSpec, FleetSpec, Mode, ObjectKind, PairSpec, Plan,
     RouteSpec, Sealed,
@@ -37,6 +38,7 @@ impl State {
         options: ApplyOptions,
         journal: &mut Journal,
     ) -> Result<Outcome, Refusal> {
+        self.unlink_rocketmq(&mut file);
         let Plan { changes, warnings } = self.plan(&file, options)?;
         // Nothing below can fail, which makes the change atomic.
         for site in file.sites {
@@ -55,6 +57,7 @@ impl State {
         for change in changes.iter().filter(|change| change.action == Action::Remove) {
             self.remove(change.kind, &change.name, journal);
         }
+        self.name_brokers();
         self.record(&changes, journal);
         Ok(Outcome { changes, warnings, ..Outcome::default() })
     }
@@ -66,10 +69,12 @@ impl State {
             maintenance: None,
             broker_maintenance: BTreeMap::new(),
             verdicts: BTreeMap::new(),
+            roll: Default::default(),
         });
-        cluster
-            .broker_maintenance
-            .retain(|name, _| spec.brokers.iter().any(|broker| broker.name == *name));
+        cluster.broker_maintenance.retain(|name, _| {
+            cluster.roll.members.contains_key(name)
+                || spec.brokers.iter().any(|broker| broker.name == *name)
+        });
         cluster.spec = spec;
         if let Some(password) = password {
             cluster.password = password;
@@ -187,6 +192,12 @@ impl State {
             return Err(Refusal::missing("pair", pair));
         }
         let old = self.routes.get(&spec.name).map(|route| &route.spec);
+        if spec.only_topic.is_none() {
+            spec.only_topic = old.and_then(|old| old.only_topic.clone());
+        }
+        if let Some((field, message)) = route_mistake(&spec, old, |pair| self.is_rocketmq(pair)) {
+            return Err(Refusal::invalid(field, message));
+        }
         if old.is_none() && self.routes.len() >= limits::ROUTES {
             return Err(Refusal::invalid(
                 "name",

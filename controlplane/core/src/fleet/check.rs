@@ -5,7 +5,7 @@ use std::fmt;
 
 use url::Url;
 
-use super::{ClusterSpec, Failback, FleetSpec, PairSpec, RouteSpec, Sync};
+use super::{ClusterKind, ClusterSpec, Failback, FleetSpec, PairSpec, RouteSpec, Sync};
 use crate::command::Refusal;
 use crate::limits;
 use crate::names::{check_length, check_name, check_site_name, check_text};
@@ -47,7 +47,12 @@ impl Problems {
         }
     }
 
-    fn note<T>(&mut self, at: &str, field: &str, result: Result<T, String>) -> Option<T> {
+    pub(super) fn note<T>(
+        &mut self,
+        at: &str,
+        field: &str,
+        result: Result<T, String>,
+    ) -> Option<T> {
         result.map_err(|message| self.add(at, field, message)).ok()
     }
 
@@ -112,6 +117,10 @@ fn short_text(text: &str) -> Result<(), String> {
 fn cluster(spec: &ClusterSpec, at: &str, problems: &mut Problems) {
     problems.note(at, "name", check_name(spec.name.as_str()));
     problems.note(at, "site", check_site_name(spec.site.as_str()));
+    super::rocketmq::check_cluster(spec, at, problems);
+    if spec.kind == ClusterKind::Rocketmq {
+        return;
+    }
     problems.note(at, "username", short_text(&spec.username));
     problems.note(at, "probe_vhost", short_text(&spec.probe_vhost));
     let is_query = |c: char| c.is_ascii_alphanumeric() || "-._~/=&%:".contains(c);
@@ -233,6 +242,11 @@ fn pair(spec: &PairSpec, at: &str, problems: &mut Problems) {
 fn route(spec: &RouteSpec, at: &str, problems: &mut Problems) {
     problems.note(at, "name", check_name(spec.name.as_str()));
     problems.note(at, "vhost", short_text(&spec.vhost));
+    problems.note(
+        at,
+        "topic",
+        spec.only_topic.as_deref().map_or(Ok(()), super::rocketmq::check_topic),
+    );
     problems.at_most(at, "pairs", spec.pairs.len(), limits::PAIRS_PER_ROUTE);
     if spec.pairs.values().all(|weight| *weight == 0) {
         problems.add(at, "pairs", "must give at least one pair a weight above zero");

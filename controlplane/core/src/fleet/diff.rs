@@ -7,6 +7,7 @@ use super::{ClusterSpec, PairSpec, RouteSpec, Spread};
 use crate::drill::DrillSchedule;
 use crate::limits;
 use crate::names::SiteName;
+use crate::scaling::DEFAULT_ROUTE_REFRESH;
 use crate::topology::{Key, Topology};
 use crate::words::{list, words};
 
@@ -161,6 +162,7 @@ impl Object for ClusterSpec {
 
     fn fields(&self) -> Vec<(&'static str, String)> {
         let number = |value: Option<u64>| value.map(|n| n.to_string()).unwrap_or_default();
+        let refresh = Some(self.route_refresh).filter(|time| *time != DEFAULT_ROUTE_REFRESH);
         let brokers =
             self.brokers.iter().map(|b| format!("{} ({} {})", b.name, b.amqp, b.management));
         vec![
@@ -174,7 +176,15 @@ impl Object for ClusterSpec {
             ("capacity.connections", number(self.capacity.connections)),
             ("auto_balance", flag(self.auto_balance)),
             ("link_options", self.link_options.clone()),
-            ("brokers", list(brokers)),
+            ("brokers", if self.brokers.is_empty() { String::new() } else { list(brokers) }),
+            ("name_servers", self.name_servers.join(", ")),
+            ("broker_cluster", self.broker_cluster.clone()),
+            (
+                "route_refresh",
+                refresh
+                    .map(|time| humantime::format_duration(time).to_string())
+                    .unwrap_or_default(),
+            ),
         ]
     }
 }
@@ -219,6 +229,11 @@ impl Object for RouteSpec {
         let pairs = self.pairs.iter().map(|(pair, weight)| format!("{pair}={weight}"));
         let spread = Some(self.spread).filter(|spread| *spread != Spread::default());
         let spread = spread.map(|spread| spread.to_string()).unwrap_or_default();
-        vec![("vhost", self.vhost.clone()), ("pairs", list(pairs)), ("spread", spread)]
+        vec![
+            ("vhost", self.vhost.clone()),
+            ("pairs", list(pairs)),
+            ("spread", spread),
+            ("topic", self.only_topic.clone().unwrap_or_default()),
+        ]
     }
 }

@@ -5,6 +5,7 @@ mod broker_conf;
 mod check;
 mod diff;
 mod plan;
+mod rocketmq;
 mod spec;
 
 pub use check::{Problem, check_fleet, check_route, endpoint_address};

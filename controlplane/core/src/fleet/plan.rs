@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::check::Problems;
 use super::diff::Object;
+use super::rocketmq::{foreign_setting, route_mistake};
 use super::{
-    Change, ClusterSpec, FieldChange, FleetSpec, Mode, PairSpec, Problem, SplitBrain, Sync,
-    endpoint_address,
+    Change, ClusterKind, ClusterSpec, FieldChange, FleetSpec, Mode, PairSpec, Problem, SplitBrain,
+    Sync, endpoint_address,
 };
 use crate::command::Refusal;
 use crate::failover::{Fitness, Outlook, Side};
@@ -111,7 +112,8 @@ impl<'a> Draft<'a> {
                 );
             }
             if !self.file.passwords.contains_key(&spec.name)
-                && !self.state.clusters.contains_key(&spec.name)
+                && !spec.username.is_empty()
+                && self.state.clusters.get(&spec.name).is_none_or(|old| old.password.0.is_empty())
             {
                 problems.add(
                     &at,
@@ -122,6 +124,7 @@ impl<'a> Draft<'a> {
         }
         self.pair_mistakes(&mut problems);
         self.topic_mistakes(&mut problems);
+        self.kind_mistakes(&mut problems);
         for (i, spec) in self.file.routes.iter().enumerate() {
             for pair in spec.pairs.keys().filter(|pair| !self.pairs.contains_key(pair)) {
                 problems.add(&format!("route[{i}]"), "pairs", format!("no pair is named {pair}"));
@@ -140,6 +143,48 @@ impl<'a> Draft<'a> {
             }
         }
         problems
+    }
+
+    fn kind_mistakes(&self, problems: &mut Problems) {
+        for (i, spec) in self.file.clusters.iter().enumerate() {
+            if self.state.clusters.get(&spec.name).is_some_and(|old| old.spec.kind != spec.kind) {
+                problems.add(
+                    &format!("cluster[{i}]"),
+                    "kind",
+                    "cannot be changed; give the cluster a new name",
+                );
+            }
+            if spec.username.is_empty() && self.file.passwords.contains_key(&spec.name) {
+                problems.add(&format!("cluster[{i}]"), "access_key", "is needed with a secret key");
+            }
+        }
+        let kinds = |pair: &PairSpec| -> BTreeSet<ClusterKind> {
+            pair.clusters.iter().filter_map(|name| Some(self.clusters.get(name)?.kind)).collect()
+        };
+        for (i, spec) in self.file.pairs.iter().enumerate() {
+            let (at, kinds) = (format!("pair[{i}]"), kinds(spec));
+            let stored = self.state.clusters_of([&spec.name]).map(|cluster| cluster.spec.kind);
+            if stored.chain(kinds.clone()).collect::<BTreeSet<_>>().len() > 1 {
+                problems.add(&at, "clusters", "must be of one kind, and stay so");
+            } else if let Some(field) =
+                foreign_setting(spec).filter(|_| kinds.contains(&ClusterKind::Rocketmq))
+            {
+                problems.add(&at, field, "is not for a RocketMQ pair");
+            }
+        }
+        let rocketmq: BTreeSet<&PairName> = self
+            .pairs
+            .values()
+            .filter(|pair| kinds(pair).contains(&ClusterKind::Rocketmq))
+            .map(|pair| &pair.name)
+            .collect();
+        for (i, spec) in self.file.routes.iter().enumerate() {
+            let old = self.state.routes.get(&spec.name).map(|route| &route.spec);
+            if let Some((field, message)) = route_mistake(spec, old, |pair| rocketmq.contains(pair))
+            {
+                problems.add(&format!("route[{i}]"), field, message);
+            }
+        }
     }
 
     /// A file leaves topics alone, and routes while they move.
@@ -237,9 +282,10 @@ impl<'a> Draft<'a> {
                 .get(&spec.name)
                 .into_iter()
                 .flat_map(|cluster| &cluster.broker_maintenance);
-            for (broker, order) in
-                orders.filter(|(name, _)| spec.brokers.iter().all(|broker| broker.name != **name))
-            {
+            for (broker, order) in orders.filter(|(name, _)| {
+                spec.kind == ClusterKind::Rabbitmq
+                    && spec.brokers.iter().all(|broker| broker.name != **name)
+            }) {
                 let message = format!(
                     "drops or renames {broker}, which was put in maintenance {order}; use --overwrite if it is gone"
                 );
@@ -260,6 +306,14 @@ impl<'a> Draft<'a> {
     }
 
     fn disturbed_operations(&self, problems: &mut Problems) {
+        for (name, cluster) in
+            self.state.clusters.iter().filter(|(name, _)| !self.clusters.contains_key(name))
+        {
+            for (broker, member) in cluster.roll.live().filter(|(_, member)| member.task.is_some())
+            {
+                problems.add("", "", format!("{broker} of {name} is {}, and would stay closed; finish or cancel that, or use --overwrite", member.stage));
+            }
+        }
         for (name, drill) in self.state.drills() {
             let layout = |spec: &PairSpec| (spec.clusters.clone(), spec.mode);
             let stored = self.state.pairs.get(name).map(|pair| layout(&pair.spec));
@@ -367,7 +421,13 @@ impl<'a> Draft<'a> {
     fn warnings(&self) -> Problems {
         let mut warnings = Problems::default();
         let mut owners: BTreeMap<String, &ClusterName> = BTreeMap::new();
-        for (i, spec) in self.file.clusters.iter().enumerate() {
+        for (i, spec) in self
+            .file
+            .clusters
+            .iter()
+            .enumerate()
+            .filter(|(_, spec)| spec.kind == ClusterKind::Rabbitmq)
+        {
             let (at, name, brokers) = (format!("cluster[{i}]"), &spec.name, spec.brokers.len());
             if spec.split_brain == SplitBrain::PauseMinority && brokers < 3 {
                 let message = format!(

@@ -42,6 +42,8 @@ words! {
         /// RabbitMQ.
         #[default]
         Rabbitmq = "rabbitmq",
+        /// RocketMQ.
+        Rocketmq = "rocketmq",
     }
 }
 
@@ -113,7 +115,7 @@ pub struct ClusterSpec {
     pub site: SiteName,
     /// Its policy for a split between its brokers.
     pub split_brain: SplitBrain,
-    /// The probe's user.
+    /// The probe's user, or RocketMQ's access key.
     pub username: String,
     /// Where the probe's queue lives.
     pub probe_vhost: String,
@@ -125,8 +127,14 @@ pub struct ClusterSpec {
     pub auto_balance: bool,
     /// The query of the URIs with which its links connect to the other cluster, or empty.
     pub link_options: String,
-    /// Its servers.
+    /// Its servers, if it is RabbitMQ.
     pub brokers: Vec<BrokerSpec>,
+    /// Its name servers as `host:port`, if it is RocketMQ.
+    pub name_servers: Vec<String>,
+    /// Its `brokerClusterName`, or empty for all that those know.
+    pub broker_cluster: String,
+    /// How long its clients take to learn a route.
+    pub route_refresh: Duration,
 }
 
 /// One server of a cluster.
@@ -230,6 +238,8 @@ pub struct RouteSpec {
     pub pairs: BTreeMap<PairName, u32>,
     /// How its messages are shared among those.
     pub spread: Spread,
+    /// The one RocketMQ topic that it is, if it is not a whole cluster.
+    pub only_topic: Option<String>,
 }
 
 words! {

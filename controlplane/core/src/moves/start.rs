@@ -63,6 +63,9 @@ impl State {
     ) -> Result<(), Refusal> {
         let RouteSpec { name, pairs, .. } = &route.spec;
         let refuse = |why: String| Refusal::Unsafe(format!("{name} cannot be moved: {why}"));
+        if pairs.keys().any(|pair| self.is_rocketmq(pair)) {
+            return Err(refuse("it is on RocketMQ; see `tandem broker`".into()));
+        }
         if let Some(moving) = self.moves.get(name) {
             return Err(refuse(format!(
                 "it is {}, on its way to {}",

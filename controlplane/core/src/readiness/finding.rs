@@ -58,6 +58,14 @@ words! {
         DirectClients = "direct-clients",
         /// Its policy for a split cannot be read from outside.
         SplitBrain = "split-brain",
+        /// Not all its name servers answer, or they list what cannot be used.
+        NameServers = "name-servers",
+        /// It has too many servers on one host.
+        Crowded = "crowded",
+        /// It has brokers that take no writes.
+        Closed = "closed",
+        /// It has brokers without a slave.
+        NoSlave = "no-slave",
     }
 }
 
@@ -86,7 +94,7 @@ impl FindingKind {
             Self::Health => "see `tandem status`",
             Self::Unchecked => "wait a few seconds",
             Self::Unreadable => {
-                r#"Tandem's user needs the administrator tag, unless the pair has sync = "off""#
+                r#"Tandem's user needs the administrator tag, or on RocketMQ to be a super user, unless the pair has sync = "off""#
             }
             Self::Lost | Self::Missing | Self::LinkDrift => {
                 r#"Tandem sees to it within seconds if the pair has sync = "full" and the broker lets it; or do it by hand"#
@@ -119,6 +127,12 @@ impl FindingKind {
             Self::FewBrokers => "run three, so that the loss of one is not the loss of the cluster",
             Self::Brokers => "list each of the cluster's brokers once in the fleet file",
             Self::Unreplicated => "use quorum queues",
+            Self::NameServers => {
+                "check its name_servers and broker_cluster against `mqadmin clusterList`"
+            }
+            Self::Crowded => "spread them with `tandem broker relocate`",
+            Self::Closed => "see `tandem broker list`",
+            Self::NoSlave => "give each a slave, or a lost disk is the loss of its messages",
             Self::Transient => {
                 "declare them durable, or have the applications declare them whenever they connect"
             }
@@ -176,6 +190,10 @@ impl fmt::Display for Finding {
             Kind::FewBrokers => "has too few brokers: ",
             Kind::Brokers => "has other brokers than the fleet file says: ",
             Kind::Unreplicated => "does not replicate ",
+            Kind::NameServers => "cannot be listed whole: ",
+            Kind::Crowded => "has crowded hosts: ",
+            Kind::Closed => "has brokers that take no writes: ",
+            Kind::NoSlave => "has no slave for ",
             Kind::Transient => "does not keep, and Tandem does not copy, ",
             Kind::SingleConsumer => {
                 "picks its own active consumer, and so does the other cluster, for "

@@ -76,7 +76,7 @@ impl State {
             // The weights are of no use here, and a pair may have many topics.
             let (name, vhost) = (route.spec.name.clone(), route.spec.vhost.clone());
             Some((
-                RouteSpec { name, vhost, pairs: BTreeMap::new(), ..route.spec },
+                RouteSpec { name, vhost, pairs: BTreeMap::new(), only_topic: None, ..route.spec },
                 route.topic.clone()?,
             ))
         });

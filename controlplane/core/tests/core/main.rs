@@ -10,6 +10,7 @@ mod moves;
 mod orders;
 mod overlay;
 mod properties;
+mod scaling;
 mod single_active;
 mod topology;
 mod world;

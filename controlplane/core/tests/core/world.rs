@@ -35,6 +35,9 @@ pub(crate) fn cluster(name: &str, site: &str, brokers: usize) -> ClusterSpec {
         capacity: Capacity::default(),
         auto_balance: false,
         link_options: String::new(),
+        name_servers: Vec::new(),
+        broker_cluster: String::new(),
+        route_refresh: tandem_core::scaling::DEFAULT_ROUTE_REFRESH,
         brokers: (1..=brokers).map(broker).collect(),
     }
 }
@@ -45,6 +48,7 @@ pub(crate) fn route(name: &str, weight: u32) -> RouteSpec {
         vhost: "/".into(),
         pairs: [("main".into(), weight)].into(),
         spread: Spread::Message,
+        only_topic: None,
     }
 }
 
@@ -237,18 +241,17 @@ impl World {
     }
 
     pub(crate) fn observations(&self, node: &str) -> Observations {
-        let observe = |broker: &BrokerSpec| {
+        let observe = |broker: &tandem_core::names::BrokerName| {
             let well =
                 Sighting { state: BrokerState::Confirming, since: Duration::ZERO, restart: None };
-            let seen =
-                self.sightings.get(&(node.to_owned(), broker.name.to_string())).unwrap_or(&well);
+            let seen = self.sightings.get(&(node.to_owned(), broker.to_string())).unwrap_or(&well);
             let config_error =
                 (seen.state == BrokerState::Unknown).then(|| "wrong password".to_owned());
             let detail = if seen.state == BrokerState::Blocked { "memory alarm" } else { "" };
             let finding =
                 Finding { state: seen.state, detail: detail.into(), config_error, version: None };
             (
-                broker.name.clone(),
+                broker.clone(),
                 Observation {
                     finding,
                     lasted: self.now - seen.since,
@@ -258,9 +261,7 @@ impl World {
         };
         let clusters = self.state.clusters.iter();
         clusters
-            .map(|(name, cluster)| {
-                (name.clone(), cluster.spec.brokers.iter().map(observe).collect())
-            })
+            .map(|(name, cluster)| (name.clone(), cluster.brokers().map(observe).collect()))
             .collect()
     }
 

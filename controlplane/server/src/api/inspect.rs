@@ -63,6 +63,27 @@ async fn inspect(node: &Node, cluster: &Cluster) -> Option<Inspection> {
     Some(Inspection { brokers: brokers.into_iter().flatten().collect(), ..inspection.ok()? })
 }
 
+async fn check_rabbitmq(node: &Node, brief: &Brief) -> Vec<Finding> {
+    let deadline = Instant::now() + LOOK_LIMIT;
+    let inspections = brief.clusters.iter().map(|cluster| async move {
+        timeout_at(deadline, inspect(node, cluster)).await.ok().flatten()
+    });
+    let ((surveys, plan), inspections) =
+        tokio::join!(look(node, brief, deadline), join_all(inspections));
+    [brief.advise(&surveys, &inspections), brief.findings_now(&plan)].concat()
+}
+
+async fn check_rocketmq(node: &Node, brief: &Brief) -> Vec<Finding> {
+    let sides = join_all(brief.clusters.iter().map(|cluster| node.inventories(cluster))).await;
+    let state = node.store.state();
+    brief
+        .clusters
+        .iter()
+        .flat_map(|cluster| state.advise_on_brokers(cluster))
+        .chain(brief.twin_findings(&sides))
+        .collect()
+}
+
 pub(super) async fn check(
     node: &Node,
     request: api::CheckRequest,
@@ -78,14 +99,11 @@ pub(super) async fn check(
     })
     .ok_or_else(|| Status::not_found(format!("no pair is named {:?}", name.as_str())))?;
 
-    let deadline = Instant::now() + LOOK_LIMIT;
-    let inspections = brief.clusters.iter().map(|cluster| async move {
-        timeout_at(deadline, inspect(node, cluster)).await.ok().flatten()
-    });
-    let ((surveys, plan), inspections) =
-        tokio::join!(look(node, &brief, deadline), join_all(inspections));
-    let mut findings = brief.advise(&surveys, &inspections);
-    findings.extend(brief.findings_now(&plan));
+    let mut findings = if brief.is_rocketmq() {
+        check_rocketmq(node, &brief).await
+    } else {
+        check_rabbitmq(node, &brief).await
+    };
     findings.extend(ailments.into_iter().map(|detail| Finding {
         kind: FindingKind::Health,
         cluster: "".into(),
@@ -109,14 +127,14 @@ pub(super) async fn preview(
     };
     let (mut changes, mut warnings) = (Vec::new(), Vec::new());
     for (name, cluster) in &draft.clusters {
-        if !node.store.state().clusters.contains_key(name) {
+        if !cluster.is_rocketmq() && !node.store.state().clusters.contains_key(name) {
             let probe = format!("create queue \"tandem.probe\" in {:?}", cluster.spec.probe_vhost);
             changes.push(change(name, probe));
         }
     }
     let briefs: Vec<Brief> = (draft.vhosts().into_iter())
         .filter_map(|(name, vhosts)| draft.brief(&name, vhosts, node.me().site.as_str().into()))
-        .filter(|brief| brief.pair.sync == Sync::Full)
+        .filter(|brief| brief.pair.sync == Sync::Full && !brief.is_rocketmq())
         .collect();
     let deadline = Instant::now() + LOOK_LIMIT;
     let plans =
@@ -150,6 +168,12 @@ pub(super) async fn balance(
     check_has_key(node)?;
     node.consensus.catch_up().await;
     let cluster = node.store.state().cluster(&cluster).map_err(refuse)?.clone();
+    if cluster.is_rocketmq() {
+        return Err(Status::failed_precondition(format!(
+            "{} is RocketMQ, which has no queue leaders",
+            cluster.spec.name
+        )));
+    }
     let spread = ask(node.accesses(&cluster), async |api| api.leaders().await).await;
     let spread = spread.map_err(|trouble| broker_trouble(&cluster.spec.name, &trouble))?;
     let brokers = spread.iter().map(|(node, leaders)| api::BrokerLeaders {

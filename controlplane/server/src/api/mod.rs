@@ -4,6 +4,7 @@ mod access;
 mod admin;
 mod approval;
 pub(crate) mod auth;
+mod brokers;
 pub(crate) mod callback;
 mod change;
 mod desk;
@@ -23,6 +24,7 @@ use futures::StreamExt;
 use tandem_core::state::State;
 use tandem_proto::v1::access_server::{self, AccessServer};
 use tandem_proto::v1::admin_server::{self, AdminServer};
+use tandem_proto::v1::brokers_server::{self, BrokersServer};
 use tandem_proto::v1::placement_server::{self, PlacementServer};
 use tandem_proto::v1::routing_server::{self, RoutingServer};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -49,6 +51,7 @@ pub(crate) async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result
     let desk = Arc::new(desk::Desk::new(Arc::clone(&node)));
     let access = AccessServer::from_arc(Arc::clone(&desk));
     let placement = PlacementServer::from_arc(Arc::clone(&desk));
+    let brokers = BrokersServer::from_arc(Arc::clone(&desk));
     let admin = AdminServer::from_arc(desk).max_decoding_message_size(ADMIN_MESSAGE_BYTES);
     let (reporter, health) = tonic_health::server::health_reporter();
     let reflection = || {
@@ -65,6 +68,7 @@ pub(crate) async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result
         .add_service(InterceptedService::new(routing, authenticate.clone()))
         .add_service(InterceptedService::new(access, authenticate.clone()))
         .add_service(InterceptedService::new(placement, authenticate.clone()))
+        .add_service(InterceptedService::new(brokers, authenticate.clone()))
         .add_service(InterceptedService::new(admin, authenticate))
         .add_service(health)
         .add_service(reflection().build_v1()?)
@@ -83,6 +87,7 @@ async fn report_health(node: &Node, reporter: HealthReporter) {
             (admin_server::SERVICE_NAME, ready),
             (access_server::SERVICE_NAME, ready),
             (placement_server::SERVICE_NAME, ready),
+            (brokers_server::SERVICE_NAME, ready),
             (routing_server::SERVICE_NAME, ready && !node.me().witness),
         ];
         for (service, serving) in services {

@@ -6,6 +6,7 @@ use futures::stream::BoxStream;
 use tandem_core::access::Right;
 use tandem_core::limits::{RATE, TEXT_BYTES};
 use tandem_core::names::check_text;
+use tandem_core::state::Route;
 use tandem_proto::v1::{self as api, routing_server};
 use tonic::{Request, Response, Status};
 
@@ -169,7 +170,15 @@ impl routing_server::Routing for Routing {
         let routes: Vec<_> = match state.routes.get(vhost.as_str()) {
             Some(route) => vec![route],
             None if vhost.is_empty() => whole.take(ROUTES_LISTED).collect(),
-            None => whole.filter(|route| route.spec.vhost == vhost).take(ROUTES_FOUND).collect(),
+            None => {
+                let has_vhosts =
+                    |route: &&Route| !route.spec.pairs.keys().any(|pair| state.is_rocketmq(pair));
+                whole
+                    .filter(|route| route.spec.vhost == vhost)
+                    .filter(has_vhosts)
+                    .take(ROUTES_FOUND)
+                    .collect()
+            }
         };
         let routes = routes.into_iter().map(|route| route.spec.name.to_string());
         let routes = routes.filter(|route| caller.reaches(&state, route)).collect();

@@ -8,15 +8,68 @@ use tandem_core::fleet::Federation;
 use tandem_core::judge::REPORT_INTERVAL;
 use tandem_core::names::{BrokerName, ClusterName};
 use tandem_core::overlay::Evidence;
-use tandem_core::state::State;
-use tandem_core::verdict::Observations;
-use tandem_rabbitmq::{BrokerAccess, BrokerWatch};
+use tandem_core::state::{Cluster, State};
+use tandem_core::verdict::{Observation, Observations};
 use tokio::sync::Notify;
 
 use crate::clock;
 use crate::node::Node;
 
-type Watches = BTreeMap<BrokerName, (BrokerAccess, BrokerWatch)>;
+#[derive(Clone, PartialEq)]
+enum Access {
+    Rabbitmq(tandem_rabbitmq::BrokerAccess),
+    Rocketmq(tandem_rocketmq::BrokerAccess),
+}
+
+enum Watch {
+    Rabbitmq(tandem_rabbitmq::BrokerWatch),
+    Rocketmq(tandem_rocketmq::BrokerWatch),
+}
+
+impl Watch {
+    fn start(access: Access, changed: Arc<Notify>) -> Self {
+        match access {
+            Access::Rabbitmq(access) => {
+                Self::Rabbitmq(tandem_rabbitmq::BrokerWatch::start(access, changed))
+            }
+            Access::Rocketmq(access) => {
+                Self::Rocketmq(tandem_rocketmq::BrokerWatch::start(access, changed))
+            }
+        }
+    }
+
+    fn nudge(&self) {
+        match self {
+            Self::Rabbitmq(watch) => watch.nudge(),
+            Self::Rocketmq(watch) => watch.nudge(),
+        }
+    }
+
+    fn observation(&self) -> Option<Observation> {
+        match self {
+            Self::Rabbitmq(watch) => watch.observation(),
+            Self::Rocketmq(watch) => watch.observation(),
+        }
+    }
+}
+
+/// `None` if this node cannot open the cluster's password.
+fn accesses(node: &Node, state: &State, cluster: &Cluster) -> Option<Vec<(BrokerName, Access)>> {
+    let needs_federation = state.pair_of(&cluster.spec.name).is_some_and(|pair| {
+        pair.spec.clusters.len() > 1 && pair.spec.federation != Federation::None
+    });
+    let listed = cluster.spec.brokers.iter().map(|broker| {
+        let access =
+            tandem_rabbitmq::BrokerAccess { needs_federation, ..node.access(cluster, broker)? };
+        Some((broker.name.clone(), Access::Rabbitmq(access)))
+    });
+    let found = cluster.roll.live().map(|(name, member)| {
+        Some((name.clone(), Access::Rocketmq(node.master(cluster, name, &member.master)?)))
+    });
+    listed.chain(found).collect()
+}
+
+type Watches = BTreeMap<BrokerName, (Access, Watch)>;
 
 #[derive(Default)]
 pub(crate) struct Lookout {
@@ -57,22 +110,16 @@ impl Lookout {
             let (old, new) = (before.remove(name), watches.entry(name.clone()).or_default());
             let (was_watched, mut old) =
                 (old.as_ref().is_none_or(|old| !old.is_empty()), old.unwrap_or_default());
-            let needs_federation = state.pair_of(name).is_some_and(|pair| {
-                pair.spec.clusters.len() > 1 && pair.spec.federation != Federation::None
-            });
-            for broker in &cluster.spec.brokers {
-                let Some(access) = node.access(cluster, broker) else {
-                    if was_watched {
-                        tracing::error!(cluster = %name, "cannot watch a cluster: this node's seal_key is not the one that sealed its password");
-                    }
-                    break;
-                };
-                let access = BrokerAccess { needs_federation, ..access };
-                let kept = old.remove(&broker.name).filter(|(running, _)| *running == access);
+            let accesses = accesses(node, state, cluster);
+            if accesses.is_none() && was_watched {
+                tracing::error!(cluster = %name, "cannot watch a cluster: this node's seal_key is not the one that sealed its password");
+            }
+            for (broker, access) in accesses.unwrap_or_default() {
+                let kept = old.remove(&broker).filter(|(running, _)| *running == access);
                 let watch = kept.unwrap_or_else(|| {
-                    (access.clone(), BrokerWatch::start(access, Arc::clone(&self.changed)))
+                    (access.clone(), Watch::start(access, Arc::clone(&self.changed)))
                 });
-                new.insert(broker.name.clone(), watch);
+                new.insert(broker, watch);
             }
         }
     }

@@ -9,8 +9,11 @@ mod lookout;
 mod mover;
 mod pilot;
 mod recorder;
+mod scaler;
+mod stages;
 mod steward;
 mod switchover;
+mod twins;
 mod upkeep;
 
 use std::sync::Arc;
@@ -32,6 +35,7 @@ pub(crate) fn start(node: &Arc<Node>, told: mpsc::Receiver<Told>, loops: &mut Jo
         loops.spawn(clerk::run(Arc::clone(node)));
         loops.spawn(courier::run(Arc::clone(node)));
         loops.spawn(mover::run(Arc::clone(node)));
+        loops.spawn(scaler::run(Arc::clone(node)));
         loops.spawn(steward::run(Arc::clone(node)));
         loops.spawn(upkeep::run(Arc::clone(node)));
         loops.spawn(lookout::run(Arc::clone(node)));

@@ -50,9 +50,16 @@ async fn count(node: &Node, empty_at: &EmptyAt) {
         let mut empty = BTreeMap::new();
         for (pair, cluster, vhosts) in draining {
             let asked = clock::tick();
-            let backlog =
-                ask(node.accesses_of(&cluster), async |api| api.backlog(&vhosts).await).await;
-            empty.extend((backlog == Ok(Some(0))).then_some((pair, asked)));
+            let rocketmq =
+                node.store.state().clusters.get(&cluster).filter(|it| it.is_rocketmq()).cloned();
+            let is_empty = match rocketmq {
+                Some(cluster) => node.has_no_lag(&cluster).await,
+                None => {
+                    ask(node.accesses_of(&cluster), async |api| api.backlog(&vhosts).await).await
+                        == Ok(Some(0))
+                }
+            };
+            empty.extend(is_empty.then_some((pair, asked)));
         }
         *empty_at.lock() = empty;
     }

@@ -120,6 +120,9 @@ impl Keeper {
         // An earlier leader's marks may not have been applied here yet.
         node.consensus.catch_up().await.then_some(())?;
         let brief = node.store.state().brief(pair, vhosts, node.me().site.as_str().into())?;
+        if brief.is_rocketmq() {
+            return super::twins::pass(node, &brief).await;
+        }
         let login = node.link_login(pair)?;
         let (surveys, apis) = node.survey(&brief).await;
         let mut plan = block_in_place(|| brief.plan(&surveys, &login));

@@ -1,0 +1,70 @@
+//! A RocketMQ cluster goes from three brokers to two, told as it happens.
+
+use std::time::SystemTime;
+
+use anyhow::ensure;
+use tandem_lab::rocketmq::Scene;
+use tandem_lab::{Lab, Plane};
+
+use crate::demo::step;
+
+/// With its output as it comes.
+async fn tandem(plane: &Plane, line: &str) -> anyhow::Result<()> {
+    println!("$ tandem {line}");
+    let command = plane.command(&line.split(' ').collect::<Vec<_>>());
+    ensure!(
+        tokio::process::Command::from(command).kill_on_drop(true).status().await?.success(),
+        "the command failed"
+    );
+    Ok(())
+}
+
+pub(crate) async fn show(lab: Lab) -> anyhow::Result<()> {
+    step("Starting a name server, three brokers, RocketMQ's proxy, Tandem and three Java clients");
+    let mut scene = Scene::start(lab).await?;
+    let Scene { plane, cluster, loads, .. } = &mut scene;
+    println!(
+        "They send plain, delayed, timed, retried and transactional messages. One is pinned to broker-c."
+    );
+    tandem(plane, "broker list").await?;
+    tandem(plane, "broker plan a broker-c").await?;
+
+    step("Draining broker-c, under that load");
+    let ordered = SystemTime::UNIX_EPOCH.elapsed()?;
+    tandem(plane, "broker drain a broker-c --wait 5m").await?;
+    tandem(plane, "broker retire a broker-c").await?;
+    cluster.brokers[2].process()?.terminate().await?;
+    println!("Its process has been stopped.");
+    for (_, load) in loads.iter() {
+        load.flows().await?;
+    }
+    tandem(plane, "broker list").await?;
+
+    step("What it cost");
+    let (ledger, retired) = (loads[0].1.ledger(), cluster.brokers[2].address());
+    let last = ledger.confirms().filter(|(_, store)| *store == retired).map(|(at, _)| at).max();
+    println!(
+        "Through Tandem's proxy, broker-c stored its last plain send {} ms after the command began.",
+        last.unwrap_or_default().saturating_sub(ordered).as_millis()
+    );
+    println!(
+        "{:32}{:>10}{:>6}{:>12}{:>13}",
+        "CLIENT", "CONFIRMED", "LOST", "DUPLICATED", "SEND ERRORS"
+    );
+    let mut failures = Vec::new();
+    for (what, load) in loads {
+        let (counts, errors) = (load.finish().await?, load.errors());
+        println!(
+            "{what:32}{:>10}{:>6}{:>12}{:>13}",
+            counts.confirmed,
+            counts.lost,
+            counts.duplicated,
+            errors.len()
+        );
+        failures.extend(
+            (counts.lost > 0).then(|| format!("{what} lost messages")).into_iter().chain(errors),
+        );
+    }
+    ensure!(failures.is_empty(), failures.join("\n"));
+    Ok(())
+}

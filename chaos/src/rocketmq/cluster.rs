@@ -1,0 +1,297 @@
+//! A name server and its brokers.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use futures::future::try_join_all;
+use serde_json::{Value, json};
+use tandem_remoting::{Command, Line, code, json};
+
+use super::{free_port, java};
+use crate::{Host, Lab, Process, eventually};
+
+/// The super user of a cluster that needs keys.
+pub const ACCESS_KEY: &str = "tandem";
+/// Its secret.
+pub const SECRET_KEY: &str = "s3cret-of-the-lab";
+const SERVERS: &[&str] = &["servers/target/dependency/*"];
+/// A small store, and short delays and checks.
+const SETTINGS: &str = "\
+mappedFileSizeCommitLog=16777216
+mappedFileSizeConsumeQueue=200000
+mappedFileSizeTimerLog=1048576
+maxHashSlotNum=1000
+maxIndexNum=4000
+enableCompaction=false
+autoCreateTopicEnable=false
+messageDelayLevel=1s 3s 3s 3s 3s 3s 3s 3s 3s 3s 3s 3s 3s 3s 3s 3s 3s 1h
+transactionCheckInterval=2000
+transactionTimeOut=2000
+transactionOpBatchInterval=500
+waitTimeMillsInSendQueue=5000
+reviveQueueNum=2
+";
+
+/// A master or a slave.
+pub struct Broker {
+    /// Its brokerName.
+    pub name: String,
+    /// Where it runs.
+    pub host: Host,
+    /// Its file and its store.
+    pub dir: PathBuf,
+    port: u16,
+    is_signed: bool,
+    process: Option<Process>,
+}
+
+impl Broker {
+    /// Its `host:port`.
+    pub fn address(&self) -> String {
+        format!("{}:{}", self.host.ip, self.port)
+    }
+
+    /// Its process, to freeze, kill or stop.
+    pub fn process(&mut self) -> anyhow::Result<&mut Process> {
+        self.process.as_mut().context("the broker has not been started")
+    }
+
+    /// Starts it, and waits until it has registered.
+    pub async fn start(&mut self) -> anyhow::Result<()> {
+        self.process = None;
+        let mut command = java(&self.host, &self.dir, SERVERS)?;
+        command
+            .args(["org.apache.rocketmq.broker.BrokerStartup", "-c"])
+            .arg(self.dir.join("broker.conf"));
+        self.process
+            .insert(Process::spawn(command, &self.dir.with_extension("log"))?)
+            .prints("boot success")
+            .await
+    }
+
+    /// A copy of its file and its store on another host, which is not started.
+    pub fn copy_to(&self, lab: &Lab) -> anyhow::Result<Self> {
+        let (host, port) = (lab.host(), free_port()?);
+        let dir = lab.dir().join(format!("{}-{}", self.name, host.ip));
+        ensure!(
+            std::process::Command::new("cp").arg("-a").args([&self.dir, &dir]).status()?.success()
+        );
+        let file = std::fs::read_to_string(dir.join("broker.conf"))?
+            .replace(&*self.dir.to_string_lossy(), &dir.to_string_lossy());
+        std::fs::write(dir.join("broker.conf"), file + &place(&host, port))?;
+        Ok(Self {
+            name: self.name.clone(),
+            host,
+            dir,
+            port,
+            is_signed: self.is_signed,
+            process: None,
+        })
+    }
+
+    /// Makes a call that must succeed.
+    pub async fn call(&self, request: Command) -> anyhow::Result<Command> {
+        let request = if self.is_signed { request.signed(ACCESS_KEY, SECRET_KEY) } else { request };
+        let answer = Line::open(&self.address(), drop).await?.call(request).await?;
+        ensure!(
+            answer.code == code::reply::OK,
+            "{} answers {}: {:?}",
+            self.name,
+            answer.code,
+            answer.remark
+        );
+        Ok(answer)
+    }
+
+    /// The body of its answer to a request without arguments.
+    pub async fn read(&self, code: i32) -> anyhow::Result<Value> {
+        Ok(json::read(&self.call(Command::request(code)).await?.body)?)
+    }
+
+    /// Creates a topic with two queues, and the group `TOPIC-readers`.
+    pub async fn create(&self, topic: &str, attributes: &str) -> anyhow::Result<()> {
+        let fields = [
+            ("topic", topic),
+            ("defaultTopic", "TBW102"),
+            ("readQueueNums", "2"),
+            ("writeQueueNums", "2"),
+            ("perm", "6"),
+            ("topicFilterType", "SINGLE_TAG"),
+            ("order", "false"),
+            ("attributes", attributes),
+        ];
+        self.call(
+            fields.iter().fold(Command::request(code::PUT_TOPIC), |request, (name, value)| {
+                request.with(name, value)
+            }),
+        )
+        .await?;
+        let group = json!({ "groupName": format!("{topic}-readers") });
+        self.call(Command::request(code::PUT_GROUP).with_body(group.to_string())).await.map(drop)
+    }
+}
+
+fn place(host: &Host, port: u16) -> String {
+    format!(
+        "\nbrokerIP1={0}\nbrokerIP2={0}\nbindAddress={0}\nlistenPort={port}\nhaListenPort={1}\n",
+        host.ip,
+        port + 1
+    )
+}
+
+/// One cluster.
+pub struct Cluster {
+    /// Its name in the fleet.
+    pub name: String,
+    /// Its name server's address.
+    pub name_server: String,
+    /// Its servers, in the order of their start.
+    pub brokers: Vec<Broker>,
+    /// Its name server.
+    pub process: Process,
+    host: Host,
+    dir: PathBuf,
+    is_signed: bool,
+}
+
+impl Cluster {
+    /// Starts a name server, and the masters of those names. They need keys if it `is_signed`.
+    pub async fn start(
+        lab: &Lab,
+        name: &str,
+        masters: &[&str],
+        is_signed: bool,
+    ) -> anyhow::Result<Self> {
+        let (host, dir) = (lab.host(), lab.dir().join(format!("rocketmq-{name}")));
+        let mut command = java(&host, &dir, SERVERS)?;
+        std::fs::write(
+            dir.join("namesrv.conf"),
+            format!("bindAddress={}\nlistenPort=9876\n", host.ip),
+        )?;
+        command
+            .args(["org.apache.rocketmq.namesrv.NamesrvStartup", "-c"])
+            .arg(dir.join("namesrv.conf"));
+        let mut process = Process::spawn(command, &dir.with_extension("log"))?;
+        process.prints("boot success").await?;
+        let mut this = Self {
+            name: name.to_owned(),
+            name_server: format!("{}:9876", host.ip),
+            brokers: Vec::new(),
+            process,
+            host,
+            dir,
+            is_signed,
+        };
+        this.brokers =
+            try_join_all(masters.iter().map(|master| this.start_broker(lab, master, ""))).await?;
+        Ok(this)
+    }
+
+    /// Starts one more server, with those further lines in its file.
+    pub async fn start_broker(&self, lab: &Lab, name: &str, lines: &str) -> anyhow::Result<Broker> {
+        let (host, port) = (lab.host(), free_port()?);
+        let dir = lab.dir().join(format!("{name}-{}", host.ip));
+        let mut file = format!(
+            "{SETTINGS}brokerClusterName=lab\nbrokerName={name}\nnamesrvAddr={}\n",
+            self.name_server
+        );
+        file += &format!("storePathRootDir={}/store\n", dir.display());
+        if self.is_signed {
+            file += "authenticationEnabled=true\nauthenticationMetadataProvider=org.apache.rocketmq.auth.authentication.provider.LocalAuthenticationMetadataProvider\n";
+            file += &format!(
+                "initAuthenticationUser={}\n",
+                json!({ "username": ACCESS_KEY, "password": SECRET_KEY })
+            );
+        }
+        std::fs::create_dir_all(&dir)?;
+        std::fs::write(dir.join("broker.conf"), file + lines + &place(&host, port))?;
+        let mut broker = Broker {
+            name: name.to_owned(),
+            host,
+            dir,
+            port,
+            is_signed: self.is_signed,
+            process: None,
+        };
+        broker.start().await?;
+        Ok(broker)
+    }
+
+    /// Creates a topic and its group on every broker.
+    pub async fn create(&self, topic: &str) -> anyhow::Result<()> {
+        try_join_all(self.brokers.iter().map(|broker| broker.create(topic, ""))).await.map(drop)
+    }
+
+    /// Its part of a fleet file. The lab's clients ask for routes every 2 s.
+    pub fn table(&self, site: &str) -> String {
+        let keys = if self.is_signed {
+            format!("access_key = {ACCESS_KEY:?}\nsecret_key = {SECRET_KEY:?}\n")
+        } else {
+            String::new()
+        };
+        format!(
+            "[[cluster]]\nname = {:?}\nkind = \"rocketmq\"\nsite = {site:?}\nname_servers = [{:?}]\nroute_refresh = \"8s\"\n{keys}\n",
+            self.name, self.name_server
+        )
+    }
+
+    /// Starts RocketMQ's own proxy, and gives it with its gRPC address.
+    pub async fn start_proxy(&self, lab: &Lab) -> anyhow::Result<(Process, String)> {
+        let (host, port, dir) = (lab.host(), free_port()?, self.dir.join("proxy"));
+        let mut command = java(&host, &dir, SERVERS)?;
+        let settings = json!({
+            "rocketMQClusterName": "lab",
+            "namesrvAddr": self.name_server,
+            "localServeAddr": host.ip.to_string(),
+            "grpcServerPort": port,
+            "remotingListenPort": port + 1,
+            "remotingAccessAddr": host.ip.to_string(),
+            "rocketmqMQClientNum": 1,
+            "topicRouteServiceCacheRefreshSeconds": 2,
+            "enableTopicMessageTypeCheck": false,
+            "enablePrintJstack": false,
+            "minInvisibleTimeMillsForRecv": 1000,
+            "grpcClientConsumerMinLongPollingTimeoutMillis": 500,
+        });
+        std::fs::write(dir.join("proxy.json"), settings.to_string())?;
+        command
+            .args([
+                "org.apache.rocketmq.proxy.ProxyStartup",
+                "-pm",
+                "cluster",
+                "-n",
+                &self.name_server,
+                "-pc",
+            ])
+            .arg(dir.join("proxy.json"));
+        let mut process = Process::spawn(command, &dir.with_extension("log"))?;
+        process.prints("startup successfully").await?;
+        Ok((process, format!("{}:{port}", host.ip)))
+    }
+
+    /// What mqadmin prints for those words. It ends with success whatever happens.
+    pub async fn mqadmin(&self, words: &str) -> anyhow::Result<String> {
+        let mut command = java(&self.host, &self.dir.join("mqadmin"), SERVERS)?;
+        command
+            .arg("org.apache.rocketmq.tools.command.MQAdminStartup")
+            .args(words.split(' '))
+            .args(["-n", &self.name_server]);
+        let output = tokio::process::Command::from(command).kill_on_drop(true).output().await?;
+        let text = String::from_utf8([output.stdout, output.stderr].concat())?;
+        ensure!(!text.contains("Exception"), "mqadmin {words}: {text}");
+        Ok(text)
+    }
+
+    /// Waits until its name server has the topic on that many brokers.
+    pub async fn routes(&self, topic: &str, brokers: usize) -> anyhow::Result<()> {
+        eventually("the name server has the topic", async || {
+            let answer = Line::open(&self.name_server, drop)
+                .await?
+                .call(Command::request(code::ROUTE).with("topic", topic))
+                .await?;
+            ensure!(tandem_remoting::read_route(&answer.body)?.len() == brokers);
+            Ok(())
+        })
+        .await
+    }
+}

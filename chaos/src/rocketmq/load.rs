@@ -1,0 +1,131 @@
+//! A Java program that sends and consumes numbered messages, and the ledger of those.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::ensure;
+use tandem_ledger::{Counts, Ledger};
+
+use super::{ACCESS_KEY, SECRET_KEY, java};
+use crate::{Lab, Process, eventually};
+
+/// Which of RocketMQ's clients it uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Client {
+    /// 4.9.7.
+    Remoting4,
+    /// 5.3.3.
+    Remoting5,
+    /// The same, with the lab's keys.
+    Signed,
+    /// 5.0.8 of the gRPC client.
+    Grpc,
+}
+
+/// See the module.
+pub struct Load {
+    process: Process,
+    dir: PathBuf,
+}
+
+impl Load {
+    /// Sends those `kinds` of message to `topic` in turn, and reads it as `TOPIC-readers`.
+    pub fn start(
+        lab: &Lab,
+        client: Client,
+        address: &str,
+        topic: &str,
+        kinds: &str,
+    ) -> anyhow::Result<Self> {
+        let (host, dir) = (lab.host(), lab.dir().join(format!("load-{topic}")));
+        let (main, jars) = match client {
+            Client::Remoting4 => {
+                ("Remoting", ["remoting/target/classes", "remoting/target/dependency/*"])
+            }
+            Client::Remoting5 | Client::Signed => {
+                ("Remoting", ["remoting/target/classes", "servers/target/dependency/*"])
+            }
+            Client::Grpc => ("Grpc", ["grpc/target/classes", "grpc/target/dependency/*"]),
+        };
+        let mut command = java(&host, &dir, &jars)?;
+        command
+            .args(["-Drocketmq.client.rebalance.waitInterval=2000", main, address, topic, kinds])
+            .arg(&dir);
+        command.args([ACCESS_KEY, SECRET_KEY].iter().filter(|_| client == Client::Signed));
+        Ok(Self { process: Process::spawn(command, &dir.with_extension("log"))?, dir })
+    }
+
+    /// Its messages so far. Each counts as confirmed by the address that stored it, at its Unix time.
+    pub fn ledger(&self) -> Ledger {
+        let (mut ledger, output) = (Ledger::default(), self.process.output());
+        for line in output.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')) {
+            let words: Vec<&str> = line.split(' ').collect();
+            match (words.as_slice(), words.get(1).and_then(|number| number.parse().ok())) {
+                (["sent", _, store, at], Some(number)) => ledger.confirm(
+                    number,
+                    store,
+                    Duration::from_millis(at.parse().unwrap_or_default()),
+                ),
+                (["got", _], Some(number)) => ledger.deliver(number),
+                _ => {}
+            }
+        }
+        ledger
+    }
+
+    /// The counts so far, in which what is on its way is lost.
+    pub fn counts(&self) -> Counts {
+        let ledger = self.ledger();
+        ledger.counts(ledger.confirms().map(|(at, _)| at).max().unwrap_or_default(), &[])
+    }
+
+    /// The sends that have failed.
+    pub fn errors(&self) -> Vec<String> {
+        self.process
+            .output()
+            .lines()
+            .filter(|line| line.starts_with("error "))
+            .map(str::to_owned)
+            .collect()
+    }
+
+    /// Waits until the counts are as wanted.
+    pub async fn until(
+        &self,
+        what: &str,
+        wanted: impl Fn(&Counts) -> bool,
+    ) -> anyhow::Result<Counts> {
+        eventually(what, async || {
+            let counts = self.counts();
+            ensure!(wanted(&counts), "{} has {counts:?}", self.dir.display());
+            Ok(counts)
+        })
+        .await
+    }
+
+    /// Waits until 30 more messages have been sent, and as many consumed.
+    pub async fn flows(&self) -> anyhow::Result<()> {
+        let Counts { confirmed, lost, .. } = self.counts();
+        self.until("messages flow", |now| {
+            now.confirmed >= confirmed + 30 && now.confirmed - now.lost >= confirmed - lost + 30
+        })
+        .await
+        .map(drop)
+    }
+
+    /// Makes its consumer wait, or go on.
+    pub fn hold(&self, holds: bool) -> std::io::Result<()> {
+        let path = self.dir.join("hold");
+        if holds { std::fs::write(path, "") } else { std::fs::remove_file(path) }
+    }
+
+    /// Stops sending, and gives the counts once nothing is missing, or when it has given up.
+    pub async fn finish(&mut self) -> anyhow::Result<Counts> {
+        std::fs::write(self.dir.join("stop"), "")?;
+        self.process.prints("stopped").await?;
+        Ok(self
+            .until("every message has arrived", |counts| counts.lost == 0)
+            .await
+            .unwrap_or_else(|_| self.counts()))
+    }
+}

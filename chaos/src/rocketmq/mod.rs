@@ -1,0 +1,54 @@
+//! Real RocketMQ servers and Java clients, from the jars that `scripts/install rocketmq` fetches.
+
+mod cluster;
+mod load;
+mod scene;
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, ensure};
+pub use cluster::{ACCESS_KEY, Broker, Cluster, SECRET_KEY};
+pub use load::{Client, Load};
+pub use scene::Scene;
+
+use crate::Host;
+
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+/// A JVM that keeps its files in `home`. `jars` are folders of `tests/clients/rocketmq`.
+fn java(host: &Host, home: &Path, jars: &[&str]) -> anyhow::Result<Command> {
+    let built = format!("{ROOT}/tests/clients/rocketmq");
+    ensure!(
+        Path::new(&built).join("target/.complete").exists(),
+        "RocketMQ is missing: run `scripts/install rocketmq`"
+    );
+    std::fs::create_dir_all(home)?;
+    let own = format!("{ROOT}/.tools/java/bin/java");
+    let mut command = host.command(if Path::new(&own).exists() { &own } else { "java" });
+    // The quick compiler and the simple collector leave the processors to the others.
+    command.args([
+        "-Xmx256m",
+        "-XX:MaxDirectMemorySize=256m",
+        "-XX:+UseSerialGC",
+        "-XX:TieredStopAtLevel=1",
+        "-XX:-UsePerfData",
+    ]);
+    for package in ["sun.nio.ch", "java.nio", "jdk.internal.ref", "java.lang", "java.util"] {
+        command.arg(format!("--add-opens=java.base/{package}=ALL-UNNAMED"));
+    }
+    command.args(
+        ["user.home", "rocketmq.home.dir", "java.io.tmpdir"]
+            .map(|name| format!("-D{name}={}", home.display())),
+    );
+    let path: Vec<String> = jars.iter().map(|jars| format!("{built}/{jars}")).collect();
+    command.args(["-cp", &path.join(":")]).env("ROCKETMQ_HOME", home);
+    Ok(command)
+}
+
+/// Some of RocketMQ's ports listen on every address, so a host's own does not keep them apart.
+fn free_port() -> anyhow::Result<u16> {
+    let is_free = |port: u16| std::net::TcpListener::bind(("0.0.0.0", port)).is_ok();
+    let mut ports = std::iter::repeat_with(|| rand::random_range(2_200..3_200) * 10).take(100);
+    ports.find(|port: &u16| (port - 2..=port + 1).all(is_free)).context("no port is free")
+}

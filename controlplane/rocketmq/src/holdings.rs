@@ -1,0 +1,161 @@
+//! Reads all that a broker holds.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::str::FromStr;
+
+use futures::{StreamExt, TryStreamExt};
+use serde_json::Value;
+use tandem_core::scaling::Holdings;
+use tandem_remoting::code::{self, reply};
+use tandem_remoting::{Command, json};
+
+use crate::broker::numbered;
+use crate::server::{lacks, table};
+use crate::{Broker, Trouble};
+
+const HALVES: &str = "RMQ_SYS_TRANS_HALF_TOPIC";
+const TOPICS_AT_ONCE: usize = 8;
+/// The seconds by which an idle timer trails the clock.
+const TIMER_SLACK: i64 = 2;
+/// The pulls that look for a checkpoint in one queue. Each passes over hundreds of acks.
+const PULLS: usize = 100;
+
+/// A broker's figures. Reading them makes it scan its whole timer wheel.
+pub(crate) struct Figures(Value);
+
+impl Figures {
+    pub(crate) fn get<T: FromStr>(&self, name: &str) -> Result<T, Trouble> {
+        self.0["table"][name].as_str().and_then(|text| text.parse().ok()).ok_or_else(|| lacks(name))
+    }
+}
+
+type Queues = BTreeMap<u32, Range<u64>>;
+
+fn unread(queue: &Range<u64>, offset: Option<&u64>) -> u64 {
+    queue.end.saturating_sub(queue.start.max(offset.copied().unwrap_or_default()))
+}
+
+impl Broker {
+    pub(crate) async fn figures(&self) -> Result<Figures, Trouble> {
+        self.server.read(Command::request(code::RUNTIME), &[]).await.map(Figures)
+    }
+
+    /// The end of its commit log.
+    pub async fn log_end(&self) -> Result<u64, Trouble> {
+        self.figures().await?.get("commitLogMaxOffset")
+    }
+
+    async fn queues(&self, topic: &str) -> Result<Queues, Trouble> {
+        let request = Command::request(code::TOPIC_OFFSETS).with("topic", topic);
+        let body = self.server.read(request, &[reply::NO_TOPIC]).await?;
+        if body.is_null() {
+            return Ok(Queues::new());
+        }
+        let queue = |(queue, offsets): (&String, &Value)| {
+            let id = json::read(queue.as_bytes()).ok()?["queueId"].as_u64()?.try_into().ok()?;
+            Some((id, offsets["minOffset"].as_u64()?..offsets["maxOffset"].as_u64()?))
+        };
+        table(&body, "offsetTable")?
+            .map(queue)
+            .collect::<Option<Queues>>()
+            .ok_or_else(|| lacks("maxOffset"))
+    }
+
+    /// Whether a checkpoint of pop lies in that part of a queue. Acks follow the last one for ever.
+    async fn has_checkpoint(
+        &self,
+        topic: &str,
+        queue: u32,
+        mut part: Range<u64>,
+    ) -> Result<bool, Trouble> {
+        const WITH_SUBSCRIPTION: u32 = 4;
+        for _ in 0..PULLS {
+            if part.is_empty() {
+                return Ok(false);
+            }
+            let fields = [
+                ("consumerGroup", "TOOLS_CONSUMER"),
+                ("topic", topic),
+                ("subscription", "ck"),
+                ("expressionType", "TAG"),
+                ("maxMsgNums", "1"),
+                ("commitOffset", "0"),
+                ("suspendTimeoutMillis", "0"),
+                ("subVersion", "0"),
+            ];
+            let request =
+                fields.iter().fold(Command::request(code::PULL), |request, (name, value)| {
+                    request.with(name, value)
+                });
+            let request = request
+                .with("queueId", queue)
+                .with("queueOffset", part.start)
+                .with("sysFlag", WITH_SUBSCRIPTION);
+            let answer = self
+                .server
+                .call(request, &[reply::NO_MESSAGE, reply::NO_MATCH, reply::OFFSET_MOVED])
+                .await?;
+            if answer.code == reply::OK {
+                break;
+            }
+            part.start = answer
+                .field("nextBeginOffset")
+                .and_then(|next| next.parse().ok())
+                .ok_or_else(|| lacks("nextBeginOffset"))?;
+        }
+        Ok(true)
+    }
+
+    /// One reading.
+    pub async fn holdings(&self) -> Result<Holdings, Trouble> {
+        let (figures, offsets) = (self.figures().await?, self.offsets().await?);
+        let committed =
+            |topic: &str, group: &str, id: u32| offsets.get(topic)?.get(group)?.get(&id);
+        let halves = self
+            .queues(HALVES)
+            .await?
+            .iter()
+            .map(|(id, queue)| unread(queue, committed(HALVES, "CID_RMQ_SYS_TRANS", *id)))
+            .sum();
+
+        let delivered = numbered(
+            &self.server.read(Command::request(code::DELAY_OFFSETS), &[]).await?["offsetTable"],
+        );
+        let levels = self.queues("SCHEDULE_TOPIC_XXXX").await?;
+        let delayed = levels
+            .iter()
+            .map(|(id, queue)| unread(queue, delivered.get(&id.saturating_add(1))))
+            .collect();
+
+        let (revivals, mut checkpoints) =
+            (format!("rmq_sys_REVIVE_LOG_{}", self.setting::<String>("brokerClusterName")?), 0);
+        for (id, queue) in self.queues(&revivals).await? {
+            // This group commits the last checkpoint that it has seen to, and not the next.
+            let next = committed(&revivals, "CID_RMQ_SYS_REVIVE_GROUP", id)
+                .map_or(0, |last| last.saturating_add(1));
+            checkpoints += u64::from(
+                self.has_checkpoint(&revivals, id, next.max(queue.start)..queue.end).await?,
+            );
+        }
+
+        let inventory = self.inventory().await?;
+        let topics: Vec<String> = inventory.topics.keys().cloned().collect();
+        let queues = futures::stream::iter(topics)
+            .map(|topic| async move { self.queues(&topic).await.map(|queues| (topic, queues)) });
+        let [undispatched, untimed, timer_lag, timed] =
+            ["dispatchBehindBytes", "timerOffsetBehind", "timerReadBehind", "timerCongestNum"]
+                .map(|name| figures.get::<i64>(name));
+        Ok(Holdings {
+            inventory,
+            log: figures.get::<i64>("commitLogMinOffset")?.try_into().unwrap_or_default()
+                ..figures.get("commitLogMaxOffset")?,
+            is_behind: undispatched? > 0 || timer_lag? > TIMER_SLACK,
+            halves,
+            timed: timed?.max(0).saturating_add(untimed?.max(0)).unsigned_abs(),
+            delayed,
+            checkpoints,
+            queues: queues.buffer_unordered(TOPICS_AT_ONCE).try_collect().await?,
+        })
+    }
+}

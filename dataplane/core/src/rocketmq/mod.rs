@@ -1,0 +1,7 @@
+//! How a RocketMQ pair is shown to clients as one cluster, and where each of their requests goes.
+
+mod atlas;
+mod request;
+
+pub use atlas::{Atlas, Broker, Cluster, Routes};
+pub use request::{Errand, Sending, for_client, is_refusal};

@@ -1,0 +1,73 @@
+//! Bodies, which are JSON but for two things: a key may be a number or an object, and a value may
+//! refer to an earlier one.
+
+use serde_json::{Map, Value};
+
+use crate::Malformed;
+
+/// RocketMQ's own go six deep.
+const DEPTH: usize = 32;
+const NOT_JSON: Malformed = Malformed("its body is not JSON");
+
+/// Reads a body. A key that is an object becomes the text of its plain members, as JSON.
+pub fn read(mut body: &[u8]) -> Result<Value, Malformed> {
+    let value = value(&mut body, DEPTH)?;
+    body.trim_ascii().is_empty().then_some(value).ok_or(NOT_JSON)
+}
+
+/// What `value` refers to if it is such as `{"$ref":"$.table.key"}`, and otherwise itself.
+/// References are followed when they are used, since expanding them all has no bound.
+pub fn follow<'a>(root: &'a Value, value: &'a Value) -> &'a Value {
+    let path = value["$ref"].as_str().and_then(|path| path.strip_prefix("$."));
+    path.map_or(value, |path| path.split('.').fold(root, |at, key| &at[key.replace('\\', "")]))
+}
+
+/// The members of an object. Anything else has none.
+pub fn members(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    value.as_object().into_iter().flatten()
+}
+
+fn takes(rest: &mut &[u8], byte: u8) -> bool {
+    rest.trim_ascii_start().strip_prefix(&[byte]).map(|after| *rest = after).is_some()
+}
+
+fn each(
+    rest: &mut &[u8],
+    end: u8,
+    mut item: impl FnMut(&mut &[u8]) -> Result<(), Malformed>,
+) -> Result<(), Malformed> {
+    let mut is_first = true;
+    while !takes(rest, end) {
+        if !std::mem::take(&mut is_first) && !takes(rest, b',') {
+            return Err(NOT_JSON);
+        }
+        item(rest)?;
+    }
+    Ok(())
+}
+
+fn value(rest: &mut &[u8], depth: usize) -> Result<Value, Malformed> {
+    let depth = depth.checked_sub(1).ok_or(Malformed("its body is nested too deep"))?;
+    if takes(rest, b'[') {
+        let mut items = Vec::new();
+        each(rest, b']', |rest| value(rest, depth).map(|item| items.push(item)))?;
+        return Ok(items.into());
+    }
+    if takes(rest, b'{') {
+        let mut members = Map::new();
+        each(rest, b'}', |rest| {
+            // Keys within keys would double their escapes at each level.
+            let key = match value(rest, depth.min(2))? {
+                Value::String(key) => key,
+                other => other.to_string(),
+            };
+            takes(rest, b':').then_some(()).ok_or(NOT_JSON)?;
+            value(rest, depth).map(|member| _ = members.insert(key, member))
+        })?;
+        return Ok(members.into());
+    }
+    let mut scalars = serde_json::Deserializer::from_slice(rest).into_iter::<Value>();
+    let scalar = scalars.next().and_then(Result::ok).ok_or(NOT_JSON)?;
+    *rest = &rest[scalars.byte_offset()..];
+    Ok(scalar)
+}

@@ -1,0 +1,50 @@
+//! A name server's answer for a topic.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::Malformed;
+
+/// The permission that consumers go by.
+pub const READ: u32 = 4;
+/// The one that producers go by.
+pub const WRITE: u32 = 2;
+
+/// A topic's queues on one broker.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Queues {
+    /// How many consumers read.
+    pub read_queue_nums: u32,
+    /// How many producers write.
+    pub write_queue_nums: u32,
+    /// [`READ`] and [`WRITE`].
+    pub perm: u32,
+    topic_sys_flag: u32,
+}
+
+/// The queues, by broker.
+pub fn read_route(body: &[u8]) -> Result<BTreeMap<String, Queues>, Malformed> {
+    let route = crate::json::read(body)?;
+    let queues = |one: &Value| {
+        Some((one["brokerName"].as_str()?.to_owned(), Queues::deserialize(one).ok()?))
+    };
+    let all = route["queueDatas"].as_array().and_then(|all| all.iter().map(queues).collect());
+    all.ok_or(Malformed("its body is no route"))
+}
+
+/// A route that has every broker at one `address`.
+pub fn write_route(queues: &BTreeMap<String, Queues>, cluster: &str, address: &str) -> String {
+    let brokers = queues.keys().map(
+        |name| json!({ "brokerName": name, "cluster": cluster, "brokerAddrs": { "0": address } }),
+    );
+    let queues = queues.iter().map(|(name, queues)| {
+        let mut queues = json!(queues);
+        queues["brokerName"] = json!(name);
+        queues
+    });
+    let (brokers, queues): (Value, Value) = (brokers.collect(), queues.collect());
+    json!({ "brokerDatas": brokers, "filterServerTable": {}, "queueDatas": queues }).to_string()
+}
