@@ -10,7 +10,8 @@ use crate::support::*;
 
 #[tokio::test]
 async fn three_brokers_become_two_under_load_and_a_change_of_leader() {
-    let mut scene = Scene::start(lab()).await.unwrap();
+    let lab = lab();
+    let mut scene = Scene::start(&lab).await.unwrap();
     let Scene { plane, cluster, loads, proxy, .. } = &mut scene;
     assert_has(refused(plane, "broker retire a broker-c").await, &["drain it first"]);
     assert_has(refused(plane, "broker drain a broker-x").await, &["broker-a, broker-b, broker-c"]);

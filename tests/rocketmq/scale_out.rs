@@ -69,6 +69,7 @@ async fn a_broker_is_added_and_then_relocated() {
 
     new.process().unwrap().terminate().await.unwrap();
     let mut moved = new.copy_to(&lab).unwrap();
+    // Its timers run again, and so its offsets may well pass the recorded ones.
     early.start().await.unwrap();
     waits_for("to be whole").await;
     early.process().unwrap().terminate().await.unwrap();

@@ -15,7 +15,7 @@ pub const ACCESS_KEY: &str = "tandem";
 /// Its secret.
 pub const SECRET_KEY: &str = "s3cret-of-the-lab";
 const SERVERS: &[&str] = &["servers/target/dependency/*"];
-/// A small store, and short delays and checks.
+/// A small store, and short delays and checks. Each flush of the timer wheel takes a third of a second.
 const SETTINGS: &str = "\
 mappedFileSizeCommitLog=16777216
 mappedFileSizeConsumeQueue=200000
@@ -30,6 +30,8 @@ transactionTimeOut=2000
 transactionOpBatchInterval=500
 waitTimeMillsInSendQueue=5000
 reviveQueueNum=2
+timerFlushIntervalMs=20000
+slaveReadEnable=true
 ";
 
 /// A master or a slave.
@@ -72,7 +74,7 @@ impl Broker {
     /// A copy of its file and its store on another host, which is not started.
     pub fn copy_to(&self, lab: &Lab) -> anyhow::Result<Self> {
         let (host, port) = (lab.host(), free_port()?);
-        let dir = lab.dir().join(format!("{}-{}", self.name, host.ip));
+        let dir = lab.dir().join(format!("{}-{}", self.name, host.ip.octets()[3]));
         ensure!(
             std::process::Command::new("cp").arg("-a").args([&self.dir, &dir]).status()?.success()
         );
@@ -190,7 +192,7 @@ impl Cluster {
     /// Starts one more server, with those further lines in its file.
     pub async fn start_broker(&self, lab: &Lab, name: &str, lines: &str) -> anyhow::Result<Broker> {
         let (host, port) = (lab.host(), free_port()?);
-        let dir = lab.dir().join(format!("{name}-{}", host.ip));
+        let dir = lab.dir().join(format!("{name}-{}", host.ip.octets()[3]));
         let mut file = format!(
             "{SETTINGS}brokerClusterName=lab\nbrokerName={name}\nnamesrvAddr={}\n",
             self.name_server

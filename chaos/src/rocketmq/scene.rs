@@ -17,21 +17,19 @@ pub struct Scene {
     pub plane: Plane,
     /// The cluster `a`, with broker-a, broker-b and broker-c.
     pub cluster: Cluster,
-    /// The lab.
-    pub lab: Lab,
 }
 
 impl Scene {
     /// Starts it all, and waits until messages flow.
-    pub async fn start(lab: Lab) -> anyhow::Result<Self> {
+    pub async fn start(lab: &Lab) -> anyhow::Result<Self> {
         let cluster =
-            Cluster::start(&lab, "a", &["broker-a", "broker-b", "broker-c"], false).await?;
+            Cluster::start(lab, "a", &["broker-a", "broker-b", "broker-c"], false).await?;
         for topic in ["orders", "invoices", "events"] {
             cluster.create(topic).await?;
             cluster.routes(topic, 3).await?;
         }
-        let (stock_proxy, grpc) = cluster.start_proxy(&lab).await?;
-        let plane = Plane::start(&lab, Layout::SMALL).await?;
+        let (stock_proxy, grpc) = cluster.start_proxy(lab).await?;
+        let plane = Plane::start(lab, Layout::SMALL).await?;
         let fleet = cluster.table("dc1")
             + "[[pair]]\nname = \"main\"\nclusters = [\"a\"]\n\n[[route]]\nname = \"orders\"\npairs = { main = 100 }\n";
         plane.ok(&["apply", "-f", &lab.write("fleet.toml", fleet)?]).await?;
@@ -57,10 +55,10 @@ impl Scene {
             ("gRPC, through RocketMQ's proxy", Client::Grpc, grpc, "events", "plain,timed,retried"),
         ] {
             // One at a time, since a JVM that starts takes a processor.
-            let load = Load::start(&lab, client, &address, topic, kinds)?;
+            let load = Load::start(lab, client, &address, topic, kinds)?;
             load.flows().await?;
             loads.push((what, load));
         }
-        Ok(Self { loads, proxy, _stock_proxy: stock_proxy, plane, cluster, lab })
+        Ok(Self { loads, proxy, _stock_proxy: stock_proxy, plane, cluster })
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::str::FromStr;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures::{StreamExt, TryStreamExt};
 use serde_json::Value;
@@ -32,6 +33,12 @@ impl Figures {
 
 type Queues = BTreeMap<u32, Range<u64>>;
 
+struct Times {
+    /// What was stored later is left out.
+    until: u64,
+    newest: AtomicU64,
+}
+
 fn unread(queue: &Range<u64>, offset: Option<&u64>) -> u64 {
     queue.end.saturating_sub(queue.start.max(offset.copied().unwrap_or_default()))
 }
@@ -46,20 +53,37 @@ impl Broker {
         self.figures().await?.get("commitLogMaxOffset")
     }
 
-    async fn queues(&self, topic: &str) -> Result<Queues, Trouble> {
+    async fn queues(&self, topic: &str, times: &Times) -> Result<Queues, Trouble> {
         let request = Command::request(code::TOPIC_OFFSETS).with("topic", topic);
-        let body = self.server.read(request, &[reply::NO_TOPIC]).await?;
+        let (body, mut queues) =
+            (self.server.read(request, &[reply::NO_TOPIC]).await?, Queues::new());
         if body.is_null() {
-            return Ok(Queues::new());
+            return Ok(queues);
         }
-        let queue = |(queue, offsets): (&String, &Value)| {
-            let id = json::read(queue.as_bytes()).ok()?["queueId"].as_u64()?.try_into().ok()?;
-            Some((id, offsets["minOffset"].as_u64()?..offsets["maxOffset"].as_u64()?))
-        };
-        table(&body, "offsetTable")?
-            .map(queue)
-            .collect::<Option<Queues>>()
-            .ok_or_else(|| lacks("maxOffset"))
+        for (queue, offsets) in table(&body, "offsetTable")? {
+            let number = |name: &str| offsets[name].as_u64().ok_or_else(|| lacks(name));
+            let id = json::read(queue.as_bytes())
+                .ok()
+                .and_then(|queue| u32::try_from(queue["queueId"].as_u64()?).ok());
+            let (id, mut end, stored) = (
+                id.ok_or_else(|| lacks("queueId"))?,
+                number("maxOffset")?,
+                number("lastUpdateTimestamp").unwrap_or_default(),
+            );
+            if stored > times.until {
+                let request =
+                    Command::request(code::SEARCH_OFFSET).with("topic", topic).with("queueId", id);
+                let answer =
+                    self.server.call(request.with("timestamp", times.until + 1), &[]).await?;
+                end = answer
+                    .field("offset")
+                    .and_then(|offset| offset.parse().ok())
+                    .ok_or_else(|| lacks("offset"))?;
+            }
+            times.newest.fetch_max(stored, Ordering::Relaxed);
+            queues.insert(id, number("minOffset")?..end);
+        }
+        Ok(queues)
     }
 
     /// Whether a checkpoint of pop lies in that part of a queue. Acks follow the last one for ever.
@@ -109,12 +133,18 @@ impl Broker {
 
     /// One reading.
     pub async fn holdings(&self) -> Result<Holdings, Trouble> {
+        self.holdings_at(u64::MAX).await
+    }
+
+    /// The same, with each queue ending where it did at that time.
+    pub async fn holdings_at(&self, until: u64) -> Result<Holdings, Trouble> {
+        let times = &Times { until, newest: AtomicU64::new(0) };
         let (figures, offsets) = (self.figures().await?, self.offsets().await?);
         let committed =
             |topic: &str, group: &str, id: u32| offsets.get(topic)?.get(group)?.get(&id);
-        let halves = self
-            .queues(HALVES)
-            .await?
+        let (half_queues, timers) =
+            (self.queues(HALVES, times).await?, self.queues("rmq_sys_wheel_timer", times).await?);
+        let halves = half_queues
             .iter()
             .map(|(id, queue)| unread(queue, committed(HALVES, "CID_RMQ_SYS_TRANS", *id)))
             .sum();
@@ -122,7 +152,7 @@ impl Broker {
         let delivered = numbered(
             &self.server.read(Command::request(code::DELAY_OFFSETS), &[]).await?["offsetTable"],
         );
-        let levels = self.queues("SCHEDULE_TOPIC_XXXX").await?;
+        let levels = self.queues("SCHEDULE_TOPIC_XXXX", times).await?;
         let delayed = levels
             .iter()
             .map(|(id, queue)| unread(queue, delivered.get(&id.saturating_add(1))))
@@ -130,7 +160,7 @@ impl Broker {
 
         let (revivals, mut checkpoints) =
             (format!("rmq_sys_REVIVE_LOG_{}", self.setting::<String>("brokerClusterName")?), 0);
-        for (id, queue) in self.queues(&revivals).await? {
+        for (id, queue) in self.queues(&revivals, times).await? {
             // This group commits the last checkpoint that it has seen to, and not the next.
             let next = committed(&revivals, "CID_RMQ_SYS_REVIVE_GROUP", id)
                 .map_or(0, |last| last.saturating_add(1));
@@ -141,8 +171,9 @@ impl Broker {
 
         let inventory = self.inventory().await?;
         let topics: Vec<String> = inventory.topics.keys().cloned().collect();
-        let queues = futures::stream::iter(topics)
-            .map(|topic| async move { self.queues(&topic).await.map(|queues| (topic, queues)) });
+        let queues = futures::stream::iter(topics).map(|topic| async move {
+            self.queues(&topic, times).await.map(|queues| (topic, queues))
+        });
         let [undispatched, untimed, timer_lag, timed] =
             ["dispatchBehindBytes", "timerOffsetBehind", "timerReadBehind", "timerCongestNum"]
                 .map(|name| figures.get::<i64>(name));
@@ -156,6 +187,12 @@ impl Broker {
             delayed,
             checkpoints,
             queues: queues.buffer_unordered(TOPICS_AT_ONCE).try_collect().await?,
+            deferred: [half_queues, timers, levels]
+                .iter()
+                .flat_map(Queues::values)
+                .map(|queue| queue.end)
+                .sum(),
+            newest: times.newest.load(Ordering::Relaxed),
         })
     }
 }

@@ -21,7 +21,7 @@ async fn tandem(plane: &Plane, line: &str) -> anyhow::Result<()> {
 
 pub(crate) async fn show(lab: Lab) -> anyhow::Result<()> {
     step("Starting a name server, three brokers, RocketMQ's proxy, Tandem and three Java clients");
-    let mut scene = Scene::start(lab).await?;
+    let mut scene = Scene::start(&lab).await?;
     let Scene { plane, cluster, loads, .. } = &mut scene;
     println!(
         "They send plain, delayed, timed, retried and transactional messages. One is pinned to broker-c."

@@ -11,6 +11,8 @@ use crate::words::some;
 
 /// The mark of the commit log's end. No topic's name has a space.
 pub(super) const LOG_END: &str = "the log";
+/// The mark of the time at which the newest message was stored.
+pub(super) const NEWEST: &str = "the time";
 /// How far back the rate of consumption is taken.
 const WINDOW: Duration = Duration::from_secs(60);
 
@@ -36,6 +38,10 @@ pub struct Holdings {
     pub checkpoints: u64,
     /// The offsets in each queue of each topic.
     pub queues: BTreeMap<String, BTreeMap<u32, Range<u64>>>,
+    /// The messages that have ever gone to its timers, its delay levels and its half transactions.
+    pub deferred: u64,
+    /// When the newest of all those was stored, by its own clock.
+    pub newest: u64,
 }
 
 /// Something that keeps a broker from being called empty.
@@ -172,7 +178,9 @@ impl Holdings {
         let rows = self.inventory.offsets.iter().flat_map(|(topic, groups)| {
             groups.keys().map(move |group| (format!("the offsets of {group} on {topic}"), 0))
         });
-        topics.chain(rows).chain(self.log_mark()).collect()
+        let rest =
+            [("what is deferred".to_owned(), self.deferred), (NEWEST.to_owned(), self.newest)];
+        topics.chain(rows).chain(rest).chain(self.log_mark()).collect()
     }
 
     /// The one mark that shows any write.
@@ -183,9 +191,11 @@ impl Holdings {
     /// What it lacks of the `marks` of its former self.
     pub fn shortfall(&self, marks: &BTreeMap<String, u64>) -> Option<String> {
         let now = self.marks();
-        let short = marks.iter().filter_map(|(name, was)| match now.get(name) {
-            None => Some(format!("{name} is missing")),
-            Some(is) => (is < was).then(|| format!("{name} ends at {is}, and did at {was}")),
+        let short = marks.iter().filter(|(name, _)| *name != NEWEST).filter_map(|(name, was)| {
+            match now.get(name) {
+                None => Some(format!("{name} is missing")),
+                Some(is) => (is < was).then(|| format!("{name} ends at {is}, and did at {was}")),
+            }
         });
         Some(short.collect::<Vec<_>>()).filter(|short| !short.is_empty()).map(|short| some(&short))
     }

@@ -136,6 +136,12 @@ impl Task {
         remain.waiver.as_ref().is_some_and(|waiver| self.waivers.contains(waiver))
     }
 
+    /// A copy is read as it was at this time. An old one that runs its timers again can catch up
+    /// with the offsets, and still lack messages.
+    pub fn marked_at(&self) -> u64 {
+        self.marks.get(holdings::NEWEST).copied().unwrap_or(u64::MAX)
+    }
+
     /// Whether a drained broker whose log ends there has been written to since.
     pub fn is_outdated(&self, log_end: u64) -> bool {
         self.marks.get(holdings::LOG_END) != Some(&log_end)

@@ -236,7 +236,7 @@ impl Errand<'_> {
         )?;
         wait_for(
             broker
-                .holdings()
+                .holdings_at(self.task.marked_at())
                 .await?
                 .shortfall(&self.task.marks)
                 .map(|short| format!("the broker at {new} to be whole: {short}")),
