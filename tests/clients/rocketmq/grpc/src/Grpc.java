@@ -56,10 +56,10 @@ public final class Grpc {
                     // One without an ack comes again.
                     if (!message.getTag().orElse("").equals("retried") || message.getDeliveryAttempt() > 1) {
                         System.out.println("got " + StandardCharsets.UTF_8.decode(message.getBody()));
-                        consumer.ack(message);
+                        consumer.ackAsync(message);
                     }
                 }
-            } catch (ClientException error) {
+            } catch (ClientException | RuntimeException error) {
                 System.out.println("receive failed: " + error.toString().replace('\n', ' '));
                 java.util.concurrent.locks.LockSupport.parkNanos(200_000_000);
             }
