@@ -5,7 +5,9 @@ export RABBITMQ
 DEBUG := $(or $(CARGO_TARGET_DIR),target)/debug
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 
-.PHONY: help demo demo-rocketmq play test test-long lint bench chaos simulate fuzz brokers
+DIST := $(dir $(RELEASE))dist
+
+.PHONY: help demo demo-rocketmq play test test-long test-install dist lint bench chaos simulate fuzz brokers
 
 help: ## Show this
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -26,7 +28,7 @@ play: brokers ## Leave the demo's set-up running until Ctrl-C
 # Tests with real processes run one at a time: side by side they would starve each other's timers.
 # The first release gets every test, and a further one those that depend most on the release.
 test: brokers ## Run the tests
-	@scripts/install python rocketmq
+	@scripts/install python rocketmq chromium promtool helm systemd
 	cargo build --locked --workspace --all-targets
 	RABBITMQ=$(firstword $(RABBITMQ)) cargo test --locked --workspace -- --test-threads=1
 	@set -e; for release in $(wordlist 2,9,$(RABBITMQ)); do \
@@ -36,7 +38,7 @@ test: brokers ## Run the tests
 	done
 
 test-long: brokers ## Run every test with brokers, with every client, on each release
-	@scripts/install python clients rocketmq
+	@scripts/install python clients rocketmq chromium
 	tests/clients/run lint
 	cargo build --locked --workspace --all-targets
 	@set -e; for release in $(RABBITMQ); do \
@@ -45,12 +47,25 @@ test-long: brokers ## Run every test with brokers, with every client, on each re
 	done
 	cargo test --locked --workspace --test e2e -- --test-threads=1 --include-ignored rocketmq::
 
+test-install: ## Install the last commit from git and from the archive, and build an application on the SDK
+	scripts/check-install
+
+dist: ## Build the release archive, in target/dist
+	@scripts/install cc
+	cargo build --locked --release --package tandem
+	rm -rf $(DIST) && mkdir -p $(DIST)
+	name=tandem-$$($(RELEASE)/tandem --version | cut -d' ' -f2)-linux-$$(uname -m) && mkdir $(DIST)/$$name && \
+		cp -r $(RELEASE)/tandem README.md deploy docs examples $(DIST)/$$name/ && \
+		cp -r --parents proto/tandem $(DIST)/$$name/ && \
+		cd $(DIST) && tar --create --gzip --owner=0 --group=0 --remove-files --file $$name.tar.gz $$name && \
+		sha256sum $$name.tar.gz | tee $$name.tar.gz.sha256
+
 lint: ## Check the format, clippy, the .proto files and the scripts
 	@scripts/install cc buf linters
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	cd proto && ../.tools/buf/bin/buf lint
-	.tools/linters/bin/shellcheck scripts/install .ci/run tests/clients/run
+	.tools/linters/bin/shellcheck scripts/install scripts/check-install .ci/run tests/clients/run
 	.tools/linters/bin/ruff check --no-cache chaos examples tests/clients/pika
 	.tools/linters/bin/ruff format --no-cache --check chaos examples tests/clients/pika
 	.tools/linters/bin/mypy --strict --cache-dir=/dev/null chaos/*.py examples/python/*.py tests/clients/pika/main.py

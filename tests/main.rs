@@ -2,14 +2,17 @@
 //! `rocketmq` need RocketMQ. They fail without it.
 #![allow(clippy::unwrap_used)]
 
+mod alerts;
 mod api;
 mod bad_input;
 mod brokers;
 mod client;
+mod deploy;
 mod fleet;
 mod life_cycle;
 mod nodes;
 mod rocketmq;
 mod support;
 mod tokens;
+mod upgrade;
 mod wire;

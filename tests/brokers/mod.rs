@@ -1,6 +1,7 @@
 //! Against real RabbitMQ, of the release that the variable RABBITMQ names.
 
 mod apps;
+mod console;
 mod demo;
 mod drills;
 mod edges;

@@ -107,7 +107,7 @@ impl Gate {
     }
 
     /// Why publishing is paused, if it is.
-    pub(crate) fn pause(&self) -> Option<String> {
+    pub fn pause(&self) -> Option<String> {
         let closing = self.closing.as_ref()?;
         let until = match closing {
             Closing { needs_operator: true, .. } => {

@@ -16,7 +16,7 @@ use crate::judge::Judge;
 use crate::limits;
 use crate::names::{NodeName, PairName, SiteName};
 use crate::returns::Returns;
-use crate::state::State;
+use crate::state::{Cluster, State};
 use crate::time::{Revision, Tick, Timestamp};
 use crate::verdict::Observations;
 
@@ -131,7 +131,11 @@ impl Overlay {
         self.headings.get(&(pair.clone(), site.clone())).map(|(heading, _)| heading)
     }
 
-    fn conclude(&mut self, state: &State) {
+    /// The clusters with this node's own verdicts, as far as it has any.
+pub fn clusters<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a Cluster> {
+self.copy.as_ref().map_or(state, |copy| &copy.state).clusters.values() }
+
+fn conclude(&mut self, state: &State) {
         let everywhere = self.evidence.now < self.everywhere_until;
         let unobserved = |site: &SiteName| {
             state.clusters.values().any(|cluster| cluster.verdict(site).is_unobserved())

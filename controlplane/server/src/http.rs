@@ -1,4 +1,5 @@
 //! HTTPS. `/healthz`, `/readyz` and `/metrics` show no secret, and need no token. A callback is signed.
+//! All else is the console.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,15 +12,17 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 
-use crate::api::callback;
+use crate::api::{Desk, callback};
 use crate::listener::Listener;
-use crate::node::Node;
+
 use crate::telemetry::Telemetry;
 
 /// How long a connection may stay open without sending a request.
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
 
-pub(crate) async fn serve(node: Arc<Node>, telemetry: Telemetry, listener: Listener) {
+pub(crate) async fn serve(desk: Arc<Desk>, telemetry: Telemetry, listener: Listener) {
+let node = Arc::clone(&desk.node);
+let console = if node.me().witness { Router::new() } else { crate::console::router(desk) };
     let (scraped, called) = (Arc::clone(&node), Arc::clone(&node));
     let callback = move |headers, body| callback::take(Arc::clone(&called), headers, body);
     let metrics = async move || {
@@ -31,7 +34,7 @@ pub(crate) async fn serve(node: Arc<Node>, telemetry: Telemetry, listener: Liste
         None => (StatusCode::OK, "ready, but without a quorum\n".to_owned()),
     };
     // A node whose Raft core has stopped exits, so to answer at all is to be alive.
-    let router = Router::new()
+    let router = console
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
         .route("/metrics", get(metrics))

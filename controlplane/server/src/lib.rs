@@ -1,9 +1,11 @@
 //! A control-plane node: the API, the control loops and the history, around the replicated state.
 
+mod alerts;
 mod api;
 mod brokers;
 mod clock;
 pub mod config;
+mod console;
 mod control;
 mod edges;
 mod history;
@@ -18,6 +20,7 @@ mod seal;
 mod store;
 mod telemetry;
 mod tickets;
+mod webhook;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -66,9 +69,11 @@ pub async fn serve(config: NodeConfig, stop: impl Future<Output = ()>) -> anyhow
 
     let node = Arc::new(Node::new(config, store, consensus));
     let mut servers = JoinSet::new();
-    servers.spawn(api::serve(Arc::clone(&node), grpc));
+    let desk = Arc::new(api::Desk::new(Arc::clone(&node)));
+servers.spawn(api::serve(Arc::clone(&desk), grpc));
     let mut loops = JoinSet::new();
-    loops.spawn(http::serve(Arc::clone(&node), telemetry, http));
+    loops.spawn(http::serve(desk, telemetry, http));
+loops.spawn(alerts::run(Arc::clone(&node)));
     control::start(&node, told, &mut loops);
 
     let result = tokio::select! {

@@ -19,6 +19,7 @@ const STALE_LOGINS: u8 = 3;
 const PROGRESS: u8 = 4;
 const SHARES: u8 = 5;
 const BROKER_PROGRESS: u8 = 6;
+const ALERT_SENT: u8 = 7;
 
 /// The topic keys of which an edge lets in a secret that has ended.
 #[derive(Message)]
@@ -88,7 +89,8 @@ impl Store {
                 api::ListMovesResponse { moves: moves.collect(), ..Default::default() }
             }),
             Some((&BROKER_PROGRESS, body)) => reply(body, |()| self.broker_progress()),
-            Some((&SHARES, body)) => reply(body, |api::ShareRequest { edge, claims }| {
+            Some((&ALERT_SENT, body)) => reply(body, |id: String| self.alerts.has_sent(&id)),
+Some((&SHARES, body)) => reply(body, |api::ShareRequest { edge, claims }| {
                 let (state, mut shares, now) = (self.state(), self.shares.lock(), clock::tick());
                 let shares =
                     claims.into_iter().map(|api::Claim { application, topic, wanted, held }| {
@@ -182,7 +184,9 @@ impl Node {
             .collect()
     }
 
-    pub(crate) async fn shares(&self, request: &api::ShareRequest) -> Option<api::ShareResponse> {
+    pub(crate) async fn any_has_sent(&self, alert: &String) -> bool { self.ask_all::<bool>(ALERT_SENT, alert).await.any(|has| has) }
+
+pub(crate) async fn shares(&self, request: &api::ShareRequest) -> Option<api::ShareResponse> {
         api::ShareResponse::decode(self.consensus.ask_the_leader(question(SHARES, request)).await?)
             .ok()
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use futures::future::join_all;
 use tandem_core::names::BrokerName;
-use tandem_core::scaling::{Inventories, Inventory, Provision};
+use tandem_core::scaling::{Holdings, Inventories, Inventory, Provision};
 use tandem_core::state::Cluster;
 use tandem_rocketmq::{Broker, BrokerAccess, Trouble};
 
@@ -89,16 +89,11 @@ impl Node {
         Ok(())
     }
 
-    /// Whether every broker answers, and has nothing for a consumer.
-    pub(crate) async fn has_no_lag(&self, cluster: &Cluster) -> bool {
-        let all = cluster
-            .brokers()
-            .map(|name| async move { self.open(cluster, name).await?.holdings().await });
-        join_all(all).await.iter().all(|holdings| {
-            holdings.as_ref().is_ok_and(|it| it.remains(&[]).iter().all(|remain| !remain.is_lag))
-        })
-    }
-}
+    /// The messages that wait for consumers, if every broker answers.
+pub(crate) async fn lag(&self, cluster: &Cluster) -> Option<u64> {
+let all = cluster.brokers().map(|name| async move { self.open(cluster, name).await?.holdings().await });
+let lag = |holdings: Holdings| -> u64 { holdings.remains(&[]).iter().filter(|remain| remain.is_lag).map(|remain| remain.count).sum() };
+join_all(all).await.into_iter().map(|holdings| holdings.ok().map(lag)).sum() } }
 
 /// Those of the brokers beside `name`.
 pub(crate) fn others<'a>(inventories: &'a Inventories, name: &BrokerName) -> Vec<&'a Inventory> {

@@ -16,6 +16,7 @@ use tandem_proto::v1::BrokerProgress;
 use tandem_raft::Machine;
 use tokio::sync::watch;
 
+use crate::alerts::Alerts;
 use crate::edges::Edges;
 use crate::history::History;
 
@@ -30,6 +31,7 @@ pub(crate) struct Store {
     /// False during the replay at start, whose events have been logged and counted before.
     live: AtomicBool,
     pub(crate) edges: Edges,
+pub(crate) alerts: Alerts,
     pub(crate) shares: Mutex<Shares>,
     /// What each move waits for, while this node leads.
     pub(crate) progress: Mutex<BTreeMap<RouteName, String>>,
@@ -45,12 +47,7 @@ impl Store {
             changed: watch::Sender::new(()),
             history_dir,
             history,
-            live,
-            edges,
-            shares,
-            progress,
-            broker_progress,
-        }
+            live, edges, alerts: Alerts::default(), shares, progress, broker_progress }
     }
 
     pub(crate) fn go_live(&self) {
@@ -98,7 +95,8 @@ impl Store {
                 event.message
             );
             metrics::counter!("tandem_events_total", "kind" => event.kind.word()).increment(1);
-            if let Some(report) = &event.drill {
+            self.alerts.hear(event, true);
+if let Some(report) = &event.drill {
                 let passed = report.failures.is_empty().to_string();
                 metrics::counter!("tandem_drills_total", "passed" => passed).increment(1);
             }

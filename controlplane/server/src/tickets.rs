@@ -15,6 +15,8 @@ use crate::node::Node;
 pub(crate) const NAME: &str = "ticket system";
 pub(crate) const HEADERS: [&str; 3] = ["webhook-id", "webhook-timestamp", "webhook-signature"];
 
+pub(crate) const SECRET_FORM: &str = "must be whsec_ and then from 24 to 64 random bytes in Base64";
+
 pub(crate) struct Signer(hmac::Key);
 
 fn signed(id: &str, timestamp: &str, body: &[u8]) -> Vec<u8> {
@@ -22,7 +24,7 @@ fn signed(id: &str, timestamp: &str, body: &[u8]) -> Vec<u8> {
 }
 
 impl Signer {
-    fn parse(secret: &str) -> Option<Self> {
+    pub(crate) fn parse(secret: &str) -> Option<Self> {
         let key = BASE64_STANDARD.decode(secret.strip_prefix("whsec_")?).ok()?;
         (24..=64).contains(&key.len()).then(|| Self(hmac::Key::new(hmac::HMAC_SHA256, &key)))
     }
@@ -40,15 +42,17 @@ impl Signer {
     }
 }
 
+pub(crate) fn check_url(url: &str) -> Result<(), String> {
+check_text(url, limits::TEXT_BYTES)?;
+let is_http = reqwest::Url::parse(url).is_ok_and(|url| ["http", "https"].contains(&url.scheme()));
+is_http.then_some(()).ok_or_else(|| "must be an http:// or https:// URL".to_owned()) }
+
 /// Checks what an admin gives, and seals the secret.
 pub(crate) fn webhook(seal: &SealKey, url: String, secret: &str) -> Result<Webhook, Refusal> {
-    check_text(&url, limits::TEXT_BYTES).map_err(|why| Refusal::invalid("url", why))?;
-    if !reqwest::Url::parse(&url).is_ok_and(|url| ["http", "https"].contains(&url.scheme())) {
-        return Err(Refusal::invalid("url", "must be an http:// or https:// URL"));
-    }
-    let sealed = Signer::parse(secret).and_then(|_| seal.seal(&NAME.into(), secret).ok());
-    let why = "must be whsec_ and then from 24 to 64 random bytes in Base64";
-    Ok(Webhook { url, secret: sealed.ok_or_else(|| Refusal::invalid("secret", why))? })
+    check_url(&url).map_err(|why| Refusal::invalid("url", why))?;
+let sealed = Signer::parse(secret).and_then(|_| seal.seal(&NAME.into(), secret).ok());
+    
+    Ok(Webhook { url, secret: sealed.ok_or_else(|| Refusal::invalid("secret", SECRET_FORM))? })
 }
 
 impl Node {

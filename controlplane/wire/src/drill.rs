@@ -1,7 +1,7 @@
 //! Drills.
 
 use tandem_core::drill::{
-    Drill, DrillOrder, DrillReport, DrillSchedule, DrillStep, DrillTerms, Round, Tally,
+    Drill, DrillOrder, DrillReport, DrillSchedule, DrillStep, DrillTerms, Plot, Round, Tally,
 };
 use tandem_proto::v1 as api;
 
@@ -66,17 +66,16 @@ impl Wire for Tally {
     type Form = api::DrillTally;
 
     fn to_wire(&self) -> api::DrillTally {
-        let Self { confirmed, confirmed_away, lost, duplicated, stranded, longest_gap } = *self;
-        let longest_gap_ms = longest_gap.to_wire();
-        api::DrillTally { confirmed, confirmed_away, lost, duplicated, stranded, longest_gap_ms }
-    }
+        let Self { confirmed, confirmed_away, lost, duplicated, stranded, longest_gap, .. } = *self;
+let (longest_gap_ms, plot) = (longest_gap.to_wire(), self.plot.to_wire());
+api::DrillTally { confirmed, confirmed_away, lost, duplicated, stranded, longest_gap_ms, plot } }
 
-    fn from_wire(form: api::DrillTally) -> Result<Self, WireError> {
-        let api::DrillTally { confirmed, confirmed_away, lost, duplicated, stranded, .. } = form;
-        let longest_gap = Wire::from_wire(form.longest_gap_ms)?;
-        Ok(Self { confirmed, confirmed_away, lost, duplicated, stranded, longest_gap })
-    }
-}
+fn from_wire(form: api::DrillTally) -> Result<Self, WireError> {
+let api::DrillTally { confirmed, confirmed_away, lost, duplicated, stranded, .. } = form;
+let (longest_gap, plot) = (Wire::from_wire(form.longest_gap_ms)?, Wire::from_wire(form.plot)?);
+Ok(Self { confirmed, confirmed_away, lost, duplicated, stranded, longest_gap, plot }) } }
+
+crate::plain::wire_struct!(Plot as api::DrillPlot: step_ms, home, away, moves_ms);
 
 impl Wire for Drill {
     type Form = store::Drill;

@@ -72,6 +72,15 @@ fn required<T: Wire>(form: Option<T::Form>, field: &'static str) -> Result<T, Wi
     T::from_wire(form.ok_or(WireError::Field(field))?)
 }
 
+/// For what is stored in great numbers.
+fn packed<T: Wire<Form: prost::Message>>(value: &T) -> Vec<u8> {
+    prost::Message::encode_to_vec(&value.to_wire())
+}
+
+fn unpacked<T: Wire<Form: prost::Message + Default>>(bytes: Vec<u8>) -> Result<T, WireError> {
+    T::from_wire(prost::Message::decode(bytes.as_slice())?)
+}
+
 /// A name that is empty when it is not given.
 pub fn optional_name<N: From<String>>(name: String) -> Option<N> {
     (!name.is_empty()).then(|| name.into())

@@ -36,7 +36,7 @@ pub fn encode_snapshot(state: &State, history: Vec<api::Event>) -> Vec<u8> {
         sites: sites.to_wire(),
         clusters: clusters.values().map(Wire::to_wire).collect(),
         pairs: pairs.values().map(Wire::to_wire).collect(),
-        routes: routes.values().map(Wire::to_wire).collect(),
+        routes: routes.values().map(crate::packed).collect(),
         tokens: tokens.values().map(Wire::to_wire).collect(),
         freeze: freeze.to_wire(),
         receipts: receipts.iter().map(Wire::to_wire).collect(),
@@ -57,13 +57,15 @@ pub fn decode_snapshot(bytes: &[u8]) -> Result<(State, Vec<api::Event>), WireErr
     for receipt in form.receipts {
         receipts.push(Wire::from_wire(receipt)?);
     }
-    let mut state = State {
+    let mut routes = std::collections::BTreeMap::new();
+for bytes in form.routes { let route: Route = crate::unpacked(bytes)?; routes.insert(route.spec.name.clone(), route); }
+let mut state = State {
         epoch: required(form.epoch, "epoch")?,
         revision: form.revision,
         sites: Wire::from_wire(form.sites)?,
         clusters: keyed(form.clusters, |cluster: &Cluster| cluster.spec.name.clone())?,
         pairs: keyed(form.pairs, |pair: &Pair| pair.spec.name.clone())?,
-        routes: keyed(form.routes, |route: &Route| route.spec.name.clone())?,
+        routes,
         tokens: keyed(form.tokens, |token: &Token| token.spec.hash)?,
         freeze: Wire::from_wire(form.freeze)?,
         receipts,

@@ -152,7 +152,7 @@ pub enum DrillStep {
 }
 
 /// What became of the messages that one round's publisher sent.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
     /// Confirmed by either cluster.
     pub confirmed: u64,
@@ -166,7 +166,20 @@ pub struct Tally {
     pub stranded: u64,
     /// The longest time without a confirm.
     pub longest_gap: Duration,
-}
+/// For one round, its confirms over time.
+pub plot: Option<Plot>, }
+
+/// One publisher's confirms, from the start of a drill.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Plot {
+/// The time that each count covers.
+pub step_ms: u64,
+/// The confirms by the cluster that it started on.
+pub home: Vec<u32>,
+/// Those by the other cluster.
+pub away: Vec<u32>,
+/// When it was told to leave, and when to return.
+pub moves_ms: Vec<u64>, }
 
 /// How a drill ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -194,7 +207,7 @@ impl DrillReport {
             lost: total.lost + tally.lost,
             duplicated: total.duplicated + tally.duplicated,
             stranded: total.stranded + tally.stranded,
-            longest_gap: total.longest_gap.max(tally.longest_gap),
+            longest_gap: total.longest_gap.max(tally.longest_gap), plot: None,
         })
     }
 }

@@ -104,14 +104,14 @@ fn each_thing_that_it_promises_can_fail_it() {
     let good = Tally { confirmed: 9, confirmed_away: 3, duplicated: 1, ..Tally::default() };
     for (tally, expected) in [
         (good, ""),
-        (Tally { confirmed_away: 0, ..good }, "no traffic was seen on a"),
-        (Tally { lost: 1, ..good }, "confirmed messages were lost"),
-        (Tally { stranded: 1, ..good }, "confirmed messages are stranded"),
-        (Tally { longest_gap: Duration::from_secs(2), ..good }, "the gap was not under 2000 ms"),
+        (Tally { confirmed_away: 0, ..good.clone() }, "no traffic was seen on a"),
+        (Tally { lost: 1, ..good.clone() }, "confirmed messages were lost"),
+        (Tally { stranded: 1, ..good.clone() }, "confirmed messages are stranded"),
+        (Tally { longest_gap: Duration::from_secs(2), ..good.clone() }, "the gap was not under 2000 ms"),
     ] {
         let mut world = World::new();
         let id = start(&mut world, false).unwrap();
-        assert_eq!(finish(&mut world, id, &[good, tally]), expected);
+        assert_eq!(finish(&mut world, id, &[good.clone(), tally]), expected);
     }
 }
 

@@ -138,11 +138,11 @@ impl Gate {
         Ok(header)
     }
 
-    fn check_group(&self, header: &pb::Header) -> Result<(), Status> {
+    pub(crate) fn check_group(&self, header: &pb::Header) -> Result<(), Status> {
         let name = &self.me.name;
         if header.format != FORMAT {
             return Err(Status::failed_precondition(format!(
-                "the caller speaks peer format {}, and {name} speaks {FORMAT}",
+                "the caller speaks peer format {}, and {name} speaks {FORMAT}: upgrade the older one",
                 header.format
             )));
         }

@@ -37,7 +37,7 @@ pub enum StorageError {
     #[error("{0} is damaged: {1}")]
     Damaged(PathBuf, String),
     /// A later release wrote it.
-    #[error("{0} has format {1}, and this release reads up to format {max}", max = file::FORMAT)]
+    #[error("{0} has format {1}, and this release reads up to format {max}: start a later release", max = file::FORMAT)]
     Format(PathBuf, u32),
     /// It belongs to another node or control plane.
     #[error("the data folder {0} belongs to {1}")]

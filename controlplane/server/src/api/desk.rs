@@ -20,27 +20,31 @@ const CHANGES: usize = 1_024;
 const LOOKS: usize = 16;
 /// Approvals, moves and keys, which also wait for the brokers.
 const ERRANDS: usize = 128;
+/// Each may copy the routes.
+const PREVIEWS: usize = 2;
 
 pub(super) type Answer<T> = Result<Response<T>, Status>;
 
-pub(super) struct Desk {
-    pub(super) node: Arc<Node>,
+pub(crate) struct Desk { pub(crate) node: Arc<Node>,
     pub(super) reads: Limit,
     pub(super) changes: Limit,
     pub(super) looks: Limit,
     pub(super) errands: Limit,
-}
+/// Whether `commit` only says what would happen.
+rehearses: bool, }
 
 impl Desk {
-    pub(super) fn new(node: Arc<Node>) -> Self {
+    pub(crate) fn new(node: Arc<Node>) -> Self {
         Self {
             node,
             reads: Limit::new("reads at once", READS),
             changes: Limit::new("changes at once", CHANGES),
             looks: Limit::new("checks at once", LOOKS),
-            errands: Limit::new("approvals, moves and keys at once", ERRANDS),
-        }
-    }
+            errands: Limit::new("approvals, moves and keys at once", ERRANDS), rehearses: false } }
+
+/// One whose orders change nothing. Only calls that end in [`Self::commit`] may be made on it.
+pub(crate) fn for_previews(node: Arc<Node>) -> Self {
+Self { changes: Limit::new("previews at once", PREVIEWS), rehearses: true, ..Self::new(node) } }
 
     pub(super) fn read<T>(
         &self,
@@ -58,7 +62,8 @@ impl Desk {
         command: Command,
     ) -> Result<Option<api::Outcome>, Status> {
         let _permit = self.changes.enter()?;
-        change::commit(&self.node, &caller, options, command).await.map(Some)
+        if self.rehearses { return change::rehearse(&self.node, &caller, &options, command).await.map(Some); }
+change::commit(&self.node, &caller, options, command).await.map(Some)
     }
 }
 

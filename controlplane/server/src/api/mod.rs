@@ -12,7 +12,7 @@ mod inspect;
 mod keys;
 mod life_cycle;
 mod placement;
-mod queries;
+pub(crate) mod queries;
 mod routing;
 mod usage;
 mod watch;
@@ -20,6 +20,7 @@ mod watch;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use desk::Desk;
 use futures::StreamExt;
 use tandem_core::state::State;
 use tandem_proto::v1::access_server::{self, AccessServer};
@@ -44,11 +45,12 @@ const STREAMS_PER_CONNECTION: u32 = 2_048;
 /// A caller that has vanished is noticed after this, and as long again for the ping's answer.
 const KEEPALIVE: Duration = Duration::from_secs(10);
 
-pub(crate) async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
+pub(crate) async fn serve(desk: Arc<Desk>, listener: Listener) -> anyhow::Result<()> {
+let node = Arc::clone(&desk.node);
     let authenticate = auth::Authenticator(Arc::clone(&node));
     let routing = RoutingServer::new(routing::Routing::new(Arc::clone(&node)))
         .max_decoding_message_size(ROUTING_MESSAGE_BYTES);
-    let desk = Arc::new(desk::Desk::new(Arc::clone(&node)));
+    
     let access = AccessServer::from_arc(Arc::clone(&desk));
     let placement = PlacementServer::from_arc(Arc::clone(&desk));
     let brokers = BrokersServer::from_arc(Arc::clone(&desk));

@@ -2,6 +2,7 @@
 
 use tandem_core::explain::explain;
 use tandem_proto::v1 as api;
+use tandem_raft::MemberStatus;
 use tandem_wire::Wire;
 use tonic::Status;
 
@@ -16,7 +17,11 @@ const EXPLAINED_EVENTS: u32 = 10;
 
 pub(super) async fn status(node: &Node) -> api::StatusResponse {
     let (quorum, members) = tokio::join!(node.consensus.catch_up(), node.consensus.members());
-    let nodes = members.into_iter().map(|status| api::NodeStatus {
+status_of(node, quorum, members) }
+
+/// The same from what is at hand, with no wait.
+pub(crate) fn status_of(node: &Node, quorum: bool, members: Vec<MemberStatus>) -> api::StatusResponse {
+let nodes = members.into_iter().map(|status| api::NodeStatus {
         name: status.member.name,
         site: status.member.site,
         address: status.member.address,

@@ -11,13 +11,9 @@ use tandem_wire::Wire;
 use tokio::time::{Instant, sleep};
 
 use crate::node::Node;
-use crate::tickets::{HEADERS, Signer};
-use crate::{clock, listener};
+use crate::webhook::{next_pause, send};
 
 const ROUND: Duration = Duration::from_millis(250);
-const ANSWER_LIMIT: Duration = Duration::from_secs(10);
-/// The pause after a failure doubles, from the first to the last.
-const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(300)];
 
 pub(super) async fn run(node: Arc<Node>) {
     let mut retries: BTreeMap<u64, (Instant, Duration)> = BTreeMap::new();
@@ -29,12 +25,12 @@ pub(super) async fn run(node: Arc<Node>) {
             continue;
         };
         while let Some((id, request)) = next_due(&node, &mut retries) {
-            // The same for each attempt, so that the receiver can tell a repeat.
+            
             let name = format!("request_{id}_{}", request.asked.at.0);
-            if let Err(error) = send(&url, &signer, &name, body(id, &request)).await {
+            if let Err(error) = send(&url, Some(&signer), &name, body(id, &request)).await {
                 tracing::warn!(request = id, %error, "the ticket system has not taken a request");
                 let pause =
-                    retries.get(&id).map_or(PAUSES[0], |(_, last)| PAUSES[1].min(*last * 2));
+                    next_pause(retries.get(&id).map(|(_, last)| *last));
                 retries.insert(id, (Instant::now() + pause, pause));
                 break;
             }
@@ -78,27 +74,3 @@ fn body(id: u64, Request { wish, asked, .. }: &Request) -> String {
         .to_string()
 }
 
-async fn send(url: &str, signer: &Signer, id: &str, body: String) -> anyhow::Result<()> {
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add_parsable_certificates(
-        tokio::task::spawn_blocking(rustls_native_certs::load_native_certs).await?.certs,
-    );
-    let tls = rustls::ClientConfig::builder_with_provider(listener::provider());
-    let tls = tls.with_safe_default_protocol_versions()?.with_root_certificates(roots);
-    let client = reqwest::Client::builder()
-        .no_proxy()
-        .redirect(reqwest::redirect::Policy::none())
-        .tls_backend_preconfigured(tls.with_no_client_auth())
-        .timeout(ANSWER_LIMIT);
-    let timestamp = (clock::timestamp().0 / 1_000).to_string();
-    let values = [id, &timestamp, &signer.sign(id, &timestamp, body.as_bytes())];
-    let request = client.build()?.post(url).header("content-type", "application/json").body(body);
-    let request = HEADERS
-        .into_iter()
-        .zip(values)
-        .fold(request, |request, (name, value)| request.header(name, value));
-    // The URL may hold a token.
-    let status = request.send().await.map_err(reqwest::Error::without_url)?.status();
-    anyhow::ensure!(status.is_success(), "it answers {status}");
-    Ok(())
-}

@@ -1,5 +1,6 @@
 //! The control loops. Every node but the witness observes; the leader judges and commits.
 
+mod backlog;
 mod balance;
 mod canary;
 mod clerk;
@@ -30,7 +31,8 @@ pub(crate) fn start(node: &Arc<Node>, told: mpsc::Receiver<Told>, loops: &mut Jo
     loops.spawn(switchover::run(Arc::clone(node)));
     // The witness has no passwords, and hands leadership on if it gets it.
     if node.config.seal_key.is_some() {
-        loops.spawn(balance::run(Arc::clone(node)));
+        loops.spawn(backlog::run(Arc::clone(node)));
+loops.spawn(balance::run(Arc::clone(node)));
         loops.spawn(drill::run(Arc::clone(node)));
         loops.spawn(clerk::run(Arc::clone(node)));
         loops.spawn(courier::run(Arc::clone(node)));

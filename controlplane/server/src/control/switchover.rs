@@ -53,7 +53,7 @@ async fn count(node: &Node, empty_at: &EmptyAt) {
             let rocketmq =
                 node.store.state().clusters.get(&cluster).filter(|it| it.is_rocketmq()).cloned();
             let is_empty = match rocketmq {
-                Some(cluster) => node.has_no_lag(&cluster).await,
+                Some(cluster) => node.lag(&cluster).await == Some(0),
                 None => {
                     ask(node.accesses_of(&cluster), async |api| api.backlog(&vhosts).await).await
                         == Ok(Some(0))

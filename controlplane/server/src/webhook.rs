@@ -1,0 +1,42 @@
+//! Posts to a webhook, signed as Standard Webhooks defines it.
+
+use std::time::Duration;
+
+use crate::tickets::{HEADERS, Signer};
+use crate::{clock, listener};
+
+const ANSWER_LIMIT: Duration = Duration::from_secs(10);
+/// The pause after a failure doubles, from the first to the last.
+const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(300)];
+
+/// The pause after a failure, given the one before.
+pub(crate) fn next_pause(last: Option<Duration>) -> Duration {
+    last.map_or(PAUSES[0], |last| PAUSES[1].min(last * 2))
+}
+
+/// `id` is the same for each attempt, so that the receiver can tell a repeat.
+pub(crate) async fn send(url: &str, signer: Option<&Signer>, id: &str, body: String) -> anyhow::Result<()> {
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add_parsable_certificates(
+        tokio::task::spawn_blocking(rustls_native_certs::load_native_certs).await?.certs,
+    );
+    let tls = rustls::ClientConfig::builder_with_provider(listener::provider());
+    let tls = tls.with_safe_default_protocol_versions()?.with_root_certificates(roots);
+    let client = reqwest::Client::builder()
+        .no_proxy()
+        .redirect(reqwest::redirect::Policy::none())
+        .tls_backend_preconfigured(tls.with_no_client_auth())
+        .timeout(ANSWER_LIMIT);
+    let timestamp = (clock::timestamp().0 / 1_000).to_string();
+    let signature = signer.map(|signer| signer.sign(id, &timestamp, body.as_bytes()));
+let values = [id, &timestamp].into_iter().chain(signature.as_deref());
+    let request = client.build()?.post(url).header("content-type", "application/json").body(body);
+    let request = HEADERS
+        .into_iter()
+        .zip(values)
+        .fold(request, |request, (name, value)| request.header(name, value));
+    // The URL may hold a token.
+    let status = request.send().await.map_err(reqwest::Error::without_url)?.status();
+    anyhow::ensure!(status.is_success(), "it answers {status}");
+    Ok(())
+}

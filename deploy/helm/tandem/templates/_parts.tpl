@@ -1,0 +1,64 @@
+{{- define "tandem.site" -}}
+{{- required "site must be set" .Values.site -}}
+{{- end }}
+
+{{- /* Each of these takes the root and a component, in a list. */ -}}
+{{- define "tandem.labels" -}}
+app.kubernetes.io/name: tandem
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "tandem.pod" -}}
+automountServiceAccountToken: false
+enableServiceLinks: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  fsGroup: 10001
+  seccompProfile: { type: RuntimeDefault }
+affinity:
+  podAntiAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      - topologyKey: {{ (first .).Values.spreadBy | quote }}
+        labelSelector:
+          matchLabels: {{- include "tandem.labels" . | nindent 12 }}
+{{- end }}
+
+{{- define "tandem.container" -}}
+{{- $root := first . -}}
+name: {{ last . }}
+image: {{ printf "%s:%s" $root.Values.image.repository (default $root.Chart.AppVersion $root.Values.image.tag | toString) | quote }}
+env:
+  - name: POD
+    valueFrom: { fieldRef: { fieldPath: metadata.name } }
+volumeMounts:
+  - { name: files, mountPath: /etc/tandem, readOnly: true }
+  - { name: state, mountPath: /var/lib/tandem }
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: { drop: [ALL] }
+{{- end }}
+
+{{- define "tandem.budget" -}}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ include "tandem.site" (first .) }}-{{ last . }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {{- include "tandem.labels" . | nindent 6 }}
+{{- end }}
+
+{{- /* This takes the root and a size. */ -}}
+{{- define "tandem.claim" -}}
+- metadata: { name: state }
+  spec:
+    accessModes: [ReadWriteOnce]
+    {{- with (first .).Values.storageClass }}
+    storageClassName: {{ quote . }}
+    {{- end }}
+    resources: { requests: { storage: {{ last . | quote }} } }
+{{- end }}
