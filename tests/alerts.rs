@@ -25,17 +25,26 @@ async fn alerts_are_sent_until_they_are_taken_also_without_a_leader() {
     };
     let listener = tokio::net::TcpListener::bind((lab.host().ip, 0)).await.unwrap();
     let url = format!("http://{}/hook", listener.local_addr().unwrap());
-    tokio::spawn(axum::serve(listener, axum::Router::new().route("/hook", axum::routing::post(receive))).into_future());
+    tokio::spawn(
+        axum::serve(listener, axum::Router::new().route("/hook", axum::routing::post(receive)))
+            .into_future(),
+    );
 
     let mut plane = Plane::init(&lab, Layout::SMALL).await.unwrap();
     let secret = lab.write("secret", format!("whsec_{}\r\n", "A".repeat(32))).unwrap();
-    plane.nodes.iter().for_each(|node| node.configure(&format!("alert_url = {url:?}\nalert_secret_file = {secret:?}")).unwrap());
+    plane.nodes.iter().for_each(|node| {
+        node.configure(&format!("alert_url = {url:?}\nalert_secret_file = {secret:?}")).unwrap()
+    });
     plane.start_all().await.unwrap();
     let mut idle = Idle::on(plane, lab).await;
     let told = async |kind: &str, text: &str| {
         let find = async || {
             let taken = taken.lock().unwrap();
-            anyhow::ensure!(taken.iter().any(|(_, alert)| alert["type"] == kind && alert["text"].as_str().unwrap().contains(text)), "{taken:?}");
+            anyhow::ensure!(
+                taken.iter().any(|(_, alert)| alert["type"] == kind
+                    && alert["text"].as_str().unwrap().contains(text)),
+                "{taken:?}"
+            );
             Ok(())
         };
         eventually(text, find).await.unwrap();

@@ -14,8 +14,12 @@ const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixture
 fn covers(now: &serde_json::Value, then: &serde_json::Value) -> bool {
     use serde_json::Value::{Array, Object};
     match (now, then) {
-        (Object(now), Object(then)) => then.iter().all(|(key, then)| now.get(key).is_some_and(|now| covers(now, then))),
-        (Array(now), Array(then)) => now.len() >= then.len() && now.iter().zip(then).all(|(now, then)| covers(now, then)),
+        (Object(now), Object(then)) => {
+            then.iter().all(|(key, then)| now.get(key).is_some_and(|now| covers(now, then)))
+        }
+        (Array(now), Array(then)) => {
+            now.len() >= then.len() && now.iter().zip(then).all(|(now, then)| covers(now, then))
+        }
         _ => now == then,
     }
 }
@@ -26,13 +30,29 @@ async fn a_stored_data_folder_opens_whole() {
         let lab = lab();
         let mut plane = Plane::init(&lab, LONE).await.unwrap();
         let node = &mut plane.nodes[0];
-        assert!(Command::new("cp").arg("-r").args([&fixture.join("node/."), &node.dir]).status().unwrap().success());
+        assert!(
+            Command::new("cp")
+                .arg("-r")
+                .args([&fixture.join("node/."), &node.dir])
+                .status()
+                .unwrap()
+                .success()
+        );
         node.configure(&format!("listen = {:?}", node.address())).unwrap();
         let token = std::fs::read_to_string(fixture.join("token")).unwrap();
-        std::fs::write(plane.dir.join("admin.toml"), format!("endpoints = [{:?}]\nca = \"ca.pem\"\ntoken = {:?}\n", node.address(), token.trim())).unwrap();
+        std::fs::write(
+            plane.dir.join("admin.toml"),
+            format!(
+                "endpoints = [{:?}]\nca = \"ca.pem\"\ntoken = {:?}\n",
+                node.address(),
+                token.trim()
+            ),
+        )
+        .unwrap();
         plane.start_all().await.unwrap();
 
-        let printed: serde_json::Map<_, _> = serde_json::from_slice(&std::fs::read(fixture.join("printed.json")).unwrap()).unwrap();
+        let printed: serde_json::Map<_, _> =
+            serde_json::from_slice(&std::fs::read(fixture.join("printed.json")).unwrap()).unwrap();
         assert!(!printed.is_empty());
         for (line, then) in printed {
             let now = plane.say(&line).await.unwrap();

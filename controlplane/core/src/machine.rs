@@ -44,15 +44,20 @@ impl State {
     }
 
     /// What `proposal` would do, for an order about a pair, a cluster or a move. The routes, which
-/// may be many, are copied for a move alone.
-pub fn rehearse(&self, proposal: Proposal) -> Result<Outcome, Refusal> {
-let (sites, clusters, pairs, freeze) = (self.sites.clone(), self.clusters.clone(), self.pairs.clone(), self.freeze.clone());
-let mut copy = Self { revision: self.revision, sites, clusters, pairs, freeze, ..Self::default() };
-if let Command::Move(_) = proposal.command {
-(copy.routes, copy.moves, copy.apps) = (self.routes.clone(), self.moves.clone(), self.apps.clone()); }
-copy.apply(self.revision + 1, proposal) }
+    /// may be many, are copied for a move alone.
+    pub fn rehearse(&self, proposal: Proposal) -> Result<Outcome, Refusal> {
+        let (sites, clusters, pairs, freeze) =
+            (self.sites.clone(), self.clusters.clone(), self.pairs.clone(), self.freeze.clone());
+        let mut copy =
+            Self { revision: self.revision, sites, clusters, pairs, freeze, ..Self::default() };
+        if let Command::Move(_) = proposal.command {
+            (copy.routes, copy.moves, copy.apps) =
+                (self.routes.clone(), self.moves.clone(), self.apps.clone());
+        }
+        copy.apply(self.revision + 1, proposal)
+    }
 
-/// Refuses if `expected` is given and is not the current revision.
+    /// Refuses if `expected` is given and is not the current revision.
     pub fn check_revision(&self, expected: Option<Revision>) -> Result<(), Refusal> {
         match expected {
             Some(expected) if expected != self.revision => {

@@ -132,10 +132,11 @@ impl Overlay {
     }
 
     /// The clusters with this node's own verdicts, as far as it has any.
-pub fn clusters<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a Cluster> {
-self.copy.as_ref().map_or(state, |copy| &copy.state).clusters.values() }
+    pub fn clusters<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a Cluster> {
+        self.copy.as_ref().map_or(state, |copy| &copy.state).clusters.values()
+    }
 
-fn conclude(&mut self, state: &State) {
+    fn conclude(&mut self, state: &State) {
         let everywhere = self.evidence.now < self.everywhere_until;
         let unobserved = |site: &SiteName| {
             state.clusters.values().any(|cluster| cluster.verdict(site).is_unobserved())

@@ -101,11 +101,12 @@ impl Api {
     }
 
     /// The messages in all its queues, from statistics that are up to ten seconds old.
-pub async fn messages(&self) -> Result<Option<u64>, Trouble> {
-let overview: Value = self.get(&["overview"], "columns=queue_totals").await?;
-Ok(overview["queue_totals"]["messages"].as_u64()) }
+    pub async fn messages(&self) -> Result<Option<u64>, Trouble> {
+        let overview: Value = self.get(&["overview"], "columns=queue_totals").await?;
+        Ok(overview["queue_totals"]["messages"].as_u64())
+    }
 
-/// The cluster's load, from statistics that are up to ten seconds old.
+    /// The cluster's load, from statistics that are up to ten seconds old.
     pub async fn load(&self) -> Result<Load, Trouble> {
         let (overview, nodes): (Value, Vec<Value>) = tokio::try_join!(
             self.get(&["overview"], "columns=message_stats,object_totals"),

@@ -63,10 +63,21 @@ impl Alerts {
         }
     }
 
-    fn queue(&self, kind: &'static str, at: Timestamp, subject: Subject, text: String, is_shared: bool) {
+    fn queue(
+        &self,
+        kind: &'static str,
+        at: Timestamp,
+        subject: Subject,
+        text: String,
+        is_shared: bool,
+    ) {
         // A move made outside the log has the same id when it is recorded.
-        let id = format!("alert_{}", hex::encode(&sha256(format!("{} {text}", at.0).as_bytes())[..16]));
-        push(&self.waiting, Alert { id, kind, at, subject, text, shared: is_shared.then(Instant::now) });
+        let id =
+            format!("alert_{}", hex::encode(&sha256(format!("{} {text}", at.0).as_bytes())[..16]));
+        push(
+            &self.waiting,
+            Alert { id, kind, at, subject, text, shared: is_shared.then(Instant::now) },
+        );
     }
 
     pub(crate) fn has_sent(&self, id: &String) -> bool {
@@ -89,12 +100,17 @@ async fn watch_quorum(node: &Node) {
         let (has, name) = (node.consensus.has_quorum(), &node.me().name);
         let news = match (last, has) {
             (None, false) if began.elapsed() < FORMING => continue,
-            (None | Some(true), false) => Some(("quorum.lost", format!("{name} cannot reach a majority of the nodes"))),
-            (Some(false), true) => Some(("quorum.regained", format!("{name} reaches a majority again"))),
+            (None | Some(true), false) => {
+                Some(("quorum.lost", format!("{name} cannot reach a majority of the nodes")))
+            }
+            (Some(false), true) => {
+                Some(("quorum.regained", format!("{name} reaches a majority again")))
+            }
             _ => None,
         };
         if let Some((kind, text)) = news.filter(|_| !node.draining.is_cancelled()) {
-            let subject = Subject { site: Some(node.me().site.as_str().into()), ..Subject::default() };
+            let subject =
+                Subject { site: Some(node.me().site.as_str().into()), ..Subject::default() };
             node.store.alerts.queue(kind, clock::timestamp(), subject, text, false);
         }
         last = Some(has);
@@ -122,13 +138,21 @@ async fn deliver(node: &Node) {
             sleep(ROUND * 10).await;
             continue;
         };
-        let is_due = |alert: &&Alert| alert.shared.is_none_or(|since| node.consensus.is_leader() || since.elapsed() >= deference);
+        let is_due = |alert: &&Alert| {
+            alert
+                .shared
+                .is_none_or(|since| node.consensus.is_leader() || since.elapsed() >= deference)
+        };
         let Some(alert) = alerts.waiting.lock().iter().find(is_due).cloned() else {
             sleep(ROUND).await;
             continue;
         };
-        let is_sent = alerts.has_sent(&alert.id) || alert.shared.is_some() && node.any_has_sent(&alert.id).await;
-        if !is_sent && let Err(error) = webhook::send(url, signer.as_ref(), &alert.id, body(node, &alert)).await {
+        let is_sent = alerts.has_sent(&alert.id)
+            || alert.shared.is_some() && node.any_has_sent(&alert.id).await;
+        if !is_sent
+            && let Err(error) =
+                webhook::send(url, signer.as_ref(), &alert.id, body(node, &alert)).await
+        {
             tracing::warn!(%error, "the webhook has not taken an alert");
             sleep(*pause.insert(webhook::next_pause(pause))).await;
             continue;
@@ -144,8 +168,23 @@ fn a_drill_is_an_alert_only_if_it_has_failed() {
     let (alerts, subject, message) = (Alerts::default(), Subject::default(), String::new());
     for (failures, waiting) in [(vec![], 0), (vec!["messages were lost".to_owned()], 1)] {
         let (order, max_gap, rounds) = Default::default();
-        let report = tandem_core::drill::DrillReport { id: 1, order, own_messages_only: false, max_gap, rounds, failures };
-        let event = Event { revision: 1, at: clock::timestamp(), actor: String::new(), kind: EventKind::Drill, subject: subject.clone(), message: message.clone(), drill: Some(Box::new(report)) };
+        let report = tandem_core::drill::DrillReport {
+            id: 1,
+            order,
+            own_messages_only: false,
+            max_gap,
+            rounds,
+            failures,
+        };
+        let event = Event {
+            revision: 1,
+            at: clock::timestamp(),
+            actor: String::new(),
+            kind: EventKind::Drill,
+            subject: subject.clone(),
+            message: message.clone(),
+            drill: Some(Box::new(report)),
+        };
         alerts.hear(&event, true);
         assert_eq!(alerts.waiting(), waiting);
     }

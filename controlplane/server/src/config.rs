@@ -56,10 +56,10 @@ pub struct NodeFile {
     /// Log entries between snapshots.
     pub snapshot_every: Option<u64>,
     /// Where alerts are posted.
-pub alert_url: Option<String>,
-/// The secret that signs them.
-pub alert_secret_file: Option<PathBuf>,
-/// Certificates.
+    pub alert_url: Option<String>,
+    /// The secret that signs them.
+    pub alert_secret_file: Option<PathBuf>,
+    /// Certificates.
     pub tls: TlsFiles,
     /// How the control plane began. The same on every node.
     pub control_plane: ControlPlane,
@@ -98,7 +98,9 @@ impl NodeFile {
             data_dir: "data".into(),
             seal_key: (!witness).then(|| "seal.key".into()),
             heartbeat_ms: None,
-            snapshot_every: None, alert_url: None, alert_secret_file: None,
+            snapshot_every: None,
+            alert_url: None,
+            alert_secret_file: None,
             tls: TlsFiles {
                 ca: "ca.pem".into(),
                 certificate: "node.pem".into(),
@@ -203,18 +205,28 @@ pub struct NodeConfig {
     pub(crate) http_listen: String,
     pub(crate) seal_key: Option<SealKey>,
     pub(crate) founding: Founding,
-pub(crate) alerts: Option<(String, Option<Signer>)>,
+    pub(crate) alerts: Option<(String, Option<Signer>)>,
     pub(crate) roots: Arc<rustls::RootCertStore>,
     pub(crate) certificate: Arc<CertifiedKey>,
 }
 
 impl NodeConfig {
     /// Reads a `node.toml`. The place to listen and the data folder, if given, replace the file's.
-pub fn load(path: &Path, listen: Option<String>, data_dir: Option<PathBuf>) -> Result<Self, Mistake> {
-let source = TextFile::read(path)?;
-let file: NodeFile = source.parse()?;
-let file = NodeFile { listen: listen.or(file.listen), data_dir: data_dir.unwrap_or(file.data_dir), ..file };
-Reader { file, source }.config() } }
+    pub fn load(
+        path: &Path,
+        listen: Option<String>,
+        data_dir: Option<PathBuf>,
+    ) -> Result<Self, Mistake> {
+        let source = TextFile::read(path)?;
+        let file: NodeFile = source.parse()?;
+        let file = NodeFile {
+            listen: listen.or(file.listen),
+            data_dir: data_dir.unwrap_or(file.data_dir),
+            ..file
+        };
+        Reader { file, source }.config()
+    }
+}
 
 struct Reader {
     source: TextFile,
@@ -266,7 +278,8 @@ impl Reader {
             raft,
             listen: listen.clone(),
             http_listen,
-            seal_key: self.seal_key()?, alerts: self.alerts()?,
+            seal_key: self.seal_key()?,
+            alerts: self.alerts()?,
             founding,
             roots,
             certificate,
@@ -379,15 +392,25 @@ impl Reader {
     }
 
     fn alerts(&self) -> Result<Option<(String, Option<Signer>)>, Mistake> {
-let Some(url) = &self.file.alert_url else {
-return self.require("alert_secret_file", self.file.alert_secret_file.is_none(), "needs alert_url").map(|()| None); };
-self.check("alert_url", check_url(url))?;
-let signer = self.file.alert_secret_file.as_ref().map(|path| {
-let signer = Signer::parse(self.source.read_named("alert_secret_file", path)?.text().trim());
-self.check("alert_secret_file", signer.ok_or(format!("the file {SECRET_FORM}"))) });
-Ok(Some((url.clone(), signer.transpose()?))) }
+        let Some(url) = &self.file.alert_url else {
+            return self
+                .require(
+                    "alert_secret_file",
+                    self.file.alert_secret_file.is_none(),
+                    "needs alert_url",
+                )
+                .map(|()| None);
+        };
+        self.check("alert_url", check_url(url))?;
+        let signer = self.file.alert_secret_file.as_ref().map(|path| {
+            let signer =
+                Signer::parse(self.source.read_named("alert_secret_file", path)?.text().trim());
+            self.check("alert_secret_file", signer.ok_or(format!("the file {SECRET_FORM}")))
+        });
+        Ok(Some((url.clone(), signer.transpose()?)))
+    }
 
-fn seal_key(&self) -> Result<Option<SealKey>, Mistake> {
+    fn seal_key(&self) -> Result<Option<SealKey>, Mistake> {
         match (&self.file.seal_key, self.file.witness) {
             (None, true) => Ok(None),
             (Some(_), true) => {

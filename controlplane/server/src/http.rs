@@ -21,8 +21,8 @@ use crate::telemetry::Telemetry;
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
 
 pub(crate) async fn serve(desk: Arc<Desk>, telemetry: Telemetry, listener: Listener) {
-let node = Arc::clone(&desk.node);
-let console = if node.me().witness { Router::new() } else { crate::console::router(desk) };
+    let node = Arc::clone(&desk.node);
+    let console = if node.me().witness { Router::new() } else { crate::console::router(desk) };
     let (scraped, called) = (Arc::clone(&node), Arc::clone(&node));
     let callback = move |headers, body| callback::take(Arc::clone(&called), headers, body);
     let metrics = async move || {

@@ -70,10 +70,10 @@ pub async fn serve(config: NodeConfig, stop: impl Future<Output = ()>) -> anyhow
     let node = Arc::new(Node::new(config, store, consensus));
     let mut servers = JoinSet::new();
     let desk = Arc::new(api::Desk::new(Arc::clone(&node)));
-servers.spawn(api::serve(Arc::clone(&desk), grpc));
+    servers.spawn(api::serve(Arc::clone(&desk), grpc));
     let mut loops = JoinSet::new();
     loops.spawn(http::serve(desk, telemetry, http));
-loops.spawn(alerts::run(Arc::clone(&node)));
+    loops.spawn(alerts::run(Arc::clone(&node)));
     control::start(&node, told, &mut loops);
 
     let result = tokio::select! {

@@ -7,9 +7,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tandem_core::command::{Command, Proposal};
 use tandem_core::names::ClusterName;
-use tandem_core::time::Timestamp;
 use tandem_core::overlay::Overlay;
 use tandem_core::returns::Returns;
+use tandem_core::time::Timestamp;
 use tandem_edge::Guesses;
 use tandem_raft::{Consensus, Member};
 use tokio_util::sync::CancellationToken;
@@ -30,8 +30,8 @@ pub(crate) struct Node {
     /// Locked after the state, never before it.
     pub(crate) overlay: Mutex<Overlay>,
     pub(crate) guesses: Mutex<Guesses>,
-/// The messages that each cluster last had, and when.
-pub(crate) backlogs: Mutex<BTreeMap<ClusterName, (u64, Timestamp)>>,
+    /// The messages that each cluster last had, and when.
+    pub(crate) backlogs: Mutex<BTreeMap<ClusterName, (u64, Timestamp)>>,
     /// Cancelled when the node begins to stop, and sends its edges elsewhere.
     pub(crate) draining: CancellationToken,
     /// Cancelled when it has left the group.
@@ -43,7 +43,18 @@ impl Node {
         let (lookout, returns, draining, stopped) = Default::default();
         let overlay = Mutex::new(Overlay::new(config.raft.me.name.as_str().into()));
         let guesses = Mutex::new(Guesses::new(FREE_GUESSES, Duration::ZERO));
-        Self { config, store, consensus, lookout, returns, overlay, guesses, backlogs: Mutex::default(), draining, stopped }
+        Self {
+            config,
+            store,
+            consensus,
+            lookout,
+            returns,
+            overlay,
+            guesses,
+            backlogs: Mutex::default(),
+            draining,
+            stopped,
+        }
     }
 
     /// A command of this node's own.

@@ -90,7 +90,7 @@ impl Store {
             }),
             Some((&BROKER_PROGRESS, body)) => reply(body, |()| self.broker_progress()),
             Some((&ALERT_SENT, body)) => reply(body, |id: String| self.alerts.has_sent(&id)),
-Some((&SHARES, body)) => reply(body, |api::ShareRequest { edge, claims }| {
+            Some((&SHARES, body)) => reply(body, |api::ShareRequest { edge, claims }| {
                 let (state, mut shares, now) = (self.state(), self.shares.lock(), clock::tick());
                 let shares =
                     claims.into_iter().map(|api::Claim { application, topic, wanted, held }| {
@@ -184,9 +184,11 @@ impl Node {
             .collect()
     }
 
-    pub(crate) async fn any_has_sent(&self, alert: &String) -> bool { self.ask_all::<bool>(ALERT_SENT, alert).await.any(|has| has) }
+    pub(crate) async fn any_has_sent(&self, alert: &String) -> bool {
+        self.ask_all::<bool>(ALERT_SENT, alert).await.any(|has| has)
+    }
 
-pub(crate) async fn shares(&self, request: &api::ShareRequest) -> Option<api::ShareResponse> {
+    pub(crate) async fn shares(&self, request: &api::ShareRequest) -> Option<api::ShareResponse> {
         api::ShareResponse::decode(self.consensus.ask_the_leader(question(SHARES, request)).await?)
             .ok()
     }

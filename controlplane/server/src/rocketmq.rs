@@ -90,10 +90,21 @@ impl Node {
     }
 
     /// The messages that wait for consumers, if every broker answers.
-pub(crate) async fn lag(&self, cluster: &Cluster) -> Option<u64> {
-let all = cluster.brokers().map(|name| async move { self.open(cluster, name).await?.holdings().await });
-let lag = |holdings: Holdings| -> u64 { holdings.remains(&[]).iter().filter(|remain| remain.is_lag).map(|remain| remain.count).sum() };
-join_all(all).await.into_iter().map(|holdings| holdings.ok().map(lag)).sum() } }
+    pub(crate) async fn lag(&self, cluster: &Cluster) -> Option<u64> {
+        let all = cluster
+            .brokers()
+            .map(|name| async move { self.open(cluster, name).await?.holdings().await });
+        let lag = |holdings: Holdings| -> u64 {
+            holdings
+                .remains(&[])
+                .iter()
+                .filter(|remain| remain.is_lag)
+                .map(|remain| remain.count)
+                .sum()
+        };
+        join_all(all).await.into_iter().map(|holdings| holdings.ok().map(lag)).sum()
+    }
+}
 
 /// Those of the brokers beside `name`.
 pub(crate) fn others<'a>(inventories: &'a Inventories, name: &BrokerName) -> Vec<&'a Inventory> {

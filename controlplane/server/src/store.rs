@@ -31,7 +31,7 @@ pub(crate) struct Store {
     /// False during the replay at start, whose events have been logged and counted before.
     live: AtomicBool,
     pub(crate) edges: Edges,
-pub(crate) alerts: Alerts,
+    pub(crate) alerts: Alerts,
     pub(crate) shares: Mutex<Shares>,
     /// What each move waits for, while this node leads.
     pub(crate) progress: Mutex<BTreeMap<RouteName, String>>,
@@ -47,7 +47,13 @@ impl Store {
             changed: watch::Sender::new(()),
             history_dir,
             history,
-            live, edges, alerts: Alerts::default(), shares, progress, broker_progress }
+            live,
+            edges,
+            alerts: Alerts::default(),
+            shares,
+            progress,
+            broker_progress,
+        }
     }
 
     pub(crate) fn go_live(&self) {
@@ -96,7 +102,7 @@ impl Store {
             );
             metrics::counter!("tandem_events_total", "kind" => event.kind.word()).increment(1);
             self.alerts.hear(event, true);
-if let Some(report) = &event.drill {
+            if let Some(report) = &event.drill {
                 let passed = report.failures.is_empty().to_string();
                 metrics::counter!("tandem_drills_total", "passed" => passed).increment(1);
             }

@@ -49,9 +49,13 @@ impl Telemetry {
             "How long changes took that were sent to this node."
         );
         // A rise from nothing is no rise to Prometheus.
-for kind in EventKind::ALL { metrics::counter!("tandem_events_total", "kind" => kind.word()).absolute(0); }
-for passed in ["true", "false"] { metrics::counter!("tandem_drills_total", "passed" => passed).absolute(0); }
-// Samples pile up between scrapes, and there may be none.
+        for kind in EventKind::ALL {
+            metrics::counter!("tandem_events_total", "kind" => kind.word()).absolute(0);
+        }
+        for passed in ["true", "false"] {
+            metrics::counter!("tandem_drills_total", "passed" => passed).absolute(0);
+        }
+        // Samples pile up between scrapes, and there may be none.
         let upkept = handle.clone();
         tokio::spawn(async move {
             loop {
@@ -96,10 +100,21 @@ fn node_gauges(node: &Node) {
         consensus.has_quorum(),
     );
     set("tandem_leader", "Whether this node leads.", &[], consensus.is_leader());
-    set("tandem_alerts_waiting", "Alerts that this node has yet to see taken.", &[], node.store.alerts.waiting() as u64);
-for (cluster, (messages, _)) in node.backlogs.lock().iter() {
-set("tandem_cluster_backlog", "The messages that the cluster had when it last answered.", &[("cluster", cluster.as_str())], *messages); }
-set("tandem_raft_term", "The Raft term.", &[], consensus.term());
+    set(
+        "tandem_alerts_waiting",
+        "Alerts that this node has yet to see taken.",
+        &[],
+        node.store.alerts.waiting() as u64,
+    );
+    for (cluster, (messages, _)) in node.backlogs.lock().iter() {
+        set(
+            "tandem_cluster_backlog",
+            "The messages that the cluster had when it last answered.",
+            &[("cluster", cluster.as_str())],
+            *messages,
+        );
+    }
+    set("tandem_raft_term", "The Raft term.", &[], consensus.term());
     set("tandem_raft_applied", "The last log entry applied here.", &[], consensus.applied());
     set("tandem_raft_log_bytes", "The size of the log's files.", &[], consensus.log_bytes());
 }

@@ -43,15 +43,17 @@ impl Signer {
 }
 
 pub(crate) fn check_url(url: &str) -> Result<(), String> {
-check_text(url, limits::TEXT_BYTES)?;
-let is_http = reqwest::Url::parse(url).is_ok_and(|url| ["http", "https"].contains(&url.scheme()));
-is_http.then_some(()).ok_or_else(|| "must be an http:// or https:// URL".to_owned()) }
+    check_text(url, limits::TEXT_BYTES)?;
+    let is_http =
+        reqwest::Url::parse(url).is_ok_and(|url| ["http", "https"].contains(&url.scheme()));
+    is_http.then_some(()).ok_or_else(|| "must be an http:// or https:// URL".to_owned())
+}
 
 /// Checks what an admin gives, and seals the secret.
 pub(crate) fn webhook(seal: &SealKey, url: String, secret: &str) -> Result<Webhook, Refusal> {
     check_url(&url).map_err(|why| Refusal::invalid("url", why))?;
-let sealed = Signer::parse(secret).and_then(|_| seal.seal(&NAME.into(), secret).ok());
-    
+    let sealed = Signer::parse(secret).and_then(|_| seal.seal(&NAME.into(), secret).ok());
+
     Ok(Webhook { url, secret: sealed.ok_or_else(|| Refusal::invalid("secret", SECRET_FORM))? })
 }
 

@@ -15,7 +15,12 @@ pub(crate) fn next_pause(last: Option<Duration>) -> Duration {
 }
 
 /// `id` is the same for each attempt, so that the receiver can tell a repeat.
-pub(crate) async fn send(url: &str, signer: Option<&Signer>, id: &str, body: String) -> anyhow::Result<()> {
+pub(crate) async fn send(
+    url: &str,
+    signer: Option<&Signer>,
+    id: &str,
+    body: String,
+) -> anyhow::Result<()> {
     let mut roots = rustls::RootCertStore::empty();
     roots.add_parsable_certificates(
         tokio::task::spawn_blocking(rustls_native_certs::load_native_certs).await?.certs,
@@ -29,7 +34,7 @@ pub(crate) async fn send(url: &str, signer: Option<&Signer>, id: &str, body: Str
         .timeout(ANSWER_LIMIT);
     let timestamp = (clock::timestamp().0 / 1_000).to_string();
     let signature = signer.map(|signer| signer.sign(id, &timestamp, body.as_bytes()));
-let values = [id, &timestamp].into_iter().chain(signature.as_deref());
+    let values = [id, &timestamp].into_iter().chain(signature.as_deref());
     let request = client.build()?.post(url).header("content-type", "application/json").body(body);
     let request = HEADERS
         .into_iter()

@@ -64,7 +64,12 @@ impl Wire for Apps {
             key: Some(key.to_wire()),
         };
         store::Apps {
-            applications: self.applications.iter().map(|(name, one)| (name.to_wire(), crate::packed(one))).collect(), requests: self.requests.iter().map(|(id, request)| (*id, request.to_wire())).collect(),
+            applications: self
+                .applications
+                .iter()
+                .map(|(name, one)| (name.to_wire(), crate::packed(one)))
+                .collect(),
+            requests: self.requests.iter().map(|(id, request)| (*id, request.to_wire())).collect(),
             last_request: self.last_request,
             keys: self.keys.iter().map(|one| entry(one).encode_to_vec()).collect(),
             webhook: self.webhook.to_wire(),
@@ -78,10 +83,16 @@ impl Wire for Apps {
     fn from_wire(form: store::Apps) -> Result<Self, WireError> {
         let requests = form.requests.into_iter().map(|(id, one)| Ok((id, Wire::from_wire(one)?)));
         let keys = form.keys.into_iter().map(|bytes| {
-let entry = store::KeyEntry::decode(bytes.as_slice())?;
-Ok((Wire::from_wire(entry.id)?, required(entry.key, "a key")?)) });
-let applications = form.applications.into_iter().map(|(name, bytes)| Ok((name.into(), crate::unpacked(bytes)?)));
-Ok(Self { applications: applications.collect::<Result<_, WireError>>()?, requests: requests.collect::<Result<_, WireError>>()?,
+            let entry = store::KeyEntry::decode(bytes.as_slice())?;
+            Ok((Wire::from_wire(entry.id)?, required(entry.key, "a key")?))
+        });
+        let applications = form
+            .applications
+            .into_iter()
+            .map(|(name, bytes)| Ok((name.into(), crate::unpacked(bytes)?)));
+        Ok(Self {
+            applications: applications.collect::<Result<_, WireError>>()?,
+            requests: requests.collect::<Result<_, WireError>>()?,
             last_request: form.last_request,
             keys: keys.collect::<Result<_, WireError>>()?,
             webhook: Wire::from_wire(form.webhook)?,

@@ -67,13 +67,25 @@ impl Wire for Tally {
 
     fn to_wire(&self) -> api::DrillTally {
         let Self { confirmed, confirmed_away, lost, duplicated, stranded, longest_gap, .. } = *self;
-let (longest_gap_ms, plot) = (longest_gap.to_wire(), self.plot.to_wire());
-api::DrillTally { confirmed, confirmed_away, lost, duplicated, stranded, longest_gap_ms, plot } }
+        let (longest_gap_ms, plot) = (longest_gap.to_wire(), self.plot.to_wire());
+        api::DrillTally {
+            confirmed,
+            confirmed_away,
+            lost,
+            duplicated,
+            stranded,
+            longest_gap_ms,
+            plot,
+        }
+    }
 
-fn from_wire(form: api::DrillTally) -> Result<Self, WireError> {
-let api::DrillTally { confirmed, confirmed_away, lost, duplicated, stranded, .. } = form;
-let (longest_gap, plot) = (Wire::from_wire(form.longest_gap_ms)?, Wire::from_wire(form.plot)?);
-Ok(Self { confirmed, confirmed_away, lost, duplicated, stranded, longest_gap, plot }) } }
+    fn from_wire(form: api::DrillTally) -> Result<Self, WireError> {
+        let api::DrillTally { confirmed, confirmed_away, lost, duplicated, stranded, .. } = form;
+        let (longest_gap, plot) =
+            (Wire::from_wire(form.longest_gap_ms)?, Wire::from_wire(form.plot)?);
+        Ok(Self { confirmed, confirmed_away, lost, duplicated, stranded, longest_gap, plot })
+    }
+}
 
 crate::plain::wire_struct!(Plot as api::DrillPlot: step_ms, home, away, moves_ms);
 
@@ -159,7 +171,7 @@ impl Wire for DrillReport {
 
     fn from_wire(form: api::DrillReport) -> Result<Self, WireError> {
         let rounds = form.rounds.into_iter().map(|round| {
-            let tally = required(round.tally, "a round's tally")?;
+            let tally = required(round.tally.clone(), "a round's tally")?;
             Ok((Wire::from_wire(round)?, tally))
         });
         Ok(Self {

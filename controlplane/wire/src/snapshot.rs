@@ -58,8 +58,11 @@ pub fn decode_snapshot(bytes: &[u8]) -> Result<(State, Vec<api::Event>), WireErr
         receipts.push(Wire::from_wire(receipt)?);
     }
     let mut routes = std::collections::BTreeMap::new();
-for bytes in form.routes { let route: Route = crate::unpacked(bytes)?; routes.insert(route.spec.name.clone(), route); }
-let mut state = State {
+    for bytes in form.routes {
+        let route: Route = crate::unpacked(bytes)?;
+        routes.insert(route.spec.name.clone(), route);
+    }
+    let mut state = State {
         epoch: required(form.epoch, "epoch")?,
         revision: form.revision,
         sites: Wire::from_wire(form.sites)?,

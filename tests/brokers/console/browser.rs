@@ -1,12 +1,13 @@
 //! Debian's Chromium, driven as a user would.
 
-use fantoccini::{Client, ClientBuilder, Locator};
-use hyper_util::client::legacy::connect::HttpConnector;
-use serde_json::json;
+use base64::Engine;
+use serde_json::{Value, json};
 use tandem_lab::{Lab, Process, eventually};
 
 pub(super) struct Browser {
-    pub(super) page: Client,
+    http: reqwest::Client,
+    /// The URL of its WebDriver session.
+    session: String,
     _driver: Process,
 }
 
@@ -19,17 +20,29 @@ impl Browser {
         driver.prints("started successfully").await.unwrap();
         // With a pipe it ends when its driver does. It can resolve no name, and so reaches loopback alone.
         let flags = "--headless --no-sandbox --disable-gpu --disable-dev-shm-usage --remote-debugging-pipe --no-proxy-server --disable-background-networking --window-size=1280,1000";
-        let args: Vec<&str> = flags.split(' ').chain(["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.*"]).collect();
+        let args: Vec<&str> = flags
+            .split(' ')
+            .chain(["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.*"])
+            .collect();
         let wanted = json!({ "acceptInsecureCerts": true, "goog:chromeOptions": { "args": args } });
-        let mut builder = ClientBuilder::new(HttpConnector::new());
-        let page = builder.capabilities(wanted.as_object().unwrap().clone()).connect(&format!("http://127.0.0.1:{port}")).await;
-        Self { page: page.unwrap(), _driver: driver }
-    }
+        let mut this = Self { http: tandem_lab::http_client([]).unwrap(), session: format!("http://127.0.0.1:{port}/session"), _driver: driver };
+let session = this.post("", json!({ "capabilities": { "alwaysMatch": wanted } })).await.unwrap();
+this.session += &format!("/{}", session["sessionId"].as_str().unwrap());
+this }
 
-    /// Waits until the page has all of those.
+async fn post(&self, path: &str, body: Value) -> anyhow::Result<Value> {
+let mut answer: Value = self.http.post(format!("{}{path}", self.session)).json(&body).send().await?.json().await?;
+anyhow::ensure!(answer["value"]["error"].is_null(), "{}", answer["value"]["message"]);
+Ok(answer["value"].take()) }
+
+pub(super) async fn run(&self, script: &str) -> anyhow::Result<Value> { self.post("/execute/sync", json!({ "script": script, "args": [] })).await }
+
+pub(super) async fn go_to(&self, url: &str) { self.post("/url", json!({ "url": url })).await.unwrap(); }
+
+/// Waits until the page has all of those.
     pub(super) async fn shows(&self, parts: &[&str]) -> String {
         let has_all = async || {
-            let text = self.page.execute("return document.body.innerText", vec![]).await?;
+            let text = self.run("return document.body.innerText").await?;
             let text = text.as_str().unwrap_or_default().to_owned();
             anyhow::ensure!(parts.iter().all(|part| text.contains(part)), "it has:\n{text}");
             Ok(text)
@@ -37,30 +50,31 @@ impl Browser {
         eventually(&format!("the page shows {parts:?}"), has_all).await.unwrap()
     }
 
-    async fn find(&self, css: &str) -> fantoccini::elements::Element {
-        eventually(css, async || Ok(self.page.find(Locator::Css(css)).await?)).await.unwrap()
-    }
+    /// Types into an element, once there is one. All here is done by the keyboard.
+async fn type_into(&self, css: &str, text: &str) {
+let attempt = async || {
+let found = self.post("/element", json!({ "using": "css selector", "value": css })).await?;
+let id = found.as_object().and_then(|found| found.values().next()?.as_str()).unwrap();
+self.post(&format!("/element/{id}/value"), json!({ "text": text })).await };
+eventually(css, attempt).await.unwrap(); }
 
-    /// By the keyboard, as all else here.
-    pub(super) async fn press(&self, css: &str) {
-        self.find(css).await.send_keys("\u{e007}").await.unwrap();
-    }
+pub(super) async fn press(&self, css: &str) { self.type_into(css, "\u{e007}").await; }
 
-    pub(super) async fn fill(&self, form: &str, fields: &[(&str, &str)]) {
+pub(super) async fn fill(&self, form: &str, fields: &[(&str, &str)]) {
         for (name, value) in fields {
-            self.find(&format!("{form} [name={name}]")).await.send_keys(value).await.unwrap();
+            self.type_into(&format!("{form} [name={name}]"), value).await;
         }
         self.press(&format!("{form} button")).await;
     }
 
     pub(super) async fn open(&self, path: &str, title: &str) {
         self.press(&format!("nav a[href='{path}']")).await;
-        self.find(&format!("nav a[aria-current][href='{path}']")).await;
+        self.type_into(&format!("nav a[aria-current][href='{path}']"), "").await;
         self.shows(&[title]).await;
     }
 
     pub(super) async fn sign_in(&self, url: &str, token: &str) {
-        self.page.goto(url).await.unwrap();
+        self.go_to(url).await;
         self.fill("main form", &[("token", token)]).await;
         self.shows(&["Sign out"]).await;
     }
@@ -68,7 +82,6 @@ impl Browser {
     /// Into the folder that SCREENSHOTS names, if it is set.
     pub(super) async fn photograph(&self, name: &str) {
         if let Ok(folder) = std::env::var("SCREENSHOTS") {
-            std::fs::write(format!("{folder}/{name}.png"), self.page.screenshot().await.unwrap()).unwrap();
-        }
-    }
-}
+            let answer: Value = self.http.get(format!("{}/screenshot", self.session)).send().await.unwrap().json().await.unwrap();
+let png = base64::prelude::BASE64_STANDARD.decode(answer["value"].as_str().unwrap()).unwrap();
+std::fs::write(format!("{folder}/{name}.png"), png).unwrap(); } } }

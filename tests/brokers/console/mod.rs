@@ -20,30 +20,36 @@ async fn an_incident_can_be_followed_and_acted_on() {
     let mut stand = Stand::start(lab(), Layout::RECOMMENDED, release(), [1, 1]).await.unwrap();
     stand.apply(QUICK_RETURN).await.unwrap();
     let (browser, url) = (Browser::start(&stand.lab).await, stand.plane.nodes[0].url("/"));
-    browser.page.goto(&url).await.unwrap();
+    browser.go_to(&url).await;
     browser.fill("main form", &[("token", "wrong")]).await;
     browser.shows(&["the token is not known"]).await;
     browser.sign_in(&url, &token(&stand.plane, "ann --role operator").await).await;
 
-    browser.shows(&["dc1 publishes to a", "★ leader", "witness", "✓ link up", "✓ ready to fail over"]).await;
-    browser.page.execute("window.isSamePage = true", vec![]).await.unwrap();
+    browser
+        .shows(&["dc1 publishes to a", "★ leader", "witness", "✓ link up", "✓ ready to fail over"])
+        .await;
+    browser.run("window.isSamePage = true").await.unwrap();
     stand.a.brokers[0].raise(Alarm::Memory).await.unwrap();
     browser.shows(&["dc1 publishes to b", "✕ blocked", "memory alarm"]).await;
     browser.photograph("overview").await;
     stand.a.brokers[0].clear(Alarm::Memory).await.unwrap();
     browser.shows(&["dc1 publishes to a", "✓ ready to fail over"]).await;
-    assert_eq!(browser.page.execute("return window.isSamePage", vec![]).await.unwrap(), true);
+    assert_eq!(browser.run("return window.isSamePage").await.unwrap(), true);
 
     orders(&browser, &stand).await;
     routes(&browser, &stand).await;
     portal(&browser, &stand).await;
     other_sites_and_lesser_roles_are_refused(&stand.plane).await;
 
-    let backlog = Application::with_client(&stand.b.brokers[0].amqp(), &Queue::new("quorum")).await.unwrap();
+    let backlog =
+        Application::with_client(&stand.b.brokers[0].amqp(), &Queue::new("quorum")).await.unwrap();
     backlog.set_consuming(false);
     let counted = async || {
         let (_, metrics) = stand.plane.https(&stand.plane.nodes[0], "/metrics").await?;
-        anyhow::ensure!(metrics.lines().any(|line| line.starts_with("tandem_cluster_backlog{cluster=\"b\"}") && !line.ends_with(" 0")));
+        anyhow::ensure!(
+            metrics.lines().any(|line| line.starts_with("tandem_cluster_backlog{cluster=\"b\"}")
+                && !line.ends_with(" 0"))
+        );
         Ok(())
     };
     tandem_lab::eventually("the backlog is known", counted).await.unwrap();
@@ -66,7 +72,9 @@ async fn orders(browser: &Browser, stand: &Stand) {
     let give = async |form: &str, fields: &[(&str, &str)], effect: &str| {
         browser.open("/orders", "Each order shows its effect first").await;
         browser.photograph("orders").await;
-        let recorded = async || stand.plane.say("events -n 1000").await.unwrap().to_string().matches("\"ann\"").count();
+        let recorded = async || {
+            stand.plane.say("events -n 1000").await.unwrap().to_string().matches("\"ann\"").count()
+        };
         let before = recorded().await;
         browser.fill(form, fields).await;
         browser.shows(&["Nothing has changed yet", effect]).await;
@@ -81,10 +89,17 @@ async fn orders(browser: &Browser, stand: &Stand) {
     browser.shows(&["None is under way"]).await;
     browser.open("/drills", "✓ passed").await;
     browser.press("main a").await;
-    browser.shows(&["dc1: from a to b, and back", "a is taken away", "a is given back", "0 lost"]).await;
+    browser
+        .shows(&["dc1: from a to b, and back", "a is taken away", "a is given back", "0 lost"])
+        .await;
     browser.photograph("drill").await;
 
-    give("#switch", &[("to", "b"), ("reason", MARKUP)], "publishers of main in dc1 moved from a to b").await;
+    give(
+        "#switch",
+        &[("to", "b"), ("reason", MARKUP)],
+        "publishers of main in dc1 moved from a to b",
+    )
+    .await;
     stand.plane.publishes_to("dc1", "b").await.unwrap();
     give("#switch", &[], "moved from b to a").await;
     give("#maintenance", &[], "started maintenance of cluster a").await;
@@ -100,7 +115,13 @@ async fn orders(browser: &Browser, stand: &Stand) {
 }
 
 async fn routes(browser: &Browser, stand: &Stand) {
-    let connection = stand.plane.context("admin").unwrap().connect(&stand.plane.nodes[0].address()).await.unwrap();
+    let connection = stand
+        .plane
+        .context("admin")
+        .unwrap()
+        .connect(&stand.plane.nodes[0].address())
+        .await
+        .unwrap();
     for i in 0..60 {
         set_route(&connection, &format!("many/{i:02}"), 1).await;
     }
@@ -119,7 +140,18 @@ async fn portal(browser: &Browser, stand: &Stand) {
     browser.shows(&["Done"]).await;
     for topic in ["sales", "spam"] {
         browser.open("/access", "Request access").await;
-        browser.fill("#request", &[("topic", topic), ("queues", &format!("{topic}.q")), ("producers", "shop"), ("consumers", "shop"), ("rate", "10")]).await;
+        browser
+            .fill(
+                "#request",
+                &[
+                    ("topic", topic),
+                    ("queues", &format!("{topic}.q")),
+                    ("producers", "shop"),
+                    ("consumers", "shop"),
+                    ("rate", "10"),
+                ],
+            )
+            .await;
         browser.shows(&["Done"]).await;
     }
     for (form, result) in [("#reject-2", "rejected"), ("#approve-1", "approved")] {
@@ -133,8 +165,15 @@ async fn portal(browser: &Browser, stand: &Stand) {
     browser.press("details summary").await;
     browser.press("button[value=issue]").await;
     let text = browser.shows(&["It is not shown again"]).await;
-    let after = |label: &str| text.lines().skip_while(|line| !line.starts_with(label)).nth(1).unwrap().to_owned();
-    let key = Key { app: "shop".into(), topic: "sales".into(), user: after("Topic key"), secret: after("Secret key") };
+    let after = |label: &str| {
+        text.lines().skip_while(|line| !line.starts_with(label)).nth(1).unwrap().to_owned()
+    };
+    let key = Key {
+        app: "shop".into(),
+        topic: "sales".into(),
+        user: after("Topic key"),
+        secret: after("Secret key"),
+    };
     let proxy = Proxy::start(&stand.lab, &stand.plane, stand.lab.host(), "dc1", &[]).await.unwrap();
     let application = Application::with_key(&proxy.address(), &key).await.unwrap();
     application.flows().await.unwrap();
@@ -149,23 +188,43 @@ async fn portal(browser: &Browser, stand: &Stand) {
 }
 
 async fn other_sites_and_lesser_roles_are_refused(plane: &Plane) {
-    let ca = reqwest::Certificate::from_pem(&std::fs::read(plane.dir.join("ca.pem")).unwrap()).unwrap();
-    let http = reqwest::Client::builder().no_proxy().tls_certs_only([ca]).redirect(reqwest::redirect::Policy::none()).build().unwrap();
+    let ca =
+        reqwest::Certificate::from_pem(&std::fs::read(plane.dir.join("ca.pem")).unwrap()).unwrap();
+    let http = reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only([ca])
+        .redirect(reqwest::redirect::Policy::none())
+        .build()
+        .unwrap();
     let post = async |node: usize, path: &str, origin: &str, cookie: &str, form: String| {
-        let request = http.post(plane.nodes[node].url(path)).header("content-type", "application/x-www-form-urlencoded");
+        let request = http
+            .post(plane.nodes[node].url(path))
+            .header("content-type", "application/x-www-form-urlencoded");
         request.header("origin", origin).header("cookie", cookie).body(form).send().await.unwrap()
     };
     let own = plane.nodes[1].url("");
     let mut cookies = Vec::new();
     for flags in ["bo --role operator", "cy --role viewer"] {
-        let answer = post(0, "/sign-in", &plane.nodes[0].url(""), "", format!("token={}", token(plane, flags).await)).await;
-        assert_has(answer.headers()["content-security-policy"].to_str().unwrap(), &["default-src 'none'"]);
+        let answer = post(
+            0,
+            "/sign-in",
+            &plane.nodes[0].url(""),
+            "",
+            format!("token={}", token(plane, flags).await),
+        )
+        .await;
+        assert_has(
+            answer.headers()["content-security-policy"].to_str().unwrap(),
+            &["default-src 'none'"],
+        );
         let cookie = answer.headers()["set-cookie"].to_str().unwrap();
         assert_has(cookie, &["Secure", "HttpOnly", "SameSite=Strict"]);
         cookies.push(cookie.split(';').next().unwrap().to_owned());
     }
     plane.say(&format!("status --endpoint {}", plane.nodes[1].address())).await.unwrap();
-    let resume = async |origin: &str, cookie: &str| post(1, "/orders/confirm", origin, cookie, "verb=resume".into()).await.status().as_u16();
+    let resume = async |origin: &str, cookie: &str| {
+        post(1, "/orders/confirm", origin, cookie, "verb=resume".into()).await.status().as_u16()
+    };
     assert_eq!(resume(&own, &cookies[0]).await, 200);
     assert_eq!(resume("https://elsewhere.example", &cookies[0]).await, 403);
     assert_eq!(resume(&own, &cookies[1]).await, 403);

@@ -86,8 +86,11 @@ pub(crate) fn run(command: &Init, out: Output) -> anyhow::Result<()> {
             format!("tandem serve --config {}", config(member)),
         ]
     });
-    let console = members.first().and_then(|first| config::default_http_address(&first.address).ok()).unwrap_or_default();
-let text = format!(
+    let console = members
+        .first()
+        .and_then(|first| config::default_http_address(&first.address).ok())
+        .unwrap_or_default();
+    let text = format!(
         "{}\n\nCopy each node's folder to its host and start it there. Then:\n  export TANDEM_CONTEXT={admin}\n  tandem status\n\nThe console is at https://{console}.\n\
          Give edges {proxy} and ca.pem. Keep ca.key off the nodes, and safe.",
         table(["NODE", "ADDRESS", "START IT WITH"], rows),

@@ -21,20 +21,22 @@ pub(crate) struct Serve {
     /// The node's node.toml
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
-/// Where to listen, in place of the file's `listen`. Others still use the file's `address`
-#[arg(long, value_name = "HOST:PORT", value_parser = listen)]
-listen: Option<String>,
-/// The data folder, in place of the file's `data_dir`
-#[arg(long, value_name = "DIR")]
-data_dir: Option<PathBuf>,
+    /// Where to listen, in place of the file's `listen`. Others still use the file's `address`
+    #[arg(long, value_name = "HOST:PORT", value_parser = listen)]
+    listen: Option<String>,
+    /// The data folder, in place of the file's `data_dir`
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
 }
 
-fn listen(address: &str) -> Result<String, String> { default_http_address(address).map(|_| address.to_owned()) }
+fn listen(address: &str) -> Result<String, String> {
+    default_http_address(address).map(|_| address.to_owned())
+}
 
 pub(crate) async fn run(command: &Serve, out: Output) -> anyhow::Result<()> {
     let stop = super::termination()?;
     let data_dir = command.data_dir.as_ref().map(std::path::absolute).transpose()?;
-let config = NodeConfig::load(&command.config, command.listen.clone(), data_dir)?;
+    let config = NodeConfig::load(&command.config, command.listen.clone(), data_dir)?;
     start_logging(out)?;
     match tandem_server::serve(config, stop).await {
         // In place, so that it needs no supervisor and keeps its process id.

@@ -35,8 +35,9 @@ struct Stream {
     run: Option<(ClusterName, Tick, u32)>,
     last_confirm: Option<Tick>,
     trouble: Option<String>,
-/// When it was told to leave, and to return.
-moves: Vec<Tick>, }
+    /// When it was told to leave, and to return.
+    moves: Vec<Tick>,
+}
 
 /// Follows one drill's messages. It lives on the leader alone, so a drill ends with its leader.
 #[derive(Debug)]
@@ -44,13 +45,17 @@ pub struct Conductor {
     streams: Vec<Stream>,
     /// The moves made, and when the last was seen.
     moved: (u32, Tick),
-began: Tick,
+    began: Tick,
 }
 
 impl Conductor {
     /// For a drill that has made no move yet.
     pub fn new(drill: &Drill, now: Tick) -> Self {
-        Self { streams: drill.rounds.iter().map(|_| Stream::default()).collect(), moved: (0, now), began: now }
+        Self {
+            streams: drill.rounds.iter().map(|_| Stream::default()).collect(),
+            moved: (0, now),
+            began: now,
+        }
     }
 
     /// `cluster` confirmed that message of that round's publisher.
@@ -83,8 +88,11 @@ impl Conductor {
         }
         if self.moved.0 != drill.moves {
             self.moved = (drill.moves, now);
-for (i, stream) in self.streams.iter_mut().enumerate() {
-if drill.is_away(i) != (stream.moves.len() == 1) { stream.moves.push(now); } }
+            for (i, stream) in self.streams.iter_mut().enumerate() {
+                if drill.is_away(i) != (stream.moves.len() == 1) {
+                    stream.moves.push(now);
+                }
+            }
         }
         // It has failed by then, and the routes' publishers are waiting too.
         let mut confirms = self.streams.iter().filter_map(|stream| stream.last_confirm);
@@ -113,16 +121,26 @@ if drill.is_away(i) != (stream.moves.len() == 1) { stream.moves.push(now); } }
     }
 
     fn plot(&self, round: &Round, stream: &Stream, end: Tick) -> Plot {
-let millis = |at: Tick| at.saturating_sub(self.began).as_millis() as u64;
-let step_ms = (millis(end) / PLOT_STEPS + 1).next_multiple_of(100);
-let steps = vec![0; (millis(end) / step_ms + 1) as usize];
-let mut plot = Plot { step_ms, home: steps.clone(), away: steps, moves_ms: stream.moves.iter().copied().map(millis).collect() };
-for (at, cluster) in stream.ledger.confirms() {
-let counts = if cluster == round.to.as_str() { &mut plot.away } else { &mut plot.home };
-counts.get_mut((millis(at) / step_ms) as usize).into_iter().for_each(|count| *count += 1); }
-plot }
+        let millis = |at: Tick| at.saturating_sub(self.began).as_millis() as u64;
+        let step_ms = (millis(end) / PLOT_STEPS + 1).next_multiple_of(100);
+        let steps = vec![0; (millis(end) / step_ms + 1) as usize];
+        let mut plot = Plot {
+            step_ms,
+            home: steps.clone(),
+            away: steps,
+            moves_ms: stream.moves.iter().copied().map(millis).collect(),
+        };
+        for (at, cluster) in stream.ledger.confirms() {
+            let counts = if cluster == round.to.as_str() { &mut plot.away } else { &mut plot.home };
+            counts
+                .get_mut((millis(at) / step_ms) as usize)
+                .into_iter()
+                .for_each(|count| *count += 1);
+        }
+        plot
+    }
 
-/// The counts, when publishing ended at `end` and those clusters cannot be read.
+    /// The counts, when publishing ended at `end` and those clusters cannot be read.
     pub fn tallies(&self, rounds: &[Round], end: Tick, unreadable: &[&str]) -> Vec<Tally> {
         let tallies = rounds.iter().zip(&self.streams).map(|(round, stream)| {
             let counts = stream.ledger.counts(end, unreadable);
@@ -133,7 +151,8 @@ plot }
                 duplicated: counts.duplicated,
                 stranded: counts.stranded,
                 // As it is stored.
-                longest_gap: Duration::from_millis(counts.longest_gap.as_millis() as u64), plot: Some(self.plot(round, stream, end)),
+                longest_gap: Duration::from_millis(counts.longest_gap.as_millis() as u64),
+                plot: Some(self.plot(round, stream, end)),
             }
         });
         tallies.collect()

@@ -166,20 +166,22 @@ pub struct Tally {
     pub stranded: u64,
     /// The longest time without a confirm.
     pub longest_gap: Duration,
-/// For one round, its confirms over time.
-pub plot: Option<Plot>, }
+    /// For one round, its confirms over time.
+    pub plot: Option<Plot>,
+}
 
 /// One publisher's confirms, from the start of a drill.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Plot {
-/// The time that each count covers.
-pub step_ms: u64,
-/// The confirms by the cluster that it started on.
-pub home: Vec<u32>,
-/// Those by the other cluster.
-pub away: Vec<u32>,
-/// When it was told to leave, and when to return.
-pub moves_ms: Vec<u64>, }
+    /// The time that each count covers.
+    pub step_ms: u64,
+    /// The confirms by the cluster that it started on.
+    pub home: Vec<u32>,
+    /// Those by the other cluster.
+    pub away: Vec<u32>,
+    /// When it was told to leave, and when to return.
+    pub moves_ms: Vec<u64>,
+}
 
 /// How a drill ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -207,7 +209,8 @@ impl DrillReport {
             lost: total.lost + tally.lost,
             duplicated: total.duplicated + tally.duplicated,
             stranded: total.stranded + tally.stranded,
-            longest_gap: total.longest_gap.max(tally.longest_gap), plot: None,
+            longest_gap: total.longest_gap.max(tally.longest_gap),
+            plot: None,
         })
     }
 }

@@ -107,7 +107,10 @@ fn each_thing_that_it_promises_can_fail_it() {
         (Tally { confirmed_away: 0, ..good.clone() }, "no traffic was seen on a"),
         (Tally { lost: 1, ..good.clone() }, "confirmed messages were lost"),
         (Tally { stranded: 1, ..good.clone() }, "confirmed messages are stranded"),
-        (Tally { longest_gap: Duration::from_secs(2), ..good.clone() }, "the gap was not under 2000 ms"),
+        (
+            Tally { longest_gap: Duration::from_secs(2), ..good.clone() },
+            "the gap was not under 2000 ms",
+        ),
     ] {
         let mut world = World::new();
         let id = start(&mut world, false).unwrap();

@@ -158,9 +158,9 @@ fn only_this_control_planes_nodes_are_let_in() {
     assert_eq!(greet(3, group.settings[3].tls.clone()), Ok(()));
     assert!(greet(1, group.settings[1].tls.clone()).unwrap_err().contains("another control plane"));
     assert!(greet(2, group.settings[2].tls.clone()).unwrap_err().contains("epoch"));
-let later = crate::pb::Header { format: 2, ..Default::default() };
-let refusal = group.node(0).consensus.peers.gate.check_group(&later).unwrap_err();
-assert!(refusal.message().contains("speaks peer format 2"));
+    let later = crate::pb::Header { format: 2, ..Default::default() };
+    let refusal = group.node(0).consensus.peers.gate.check_group(&later).unwrap_err();
+    assert!(refusal.message().contains("speaks peer format 2"));
     assert!(greet(3, group.client_tls()).unwrap_err().contains("need a node's certificate"));
     assert!(
         greet(3, group.client_tls().identity(group.identity("n9")))

@@ -67,9 +67,10 @@ impl Caller {
 
 /// A call by the holder of `token`, from within this node.
 pub(crate) fn call_as<T>(token: &TokenSpec, message: T) -> Request<T> {
-let mut request = Request::new(message);
-request.extensions_mut().insert(Caller::Token(token.clone()));
-request }
+    let mut request = Request::new(message);
+    request.extensions_mut().insert(Caller::Token(token.clone()));
+    request
+}
 
 pub(super) fn source<T>(request: &Request<T>) -> IpAddr {
     request.remote_addr().map_or(Ipv4Addr::UNSPECIFIED.into(), |address| address.ip())
@@ -97,17 +98,21 @@ impl Interceptor for Authenticator {
             return Ok(request);
         }
         let token = self.0.token(&token_hash(secret)).ok_or_else(unknown_token)?;
-request.extensions_mut().insert(Caller::Token(token));
-Ok(request) } }
+        request.extensions_mut().insert(Caller::Token(token));
+        Ok(request)
+    }
+}
 
 impl Node {
-pub(crate) fn token(&self, hash: &TokenHash) -> Option<TokenSpec> {
-let state = self.store.state();
-match state.is_founded() {
-true => state.tokens.get(hash).map(|token| token.spec.clone()),
-// So that `status` can say why the group has not formed.
-false => self.config.founding.tokens.iter().find(|token| token.hash == *hash).cloned(),
-} } }
+    pub(crate) fn token(&self, hash: &TokenHash) -> Option<TokenSpec> {
+        let state = self.store.state();
+        match state.is_founded() {
+            true => state.tokens.get(hash).map(|token| token.spec.clone()),
+            // So that `status` can say why the group has not formed.
+            false => self.config.founding.tokens.iter().find(|token| token.hash == *hash).cloned(),
+        }
+    }
+}
 
 pub(crate) fn unknown_token() -> Status {
     metrics::counter!("tandem_refused_total", "limit" => "token").increment(1);

@@ -33,22 +33,33 @@ pub(super) async fn commit(
 
     let began = Instant::now();
     let is_large = matches!(command, Command::Apply(..) | Command::Restore(_));
-let encode = || {
-let ticket = Some(ticket(caller, &request_id, &command));
-let (actor, at) = (caller.name.to_string(), clock::timestamp());
-tandem_wire::encode_proposal(&Proposal { actor, at, note, ticket, if_revision, command }) };
-// It can take seconds, in which this thread's connections would go unanswered.
-let entry = if is_large { tokio::task::block_in_place(encode) } else { encode() };
-let reply = node.consensus.write(entry.into()).await;
-metrics::histogram!("tandem_change_seconds").record(began.elapsed());
+    let encode = || {
+        let ticket = Some(ticket(caller, &request_id, &command));
+        let (actor, at) = (caller.name.to_string(), clock::timestamp());
+        tandem_wire::encode_proposal(&Proposal { actor, at, note, ticket, if_revision, command })
+    };
+    // It can take seconds, in which this thread's connections would go unanswered.
+    let entry = if is_large { tokio::task::block_in_place(encode) } else { encode() };
+    let reply = node.consensus.write(entry.into()).await;
+    metrics::histogram!("tandem_change_seconds").record(began.elapsed());
     tandem_wire::decode_reply(&reply.map_err(|error| Status::unavailable(error.to_string()))?)
 }
 
-pub(super) async fn rehearse(node: &Node, caller: &TokenSpec, options: &Option<api::ChangeOptions>, command: Command) -> Result<api::Outcome, Status> {
-let proposal = Proposal { actor: caller.name.to_string(), note: check_options(options)?, ..node.proposal(command) };
-prepare(node).await?;
-let outcome = tokio::task::block_in_place(|| node.store.state().rehearse(proposal));
-Ok(tandem_wire::outcome(&outcome.map_err(refuse)?)) }
+pub(super) async fn rehearse(
+    node: &Node,
+    caller: &TokenSpec,
+    options: &Option<api::ChangeOptions>,
+    command: Command,
+) -> Result<api::Outcome, Status> {
+    let proposal = Proposal {
+        actor: caller.name.to_string(),
+        note: check_options(options)?,
+        ..node.proposal(command)
+    };
+    prepare(node).await?;
+    let outcome = tokio::task::block_in_place(|| node.store.state().rehearse(proposal));
+    Ok(tandem_wire::outcome(&outcome.map_err(refuse)?))
+}
 
 /// Gives the note.
 pub(super) fn check_options(options: &Option<api::ChangeOptions>) -> Result<String, Status> {

@@ -25,13 +25,15 @@ const PREVIEWS: usize = 2;
 
 pub(super) type Answer<T> = Result<Response<T>, Status>;
 
-pub(crate) struct Desk { pub(crate) node: Arc<Node>,
+pub(crate) struct Desk {
+    pub(crate) node: Arc<Node>,
     pub(super) reads: Limit,
     pub(super) changes: Limit,
     pub(super) looks: Limit,
     pub(super) errands: Limit,
-/// Whether `commit` only says what would happen.
-rehearses: bool, }
+    /// Whether `commit` only says what would happen.
+    rehearses: bool,
+}
 
 impl Desk {
     pub(crate) fn new(node: Arc<Node>) -> Self {
@@ -40,11 +42,19 @@ impl Desk {
             reads: Limit::new("reads at once", READS),
             changes: Limit::new("changes at once", CHANGES),
             looks: Limit::new("checks at once", LOOKS),
-            errands: Limit::new("approvals, moves and keys at once", ERRANDS), rehearses: false } }
+            errands: Limit::new("approvals, moves and keys at once", ERRANDS),
+            rehearses: false,
+        }
+    }
 
-/// One whose orders change nothing. Only calls that end in [`Self::commit`] may be made on it.
-pub(crate) fn for_previews(node: Arc<Node>) -> Self {
-Self { changes: Limit::new("previews at once", PREVIEWS), rehearses: true, ..Self::new(node) } }
+    /// One whose orders change nothing. Only calls that end in [`Self::commit`] may be made on it.
+    pub(crate) fn for_previews(node: Arc<Node>) -> Self {
+        Self {
+            changes: Limit::new("previews at once", PREVIEWS),
+            rehearses: true,
+            ..Self::new(node)
+        }
+    }
 
     pub(super) fn read<T>(
         &self,
@@ -62,8 +72,10 @@ Self { changes: Limit::new("previews at once", PREVIEWS), rehearses: true, ..Sel
         command: Command,
     ) -> Result<Option<api::Outcome>, Status> {
         let _permit = self.changes.enter()?;
-        if self.rehearses { return change::rehearse(&self.node, &caller, &options, command).await.map(Some); }
-change::commit(&self.node, &caller, options, command).await.map(Some)
+        if self.rehearses {
+            return change::rehearse(&self.node, &caller, &options, command).await.map(Some);
+        }
+        change::commit(&self.node, &caller, options, command).await.map(Some)
     }
 }
 

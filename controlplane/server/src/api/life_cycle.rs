@@ -96,14 +96,16 @@ pub(super) async fn restore(
     check_options(&request.options)?;
     let read = tokio::task::block_in_place(|| tandem_wire::decode_backup(&request.backup));
     drop(request.backup);
-let (state, mut history) = read.map_err(|error| invalid("backup", error.to_string()))?;
+    let (state, mut history) = read.map_err(|error| invalid("backup", error.to_string()))?;
     let key = node.config.seal_key.as_ref().ok_or_else(|| {
         Status::unavailable("the witness cannot check a backup; ask another node")
     })?;
     if let Some(name) = state
         .clusters
         .iter()
-        .find(|(name, cluster)| !cluster.password.0.is_empty() && key.open(name, &cluster.password).is_none())
+        .find(|(name, cluster)| {
+            !cluster.password.0.is_empty() && key.open(name, &cluster.password).is_none()
+        })
         .map(|(name, _)| name)
     {
         return Err(invalid(

@@ -46,11 +46,11 @@ const STREAMS_PER_CONNECTION: u32 = 2_048;
 const KEEPALIVE: Duration = Duration::from_secs(10);
 
 pub(crate) async fn serve(desk: Arc<Desk>, listener: Listener) -> anyhow::Result<()> {
-let node = Arc::clone(&desk.node);
+    let node = Arc::clone(&desk.node);
     let authenticate = auth::Authenticator(Arc::clone(&node));
     let routing = RoutingServer::new(routing::Routing::new(Arc::clone(&node)))
         .max_decoding_message_size(ROUTING_MESSAGE_BYTES);
-    
+
     let access = AccessServer::from_arc(Arc::clone(&desk));
     let placement = PlacementServer::from_arc(Arc::clone(&desk));
     let brokers = BrokersServer::from_arc(Arc::clone(&desk));

@@ -17,11 +17,16 @@ const EXPLAINED_EVENTS: u32 = 10;
 
 pub(super) async fn status(node: &Node) -> api::StatusResponse {
     let (quorum, members) = tokio::join!(node.consensus.catch_up(), node.consensus.members());
-status_of(node, quorum, members) }
+    status_of(node, quorum, members)
+}
 
 /// The same from what is at hand, with no wait.
-pub(crate) fn status_of(node: &Node, quorum: bool, members: Vec<MemberStatus>) -> api::StatusResponse {
-let nodes = members.into_iter().map(|status| api::NodeStatus {
+pub(crate) fn status_of(
+    node: &Node,
+    quorum: bool,
+    members: Vec<MemberStatus>,
+) -> api::StatusResponse {
+    let nodes = members.into_iter().map(|status| api::NodeStatus {
         name: status.member.name,
         site: status.member.site,
         address: status.member.address,

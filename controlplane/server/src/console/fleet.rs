@@ -39,15 +39,30 @@ pub(super) async fn routes(visit: Visit, Query(Search { q, after }): Query<Searc
     let (node, wanted) = (visit.node(), q.trim().to_lowercase());
     let page = tokio::task::block_in_place(|| {
         let state = node.store.state();
-        let later = state.routes.range::<str, _>((Bound::Excluded(after.as_str()), Bound::Unbounded));
-        let mut names = later.map(|(name, _)| name.as_str()).filter(|name| name.to_lowercase().contains(&wanted));
+        let later =
+            state.routes.range::<str, _>((Bound::Excluded(after.as_str()), Bound::Unbounded));
+        let mut names = later
+            .map(|(name, _)| name.as_str())
+            .filter(|name| name.to_lowercase().contains(&wanted));
         let row = |name: &str| {
             let mut overlay = node.overlay.lock();
-            let sites = state.traffic_sites().filter_map(|(site, _)| Some(tandem_wire::directions(&overlay.directions(&state, name, site.as_str()).ok()?, &state.epoch, true)));
+            let sites = state.traffic_sites().filter_map(|(site, _)| {
+                Some(tandem_wire::directions(
+                    &overlay.directions(&state, name, site.as_str()).ok()?,
+                    &state.epoch,
+                    true,
+                ))
+            });
             (name.to_owned(), sites.collect())
         };
-        let rows: Vec<(String, Vec<api::Directions>)> = names.by_ref().take(PAGE).map(row).collect();
-        Routes { q, total: state.routes.len(), next: names.next().and(rows.last()).map(|(name, _)| name.clone()), rows }
+        let rows: Vec<(String, Vec<api::Directions>)> =
+            names.by_ref().take(PAGE).map(row).collect();
+        Routes {
+            q,
+            total: state.routes.len(),
+            next: names.next().and(rows.last()).map(|(name, _)| name.clone()),
+            rows,
+        }
     });
     Ok(visit.show("Routes", &page))
 }
@@ -85,13 +100,33 @@ pub(super) async fn readiness(visit: Visit, Query(Named { name }): Query<Named>)
     visit.needs(Right::Read)?;
     let checked = match name.as_str() {
         "" => None,
-        _ => Some(visit.take(visit.console.desk.check(visit.call(api::CheckRequest { pair: name.clone() })).await)?.findings),
+        _ => Some(
+            visit
+                .take(
+                    visit
+                        .console
+                        .desk
+                        .check(visit.call(api::CheckRequest { pair: name.clone() }))
+                        .await,
+                )?
+                .findings,
+        ),
     };
     let (node, is_checked) = (visit.node(), checked.is_some());
     let state = node.store.state();
     let committed = state.pairs.iter().map(|(name, pair)| {
-        let ailments = state.ailments(pair).into_iter().map(|detail| Finding { kind: FindingKind::Health, cluster: "".into(), detail });
-        (name.to_string(), ailments.chain(pair.readiness.all()).map(|finding| tandem_wire::check_finding(&finding)).collect())
+        let ailments = state.ailments(pair).into_iter().map(|detail| Finding {
+            kind: FindingKind::Health,
+            cluster: "".into(),
+            detail,
+        });
+        (
+            name.to_string(),
+            ailments
+                .chain(pair.readiness.all())
+                .map(|finding| tandem_wire::check_finding(&finding))
+                .collect(),
+        )
     });
     let pairs = checked.map_or_else(|| committed.collect(), |findings| vec![(name, findings)]);
     let down = state.clusters.iter().filter(|(_, cluster)| cluster.is_down());
@@ -119,12 +154,24 @@ struct Events {
 
 /// Where the page after one of `events` begins, if there may be one.
 pub(super) fn older(events: &[api::Event]) -> Option<u64> {
-    events.iter().map(|event| event.sequence).find(|sequence| *sequence != 0).filter(|_| events.len() == PAGE)
+    events
+        .iter()
+        .map(|event| event.sequence)
+        .find(|sequence| *sequence != 0)
+        .filter(|_| events.len() == PAGE)
 }
 
 pub(super) async fn events(visit: Visit, Query(filter): Query<Filter>) -> Page {
-    let [cluster, pair, route] = [&filter.cluster, &filter.pair, &filter.route].map(|name| name.trim().to_owned());
-    let request = api::ListEventsRequest { limit: PAGE as u32, before: filter.before, cluster, pair, route, drill_results: false };
+    let [cluster, pair, route] =
+        [&filter.cluster, &filter.pair, &filter.route].map(|name| name.trim().to_owned());
+    let request = api::ListEventsRequest {
+        limit: PAGE as u32,
+        before: filter.before,
+        cluster,
+        pair,
+        route,
+        drill_results: false,
+    };
     let events = visit.take(visit.console.desk.list_events(visit.call(request)).await)?.events;
     Ok(visit.show("Events", &Events { filter, older: older(&events), events }))
 }
@@ -140,13 +187,25 @@ struct Operations {
 
 pub(super) async fn operations(visit: Visit, Query(Seen { seen }): Query<Seen>) -> Page {
     let desk = &visit.console.desk;
-    let (moves, brokers) = tokio::join!(desk.list_moves(visit.call(Default::default())), desk.list_brokers(visit.call(Default::default())));
+    let (moves, brokers) = tokio::join!(
+        desk.list_moves(visit.call(Default::default())),
+        desk.list_brokers(visit.call(Default::default()))
+    );
     let (mut moves, mut brokers) = (visit.take(moves)?.moves, visit.take(brokers)?.brokers);
     moves.truncate(PAGE * 10);
-    brokers.retain(|broker| !broker.operation.is_empty() && broker.rocketmq.as_ref().is_some_and(|it| it.stage != "retired"));
+    brokers.retain(|broker| {
+        !broker.operation.is_empty()
+            && broker.rocketmq.as_ref().is_some_and(|it| it.stage != "retired")
+    });
     let state = visit.node().store.state();
-    let drills = state.drills().map(|(pair, drill)| (pair.to_string(), format!("drill {}: {} of {} moves made", drill.id, drill.moves, drill.rounds.len() * 2)));
-    let pauses = state.pairs.iter().filter_map(|(name, pair)| Some((name.to_string(), pair.gate.pause()?)));
+    let drills = state.drills().map(|(pair, drill)| {
+        (
+            pair.to_string(),
+            format!("drill {}: {} of {} moves made", drill.id, drill.moves, drill.rounds.len() * 2),
+        )
+    });
+    let pauses =
+        state.pairs.iter().filter_map(|(name, pair)| Some((name.to_string(), pair.gate.pause()?)));
     let others = drills.chain(pauses).collect();
     drop(state);
     Ok(visit.show_live("Operations", &Operations { moves, brokers, others }, "/operations", &seen))

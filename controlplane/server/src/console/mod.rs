@@ -60,8 +60,12 @@ pub(crate) fn router(desk: Arc<Desk>) -> Router {
         .route("/orders/confirm", post(orders::confirm))
         .route("/access", get(portal::requests).post(portal::act))
         .route("/topics", get(portal::topics));
-    let all = ASSETS.into_iter().fold(pages, |router, (path, kind, text)| router.route(path, get(async move || ([(header::CONTENT_TYPE, kind)], text))));
-    all.layer(DefaultBodyLimit::max(FORM_BYTES)).layer(middleware::from_fn(guard)).with_state(console)
+    let all = ASSETS.into_iter().fold(pages, |router, (path, kind, text)| {
+        router.route(path, get(async move || ([(header::CONTENT_TYPE, kind)], text)))
+    });
+    all.layer(DefaultBodyLimit::max(FORM_BYTES))
+        .layer(middleware::from_fn(guard))
+        .with_state(console)
 }
 
 /// Whether a browser says that the request is from a page of this node. A cookie's `SameSite` alone
@@ -70,17 +74,34 @@ fn is_own(headers: &HeaderMap) -> bool {
     let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
     match text("sec-fetch-site") {
         Some(site) => site == "same-origin",
-        None => text("origin").and_then(|origin| origin.strip_prefix("https://")).is_some_and(|host| Some(host) == text("host")),
+        None => text("origin")
+            .and_then(|origin| origin.strip_prefix("https://"))
+            .is_some_and(|host| Some(host) == text("host")),
     }
 }
 
 async fn guard(request: Request, next: Next) -> Response {
     let mut response = match request.method() {
-        &Method::POST if !is_own(request.headers()) => (StatusCode::FORBIDDEN, "this request is not from the console\n").into_response(),
-        _ => tokio::time::timeout(REQUEST_LIMIT, next.run(request)).await.unwrap_or_else(|_| (StatusCode::REQUEST_TIMEOUT, "this took too long; a change may or may not have been made\n").into_response()),
+        &Method::POST if !is_own(request.headers()) => {
+            (StatusCode::FORBIDDEN, "this request is not from the console\n").into_response()
+        }
+        _ => tokio::time::timeout(REQUEST_LIMIT, next.run(request)).await.unwrap_or_else(|_| {
+            (
+                StatusCode::REQUEST_TIMEOUT,
+                "this took too long; a change may or may not have been made\n",
+            )
+                .into_response()
+        }),
     };
-    let headers = [(header::CONTENT_SECURITY_POLICY, POLICY), (header::X_CONTENT_TYPE_OPTIONS, "nosniff"), (header::REFERRER_POLICY, "same-origin"), (header::CACHE_CONTROL, "no-store")];
-    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    let headers = [
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::REFERRER_POLICY, "same-origin"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    response
+        .headers_mut()
+        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response
 }
 
@@ -137,7 +158,8 @@ impl Visit {
         if now == seen {
             return StatusCode::NO_CONTENT.into_response();
         }
-        Html(rendered(&Frame { refresh: Some(format!("{path}?seen={now}")), ..frame })).into_response()
+        Html(rendered(&Frame { refresh: Some(format!("{path}?seen={now}")), ..frame }))
+            .into_response()
     }
 
     fn fail(&self, status: &Status) -> Failure {
@@ -145,7 +167,9 @@ impl Visit {
             Code::PermissionDenied => (StatusCode::FORBIDDEN, "Not allowed"),
             Code::NotFound => (StatusCode::NOT_FOUND, "Not found"),
             Code::InvalidArgument => (StatusCode::BAD_REQUEST, "Refused"),
-            Code::AlreadyExists | Code::FailedPrecondition | Code::Aborted => (StatusCode::CONFLICT, "Refused"),
+            Code::AlreadyExists | Code::FailedPrecondition | Code::Aborted => {
+                (StatusCode::CONFLICT, "Refused")
+            }
             _ => (StatusCode::SERVICE_UNAVAILABLE, "Not available"),
         };
         let told = Told { error: Some(status.message().to_owned()), ..Told::default() };

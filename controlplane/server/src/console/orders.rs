@@ -30,7 +30,12 @@ pub(super) async fn forms(visit: Visit) -> Page {
         sites: state.traffic_sites().map(|(site, _)| site.to_string()).collect(),
         pairs: state.pairs.keys().map(ToString::to_string).collect(),
         clusters: state.clusters.keys().map(ToString::to_string).collect(),
-        rocketmq: state.clusters.iter().filter(|(_, cluster)| cluster.is_rocketmq()).map(|(name, _)| name.to_string()).collect(),
+        rocketmq: state
+            .clusters
+            .iter()
+            .filter(|(_, cluster)| cluster.is_rocketmq())
+            .map(|(name, _)| name.to_string())
+            .collect(),
     };
     drop(state);
     Ok(visit.show("Orders", &forms))
@@ -56,13 +61,23 @@ impl Order {
     /// What follows, beyond the entry that the rehearsal shows.
     fn sequel(&self) -> &'static str {
         match self.verb.as_str() {
-            "switch" => "Publishers stay there until you switch them back, or that cluster fails. Consumers go on reading both clusters.",
+            "switch" => {
+                "Publishers stay there until you switch them back, or that cluster fails. Consumers go on reading both clusters."
+            }
             "start-maintenance" => "Its publishers leave. Its consumers stay, so that it drains.",
-            "freeze" => "No failover and no return is made until you resume, whatever happens to a cluster.",
-            "drill" => "The real publishers of one site at a time go to the other cluster and come back, while numbered messages are counted.",
+            "freeze" => {
+                "No failover and no return is made until you resume, whatever happens to a cluster."
+            }
+            "drill" => {
+                "The real publishers of one site at a time go to the other cluster and come back, while numbered messages are counted."
+            }
             "quiet-drill" => "Only the drill's own messages change clusters.",
-            "move" | "drain-pair" => "The topology is made on the new pair, consumers attach, and publishers shift. The old pair is then fenced, and left when it is empty.",
-            "drain-broker" => "Its writes stop. It is called drained when it holds nothing, and can then be retired.",
+            "move" | "drain-pair" => {
+                "The topology is made on the new pair, consumers attach, and publishers shift. The old pair is then fenced, and left when it is empty."
+            }
+            "drain-broker" => {
+                "Its writes stop. It is called drained when it holds nothing, and can then be retired."
+            }
             _ => "",
         }
     }
@@ -70,26 +85,61 @@ impl Order {
     async fn give(self, visit: &Visit, desk: &Desk) -> Result<Vec<String>, Failure> {
         let Self { verb, pair, cluster, site, to, force, .. } = self;
         let [broker, route] = [self.broker, self.route].map(|name| name.trim().to_owned());
-        let options = Some(api::ChangeOptions { request_id: self.request_id, if_revision: None, note: self.reason });
+        let options = Some(api::ChangeOptions {
+            request_id: self.request_id,
+            if_revision: None,
+            note: self.reason,
+        });
         macro_rules! call {
             ($method:ident, $request:expr) => {
                 visit.take(desk.$method(visit.call($request)).await)?.outcome
             };
         }
-        let terms = Some(api::DrillTerms { own_messages_only: verb == "quiet-drill", ..Default::default() });
+        let terms = Some(api::DrillTerms {
+            own_messages_only: verb == "quiet-drill",
+            ..Default::default()
+        });
         Ok(words::outcome(match verb.as_str() {
-            "switch" => call!(switch, api::SwitchRequest { options, pair, to, site, force, old_side_fenced: false }),
-            "start-maintenance" | "end-maintenance" => call!(set_maintenance, api::SetMaintenanceRequest { options, cluster, broker, on: verb == "start-maintenance", force }),
-            "freeze" | "resume" => call!(set_freeze, api::SetFreezeRequest { options, pair, on: verb == "freeze" }),
-            "drill" | "quiet-drill" => call!(start_drill, api::StartDrillRequest { options, pair, terms, force }),
+            "switch" => call!(
+                switch,
+                api::SwitchRequest { options, pair, to, site, force, old_side_fenced: false }
+            ),
+            "start-maintenance" | "end-maintenance" => call!(
+                set_maintenance,
+                api::SetMaintenanceRequest {
+                    options,
+                    cluster,
+                    broker,
+                    on: verb == "start-maintenance",
+                    force
+                }
+            ),
+            "freeze" | "resume" => {
+                call!(set_freeze, api::SetFreezeRequest { options, pair, on: verb == "freeze" })
+            }
+            "drill" | "quiet-drill" => {
+                call!(start_drill, api::StartDrillRequest { options, pair, terms, force })
+            }
             "abort-drill" => call!(abort_drill, api::AbortDrillRequest { options, pair }),
-            "move" => call!(start_move, api::StartMoveRequest { options, route, to, from: String::new(), force }),
+            "move" => call!(
+                start_move,
+                api::StartMoveRequest { options, route, to, from: String::new(), force }
+            ),
             "cancel-move" => call!(cancel_move, api::CancelMoveRequest { options, route }),
             "drain-pair" => call!(drain_pair, api::DrainPairRequest { options, pair, to, force }),
             "open-pair" => call!(open_pair, api::OpenPairRequest { options, pair }),
-            "drain-broker" => call!(drain_broker, api::DrainBrokerRequest { options, cluster, broker, ..Default::default() }),
-            "retire-broker" => call!(retire_broker, api::RetireBrokerRequest { options, cluster, broker, discard: false }),
-            "cancel-broker" => call!(cancel_broker, api::CancelBrokerRequest { options, cluster, broker, force: false }),
+            "drain-broker" => call!(
+                drain_broker,
+                api::DrainBrokerRequest { options, cluster, broker, ..Default::default() }
+            ),
+            "retire-broker" => call!(
+                retire_broker,
+                api::RetireBrokerRequest { options, cluster, broker, discard: false }
+            ),
+            "cancel-broker" => call!(
+                cancel_broker,
+                api::CancelBrokerRequest { options, cluster, broker, force: false }
+            ),
             _ => return Err(visit.fail(&Status::invalid_argument("there is no such order"))),
         }))
     }

@@ -46,7 +46,11 @@ async fn members(visit: &Visit) -> Vec<MemberStatus> {
         members
     });
     // Only the first look in a while waits for the answer.
-    if age < MEMBERS_FRESH * 3 && !known.is_empty() { known } else { asked.await.unwrap_or_default() }
+    if age < MEMBERS_FRESH * 3 && !known.is_empty() {
+        known
+    } else {
+        asked.await.unwrap_or_default()
+    }
 }
 
 struct Site {
@@ -94,37 +98,73 @@ struct Overview {
 
 fn cluster_box(node: &Node, cluster: &api::ClusterStatus, x: usize) -> ClusterBox {
     let verdict = words::verdict(&cluster.verdict);
-    let mut notes: Vec<String> = [&verdict.detail, &cluster.census_trouble].into_iter().filter(|note| !note.is_empty()).cloned().collect();
+    let mut notes: Vec<String> = [&verdict.detail, &cluster.census_trouble]
+        .into_iter()
+        .filter(|note| !note.is_empty())
+        .cloned()
+        .collect();
     if verdict.health == Health::Down {
         notes.push(backlog(node, &cluster.name));
     }
-    let seen = cluster.verdicts.iter().map(|(site, seen)| (site, words::verdict(&Some(seen.clone()))));
-    notes.extend(seen.filter(|(_, seen)| seen.health != verdict.health).map(|(site, seen)| format!("from {site}: {}", seen.summary())));
+    let seen =
+        cluster.verdicts.iter().map(|(site, seen)| (site, words::verdict(&Some(seen.clone()))));
+    notes.extend(
+        seen.filter(|(_, seen)| seen.health != verdict.health)
+            .map(|(site, seen)| format!("from {site}: {}", seen.summary())),
+    );
     notes.extend(verdict.config_errors());
-    notes.extend(cluster.maintenance.is_some().then(|| format!("in maintenance: {}", words::order(&cluster.maintenance))));
-    let brokers = verdict.brokers.iter().map(|(name, finding)| match cluster.broker_maintenance.contains_key(name.as_str()) {
-        true => (name.to_string(), Mark::doubtful(format!("{}, in maintenance", finding.state))),
-        false => (name.to_string(), Mark::broker(finding.state)),
+    notes.extend(
+        cluster
+            .maintenance
+            .is_some()
+            .then(|| format!("in maintenance: {}", words::order(&cluster.maintenance))),
+    );
+    let brokers = verdict.brokers.iter().map(|(name, finding)| {
+        match cluster.broker_maintenance.contains_key(name.as_str()) {
+            true => {
+                (name.to_string(), Mark::doubtful(format!("{}, in maintenance", finding.state)))
+            }
+            false => (name.to_string(), Mark::broker(finding.state)),
+        }
     });
-    ClusterBox { name: cluster.name.clone(), site: cluster.site.clone(), x, health: Mark::health(verdict.health), brokers: brokers.collect(), notes }
+    ClusterBox {
+        name: cluster.name.clone(),
+        site: cluster.site.clone(),
+        x,
+        health: Mark::health(verdict.health),
+        brokers: brokers.collect(),
+        notes,
+    }
 }
 
 pub(super) fn backlog(node: &Node, cluster: &str) -> String {
     match node.backlogs.lock().get(cluster) {
-        Some((messages, at)) => format!("last known backlog: {messages} messages, at {}", words::time(&at.0)),
+        Some((messages, at)) => {
+            format!("last known backlog: {messages} messages, at {}", words::time(&at.0))
+        }
         None => "this node has not read its backlog".to_owned(),
     }
 }
 
 fn picture(node: &Node, status: &api::StatusResponse, pair: &api::PairStatus) -> Picture {
-    let middle = |site: &str| pair.traffic.iter().position(|one| one.site == site).unwrap_or_default() * COLUMN + COLUMN / 2;
+    let middle = |site: &str| {
+        pair.traffic.iter().position(|one| one.site == site).unwrap_or_default() * COLUMN
+            + COLUMN / 2
+    };
     let own = status.clusters.iter().filter(|cluster| pair.clusters.contains(&cluster.name));
-    let mut clusters: Vec<ClusterBox> = own.map(|cluster| cluster_box(node, cluster, middle(&cluster.site))).collect();
+    let mut clusters: Vec<ClusterBox> =
+        own.map(|cluster| cluster_box(node, cluster, middle(&cluster.site))).collect();
     clusters.sort_by_key(|cluster| cluster.x);
-    let place = |name: &str| clusters.iter().find(|cluster| cluster.name == name).map(|cluster| cluster.x);
-    let flows = pair.traffic.iter().map(|traffic| Flow { x: middle(&traffic.site), to: place(&traffic.cluster), traffic: traffic.clone() });
+    let place =
+        |name: &str| clusters.iter().find(|cluster| cluster.name == name).map(|cluster| cluster.x);
+    let flows = pair.traffic.iter().map(|traffic| Flow {
+        x: middle(&traffic.site),
+        to: place(&traffic.cluster),
+        traffic: traffic.clone(),
+    });
     let links = pair.links.iter().filter_map(|link| {
-        let (from, to, state) = (place(&link.from)?, place(&link.to)?, LinkState::from_wire(link.state).ok()?);
+        let (from, to, state) =
+            (place(&link.from)?, place(&link.to)?, LinkState::from_wire(link.state).ok()?);
         let mark = match state {
             LinkState::Up => Mark::good,
             LinkState::Unknown => Mark::doubtful,
@@ -133,8 +173,20 @@ fn picture(node: &Node, status: &api::StatusResponse, pair: &api::PairStatus) ->
         Some(if from < to { (from + 130, to - 136, mark) } else { (from - 130, to + 136, mark) })
     });
     let (flows, links) = (flows.collect(), links.collect());
-    let ready = if pair.ready { Mark::good("ready to fail over") } else { Mark::bad("not ready to fail over") };
-    Picture { pair: pair.clone(), mode: Wire::from_wire(pair.mode).unwrap_or_default(), ready, width: pair.traffic.len() * COLUMN, flows, clusters, links }
+    let ready = if pair.ready {
+        Mark::good("ready to fail over")
+    } else {
+        Mark::bad("not ready to fail over")
+    };
+    Picture {
+        pair: pair.clone(),
+        mode: Wire::from_wire(pair.mode).unwrap_or_default(),
+        ready,
+        width: pair.traffic.len() * COLUMN,
+        flows,
+        clusters,
+        links,
+    }
 }
 
 #[derive(Deserialize)]
@@ -155,15 +207,26 @@ pub(super) async fn page(visit: Visit, Query(Seen { seen }): Query<Seen>) -> Pag
     status.nodes.sort_by_cached_key(|one| (one.witness, one.site.clone()));
     let sites = status.nodes.chunk_by(|one, next| one.site == next.site).map(|nodes| {
         let row = |one: &api::NodeStatus| {
-            let roles = [(one.name == status.leader, "leader"), (!one.voter, "learner"), (one.witness, "witness")];
+            let roles = [
+                (one.name == status.leader, "leader"),
+                (!one.voter, "learner"),
+                (one.witness, "witness"),
+            ];
             let role = roles.into_iter().find(|(is, _)| *is).map_or("follower", |(_, role)| role);
-            (one.name.clone(), role, if one.reachable { Mark::good("up") } else { Mark::bad("unreachable") })
+            (
+                one.name.clone(),
+                role,
+                if one.reachable { Mark::good("up") } else { Mark::bad("unreachable") },
+            )
         };
         Site { name: nodes[0].site.clone(), nodes: nodes.iter().map(row).collect() }
     });
     let mut pairs: Vec<&api::PairStatus> = status.pairs.iter().collect();
     pairs.sort_by_key(|pair| pair.ready);
-    let unpaired = status.clusters.iter().filter(|cluster| pairs.iter().all(|pair| !pair.clusters.contains(&cluster.name)));
+    let unpaired = status
+        .clusters
+        .iter()
+        .filter(|cluster| pairs.iter().all(|pair| !pair.clusters.contains(&cluster.name)));
     let overview = Overview {
         sites: sites.collect(),
         freeze: words::order(&status.freeze),

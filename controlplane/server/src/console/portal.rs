@@ -25,11 +25,23 @@ struct Requests {
 }
 
 pub(super) async fn requests(visit: Visit) -> Page {
-    let mut requests = visit.take(visit.console.desk.list_requests(visit.call(Default::default())).await)?.requests;
+    let mut requests = visit
+        .take(visit.console.desk.list_requests(visit.call(Default::default())).await)?
+        .requests;
     // Those that have waited longest, and then those decided last.
-    requests.sort_by_key(|request| if request.decision.is_none() { request.id } else { u64::MAX - request.id });
+    requests.sort_by_key(|request| {
+        if request.decision.is_none() { request.id } else { u64::MAX - request.id }
+    });
     let unshown = requests.drain(requests.len().min(PAGE)..).count();
-    Ok(visit.show("Access", &Requests { requests, unshown, may_request: visit.may(Right::Request), may_decide: visit.may(Right::Operate) }))
+    Ok(visit.show(
+        "Access",
+        &Requests {
+            requests,
+            unshown,
+            may_request: visit.may(Right::Request),
+            may_decide: visit.may(Right::Operate),
+        },
+    ))
 }
 
 #[derive(Default, Deserialize)]
@@ -52,11 +64,29 @@ struct Topics {
 }
 
 pub(super) async fn topics(visit: Visit, Query(search): Query<Search>) -> Page {
-    let [topic, application] = [&search.topic, &search.application].map(|name| name.trim().to_owned());
-    let answer = visit.take(visit.console.desk.get_usage(visit.call(api::GetUsageRequest { topic, application, ..Default::default() })).await)?;
+    let [topic, application] =
+        [&search.topic, &search.application].map(|name| name.trim().to_owned());
+    let answer = visit.take(
+        visit
+            .console
+            .desk
+            .get_usage(visit.call(api::GetUsageRequest {
+                topic,
+                application,
+                ..Default::default()
+            }))
+            .await,
+    )?;
     let mut rest = answer.grants.into_iter().skip(search.page.saturating_mul(PAGE));
     let grants = rest.by_ref().take(PAGE).collect();
-    let page = Topics { search, grants, has_more: rest.next().is_some(), is_cut: answer.truncated, may_issue: visit.may(Right::Request), may_limit: visit.may(Right::Operate) };
+    let page = Topics {
+        search,
+        grants,
+        has_more: rest.next().is_some(),
+        is_cut: answer.truncated,
+        may_issue: visit.may(Right::Request),
+        may_limit: visit.may(Right::Operate),
+    };
     Ok(visit.show("Topics", &page))
 }
 
@@ -80,14 +110,29 @@ pub(super) struct Act {
 
 impl Act {
     fn rate(&self, visit: &Visit) -> Result<Option<u64>, Failure> {
-        let rate = Some(self.rate.trim()).filter(|rate| !rate.is_empty()).map(str::parse).transpose();
+        let rate =
+            Some(self.rate.trim()).filter(|rate| !rate.is_empty()).map(str::parse).transpose();
         rate.map_err(|_| visit.fail(&Status::invalid_argument("rate: must be a whole number")))
     }
 
     fn wish(&self, rate: u64) -> api::Wish {
-        let list = |text: &str| text.split(',').map(str::trim).filter(|one| !one.is_empty()).map(str::to_owned).collect();
+        let list = |text: &str| {
+            text.split(',')
+                .map(str::trim)
+                .filter(|one| !one.is_empty())
+                .map(str::to_owned)
+                .collect()
+        };
         let pair = tandem_wire::optional_name(self.pair.trim().to_owned());
-        api::Wish { topic: self.topic.trim().to_owned(), pair, queues: list(&self.queues), producers: list(&self.producers), consumers: list(&self.consumers), rate, ..Default::default() }
+        api::Wish {
+            topic: self.topic.trim().to_owned(),
+            pair,
+            queues: list(&self.queues),
+            producers: list(&self.producers),
+            consumers: list(&self.consumers),
+            rate,
+            ..Default::default()
+        }
     }
 }
 
@@ -95,36 +140,84 @@ pub(super) async fn act(visit: Visit, Form(act): Form<Act>) -> Page {
     let (desk, rate, mut told) = (&visit.console.desk, act.rate(&visit)?, Told::default());
     let wish = Some(act.wish(rate.unwrap_or_default()));
     let Act { verb, id, application, topic, warn_only, .. } = act;
-    let options = Some(api::ChangeOptions { request_id: act.request_id, if_revision: None, note: act.reason });
+    let options = Some(api::ChangeOptions {
+        request_id: act.request_id,
+        if_revision: None,
+        note: act.reason,
+    });
     macro_rules! call {
         ($method:ident, $request:expr) => {
             visit.take(desk.$method(visit.call($request)).await)?
         };
     }
     let outcome = match verb.as_str() {
-        "create" => call!(create_application, api::CreateApplicationRequest { options, name: application.trim().to_owned(), owner: String::new() }).outcome,
+        "create" => {
+            call!(
+                create_application,
+                api::CreateApplicationRequest {
+                    options,
+                    name: application.trim().to_owned(),
+                    owner: String::new()
+                }
+            )
+            .outcome
+        }
         "request" => call!(request_access, api::RequestAccessRequest { options, wish }).outcome,
         "reject" => call!(reject, api::RejectRequest { options, id }).outcome,
         "approve" => {
             let answer = call!(approve, api::ApproveRequest { options, id });
-            told.lines.extend((!answer.waiting_for.is_empty()).then(|| format!("It cannot be used yet: it waits for {}.", answer.waiting_for)));
+            told.lines.extend(
+                (!answer.waiting_for.is_empty()).then(|| {
+                    format!("It cannot be used yet: it waits for {}.", answer.waiting_for)
+                }),
+            );
             answer.outcome
         }
         "issue" | "rotate" => {
-            let key = call!(issue_key, api::IssueKeyRequest { options, application, topic, overlap_ms: (verb == "rotate").then_some(OVERLAP_MS) });
-            told.secrets = vec![("Topic key, the user name", key.topic_key), ("Secret key, the password", key.secret_key), ("Vhost", key.vhost)];
-            told.lines.extend(key.pending_clusters.iter().map(|cluster| format!("It is pending on {cluster}.")));
+            let key = call!(
+                issue_key,
+                api::IssueKeyRequest {
+                    options,
+                    application,
+                    topic,
+                    overlap_ms: (verb == "rotate").then_some(OVERLAP_MS)
+                }
+            );
+            told.secrets = vec![
+                ("Topic key, the user name", key.topic_key),
+                ("Secret key, the password", key.secret_key),
+                ("Vhost", key.vhost),
+            ];
+            told.lines.extend(
+                key.pending_clusters.iter().map(|cluster| format!("It is pending on {cluster}.")),
+            );
             key.outcome
         }
         "revoke" => {
             let answer = call!(revoke_key, api::RevokeKeyRequest { options, application, topic });
             let key = answer.key.unwrap_or_default();
-            told.lines.extend(key.pending_clusters.iter().chain(&key.pending_edges).map(|place| format!("It is pending on {place}.")));
+            told.lines.extend(
+                key.pending_clusters
+                    .iter()
+                    .chain(&key.pending_edges)
+                    .map(|place| format!("It is pending on {place}.")),
+            );
             answer.outcome
         }
         "limit" | "stop" | "start" => {
             let stop = (verb != "limit").then_some(verb == "stop");
-            call!(set_limit, api::SetLimitRequest { options, application, topic, rate: rate.filter(|_| stop.is_none()), warn_only: warn_only && stop.is_none(), stop }).outcome
+            call!(
+                set_limit,
+                api::SetLimitRequest {
+                    options,
+                    application,
+                    topic,
+                    rate: rate.filter(|_| stop.is_none()),
+                    warn_only: warn_only && stop.is_none(),
+                    stop
+                }
+            )
+            .outcome
         }
         _ => return Err(visit.fail(&Status::invalid_argument("there is no such action"))),
     };

@@ -42,7 +42,15 @@ pub(super) struct Visit {
 }
 
 fn frame<'a>(node: &'a Node, title: &'a str, body: String) -> Frame<'a> {
-    Frame { title, user: None, links: Vec::new(), node: &node.me().name, quorum: node.consensus.has_quorum(), body, refresh: None }
+    Frame {
+        title,
+        user: None,
+        links: Vec::new(),
+        node: &node.me().name,
+        quorum: node.consensus.has_quorum(),
+        body,
+        refresh: None,
+    }
 }
 
 impl Visit {
@@ -60,18 +68,27 @@ impl Visit {
 
     /// For a page that reads the state itself.
     pub(super) fn needs(&self, right: Right) -> Result<(), Failure> {
-        let refusal = || Status::permission_denied(format!("the role {} may not see this", self.token.role));
+        let refusal =
+            || Status::permission_denied(format!("the role {} may not see this", self.token.role));
         self.may(right).then_some(()).ok_or_else(|| self.fail(&refusal()))
     }
 
     pub(super) fn frame<'a>(&'a self, title: &'a str, body: String) -> Frame<'a> {
-        let links = LINKS.into_iter().filter(|(.., right)| self.may(*right)).map(|(path, name, _)| (path, name));
-        Frame { user: Some((self.token.name.as_str(), self.token.role.word())), links: links.collect(), ..frame(self.node(), title, body) }
+        let links = LINKS
+            .into_iter()
+            .filter(|(.., right)| self.may(*right))
+            .map(|(path, name, _)| (path, name));
+        Frame {
+            user: Some((self.token.name.as_str(), self.token.role.word())),
+            links: links.collect(),
+            ..frame(self.node(), title, body)
+        }
     }
 }
 
 fn open(node: &Node, cookie: &str) -> Option<TokenSpec> {
-    let text = node.config.seal_key.as_ref()?.open(&PURPOSE.into(), &Sealed(hex::decode(cookie).ok()?))?;
+    let text =
+        node.config.seal_key.as_ref()?.open(&PURPOSE.into(), &Sealed(hex::decode(cookie).ok()?))?;
     let (hash, until) = text.split_once(' ')?;
     let hash: TokenHash = hex::FromHex::from_hex(hash).ok()?;
     node.token(&hash).filter(|_| until.parse().is_ok_and(|until: u64| clock::timestamp().0 < until))
@@ -80,12 +97,20 @@ fn open(node: &Node, cookie: &str) -> Option<TokenSpec> {
 impl FromRequestParts<Arc<Console>> for Visit {
     type Rejection = Response;
 
-    async fn from_request_parts(parts: &mut Parts, console: &Arc<Console>) -> Result<Self, Response> {
-        let cookies = parts.headers.get_all(header::COOKIE).iter().filter_map(|line| line.to_str().ok());
-        let mut values = cookies.flat_map(|line| line.split("; ")).filter_map(|one| one.strip_prefix(COOKIE)?.strip_prefix('='));
+    async fn from_request_parts(
+        parts: &mut Parts,
+        console: &Arc<Console>,
+    ) -> Result<Self, Response> {
+        let cookies =
+            parts.headers.get_all(header::COOKIE).iter().filter_map(|line| line.to_str().ok());
+        let mut values = cookies
+            .flat_map(|line| line.split("; "))
+            .filter_map(|one| one.strip_prefix(COOKIE)?.strip_prefix('='));
         match values.next().and_then(|cookie| open(&console.desk.node, cookie)) {
             Some(token) => Ok(Self { console: Arc::clone(console), token }),
-            None if parts.headers.contains_key("hx-request") => Err((StatusCode::UNAUTHORIZED, [("hx-redirect", "/sign-in")]).into_response()),
+            None if parts.headers.contains_key("hx-request") => {
+                Err((StatusCode::UNAUTHORIZED, [("hx-redirect", "/sign-in")]).into_response())
+            }
             None => Err(Redirect::to("/sign-in").into_response()),
         }
     }
@@ -102,7 +127,8 @@ fn page(node: &Node, error: Option<String>) -> Html<String> {
 }
 
 fn with_cookie(value: &str, seconds: u64, to: &str) -> Response {
-    let cookie = format!("{COOKIE}={value}; Max-Age={seconds}; Path=/; Secure; HttpOnly; SameSite=Strict");
+    let cookie =
+        format!("{COOKIE}={value}; Max-Age={seconds}; Path=/; Secure; HttpOnly; SameSite=Strict");
     ([(header::SET_COOKIE, cookie)], Redirect::to(to)).into_response()
 }
 
@@ -115,13 +141,18 @@ pub(super) struct Login {
     token: String,
 }
 
-pub(super) async fn sign_in(State(console): State<Arc<Console>>, Form(login): Form<Login>) -> Response {
+pub(super) async fn sign_in(
+    State(console): State<Arc<Console>>,
+    Form(login): Form<Login>,
+) -> Response {
     let (node, hash) = (&console.desk.node, token_hash(login.token.trim()));
-    let refuse = |why: &str| (StatusCode::FORBIDDEN, page(node, Some(why.to_owned()))).into_response();
+    let refuse =
+        |why: &str| (StatusCode::FORBIDDEN, page(node, Some(why.to_owned()))).into_response();
     let Some(token) = node.token(&hash) else { return refuse(unknown_token().message()) };
     let first = LINKS.into_iter().find(|(.., right)| token.role.has(*right));
     let text = format!("{} {}", hex::encode(hash), clock::timestamp().0 + LIFETIME_SECONDS * 1_000);
-    let sealed = node.config.seal_key.as_ref().and_then(|key| key.seal(&PURPOSE.into(), &text).ok());
+    let sealed =
+        node.config.seal_key.as_ref().and_then(|key| key.seal(&PURPOSE.into(), &text).ok());
     match first.zip(sealed) {
         Some(((path, ..), sealed)) => with_cookie(&hex::encode(sealed.0), LIFETIME_SECONDS, path),
         None => refuse("an edge's token cannot use the console"),

@@ -74,7 +74,8 @@ pub(super) fn verdict(form: &Option<api::Verdict>) -> tandem_core::verdict::Verd
 pub(super) fn outcome(outcome: Option<api::Outcome>) -> Vec<String> {
     let api::Outcome { events, warnings, repeated, .. } = outcome.unwrap_or_default();
     let warnings = warnings.into_iter().map(|warning| format!("Warning: {}", warning.message));
-    let lines: Vec<String> = events.into_iter().map(|event| event.message).chain(warnings).collect();
+    let lines: Vec<String> =
+        events.into_iter().map(|event| event.message).chain(warnings).collect();
     match (lines.is_empty(), repeated) {
         (true, true) => vec!["This had been done already.".to_owned()],
         (true, false) => vec!["Nothing changes: it is so already.".to_owned()],

@@ -24,7 +24,9 @@ pub(super) async fn run(node: Arc<Node>) {
             node.backlogs.lock().retain(|name, _| state.clusters.contains_key(name));
             state.clusters.values().filter(|cluster| !cluster.is_down()).cloned().collect()
         };
-        futures::stream::iter(up).for_each_concurrent(AT_ONCE, |cluster| read(&node, cluster)).await;
+        futures::stream::iter(up)
+            .for_each_concurrent(AT_ONCE, |cluster| read(&node, cluster))
+            .await;
         sleep((began.elapsed() * 20).clamp(INTERVALS[0], INTERVALS[1])).await;
     }
 }
@@ -32,7 +34,11 @@ pub(super) async fn run(node: Arc<Node>) {
 async fn read(node: &Node, cluster: Cluster) {
     let messages = match cluster.is_rocketmq() {
         true => node.lag(&cluster).await,
-        false => ask(node.accesses(&cluster), async |api: Api| api.messages().await).await.ok().flatten(),
+        false => {
+            ask(node.accesses(&cluster), async |api: Api| api.messages().await).await.ok().flatten()
+        }
     };
-    node.backlogs.lock().extend(messages.map(|messages| (cluster.spec.name, (messages, clock::timestamp()))));
+    node.backlogs
+        .lock()
+        .extend(messages.map(|messages| (cluster.spec.name, (messages, clock::timestamp()))));
 }

@@ -25,12 +25,10 @@ pub(super) async fn run(node: Arc<Node>) {
             continue;
         };
         while let Some((id, request)) = next_due(&node, &mut retries) {
-            
             let name = format!("request_{id}_{}", request.asked.at.0);
             if let Err(error) = send(&url, Some(&signer), &name, body(id, &request)).await {
                 tracing::warn!(request = id, %error, "the ticket system has not taken a request");
-                let pause =
-                    next_pause(retries.get(&id).map(|(_, last)| *last));
+                let pause = next_pause(retries.get(&id).map(|(_, last)| *last));
                 retries.insert(id, (Instant::now() + pause, pause));
                 break;
             }
@@ -73,4 +71,3 @@ fn body(id: u64, Request { wish, asked, .. }: &Request) -> String {
     json!({ "type": "access.requested", "timestamp": asked.at.to_string(), "data": data })
         .to_string()
 }
-

@@ -160,7 +160,7 @@ fn update_overlay(node: &Node, observations: Observations) {
     overlay.update(&state, evidence);
     for event in &overlay.unrecorded()[known..] {
         tracing::warn!(kind = event.kind.word(), "{}", event.message);
-node.store.alerts.hear(event, false);
+        node.store.alerts.hear(event, false);
     }
     if overlay.generation() != generation {
         node.store.wake();

@@ -32,7 +32,7 @@ pub(crate) fn start(node: &Arc<Node>, told: mpsc::Receiver<Told>, loops: &mut Jo
     // The witness has no passwords, and hands leadership on if it gets it.
     if node.config.seal_key.is_some() {
         loops.spawn(backlog::run(Arc::clone(node)));
-loops.spawn(balance::run(Arc::clone(node)));
+        loops.spawn(balance::run(Arc::clone(node)));
         loops.spawn(drill::run(Arc::clone(node)));
         loops.spawn(clerk::run(Arc::clone(node)));
         loops.spawn(courier::run(Arc::clone(node)));
