@@ -33,8 +33,8 @@ async fn what_cannot_be_proved_empty_needs_a_waiver_or_a_deadline() {
     let slave =
         cluster.start_broker(&lab, "broker-b", "brokerId=1\nbrokerRole=SLAVE\n").await.unwrap();
     // It would take a minute to copy the topics, and 5.3.3 fails to if one has attributes.
-slave.create("orders", "").await.unwrap();
-let plane = plane(&lab, &[&cluster]).await;
+    slave.create("orders", "").await.unwrap();
+    let plane = plane(&lab, &[&cluster]).await;
     broker(&plane, "broker-b", |it| it["slaves"] == json!([slave.address()])).await;
     let before = gates(&cluster.brokers[1]).await;
     assert_has(

@@ -42,10 +42,10 @@ fn java(host: &Host, home: &Path, jars: &[&str]) -> anyhow::Result<Command> {
             .map(|name| format!("-D{name}={}", home.display())),
     );
     // So that it asks no name server, which is slow and not on loopback.
-let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
-std::fs::write(home.join("hosts"), format!("127.0.0.1 localhost {name}\n"))?;
-command.arg(format!("-Djdk.net.hosts.file={}/hosts", home.display()));
-let path: Vec<String> = jars.iter().map(|jars| format!("{built}/{jars}")).collect();
+    let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    std::fs::write(home.join("hosts"), format!("127.0.0.1 localhost {name}\n"))?;
+    command.arg(format!("-Djdk.net.hosts.file={}/hosts", home.display()));
+    let path: Vec<String> = jars.iter().map(|jars| format!("{built}/{jars}")).collect();
     command.args(["-cp", &path.join(":")]).env("ROCKETMQ_HOME", home);
     Ok(command)
 }

@@ -35,7 +35,7 @@ impl Scene {
         plane.ok(&["apply", "-f", &lab.write("fleet.toml", fleet)?]).await?;
         plane.sees("a", "healthy").await?;
         let proxy = Proxy::start(
-            &lab,
+            lab,
             &plane,
             lab.host(),
             "dc1",

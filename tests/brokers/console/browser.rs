@@ -25,21 +25,39 @@ impl Browser {
             .chain(["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.*"])
             .collect();
         let wanted = json!({ "acceptInsecureCerts": true, "goog:chromeOptions": { "args": args } });
-        let mut this = Self { http: tandem_lab::http_client([]).unwrap(), session: format!("http://127.0.0.1:{port}/session"), _driver: driver };
-let session = this.post("", json!({ "capabilities": { "alwaysMatch": wanted } })).await.unwrap();
-this.session += &format!("/{}", session["sessionId"].as_str().unwrap());
-this }
+        let mut this = Self {
+            http: tandem_lab::http_client([]).unwrap(),
+            session: format!("http://127.0.0.1:{port}/session"),
+            _driver: driver,
+        };
+        let session =
+            this.post("", json!({ "capabilities": { "alwaysMatch": wanted } })).await.unwrap();
+        this.session += &format!("/{}", session["sessionId"].as_str().unwrap());
+        this
+    }
 
-async fn post(&self, path: &str, body: Value) -> anyhow::Result<Value> {
-let mut answer: Value = self.http.post(format!("{}{path}", self.session)).json(&body).send().await?.json().await?;
-anyhow::ensure!(answer["value"]["error"].is_null(), "{}", answer["value"]["message"]);
-Ok(answer["value"].take()) }
+    async fn post(&self, path: &str, body: Value) -> anyhow::Result<Value> {
+        let mut answer: Value = self
+            .http
+            .post(format!("{}{path}", self.session))
+            .json(&body)
+            .send()
+            .await?
+            .json()
+            .await?;
+        anyhow::ensure!(answer["value"]["error"].is_null(), "{}", answer["value"]["message"]);
+        Ok(answer["value"].take())
+    }
 
-pub(super) async fn run(&self, script: &str) -> anyhow::Result<Value> { self.post("/execute/sync", json!({ "script": script, "args": [] })).await }
+    pub(super) async fn run(&self, script: &str) -> anyhow::Result<Value> {
+        self.post("/execute/sync", json!({ "script": script, "args": [] })).await
+    }
 
-pub(super) async fn go_to(&self, url: &str) { self.post("/url", json!({ "url": url })).await.unwrap(); }
+    pub(super) async fn go_to(&self, url: &str) {
+        self.post("/url", json!({ "url": url })).await.unwrap();
+    }
 
-/// Waits until the page has all of those.
+    /// Waits until the page has all of those.
     pub(super) async fn shows(&self, parts: &[&str]) -> String {
         let has_all = async || {
             let text = self.run("return document.body.innerText").await?;
@@ -51,16 +69,21 @@ pub(super) async fn go_to(&self, url: &str) { self.post("/url", json!({ "url": u
     }
 
     /// Types into an element, once there is one. All here is done by the keyboard.
-async fn type_into(&self, css: &str, text: &str) {
-let attempt = async || {
-let found = self.post("/element", json!({ "using": "css selector", "value": css })).await?;
-let id = found.as_object().and_then(|found| found.values().next()?.as_str()).unwrap();
-self.post(&format!("/element/{id}/value"), json!({ "text": text })).await };
-eventually(css, attempt).await.unwrap(); }
+    async fn type_into(&self, css: &str, text: &str) {
+        let attempt = async || {
+            let found =
+                self.post("/element", json!({ "using": "css selector", "value": css })).await?;
+            let id = found.as_object().and_then(|found| found.values().next()?.as_str()).unwrap();
+            self.post(&format!("/element/{id}/value"), json!({ "text": text })).await
+        };
+        eventually(css, attempt).await.unwrap();
+    }
 
-pub(super) async fn press(&self, css: &str) { self.type_into(css, "\u{e007}").await; }
+    pub(super) async fn press(&self, css: &str) {
+        self.type_into(css, "\u{e007}").await;
+    }
 
-pub(super) async fn fill(&self, form: &str, fields: &[(&str, &str)]) {
+    pub(super) async fn fill(&self, form: &str, fields: &[(&str, &str)]) {
         for (name, value) in fields {
             self.type_into(&format!("{form} [name={name}]"), value).await;
         }
@@ -82,6 +105,18 @@ pub(super) async fn fill(&self, form: &str, fields: &[(&str, &str)]) {
     /// Into the folder that SCREENSHOTS names, if it is set.
     pub(super) async fn photograph(&self, name: &str) {
         if let Ok(folder) = std::env::var("SCREENSHOTS") {
-            let answer: Value = self.http.get(format!("{}/screenshot", self.session)).send().await.unwrap().json().await.unwrap();
-let png = base64::prelude::BASE64_STANDARD.decode(answer["value"].as_str().unwrap()).unwrap();
-std::fs::write(format!("{folder}/{name}.png"), png).unwrap(); } } }
+            let answer: Value = self
+                .http
+                .get(format!("{}/screenshot", self.session))
+                .send()
+                .await
+                .unwrap()
+                .json()
+                .await
+                .unwrap();
+            let png =
+                base64::prelude::BASE64_STANDARD.decode(answer["value"].as_str().unwrap()).unwrap();
+            std::fs::write(format!("{folder}/{name}.png"), png).unwrap();
+        }
+    }
+}

@@ -25,7 +25,7 @@ pub(crate) fn json(event: &Event) -> Value {
     let report = event.drill.clone().unwrap_or_default();
     let rounds = report.rounds.iter().map(|round| {
         let object = json!({ "site": name(&round.site), "from": round.from, "to": round.to });
-        with_counts(object, round.tally)
+        with_counts(object, round.tally.clone())
     });
     let object = json!({
         "id": report.id,
@@ -50,7 +50,7 @@ fn counts(tally: Option<DrillTally>) -> [String; 5] {
 pub(crate) fn text(event: &Event) -> String {
     let rows = event.drill.iter().flat_map(|report| &report.rounds).map(|round| {
         let site = name(&round.site).unwrap_or("(all)").to_owned();
-        let [confirmed, lost, duplicated, stranded, gap] = counts(round.tally);
+        let [confirmed, lost, duplicated, stranded, gap] = counts(round.tally.clone());
         [site, round.from.clone(), round.to.clone(), confirmed, lost, duplicated, stranded, gap]
     });
     let header = ["SITE", "FROM", "TO", "CONFIRMED", "LOST", "DUPLICATED", "STRANDED", "GAP MS"];

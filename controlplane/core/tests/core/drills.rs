@@ -103,7 +103,7 @@ fn a_single_active_pair_is_drilled_through_its_gate() {
 fn each_thing_that_it_promises_can_fail_it() {
     let good = Tally { confirmed: 9, confirmed_away: 3, duplicated: 1, ..Tally::default() };
     for (tally, expected) in [
-        (good, ""),
+        (good.clone(), ""),
         (Tally { confirmed_away: 0, ..good.clone() }, "no traffic was seen on a"),
         (Tally { lost: 1, ..good.clone() }, "confirmed messages were lost"),
         (Tally { stranded: 1, ..good.clone() }, "confirmed messages are stranded"),

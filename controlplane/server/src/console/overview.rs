@@ -75,6 +75,13 @@ struct Flow {
     to: Option<usize>,
 }
 
+impl Flow {
+    /// Beside the arrow of that cluster's own site.
+    fn landing(&self) -> usize {
+        self.to.map_or(self.x, |to| if to > self.x { to - 70 } else { to + 70 })
+    }
+}
+
 struct Picture {
     pair: api::PairStatus,
     mode: Mode,

@@ -136,6 +136,28 @@ impl Act {
     }
 }
 
+impl Told {
+    fn pending(&mut self, places: &[String]) {
+        self.lines.extend(places.iter().map(|place| format!("It is pending on {place}.")));
+    }
+
+    fn issued(&mut self, key: api::IssueKeyResponse) -> Option<api::Outcome> {
+        self.pending(&key.pending_clusters);
+        self.secrets = vec![
+            ("Topic key, the user name", key.topic_key),
+            ("Secret key, the password", key.secret_key),
+            ("Vhost", key.vhost),
+        ];
+        key.outcome
+    }
+
+    fn revoked(&mut self, answer: api::RevokeKeyResponse) -> Option<api::Outcome> {
+        let key = answer.key.unwrap_or_default();
+        self.pending(&[key.pending_clusters, key.pending_edges].concat());
+        answer.outcome
+    }
+}
+
 pub(super) async fn act(visit: Visit, Form(act): Form<Act>) -> Page {
     let (desk, rate, mut told) = (&visit.console.desk, act.rate(&visit)?, Told::default());
     let wish = Some(act.wish(rate.unwrap_or_default()));
@@ -150,77 +172,54 @@ pub(super) async fn act(visit: Visit, Form(act): Form<Act>) -> Page {
             visit.take(desk.$method(visit.call($request)).await)?
         };
     }
-    let outcome = match verb.as_str() {
-        "create" => {
-            call!(
-                create_application,
-                api::CreateApplicationRequest {
-                    options,
-                    name: application.trim().to_owned(),
-                    owner: String::new()
-                }
-            )
-            .outcome
-        }
-        "request" => call!(request_access, api::RequestAccessRequest { options, wish }).outcome,
-        "reject" => call!(reject, api::RejectRequest { options, id }).outcome,
-        "approve" => {
-            let answer = call!(approve, api::ApproveRequest { options, id });
-            told.lines.extend(
-                (!answer.waiting_for.is_empty()).then(|| {
+    let outcome =
+        match verb.as_str() {
+            "create" => {
+                call!(
+                    create_application,
+                    api::CreateApplicationRequest {
+                        options,
+                        name: application.trim().to_owned(),
+                        owner: String::new()
+                    }
+                )
+                .outcome
+            }
+            "request" => call!(request_access, api::RequestAccessRequest { options, wish }).outcome,
+            "reject" => call!(reject, api::RejectRequest { options, id }).outcome,
+            "approve" => {
+                let answer = call!(approve, api::ApproveRequest { options, id });
+                told.lines.extend((!answer.waiting_for.is_empty()).then(|| {
                     format!("It cannot be used yet: it waits for {}.", answer.waiting_for)
-                }),
-            );
-            answer.outcome
-        }
-        "issue" | "rotate" => {
-            let key = call!(
-                issue_key,
-                api::IssueKeyRequest {
-                    options,
-                    application,
-                    topic,
-                    overlap_ms: (verb == "rotate").then_some(OVERLAP_MS)
-                }
-            );
-            told.secrets = vec![
-                ("Topic key, the user name", key.topic_key),
-                ("Secret key, the password", key.secret_key),
-                ("Vhost", key.vhost),
-            ];
-            told.lines.extend(
-                key.pending_clusters.iter().map(|cluster| format!("It is pending on {cluster}.")),
-            );
-            key.outcome
-        }
-        "revoke" => {
-            let answer = call!(revoke_key, api::RevokeKeyRequest { options, application, topic });
-            let key = answer.key.unwrap_or_default();
-            told.lines.extend(
-                key.pending_clusters
-                    .iter()
-                    .chain(&key.pending_edges)
-                    .map(|place| format!("It is pending on {place}.")),
-            );
-            answer.outcome
-        }
-        "limit" | "stop" | "start" => {
-            let stop = (verb != "limit").then_some(verb == "stop");
-            call!(
-                set_limit,
-                api::SetLimitRequest {
-                    options,
-                    application,
-                    topic,
-                    rate: rate.filter(|_| stop.is_none()),
-                    warn_only: warn_only && stop.is_none(),
-                    stop
-                }
-            )
-            .outcome
-        }
-        _ => return Err(visit.fail(&Status::invalid_argument("there is no such action"))),
-    };
+                }));
+                answer.outcome
+            }
+            "issue" | "rotate" => {
+                let overlap_ms = (verb == "rotate").then_some(OVERLAP_MS);
+                let request = api::IssueKeyRequest { options, application, topic, overlap_ms };
+                told.issued(call!(issue_key, request))
+            }
+            "revoke" => {
+                let request = api::RevokeKeyRequest { options, application, topic };
+                told.revoked(call!(revoke_key, request))
+            }
+            "limit" | "stop" | "start" => {
+                let stop = (verb != "limit").then_some(verb == "stop");
+                call!(
+                    set_limit,
+                    api::SetLimitRequest {
+                        options,
+                        application,
+                        topic,
+                        rate: rate.filter(|_| stop.is_none()),
+                        warn_only: warn_only && stop.is_none(),
+                        stop
+                    }
+                )
+                .outcome
+            }
+            _ => return Err(visit.fail(&Status::invalid_argument("there is no such action"))),
+        };
     told.lines.splice(..0, words::outcome(outcome));
     Ok(visit.show("Done", &told))
 }
