@@ -83,7 +83,10 @@ fn each_alert_fires_and_has_its_place_in_the_runbook() {
 
 /// Some exist only with real brokers, so this is part of a test that has those.
 pub(crate) async fn assert_metrics_are_exported(stand: &Stand) {
-    let proxy = Proxy::start(&stand.lab, &stand.plane, stand.lab.host(), "dc1", &[]).await.unwrap();
+    let proxy =
+        Proxy::start(&stand.lab, &stand.plane, stand.lab.host(), "dc1", &["--route", "orders"])
+            .await
+            .unwrap();
     let application =
         Application::with_client(&proxy.amqp(), &Queue::new("classic")).await.unwrap();
     application.flows().await.unwrap();

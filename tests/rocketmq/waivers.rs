@@ -49,7 +49,7 @@ async fn what_cannot_be_proved_empty_needs_a_waiver_or_a_deadline() {
     cluster.brokers[0].call(request(code::COMMIT_OFFSET, commit)).await.unwrap();
     cluster.brokers[1].create("%DLQ%billing", "").await.unwrap();
     for (topic, properties) in
-        [("orders", ""), ("ledger", ""), ("%DLQ%billing", ""), ("orders", "DELAY\u{1}18")]
+        [("orders", ""), ("ledger", ""), ("%DLQ%billing", ""), ("orders", "DELAY\u{1}19")]
     {
         cluster.brokers[1].call(send(topic, "broker-b", properties)).await.unwrap();
     }

@@ -184,7 +184,7 @@ pub fn member_view(name: &BrokerName, member: &Member) -> MemberView {
         slaves: member.slaves.clone(),
         stage: member.stage,
         successor: member.task.as_ref().and_then(|task| task.successor.clone()),
-        ordered: member.task.as_ref().map(|task| task.ordered.clone()).unwrap_or_default(),
+        ordered: member.ordered.clone(),
     }
 }
 

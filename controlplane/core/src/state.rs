@@ -157,6 +157,8 @@ pub struct Pair {
     pub drill: Option<Drill>,
     /// When the next scheduled drill is due.
     pub next_drill: Option<Timestamp>,
+    /// Each alias that a RocketMQ broker has ever had in it, with the cluster of that broker.
+    pub aliases: BTreeMap<String, ClusterName>,
 }
 
 /// A route.

@@ -16,6 +16,7 @@ use crate::server::{lacks, table};
 use crate::{Broker, Trouble};
 
 const HALVES: &str = "RMQ_SYS_TRANS_HALF_TOPIC";
+const DELAYED: &str = "SCHEDULE_TOPIC_XXXX";
 const TOPICS_AT_ONCE: usize = 8;
 /// The seconds by which an idle timer trails the clock.
 const TIMER_SLACK: i64 = 2;
@@ -71,19 +72,40 @@ impl Broker {
                 number("lastUpdateTimestamp").unwrap_or_default(),
             );
             if stored > times.until {
-                let request =
-                    Command::request(code::SEARCH_OFFSET).with("topic", topic).with("queueId", id);
-                let answer =
-                    self.server.call(request.with("timestamp", times.until + 1), &[]).await?;
-                end = answer
-                    .field("offset")
-                    .and_then(|offset| offset.parse().ok())
-                    .ok_or_else(|| lacks("offset"))?;
+                end = self
+                    .offset(
+                        Command::request(code::SEARCH_OFFSET).with("timestamp", times.until + 1),
+                        topic,
+                        id,
+                    )
+                    .await?;
             }
             times.newest.fetch_max(stored, Ordering::Relaxed);
             queues.insert(id, number("minOffset")?..end);
         }
         Ok(queues)
+    }
+
+    /// The topic is listed with 18 queues, however many levels there are.
+    async fn delay_levels(&self, times: &Times) -> Result<Queues, Trouble> {
+        let (mut levels, count) = (
+            self.queues(DELAYED, times).await?,
+            self.setting::<String>("messageDelayLevel")?.split_whitespace().count(),
+        );
+        for id in levels.len() as u32..count as u32 {
+            levels.insert(
+                id,
+                self.offset(Command::request(code::MIN_OFFSET), DELAYED, id).await?
+                    ..self.offset(Command::request(code::MAX_OFFSET), DELAYED, id).await?,
+            );
+        }
+        Ok(levels)
+    }
+
+    async fn offset(&self, request: Command, topic: &str, queue: u32) -> Result<u64, Trouble> {
+        let answer =
+            self.server.call(request.with("topic", topic).with("queueId", queue), &[]).await?;
+        answer.field("offset").and_then(|offset| offset.parse().ok()).ok_or_else(|| lacks("offset"))
     }
 
     /// Whether a checkpoint of pop lies in that part of a queue. Acks follow the last one for ever.
@@ -152,7 +174,7 @@ impl Broker {
         let delivered = numbered(
             &self.server.read(Command::request(code::DELAY_OFFSETS), &[]).await?["offsetTable"],
         );
-        let levels = self.queues("SCHEDULE_TOPIC_XXXX", times).await?;
+        let levels = self.delay_levels(times).await?;
         let delayed = levels
             .iter()
             .map(|(id, queue)| unread(queue, delivered.get(&id.saturating_add(1))))

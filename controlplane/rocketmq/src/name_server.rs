@@ -26,7 +26,7 @@ pub async fn list_brokers(
         let master = addresses.remove(&"0".to_owned());
         (
             name.as_str().into(),
-            Found { master, slaves: addresses.into_values().collect(), is_open: None },
+            Found { master, slaves: addresses.into_values().collect(), ..Found::default() },
         )
     });
     Ok(found.collect())

@@ -1,6 +1,6 @@
 //! Values that are stored as they are, and structs that are stored field for field.
 
-use tandem_core::names::{AppName, BrokerName, PairName, RouteName};
+use tandem_core::names::{AppName, BrokerName, ClusterName, PairName, RouteName};
 use tandem_core::time::Timestamp;
 
 use crate::{Wire, WireError};
@@ -24,7 +24,7 @@ macro_rules! wire_value {
 wire_value!(bool as bool: Clone::clone, Self::from);
 wire_value!(u32 as u32: Clone::clone, Self::from);
 wire_value!(u64 as u64: Clone::clone, Self::from);
-wire_value!(String, AppName, BrokerName, PairName, RouteName as String: ToString::to_string, Self::from);
+wire_value!(String, AppName, BrokerName, ClusterName, PairName, RouteName as String: ToString::to_string, Self::from);
 wire_value!(Timestamp as u64: |at: &Self| at.0, Self);
 
 impl<const N: usize> Wire for [u8; N] {

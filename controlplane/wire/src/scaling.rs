@@ -14,14 +14,14 @@ use crate::{Wire, WireError, name_or_empty, required, store};
 wire_word!(Stage, "a broker's stage");
 wire_word!(Goal, "an operation's goal");
 wire_struct!(Roll as store::Roll: members, trouble, known);
-wire_struct!(Member as store::Member: master, slaves, alias, stage, since, task);
+wire_struct!(Member as store::Member: master, slaves, alias, ordered, stage, since, task);
 wire_struct!(
-    Task as store::Task: goal, old_address, successor, topics, ordered, waivers, discard_at, marks, given_up, cancelled;
+    Task as store::Task: goal, old_address, successor, topics, waivers, discard_at, marks, given_up, cancelled;
     order, former
 );
 wire_struct!(Gates as store::Gates: permission, accepts_from);
 wire_struct!(Census as store::Census: found, trouble);
-wire_struct!(Found as store::Found: master, slaves, is_open);
+wire_struct!(Found as store::Found: master, slaves, is_open, ordered);
 wire_struct!(Wish as store::BrokerWish: goal, successor, topics, waivers, discard_after, force);
 wire_struct!(Assessment as store::Assessment: since, obstacle, ordered, peers, successors; gates);
 wire_struct!(Peers as store::Peers: brokers, topics);

@@ -152,6 +152,7 @@ impl Wire for Pair {
             drill: self.drill.to_wire(),
             readiness: Some(self.readiness.to_wire()),
             next_drill_unix_ms: self.next_drill.map(|at| at.0),
+            aliases: self.aliases.to_wire(),
         }
     }
 
@@ -164,6 +165,7 @@ impl Wire for Pair {
             drill: Wire::from_wire(form.drill)?,
             readiness: required(form.readiness, "a pair's readiness")?,
             next_drill: form.next_drill_unix_ms.map(Timestamp),
+            aliases: Wire::from_wire(form.aliases)?,
         })
     }
 }

@@ -87,7 +87,9 @@ fn nothing_but_a_send_goes_to_another_broker_than_it_names() {
                 .with("bname", "x")
                 .with_body(r#"{"mqSet":[{"brokerName":"x"}]}"#);
             match atlas.errand(&request) {
-                Errand::Pass(broker) => assert!(!is_retired && broker == &atlas.brokers["x"]),
+                Errand::Pass(broker) => assert!(
+                    !is_retired && code != code::SET_CONFIG && broker == &atlas.brokers["x"]
+                ),
                 Errand::Answer(_) | Errand::Hold(_) => {}
                 _ => assert!(
                     [

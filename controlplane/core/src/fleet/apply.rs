@@ -93,8 +93,16 @@ impl State {
         let Some(pair) = self.pairs.get_mut(&spec.name) else {
             let (name, steering) = (spec.name.clone(), BTreeMap::new());
             let readiness = Readiness::anew(&spec, journal.revision);
-            let pair =
-                Pair { spec, readiness, freeze: None, steering, gate, drill: None, next_drill };
+            let pair = Pair {
+                spec,
+                readiness,
+                freeze: None,
+                steering,
+                gate,
+                drill: None,
+                next_drill,
+                aliases: BTreeMap::new(),
+            };
             self.pairs.insert(name, pair);
             return;
         };

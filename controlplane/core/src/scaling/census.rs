@@ -1,9 +1,9 @@
 //! Takes in the brokers that a cluster's name servers list, and where they run.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::inventory::Inventories;
+use super::inventory::{Inventories, Inventory};
 use super::{Member, Roll, Stage, host};
 use crate::event::{EventKind, Journal};
 use crate::limits;
@@ -23,6 +23,8 @@ pub struct Found {
     pub slaves: Vec<String>,
     /// Whether it takes writes, if it has been asked.
     pub is_open: Option<bool>,
+    /// Its ordered topics, if so.
+    pub ordered: Vec<String>,
 }
 
 /// What a cluster's name servers say.
@@ -75,6 +77,12 @@ impl Census {
     pub fn weigh(&mut self, inventories: &Inventories) {
         let is_in_use = inventories.values().any(|one| one.writable_topics().next().is_some());
         for (name, found) in &mut self.found {
+            found.ordered = inventories
+                .get(name)
+                .into_iter()
+                .flat_map(Inventory::ordered_topics)
+                .cloned()
+                .collect();
             found.is_open = inventories.get(name).map(|one| {
                 one.settings.gates.is_open()
                     && (!is_in_use || one.writable_topics().next().is_some())
@@ -88,18 +96,22 @@ impl Roll {
     #[must_use]
     pub fn after(&self, census: &Census, revision: u64) -> Self {
         let mut members = self.members.clone();
-        for (name, Found { master, slaves, is_open }) in &census.found {
+        for (name, Found { master, slaves, is_open, ordered }) in &census.found {
             let Some(master) = master else { continue };
             let stage = is_open.map(|is_open| if is_open { Stage::Serving } else { Stage::Closed });
             let member = members.entry(name.clone()).or_insert_with(|| Member {
                 master: master.clone(),
                 slaves: Vec::new(),
                 alias: None,
+                ordered: Vec::new(),
                 stage: stage.unwrap_or(Stage::Serving),
                 since: revision,
                 task: None,
             });
             (member.master, member.slaves) = (master.clone(), slaves.clone());
+            if is_open.is_some() {
+                member.ordered.clone_from(ordered);
+            }
             if let Some(stage) =
                 stage.filter(|stage| member.task.is_none() && *stage != member.stage)
             {
@@ -143,29 +155,24 @@ impl State {
         }
     }
 
-    /// Gives each broker of a pair an alias that no other has: its own name, if that is free.
+    /// Gives each broker of a pair an alias that no other has had there: its own name, if that is free.
     pub(crate) fn name_brokers(&mut self) {
-        for pair in self.pairs.values() {
-            let mut taken: BTreeSet<String> = BTreeSet::new();
-            // Those that have one go first, and keep it.
-            for is_new in [false, true] {
-                for name in &pair.spec.clusters {
-                    let Some(cluster) = self.clusters.get_mut(name) else { continue };
-                    let members = cluster.roll.members.iter();
-                    let unnamed = members.filter(|(_, member)| match &member.alias {
-                        Some(alias) => !is_new && !taken.insert(alias.clone()),
-                        None => is_new,
-                    });
-                    for broker in unnamed.map(|(broker, _)| broker.clone()).collect::<Vec<_>>() {
-                        let mut alias = broker.to_string();
-                        while !taken.insert(alias.clone()) {
-                            alias = format!("{alias}@{name}");
-                        }
-                        Arc::make_mut(&mut cluster.roll)
-                            .members
-                            .entry(broker)
-                            .and_modify(|member| member.alias = Some(alias));
+        for pair in self.pairs.values_mut() {
+            for name in &pair.spec.clusters {
+                let Some(cluster) = self.clusters.get_mut(name) else { continue };
+                let is_named = |member: &Member| {
+                    member.alias.as_ref().is_some_and(|alias| pair.aliases.get(alias) == Some(name))
+                };
+                if cluster.roll.members.values().all(is_named) {
+                    continue;
+                }
+                for (broker, member) in &mut Arc::make_mut(&mut cluster.roll).members {
+                    let mut alias = broker.to_string();
+                    while pair.aliases.entry(alias.clone()).or_insert_with(|| name.clone()) != name
+                    {
+                        alias = format!("{alias}@{name}");
                     }
+                    member.alias = Some(alias);
                 }
             }
         }

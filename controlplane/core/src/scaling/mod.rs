@@ -93,6 +93,8 @@ pub struct Member {
     /// What the proxy's clients call it, once it is in a pair. They commit offsets under that name,
     /// so it never passes to another broker.
     pub alias: Option<String>,
+    /// Its ordered topics, whose sends are never passed on.
+    pub ordered: Vec<String>,
     /// Where it stands.
     pub stage: Stage,
     /// The entry that began that stage.
@@ -116,8 +118,7 @@ pub struct Task {
     pub successor: Option<BrokerName>,
     /// The topics that an added broker gets, if not all that are unordered.
     pub topics: Vec<String>,
-    /// Its ordered topics, whose sends are never passed on.
-    pub ordered: Vec<String>,
+
     /// What a drain need not wait for.
     pub waivers: BTreeSet<String>,
     /// When a drain gives up whatever is left.

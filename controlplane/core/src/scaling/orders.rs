@@ -250,7 +250,7 @@ impl Edit<'_> {
             old_address: self.member.master.clone(),
             successor,
             topics: wish.topics.clone(),
-            ordered: if goal == Goal::Add { Vec::new() } else { found.ordered },
+
             waivers: BTreeSet::new(),
             discard_at: None,
             marks: BTreeMap::new(),
@@ -345,6 +345,9 @@ impl Edit<'_> {
             self.member.task.as_ref().zip(log_end).is_some_and(|(task, end)| task.is_outdated(end));
         match (self.member.stage, log_end) {
             (Stage::Retired, _) => return Ok(()),
+            (Stage::Drained, None) => {
+                self.news.push("does not answer, and is taken to be as it was when drained".into())
+            }
             (Stage::Drained, _) if !is_outdated => {}
             (Stage::Drained, _) => {
                 return Err(
@@ -359,7 +362,7 @@ impl Edit<'_> {
                     .keys()
                     .find(|other| **other != self.name && self.roll.is_serving(other));
                 let (order, old_address) = (self.journal.order.clone(), self.member.master.clone());
-                let (former, topics, ordered, waivers, marks) = Default::default();
+                let (former, topics, waivers, marks) = Default::default();
                 let given_up = vec!["whatever it holds".to_owned()];
                 let before = self.member.task.take().filter(|task| task.goal == Goal::Drain);
                 let new = Task {
@@ -369,7 +372,6 @@ impl Edit<'_> {
                     old_address,
                     successor: serving.cloned(),
                     topics,
-                    ordered,
                     waivers,
                     discard_at: None,
                     marks,

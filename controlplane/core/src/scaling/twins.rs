@@ -11,6 +11,9 @@ use crate::state::{Cluster, State};
 use crate::topology::Brief;
 use crate::words::some;
 
+/// Marks what is known to be on its way to a cluster, until each of its brokers has it.
+const COPYING: &str = "copying ";
+
 /// What each cluster of the pair holds, in their order.
 pub type Sides = [Inventories];
 
@@ -123,19 +126,13 @@ impl Brief {
             .partition(|one| known.contains(*one) && !is_wiped);
         plan.find(FindingKind::Deleted, cluster, if is_whole { &had } else { &[] });
 
-        let added: Vec<String> = ours.keys().filter(|one| !known.contains(*one)).cloned().collect();
-        let gone = known.iter().filter(|one| {
-            is_wiped || is_whole && !ours.contains_key(*one) && !theirs.contains_key(*one)
-        });
-        let gone: Vec<String> = gone.cloned().collect();
-        if !added.is_empty() || !gone.is_empty() {
-            plan.known
-                .push(ScaleOrder { cluster: name.clone(), step: ScaleStep::Known(added, gone) });
-        }
-
-        let (new, sources): (BTreeSet<&String>, Vec<&Inventory>) =
-            (new.into_iter().collect(), other.values().collect());
-        let is_new = |kind: &str, name: &str| new.contains(&format!("{kind} {name}"));
+        let copying = known.iter().filter_map(|one| one.strip_prefix(COPYING));
+        let new: BTreeSet<&str> = new.into_iter().map(String::as_str).chain(copying).collect();
+        let (sources, is_new): (Vec<&Inventory>, _) =
+            (other.values().collect(), |kind: &str, name: &str| {
+                new.contains(&*format!("{kind} {name}"))
+            });
+        let mut is_done = is_whole;
         // A new cluster's brokers have no topics, and so all count as serving.
         for (broker, inventory) in own.iter().filter(|(broker, _)| cluster.roll.is_serving(broker))
         {
@@ -147,7 +144,22 @@ impl Brief {
                         || topic.strip_prefix(RETRY).is_some_and(|group| is_new("group", group))
                 },
             );
+            is_done &= steps.is_empty();
             plan.steps.extend((!steps.is_empty()).then(|| (name.clone(), broker.clone(), steps)));
+        }
+
+        let is_copying = !is_done && self.pair.sync == Sync::Full;
+        let kept = known.iter().filter(|one| {
+            !one.starts_with(COPYING) && !is_wiped && (!is_whole || theirs.contains_key(*one))
+        });
+        let marks = new.iter().filter(|_| is_copying).map(|one| format!("{COPYING}{one}"));
+        let now: BTreeSet<String> = ours.keys().chain(kept).cloned().chain(marks).collect();
+        if now != *known {
+            let step = ScaleStep::Known(
+                now.difference(known).cloned().collect(),
+                known.difference(&now).cloned().collect(),
+            );
+            plan.known.push(ScaleOrder { cluster: name.clone(), step });
         }
     }
 

@@ -58,6 +58,7 @@ impl World {
                     master: Some(format!("{cluster}-{name}:1")),
                     slaves: vec![],
                     is_open: Some(true),
+                    ordered: vec![],
                 },
             )
         });
@@ -127,6 +128,40 @@ fn an_alias_never_passes_to_another_broker() {
         [alias("a", "x"), alias("b", "x"), alias("a", "p"), alias("b", "p")],
         ["x", "x@b", "p@a", "p"]
     );
+}
+
+#[test]
+fn a_cluster_that_replaces_another_does_not_get_its_aliases() {
+    let (mut world, mut fleet) = (world(), rocketmq());
+    (fleet.clusters[1].name, fleet.pairs[0].clusters[1]) = ("c".into(), "c".into());
+    fleet.passwords =
+        ["a", "c"].map(|name| (name.into(), tandem_core::fleet::Sealed(vec![1]))).into();
+    world.apply(fleet).unwrap();
+    world.find("c", "p");
+    assert_eq!(world.state.member("c", "p").unwrap().1.alias.as_deref(), Some("p@c"));
+}
+
+#[test]
+fn a_copy_that_reached_one_broker_goes_on_to_the_others() {
+    let (mut world, mut fleet) = (world(), rocketmq());
+    fleet.pairs[0].sync = Sync::Full;
+    world.apply(fleet).unwrap();
+    let mut pass = |on_x: &str| {
+        let sides = [
+            [("x".into(), inventory(on_x)), ("y".into(), inventory(""))].into(),
+            [("p".into(), inventory("t"))].into(),
+        ];
+        let plan = world
+            .state
+            .brief(&"main".into(), Default::default(), "dc1".into())
+            .unwrap()
+            .plan_twins(&sides);
+        plan.known
+            .iter()
+            .for_each(|order| _ = world.run(Command::Scale(Box::new(order.clone()))).unwrap());
+        plan.steps.iter().map(|(_, broker, _)| broker.to_string()).collect::<String>()
+    };
+    assert_eq!([pass(""), pass("t")], ["xy", "y"]);
 }
 
 #[test]

@@ -103,10 +103,10 @@ impl Errand<'_> {
             Stage::Closing => {
                 let holdings = self.read(&broker, memory).await?.0;
                 self.close(&holdings, memory).await?;
+                broker.set_gates(gates.fenced()).await?;
                 if self.task.goal == Goal::Drain {
                     return Ok(self.on_to(Stage::Draining));
                 }
-                broker.set_gates(gates.fenced()).await?;
                 Ok(self.advance(Stage::Moving, broker.holdings().await?.marks(), Vec::new()))
             }
             Stage::Draining => self.drain(&broker, memory).await,

@@ -8,6 +8,29 @@ use super::{Atlas, Broker};
 /// The bits of `sysFlag` that mark a part of a transaction.
 const TRANSACTION: u32 = 0b1100;
 
+/// About 15,000 queues.
+const LOCK_BYTES: usize = 1 << 20;
+
+/// Whether producers or consumers make that request of one broker. Others could lift its fence.
+fn is_clients(code: i32) -> bool {
+    const EARLIEST_TIME: i32 = 32;
+    let is_pop = matches!(code, 200_050..=200_055 | 200_151);
+    is_pop
+        || is_read(code)
+        || matches!(code, code::SEND_BACK | code::END_TRANSACTION | EARLIEST_TIME)
+}
+
+/// Whether a slave can stand in for that request.
+pub fn is_read(code: i32) -> bool {
+    use code::{
+        COMMIT_OFFSET, LITE_PULL, MAX_OFFSET, MIN_OFFSET, PULL, QUERY_OFFSET, SEARCH_OFFSET,
+    };
+    matches!(
+        code,
+        PULL | LITE_PULL | QUERY_OFFSET | COMMIT_OFFSET | SEARCH_OFFSET | MAX_OFFSET | MIN_OFFSET
+    )
+}
+
 /// What matters of a send.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sending {
@@ -95,10 +118,19 @@ impl Atlas {
             code::ROUTE => return Errand::Route(topic.unwrap_or_default().to_owned()),
             code::HEARTBEAT | code::UNREGISTER => return Errand::Announce,
             code::CONSUMERS | code::CHECK_FILTER => return Errand::Ask,
+            code::LOCK | code::UNLOCK if request.body.len() > LOCK_BYTES => {
+                return refuse(reply::ERROR, "a lock may have 1 MiB");
+            }
             // A broker takes the names in these as they are.
             code::LOCK | code::UNLOCK => tandem_remoting::json::read(&request.body)
                 .ok()
                 .and_then(|body| Some(body["mqSet"][0]["brokerName"].as_str()?.to_owned())),
+            code if !is_send && !is_clients(code) => {
+                return refuse(
+                    reply::UNSUPPORTED,
+                    "Tandem's proxy serves producers and consumers alone",
+                );
+            }
             _ => {
                 request.field("bname").or(request.field("n").filter(|_| is_send)).map(str::to_owned)
             }

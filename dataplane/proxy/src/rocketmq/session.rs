@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use parking_lot::Mutex;
-use tandem_edge::rocketmq::{Broker, Errand, Routes, Sending, for_client, is_refusal};
+use tandem_edge::rocketmq::{Broker, Errand, Routes, Sending, for_client, is_read, is_refusal};
 use tandem_remoting::code::{self, reply};
 use tandem_remoting::{Command, write_route};
 use tokio::sync::mpsc;
@@ -124,7 +124,7 @@ impl<'a> Session<'a> {
             }
             Errand::Send(named, sending) => self.send(view, request, named, &sending).await,
             Errand::Pass(broker) => {
-                let address = if is_read(request) { &broker.reader } else { &broker.master };
+                let address = if is_read(request.code) { &broker.reader } else { &broker.master };
                 self.pass(broker, address, request, ANSWER_LIMIT)
                     .await
                     .unwrap_or_else(|error| unanswered(request, broker, &error))
@@ -260,17 +260,6 @@ impl<'a> Session<'a> {
         }
         last
     }
-}
-
-/// Whether a slave can stand in.
-fn is_read(request: &Command) -> bool {
-    use code::{
-        COMMIT_OFFSET, LITE_PULL, MAX_OFFSET, MIN_OFFSET, PULL, QUERY_OFFSET, SEARCH_OFFSET,
-    };
-    matches!(
-        request.code,
-        PULL | LITE_PULL | QUERY_OFFSET | COMMIT_OFFSET | SEARCH_OFFSET | MAX_OFFSET | MIN_OFFSET
-    )
 }
 
 fn unanswered(request: &Command, broker: &Broker, error: &io::Error) -> Command {
