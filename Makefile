@@ -25,16 +25,17 @@ play: brokers ## Leave the demo's set-up running until Ctrl-C
 	cargo build --locked --workspace --bins
 	@$(DEBUG)/tandem-lab --tandem $(DEBUG)/tandem play
 
-# Tests with real processes run one at a time: side by side they would starve each other's timers.
-# The first release gets every test, and a further one those that depend most on the release.
+# Tests with brokers run one at a time: side by side they would starve each other's timers. The first
+# release gets every test but those in SKIP, and a further one those that depend most on the release.
+E2E := cargo test --locked --workspace --test e2e -- $(addprefix --skip=,$(SKIP))
 test: brokers ## Run the tests
 	@scripts/install python rocketmq chromium promtool helm systemd
 	cargo build --locked --workspace --all-targets
-	RABBITMQ=$(firstword $(RABBITMQ)) cargo test --locked --workspace -- --test-threads=1
+	cargo test --locked --workspace -- --test-threads=2 --skip=brokers:: --skip=rocketmq::
+	RABBITMQ=$(firstword $(RABBITMQ)) $(E2E) --test-threads=1 brokers:: rocketmq::
 	@set -e; for release in $(wordlist 2,9,$(RABBITMQ)); do \
 		echo "Faults and federation on RabbitMQ $$release"; \
-		RABBITMQ=$$release cargo test --locked --workspace --test e2e -- --test-threads=1 \
-			brokers::failover::each_fault brokers::federation; \
+		RABBITMQ=$$release $(E2E) --test-threads=1 brokers::failover::each_fault brokers::federation; \
 	done
 
 test-long: brokers ## Run every test with brokers, with every client, on each release
@@ -90,7 +91,7 @@ FUZZ_FLAGS := -Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=3 -Cd
 fuzz: ## Fuzz the RocketMQ codec for a minute (FUZZ_SECONDS sets another time)
 	@scripts/install cc
 	RUSTFLAGS="$(FUZZ_FLAGS)" cargo run --locked --release --target host-tuple --package tandem-remoting \
-		--features fuzz --example fuzz -- -max_total_time=$(or $(FUZZ_SECONDS),60)
+		--features fuzz,libfuzzer-sys/link_libfuzzer --example fuzz -- -max_total_time=$(or $(FUZZ_SECONDS),60)
 
 brokers:
 	@scripts/install cc $(addprefix rabbitmq-,$(RABBITMQ))

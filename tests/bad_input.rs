@@ -22,7 +22,7 @@ async fn in_a_fleet_file() {
             "line 4: cluster[0].site: dc9 is not a site for brokers; those are dc1, dc2",
         ),
         ("split_brain", "split_brian", "line 5: cluster[0].split_brian: unknown field"),
-        ("username = \"tandem\"\n", "", "line 1: cluster[0]: missing field `username`"),
+        ("username = \"tandem\"\n", "", "line 1: cluster[0].username: must not be empty"),
         (
             password,
             r#"password_env = "NOT_SET""#,

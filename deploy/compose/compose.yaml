@@ -4,6 +4,8 @@
 #   docker compose run --rm apply status
 #   docker compose run --rm --entrypoint cat apply plane/admin.toml   # the token for https://localhost:7500
 #   docker compose stop rabbit-a                                      # a failover
+#
+# The browser warns, since the certificate is for the name dc1-1.
 name: tandem
 
 x-tandem: &tandem

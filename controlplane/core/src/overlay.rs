@@ -16,7 +16,7 @@ use crate::judge::Judge;
 use crate::limits;
 use crate::names::{NodeName, PairName, SiteName};
 use crate::returns::Returns;
-use crate::state::{Cluster, State};
+use crate::state::State;
 use crate::time::{Revision, Tick, Timestamp};
 use crate::verdict::Observations;
 
@@ -131,9 +131,10 @@ impl Overlay {
         self.headings.get(&(pair.clone(), site.clone())).map(|(heading, _)| heading)
     }
 
-    /// The clusters with this node's own verdicts, as far as it has any.
-    pub fn clusters<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a Cluster> {
-        self.copy.as_ref().map_or(state, |copy| &copy.state).clusters.values()
+    /// Where to read the clusters' verdicts and the pairs' readiness. Without a quorum nothing is
+    /// committed, so that is this node's own copy, which has no routes.
+    pub fn seen<'a>(&'a self, state: &'a State) -> &'a State {
+        self.copy.as_ref().filter(|_| !self.evidence.quorum).map_or(state, |copy| &copy.state)
     }
 
     fn conclude(&mut self, state: &State) {

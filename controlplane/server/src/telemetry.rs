@@ -5,6 +5,7 @@ use std::time::Duration;
 use metrics::{describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use tandem_core::event::EventKind;
+use tandem_core::overlay::Overlay;
 use tandem_core::readiness::LinkState;
 use tandem_core::state::State;
 use tandem_core::verdict::Health;
@@ -71,9 +72,10 @@ impl Telemetry {
         let recorder = PrometheusBuilder::new().build_recorder();
         metrics::with_local_recorder(&recorder, || {
             node_gauges(node);
-            let state = node.store.state();
+            let (state, overlay) = (node.store.state(), node.overlay.lock());
             fleet_gauges(&state);
-            pair_gauges(&state);
+            cluster_gauges(overlay.seen(&state));
+            pair_gauges(&state, &overlay);
         });
         self.0.render() + &recorder.handle().render()
     }
@@ -123,6 +125,9 @@ fn fleet_gauges(state: &State) {
     set("tandem_epoch", "The epoch.", &[], state.epoch.number);
     set("tandem_revision", "The revision of the whole state.", &[], state.revision);
     set("tandem_routes", "How many routes there are.", &[], state.routes.len() as u64);
+}
+
+fn cluster_gauges(state: &State) {
     for (name, cluster) in &state.clusters {
         let name = ("cluster", name.as_str());
         set(
@@ -153,7 +158,8 @@ fn fleet_gauges(state: &State) {
     }
 }
 
-fn pair_gauges(state: &State) {
+fn pair_gauges(state: &State, overlay: &Overlay) {
+    let seen = overlay.seen(state);
     for (name, pair) in &state.pairs {
         let name = ("pair", name.as_str());
         for link in &pair.readiness.links {
@@ -185,16 +191,14 @@ fn pair_gauges(state: &State) {
             "tandem_pair_ready",
             "Whether the pair could fail over now.",
             &[name],
-            state.obstacles(pair).is_empty(),
+            seen.obstacles(seen.pairs.get(name.1).unwrap_or(pair)).is_empty(),
         );
         for (site, steering) in &pair.steering {
             for cluster in &pair.spec.clusters {
                 let labels = [name, ("site", site.as_str()), ("cluster", cluster.as_str())];
-                let publishing = steering
-                    .heading
-                    .publish
-                    .as_ref()
-                    .is_some_and(|target| target.cluster == *cluster);
+                let heading = overlay.heading(&pair.spec.name, site).unwrap_or(&steering.heading);
+                let publishing =
+                    heading.publish.as_ref().is_some_and(|target| target.cluster == *cluster);
                 set(
                     "tandem_pair_publishing",
                     "1 for the cluster that the site's publishers use.",

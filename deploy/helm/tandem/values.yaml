@@ -7,6 +7,11 @@ image:
   repository: tandem
   # By default, the chart's appVersion.
   tag: ""
+  # Such as [{ name: registry-login }].
+  pullSecrets: []
+
+# For every pod.
+podAnnotations: {}
 
 nodes:
   count: 2

@@ -64,6 +64,10 @@ async fn an_incident_can_be_followed_and_acted_on() {
     stand.plane.nodes[2..].iter_mut().for_each(|node| node.process().unwrap().kill());
     browser.shows(&["No quorum: dc1-1", "dc2-1 ✕ unreachable", "dc2 publishes to a"]).await;
     browser.photograph("no-quorum").await;
+    stand.a.brokers[0].process().unwrap().kill();
+    browser.shows(&["a in dc1: ✕ down", "a is down"]).await;
+    let (_, metrics) = stand.plane.https(&stand.plane.nodes[0], "/metrics").await.unwrap();
+    assert_has(metrics, &[r#"tandem_cluster_health{cluster="a",site="dc1",health="down"} 1"#]);
     stand.plane.nodes[0].process().unwrap().kill();
     browser.shows(&["dc1-1 does not answer"]).await;
 }

@@ -23,7 +23,9 @@ pub(crate) const FORMAT: u32 = 1;
 
 pub(crate) fn encode(message: &impl Message) -> Vec<u8> {
     let mut bytes = [MAGIC, &[0; 4], &FORMAT.to_be_bytes()].concat();
-    bytes.extend(message.encode_to_vec());
+    bytes.reserve_exact(message.encoded_len());
+    // It fails only for a lack of room, which a Vec never has.
+    let _ = message.encode(&mut bytes);
     let checksum = crc32fast::hash(&bytes[MAGIC.len() + 4..]);
     bytes[MAGIC.len()..][..4].copy_from_slice(&checksum.to_be_bytes());
     bytes

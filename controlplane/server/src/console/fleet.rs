@@ -113,7 +113,8 @@ pub(super) async fn readiness(visit: Visit, Query(Named { name }): Query<Named>)
         ),
     };
     let (node, is_checked) = (visit.node(), checked.is_some());
-    let state = node.store.state();
+    let (stored, overlay) = (node.store.state(), node.overlay.lock());
+    let state = overlay.seen(&stored);
     let committed = state.pairs.iter().map(|(name, pair)| {
         let ailments = state.ailments(pair).into_iter().map(|detail| Finding {
             kind: FindingKind::Health,
@@ -131,7 +132,7 @@ pub(super) async fn readiness(visit: Visit, Query(Named { name }): Query<Named>)
     let pairs = checked.map_or_else(|| committed.collect(), |findings| vec![(name, findings)]);
     let down = state.clusters.iter().filter(|(_, cluster)| cluster.is_down());
     let down = down.map(|(name, _)| (name.to_string(), backlog(node, name.as_str()))).collect();
-    drop(state);
+    drop((overlay, stored));
     Ok(visit.show("Readiness", &Readiness { down, pairs, is_checked }))
 }
 

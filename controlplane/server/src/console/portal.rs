@@ -19,12 +19,12 @@ const OVERLAP_MS: u64 = 3_600_000;
 #[template(path = "access.html")]
 struct Requests {
     requests: Vec<api::AccessRequest>,
-    unshown: usize,
+    next: Option<usize>,
     may_request: bool,
     may_decide: bool,
 }
 
-pub(super) async fn requests(visit: Visit) -> Page {
+pub(super) async fn requests(visit: Visit, Query(Search { page, .. }): Query<Search>) -> Page {
     let mut requests = visit
         .take(visit.console.desk.list_requests(visit.call(Default::default())).await)?
         .requests;
@@ -32,12 +32,13 @@ pub(super) async fn requests(visit: Visit) -> Page {
     requests.sort_by_key(|request| {
         if request.decision.is_none() { request.id } else { u64::MAX - request.id }
     });
-    let unshown = requests.drain(requests.len().min(PAGE)..).count();
+    let mut rest = requests.into_iter().skip(page.saturating_mul(PAGE));
+    let (requests, next) = (rest.by_ref().take(PAGE).collect(), rest.next().map(|_| page + 1));
     Ok(visit.show(
         "Access",
         &Requests {
             requests,
-            unshown,
+            next,
             may_request: visit.may(Right::Request),
             may_decide: visit.may(Right::Operate),
         },

@@ -161,6 +161,7 @@ fn update_overlay(node: &Node, observations: Observations) {
     for event in &overlay.unrecorded()[known..] {
         tracing::warn!(kind = event.kind.word(), "{}", event.message);
         node.store.alerts.hear(event, false);
+        metrics::counter!("tandem_events_total", "kind" => event.kind.word()).increment(1);
     }
     if overlay.generation() != generation {
         node.store.wake();

@@ -12,6 +12,7 @@ app.kubernetes.io/component: {{ last . }}
 {{- define "tandem.pod" -}}
 automountServiceAccountToken: false
 enableServiceLinks: false
+imagePullSecrets: {{ toJson (first .).Values.image.pullSecrets }}
 securityContext:
   runAsNonRoot: true
   runAsUser: 10001

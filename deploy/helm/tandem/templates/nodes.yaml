@@ -18,6 +18,8 @@ spec:
   template:
     metadata:
       labels: {{- include "tandem.labels" $me | nindent 8 }}
+        site: {{ quote $site }}
+      annotations: {{ toJson .Values.podAnnotations }}
     spec:
       {{- include "tandem.pod" $me | nindent 6 }}
       containers:

@@ -20,6 +20,8 @@ spec:
   template:
     metadata:
       labels: {{- include "tandem.labels" $me | nindent 8 }}
+        site: {{ quote $site }}
+      annotations: {{ toJson .Values.podAnnotations }}
     spec:
       {{- include "tandem.pod" $me | nindent 6 }}
       containers:
@@ -59,5 +61,7 @@ metadata:
   name: {{ $site }}-proxy
 spec:
   selector: {{- include "tandem.labels" $me | nindent 4 }}
-  ports: [{ name: clients, port: {{ .Values.proxies.port }} }]
+  ports:
+    - { name: clients, port: {{ .Values.proxies.port }} }
+    - { name: http, port: {{ add .Values.proxies.port 100 }} }
 {{- end }}
