@@ -15,11 +15,13 @@ pub const ACCESS_KEY: &str = "tandem";
 /// Its secret.
 pub const SECRET_KEY: &str = "s3cret-of-the-lab";
 const SERVERS: &[&str] = &["servers/target/dependency/*"];
-/// A small store, and short delays and checks. Each flush of the timer wheel takes a third of a second.
+/// A small store, and short delays and checks. Each flush of the timer wheel takes a third of a
+/// second, and each thread that stores keeps a buffer of `maxMessageSize`.
 const SETTINGS: &str = "\
 mappedFileSizeCommitLog=16777216
 mappedFileSizeConsumeQueue=200000
 mappedFileSizeTimerLog=1048576
+maxMessageSize=65536
 maxHashSlotNum=1000
 maxIndexNum=4000
 enableCompaction=false

@@ -50,7 +50,7 @@ public final class Remoting {
             } catch (Exception error) {
                 failed(kind, error);
             }
-            Thread.sleep(20);
+            Thread.sleep(30);
         }
         IN_FLIGHT.arriveAndAwaitAdvance();
         System.out.println("stopped");
