@@ -105,13 +105,13 @@ fn a_cluster_is_left_only_when_no_broker_takes_writes() {
     world.see("x", BrokerState::Blocked);
     world.see("y", BrokerState::Silent);
     world.tick();
-    assert_eq!((world.health("a", "dc1"), world.publishing().as_str()), (Health::Degraded, "a b"));
+    assert_eq!((world.health("a", "dc1"), world.publishing().as_str()), (Health::Degraded, "ab"));
     let heading = world.heading("dc1");
     assert_eq!(heading.publish.as_ref().unwrap().brokers, ["z".into()]);
     assert_eq!(heading.consume[0].brokers, ["x".into(), "z".into()]);
     world.see("z", BrokerState::Stopped);
     world.tick();
-    assert_eq!((world.health("a", "dc1"), world.publishing().as_str()), (Health::Blocked, "b b"));
+    assert_eq!((world.health("a", "dc1"), world.publishing().as_str()), (Health::Blocked, "bb"));
 }
 
 #[test]

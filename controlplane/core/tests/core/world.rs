@@ -219,10 +219,8 @@ impl World {
     /// The nodes whose names start with `nodes` see the brokers whose names start with `brokers`
     /// in `state`, from now on.
     pub(crate) fn see_from(&mut self, nodes: &str, brokers: &str, state: BrokerState) {
-        let all = self.state.clusters.values().flat_map(|cluster| &cluster.spec.brokers);
-        for broker in
-            all.map(|broker| broker.name.to_string()).filter(|name| name.starts_with(brokers))
-        {
+        let all = self.state.clusters.values().flat_map(|cluster| cluster.brokers());
+        for broker in all.map(ToString::to_string).filter(|name| name.starts_with(brokers)) {
             for (node, _) in NODES.iter().filter(|(node, _)| node.starts_with(nodes)) {
                 let key = (node.to_string(), broker.clone());
                 let before = self.sightings.get(&key);
