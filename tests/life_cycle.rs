@@ -149,7 +149,10 @@ async fn the_survivors_of_a_lost_majority_are_promoted_and_it_cannot_undo_that()
     let mut orders = client.watch("orders");
     assert_has(idle.plane.refused(&["recover", "--yes"]).await.unwrap(), &["nothing to recover"]);
 
-    // Only dc2-2, of the survivors, gets this change.
+    // Only dc2-2, of the survivors, gets this change. If it led, it would pass it on.
+    let lead = async || idle.plane.say("node lead dc1-1").await;
+    tandem_lab::eventually("dc1-1 leads", lead).await.unwrap();
+    idle.plane.until(&["status"], |status| status["leader"] == "dc1-1").await.unwrap();
     idle.plane.node("dc2-1").unwrap().process().unwrap().kill();
     idle.force("a").await;
     directed_to(&mut orders, "a").await;

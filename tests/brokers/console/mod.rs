@@ -5,11 +5,18 @@ mod browser;
 use browser::Browser;
 use tandem_lab::{Alarm, Application, Key, Layout, Plane, Proxy, Queue, Stand};
 
+use tandem_proto::v1::admin_client::AdminClient;
+use tandem_proto::v1::{DrillTerms, StartDrillRequest};
+
 use super::{QUICK_RETURN, release};
 use crate::support::*;
 
 /// Markup that would show if it were not kept as text.
 const MARKUP: &str = "<b>\"bold\"</b><script>alert(1)</script>";
+
+async fn connect(stand: &Stand) -> tandem_client::Connection {
+    stand.plane.context("admin").unwrap().connect(&stand.plane.nodes[0].address()).await.unwrap()
+}
 
 async fn token(plane: &Plane, flags: &str) -> String {
     plane.say(&format!("token create {flags}")).await.unwrap()["token"].as_str().unwrap().to_owned()
@@ -76,6 +83,9 @@ async fn orders(browser: &Browser, stand: &Stand) {
     let give = async |form: &str, fields: &[(&str, &str)], effect: &str| {
         browser.open("/orders", "Each order shows its effect first").await;
         browser.photograph("orders").await;
+        if !matches!(fields, [("verb", _)]) {
+            stand.ready().await.unwrap();
+        }
         let recorded = async || {
             stand.plane.say("events -n 1000").await.unwrap().to_string().matches("\"ann\"").count()
         };
@@ -89,14 +99,22 @@ async fn orders(browser: &Browser, stand: &Stand) {
         assert!(recorded().await > before);
     };
     give("#drill", &[], "started drill").await;
-    browser.open("/operations", "moves made").await;
-    browser.shows(&["None is under way"]).await;
+    stand.plane.until(&["status"], |status| status["pairs"][0]["drill"].is_null()).await.unwrap();
     browser.open("/drills", "✓ passed").await;
     browser.press("main a").await;
     browser
         .shows(&["dc1: from a to b, and back", "a is taken away", "a is given back", "0 lost"])
         .await;
     browser.photograph("drill").await;
+
+    // One that lasts until it is aborted.
+    let terms =
+        Some(DrillTerms { own_messages_only: true, hold_ms: Some(300_000), ..Default::default() });
+    let request = StartDrillRequest { pair: "main".into(), terms, force: true, options: None };
+    AdminClient::new(connect(stand).await).start_drill(request).await.unwrap();
+    browser.open("/operations", "1 of 4 moves made").await;
+    give("#drill", &[("verb", "abort")], "abort").await;
+    browser.open("/operations", "None is under way").await;
 
     give(
         "#switch",
@@ -119,13 +137,7 @@ async fn orders(browser: &Browser, stand: &Stand) {
 }
 
 async fn routes(browser: &Browser, stand: &Stand) {
-    let connection = stand
-        .plane
-        .context("admin")
-        .unwrap()
-        .connect(&stand.plane.nodes[0].address())
-        .await
-        .unwrap();
+    let connection = connect(stand).await;
     for i in 0..60 {
         set_route(&connection, &format!("many/{i:02}"), 1).await;
     }
