@@ -63,18 +63,14 @@ def depth(channel: BlockingChannel, queue: str) -> int | None:
 def consume(channel: BlockingChannel, queue: str, *, auto_ack: bool) -> list[Delivery]:
     arrived: list[Delivery] = []
 
-    def receive(
-        _: BlockingChannel, method: Any, properties: BasicProperties, body: bytes
-    ) -> None:
+    def receive(_: BlockingChannel, method: Any, properties: BasicProperties, body: bytes) -> None:
         arrived.append(Delivery(method.delivery_tag, properties, body))
 
     channel.basic_consume(queue, receive, auto_ack=auto_ack)
     return arrived
 
 
-def publish(
-    channel: BlockingChannel, queue: str, properties: BasicProperties | None = None
-) -> str:
+def publish(channel: BlockingChannel, queue: str, properties: BasicProperties | None = None) -> str:
     try:
         channel.basic_publish("", queue, b"m", properties, mandatory=True)
     except exceptions.UnroutableError as error:
@@ -86,9 +82,7 @@ def publish(
 
 
 def confirms(channel: BlockingChannel) -> None:
-    queue = declare(
-        channel, "confirms", **{"x-max-length": 1, "x-overflow": "reject-publish"}
-    )
+    queue = declare(channel, "confirms", **{"x-max-length": 1, "x-overflow": "reject-publish"})
     channel.confirm_delivery()
     check("confirm", publish(channel, queue), "ack")
     check("full queue", publish(channel, queue), "nack")

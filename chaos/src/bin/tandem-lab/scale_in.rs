@@ -1,10 +1,12 @@
 //! A RocketMQ cluster goes from three brokers to two, told as it happens.
 
-use std::time::SystemTime;
+use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use tandem_lab::rocketmq::Scene;
 use tandem_lab::{Lab, Plane};
+use tandem_proto::v1::ListEventsRequest;
+use tandem_proto::v1::admin_client::AdminClient;
 
 use crate::demo::step;
 
@@ -19,6 +21,15 @@ async fn tandem(plane: &Plane, line: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// When the first order for a broker was given, since 1970. The command's checks come before that.
+async fn first_order(plane: &Plane) -> anyhow::Result<Duration> {
+    let connection = plane.context("admin")?.connect(&plane.nodes[0].address()).await?;
+    let request = ListEventsRequest { limit: 10_000, ..Default::default() };
+    let events = AdminClient::new(connection).list_events(request).await?.into_inner().events;
+    let order = events.iter().find(|it| it.kind == "broker" && !it.actor.starts_with("node "));
+    Ok(Duration::from_millis(order.context("the history has no order")?.unix_ms))
+}
+
 pub(crate) async fn show(lab: Lab) -> anyhow::Result<()> {
     step("Starting a name server, three brokers, RocketMQ's proxy, Tandem and three Java clients");
     let mut scene = Scene::start(&lab).await?;
@@ -30,7 +41,6 @@ pub(crate) async fn show(lab: Lab) -> anyhow::Result<()> {
     tandem(plane, "broker plan a broker-c").await?;
 
     step("Draining broker-c, under that load");
-    let ordered = SystemTime::UNIX_EPOCH.elapsed()?;
     tandem(plane, "broker drain a broker-c --wait 5m").await?;
     tandem(plane, "broker retire a broker-c").await?;
     cluster.brokers[2].process()?.terminate().await?;
@@ -41,10 +51,11 @@ pub(crate) async fn show(lab: Lab) -> anyhow::Result<()> {
     tandem(plane, "broker list").await?;
 
     step("What it cost");
+    let ordered = first_order(plane).await?;
     let (ledger, retired) = (loads[0].1.ledger(), cluster.brokers[2].address());
     let last = ledger.confirms().filter(|(_, store)| *store == retired).map(|(at, _)| at).max();
     println!(
-        "Through Tandem's proxy, broker-c stored its last plain send {} ms after the command began.",
+        "Through Tandem's proxy, broker-c stored its last plain send {} ms after the order.",
         last.unwrap_or_default().saturating_sub(ordered).as_millis()
     );
     println!(
