@@ -72,7 +72,7 @@ lint: ## Check the format, clippy, the .proto files and the scripts
 	.tools/linters/bin/mypy --strict --cache-dir=/dev/null chaos/*.py examples/python/*.py tests/clients/pika/main.py
 
 bench: brokers ## Measure how fast Tandem reacts, as root (about 30 minutes; PARTS picks some)
-	@scripts/install haproxy network python
+	@scripts/install haproxy etcd network python
 	cargo build --locked --workspace --bins --release
 	@$(RELEASE)/tandem-lab --tandem $(RELEASE)/tandem bench --json $(dir $(RELEASE))bench.json
 

@@ -33,6 +33,8 @@ fn java(host: &Host, home: &Path, jars: &[&str]) -> anyhow::Result<Command> {
         "-XX:+UseSerialGC",
         "-XX:TieredStopAtLevel=1",
         "-XX:-UsePerfData",
+        // Connecting loads classes too, which can outlast the usual 3 s.
+        "-Dcom.rocketmq.remoting.client.connect.timeout=30000",
     ]);
     for package in ["sun.nio.ch", "java.nio", "jdk.internal.ref", "java.lang", "java.util"] {
         command.arg(format!("--add-opens=java.base/{package}=ALL-UNNAMED"));

@@ -59,6 +59,8 @@ public final class Remoting {
     /** The usual periods are 30 s, which would only make the tests slow. */
     private static void configure(ClientConfig client, String nameServer) {
         client.setNamesrvAddr(nameServer);
+        // The first call also loads classes, and start() gives up for good if it times out.
+        client.setMqClientApiTimeout(30_000);
         client.setPollNameServerInterval(2000);
         client.setHeartbeatBrokerInterval(3000);
         client.setPersistConsumerOffsetInterval(1000);
