@@ -1,6 +1,6 @@
 //! A topic: an exchange and its queues, as a route of their own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde_json::Map;
@@ -10,7 +10,7 @@ use crate::command::Refusal;
 use crate::event::Journal;
 use crate::fleet::RouteSpec;
 use crate::names::{AppName, PairName, RouteName};
-use crate::state::State;
+use crate::state::{Route, State};
 use crate::topology::{
     BindingSpec, ExchangeSpec, Key, Kind, Objects, QueueKind, QueueSpec, Topology,
 };
@@ -74,6 +74,35 @@ pub struct Index {
     pub(super) queues: BTreeMap<String, RouteName>,
     /// By pair, the messages a second and the queues of the topics that are there or on their way.
     pub(super) promised: BTreeMap<PairName, (u64, u64)>,
+    /// The routes, by pair and vhost.
+    pub(crate) placed: BTreeMap<PairName, BTreeMap<String, Placed>>,
+}
+
+/// The routes in one vhost of one pair.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Placed {
+    pub(crate) whole: BTreeSet<RouteName>,
+    pub(crate) topics: BTreeSet<RouteName>,
+}
+
+impl Index {
+    fn place(&mut self, Route { spec, topic, .. }: &Route, is_in: bool) {
+        for pair in spec.pairs.keys() {
+            let vhosts = self.placed.entry(pair.clone()).or_default();
+            let placed = vhosts.entry(spec.vhost.clone()).or_default();
+            let names = if topic.is_some() { &mut placed.topics } else { &mut placed.whole };
+            match is_in {
+                true => names.insert(spec.name.clone()),
+                false => names.remove(&spec.name),
+            };
+            if *placed == Placed::default() {
+                vhosts.remove(&spec.vhost);
+            }
+            if vhosts.is_empty() {
+                self.placed.remove(pair);
+            }
+        }
+    }
 }
 
 /// Each pair's part of `rate`, rounded up.
@@ -94,6 +123,7 @@ impl State {
 
     fn count(&self, name: &RouteName, index: &mut Index, is_in: bool) {
         let Some(route) = self.routes.get(name) else { return };
+        index.place(route, is_in);
         let Some(topic) = &route.topic else { return };
         for queue in &topic.queues {
             match is_in {
@@ -109,7 +139,7 @@ impl State {
         }
     }
 
-    /// Every change to a topic, its pairs or its move goes through here, so that the index holds.
+    /// Every change to a route, its topic or its move goes through here, so that the index holds.
     pub(crate) fn reindexing<T>(
         &mut self,
         name: &RouteName,

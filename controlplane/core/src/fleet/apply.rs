@@ -52,7 +52,9 @@ impl State {
             self.put_pair(spec, journal);
         }
         for spec in file.routes {
-            self.put_route(spec, true, journal).live_change = None;
+            self.reindexing(&spec.name.clone(), |state| {
+                state.put_route(spec, true, journal).live_change = None
+            });
         }
         for change in changes.iter().filter(|change| change.action == Action::Remove) {
             self.remove(change.kind, &change.name, journal);
@@ -146,7 +148,9 @@ impl State {
 
     fn remove(&mut self, kind: ObjectKind, name: &str, journal: &mut Journal) {
         match kind {
-            ObjectKind::Route => _ = self.routes.remove(name),
+            ObjectKind::Route => {
+                _ = self.reindexing(&name.into(), |state| state.routes.remove(name))
+            }
             ObjectKind::Pair => {
                 self.records.remove(name);
                 self.apps.closed.remove(name);
@@ -266,7 +270,7 @@ impl State {
             self.remove_topic(name, journal)?;
         } else {
             self.check_still(name)?;
-            self.routes.remove(name);
+            self.remove(ObjectKind::Route, name.as_str(), journal);
         }
         self.record(std::slice::from_ref(&change), journal);
         Ok(change)

@@ -13,7 +13,7 @@ use crate::fleet::{PairSpec, RouteSpec, Sync};
 use crate::limits;
 use crate::load::shortfalls;
 use crate::moves::Fence;
-use crate::names::{ClusterName, PairName, SiteName};
+use crate::names::{ClusterName, PairName, RouteName, SiteName};
 use crate::readiness::{Finding, FindingKind, Readiness};
 use crate::state::{Cluster, State};
 use crate::time::Revision;
@@ -47,18 +47,11 @@ pub struct Brief {
 impl State {
     /// The vhosts of each pair.
     pub fn vhosts(&self) -> BTreeMap<PairName, BTreeSet<String>> {
-        let mut vhosts: BTreeMap<&PairName, BTreeSet<&String>> = (self.pairs.iter())
-            .map(|(name, pair)| (name, pair.spec.topology.vhosts().collect()))
-            .collect();
-        for route in self.routes.values() {
-            for pair in route.spec.pairs.keys() {
-                vhosts.entry(pair).or_default().insert(&route.spec.vhost);
-            }
-        }
-        let owned = |(pair, vhosts): (&PairName, BTreeSet<&String>)| {
-            (pair.clone(), vhosts.into_iter().cloned().collect())
-        };
-        vhosts.into_iter().map(owned).collect()
+        let vhosts = self.pairs.iter().map(|(name, pair)| {
+            let placed = self.apps.index.placed.get(name).into_iter().flat_map(BTreeMap::keys);
+            (name.clone(), pair.spec.topology.vhosts().chain(placed).cloned().collect())
+        });
+        vhosts.collect()
     }
 
     /// The brief for a node in `site`, with that pair's part of [`Self::vhosts`].
@@ -69,10 +62,16 @@ impl State {
         site: SiteName,
     ) -> Option<Brief> {
         let record = self.records.get(pair).cloned().unwrap_or_default();
-        let routes = self.routes.values().filter(|route| route.spec.pairs.contains_key(pair));
-        let still = routes.clone().filter(|route| !self.moves.contains_key(&route.spec.name));
-        let fences = still.filter_map(Fence::of).collect();
-        let topics = routes.filter_map(|route| {
+        let placed = self.apps.index.placed.get(pair).into_iter().flat_map(BTreeMap::values);
+        let topics = placed.clone().flat_map(|vhost| &vhost.topics);
+        let is_still = |name: &&RouteName| !self.moves.contains_key(*name);
+        // The routes that are a whole vhost all have the same fence.
+        let still = placed
+            .filter_map(|vhost| vhost.whole.iter().find(is_still))
+            .chain(topics.clone().filter(is_still));
+        let fences = still.filter_map(|name| Fence::of(self.routes.get(name)?)).collect();
+        let topics = topics.filter_map(|name| {
+            let route = self.routes.get(name)?;
             // The weights are of no use here, and a pair may have many topics.
             let (name, vhost) = (route.spec.name.clone(), route.spec.vhost.clone());
             Some((

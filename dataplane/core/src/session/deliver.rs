@@ -467,7 +467,8 @@ impl Session {
     }
 
     pub(super) fn settle(&mut self, number: u16, Settlement { deliveries, requeue }: Settlement) {
-        for (source, serial) in deliveries.into_values() {
+        let mut tags: BTreeMap<LaneId, Vec<u64>> = BTreeMap::new();
+        for ((lane, tag), serial) in deliveries.into_values() {
             let mut consumers = self
                 .channels
                 .get_mut(&number)
@@ -476,20 +477,44 @@ impl Session {
             if let Some(consumer) = consumers.find(|consumer| Some(consumer.serial) == serial) {
                 consumer.unsettled -= 1;
             }
-            self.answer_for(source, requeue);
+            tags.entry(lane).or_default().push(tag);
+        }
+        for (lane, tags) in tags {
+            match (tags.as_slice(), requeue) {
+                ([_, .., last], None) if self.come_next(lane, &tags) => {
+                    let ack = basic::Ack { delivery_tag: *last, multiple: true };
+                    self.send_answer(lane, basic::AMQPMethod::Ack(ack), &tags);
+                }
+                _ => tags.into_iter().for_each(|tag| self.answer_for((lane, tag), requeue)),
+            }
         }
         self.hand_over(number);
     }
 
-    /// The tag of a lane that has gone is never sent anywhere.
+    /// Whether one acknowledgement of the last of `tags` would settle those and no other. It costs a
+    /// broker far less than one for each.
+    fn come_next(&mut self, lane: LaneId, tags: &[u64]) -> bool {
+        self.lane_mut(lane).is_some_and(|lane| {
+            let (count, highest) = lane.settled;
+            count == highest && tags.iter().zip(count + 1..).all(|(tag, next)| *tag == next)
+        })
+    }
+
     fn answer_for(&mut self, (id, delivery_tag): Source, requeue: Option<bool>) {
-        let Some(lane) = self.lane_mut(id) else { return };
-        lane.unsettled = lane.unsettled.saturating_sub(1);
-        let is_last = lane.unsettled == 0;
         let method = match requeue {
             None => basic::AMQPMethod::Ack(basic::Ack { delivery_tag, multiple: false }),
             Some(requeue) => basic::AMQPMethod::Reject(basic::Reject { delivery_tag, requeue }),
         };
+        self.send_answer(id, method, &[delivery_tag]);
+    }
+
+    /// The tag of a lane that has gone is never sent anywhere.
+    fn send_answer(&mut self, id: LaneId, method: basic::AMQPMethod, tags: &[u64]) {
+        let Some(lane) = self.lane_mut(id) else { return };
+        lane.unsettled = lane.unsettled.saturating_sub(tags.len());
+        lane.settled =
+            tags.iter().fold(lane.settled, |(count, highest), tag| (count + 1, highest.max(*tag)));
+        let is_last = lane.unsettled == 0;
         self.send(id, AMQPClass::Basic(method));
         if is_last {
             self.close_if_spent(id);

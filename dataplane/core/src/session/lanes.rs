@@ -62,6 +62,8 @@ pub(super) struct Lane {
     pub(super) has_acks: bool,
     /// Its deliveries that have not been acknowledged or given back.
     pub(super) unsettled: usize,
+    /// How many have been, and the highest tag among those.
+    pub(super) settled: (u64, u64),
     /// The messages sent on it, and the outbox's id for each that has not been confirmed.
     pub(super) sent: (u64, BTreeMap<u64, u64>),
 }
@@ -125,6 +127,7 @@ impl Session {
                 is_closing: false,
                 has_acks: true,
                 unsettled: 0,
+                settled: (0, 0),
                 sent,
             },
         );

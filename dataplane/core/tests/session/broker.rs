@@ -189,8 +189,9 @@ impl Channel {
                 is_returned.then(|| method!(Basic basic::Return))
             }
             Basic(B::Ack(ack)) => {
-                ensure(!ack.multiple, || "the model has no multiple acks".into())?;
-                self.settle(ack.delivery_tag).map(|_| None)?
+                self.settle(ack.delivery_tag)?;
+                self.unacked.retain(|tag, _| !ack.multiple || *tag > ack.delivery_tag);
+                None
             }
             Basic(B::Reject(reject)) => {
                 let taken = Some(self.settle(reject.delivery_tag)?).filter(|_| reject.requeue);
