@@ -16,6 +16,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let secret = ["ApplyRequest", "CheckKeyRequest", "IssueKeyResponse", "SetWebhookRequest"];
     tonic_prost_build::configure()
         .btree_map(".")
+        .codec_path("crate::codec::Codec")
         .skip_debug(secret.map(|name| format!(".tandem.v1.{name}")))
         .compile_fds(compiler.file_descriptor_set())?;
     Ok(())

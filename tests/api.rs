@@ -110,12 +110,21 @@ async fn a_slow_reader_gets_the_latest_and_not_a_backlog() {
         "authorization",
         format!("Bearer {}", context["token"].as_str().unwrap()).parse().unwrap(),
     );
-    let mut stream = RoutingClient::new(channel).watch(request).await.unwrap().into_inner();
+    let beside = Request::from_parts(
+        request.metadata().clone(),
+        Default::default(),
+        resolve("orders", "dc1"),
+    );
+    let mut routing = RoutingClient::new(channel);
+    let mut stream = routing.watch(request).await.unwrap().into_inner();
 
     let connection = idle.connect(0).await;
     for weight in 1_001..=1_300 {
         set_route(&connection, "orders", weight).await;
     }
+    // The stream holds up nothing else on its connection.
+    let directions = routing.resolve(beside).await.unwrap().into_inner().directions.unwrap();
+    assert_eq!(directions.publish[0].weight, 1_300);
     let mut weights = Vec::new();
     while weights.last() != Some(&1_300) {
         weights.extend(

@@ -67,12 +67,7 @@ impl Idle {
     }
 
     pub(crate) async fn connect(&self, node: usize) -> Connection {
-        self.plane
-            .context("admin")
-            .unwrap()
-            .connect(&self.plane.nodes[node].address())
-            .await
-            .unwrap()
+        self.plane.connect(node).await.unwrap()
     }
 
     pub(crate) async fn revision(&self) -> u64 {

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context as _, ensure};
 use serde_json::Value;
-use tandem_client::Context;
+use tandem_client::{Connection, Context};
 
 use crate::{Host, Lab, PASSWORD, Process, eventually};
 
@@ -184,6 +184,17 @@ impl Plane {
         Ok(self.until(&["status"], led).await?["leader"].as_str().unwrap_or_default().to_owned())
     }
 
+    /// The same, as its place in `nodes`.
+    pub async fn leader_index(&self) -> anyhow::Result<usize> {
+        let leader = self.leader().await?;
+        self.nodes.iter().position(|node| node.name == leader).context("who leads?")
+    }
+
+    /// The admin's connection to the node at that place in `nodes`.
+    pub async fn connect(&self, node: usize) -> anyhow::Result<Connection> {
+        Ok(self.context("admin")?.connect(&self.nodes[node].address()).await?)
+    }
+
     /// The context that `init` wrote as `admin.toml` or `proxy.toml`.
     pub fn context(&self, name: &str) -> anyhow::Result<Context> {
         Ok(Context::load(self.dir.join(format!("{name}.toml")))?)
@@ -275,8 +286,7 @@ impl Plane {
         &self,
         names: [&str; N],
     ) -> anyhow::Result<[f64; N]> {
-        let leader = self.leader().await?;
-        let node = self.nodes.iter().find(|node| node.name == leader).context("who leads?")?;
+        let node = &self.nodes[self.leader_index().await?];
         let (_, metrics) = self.https(node, "/metrics").await?;
         let mut values = [0.0; N];
         for (name, value) in names.iter().zip(&mut values) {

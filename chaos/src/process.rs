@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use rustix::process::{Pid, Signal, kill_process};
@@ -104,6 +105,20 @@ impl Process {
     /// The most that it has been.
     pub fn peak_mib(&self) -> anyhow::Result<f64> {
         self.memory("VmHWM:")
+    }
+
+    /// The processor time that it has used.
+    pub fn processor_time(&self) -> anyhow::Result<Duration> {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.id()))?;
+        // Its name may hold spaces. The user and system times are the 12th and 13th fields after it.
+        let fields = stat.rsplit(") ").next().unwrap_or_default().split(' ').skip(11).take(2);
+        let ticks = fields.map(str::parse::<u32>).sum::<Result<u32, _>>()?;
+        Ok(Duration::from_secs(ticks.into()) / rustix::param::clock_ticks_per_second() as u32)
+    }
+
+    /// How many file descriptors it has open.
+    pub fn descriptors(&self) -> anyhow::Result<usize> {
+        Ok(std::fs::read_dir(format!("/proc/{}/fd", self.id()))?.count())
     }
 
     fn memory(&self, field: &str) -> anyhow::Result<f64> {

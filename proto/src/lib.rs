@@ -2,6 +2,8 @@
 //!
 //! Messages gain fields over time. Build them with `..Default::default()`.
 
+mod codec;
+
 /// The package `tandem.v1`.
 #[allow(missing_docs, clippy::too_many_lines, clippy::doc_lazy_continuation)]
 pub mod v1 {

@@ -20,6 +20,10 @@ use commands::{
 use output::Output;
 use remote::Remote;
 
+/// It is quicker than the C library's with many small messages, and gives freed memory back.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[tokio::main]
 async fn main() -> ExitCode {
     let Err(error) = run(Args::parse()).await else { return ExitCode::SUCCESS };

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use openraft::ReadPolicy;
 use openraft::async_runtime::WatchReceiver;
 use openraft::type_config::alias;
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -79,6 +80,10 @@ pub struct Consensus {
     pub(crate) tuning: Tuning,
     pub(crate) stopping: CancellationToken,
     pub(crate) machine: Arc<dyn Machine>,
+    /// How long the log would take to replay.
+    pub(crate) replay: Arc<Mutex<Duration>>,
+    /// When a leader last sent entries or a heartbeat.
+    pub(crate) last_append: Arc<Mutex<Instant>>,
     inbox: mpsc::Sender<Told>,
     started: Instant,
     _lock: Arc<std::fs::File>,
@@ -114,6 +119,7 @@ impl Consensus {
         let network = Network { peers: Arc::clone(&peers), quorum: Arc::clone(&quorum) };
         let config =
             tuning.openraft().validate().map_err(|error| Fault::Settings(error.to_string()))?;
+        let replay = Arc::clone(&state.replay);
         let raft = Raft::new(id, Arc::new(config), network, log.clone(), state)
             .await
             .map_err(Fault::stopped)?;
@@ -135,6 +141,8 @@ impl Consensus {
             tuning,
             stopping,
             machine,
+            replay,
+            last_append: Arc::new(Mutex::new(started)),
             inbox,
             started,
             _lock: Arc::new(lock),
@@ -183,7 +191,7 @@ impl Consensus {
         self.log.bytes_on_disk()
     }
 
-    fn leader_peer(&self) -> Option<Peer> {
+    pub(crate) fn leader_peer(&self) -> Option<Peer> {
         let metrics = self.metrics.borrow_watched();
         let id = metrics.current_leader?;
         Some(Peer { id, member: metrics.membership_config.get_node(&id)?.clone() })
@@ -395,7 +403,7 @@ impl Consensus {
 
     async fn ask(&self, peer: Peer, data: Bytes) -> Option<Bytes> {
         if self.is_me(&peer) {
-            return Some(self.machine.answer(&data).into());
+            return self.answer(data).await;
         }
         let call = self.peers.call(
             &peer,
@@ -405,6 +413,12 @@ impl Consensus {
             async |mut peer, request| peer.ask(request).await,
         );
         call.await.ok().map(|answer| answer.data)
+    }
+
+    /// Off the async threads, since a long answer would hold up heartbeats.
+    pub(crate) async fn answer(&self, question: Bytes) -> Option<Bytes> {
+        let machine = Arc::clone(&self.machine);
+        tokio::task::spawn_blocking(move || machine.answer(&question).into()).await.ok()
     }
 
     pub(crate) fn deliver(&self, told: Told) {

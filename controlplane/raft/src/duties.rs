@@ -1,11 +1,13 @@
 //! What a node does in the background, beside Raft itself.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use openraft::Instant as _;
 use openraft::async_runtime::WatchReceiver;
-use tokio::time::sleep;
+use tokio::net::TcpStream;
+use tokio::time::{sleep, sleep_until, timeout};
 
 use crate::types::Metrics;
 use crate::{Consensus, Fault, NodeId};
@@ -14,6 +16,8 @@ use crate::{Consensus, Fault, NodeId};
 const ROUND: Duration = Duration::from_secs(1);
 /// A log of few but large entries is compacted at this size, whatever their count.
 const LOG_BYTES: u64 = 256 << 20;
+/// And one of slow entries when they would take this long to replay, so that a restart is quick.
+const REPLAY: Duration = Duration::from_secs(2);
 
 pub(crate) fn start(node: &Consensus) {
     let (node, stopping) = (node.clone(), node.stopping.clone());
@@ -23,6 +27,7 @@ pub(crate) fn start(node: &Consensus) {
             supervise(&node),
             greet_peers(&node),
             decline_leadership(&node),
+            replace_dead_leader(&node),
             promote(&node)
         );
     };
@@ -77,6 +82,9 @@ async fn supervise(node: &Consensus) {
 async fn compact_if_large(
     node: &Consensus,
 ) -> Result<(), openraft::errors::Fatal<crate::types::Types>> {
+    if *node.replay.lock() > REPLAY {
+        node.raft.trigger().snapshot().await?;
+    }
     if node.log_bytes() < LOG_BYTES {
         return Ok(());
     }
@@ -119,6 +127,39 @@ async fn greet_peers(node: &Consensus) {
 fn describe(status: &tonic::Status) -> String {
     let causes = std::iter::successors(std::error::Error::source(status), |cause| cause.source());
     causes.last().map_or_else(|| status.message().to_owned(), ToString::to_string)
+}
+
+/// Silence may be a pause, and gets the whole election timeout. A closed port is proof of death, so the
+/// election is held as soon as the voters' leases allow. They stand in turn, so as not to split the vote.
+async fn replace_dead_leader(node: &Consensus) {
+    let heartbeat = node.tuning.heartbeat;
+
+    loop {
+        sleep(heartbeat).await;
+        let heard = *node.last_append.lock();
+        let is_late = heard.elapsed() > heartbeat * 2;
+        let Some(leader) = node.leader_peer().filter(|leader| is_late && !node.is_me(leader))
+        else {
+            continue;
+        };
+        let connect = timeout(heartbeat, TcpStream::connect(&leader.member.address)).await;
+        if !matches!(connect, Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused) {
+            continue;
+        }
+
+        let mut line = node.all_peers();
+        line.retain(|peer| peer.id != leader.id && node.raft.voter_ids().any(|id| id == peer.id));
+        line.sort_by_key(|peer| peer.member.witness);
+        let Some(turn) = line.iter().position(|peer| node.is_me(peer)) else { continue };
+        // The others may have heard from it a little later.
+        let lease_end = heard + node.tuning.leader_lease() + heartbeat / 4;
+        sleep_until(lease_end + heartbeat * turn as u32).await;
+        if node.leader_peer().is_some_and(|now| now.id == leader.id) {
+            // With a pre-vote, which fails harmlessly if the others still have a leader.
+            let _ = node.raft.trigger().elect(true).await;
+            sleep(node.tuning.leader_lease()).await;
+        }
+    }
 }
 
 /// A witness must be able to win: it may be the only survivor with the last entry. Having won, and

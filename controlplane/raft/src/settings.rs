@@ -66,13 +66,13 @@ pub struct Tuning {
     /// Also each heartbeat's deadline, so keep it above three times the worst round trip to any
     /// node. The other timeouts follow from it.
     pub heartbeat: Duration,
-    /// Entries between snapshots.
+    /// The most entries between snapshots.
     pub snapshot_every: u64,
 }
 
 impl Default for Tuning {
     fn default() -> Self {
-        Self { heartbeat: Duration::from_millis(100), snapshot_every: 5_000 }
+        Self { heartbeat: Duration::from_millis(100), snapshot_every: 50_000 }
     }
 }
 
@@ -83,12 +83,17 @@ impl Tuning {
         self.heartbeat * 18
     }
 
+    /// How long after word from a leader a node refuses its vote to any other.
+    pub(crate) fn leader_lease(&self) -> Duration {
+        self.heartbeat * 6
+    }
+
     pub(crate) fn openraft(&self) -> openraft::Config {
         let heartbeat = self.heartbeat.as_millis() as u64;
         openraft::Config {
             heartbeat_interval: heartbeat,
             election_timeout_min: 3 * heartbeat,
-            election_timeout_max: 6 * heartbeat,
+            election_timeout_max: self.leader_lease().as_millis() as u64,
             // A leader without a majority would hold the votes of the followers that it still
             // reaches. This makes it fall quiet now and then, so that they can elect another.
             quorum_loss_probe_interval: Some(12 * heartbeat),

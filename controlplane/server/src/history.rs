@@ -2,18 +2,22 @@
 //!
 //! sled's flush is not an fsync, so nothing here is trusted across a restart. The history is part
 //! of each snapshot, and the database is built anew from that and the log at every start.
+//!
+//! Events are stored and indexed in blocks, since a write to sled costs more than the rest of a change.
 
-use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::Path;
 
+use parking_lot::Mutex;
 use prost::Message;
 use tandem_proto::v1::Event;
 
 const CACHE_BYTES: u64 = 1 << 20;
+const BLOCK_EVENTS: usize = 64;
 
 /// A cluster, pair or route whose events are wanted.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Topic<'a> {
     Cluster(&'a str),
     Pair(&'a str),
@@ -24,20 +28,7 @@ pub(crate) enum Topic<'a> {
     Drills(&'a str),
 }
 
-impl Topic<'_> {
-    fn key(self, sequence: u64) -> Vec<u8> {
-        let (tag, name) = match self {
-            Self::Cluster(name) => (b'c', name),
-            Self::Pair(name) => (b'p', name),
-            Self::Route(name) => (b'r', name),
-            Self::AllPairs => (b'*', ""),
-            Self::Drills(name) => (b'd', name),
-        };
-        [&[tag], name.as_bytes(), &[0], &sequence.to_be_bytes()].concat()
-    }
-}
-
-fn index_keys(event: &Event) -> impl Iterator<Item = Vec<u8>> {
+fn topics_of(event: &Event) -> impl Iterator<Item = Topic<'_>> {
     let freezes_all =
         event.kind == tandem_core::event::EventKind::Freeze.word() && event.pair.is_empty();
     let topics = [
@@ -48,14 +39,29 @@ fn index_keys(event: &Event) -> impl Iterator<Item = Vec<u8>> {
         (event.drill.is_some(), Topic::Drills(&event.pair)),
         (event.drill.is_some(), Topic::Drills("")),
     ];
-    topics.into_iter().filter(|(applies, _)| *applies).map(|(_, topic)| topic.key(event.sequence))
+    topics.into_iter().filter(|(applies, _)| *applies).map(|(_, topic)| topic)
+}
+
+#[derive(Message)]
+struct Block {
+    #[prost(message, repeated, tag = 1)]
+    events: Vec<Event>,
+}
+
+/// The events that do not fill a block yet.
+#[derive(Default)]
+struct Tail {
+    events: Vec<Event>,
+    last_sequence: u64,
 }
 
 pub(crate) struct History {
-    /// Sequence to event.
-    events: sled::Db,
-    /// Topic and sequence, to nothing.
+    /// By the sequence of its first event.
+    blocks: sled::Db,
+    /// The same, to the hashes of that block's topics.
     index: sled::Tree,
+    hasher: RandomState,
+    tail: Mutex<Tail>,
     retention: u64,
 }
 
@@ -65,46 +71,57 @@ impl History {
         if dir.exists() {
             std::fs::remove_dir_all(dir)?;
         }
-        let events = sled::Config::new()
+        let blocks = sled::Config::new()
             .path(dir)
             .cache_capacity(CACHE_BYTES)
             .flush_every_ms(Some(5_000))
             .open()?;
-        Ok(Self { index: events.open_tree("index")?, events, retention })
+        let (hasher, tail) = Default::default();
+        Ok(Self { index: blocks.open_tree("index")?, blocks, hasher, tail, retention })
+    }
+
+    fn hash(&self, topic: Topic<'_>) -> [u8; 8] {
+        self.hasher.hash_one(topic).to_be_bytes()
     }
 
     /// Gives `event` the next sequence number, and stores it.
     pub(crate) fn append(&self, event: Event) -> io::Result<()> {
-        let sequence = self.events.last()?.map_or(0, |(key, _)| sequence_of(&key)) + 1;
-        self.insert(&Event { sequence, ..event })?;
-        if let Some(expired) = sequence.checked_sub(self.retention)
-            && let Some(bytes) = self.events.remove(expired.to_be_bytes())?
-        {
-            for key in index_keys(&Event::decode(&*bytes)?) {
-                self.index.remove(key)?;
-            }
+        let mut tail = self.tail.lock();
+        let sequence = tail.last_sequence + 1;
+        self.push(&mut tail, Event { sequence, ..event })
+    }
+
+    fn push(&self, tail: &mut Tail, event: Event) -> io::Result<()> {
+        tail.last_sequence = event.sequence;
+        tail.events.push(event);
+        if tail.events.len() < BLOCK_EVENTS {
+            return Ok(());
+        }
+        let block = Block { events: std::mem::take(&mut tail.events) };
+        let key = block.events[0].sequence.to_be_bytes();
+        let hashes: Vec<u8> =
+            block.events.iter().flat_map(topics_of).flat_map(|topic| self.hash(topic)).collect();
+        self.blocks.insert(key, block.encode_to_vec())?;
+        self.index.insert(key, hashes)?;
+        let kept = tail.last_sequence.saturating_sub(self.retention + BLOCK_EVENTS as u64);
+        for expired in self.index.range(..kept.to_be_bytes()).keys() {
+            let expired = expired?;
+            self.index.remove(&expired)?;
+            self.blocks.remove(expired)?;
         }
         Ok(())
     }
 
-    fn insert(&self, event: &Event) -> io::Result<()> {
-        self.events.insert(event.sequence.to_be_bytes(), event.encode_to_vec())?;
-        index_keys(event).try_for_each(|key| self.index.insert(key, &[]).map(drop))?;
-        Ok(())
-    }
-
-    pub(crate) fn replace(&self, events: &[Event]) -> io::Result<()> {
+    pub(crate) fn replace(&self, events: Vec<Event>) -> io::Result<()> {
+        let mut tail = self.tail.lock();
+        *tail = Tail::default();
         self.index.clear()?;
-        self.events.clear()?;
-        events.iter().try_for_each(|event| self.insert(event))
-    }
-
-    pub(crate) fn oldest(&self) -> io::Result<Option<Event>> {
-        Ok(self.events.first()?.map(|(_, bytes)| Event::decode(&*bytes)).transpose()?)
+        self.blocks.clear()?;
+        events.into_iter().try_for_each(|event| self.push(&mut tail, event))
     }
 
     pub(crate) fn all(&self) -> io::Result<Vec<Event>> {
-        self.events.iter().values().map(|bytes| Ok(Event::decode(&*bytes?)?)).collect()
+        self.latest(&[], u64::MAX, usize::MAX)
     }
 
     /// The last `limit` events below `before`, oldest first: those of any of `topics`, or all.
@@ -114,54 +131,73 @@ impl History {
         before: u64,
         limit: usize,
     ) -> io::Result<Vec<Event>> {
-        let mut scans: Vec<sled::Iter> =
-            topics.iter().map(|topic| self.index.range(topic.key(0)..topic.key(before))).collect();
-        if topics.is_empty() {
-            scans.push(self.events.range(..before.to_be_bytes()));
-        }
-        let mut sequences = BTreeSet::new();
-        for key in scans.into_iter().flat_map(|scan| scan.keys().rev().take(limit)) {
-            sequences.insert(sequence_of(&key?));
-        }
-        let mut events = Vec::new();
-        for sequence in sequences.iter().skip(sequences.len().saturating_sub(limit)) {
+        let (tail, last) = {
+            let tail = self.tail.lock();
+            (tail.events.clone(), tail.last_sequence)
+        };
+        // Blocks that are stored from here on hold what has just been copied.
+        let stored =
+            ..tail.first().map_or(last + 1, |first| first.sequence).min(before).to_be_bytes();
+        let is_wanted = |event: &Event| {
+            (last.saturating_sub(self.retention) + 1..before).contains(&event.sequence)
+                && (topics.is_empty() || topics_of(event).any(|topic| topics.contains(&topic)))
+        };
+        let wanted: Vec<[u8; 8]> = topics.iter().map(|topic| self.hash(*topic)).collect();
+        let mut events: Vec<Event> = tail.into_iter().rev().filter(is_wanted).collect();
+        for entry in self.index.range(stored).rev() {
+            if events.len() >= limit {
+                break;
+            }
+            let (key, hashes) = entry?;
+            let has_any =
+                topics.is_empty() || hashes.as_chunks().0.iter().any(|hash| wanted.contains(hash));
             // It may have expired since the scan.
-            if let Some(bytes) = self.events.get(sequence.to_be_bytes())? {
-                events.push(Event::decode(&*bytes)?);
+            if has_any && let Some(block) = self.blocks.get(key)? {
+                events.extend(Block::decode(&*block)?.events.into_iter().rev().filter(is_wanted));
             }
         }
+        events.truncate(limit);
+        events.reverse();
         Ok(events)
     }
-}
-
-fn sequence_of(key: &[u8]) -> u64 {
-    key.last_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn sequences(events: io::Result<Vec<Event>>) -> Vec<u64> {
-        events.unwrap().iter().map(|event| event.sequence).collect()
-    }
-
     #[test]
-    fn keeps_the_last_events_and_finds_them_by_topic() {
-        let dir = tempfile::tempdir().unwrap();
-        let history = History::create(&dir.path().join("history"), 5).unwrap();
-        for pair in ["p", "pp", "p", "q", "p", "pp", "q"] {
+    fn it_answers_as_a_list_of_the_last_events_would() {
+        let dirs = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let [history, restored] =
+            dirs.each_ref().map(|dir| History::create(&dir.path().join("history"), 150).unwrap());
+        let mut list: Vec<Event> = Vec::new();
+        for sequence in 1..=500 {
+            let pair =
+                if sequence % 97 == 0 { "rare" } else { ["p", "pp", "q"][sequence as usize % 3] };
+            list.push(Event { sequence, pair: pair.into(), ..Event::default() });
+            list.retain(|event| event.sequence + 150 > sequence);
             history.append(Event { pair: pair.into(), ..Event::default() }).unwrap();
+            if sequence % 64 > 1 && sequence != 500 {
+                continue;
+            }
+            restored.replace(history.all().unwrap()).unwrap();
+            for pairs in [&[][..], &["p"], &["rare"], &["p", "q"]] {
+                for (before, limit) in
+                    [(u64::MAX, 1_000), (u64::MAX, 70), (sequence, 2), (sequence * 3 / 4, 9)]
+                {
+                    let mut wanted = list.clone();
+                    wanted.retain(|it| {
+                        it.sequence < before && (pairs.is_empty() || pairs.contains(&&*it.pair))
+                    });
+                    wanted.drain(..wanted.len().saturating_sub(limit));
+                    let topics: Vec<_> = pairs.iter().map(|pair| Topic::Pair(pair)).collect();
+                    assert_eq!(history.latest(&topics, before, limit).unwrap(), wanted);
+                    assert_eq!(restored.latest(&topics, before, limit).unwrap(), wanted);
+                }
+            }
         }
-
-        assert_eq!(sequences(history.all()), [3, 4, 5, 6, 7]);
-        assert_eq!(history.index.len(), 5);
-        assert_eq!(sequences(history.latest(&[], 7, 2)), [5, 6]);
-        assert_eq!(sequences(history.latest(&[Topic::Pair("p")], u64::MAX, 10)), [3, 5]);
-        assert_eq!(
-            sequences(history.latest(&[Topic::Pair("p"), Topic::Pair("q")], u64::MAX, 3)),
-            [4, 5, 7]
-        );
-        assert_eq!(sequences(history.latest(&[Topic::Route("p")], u64::MAX, 10)), [0; 0]);
+        assert_eq!(history.latest(&[Topic::Route("p")], u64::MAX, 10).unwrap(), []);
+        assert_eq!((history.blocks.len(), history.index.len()), (3, 3));
     }
 }

@@ -2,6 +2,7 @@
 
 mod alerts;
 mod api;
+mod audience;
 mod brokers;
 mod clock;
 pub mod config;
@@ -13,6 +14,7 @@ mod http;
 mod keys;
 mod listener;
 mod loads;
+mod long_reads;
 mod node;
 mod questions;
 mod rocketmq;
@@ -33,10 +35,22 @@ use node::Node;
 pub use seal::SealKey;
 use store::Store;
 use tandem_raft::Consensus;
+use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::task::JoinSet;
 
 /// How long calls in flight get to finish when the node stops.
 const DRAIN_LIMIT: Duration = Duration::from_secs(1);
+
+/// The threads that serve callers. Consensus and the probes have others, so that no load on the API can
+/// cause an election or a false verdict.
+struct Callers(Option<Runtime>);
+
+impl Drop for Callers {
+    fn drop(&mut self) {
+        // An ordinary drop blocks, which async code may not.
+        self.0.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
 
 /// Whether `error` from [`serve`] means that the process must be started again at once.
 pub fn asks_for_restart(error: &anyhow::Error) -> bool {
@@ -53,6 +67,8 @@ pub async fn serve(config: NodeConfig, stop: impl Future<Output = ()>) -> anyhow
         started = Consensus::start(config.raft.clone(), store.clone()) => started?,
         () = &mut stop => return Ok(()),
     };
+    let runtime = Builder::new_multi_thread().thread_name("callers").enable_all().build()?;
+    let (callers, _threads) = (runtime.handle().clone(), Callers(Some(runtime)));
     let grpc = Listener::grpc(&config)
         .await
         .with_context(|| format!("cannot listen on {}", config.listen))?;
@@ -70,9 +86,11 @@ pub async fn serve(config: NodeConfig, stop: impl Future<Output = ()>) -> anyhow
     let node = Arc::new(Node::new(config, store, consensus));
     let mut servers = JoinSet::new();
     let desk = Arc::new(api::Desk::new(Arc::clone(&node)));
-    servers.spawn(api::serve(Arc::clone(&desk), grpc));
+    servers.spawn_on(api::serve(Arc::clone(&desk), grpc, Handle::current()), &callers);
     let mut loops = JoinSet::new();
-    loops.spawn(http::serve(desk, telemetry, http));
+    loops.spawn_on(http::serve(desk, telemetry, http), &callers);
+    let store = Arc::clone(&node.store);
+    loops.spawn_on(async move { store.audience.run().await }, &callers);
     loops.spawn(alerts::run(Arc::clone(&node)));
     control::start(&node, told, &mut loops);
 
@@ -85,6 +103,7 @@ pub async fn serve(config: NodeConfig, stop: impl Future<Output = ()>) -> anyhow
     tracing::info!("stopping");
     // Edges leave first, and peers last: the hand-over needs them.
     node.draining.cancel();
+    node.store.wake();
     node.consensus.stop().await;
     node.stopped.cancel();
     loops.shutdown().await;

@@ -1,6 +1,8 @@
 //! Accepts TLS connections, up to a limit.
 
 use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -22,6 +24,8 @@ use crate::config::NodeConfig;
 
 const GRPC_CONNECTIONS: u64 = 20_000;
 const HTTP_CONNECTIONS: u64 = 256;
+/// Connections that wait to be accepted. With the usual 128, edges that all reconnect lose seconds.
+const BACKLOG: i32 = 4_096;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Listener {
@@ -70,7 +74,9 @@ impl Listener {
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(Arc::clone(&config.certificate))));
         tls.alpn_protocols = vec![protocol.to_vec()];
         let room = Arc::new(Semaphore::new(limit as usize));
-        Ok(Self { socket: TcpListener::bind(address).await?, acceptor: Arc::new(tls).into(), room })
+        let socket = TcpListener::bind(address).await?;
+        rustix::net::listen(&socket, BACKLOG)?;
+        Ok(Self { socket, acceptor: Arc::new(tls).into(), room })
     }
 
     /// The connections whose handshake is done. It listens until the stream is dropped.
@@ -137,6 +143,18 @@ fn raise_descriptor_limit() -> u64 {
 pub(crate) struct Counted {
     socket: TcpStream,
     _permit: OwnedSemaphorePermit,
+}
+
+impl Counted {
+    pub(crate) fn peer(&self) -> io::Result<SocketAddr> {
+        self.socket.peer_addr()
+    }
+
+    /// From now on this runtime watches the socket, and not the one that accepted it.
+    pub(crate) fn move_here(&mut self) -> io::Result<()> {
+        self.socket = TcpStream::from_std(self.socket.as_fd().try_clone_to_owned()?.into())?;
+        Ok(())
+    }
 }
 
 impl Connected for Counted {

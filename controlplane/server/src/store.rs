@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tandem_core::apps::Shares;
+use tandem_core::command::Command;
 use tandem_core::event::Event;
 use tandem_core::limits;
 use tandem_core::names::{BrokerName, ClusterName, RouteName};
@@ -17,8 +18,10 @@ use tandem_raft::Machine;
 use tokio::sync::watch;
 
 use crate::alerts::Alerts;
+use crate::audience::Audience;
 use crate::edges::Edges;
 use crate::history::History;
+use crate::long_reads::LongReads;
 
 /// A larger command is applied to a copy of the state, so that readers never wait for it.
 const IN_PLACE_BYTES: usize = 64 << 10;
@@ -30,6 +33,8 @@ pub(crate) struct Store {
     history: Mutex<Option<Arc<History>>>,
     /// False during the replay at start, whose events have been logged and counted before.
     live: AtomicBool,
+    pub(crate) audience: Audience,
+    pub(crate) long_reads: LongReads,
     pub(crate) edges: Edges,
     pub(crate) alerts: Alerts,
     pub(crate) shares: Mutex<Shares>,
@@ -50,6 +55,8 @@ impl Store {
             live,
             edges,
             alerts: Alerts::default(),
+            audience: Audience::default(),
+            long_reads: LongReads::default(),
             shares,
             progress,
             broker_progress,
@@ -72,7 +79,13 @@ impl Store {
 
     /// Wakes the subscribers for a change that is outside the state.
     pub(crate) fn wake(&self) {
+        self.tell(None);
+    }
+
+    /// With a `route`, nothing else that an edge is told has changed.
+    fn tell(&self, route: Option<RouteName>) {
         self.changed.send_replace(());
+        self.audience.tell(route);
     }
 
     /// Created on first use, which is after the data folder has been locked.
@@ -116,6 +129,10 @@ impl Machine for Store {
         let unreadable =
             |error| io::Error::other(format!("log entry {index} cannot be read: {error}"));
         let proposal = tandem_wire::decode_proposal(command).map_err(unreadable)?;
+        let route = match &proposal.command {
+            Command::SetRoute { spec, .. } => Some(spec.name.clone()),
+            _ => None,
+        };
         let result = if command.len() <= IN_PLACE_BYTES {
             self.state.write().apply(index, proposal)
         } else {
@@ -123,7 +140,11 @@ impl Machine for Store {
             next.apply(index, proposal).inspect(|_| self.replace(next))
         };
         if let Some(outcome) = result.as_ref().ok().filter(|outcome| outcome.revision == index) {
-            self.changed.send_replace(());
+            // A topic is also part of what its keys may do.
+            let is_vhost = |name: &RouteName| {
+                self.state().routes.get(name).is_some_and(|it| it.topic.is_none())
+            };
+            self.tell(route.filter(is_vhost));
             outcome.events.iter().try_for_each(|event| self.record(event))?;
         }
         Ok(tandem_wire::encode_reply(&result))
@@ -141,7 +162,7 @@ impl Machine for Store {
     fn restore(&self, snapshot: &[u8]) -> io::Result<()> {
         let (state, events) = tandem_wire::decode_snapshot(snapshot).map_err(io::Error::other)?;
         self.replace(state);
-        self.changed.send_replace(());
-        self.history()?.replace(&events)
+        self.wake();
+        self.history()?.replace(events)
     }
 }

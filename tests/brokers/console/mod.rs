@@ -15,7 +15,7 @@ use crate::support::*;
 const MARKUP: &str = "<b>\"bold\"</b><script>alert(1)</script>";
 
 async fn connect(stand: &Stand) -> tandem_client::Connection {
-    stand.plane.context("admin").unwrap().connect(&stand.plane.nodes[0].address()).await.unwrap()
+    stand.plane.connect(0).await.unwrap()
 }
 
 async fn token(plane: &Plane, flags: &str) -> String {

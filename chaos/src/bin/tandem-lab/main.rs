@@ -1,22 +1,23 @@
 //! The demo, the playground, the benchmark and the chaos run. The Makefile runs them.
 
-mod applications;
 mod bench;
 mod chaos;
 mod demo;
-mod gaps;
-mod load;
-mod many_apps;
-mod many_queues;
 mod scale_in;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::Parser;
-use rustix::process::{WaitOptions, getpid, set_child_subreaper, wait};
+use rustix::process::{
+    Resource, Rlimit, WaitOptions, getpid, getrlimit, set_child_subreaper, setrlimit, wait,
+};
 use tandem_lab::{Lab, Release};
 use tokio::signal::unix::{SignalKind, signal};
+
+/// The load generators share the cores with what they measure, so they should be light.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Runs Tandem against real brokers on this machine.
 #[derive(Parser)]
@@ -39,7 +40,7 @@ enum Command {
     DemoRocketmq,
     /// Start the demo's set-up, and leave it running until Ctrl-C
     Play(demo::Demo),
-    /// Measure how fast Tandem reacts
+    /// Measure Tandem, beside etcd and HAProxy
     Bench(bench::Bench),
     /// Break sites, links, disks and processes, and check the promises
     Chaos(chaos::Chaos),
@@ -51,6 +52,9 @@ fn main() -> anyhow::Result<()> {
         Command::Bench(options) => options.needs_namespaces(),
         command => matches!(command, Command::Chaos(_)),
     };
+    // Thousands of connections, here and in the processes that inherit the limit.
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
     if needs_namespaces {
         tandem_lab::network::isolate()?;
     }

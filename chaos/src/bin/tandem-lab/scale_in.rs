@@ -23,7 +23,7 @@ async fn tandem(plane: &Plane, line: &str) -> anyhow::Result<()> {
 
 /// When the first order for a broker was given, since 1970. The command's checks come before that.
 async fn first_order(plane: &Plane) -> anyhow::Result<Duration> {
-    let connection = plane.context("admin")?.connect(&plane.nodes[0].address()).await?;
+    let connection = plane.connect(0).await?;
     let request = ListEventsRequest { limit: 10_000, ..Default::default() };
     let events = AdminClient::new(connection).list_events(request).await?.into_inner().events;
     let order = events.iter().find(|it| it.kind == "broker" && !it.actor.starts_with("node "));

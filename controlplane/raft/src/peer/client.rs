@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 use tonic::{Request, Response, Status};
 
@@ -35,11 +36,13 @@ pub(crate) struct Peers {
     pub(crate) gate: Arc<Gate>,
     tls: ClientTlsConfig,
     channels: Mutex<HashMap<(String, String, Lane), Channel>>,
+    /// Connections run here, whichever runtime is the first to need one.
+    runtime: Handle,
 }
 
 impl Peers {
     pub(crate) fn new(gate: Arc<Gate>, tls: ClientTlsConfig) -> Self {
-        Self { gate, tls, channels: Mutex::default() }
+        Self { gate, tls, channels: Mutex::default(), runtime: Handle::current() }
     }
 
     /// Meets `peer`, and gives what it says of itself.
@@ -88,6 +91,7 @@ impl Peers {
         if let Some(channel) = channels.get(&key) {
             return Ok(channel.clone());
         }
+        let _entered = self.runtime.enter();
         let channel = endpoint(member, &self.tls, lane)?.connect_lazy();
         channels.insert(key, channel.clone());
         Ok(channel)

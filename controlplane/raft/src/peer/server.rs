@@ -84,6 +84,7 @@ impl Peer for Handler {
         let quorum_age = request.get_ref().quorum_age_ms.map(Duration::from_millis);
         let received = std::time::Instant::now();
         let response = self.0.raft.append_entries(read(request)?).await.map_err(stopped)?;
+        *self.0.last_append.lock() = tokio::time::Instant::now();
         if let Some(age) =
             quorum_age.filter(|_| !matches!(response, AppendEntriesResponse::HigherVote(_)))
         {
@@ -149,9 +150,8 @@ impl Peer for Handler {
     }
 
     async fn ask(&self, request: Request<pb::Payload>) -> Result<Response<pb::Payload>, Status> {
-        Ok(Response::new(pb::Payload {
-            data: self.0.machine.answer(&request.into_inner().data).into(),
-        }))
+        let data = self.0.answer(request.into_inner().data).await.unwrap_or_default();
+        Ok(Response::new(pb::Payload { data }))
     }
 
     async fn tell(&self, mut request: Request<pb::Payload>) -> Result<Response<pb::Empty>, Status> {

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
@@ -48,6 +49,8 @@ pub(crate) struct StateStore {
     machine: Arc<dyn Machine>,
     file: Arc<SnapshotFile>,
     applied: SnapshotMeta,
+    /// How long the entries since the last snapshot took to apply, and so would take to replay.
+    pub(crate) replay: Arc<Mutex<Duration>>,
 }
 
 impl StateStore {
@@ -70,7 +73,7 @@ impl StateStore {
             ));
         }
         *file.last.lock() = applied.last_log_id;
-        Ok(Self { machine, file: Arc::new(file), applied })
+        Ok(Self { machine, file: Arc::new(file), applied, replay: Arc::default() })
     }
 }
 
@@ -87,7 +90,7 @@ impl RaftStateMachine<Types> for StateStore {
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
         while let Some((entry, responder)) = entries.try_next().await? {
-            let index = entry.log_id.index;
+            let (index, began) = (entry.log_id.index, Instant::now());
             let reply = match entry.payload {
                 Content::Blank => Vec::new(),
                 Content::Normal(Opaque(command)) if command.len() <= INLINE_COMMAND_BYTES => {
@@ -104,6 +107,7 @@ impl RaftStateMachine<Types> for StateStore {
                 }
             };
             self.applied.last_log_id = Some(entry.log_id);
+            *self.replay.lock() += began.elapsed();
             if let Some(responder) = responder {
                 responder.send(Opaque(reply.into()));
             }
@@ -113,6 +117,7 @@ impl RaftStateMachine<Types> for StateStore {
 
     /// The state is encoded here, while nothing is applied. The builder only writes it.
     async fn get_snapshot_builder(&mut self) -> Builder {
+        *self.replay.lock() = Duration::ZERO;
         let machine = Arc::clone(&self.machine);
         let state = spawn_blocking(move || machine.snapshot())
             .await

@@ -96,6 +96,31 @@ fn a_leader_without_a_majority_lets_go_of_the_follower_that_it_still_reaches() {
 }
 
 #[test]
+fn a_leader_whose_port_is_closed_is_replaced_without_the_election_timeout() {
+    let mut group = TestGroup::started(3, None);
+    group.write(0, "a");
+    group.applied(&[0, 1, 2], "a");
+    (0..3).for_each(|i| group.node(i).consensus.raft.runtime_config().elect(false));
+    let leader = group.leader(&[0, 1, 2]);
+    group.kill(leader);
+
+    let successor = group.leader(&except(3, &[leader]));
+    group.write(successor, "b");
+    group.applied(&except(3, &[leader]), "ab");
+}
+
+#[test]
+fn a_log_that_would_be_slow_to_replay_gets_a_snapshot() {
+    let group = TestGroup::started(1, None);
+    group.write(0, "a");
+    let (node, snapshot) = (&group.node(0).consensus, group.settings[0].dir.join("snapshot"));
+    assert!(!node.replay.lock().is_zero() && !snapshot.exists());
+    *node.replay.lock() = Duration::from_secs(60);
+    until("there is a snapshot", || snapshot.exists().then_some(()));
+    assert!(node.replay.lock().is_zero());
+}
+
+#[test]
 fn a_node_that_is_cut_off_does_not_raise_its_term() {
     let group = TestGroup::started(3, None);
     group.write(0, "a");

@@ -1,6 +1,5 @@
 //! Who is calling, and whether they may.
 
-use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use tandem_core::access::{Right, TokenHash, TokenSpec};
@@ -10,6 +9,7 @@ use tonic::service::Interceptor;
 use tonic::{Request, Status};
 
 use super::check_name;
+use super::connection::Origin;
 use crate::keys::{Holder, SECRET_PREFIX};
 use crate::node::Node;
 
@@ -72,10 +72,6 @@ pub(crate) fn call_as<T>(token: &TokenSpec, message: T) -> Request<T> {
     request
 }
 
-pub(super) fn source<T>(request: &Request<T>) -> IpAddr {
-    request.remote_addr().map_or(Ipv4Addr::UNSPECIFIED.into(), |address| address.ip())
-}
-
 /// Finds the caller's token or key, before the request's body is read.
 #[derive(Clone)]
 pub(super) struct Authenticator(pub(super) Arc<Node>);
@@ -93,7 +89,7 @@ impl Interceptor for Authenticator {
         let (topic_key, key) =
             secret.split_once(':').map_or((None, secret), |(name, key)| (Some(name), key));
         if key.starts_with(SECRET_PREFIX) {
-            let holder = self.0.recognise(source(&request), topic_key, key)?;
+            let holder = self.0.recognise(Origin::of(&request).ip, topic_key, key)?;
             request.extensions_mut().insert(Caller::Key(holder));
             return Ok(request);
         }

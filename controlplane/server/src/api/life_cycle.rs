@@ -76,7 +76,7 @@ pub(super) async fn backup(node: &Node) -> Result<api::BackupResponse, Status> {
     if let Some(reason) = node.unready() {
         return Err(Status::unavailable(reason));
     }
-    tokio::task::block_in_place(|| {
+    node.store.long_reads.run(|| {
         let history = node.store.history()?.all()?;
         let state = node.store.state();
         Ok(api::BackupResponse {
@@ -85,7 +85,7 @@ pub(super) async fn backup(node: &Node) -> Result<api::BackupResponse, Status> {
             revision: state.revision,
             quorum,
         })
-    })
+    })?
 }
 
 pub(super) async fn restore(
@@ -121,7 +121,9 @@ pub(super) async fn restore(
     let mut options = request.options.unwrap_or_default();
     node.store.state().check_revision(options.if_revision.take()).map_err(super::refuse)?;
     // What the history still holds stays, and the backup adds only what came before that.
-    let oldest = node.store.history()?.oldest()?.map_or(u64::MAX, |event| event.unix_ms);
+    let oldest = tokio::task::block_in_place(|| node.store.history()?.all())?
+        .first()
+        .map_or(u64::MAX, |event| event.unix_ms);
     history.retain(|event| event.unix_ms < oldest);
     let history = Wire::from_wire(history).map_err(|error| invalid("backup", error.to_string()))?;
 

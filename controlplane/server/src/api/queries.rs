@@ -117,7 +117,7 @@ pub(super) async fn events(
     let before = if request.before == 0 { u64::MAX } else { request.before };
     let limit = if request.limit == 0 { DEFAULT_EVENTS } else { request.limit as usize };
     let events =
-        tokio::task::block_in_place(|| node.store.history()?.latest(&topics, before, limit));
+        node.store.long_reads.run(|| node.store.history()?.latest(&topics, before, limit))?;
     let mut events =
         events.map_err(|error| Status::internal(format!("the history cannot be read: {error}")))?;
     if request.before == 0 && !request.drill_results {
@@ -144,11 +144,11 @@ pub(super) async fn export(node: &Node) -> Result<api::ExportResponse, Status> {
     if let Some(reason) = node.unready() {
         return Err(Status::unavailable(reason));
     }
-    tokio::task::block_in_place(|| {
+    node.store.long_reads.run(|| {
         let state = node.store.state();
         let (fleet, revision) = (state.export(), state.revision);
         drop(state);
-        Ok(api::ExportResponse { fleet: Some(fleet.to_wire()), revision, quorum })
+        api::ExportResponse { fleet: Some(fleet.to_wire()), revision, quorum }
     })
 }
 

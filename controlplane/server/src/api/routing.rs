@@ -10,7 +10,8 @@ use tandem_core::state::Route;
 use tandem_proto::v1::{self as api, routing_server};
 use tonic::{Request, Response, Status};
 
-use super::auth::{Caller, authorize_edge, source};
+use super::auth::{Caller, authorize_edge};
+use super::connection::Origin;
 use super::watch::{self, Watcher};
 use super::{Limit, check_count, check_given_names, check_name, invalid, refuse};
 use crate::node::Node;
@@ -26,11 +27,16 @@ const TROUBLES_PER_REPORT: usize = 100;
 pub(super) struct Routing {
     node: Arc<Node>,
     watches: Limit,
+    resolves: metrics::Counter,
 }
 
 impl Routing {
     pub(super) fn new(node: Arc<Node>) -> Self {
-        Self { node, watches: Limit::new("watches", WATCHES) }
+        Self {
+            node,
+            watches: Limit::new("watches", WATCHES),
+            resolves: metrics::counter!("tandem_resolves_total"),
+        }
     }
 
     /// An application may not speak for another's edge.
@@ -82,7 +88,7 @@ impl routing_server::Routing for Routing {
                     false => refuse(refusal),
                 }
             })?;
-        metrics::counter!("tandem_resolves_total").increment(1);
+        self.resolves.increment(1);
         Ok(Response::new(api::ResolveResponse {
             directions: Some(tandem_wire::directions(&directions, &state.epoch, quorum)),
         }))
@@ -92,6 +98,7 @@ impl routing_server::Routing for Routing {
         &self,
         request: Request<api::WatchRequest>,
     ) -> Result<Response<Self::WatchStream>, Status> {
+        let connection = Origin::of(&request).serial;
         let (caller, mut request) = authorize_edge(request, Right::Follow)?;
         self.check_serving()?;
         let api::WatchRequest { route, site, routes, edge, application, logins } = &mut request;
@@ -120,7 +127,13 @@ impl routing_server::Routing for Routing {
             self.node.store.state().route(route).map_err(refuse)?;
             routes.push(route.clone());
         }
-        let watcher = Watcher::new(Arc::clone(&self.node), caller, request, self.watches.enter()?);
+        let watcher = Watcher::new(
+            Arc::clone(&self.node),
+            caller,
+            request,
+            connection,
+            self.watches.enter()?,
+        );
         Ok(Response::new(watcher.into_stream()))
     }
 
@@ -128,7 +141,7 @@ impl routing_server::Routing for Routing {
         &self,
         request: Request<api::CheckKeyRequest>,
     ) -> Result<Response<api::CheckKeyResponse>, Status> {
-        let source = source(&request);
+        let source = Origin::of(&request).ip;
         let (caller, api::CheckKeyRequest { topic_key, secret_key }) =
             authorize_edge(request, Right::Report)?;
         self.check_serving()?;

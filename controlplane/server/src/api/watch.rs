@@ -3,26 +3,25 @@
 //! It has no queue. When the transport has room for a message, the stream compares what it last
 //! sent with the state as it is then, so a slow reader skips straight to the latest.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use prost::Message;
 
+use tandem_core::names::RouteName;
 use tandem_core::overlay::Overlay;
 use tandem_core::state::State;
 use tandem_core::time::Revision;
 use tandem_proto::v1::{KeyAccess, ResetOrder, WatchRequest, WatchResponse};
-use tokio::sync::{OwnedSemaphorePermit, watch};
-use tokio::time::{Instant, sleep_until};
+use tokio::sync::OwnedSemaphorePermit;
 use tonic::Status;
 
 use super::auth::{Caller, sha256, unknown_token};
+use crate::audience::{Bell, Due, Seat};
 use crate::node::Node;
 
-/// The longest pause between two messages.
-const HEARTBEAT: Duration = Duration::from_millis(450);
 /// A message is cut off past this size, well below the 4 MiB that gRPC clients take by default.
 const MESSAGE_BYTES: usize = 256 << 10;
 
@@ -59,15 +58,20 @@ pub(super) struct Watcher {
     edge: (String, String),
     /// The last reset that has been sent.
     reset: Revision,
-    routes: Vec<(String, Sent)>,
+    routes: Vec<(RouteName, Sent)>,
     /// Each with the hash of the access that has been sent.
     logins: Vec<(String, [u8; 32])>,
-    /// Where the next scan starts, so that busy routes cannot starve the rest.
+    /// How many routes are still to be looked at, from the cursor on. It goes round, so that busy routes
+    /// cannot starve the rest.
+    unswept: usize,
     cursor: usize,
-    /// The state for which every route has been sent.
-    complete: Option<Stamp>,
-    changes: watch::Receiver<()>,
-    heartbeat: Instant,
+    /// The places of routes that have changed by themselves.
+    changed: BTreeSet<usize>,
+    are_logins_sent: bool,
+    /// The epoch, quorum and overlay at the last look. These can change with no word to the bell.
+    basis: Option<(u64, bool, u64)>,
+    seat: Seat,
+    bell: Arc<Bell>,
     _permit: OwnedSemaphorePermit,
 }
 
@@ -76,6 +80,7 @@ impl Watcher {
         node: Arc<Node>,
         caller: Caller,
         request: WatchRequest,
+        connection: u64,
         permit: OwnedSemaphorePermit,
     ) -> Self {
         let WatchRequest { site, mut routes, edge, application, logins, .. } = request;
@@ -87,8 +92,10 @@ impl Watcher {
         metrics::gauge!("tandem_watches").increment(1);
         routes.sort();
         routes.dedup();
-        let routes = routes.into_iter().map(|route| (route, Sent::Nothing)).collect();
-        let (changes, heartbeat) = (node.store.subscribe(), Instant::now());
+        let routes: Vec<(RouteName, Sent)> =
+            routes.into_iter().map(|route| (route.into(), Sent::Nothing)).collect();
+        let (seat, bell) =
+            node.store.audience.join(connection, routes.iter().map(|(route, _)| route));
         Self {
             node,
             caller,
@@ -97,16 +104,20 @@ impl Watcher {
             edge,
             reset: 0,
             routes,
+            unswept: 0,
             cursor: 0,
-            complete: None,
-            changes,
-            heartbeat,
+            changed: BTreeSet::new(),
+            are_logins_sent: false,
+            basis: None,
+            seat,
+            bell,
             _permit: permit,
         }
     }
 
     pub(super) fn into_stream(self) -> BoxStream<'static, Result<WatchResponse, Status>> {
-        futures::stream::try_unfold(self, async |mut watcher| {
+        // Boxed, or each state of the stream's future would have room for it.
+        futures::stream::try_unfold(Box::new(self), async |mut watcher| {
             Ok(Some((watcher.next().await?, watcher)))
         })
         .boxed()
@@ -115,30 +126,29 @@ impl Watcher {
     async fn next(&mut self) -> Result<WatchResponse, Status> {
         let node = Arc::clone(&self.node);
         loop {
+            let is_behind = self.unswept > 0 || !self.changed.is_empty() || !self.are_logins_sent;
+            if !is_behind {
+                self.bell.rung().await;
+            }
             if node.draining.is_cancelled() {
                 return Err(Status::unavailable("this node is stopping"));
             }
-            self.changes.mark_unchanged();
-            let response = self.news(&node.store.state())?;
-            let now = Instant::now();
-            if !response.directions.is_empty()
+            let due = self.bell.take();
+            let must_speak = due.heartbeat || self.basis.is_none();
+            let response = self.news(&node, due)?;
+            if must_speak
+                || !response.directions.is_empty()
                 || !response.missing_routes.is_empty()
                 || !response.resets.is_empty()
                 || !response.accesses.is_empty()
-                || now >= self.heartbeat
             {
-                self.heartbeat = now + HEARTBEAT;
                 return Ok(response);
-            }
-            tokio::select! {
-                _ = self.changes.changed() => {}
-                () = sleep_until(self.heartbeat) => {}
-                () = node.draining.cancelled() => {}
             }
         }
     }
 
-    fn news(&mut self, state: &State) -> Result<WatchResponse, Status> {
+    fn news(&mut self, node: &Node, due: Due) -> Result<WatchResponse, Status> {
+        let state = &*node.store.state();
         match &self.caller {
             Caller::Token(token) if !state.tokens.contains_key(&token.hash) => {
                 return Err(unknown_token());
@@ -150,40 +160,37 @@ impl Watcher {
             _ => {}
         }
         state.traffic_site(&self.site).map_err(super::refuse)?;
-        let (node, quorum) = (Arc::clone(&self.node), self.node.consensus.has_quorum());
-        let mut overlay = node.overlay.lock();
-        let now = Stamp {
+        let (quorum, mut overlay) = (node.consensus.has_quorum(), node.overlay.lock());
+        let basis = (state.epoch.number, quorum, overlay.generation());
+        if self.basis.replace(basis) != Some(basis) || due.everything {
+            (self.unswept, self.are_logins_sent) = (self.routes.len(), false);
+        }
+        self.changed.extend(due.routes);
+        let mut response = WatchResponse {
             epoch: state.epoch.number,
+            epoch_id: state.epoch.id.clone(),
             revision: state.revision,
             quorum,
-            overlay: Some(overlay.generation()),
-        };
-        let mut response = WatchResponse {
-            epoch: now.epoch,
-            epoch_id: state.epoch.id.clone(),
-            revision: now.revision,
-            quorum: now.quorum,
             node: self.node.me().name.clone(),
             node_site: self.node.me().site.clone(),
             ..WatchResponse::default()
         };
-        if self.complete != Some(now) {
-            let resets = state
-                .resets_for(&self.edge.0, &self.edge.1, self.reset)
-                .filter(|_| !self.edge.0.is_empty());
-            response.resets.extend(resets.map(|(revision, route)| ResetOrder {
-                revision,
-                route: route.map(ToString::to_string).unwrap_or_default(),
-            }));
-            self.reset = state.revision;
-            let is_whole = self.scan(state, &mut overlay, now, &mut response);
-            drop(overlay);
-            self.complete = (self.scan_logins(state, &mut response) && is_whole).then_some(now);
-        }
+        // With every message, since an edge ignores a reset from before the last revision that it was told.
+        let resets = state
+            .resets_for(&self.edge.0, &self.edge.1, self.reset)
+            .filter(|_| !self.edge.0.is_empty());
+        response.resets.extend(resets.map(|(revision, route)| ResetOrder {
+            revision,
+            route: route.map(ToString::to_string).unwrap_or_default(),
+        }));
+        self.reset = state.revision;
+        self.scan(state, &mut overlay, &mut response);
+        drop(overlay);
+        self.are_logins_sent = self.are_logins_sent || self.scan_logins(state, &mut response);
         Ok(response)
     }
 
-    /// As [`Self::scan`], for the logins.
+    /// Adds the logins that have changed to `response`. False if they did not all fit.
     fn scan_logins(&mut self, state: &State, response: &mut WatchResponse) -> bool {
         let mut bytes = 0;
         for (login, sent) in &mut self.logins {
@@ -200,44 +207,51 @@ impl Watcher {
         true
     }
 
-    /// Adds what has changed to `response`. False if it did not all fit.
-    fn scan(
-        &mut self,
-        state: &State,
-        overlay: &mut Overlay,
-        now: Stamp,
-        response: &mut WatchResponse,
-    ) -> bool {
-        let (count, mut bytes) = (self.routes.len(), 0);
-        for _ in 0..count {
-            if bytes > MESSAGE_BYTES {
-                return false;
-            }
-            let (route, sent) = &mut self.routes[self.cursor];
-            self.cursor = (self.cursor + 1) % count;
-            let directions = overlay.directions(state, route, &self.site).ok();
-            let directions = directions.filter(|_| self.caller.reaches(state, route));
+    /// The place of the next route to look at.
+    fn next_place(&mut self) -> Option<usize> {
+        if self.unswept == 0 {
+            return self.changed.pop_first();
+        }
+        self.unswept -= 1;
+        let next = (self.cursor + 1) % self.routes.len();
+        Some(std::mem::replace(&mut self.cursor, next))
+    }
+
+    /// Adds the routes that have changed to `response`, as far as they fit.
+    fn scan(&mut self, state: &State, overlay: &mut Overlay, response: &mut WatchResponse) {
+        let (epoch, quorum, mut bytes) = (response.epoch, response.quorum, 0);
+        while bytes <= MESSAGE_BYTES
+            && let Some(place) = self.next_place()
+        {
+            let (route, sent) = &mut self.routes[place];
+            let directions = overlay.directions(state, route.as_str(), &self.site).ok();
+            let directions = directions.filter(|_| self.caller.reaches(state, route.as_str()));
             let current = directions.as_ref().map_or(Sent::Missing, |found| {
-                Sent::Directions(Stamp { revision: found.revision, overlay: found.overlay, ..now })
+                Sent::Directions(Stamp {
+                    epoch,
+                    revision: found.revision,
+                    quorum,
+                    overlay: found.overlay,
+                })
             });
             if std::mem::replace(sent, current) == current {
                 continue;
             }
             if let Some(directions) = directions {
-                let directions = tandem_wire::directions(&directions, &state.epoch, now.quorum);
+                let directions = tandem_wire::directions(&directions, &state.epoch, quorum);
                 bytes += directions.encoded_len();
                 response.directions.push(directions);
             } else {
-                bytes += route.len();
-                response.missing_routes.push(route.clone());
+                bytes += route.as_str().len();
+                response.missing_routes.push(route.to_string());
             }
         }
-        true
     }
 }
 
 impl Drop for Watcher {
     fn drop(&mut self) {
+        self.node.store.audience.leave(self.seat, self.routes.drain(..).map(|(route, _)| route));
         self.node.store.edges.disconnected(&self.edge.0);
         metrics::gauge!("tandem_watches").decrement(1);
     }

@@ -51,7 +51,7 @@ pub(super) async fn run(lab: &Lab, rounds: u32) -> anyhow::Result<usize> {
         mount(&image, &data)?;
         plane.start_all().await?;
 
-        let connection = plane.context("admin")?.connect(&plane.nodes[0].address()).await?;
+        let connection = plane.connect(0).await?;
         let routes = AdminClient::new(connection)
             .export(ExportRequest {})
             .await?
@@ -71,7 +71,7 @@ pub(super) async fn run(lab: &Lab, rounds: u32) -> anyhow::Result<usize> {
 }
 
 async fn write_until_killed(plane: &mut Plane, round: u32) -> anyhow::Result<Vec<String>> {
-    let connection = plane.context("admin")?.connect(&plane.nodes[0].address()).await?;
+    let connection = plane.connect(0).await?;
     let writers = (0..WRITERS).map(async |writer| {
         let (mut admin, mut acknowledged) = (AdminClient::new(connection.clone()), Vec::new());
         loop {

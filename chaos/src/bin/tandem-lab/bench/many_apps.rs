@@ -10,7 +10,7 @@ use tandem_core::names::{AppName, PairName, RouteName};
 use tandem_core::state::State;
 use tandem_lab::{Lab, Layout, Plane, eventually};
 
-use crate::bench::row;
+use super::row::row;
 
 const TOPICS: usize = 100_000;
 const APPLICATIONS: usize = 10_000;

@@ -11,9 +11,9 @@ use tandem_lab::{
 };
 use tokio::time::{sleep, timeout};
 
-use crate::bench::row;
+use super::haproxy::Haproxy;
+use super::row::{Goal, row, versus};
 
-const HAPROXY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../.tools/haproxy/usr/sbin/haproxy");
 const PYTHON: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../.tools/python/bin/python");
 
 #[derive(Clone, Copy, PartialEq)]
@@ -23,36 +23,6 @@ enum Fault {
     Freeze,
     /// The broker that the clients are on loses its two peers.
     Minority,
-}
-
-/// It checks the alarms endpoint every 200 ms, and gives a broker up after two failures.
-async fn haproxy(stand: &Stand) -> anyhow::Result<(Process, String)> {
-    let host = stand.lab.host();
-    let address = format!("{}:21500", host.ip);
-    let mut config = format!(
-        r#"defaults
-    mode tcp
-    retries 0
-    timeout connect 1s
-    timeout client 1h
-    timeout server 1h
-listen amqp
-    bind {address}
-    option httpchk
-    http-check send meth GET uri /api/health/checks/alarms ver HTTP/1.1 hdr Host mq hdr Authorization "Basic %[str({USERNAME}:{PASSWORD}),base64]"
-    default-server check inter 200ms fall 2 rise 2 on-marked-down shutdown-sessions
-"#
-    );
-    for (cluster, role) in [(&stand.a, ""), (&stand.b, "backup")] {
-        let (broker, management) = (&cluster.brokers[0], cluster.brokers[0].management());
-        let port = management.rsplit(':').next().unwrap_or_default();
-        config += &format!("    server {} {} port {port} {role}\n", cluster.name, broker.name());
-    }
-    let mut command = host.command(HAPROXY);
-    command.args(["-db", "-V", "-f", &stand.lab.write("haproxy.cfg", config)?]);
-    let mut process = Process::spawn(command, &stand.lab.dir().join("haproxy.log"))?;
-    process.prints("polling mechanism").await?;
-    Ok((process, format!("amqp://{address}")))
 }
 
 fn url(endpoint: &str) -> String {
@@ -74,7 +44,7 @@ struct Rig<'a> {
     /// HAProxy, the proxy at its defaults, and the proxy with HAProxy's patience.
     endpoints: [String; 3],
     proxies: [Proxy; 2],
-    _haproxy: Process,
+    _haproxy: Haproxy,
     stand: Stand,
 }
 
@@ -86,8 +56,9 @@ impl<'a> Rig<'a> {
         };
         // Two of HAProxy's checks.
         let proxies = [start(&[]).await?, start(&["--confirm-timeout", "400ms"]).await?];
-        let (_haproxy, peer) = haproxy(&stand).await?;
-        let endpoints = [peer, proxies[0].amqp(), proxies[1].amqp()];
+        let _haproxy = Haproxy::start(&stand, true).await?;
+        let endpoints =
+            [format!("amqp://{}", _haproxy.address), proxies[0].amqp(), proxies[1].amqp()];
         Ok(Self { client, endpoints, proxies, _haproxy, stand })
     }
 
@@ -174,16 +145,22 @@ impl<'a> Rig<'a> {
         let row = |what: &str, unit: &str, goal: Option<f64>, samples: Vec<f64>| {
             row(&format!("{name}: {what}"), unit, goal, samples)
         };
-        let peer = row("gap through HAProxy", "ms", None, samples(0, 0));
-        let theirs = peer["tandem"].as_f64().context("a row has no median")?;
-        let goal = match fault {
-            Fault::Alarm | Fault::Kill => (theirs / 3.0).floor(),
-            Fault::Freeze => 1_500.0,
-            Fault::Minority => 2_000.0,
+        let gap = |what: &str, goal: Goal, who: usize| {
+            versus(
+                &format!("{name}: {what}, HAProxy"),
+                "ms",
+                goal,
+                [samples(who, 0), samples(0, 0)],
+            )
         };
-        let mut rows = vec![peer, row("gap through the proxy", "ms", Some(goal), samples(1, 0))];
+        let goal = match fault {
+            Fault::Alarm | Fault::Kill => Goal::RatioAtMost(0.333),
+            Fault::Freeze => Goal::AtMost(1_500.0),
+            Fault::Minority => Goal::AtMost(2_000.0),
+        };
+        let mut rows = vec![gap("longest gap", goal, 1)];
         if fault == Fault::Freeze {
-            rows.push(row("the same, tuned alike", "ms", Some(theirs.floor()), samples(2, 0)));
+            rows.push(gap("the same, tuned alike", Goal::RatioAtMost(1.0), 2));
         }
         rows.extend([
             row("all errors through HAProxy", "errors", None, total(0, 1)),

@@ -1,12 +1,11 @@
 //! How fast Tandem reacts, at its default settings.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, bail};
-use serde_json::{Value, json};
+use anyhow::bail;
+use serde_json::Value;
 use tandem_client::{Client, RouteWatch};
 use tandem_lab::{Alarm, Lab, Layout, PATIENCE, Release, Stand};
 use tandem_proto::v1::admin_client::AdminClient;
@@ -14,44 +13,8 @@ use tandem_proto::v1::routing_client::RoutingClient;
 use tandem_proto::v1::{ResolveRequest, Route, SetRouteRequest};
 use tokio::time::{sleep, timeout};
 
-#[derive(clap::Args)]
-pub(crate) struct Bench {
-    /// The parts to run
-    #[arg(
-        long,
-        env = "PARTS",
-        value_delimiter = ',',
-        default_value = "reactions,gaps,applications,many-queues,many-apps"
-    )]
-    parts: Vec<Part>,
-    /// How often each fault is made
-    #[arg(long, env = "ROUNDS", default_value_t = 9, value_parser = clap::value_parser!(u8).range(1..))]
-    rounds: u8,
-    /// How long the brokers are loaded
-    #[arg(long, env = "LOAD_SECONDS", default_value_t = 600)]
-    load_seconds: u64,
-    /// The Python program that publishes in the part gaps
-    #[arg(long, env = "GAP_CLIENT", default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/gap_client.py"))]
-    gap_client: PathBuf,
-    /// Where to write the figures
-    #[arg(long)]
-    json: PathBuf,
-}
-
-impl Bench {
-    pub(crate) fn needs_namespaces(&self) -> bool {
-        self.parts.contains(&Part::Gaps)
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Part {
-    Reactions,
-    Gaps,
-    Applications,
-    ManyQueues,
-    ManyApps,
-}
+use super::Bench;
+use super::row::{millis, row};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Fault {
@@ -60,49 +23,7 @@ pub(crate) enum Fault {
     Freeze,
 }
 
-/// Prints a row, and gives it as JSON. The goal is an upper bound for the median.
-pub(crate) fn row(name: &str, unit: &str, goal: Option<f64>, mut samples: Vec<f64>) -> Value {
-    samples.sort_by(f64::total_cmp);
-    let (least, median, most) =
-        (samples[0], samples[samples.len() / 2], samples[samples.len() - 1]);
-    let met = goal.map(|goal| median <= goal);
-    let verdict = goal
-        .map(|goal| format!("goal {goal}: {}", if median <= goal { "met" } else { "MISSED" }))
-        .unwrap_or_default();
-    println!(
-        "{name:<52} {median:>8.1} {unit:<6} {:<22} {verdict}",
-        format!("({least:.1} to {most:.1})")
-    );
-    json!({ "name": name, "unit": unit, "tandem": median, "least": least, "most": most, "samples": samples.len(), "goal": goal, "met": met })
-}
-
-pub(crate) fn millis(time: Duration) -> f64 {
-    time.as_secs_f64() * 1e3
-}
-
-pub(crate) async fn run(tandem: &Path, release: Release, options: &Bench) -> anyhow::Result<()> {
-    println!(
-        "RabbitMQ {}, 2 + 2 + witness on loopback. Median and range of {} rounds.",
-        release.name(),
-        options.rounds
-    );
-    let mut rows = Vec::new();
-    for part in &options.parts {
-        let lab = || Lab::new(tandem);
-        rows.extend(match part {
-            Part::Reactions => reactions(lab()?, release, options).await?,
-            Part::Gaps => {
-                crate::gaps::run(tandem, release, options.rounds, &options.gap_client).await?
-            }
-            Part::Applications => crate::applications::run(lab()?, release, options.rounds).await?,
-            Part::ManyApps => crate::many_apps::run(lab()?).await?,
-            Part::ManyQueues => crate::many_queues::run(lab()?, release, options.rounds).await?,
-        });
-    }
-    Ok(std::fs::write(&options.json, serde_json::to_string_pretty(&rows)?)?)
-}
-
-async fn reactions(lab: Lab, release: Release, options: &Bench) -> anyhow::Result<Vec<Value>> {
+pub(super) async fn run(lab: Lab, release: Release, options: &Bench) -> anyhow::Result<Vec<Value>> {
     let mut stand = Stand::start(lab, Layout::RECOMMENDED, release, [1, 1]).await?;
     stand.apply("").await?;
     let client = Client::builder(stand.plane.context("proxy")?, "dc1").start()?;
@@ -205,14 +126,8 @@ pub(crate) async fn fail_over(
 /// Gives the time to the next commit, and the longest that a Resolve took in it.
 async fn kill_leader(stand: &mut Stand, round: u8) -> anyhow::Result<(Duration, Duration)> {
     let leader = stand.plane.leader().await?;
-    let other = stand
-        .plane
-        .nodes
-        .iter()
-        .find(|node| node.name != leader)
-        .context("no other node")?
-        .address();
-    let connection = stand.plane.context("admin")?.connect(&other).await?;
+    let other = (stand.plane.leader_index().await? + 1) % 4;
+    let connection = stand.plane.connect(other).await?;
     let (mut admin, mut routing) =
         (AdminClient::new(connection.clone()), RoutingClient::new(connection));
     let route = Route {
@@ -267,7 +182,7 @@ async fn under_load(stand: &Stand, time: Duration) -> anyhow::Result<(usize, f64
     let before = stand.plane.events("moved").await?.len();
     let (delivered, mut tasks) = (Arc::new(AtomicU64::new(0)), tokio::task::JoinSet::new());
     for cluster in [&stand.a, &stand.b] {
-        crate::load::start(&cluster.brokers[0].amqp(), &delivered, &mut tasks);
+        super::load::start(&cluster.brokers[0].amqp(), &delivered, &mut tasks);
     }
     if let Ok(ended) = timeout(time, tasks.join_next()).await {
         bail!("the load ended early: {ended:?}");

@@ -7,7 +7,7 @@ use serde_json::Value;
 use tandem_lab::{Application, Flood, Lab, Layout, PATIENCE, Plane, Proxy, Release, Stand};
 use tokio::time::{sleep, timeout};
 
-use crate::bench::{millis, row};
+use super::row::{millis, row};
 
 const LIMIT: f64 = 500.0;
 const SPAN: Duration = Duration::from_secs(10);

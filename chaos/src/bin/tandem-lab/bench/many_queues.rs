@@ -6,7 +6,8 @@ use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 use tandem_lab::{Lab, Layout, Release, Stand, eventually};
 
-use crate::bench::{Fault, fail_over, millis, row};
+use super::reactions::{Fault, fail_over};
+use super::row::{millis, row};
 
 const QUEUES: usize = 10_000;
 const BATCH: usize = 1_000;

@@ -1,0 +1,120 @@
+//! Confirmed messages of 1 KiB, from one publisher to one consumer.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use amq_protocol::protocol::basic::{self, AMQPMethod as Basic};
+use amq_protocol::protocol::{AMQPClass, confirm, queue};
+use amq_protocol::types::{AMQPValue, FieldTable};
+use anyhow::{bail, ensure};
+use bytes::Bytes;
+use tandem_edge::{Content, Frame};
+
+use crate::bench::amqp::Wire;
+use crate::bench::row::millis;
+
+const BODY: &[u8] = &[7; 1024];
+/// The property flag of the delivery mode, and that mode.
+const PERSISTENT: &[u8] = &[0x10, 0, 2];
+const PREFETCH: u16 = 1_000;
+const ACK_EVERY: u64 = 100;
+
+#[derive(Clone, Copy)]
+pub(super) struct Flow {
+    /// The queue's type, and its name. Messages to a quorum queue are persistent.
+    pub(super) kind: &'static str,
+    pub(super) in_flight: usize,
+    pub(super) time: Duration,
+}
+
+impl Flow {
+    /// Gives each message's milliseconds to its confirm, and the time until the last was consumed.
+    pub(super) async fn run(self, address: String) -> anyhow::Result<(Vec<f64>, Duration)> {
+        let (mut publisher, mut consumer) =
+            (Wire::connect(&address).await?, Wire::connect(&address).await?);
+        let mut arguments = FieldTable::default();
+        arguments.insert("x-queue-type".into(), AMQPValue::LongString(self.kind.into()));
+        let declare = queue::Declare {
+            queue: self.kind.into(),
+            durable: true,
+            arguments,
+            ..Default::default()
+        };
+        let consume = basic::Consume { queue: self.kind.into(), ..Default::default() };
+        for method in [
+            AMQPClass::Queue(queue::AMQPMethod::Declare(declare)),
+            AMQPClass::Basic(Basic::Qos(basic::Qos { prefetch_count: PREFETCH, global: false })),
+            AMQPClass::Basic(Basic::Consume(consume)),
+        ] {
+            consumer.call(1, method).await?;
+        }
+        publisher
+            .call(1, AMQPClass::Confirm(confirm::AMQPMethod::Select(Default::default())))
+            .await?;
+        let began = Instant::now();
+        let (times, consumed) =
+            tokio::try_join!(self.publish(&mut publisher), Self::consume(&mut consumer))?;
+        let time = began.elapsed();
+        ensure!(consumed == times.len(), "{} were confirmed, and {consumed} consumed", times.len());
+        // Once it is answered, the last acknowledgement has been taken.
+        let close = amq_protocol::protocol::connection::AMQPMethod::Close(Default::default());
+        consumer.call(0, AMQPClass::Connection(close)).await?;
+        Ok((times, time))
+    }
+
+    /// The last message is empty, which tells the consumer to stop.
+    async fn publish(self, wire: &mut Wire) -> anyhow::Result<Vec<f64>> {
+        let properties =
+            Bytes::from_static(if self.kind == "quorum" { PERSISTENT } else { &[0, 0] });
+        let publish = basic::Publish { routing_key: self.kind.into(), ..Default::default() };
+        let message = |body: &'static [u8]| Frame {
+            content: Some(Content { properties: properties.clone(), body: body.into() }),
+            ..Frame::new(1, AMQPClass::Basic(Basic::Publish(publish.clone())))
+        };
+        let (began, usual, mut is_over) = (Instant::now(), message(BODY), false);
+        let (mut waiting, mut times) = (BTreeMap::new(), Vec::new());
+        while !is_over || !waiting.is_empty() {
+            while !is_over && waiting.len() < self.in_flight {
+                is_over = began.elapsed() > self.time;
+                if is_over {
+                    wire.put(&message(&[]))?
+                } else {
+                    wire.put(&usual)?
+                }
+                waiting.insert((times.len() + waiting.len() + 1) as u64, Instant::now());
+            }
+            let AMQPClass::Basic(Basic::Ack(ack)) = wire.next().await?.method else {
+                bail!("a message was not confirmed")
+            };
+            let first = if ack.multiple { 0 } else { ack.delivery_tag };
+            times.extend(
+                waiting
+                    .extract_if(first..=ack.delivery_tag, |_, _| true)
+                    .map(|(_, sent)| millis(sent.elapsed())),
+            );
+        }
+        Ok(times)
+    }
+
+    async fn consume(wire: &mut Wire) -> anyhow::Result<usize> {
+        let mut count = 0;
+        loop {
+            let Frame {
+                method: AMQPClass::Basic(Basic::Deliver(deliver)),
+                content: Some(content),
+                ..
+            } = wire.next().await?
+            else {
+                bail!("the consumer got something other than a message")
+            };
+            count += 1;
+            if content.body.is_empty() || deliver.delivery_tag % ACK_EVERY == 0 {
+                let ack = basic::Ack { delivery_tag: deliver.delivery_tag, multiple: true };
+                wire.put(&Frame::new(1, AMQPClass::Basic(Basic::Ack(ack))))?;
+            }
+            if content.body.is_empty() {
+                return Ok(count);
+            }
+        }
+    }
+}

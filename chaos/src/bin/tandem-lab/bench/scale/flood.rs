@@ -1,0 +1,46 @@
+//! One caller that asks as much as it can, and heeds no refusal.
+
+use std::time::Duration;
+
+use tandem_proto::v1::ListEventsRequest;
+use tokio::task::JoinSet;
+
+use crate::bench::grpc::{Call, Target};
+use crate::bench::routes;
+
+const LINES: usize = 16;
+const CALLS_PER_LINE: usize = 256;
+const TIME: Duration = Duration::from_secs(5);
+
+/// Reads and changes of the first `count` routes, and the costliest reads that there are.
+fn any_call(count: usize) -> Call {
+    let events = ListEventsRequest { limit: 10_000, ..Default::default() };
+    // Those of the pair p0.
+    let route = rand::random_range(0..count / 2) * 2;
+    match rand::random_range(0..100) {
+        0 => Call::new("/tandem.v1.Admin/Export", &()),
+        1 => Call::new("/tandem.v1.Admin/ListEvents", &events),
+        2 => Call::new("/tandem.v1.Admin/ListEdges", &()),
+        3 => Call::new("/tandem.v1.Admin/Status", &()),
+        4..40 => routes::set(route, "p0", rand::random_range(1..1_000_000)),
+        _ => routes::resolve(route),
+    }
+}
+
+pub(super) async fn run(target: &Target, routes: usize) -> anyhow::Result<()> {
+    let mut callers = JoinSet::new();
+    for _ in 0..LINES {
+        let line = target.connect().await?;
+        for line in std::iter::repeat_n(line, CALLS_PER_LINE) {
+            callers.spawn(async move {
+                loop {
+                    let _ = line.call(&any_call(routes)).await;
+                    tokio::task::yield_now().await;
+                }
+            });
+        }
+    }
+    tokio::time::sleep(TIME).await;
+    callers.shutdown().await;
+    Ok(())
+}

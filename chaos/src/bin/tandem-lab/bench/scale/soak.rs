@@ -1,0 +1,183 @@
+//! Faults, changes and traffic for a long time, while one node and one proxy are measured.
+//!
+//! The usual size runs on stand-ins, beside one pair of real brokers for the proxy. The two that are
+//! measured are never killed, since a restart would hide a leak.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+use tandem_lab::{Alarm, Application, Lab, Layout, Proxy, Queue, Release, Stand};
+use tokio::time::{interval, sleep, timeout};
+
+use super::crowd::Crowd;
+use super::stand_in::StandIns;
+use super::world::{Size, settled};
+use crate::bench::amqp::Wire;
+use crate::bench::grpc::Target;
+use crate::bench::routes;
+use crate::bench::row::{Goal, row, versus};
+
+const SIZE: Size = Size(1);
+/// At 250 a second, the history, the receipts and the log are all full within the first third.
+const CHANGE_EVERY: Duration = Duration::from_millis(4);
+const FAULT_TIME: Duration = Duration::from_secs(3);
+const FIGURES: [(&str, &str); 5] = [
+    ("a node's memory", "MiB"),
+    ("a node's file descriptors", "fds"),
+    ("a node's disk use", "MiB"),
+    ("a proxy's memory", "MiB"),
+    ("a proxy's file descriptors", "fds"),
+];
+
+struct Soak {
+    crowd: Crowd,
+    proxy: Proxy,
+    brokers: StandIns,
+    stand: Stand,
+}
+
+async fn disk_mib(dir: &Path) -> anyhow::Result<f64> {
+    // A file that goes meanwhile makes it fail, and still print the sum.
+    let output = tokio::process::Command::new("du").arg("-sk").arg(dir).output().await?;
+    let kib =
+        String::from_utf8(output.stdout)?.split('\t').next().unwrap_or_default().parse::<f64>()?;
+    Ok(kib / 1024.0)
+}
+
+impl Soak {
+    /// Makes one fault, and mends it.
+    async fn fault(&mut self, number: usize) -> anyhow::Result<()> {
+        let Stand { plane, a, .. } = &mut self.stand;
+        match number % 7 {
+            0 => {
+                self.brokers.kill(0);
+                self.crowd.until_failed_over(SIZE.routes()).await?;
+                self.brokers.start_broker(0).await?;
+            }
+            1 => {
+                let node = &mut plane.nodes[rand::random_range(1..5)];
+                node.process()?.kill();
+                sleep(FAULT_TIME).await;
+                node.start().await?;
+            }
+            2 => {
+                let leader = plane.leader_index().await?;
+                plane.nodes[leader].process()?.freeze();
+                sleep(FAULT_TIME).await;
+                plane.nodes[leader].process()?.thaw();
+            }
+            3 => {
+                a.brokers[0].raise(Alarm::Memory).await?;
+                sleep(FAULT_TIME).await;
+                a.brokers[0].clear(Alarm::Memory).await?;
+            }
+            4 => {
+                a.brokers[0].process()?.kill();
+                a.brokers[0].start().await?;
+            }
+            5 => {
+                let address = self.proxy.address();
+                futures::future::try_join_all((0..200).map(|_| Wire::connect(&address))).await?;
+            }
+            _ => self.crowd = SIZE.crowd(&Target::nodes(plane)?),
+        }
+        self.crowd.until_failed_over(0).await?;
+        // The wait for a return grows with each fault, and would soon leave nothing to fail.
+        for (pair, cluster) in [("p0", "c0-1"), ("main", "a")] {
+            plane.sees(cluster, "healthy").await?;
+            tandem_lab::eventually("traffic returns", async || {
+                plane.ok(&["switch", pair, "--auto"]).await
+            })
+            .await?;
+        }
+        settled(plane).await?;
+        sleep(FAULT_TIME).await;
+        Ok(())
+    }
+
+    async fn sample(&mut self) -> anyhow::Result<[f64; 5]> {
+        let node = &mut self.stand.plane.nodes[0];
+        let (disk, node, proxy) =
+            (disk_mib(&node.dir).await?, node.process()?, &self.proxy.process);
+        Ok([
+            node.resident_mib()?,
+            node.descriptors()? as f64,
+            disk,
+            proxy.resident_mib()?,
+            proxy.descriptors()? as f64,
+        ])
+    }
+}
+
+/// Changes routes through `node` until it is dropped. Those that meet a fault may fail.
+async fn change(node: Target, committed: &mut f64) -> std::convert::Infallible {
+    let mut ticks = interval(CHANGE_EVERY);
+    loop {
+        ticks.tick().await;
+        let Ok(line) = node.connect().await else { continue };
+        loop {
+            let route = rand::random_range(0..SIZE.routes());
+            let call = routes::set(route, &SIZE.pair(route), rand::random_range(1..1_000_000));
+            let Ok(Ok(_)) = timeout(FAULT_TIME, line.call(&call)).await else { break };
+            *committed += 1.0;
+            ticks.tick().await;
+        }
+    }
+}
+
+pub(in crate::bench) async fn run(
+    lab: Lab,
+    release: Release,
+    seconds: u64,
+) -> anyhow::Result<Vec<Value>> {
+    let stand = Stand::start(lab, Layout::RECOMMENDED, release, [1, 1]).await?;
+    stand.apply("").await?;
+    let brokers = SIZE.populate(&stand.lab, &stand.plane).await?;
+    let proxy =
+        Proxy::start(&stand.lab, &stand.plane, stand.lab.host(), "dc1", &["--route", "orders"])
+            .await?;
+    let application = Application::with_client(&proxy.amqp(), &Queue::new("quorum")).await?;
+    let nodes = Target::nodes(&stand.plane)?;
+    let mut soak = Soak { crowd: SIZE.crowd(&nodes), proxy, brokers, stand };
+
+    let (began, mut samples, mut committed) = (Instant::now(), Vec::new(), 0.0);
+    let faults = async {
+        while began.elapsed().as_secs() < seconds {
+            soak.fault(samples.len()).await?;
+            samples.push((began.elapsed().as_secs() * 3 / seconds, soak.sample().await?));
+        }
+        anyhow::Ok(())
+    };
+    let result = tokio::select! {
+        result = faults => result,
+        never = change(nodes[0].clone(), &mut committed) => match never {},
+    };
+    result.inspect_err(|_| soak.stand.lab.keep())?;
+    // It fails if the application saw an error, or lost a message.
+    let counts = application.finish().await?;
+
+    let counts = [
+        ("faults", samples.len() as f64),
+        ("changes", committed),
+        ("messages", counts.confirmed as f64),
+    ];
+    let mut rows: Vec<Value> = counts
+        .map(|(what, count)| row(&format!("Soak of {seconds} s: {what}"), "", None, vec![count]))
+        .into();
+    for (i, (name, unit)) in FIGURES.into_iter().enumerate() {
+        // Peaks, since the log rises and falls with each snapshot.
+        let peak = |third: u64| {
+            samples
+                .iter()
+                .filter(|(at, _)| *at == third)
+                .map(|(_, all)| all[i])
+                .reduce(f64::max)
+                .into_iter()
+                .collect()
+        };
+        let name = format!("Soak: {name}, peak of the last third; the middle");
+        rows.push(versus(&name, unit, Goal::RatioAtMost(1.1), [peak(2), peak(1)]));
+    }
+    Ok(rows)
+}

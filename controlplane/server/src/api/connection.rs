@@ -1,0 +1,128 @@
+//! One gRPC connection, as one task.
+//!
+//! tonic's own server gives each call a task, and each answer a system call. Here all the calls that are
+//! ready take their step, and what they have to say goes out in one write.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use futures::future::{BoxFuture, poll_fn};
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use hyper::body::Incoming;
+use hyper::server::conn::http2;
+use hyper::{Request, Response};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, BufWriter, ReadBuf};
+use tonic::body::Body;
+
+const STREAMS: u32 = 2_048;
+/// A caller that has vanished is noticed after this, and as long again for the ping's answer.
+const KEEPALIVE: Duration = Duration::from_secs(10);
+
+pub(super) type Answer = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
+/// The connection that a call came on.
+#[derive(Clone, Copy)]
+pub(super) struct Origin {
+    pub(super) ip: IpAddr,
+    pub(super) serial: u64,
+}
+
+impl Origin {
+    /// A call from within this node has none, and gets a blank one.
+    pub(super) fn of<T>(request: &tonic::Request<T>) -> Self {
+        request
+            .extensions()
+            .get()
+            .copied()
+            .unwrap_or(Self { ip: Ipv4Addr::UNSPECIFIED.into(), serial: 0 })
+    }
+}
+
+/// The calls that hyper has begun since they were last taken.
+#[derive(Clone, Default)]
+struct Begun(Arc<Mutex<Vec<BoxFuture<'static, ()>>>>);
+
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Begun {
+    fn execute(&self, call: F) {
+        self.0.lock().push(call.boxed());
+    }
+}
+
+/// hyper's side of the socket. Its flushes, one for each large frame, are left to [`serve`].
+struct Corked<S>(Arc<Mutex<BufWriter<S>>>);
+
+impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for Corked<S> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.0.lock()).poll_read(context, buffer)
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Corked<S> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut *self.0.lock()).poll_write(context, bytes)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.0.lock()).poll_shutdown(context)
+    }
+}
+
+/// Serves until the caller hangs up, or until `stop` has resolved and its calls have ended. An answer that
+/// blocks holds up the whole connection.
+pub(super) async fn serve(
+    socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    answer: impl Fn(Request<Incoming>) -> Answer,
+    stop: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let (socket, begun) = (Arc::new(Mutex::new(BufWriter::new(socket))), Begun::default());
+    let mut builder = http2::Builder::new(begun.clone());
+    builder.timer(TokioTimer::new()).auto_date_header(false).max_concurrent_streams(STREAMS);
+    builder.keep_alive_interval(KEEPALIVE).keep_alive_timeout(KEEPALIVE);
+    // A caller may give up on all its calls at once.
+    builder.max_pending_accept_reset_streams(STREAMS as usize);
+    let io = TokioIo::new(Corked(Arc::clone(&socket)));
+    let mut connection = pin!(builder.serve_connection(io, hyper::service::service_fn(answer)));
+    let (mut calls, mut stop) = (FuturesUnordered::new(), pin!(stop.fuse()));
+    poll_fn(|context| {
+        if stop.poll_unpin(context).is_ready() {
+            connection.as_mut().graceful_shutdown();
+        }
+        // Twice at most, so that a caller who never pauses cannot keep the thread.
+        for _ in 0..2 {
+            calls.extend(begun.0.lock().drain(..));
+            while let Poll::Ready(Some(())) = calls.poll_next_unpin(context) {}
+            if let Poll::Ready(ended) = connection.as_mut().poll(context) {
+                return Poll::Ready(Ok(ended?));
+            }
+            if begun.0.lock().is_empty() {
+                break;
+            }
+        }
+        if !begun.0.lock().is_empty() {
+            context.waker().wake_by_ref();
+        }
+        ready!(Pin::new(&mut *socket.lock()).poll_flush(context))?;
+        Poll::Pending
+    })
+    .await
+}
