@@ -7,7 +7,7 @@ RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 
 DIST := $(dir $(RELEASE))dist
 
-.PHONY: help demo demo-rocketmq play test test-long test-install dist lint bench chaos simulate fuzz brokers
+.PHONY: help demo demo-rocketmq play test test-long test-install dist lint bench soak chaos simulate fuzz brokers
 
 help: ## Show this
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -71,10 +71,14 @@ lint: ## Check the format, clippy, the .proto files and the scripts
 	.tools/linters/bin/ruff format --no-cache --check chaos examples tests/clients/pika
 	.tools/linters/bin/mypy --strict --cache-dir=/dev/null chaos/*.py examples/python/*.py tests/clients/pika/main.py
 
-bench: brokers ## Measure how fast Tandem reacts, as root (about 30 minutes; PARTS picks some)
+bench: brokers ## Measure Tandem beside etcd and HAProxy, as root (about 45 minutes; PARTS picks some)
 	@scripts/install haproxy etcd network python
 	cargo build --locked --workspace --bins --release
 	@$(RELEASE)/tandem-lab --tandem $(RELEASE)/tandem bench --json $(dir $(RELEASE))bench.json
+
+soak: brokers ## Make faults for 30 minutes, and see that nothing grows (SOAK_SECONDS sets another time)
+	cargo build --locked --workspace --bins --release
+	@$(RELEASE)/tandem-lab --tandem $(RELEASE)/tandem bench --parts soak --json $(dir $(RELEASE))soak.json
 
 chaos: brokers ## Break sites, links and disks, as root (about 10 minutes; SCENARIOS picks some)
 	@scripts/install network
