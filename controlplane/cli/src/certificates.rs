@@ -10,6 +10,11 @@ const DAY: std::time::Duration = std::time::Duration::from_secs(24 * 3600);
 const CA_DAYS: u32 = 20 * 365;
 const NODE_DAYS: u32 = 5 * 365;
 
+/// A handshake with rcgen's default, P-384, costs many times more, and edges reconnect by the thousand.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 /// A certificate and its key, as PEM.
 pub(crate) struct Pem {
     pub(crate) certificate: String,
@@ -39,7 +44,7 @@ fn authority_params() -> anyhow::Result<CertificateParams> {
 
 impl Authority {
     pub(crate) fn generate() -> anyhow::Result<Self> {
-        let (params, key) = (authority_params()?, KeyPair::generate()?);
+        let (params, key) = (authority_params()?, new_key()?);
         let pem = Pem { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() };
         Ok(Self { issuer: Issuer::new(params, key), pem })
     }
@@ -60,7 +65,7 @@ impl Authority {
         params.extended_key_usages =
             vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(Pem {
             certificate: params.signed_by(&key, &self.issuer)?.pem(),
             key: key.serialize_pem(),

@@ -26,6 +26,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[tokio::main]
 async fn main() -> ExitCode {
+    let _ = tandem_server::tls_provider().install_default();
     let Err(error) = run(Args::parse()).await else { return ExitCode::SUCCESS };
     // As in `tandem events | head`.
     if error

@@ -453,7 +453,7 @@ impl Reader {
         self.check("tls.certificate", rustls::client::verify_server_name(&parsed, &name))?;
         let private = PrivateKeyDer::from_pem_slice(key.text().as_bytes())
             .map_err(|_| "the file must hold a PEM private key");
-        let provider = crate::listener::provider();
+        let provider = crate::listener::tls_provider();
         let certified = self.check(
             "tls.key",
             CertifiedKey::from_der(chain, self.check("tls.key", private)?, &provider),

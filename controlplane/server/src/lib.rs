@@ -31,6 +31,7 @@ use anyhow::Context;
 pub use api::auth::token_hash;
 use config::NodeConfig;
 use listener::Listener;
+pub use listener::tls_provider;
 use node::Node;
 pub use seal::SealKey;
 use store::Store;

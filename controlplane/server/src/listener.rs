@@ -11,6 +11,8 @@ use std::time::Duration;
 use futures::Stream;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use rustls::ServerConfig;
+use rustls::crypto::ring::kx_group;
+use rustls::crypto::{CryptoProvider, SupportedKxGroup};
 use rustls::server::WebPkiClientVerifier;
 use rustls::sign::SingleCertAndKey;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -37,8 +39,10 @@ pub(crate) struct Listener {
 impl Listener {
     /// Asks for a client certificate, which peers must have and others need not.
     pub(crate) async fn grpc(config: &NodeConfig) -> anyhow::Result<Self> {
-        let verifier =
-            WebPkiClientVerifier::builder_with_provider(Arc::clone(&config.roots), provider());
+        let verifier = WebPkiClientVerifier::builder_with_provider(
+            Arc::clone(&config.roots),
+            tls_provider().into(),
+        );
         let tls =
             tls_builder()?.with_client_cert_verifier(verifier.allow_unauthenticated().build()?);
         // Callers get at most half the descriptors, so that the log and the probes always have some.
@@ -87,7 +91,11 @@ impl Listener {
                 tokio::select! {
                     () = ready.closed() => return,
                     accepted = self.socket.accept() => match accepted {
-                        Ok((socket, _)) => self.handshake(socket, ready.clone()),
+                        Ok((socket, _)) => {
+                            self.handshake(socket, ready.clone());
+                            // A crowd at the door must not starve those who are in.
+                            tokio::task::yield_now().await;
+                        }
                         Err(error) => {
                             tracing::warn!(%error, "cannot accept a connection");
                             tokio::time::sleep(Duration::from_millis(100)).await;
@@ -118,17 +126,24 @@ impl Listener {
     }
 }
 
+/// The key exchanges that a node takes. P-384, which rustls would try first, costs many times more: with
+/// it, edges that all reconnect at once time out faster than they are let in.
+const KEY_EXCHANGES: [&dyn SupportedKxGroup; 2] = [kx_group::X25519, kx_group::SECP256R1];
+
+/// The provider with which a call to a node takes no extra round trip.
 #[expect(
     deprecated,
     reason = "ring has no post-quantum key exchange, but builds with a C compiler alone"
 )]
-pub(crate) fn provider() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+pub fn tls_provider() -> CryptoProvider {
+    let kx_groups = [&KEY_EXCHANGES[..], &[kx_group::SECP384R1]].concat();
+    CryptoProvider { kx_groups, ..rustls::crypto::ring::default_provider() }
 }
 
 fn tls_builder() -> Result<rustls::ConfigBuilder<ServerConfig, rustls::WantsVerifier>, rustls::Error>
 {
-    ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()
+    let provider = CryptoProvider { kx_groups: KEY_EXCHANGES.into(), ..tls_provider() };
+    ServerConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions()
 }
 
 /// Takes all the file descriptors that the process may have, and gives their number.

@@ -25,7 +25,7 @@ pub(crate) async fn send(
     roots.add_parsable_certificates(
         tokio::task::spawn_blocking(rustls_native_certs::load_native_certs).await?.certs,
     );
-    let tls = rustls::ClientConfig::builder_with_provider(listener::provider());
+    let tls = rustls::ClientConfig::builder_with_provider(listener::tls_provider().into());
     let tls = tls.with_safe_default_protocol_versions()?.with_root_certificates(roots);
     let client = reqwest::Client::builder()
         .no_proxy()

@@ -86,9 +86,11 @@ impl Etcd {
         let hosts = [lab.host(), lab.host(), lab.host()];
         // etcd checks the address that a peer calls from, which on loopback is this one.
         let names = hosts.iter().map(|host| host.ip.to_string()).chain(["127.0.0.1".to_owned()]);
-        let certified = rcgen::generate_simple_self_signed(names.collect::<Vec<_>>())?;
-        let ca = PathBuf::from(lab.write("etcd.pem", certified.cert.pem())?);
-        lab.write("etcd.key", certified.signing_key.serialize_pem())?;
+        let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+        let certificate =
+            rcgen::CertificateParams::new(names.collect::<Vec<_>>())?.self_signed(&key)?;
+        let ca = PathBuf::from(lab.write("etcd.pem", certificate.pem())?);
+        lab.write("etcd.key", key.serialize_pem())?;
         let targets =
             hosts.iter().map(|host| Target::new(format!("{}:{CLIENT_PORT}", host.ip), &ca));
         let targets = targets.collect::<anyhow::Result<_>>()?;
