@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, connection};
-use amq_protocol::types::ShortString;
+use amq_protocol::types::{AMQPValue, ShortString};
 use bytes::BytesMut;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
@@ -42,7 +42,8 @@ pub async fn read_some(
 }
 
 pub(crate) enum Event {
-    Opened,
+    /// With the broker's version.
+    Opened(String),
     Frames(Vec<Frame>),
     Lost(Loss),
 }
@@ -96,8 +97,8 @@ impl Leg {
     ) -> Result<std::convert::Infallible, Loss> {
         let mut unread = BytesMut::new();
         let login = Box::pin(timeout(LOGIN_LIMIT, self.log_in(&mut unread)));
-        let (stream, frame_max) = login.await.map_err(|_| "it does not answer")??;
-        self.events.send((self.id, Event::Opened)).await?;
+        let (stream, frame_max, version) = login.await.map_err(|_| "it does not answer")??;
+        self.events.send((self.id, Event::Opened(version))).await?;
         let (reader, writer) = tokio::io::split(stream);
         // A write fails when the broker hangs up, and what it said first is still to be read.
         let write = async {
@@ -126,13 +127,13 @@ impl Leg {
         Ok(Box::new(TlsConnector::from(Arc::clone(&self.tls)).connect(name, socket).await?))
     }
 
-    /// Gives the socket, and the largest frame that the broker takes.
-    async fn log_in(&self, unread: &mut BytesMut) -> Result<(Box<dyn Stream>, u32), Loss> {
+    /// Gives the socket, the largest frame that the broker takes, and its version.
+    async fn log_in(&self, unread: &mut BytesMut) -> Result<(Box<dyn Stream>, u32, String), Loss> {
         use connection::AMQPMethod::{Open, OpenOk, Start, StartOk, Tune, TuneOk};
 
         let (mut stream, mut decoder, mut frame_max) =
             (self.dial().await?, Decoder::default(), FRAME_BYTES);
-        let mut out = BytesMut::from(&PROTOCOL_HEADER[..]);
+        let (mut out, mut version) = (BytesMut::from(&PROTOCOL_HEADER[..]), None);
         loop {
             stream.write_all_buf(&mut out).await?;
             stream.flush().await?;
@@ -141,7 +142,11 @@ impl Leg {
                     read_some(&mut stream, unread).await?;
                     continue;
                 }
-                Some(AMQPClass::Connection(Start(_))) => vec![StartOk(self.login.clone())],
+                Some(AMQPClass::Connection(Start(start))) => {
+                    let given = start.server_properties.inner().get("version");
+                    version = given.and_then(AMQPValue::as_long_string).map(ToString::to_string);
+                    vec![StartOk(self.login.clone())]
+                }
                 Some(AMQPClass::Connection(Tune(offer))) => {
                     frame_max = if offer.frame_max == 0 {
                         FRAME_BYTES
@@ -164,7 +169,9 @@ impl Leg {
                         Open(open),
                     ]
                 }
-                Some(AMQPClass::Connection(OpenOk(_))) => return Ok((stream, frame_max)),
+                Some(AMQPClass::Connection(OpenOk(_))) => {
+                    return Ok((stream, frame_max, version.unwrap_or_default()));
+                }
                 Some(_) => return Err("its login takes steps that an edge does not know".into()),
             };
             for reply in replies {

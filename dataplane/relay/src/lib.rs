@@ -151,7 +151,7 @@ impl Relay {
 
     fn on_event(&mut self, leg: LegId, event: Event) {
         self.with(|session| match event {
-            Event::Opened => session.leg_opened(leg),
+            Event::Opened(version) => session.leg_opened(leg, &version),
             Event::Frames(frames) => {
                 frames.into_iter().for_each(|frame| session.from_leg(leg, frame))
             }

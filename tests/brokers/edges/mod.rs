@@ -30,6 +30,7 @@ async fn a_pair_is_one_broker_that_never_fails() {
     let (mut stand, mut proxies) = stand().await;
     clients::see_no_difference(&stand, &proxies[0]).await;
     one_broker::work_queues(&proxies).await;
+    one_broker::a_consumer_of_a_quorum_queue_wakes_no_link(&stand, &proxies[0]).await;
     one_broker::fan_out_and_replies(&proxies).await;
     refusals::of_logins(&stand, &proxies[0]).await;
     refusals::of_bad_clients(&stand).await;

@@ -4,7 +4,8 @@ use futures::StreamExt;
 use lapin::message::Delivery;
 use lapin::options::{BasicConsumeOptions, QueueDeclareOptions};
 use lapin::{BasicProperties, Channel, Consumer};
-use tandem_lab::{PATIENCE, Proxy, connect, eventually};
+use serde_json::Value;
+use tandem_lab::{PATIENCE, Proxy, Stand, connect, eventually};
 
 async fn publish(
     channel: &Channel,
@@ -32,7 +33,33 @@ async fn next(consumer: &mut Consumer) -> Delivery {
     tokio::time::timeout(PATIENCE, consumer.next()).await.unwrap().unwrap().unwrap()
 }
 
-/// On a classic queue, since any consumer of a quorum queue wakes a federation link on 3.10.
+/// What a link has moved comes late, and without its exchange.
+pub(super) async fn a_consumer_of_a_quorum_queue_wakes_no_link(stand: &Stand, proxy: &Proxy) {
+    let (_one, channel) = connect(&proxy.amqp(), "calm", "quorum").await.unwrap();
+    let bind = channel.queue_bind(
+        "calm".into(),
+        "amq.direct".into(),
+        "calm".into(),
+        Default::default(),
+        Default::default(),
+    );
+    bind.await.unwrap();
+    eventually("the queue has its link", async || {
+        let links = stand.b.brokers[0].api("GET", "federation-links", Value::Null).await?;
+        let runs = |link: &Value| link["queue"] == "calm" && link["status"] == "running";
+        anyhow::ensure!(links.as_array().is_some_and(|all| all.iter().any(runs)), "{links}");
+        Ok(())
+    })
+    .await
+    .unwrap();
+    let mut consumer = consume(&channel, "calm", true).await;
+    for number in 0..100 {
+        publish(&channel, "amq.direct", "calm", &number.to_string(), Default::default()).await;
+        assert_eq!(next(&mut consumer).await.exchange.as_str(), "amq.direct", "message {number}");
+    }
+    channel.queue_delete("calm".into(), Default::default()).await.unwrap();
+}
+
 pub(super) async fn work_queues(proxies: &[Proxy; 2]) {
     let (_one, dc1) = connect(&proxies[0].amqp(), "work", "classic").await.unwrap();
     let (_two, dc2) = connect(&proxies[1].amqp(), "work", "classic").await.unwrap();

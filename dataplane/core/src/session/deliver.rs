@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use amq_protocol::protocol::{AMQPClass, basic};
-use amq_protocol::types::{AMQPValue, ShortString};
+use amq_protocol::types::ShortString;
 
 use super::channel::Channel;
 use super::copies::{Fate, TRIAL_PREFETCH};
@@ -144,7 +144,6 @@ impl Session {
         }
     }
 
-    /// Below zero, a consumer wakes no federation link. And one in a message's own site comes first.
     pub(super) fn consume_on(
         &mut self,
         leg: LegId,
@@ -169,21 +168,7 @@ impl Session {
             .filter(|limit| *limit > 0)
             .min()
             .unwrap_or_default();
-        let is_near = self.course.is_near(&found.cluster);
-        let priority = match consume.arguments.inner().get("x-priority") {
-            None => Some(0),
-            Some(AMQPValue::ShortShortInt(given)) => Some(i64::from(*given)),
-            Some(AMQPValue::ShortInt(given)) => Some(i64::from(*given)),
-            Some(AMQPValue::LongInt(given)) => Some(i64::from(*given)),
-            Some(AMQPValue::LongLongInt(given)) => Some(*given),
-            Some(_) => None,
-        };
-        if let Some(priority) =
-            priority.filter(|_| !consume.arguments.contains_key("x-stream-offset"))
-        {
-            let priority = priority.saturating_mul(2).saturating_sub(if is_near { 1 } else { 2 });
-            consume.arguments.insert("x-priority".into(), AMQPValue::LongLongInt(priority));
-        }
+        self.priorities.adjust(&mut consume, &found.cluster, self.course.is_near(&found.cluster));
         let job = Job::Consume(number, consume.consumer_tag.to_string());
         let Some(lane) = self.lane_for(leg, &job).or_else(|| self.open_lane(leg, job.clone()))
         else {

@@ -143,9 +143,10 @@ impl Session {
         }
     }
 
-    /// A broker has let the leg in.
-    pub fn leg_opened(&mut self, id: LegId) {
+    /// A broker of that `version` has let the leg in.
+    pub fn leg_opened(&mut self, id: LegId, version: &str) {
         let Some(leg) = self.legs.get_mut(&id) else { return };
+        self.priorities.note_version(&leg.cluster, version);
         (leg.is_open, leg.since) = (true, self.now);
         self.let_in();
         self.tick();

@@ -16,6 +16,7 @@ mod legs;
 mod memory;
 mod ops;
 mod outbox;
+mod priority;
 mod publish;
 mod replies;
 mod steer;
@@ -31,6 +32,7 @@ use ending::Phase;
 use legs::{Leg, Penalty};
 use memory::Memory;
 use outbox::Outbox;
+use priority::Priorities;
 
 /// The channels that a client may open. It is RabbitMQ's default.
 pub const CHANNELS: u16 = 2_047;
@@ -125,6 +127,7 @@ pub struct Session {
     memory: Memory,
     /// The queues that are known to be fed by an exchange, under exchange federation.
     bound: BTreeSet<String>,
+    priorities: Priorities,
     outbox: Outbox,
     /// The last number given to a leg, a lane, an operation or a name.
     serial: u64,
@@ -152,6 +155,7 @@ impl Session {
             usage: BTreeMap::new(),
             memory: Memory::default(),
             bound: BTreeSet::new(),
+            priorities: Priorities::default(),
             outbox: Outbox::default(),
             serial: 0,
             reset_at: 0,

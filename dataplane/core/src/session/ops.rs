@@ -358,6 +358,7 @@ impl Session {
             }
             AMQPClass::Queue(queue::AMQPMethod::Bind(bind)) => self.note_bound(bind.queue.as_str()),
             AMQPClass::Queue(queue::AMQPMethod::Declare(declare)) => {
+                self.priorities.note_declared(declare);
                 self.channels
                     .entry(number)
                     .and_modify(|channel| channel.last_queue = declare.queue.to_string());

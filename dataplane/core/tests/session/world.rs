@@ -194,7 +194,7 @@ impl World {
             self.confirmed.extend(messages.iter().map(|content| (id(content), at)));
         }
         self.with(|session| match event {
-            Event::Opened => session.leg_opened(leg),
+            Event::Opened => session.leg_opened(leg, "3.10.8"),
             Event::Frame(frame) | Event::Confirm(frame, _) => session.from_leg(leg, frame),
             Event::Lost => session.leg_lost(leg, "it was reset", None),
         })?;
