@@ -27,6 +27,7 @@ use super::row::{Goal, Rounds, millis, quantile};
 const ROUTES: usize = 10_000;
 const RUN: Duration = Duration::from_secs(3);
 const TANDEM: usize = 0;
+const ETCD: usize = 1;
 
 #[derive(Message)]
 struct News {
@@ -88,7 +89,7 @@ async fn etcd_work(etcd: &Target, tandem: &Target) -> anyhow::Result<Work> {
         changes: Arc::new(move || cluster::put(name(any_route()), small)),
         watch: Watch {
             call: cluster::watch(name(0)),
-            shares_stream: true,
+            shares_stream: false,
             is_news: cluster::has_events,
         },
         news: Arc::new(move || cluster::put(name(0), bytes)),
@@ -222,12 +223,16 @@ pub(super) async fn run(lab: Lab, release: Release, rounds: u8) -> anyhow::Resul
         ("Resolve at half of etcd's top rate, p50; etcd", "ms", Goal::None),
         ("Resolve at half of etcd's top rate, p99; etcd", "ms", Goal::RatioAtMost(0.5)),
     ]));
-    // Before the flood of changes, whose history would count as the watchers' memory.
-    rows.extend(Rounds::interleave(rounds, async |side| rig.watch(side).await).await?.rows([
-        ("One change to 10,000 watchers, p99; etcd's watch", "ms", Goal::RatioAtMost(0.5)),
-        processor("Servers' processor time for a change and watcher; etcd"),
-        ("Memory with those watchers; etcd", "MiB", Goal::RatioAtMost(0.5)),
-    ]));
+    // Before the flood of changes, whose history would count as the watchers' memory. And the cheaper way
+    // first, since etcd is slow to give memory back.
+    for (shares_stream, peer) in [(true, "etcd, ten on a stream"), (false, "etcd, a stream each")] {
+        rig.work[ETCD].watch.shares_stream = shares_stream;
+        rows.extend(Rounds::interleave(rounds, async |side| rig.watch(side).await).await?.rows([
+            (&format!("One change to 10,000 watchers, p99; {peer}"), "ms", Goal::RatioAtMost(0.5)),
+            (&format!("Servers' processor time for each; {peer}"), "µs", Goal::None),
+            (&format!("Memory with those watchers; {peer}"), "MiB", Goal::RatioAtMost(0.5)),
+        ]));
+    }
     let changes =
         Rounds::interleave(rounds, async |side| rig.saturate(side, |work| &work.changes).await)
             .await?;

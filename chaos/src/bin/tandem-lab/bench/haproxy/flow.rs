@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use amq_protocol::protocol::basic::{self, AMQPMethod as Basic};
 use amq_protocol::protocol::{AMQPClass, confirm, queue};
 use amq_protocol::types::{AMQPValue, FieldTable};
-use anyhow::{bail, ensure};
+use anyhow::bail;
 use bytes::Bytes;
 use tandem_edge::{Content, Frame};
 
@@ -52,36 +52,36 @@ impl Flow {
             .call(1, AMQPClass::Confirm(confirm::AMQPMethod::Select(Default::default())))
             .await?;
         let began = Instant::now();
-        let (times, consumed) =
+        let (times, ()) =
             tokio::try_join!(self.publish(&mut publisher), Self::consume(&mut consumer))?;
         let time = began.elapsed();
-        ensure!(consumed == times.len(), "{} were confirmed, and {consumed} consumed", times.len());
         // Once it is answered, the last acknowledgement has been taken.
         let close = amq_protocol::protocol::connection::AMQPMethod::Close(Default::default());
         consumer.call(0, AMQPClass::Connection(close)).await?;
         Ok((times, time))
     }
 
-    /// The last message is empty, which tells the consumer to stop.
+    /// The last message is short, and tells the consumer how many there are.
     async fn publish(self, wire: &mut Wire) -> anyhow::Result<Vec<f64>> {
         let properties =
             Bytes::from_static(if self.kind == "quorum" { PERSISTENT } else { &[0, 0] });
         let publish = basic::Publish { routing_key: self.kind.into(), ..Default::default() };
-        let message = |body: &'static [u8]| Frame {
-            content: Some(Content { properties: properties.clone(), body: body.into() }),
+        let message = |body: Bytes| Frame {
+            content: Some(Content { properties: properties.clone(), body }),
             ..Frame::new(1, AMQPClass::Basic(Basic::Publish(publish.clone())))
         };
-        let (began, usual, mut is_over) = (Instant::now(), message(BODY), false);
+        let (began, usual, mut is_over) = (Instant::now(), message(BODY.into()), false);
         let (mut waiting, mut times) = (BTreeMap::new(), Vec::new());
         while !is_over || !waiting.is_empty() {
             while !is_over && waiting.len() < self.in_flight {
+                let number = (times.len() + waiting.len() + 1) as u64;
                 is_over = began.elapsed() > self.time;
                 if is_over {
-                    wire.put(&message(&[]))?
+                    wire.put(&message(number.to_be_bytes().to_vec().into()))?
                 } else {
                     wire.put(&usual)?
                 }
-                waiting.insert((times.len() + waiting.len() + 1) as u64, Instant::now());
+                waiting.insert(number, Instant::now());
             }
             let AMQPClass::Basic(Basic::Ack(ack)) = wire.next().await?.method else {
                 bail!("a message was not confirmed")
@@ -96,8 +96,9 @@ impl Flow {
         Ok(times)
     }
 
-    async fn consume(wire: &mut Wire) -> anyhow::Result<usize> {
-        let mut count = 0;
+    /// The last may overtake those that a federation link has taken round by the other cluster.
+    async fn consume(wire: &mut Wire) -> anyhow::Result<()> {
+        let mut last = u64::MAX;
         loop {
             let Frame {
                 method: AMQPClass::Basic(Basic::Deliver(deliver)),
@@ -107,13 +108,13 @@ impl Flow {
             else {
                 bail!("the consumer got something other than a message")
             };
-            count += 1;
-            if content.body.is_empty() || deliver.delivery_tag % ACK_EVERY == 0 {
+            last = content.body[..].try_into().map_or(last, u64::from_be_bytes);
+            if deliver.delivery_tag == last || deliver.delivery_tag % ACK_EVERY == 0 {
                 let ack = basic::Ack { delivery_tag: deliver.delivery_tag, multiple: true };
                 wire.put(&Frame::new(1, AMQPClass::Basic(Basic::Ack(ack))))?;
             }
-            if content.body.is_empty() {
-                return Ok(count);
+            if deliver.delivery_tag == last {
+                return Ok(());
             }
         }
     }

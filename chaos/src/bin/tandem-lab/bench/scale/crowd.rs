@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use prost::Message;
 use tandem_proto::v1::{ReportRequest, RouteReport, WatchRequest};
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, Semaphore, SemaphorePermit, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
@@ -83,21 +83,24 @@ impl Drop for Share<'_> {
 struct Edge {
     request: WatchRequest,
     tally: watch::Sender<Tally>,
+    turns: Arc<Semaphore>,
 }
 
 impl Edge {
     async fn run(self, nodes: Arc<[Target]>, first: usize) {
         for node in nodes.iter().cycle().skip(first) {
+            let turn = self.turns.acquire().await.ok();
             if let Ok(Ok(line)) = timeout(CONNECT_LIMIT, node.connect()).await {
-                let _ = self.follow(&line).await;
+                let _ = self.follow(&line, turn).await;
             }
             sleep(RETRY_PAUSE.mul_f64(rand::random_range(0.5..1.5))).await;
         }
     }
 
-    async fn follow(&self, line: &Line) -> anyhow::Result<()> {
+    async fn follow(&self, line: &Line, turn: Option<SemaphorePermit<'_>>) -> anyhow::Result<()> {
         let call = Call::new(routes::WATCH, &self.request);
         let mut answers = timeout(SILENCE_LIMIT, line.open(&call, 1, true)).await??;
+        drop(turn);
         let share = parking_lot::Mutex::new(Share { tally: &self.tally, routes: BTreeMap::new() });
         let changed = Notify::new();
         let read = async {
@@ -146,8 +149,14 @@ pub(super) struct Crowd {
 }
 
 impl Crowd {
-    /// Starts an edge for each list of routes, all at once, in dc1 and dc2 by turns. `nodes` has two of each site.
-    pub(super) fn start(nodes: &[Target], lists: impl Iterator<Item = Vec<usize>>) -> Self {
+    /// Starts an edge for each list of routes, in dc1 and dc2 by turns, of which so many connect `at_once`.
+    /// `nodes` has two of each site.
+    pub(super) fn start(
+        nodes: &[Target],
+        lists: impl Iterator<Item = Vec<usize>>,
+        at_once: usize,
+    ) -> Self {
+        let turns = Arc::new(Semaphore::new(at_once));
         let ((tell, tally), mut watched, mut edges) =
             (watch::channel(Tally::default()), 0, JoinSet::new());
         let sites: [Arc<[Target]>; 2] = [nodes[..2].into(), nodes[2..4].into()];
@@ -161,10 +170,16 @@ impl Crowd {
             let edge = Edge {
                 request: WatchRequest { edge, site, routes, ..Default::default() },
                 tally: tell.clone(),
+                turns: Arc::clone(&turns),
             };
             edges.spawn(edge.run(Arc::clone(&sites[i % 2]), i / 2 % 2));
         }
         Self { tally, watched, _edges: edges }
+    }
+
+    /// The percentage of the watched routes that edges have directions for.
+    pub(super) fn known(&self) -> f64 {
+        self.tally.borrow().known as f64 * 100.0 / self.watched as f64
     }
 
     /// Waits until every edge has all its directions, and that many of them have lost a cluster.

@@ -9,7 +9,7 @@ mod world;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use crowd::Crowd;
 use prost::Message;
 use serde_json::Value;
@@ -17,7 +17,7 @@ pub(super) use soak::run as soak;
 use stand_in::StandIns;
 use tandem_lab::{Lab, Layout, Plane, eventually};
 use tandem_proto::v1::StatusResponse;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use world::{Size, settled};
 
 use super::grpc::{Call, Target};
@@ -26,6 +26,7 @@ use super::row::{Goal, millis, row, versus};
 
 /// Two rounds of reports.
 const REST: Duration = Duration::from_secs(10);
+const STORM: Duration = Duration::from_secs(10);
 
 struct Rig {
     size: Size,
@@ -73,6 +74,13 @@ impl Rig {
         self.crowd.until_failed_over(0).await?;
         settled(&self.plane).await?;
         Ok(millis(time))
+    }
+
+    /// The percentage of routes that are known again in time, after all edges have reconnected at once.
+    async fn storm(&mut self) -> anyhow::Result<f64> {
+        self.crowd = self.size.storm(&Target::nodes(&self.plane)?);
+        let _ = timeout(STORM, self.crowd.until_failed_over(0)).await;
+        Ok(self.crowd.known())
     }
 
     async fn reconnect(&mut self) -> anyhow::Result<f64> {
@@ -133,24 +141,42 @@ impl Rig {
     }
 
     /// Samples of the figures that `run` names, in that order.
-    async fn measure(&mut self, rounds: u8) -> anyhow::Result<[Vec<f64>; 10]> {
-        let mut all: [Vec<f64>; 10] = Default::default();
-        let [memory, processor, failovers, reconnects, restarts, additions, upsets @ ..] = &mut all;
+    async fn measure(&mut self, rounds: u8) -> anyhow::Result<[Vec<f64>; 12]> {
+        let mut all: [Vec<f64>; 12] = Default::default();
+        let [
+            memory,
+            processor,
+            failovers,
+            reconnects,
+            restarts,
+            additions,
+            few,
+            storms,
+            upsets @ ..,
+        ] = &mut all;
         for _ in 0..rounds {
             let [largest, share] = self.rest().await?;
             memory.push(largest);
             processor.push(share);
-            failovers.push(self.fail_over().await?);
+            failovers.push(self.fail_over().await.context("in a failover")?);
+        }
+        self.crowd = self.size.usual_crowd(&Target::nodes(&self.plane)?);
+        self.crowd.until_failed_over(0).await?;
+        for _ in 0..rounds {
+            // Until the last change has been reported.
+            sleep(Duration::from_secs(1)).await;
+            few.push(self.fail_over().await.context("in a failover")?);
         }
         let before = self.upsets().await?;
         for _ in 0..rounds {
-            reconnects.push(self.reconnect().await?);
+            storms.push(100.0 - self.storm().await?);
+            reconnects.push(self.reconnect().await.context("after a storm")?);
         }
         let between = self.upsets().await?;
         for _ in 0..rounds {
             let leader = self.plane.leader_index().await?;
             flood::run(&Target::nodes(&self.plane)?[leader], self.size.routes()).await?;
-            self.crowd.until_failed_over(0).await?;
+            self.crowd.until_failed_over(0).await.context("after a flood")?;
         }
         let after = self.upsets().await?;
         for (i, samples) in upsets.iter_mut().enumerate() {
@@ -179,9 +205,11 @@ pub(super) async fn run(tandem: &Path, rounds: u8) -> anyhow::Result<Vec<Value>>
         ("the largest node at rest", "MiB", None),
         ("five nodes' processor time at rest", "% core", None),
         ("half the routes fail over", "ms", Some(1_000.0)),
-        ("all edges reconnect", "ms", None),
+        ("all edges reconnect, 64 at a time", "ms", None),
         ("a node restarts", "ms", Some(10_000.0)),
         ("a new node catches up", "ms", Some(10_000.0)),
+        ("half the routes fail over, on 1,000 edges", "ms", Some(1_000.0)),
+        ("routes without directions, 10 s into a storm", "%", Some(0.0)),
         ("elections in all the reconnects", "terms", Some(0.0)),
         ("false failovers in all the reconnects", "moves", Some(0.0)),
         ("elections in all the floods", "terms", Some(0.0)),

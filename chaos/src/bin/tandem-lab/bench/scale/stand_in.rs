@@ -8,8 +8,10 @@ use amq_protocol::protocol::connection::{self, AMQPMethod as Connection};
 use amq_protocol::protocol::{AMQPClass, confirm};
 use serde_json::json;
 use tandem_edge::Frame;
+use tandem_lab::Host;
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -22,16 +24,20 @@ type Task = AbortOnDropHandle<std::io::Result<()>>;
 /// The clusters `cN-1` and `cN-2` of each pair `pN`, with one broker each.
 pub(super) struct StandIns {
     ip: Ipv4Addr,
+    /// A thread of their own, or busy edges would make them look frozen.
+    runtime: Handle,
     brokers: Vec<Option<Task>>,
     _management: Task,
 }
 
 impl StandIns {
-    pub(super) async fn start(ip: Ipv4Addr, clusters: usize) -> anyhow::Result<Self> {
-        let listener = TcpListener::bind((ip, MANAGEMENT_PORT)).await?;
+    pub(super) async fn start(host: &Host, clusters: usize) -> anyhow::Result<Self> {
+        let (ip, runtime) = (host.ip, host.runtime()?);
+        let listener = runtime.spawn(TcpListener::bind((ip, MANAGEMENT_PORT))).await??;
         let api = axum::serve(listener, axum::Router::new().fallback(manage));
-        let _management = AbortOnDropHandle::new(tokio::spawn(api.into_future()));
-        let mut this = Self { ip, brokers: (0..clusters).map(|_| None).collect(), _management };
+        let _management = AbortOnDropHandle::new(runtime.spawn(api.into_future()));
+        let mut this =
+            Self { ip, runtime, brokers: (0..clusters).map(|_| None).collect(), _management };
         for broker in 0..clusters {
             this.start_broker(broker).await?;
         }
@@ -43,8 +49,8 @@ impl StandIns {
     }
 
     pub(super) async fn start_broker(&mut self, broker: usize) -> anyhow::Result<()> {
-        let listener = TcpListener::bind(self.address(broker)).await?;
-        self.brokers[broker] = Some(AbortOnDropHandle::new(tokio::spawn(listen(listener))));
+        let listener = self.runtime.spawn(TcpListener::bind(self.address(broker))).await??;
+        self.brokers[broker] = Some(AbortOnDropHandle::new(self.runtime.spawn(listen(listener))));
         Ok(())
     }
 

@@ -7,7 +7,9 @@ use super::stand_in::StandIns;
 use crate::bench::grpc::Target;
 use crate::bench::routes;
 
-const ROUTES_PER_EDGE: usize = 10;
+const USUAL_EDGES: usize = 1_000;
+/// Both ends of every handshake share the cores, which cannot finish thousands before they time out.
+const CONNECTING: usize = 64;
 
 /// A multiple of the usual size.
 #[derive(Clone, Copy)]
@@ -27,17 +29,30 @@ impl Size {
         format!("p{}", route % 2 * (1 + route / 2 % (self.clusters() / 2 - 1)))
     }
 
-    /// Each route has one edge, of which there are 1,000 at the usual size. One more watches all of p0.
     pub(super) fn crowd(self, nodes: &[Target]) -> Crowd {
-        let lists = (0..self.routes())
-            .step_by(ROUTES_PER_EDGE)
-            .map(|first| (first..first + ROUTES_PER_EDGE).collect());
-        Crowd::start(nodes, lists.chain([(0..self.routes()).step_by(2).collect()]))
+        self.edges(nodes, USUAL_EDGES * self.0, CONNECTING)
+    }
+
+    /// The usual number of edges, whatever the size.
+    pub(super) fn usual_crowd(self, nodes: &[Target]) -> Crowd {
+        self.edges(nodes, USUAL_EDGES, CONNECTING)
+    }
+
+    /// A crowd that connects all at once.
+    pub(super) fn storm(self, nodes: &[Target]) -> Crowd {
+        self.edges(nodes, USUAL_EDGES * self.0, self.routes())
+    }
+
+    /// Each route has one of `count` edges. One more watches all of p0.
+    fn edges(self, nodes: &[Target], count: usize, at_once: usize) -> Crowd {
+        let each = self.routes() / count;
+        let lists = (0..self.routes()).step_by(each).map(|first| (first..first + each).collect());
+        Crowd::start(nodes, lists.chain([(0..self.routes()).step_by(2).collect()]), at_once)
     }
 
     /// Starts the brokers, and applies their fleet.
     pub(super) async fn populate(self, lab: &Lab, plane: &Plane) -> anyhow::Result<StandIns> {
-        let brokers = StandIns::start(lab.host().ip, self.clusters()).await?;
+        let brokers = StandIns::start(&lab.host(), self.clusters()).await?;
         let file = brokers.tables() + &routes::tables(self.routes(), |route| self.pair(route));
         plane.ok(&["apply", "-f", &lab.write("stand-ins.toml", file)?]).await?;
         settled(plane).await?;
