@@ -13,6 +13,8 @@ pub const FRAME_BYTES: u32 = 131_072;
 /// What the unfinished messages of a connection may add up to. It is RabbitMQ 3's limit for one.
 pub const MESSAGE_BYTES: u64 = 128 << 20;
 
+const USUAL_METHOD_BYTES: usize = 128;
+
 const METHOD: u8 = 1;
 const HEADER: u8 = 2;
 const BODY: u8 = 3;
@@ -71,8 +73,9 @@ impl Frame {
 
     /// Appends it, with its body in frames of at most `frame_max` bytes.
     pub fn encode(&self, frame_max: u32, out: &mut BytesMut) -> Result<(), Refusal> {
-        let method = gen_class(&self.method)(WriteContext::from(Vec::new()))
-            .map_err(|_| Refusal::new(502, "SYNTAX_ERROR - a method cannot be encoded"))?;
+        let method =
+            gen_class(&self.method)(WriteContext::from(Vec::with_capacity(USUAL_METHOD_BYTES)))
+                .map_err(|_| Refusal::new(502, "SYNTAX_ERROR - a method cannot be encoded"))?;
         put(out, METHOD, self.channel, &[&method.write]);
         if let Some(Content { properties, body }) = &self.content {
             let (class, size) = (basic::CLASS_ID.to_be_bytes(), (body.len() as u64).to_be_bytes());

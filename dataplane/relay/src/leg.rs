@@ -214,7 +214,13 @@ async fn write(
         let (mut batch, mut out) = (Vec::new(), BytesMut::new());
         match timeout(HEARTBEAT / 2, frames.recv_many(&mut batch, 256)).await {
             Ok(0) => return Ok(()),
-            Ok(_) => batch.into_iter().try_for_each(|frame| frame.encode(frame_max, &mut out))?,
+            Ok(_) => {
+                // With room for a usual method and header, so that it does not grow by copying.
+                let size =
+                    |frame: &Frame| 256 + frame.content.as_ref().map_or(0, |it| it.body.len());
+                out.reserve(batch.iter().map(size).sum());
+                batch.into_iter().try_for_each(|frame| frame.encode(frame_max, &mut out))?
+            }
             Err(_) => put_heartbeat(&mut out),
         }
         writer.write_all_buf(&mut out).await?;
