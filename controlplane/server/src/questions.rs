@@ -69,10 +69,7 @@ impl Store {
     pub(crate) fn answer_question(&self, question: &[u8]) -> Vec<u8> {
         match question.split_first() {
             Some((&EDGES, body)) => reply(body, |asked| api::ListEdgesResponse {
-                edges: self
-                    .long_reads
-                    .run(|| self.edges.list(&asked, &self.state()))
-                    .unwrap_or_default(),
+                edges: self.edges.list(&asked, &self.state()),
                 quorum: false,
             }),
             Some((&USAGE, body)) => reply(body, |asked| api::GrantUsage {

@@ -170,9 +170,9 @@ fn only_this_control_planes_nodes_are_let_in() {
     (0..4).for_each(|i| group.start(i));
     let first = Peer { id: 1, member: group.settings[0].me.clone() };
     let greet = |from: usize, tls| {
-        let peers = Peers::new(group.node(from).consensus.peers.gate.clone(), tls);
+        let gate = group.node(from).consensus.peers.gate.clone();
         group.on(from, async |_| {
-            peers
+            Peers::new(gate, tls)
                 .greet(&first, Duration::from_secs(30))
                 .await
                 .map(drop)

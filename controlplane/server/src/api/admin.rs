@@ -69,6 +69,7 @@ impl admin_server::Admin for Desk {
             ("application", application),
             ("edge", edge),
         ])?;
+        let _place = self.edge_lists.enter()?;
         let (edges, quorum) = (self.node.edges(&request).await, self.node.consensus.has_quorum());
         Ok(Response::new(api::ListEdgesResponse { edges, quorum }))
     }

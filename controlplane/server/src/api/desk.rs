@@ -20,6 +20,8 @@ const CHANGES: usize = 1_024;
 const LOOKS: usize = 16;
 /// Approvals, moves and keys, which also wait for the brokers.
 const ERRANDS: usize = 128;
+/// Each makes every node go through all its edges.
+const EDGE_LISTS: usize = 4;
 /// Each may copy the routes.
 const PREVIEWS: usize = 2;
 
@@ -31,6 +33,7 @@ pub(crate) struct Desk {
     pub(super) changes: Limit,
     pub(super) looks: Limit,
     pub(super) errands: Limit,
+    pub(super) edge_lists: Limit,
     /// Whether `commit` only says what would happen.
     rehearses: bool,
 }
@@ -43,6 +46,7 @@ impl Desk {
             changes: Limit::new("changes at once", CHANGES),
             looks: Limit::new("checks at once", LOOKS),
             errands: Limit::new("approvals, moves and keys at once", ERRANDS),
+            edge_lists: Limit::new("lists of edges at once", EDGE_LISTS),
             rehearses: false,
         }
     }
