@@ -154,11 +154,13 @@ impl Rig {
         Ok([count / time.as_secs_f64(), millis(self.processor_time(side)? - before) * 1e3 / count])
     }
 
-    async fn pace(&self, side: usize, rate: f64) -> anyhow::Result<[f64; 2]> {
+    async fn pace(&mut self, side: usize, rate: f64) -> anyhow::Result<[f64; 3]> {
         let (target, calls) =
             (self.target(side, self.leader(side).await?), Arc::clone(&self.work[side].reads));
+        let before = self.processor_time(side)?;
         let mut times = generate(&self.generator, loads::pace(target, calls, rate, RUN)).await?;
-        Ok([0.5, 0.99].map(|share| quantile(&mut times, share)))
+        let used = millis(self.processor_time(side)? - before) * 1e3 / times.len() as f64;
+        Ok([quantile(&mut times, 0.5), quantile(&mut times, 0.99), used])
     }
 
     /// The p99, the members' processor time for each change and watcher, and the leader's memory.
@@ -222,6 +224,7 @@ pub(super) async fn run(lab: Lab, release: Release, rounds: u8) -> anyhow::Resul
     rows.extend(Rounds::interleave(rounds, async |side| rig.pace(side, rate).await).await?.rows([
         ("Resolve at half of etcd's top rate, p50; etcd", "ms", Goal::None),
         ("Resolve at half of etcd's top rate, p99; etcd", "ms", Goal::RatioAtMost(0.5)),
+        processor("Servers' processor time for a Resolve at that rate; etcd"),
     ]));
     // Before the flood of changes, whose history would count as the watchers' memory. And the cheaper way
     // first, since etcd is slow to give memory back.

@@ -73,7 +73,7 @@ pub(super) async fn run(lab: Lab, release: Release, rounds: u8) -> anyhow::Resul
     }
     let idle = Rounds::interleave(rounds, async |side| idle(&stand, side).await).await?;
     rows.extend(idle.rows([(
-        "Memory for each of 5,000 idle clients; HAProxy",
+        "Memory for each of 5,000 idle clients, on two proxies; HAProxy",
         "KiB",
         Goal::AtMost(64.0),
     )]));

@@ -1,5 +1,7 @@
 //! One caller that asks as much as it can, and heeds no refusal.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use tandem_proto::v1::ListEventsRequest;
@@ -28,13 +30,15 @@ fn any_call(count: usize) -> Call {
 }
 
 pub(super) async fn run(target: &Target, routes: usize) -> anyhow::Result<()> {
-    let mut callers = JoinSet::new();
+    let (mut callers, answered) = (JoinSet::new(), Arc::new(AtomicUsize::new(0)));
     for _ in 0..LINES {
         let line = target.connect().await?;
         for line in std::iter::repeat_n(line, CALLS_PER_LINE) {
+            let answered = Arc::clone(&answered);
             callers.spawn(async move {
                 loop {
-                    let _ = line.call(&any_call(routes)).await;
+                    let is_answered = line.call(&any_call(routes)).await.is_ok();
+                    answered.fetch_add(is_answered.into(), Ordering::Relaxed);
                     tokio::task::yield_now().await;
                 }
             });
@@ -42,5 +46,6 @@ pub(super) async fn run(target: &Target, routes: usize) -> anyhow::Result<()> {
     }
     tokio::time::sleep(TIME).await;
     callers.shutdown().await;
+    anyhow::ensure!(answered.load(Ordering::Relaxed) > 0, "no call of the flood was answered");
     Ok(())
 }

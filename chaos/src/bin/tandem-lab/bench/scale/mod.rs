@@ -137,7 +137,9 @@ impl Rig {
                 metrics.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok());
             value.ok_or_else(|| anyhow::anyhow!("the witness has no {name}"))
         };
-        Ok([value("tandem_raft_term ")?, value(r#"tandem_events_total{kind="moved"}"#)?])
+        let events = |kind: &str| value(&format!("tandem_events_total{{kind={kind:?}}}"));
+        let [verdicts, moves]: [f64; 2] = [events("verdict")?, events("moved")?];
+        Ok([value("tandem_raft_term ")?, verdicts + moves])
     }
 
     /// Samples of the figures that `run` names, in that order.
@@ -211,9 +213,9 @@ pub(super) async fn run(tandem: &Path, rounds: u8) -> anyhow::Result<Vec<Value>>
         ("half the routes fail over, on 1,000 edges", "ms", Some(1_000.0)),
         ("routes without directions, 10 s into a storm", "%", Some(0.0)),
         ("elections in all the reconnects", "terms", Some(0.0)),
-        ("false failovers in all the reconnects", "moves", Some(0.0)),
+        ("false verdicts or moves in all the reconnects", "events", Some(0.0)),
         ("elections in all the floods", "terms", Some(0.0)),
-        ("false failovers in all the floods", "moves", Some(0.0)),
+        ("false verdicts or moves in all the floods", "events", Some(0.0)),
     ];
     let mut rows = Vec::new();
     for (i, (name, unit, most)) in figures.into_iter().enumerate() {

@@ -3,6 +3,7 @@
 //! The usual size runs on stand-ins, beside one pair of real brokers for the proxy. The two that are
 //! measured are never killed, since a restart would hide a leak.
 
+use std::cell::Cell;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -111,7 +112,7 @@ impl Soak {
 }
 
 /// Changes routes through `node` until it is dropped. Those that meet a fault may fail.
-async fn change(node: Target, committed: &mut f64) -> std::convert::Infallible {
+async fn change(node: Target, committed: &Cell<f64>) -> std::convert::Infallible {
     let mut ticks = interval(CHANGE_EVERY);
     loop {
         ticks.tick().await;
@@ -120,7 +121,7 @@ async fn change(node: Target, committed: &mut f64) -> std::convert::Infallible {
             let route = rand::random_range(0..SIZE.routes());
             let call = routes::set(route, &SIZE.pair(route), rand::random_range(1..1_000_000));
             let Ok(Ok(_)) = timeout(FAULT_TIME, line.call(&call)).await else { break };
-            *committed += 1.0;
+            committed.update(|count| count + 1.0);
             ticks.tick().await;
         }
     }
@@ -141,25 +142,29 @@ pub(in crate::bench) async fn run(
     let nodes = Target::nodes(&stand.plane)?;
     let mut soak = Soak { crowd: SIZE.crowd(&nodes), proxy, brokers, stand };
 
-    let (began, mut samples, mut committed) = (Instant::now(), Vec::new(), 0.0);
+    let (began, mut samples, committed) = (Instant::now(), Vec::new(), Cell::new(0.0));
     let faults = async {
         while began.elapsed().as_secs() < seconds {
-            soak.fault(samples.len()).await?;
+            let before = committed.get();
+            timeout(tandem_lab::PATIENCE * 2, soak.fault(samples.len())).await??;
+            // What has stalled would look flat too.
+            application.flows().await?;
+            anyhow::ensure!(committed.get() > before, "no change has been committed");
             samples.push((began.elapsed().as_secs() * 3 / seconds, soak.sample().await?));
         }
         anyhow::Ok(())
     };
     let result = tokio::select! {
         result = faults => result,
-        never = change(nodes[0].clone(), &mut committed) => match never {},
+        never = change(nodes[0].clone(), &committed) => match never {},
     };
     result.inspect_err(|_| soak.stand.lab.keep())?;
     // It fails if the application saw an error, or lost a message.
-    let counts = application.finish().await?;
+    let counts = application.finish().await.inspect_err(|_| soak.stand.lab.keep())?;
 
     let counts = [
         ("faults", samples.len() as f64),
-        ("changes", committed),
+        ("changes", committed.get()),
         ("messages", counts.confirmed as f64),
     ];
     let mut rows: Vec<Value> = counts
