@@ -112,6 +112,9 @@ async fn adopt(stand: &Stand) -> String {
         .replace("\"default\"", "\"orders\"");
     plane.ok(&["apply", "-f", &stand.lab.write("fleet.toml", &fleet).unwrap()]).await.unwrap();
     not_ready(stand, r#"b lacks vhost \"shop/eu\", user \"shop\""#).await;
+    for cluster in ["a", "b"] {
+        plane.sees(cluster, "healthy").await.unwrap();
+    }
     let check = plane.run(&["check"]).await.unwrap();
     assert!(!check.ok);
     assert_has(
