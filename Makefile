@@ -71,7 +71,7 @@ lint: ## Check the format, clippy, the .proto files and the scripts
 	.tools/linters/bin/ruff format --no-cache --check chaos examples tests/clients/pika
 	.tools/linters/bin/mypy --strict --cache-dir=/dev/null chaos/*.py examples/python/*.py tests/clients/pika/main.py
 
-bench: brokers ## Measure Tandem beside etcd and HAProxy, as root (about 45 minutes; PARTS picks some)
+bench: brokers ## Measure Tandem beside etcd and HAProxy, as root (about an hour; PARTS picks some)
 	@scripts/install haproxy etcd network python
 	cargo build --locked --workspace --bins --release
 	@$(RELEASE)/tandem-lab --tandem $(RELEASE)/tandem bench --json $(dir $(RELEASE))bench.json
@@ -94,7 +94,7 @@ FUZZ_FLAGS := -Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=3 -Cd
 	-Cllvm-args=-sanitizer-coverage-inline-8bit-counters -Cllvm-args=-sanitizer-coverage-trace-compares
 fuzz: ## Fuzz the RocketMQ codec for a minute (FUZZ_SECONDS sets another time)
 	@scripts/install cc
-	RUSTFLAGS="$(FUZZ_FLAGS)" cargo run --locked --release --target host-tuple --package tandem-remoting \
+	CARGO_PROFILE_RELEASE_LTO=false RUSTFLAGS="$(FUZZ_FLAGS)" cargo run --locked --release --target host-tuple --package tandem-remoting \
 		--features fuzz,libfuzzer-sys/link_libfuzzer --example fuzz -- -max_total_time=$(or $(FUZZ_SECONDS),60)
 
 brokers:
