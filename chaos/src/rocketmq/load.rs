@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use tandem_ledger::{Counts, Ledger};
 
 use super::{ACCESS_KEY, SECRET_KEY, java};
@@ -101,6 +101,13 @@ impl Load {
             Ok(counts)
         })
         .await
+        .with_context(|| format!("beside its messages, it printed:\n{}", self.complaints()))
+    }
+
+    fn complaints(&self) -> String {
+        let output = self.process.output();
+        let is_message = |line: &&str| line.starts_with("sent ") || line.starts_with("got ");
+        output.lines().filter(|line| !is_message(line)).take(40).collect::<Vec<_>>().join("\n")
     }
 
     /// Waits until 30 more messages have been sent, and as many consumed.

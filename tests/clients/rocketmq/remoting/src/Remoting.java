@@ -2,6 +2,7 @@ import java.nio.charset.StandardCharsets;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.List;
+import java.util.concurrent.Callable;
 import java.util.concurrent.Phaser;
 import org.apache.rocketmq.acl.common.AclClientRPCHook;
 import org.apache.rocketmq.acl.common.SessionCredentials;
@@ -34,13 +35,13 @@ public final class Remoting {
         String topic = args[1];
         Path folder = Path.of(args[3]);
         RPCHook keys = args.length > 4 ? new AclClientRPCHook(new SessionCredentials(args[4], args[5])) : null;
-        consume(args[0], topic, folder, keys);
+        patiently(() -> consume(args[0], topic, folder, keys));
 
         TransactionMQProducer producer = new TransactionMQProducer(topic + "-writers", keys);
         configure(producer, args[0]);
         producer.setTransactionListener(new Transactions());
         producer.start();
-        producer.fetchPublishMessageQueues(topic);
+        patiently(() -> producer.fetchPublishMessageQueues(topic));
 
         String[] kinds = args[2].split(",");
         for (long number = 0; !Files.exists(folder.resolve("stop")); number++) {
@@ -56,24 +57,44 @@ public final class Remoting {
         System.out.println("stopped");
     }
 
+    /** The first calls load classes, and on a busy machine that outlasts limits that cannot be set. */
+    private static void patiently(Callable<?> step) throws InterruptedException {
+        while (true) {
+            try {
+                step.call();
+                return;
+            } catch (Exception error) {
+                System.out.println("not started: " + error.toString().replace('\n', ' '));
+                Thread.sleep(200);
+            }
+        }
+    }
+
     /** The usual periods are 30 s, which would only make the tests slow. */
     private static void configure(ClientConfig client, String nameServer) {
         client.setNamesrvAddr(nameServer);
-        // The first call also loads classes, and start() gives up for good if it times out.
         client.setMqClientApiTimeout(30_000);
         client.setPollNameServerInterval(2000);
         client.setHeartbeatBrokerInterval(3000);
         client.setPersistConsumerOffsetInterval(1000);
     }
 
-    private static void consume(String nameServer, String topic, Path folder, RPCHook keys) throws Exception {
+    private static DefaultMQPushConsumer consume(String nameServer, String topic, Path folder, RPCHook keys)
+            throws Exception {
         DefaultMQPushConsumer consumer =
                 new DefaultMQPushConsumer(topic + "-readers", keys, new AllocateMessageQueueAveragely());
         configure(consumer, nameServer);
         consumer.setConsumeThreadMin(2);
         consumer.subscribe(topic, "*");
         consumer.registerMessageListener((MessageListenerConcurrently) (messages, context) -> take(messages, folder));
-        consumer.start();
+        try {
+            consumer.start();
+        } catch (Exception error) {
+            // That of 4.9.7 would go on beside the next.
+            consumer.shutdown();
+            throw error;
+        }
+        return consumer;
     }
 
     private static ConsumeConcurrentlyStatus take(List<MessageExt> messages, Path folder) {
