@@ -15,8 +15,14 @@ pub const ACCESS_KEY: &str = "tandem";
 /// Its secret.
 pub const SECRET_KEY: &str = "s3cret-of-the-lab";
 const SERVERS: &[&str] = &["servers/target/dependency/*"];
-/// A small store, and short delays and checks. Each flush of the timer wheel takes a third of a
-/// second, and each thread that stores keeps a buffer of `maxMessageSize`.
+/// Each reading of a broker's figures scans the timer wheel, which takes a fifth of a second with the
+/// quick compiler. So that class alone gets the good one.
+const COMPILER: &str = r#"[
+    { "match": "org/apache/rocketmq/store/timer/TimerWheel.*", "c2": { "Exclude": false } },
+    { "match": "*.*", "c2": { "Exclude": true } }
+]"#;
+/// A small store, short delays and checks, and patience with a busy machine. Each flush of the timer
+/// wheel takes a second, and each thread that stores keeps a buffer of `maxMessageSize`.
 const SETTINGS: &str = "\
 mappedFileSizeCommitLog=16777216
 mappedFileSizeConsumeQueue=200000
@@ -30,9 +36,10 @@ messageDelayLevel=1s 3s 3s 3s 3s 3s 3s 3s 3s 3s 3s 3s 3s 3s 3s 3s 3s 3s 1h
 transactionCheckInterval=2000
 transactionTimeOut=2000
 transactionOpBatchInterval=500
-waitTimeMillsInSendQueue=5000
+waitTimeMillsInSendQueue=20000
+osPageCacheBusyTimeOutMills=20000
 reviveQueueNum=2
-timerFlushIntervalMs=20000
+timerFlushIntervalMs=120000
 slaveReadEnable=true
 ";
 
@@ -64,7 +71,10 @@ impl Broker {
     pub async fn start(&mut self) -> anyhow::Result<()> {
         self.process = None;
         let mut command = java(&self.host, &self.dir, SERVERS)?;
+        std::fs::write(self.dir.join("compiler.json"), COMPILER)?;
         command
+            .args(["-XX:TieredStopAtLevel=4", "-XX:+UnlockDiagnosticVMOptions"])
+            .arg(format!("-XX:CompilerDirectivesFile={}/compiler.json", self.dir.display()))
             .args(["org.apache.rocketmq.broker.BrokerStartup", "-c"])
             .arg(self.dir.join("broker.conf"));
         self.process
@@ -273,8 +283,13 @@ impl Cluster {
         Ok((process, format!("{}:{port}", host.ip)))
     }
 
-    /// What mqadmin prints for those words. It ends with success whatever happens.
+    /// What mqadmin prints for those words. Its first call loads classes, and can time out for that.
     pub async fn mqadmin(&self, words: &str) -> anyhow::Result<String> {
+        eventually("mqadmin answers", async || self.try_mqadmin(words).await).await
+    }
+
+    /// It ends with success whatever happens.
+    async fn try_mqadmin(&self, words: &str) -> anyhow::Result<String> {
         let mut command = java(&self.host, &self.dir.join("mqadmin"), SERVERS)?;
         command
             .arg("org.apache.rocketmq.tools.command.MQAdminStartup")

@@ -25,7 +25,9 @@ fn java(host: &Host, home: &Path, jars: &[&str]) -> anyhow::Result<Command> {
     );
     std::fs::create_dir_all(home)?;
     let own = format!("{ROOT}/.tools/java/bin/java");
-    let mut command = host.command(if Path::new(&own).exists() { &own } else { "java" });
+    // Their hundreds of threads would otherwise starve the nodes of their heartbeats.
+    let mut command = host.command("nice");
+    command.arg(if Path::new(&own).exists() { &own } else { "java" });
     // The quick compiler and the simple collector leave the processors to the others.
     command.args([
         "-Xmx256m",

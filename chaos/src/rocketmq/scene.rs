@@ -29,6 +29,12 @@ impl Scene {
             cluster.routes(topic, 3).await?;
         }
         let (stock_proxy, grpc) = cluster.start_proxy(lab).await?;
+        // One at a time, since a JVM that starts takes a processor, and the heaviest first.
+        let events = Load::start(lab, Client::Grpc, &grpc, "events", "plain,timed,retried")?;
+        events.flows().await?;
+        let invoices =
+            Load::start(lab, Client::Remoting5, &cluster.name_server, "invoices", KINDS)?;
+        invoices.flows().await?;
         let plane = Plane::start(lab, Layout::SMALL).await?;
         let fleet = cluster.table("dc1")
             + "[[pair]]\nname = \"main\"\nclusters = [\"a\"]\n\n[[route]]\nname = \"orders\"\npairs = { main = 100 }\n";
@@ -42,23 +48,14 @@ impl Scene {
             &["--protocol", "rocketmq", "--route", "orders"],
         )
         .await?;
-        let mut loads = Vec::new();
-        for (what, client, address, topic, kinds) in [
-            (
-                "4.9.7, through Tandem's proxy",
-                Client::Remoting4,
-                proxy.address(),
-                "orders",
-                &*format!("{KINDS},pinned:broker-c"),
-            ),
-            ("5.3.3, direct", Client::Remoting5, cluster.name_server.clone(), "invoices", KINDS),
-            ("gRPC, through RocketMQ's proxy", Client::Grpc, grpc, "events", "plain,timed,retried"),
-        ] {
-            // One at a time, since a JVM that starts takes a processor.
-            let load = Load::start(lab, client, &address, topic, kinds)?;
-            load.flows().await?;
-            loads.push((what, load));
-        }
+        let kinds = format!("{KINDS},pinned:broker-c");
+        let orders = Load::start(lab, Client::Remoting4, &proxy.address(), "orders", &kinds)?;
+        orders.flows().await?;
+        let loads = vec![
+            ("4.9.7, through Tandem's proxy", orders),
+            ("5.3.3, direct", invoices),
+            ("gRPC, through RocketMQ's proxy", events),
+        ];
         Ok(Self { loads, proxy, _stock_proxy: stock_proxy, plane, cluster })
     }
 }

@@ -18,7 +18,7 @@ public final class Grpc {
         String topic = args[1];
         ClientServiceProvider provider = ClientServiceProvider.loadService();
         ClientConfiguration configuration = ClientConfiguration.newBuilder()
-                .setEndpoints(args[0]).enableSsl(false).setRequestTimeout(Duration.ofSeconds(20)).build();
+                .setEndpoints(args[0]).enableSsl(false).setRequestTimeout(Duration.ofSeconds(60)).build();
         SimpleConsumer consumer = provider.newSimpleConsumerBuilder()
                 .setClientConfiguration(configuration)
                 .setConsumerGroup(topic + "-readers")
@@ -44,7 +44,7 @@ public final class Grpc {
             } catch (ClientException error) {
                 System.out.println("error " + kind + " " + error.toString().replace('\n', ' '));
             }
-            Thread.sleep(50);
+            Thread.sleep(200);
         }
         System.out.println("stopped");
     }

@@ -39,6 +39,7 @@ public final class Remoting {
 
         TransactionMQProducer producer = new TransactionMQProducer(topic + "-writers", keys);
         configure(producer, args[0]);
+        producer.setSendMsgTimeout(30_000);
         producer.setTransactionListener(new Transactions());
         producer.start();
         patiently(() -> producer.fetchPublishMessageQueues(topic));
@@ -51,7 +52,7 @@ public final class Remoting {
             } catch (Exception error) {
                 failed(kind, error);
             }
-            Thread.sleep(30);
+            Thread.sleep(100);
         }
         IN_FLIGHT.arriveAndAwaitAdvance();
         System.out.println("stopped");
