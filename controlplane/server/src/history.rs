@@ -120,17 +120,17 @@ impl History {
         events.into_iter().try_for_each(|event| self.push(&mut tail, event))
     }
 
-    pub(crate) fn all(&self) -> io::Result<Vec<Event>> {
+    pub(crate) fn all<T: From<Event>>(&self) -> io::Result<Vec<T>> {
         self.latest(&[], u64::MAX, usize::MAX)
     }
 
     /// The last `limit` events below `before`, oldest first: those of any of `topics`, or all.
-    pub(crate) fn latest(
+    pub(crate) fn latest<T: From<Event>>(
         &self,
         topics: &[Topic<'_>],
         before: u64,
         limit: usize,
-    ) -> io::Result<Vec<Event>> {
+    ) -> io::Result<Vec<T>> {
         let (tail, last) = {
             let tail = self.tail.lock();
             (tail.events.clone(), tail.last_sequence)
@@ -143,7 +143,8 @@ impl History {
                 && (topics.is_empty() || topics_of(event).any(|topic| topics.contains(&topic)))
         };
         let wanted: Vec<[u8; 8]> = topics.iter().map(|topic| self.hash(*topic)).collect();
-        let mut events: Vec<Event> = tail.into_iter().rev().filter(is_wanted).collect();
+        let pick = |events: Vec<Event>| events.into_iter().rev().filter(is_wanted).map(T::from);
+        let mut events: Vec<T> = pick(tail).collect();
         for entry in self.index.range(stored).rev() {
             if events.len() >= limit {
                 break;
@@ -153,7 +154,7 @@ impl History {
                 topics.is_empty() || hashes.as_chunks().0.iter().any(|hash| wanted.contains(hash));
             // It may have expired since the scan.
             if has_any && let Some(block) = self.blocks.get(key)? {
-                events.extend(Block::decode(&*block)?.events.into_iter().rev().filter(is_wanted));
+                events.extend(pick(Block::decode(&*block)?.events));
             }
         }
         events.truncate(limit);
@@ -192,12 +193,12 @@ mod tests {
                     });
                     wanted.drain(..wanted.len().saturating_sub(limit));
                     let topics: Vec<_> = pairs.iter().map(|pair| Topic::Pair(pair)).collect();
-                    assert_eq!(history.latest(&topics, before, limit).unwrap(), wanted);
-                    assert_eq!(restored.latest(&topics, before, limit).unwrap(), wanted);
+                    assert_eq!(history.latest::<Event>(&topics, before, limit).unwrap(), wanted);
+                    assert_eq!(restored.latest::<Event>(&topics, before, limit).unwrap(), wanted);
                 }
             }
         }
-        assert_eq!(history.latest(&[Topic::Route("p")], u64::MAX, 10).unwrap(), []);
+        assert_eq!(history.latest::<Event>(&[Topic::Route("p")], u64::MAX, 10).unwrap(), []);
         assert_eq!((history.blocks.len(), history.index.len()), (3, 3));
     }
 }

@@ -30,7 +30,7 @@ pub use observations::{decode_observations, encode_observations};
 pub use proposal::{decode_proposal, encode_command, encode_proposal};
 pub use refusal::{decode_reply, encode_reply, problems_of, status};
 pub use scaling::member_view;
-pub use snapshot::{decode_backup, decode_snapshot, encode_backup, encode_snapshot};
+pub use snapshot::{PackedEvent, decode_backup, decode_snapshot, encode_backup, encode_snapshot};
 
 /// The version of log entries and snapshots that this release writes, and the highest it reads.
 const FORMAT: u32 = 1;

@@ -99,7 +99,10 @@ impl Wire for Command {
             Self::BeginEpoch(epoch) => Stored::BeginEpoch(epoch.to_wire()),
             Self::Restore(restore) => Stored::Restore(store::Restore {
                 epoch: Some(restore.epoch.to_wire()),
-                snapshot: crate::encode_snapshot(&restore.state, restore.history.to_wire()),
+                snapshot: crate::encode_snapshot(
+                    &restore.state,
+                    restore.history.iter().map(|event| event.to_wire().into()).collect(),
+                ),
             }),
             Self::Record(events) => Stored::Record(store::Events { events: events.to_wire() }),
         }

@@ -11,8 +11,17 @@ use tandem_proto::v1 as api;
 
 use crate::{FORMAT, Wire, WireError, check_format, required, store};
 
+/// An event as it is stored, which takes a fifth of the memory.
+pub struct PackedEvent(Vec<u8>);
+
+impl From<api::Event> for PackedEvent {
+    fn from(event: api::Event) -> Self {
+        Self(event.encode_to_vec())
+    }
+}
+
 /// Encodes a snapshot's payload.
-pub fn encode_snapshot(state: &State, history: Vec<api::Event>) -> Vec<u8> {
+pub fn encode_snapshot(state: &State, history: Vec<PackedEvent>) -> Vec<u8> {
     // Spelt out, so that a new field of the state cannot be forgotten here.
     let State {
         epoch,
@@ -40,7 +49,7 @@ pub fn encode_snapshot(state: &State, history: Vec<api::Event>) -> Vec<u8> {
         tokens: tokens.values().map(Wire::to_wire).collect(),
         freeze: freeze.to_wire(),
         receipts: receipts.iter().map(Wire::to_wire).collect(),
-        history,
+        history: history.into_iter().map(|event| event.0).collect(),
         records: records.to_wire(),
         moves: moves.to_wire(),
         apps: Some(apps.to_wire()),
@@ -82,14 +91,15 @@ pub fn decode_snapshot(bytes: &[u8]) -> Result<(State, Vec<api::Event>), WireErr
             .collect::<Result<_, WireError>>()?,
     };
     state.rebuild();
-    Ok((state, form.history))
+    let history = form.history.into_iter().map(|bytes| api::Event::decode(bytes.as_slice()));
+    Ok((state, history.collect::<Result<_, _>>()?))
 }
 
 /// A backup is this, the CRC-32 of the rest in 4 bytes, and a snapshot, which has the version.
 const BACKUP_MAGIC: &[u8] = b"TANDEMBACKUP";
 
 /// Encodes a backup file.
-pub fn encode_backup(state: &State, history: Vec<api::Event>) -> Vec<u8> {
+pub fn encode_backup(state: &State, history: Vec<PackedEvent>) -> Vec<u8> {
     let snapshot = encode_snapshot(state, history);
     [BACKUP_MAGIC, &crc32fast::hash(&snapshot).to_be_bytes(), &snapshot].concat()
 }

@@ -121,7 +121,7 @@ pub(super) async fn restore(
     let mut options = request.options.unwrap_or_default();
     node.store.state().check_revision(options.if_revision.take()).map_err(super::refuse)?;
     // What the history still holds stays, and the backup adds only what came before that.
-    let oldest = tokio::task::block_in_place(|| node.store.history()?.all())?
+    let oldest = tokio::task::block_in_place(|| node.store.history()?.all::<api::Event>())?
         .first()
         .map_or(u64::MAX, |event| event.unix_ms);
     history.retain(|event| event.unix_ms < oldest);

@@ -113,7 +113,10 @@ pub(crate) async fn run(lab: Lab) -> anyhow::Result<Vec<Value>> {
     plane.ok(&["backup", "-f", &file]).await?;
     let (mut state, history) = tandem_wire::decode_backup(&std::fs::read(&file)?)?;
     fill(&mut state)?;
-    std::fs::write(&file, tandem_wire::encode_backup(&state, history))?;
+    std::fs::write(
+        &file,
+        tandem_wire::encode_backup(&state, history.into_iter().map(Into::into).collect()),
+    )?;
     drop(state);
     let size = std::fs::metadata(&file)?.len() as f64 / f64::from(1 << 20);
     let mut rows =
