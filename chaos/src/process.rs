@@ -107,6 +107,13 @@ impl Process {
         self.memory("VmHWM:")
     }
 
+    /// The most that it has been since the last such call.
+    pub fn take_peak_mib(&self) -> anyhow::Result<f64> {
+        let peak = self.peak_mib()?;
+        std::fs::write(format!("/proc/{}/clear_refs", self.id()), "5")?;
+        Ok(peak)
+    }
+
     /// The processor time that it has used.
     pub fn processor_time(&self) -> anyhow::Result<Duration> {
         let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.id()))?;

@@ -7,20 +7,21 @@ use std::cell::Cell;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use futures::{StreamExt, TryStreamExt};
 use serde_json::Value;
-use tandem_lab::{Alarm, Application, Lab, Layout, Proxy, Queue, Release, Stand};
+use tandem_core::limits;
+use tandem_lab::{Alarm, Application, Lab, Layout, Proxy, Queue, Release, Stand, eventually};
 use tokio::time::{interval, sleep, timeout};
 
 use super::crowd::Crowd;
 use super::stand_in::StandIns;
 use super::world::{Size, settled};
 use crate::bench::amqp::Wire;
-use crate::bench::grpc::Target;
+use crate::bench::grpc::{Call, Target};
 use crate::bench::routes;
 use crate::bench::row::{Goal, row, versus};
 
 const SIZE: Size = Size(1);
-/// At 250 a second, the history, the receipts and the log are all full within the first third.
 const CHANGE_EVERY: Duration = Duration::from_millis(4);
 const FAULT_TIME: Duration = Duration::from_secs(3);
 const FIGURES: [(&str, &str); 5] = [
@@ -87,10 +88,8 @@ impl Soak {
         // The wait for a return grows with each fault, and would soon leave nothing to fail.
         for (pair, cluster) in [("p0", "c0-1"), ("main", "a")] {
             plane.sees(cluster, "healthy").await?;
-            tandem_lab::eventually("traffic returns", async || {
-                plane.ok(&["switch", pair, "--auto"]).await
-            })
-            .await?;
+            eventually("traffic returns", async || plane.ok(&["switch", pair, "--auto"]).await)
+                .await?;
         }
         settled(plane).await?;
         sleep(FAULT_TIME).await;
@@ -101,14 +100,29 @@ impl Soak {
         let node = &mut self.stand.plane.nodes[0];
         let (disk, node, proxy) =
             (disk_mib(&node.dir).await?, node.process()?, &self.proxy.process);
+        // A reading of the moment would catch a snapshot in one third, and by luck miss it in another.
         Ok([
-            node.resident_mib()?,
+            node.take_peak_mib()?,
             node.descriptors()? as f64,
             disk,
-            proxy.resident_mib()?,
+            proxy.take_peak_mib()?,
             proxy.descriptors()? as f64,
         ])
     }
+}
+
+fn any_change() -> Call {
+    let route = rand::random_range(0..SIZE.routes());
+    routes::set(route, &SIZE.pair(route), rand::random_range(1..1_000_000))
+}
+
+/// Fills the receipts, the history and the log, which grow until they reach their limits.
+async fn fill(node: &Target) -> anyhow::Result<()> {
+    let line = node.connect().await?;
+    let change =
+        async |_| eventually("a change commits", async || line.call(&any_change()).await).await;
+    let changes = futures::stream::iter(0..limits::RECEIPTS).map(change).buffer_unordered(64);
+    changes.try_for_each(async |_| Ok(())).await
 }
 
 /// Changes routes through `node` until it is dropped. Those that meet a fault may fail.
@@ -118,9 +132,7 @@ async fn change(node: Target, committed: &Cell<f64>) -> std::convert::Infallible
         ticks.tick().await;
         let Ok(line) = node.connect().await else { continue };
         loop {
-            let route = rand::random_range(0..SIZE.routes());
-            let call = routes::set(route, &SIZE.pair(route), rand::random_range(1..1_000_000));
-            let Ok(Ok(_)) = timeout(FAULT_TIME, line.call(&call)).await else { break };
+            let Ok(Ok(_)) = timeout(FAULT_TIME, line.call(&any_change())).await else { break };
             committed.update(|count| count + 1.0);
             ticks.tick().await;
         }
@@ -135,11 +147,12 @@ pub(in crate::bench) async fn run(
     let stand = Stand::start(lab, Layout::RECOMMENDED, release, [1, 1]).await?;
     stand.apply("").await?;
     let brokers = SIZE.populate(&stand.lab, &stand.plane).await?;
+    let nodes = Target::nodes(&stand.plane)?;
+    fill(&nodes[0]).await?;
     let proxy =
         Proxy::start(&stand.lab, &stand.plane, stand.lab.host(), "dc1", &["--route", "orders"])
             .await?;
     let application = Application::with_client(&proxy.amqp(), &Queue::new("quorum")).await?;
-    let nodes = Target::nodes(&stand.plane)?;
     let mut soak = Soak { crowd: SIZE.crowd(&nodes), proxy, brokers, stand };
 
     let (began, mut samples, committed) = (Instant::now(), Vec::new(), Cell::new(0.0));
