@@ -222,11 +222,7 @@ impl Consensus {
                     .ok()
                     .map(|greeting| greeting.applied),
             };
-            MemberStatus {
-                voter: self.raft.voter_ids().any(|id| id == peer.id),
-                member: peer.member,
-                applied,
-            }
+            MemberStatus { voter: self.is_voter(peer.id), member: peer.member, applied }
         });
         futures::future::join_all(statuses).await
     }

@@ -84,6 +84,15 @@ impl Consensus {
         }
     }
 
+    /// Only once its promotion is committed, since an operator may stop another voter on this word.
+    pub(crate) fn is_voter(&self, id: NodeId) -> bool {
+        let metrics = self.metrics.borrow_watched();
+        let both = [&metrics.membership_config, &metrics.committed_membership_config];
+        // Halfway through a change, there are two sets of voters, and each needs its majority.
+        let mut sets = both.into_iter().flat_map(|stored| stored.membership().get_joint_config());
+        sets.all(|voters| voters.contains(&id))
+    }
+
     fn named(&self, name: &str) -> Result<Peer, Status> {
         let peer = self.all_peers().into_iter().find(|peer| peer.member.name == name);
         peer.ok_or_else(|| Status::not_found(format!("no node is named {name:?}")))
