@@ -62,7 +62,7 @@ async fn a_pair_fails_over_and_the_backlog_is_consumed_on_the_return() {
     a.brokers.iter_mut().for_each(|broker| broker.process().unwrap().kill());
     a.process.freeze();
     plane.publishes_to("dc1", "b").await.unwrap();
-    load.until("b takes the sends", |counts| stored_on(counts, &b) > 100).await.unwrap();
+    load.until("b takes the sends", |counts| stored_on(counts, &b) > 300).await.unwrap();
     load.flows().await.unwrap();
     assert!(a.brokers.iter().any(|broker| load.ledger().waiting_on(&broker.address()) > 0));
 

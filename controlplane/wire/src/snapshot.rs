@@ -11,7 +11,7 @@ use tandem_proto::v1 as api;
 
 use crate::{FORMAT, Wire, WireError, check_format, required, store};
 
-/// An event as it is stored, which takes a fifth of the memory.
+/// An event as it is stored, so that a snapshot never holds the whole history decoded.
 pub struct PackedEvent(Vec<u8>);
 
 impl From<api::Event> for PackedEvent {
