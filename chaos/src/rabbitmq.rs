@@ -88,6 +88,8 @@ pub struct ClusterOptions {
     pub plugins: &'static str,
     /// Its `cluster_partition_handling`.
     pub partition_handling: &'static str,
+    /// More lines for its `rabbitmq.conf`.
+    pub settings: &'static str,
 }
 
 impl ClusterOptions {
@@ -99,6 +101,7 @@ impl ClusterOptions {
             tls: false,
             plugins: "rabbitmq_management,rabbitmq_federation_management",
             partition_handling: "pause_minority",
+            settings: "",
         }
     }
 }
@@ -235,6 +238,7 @@ fn configuration(home: &Path, host: &Host, members: &[Host], options: &ClusterOp
         format!("default_user = {USERNAME}\ndefault_pass = {PASSWORD}"),
         format!("cluster_partition_handling = {}", options.partition_handling),
         "log.console = true\nlog.file = false".to_owned(),
+        options.settings.to_owned(),
     ];
     if options.plugins.contains("management") {
         lines.push(format!("management.tcp.ip = {ip}\nmanagement.tcp.port = {MANAGEMENT_PORT}"));

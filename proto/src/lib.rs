@@ -25,3 +25,6 @@ pub mod v1 {
 
 /// The encoded `FileDescriptorSet` of the API, for reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The `edge_version` of this release's proxy and SDK.
+pub const EDGE_VERSION: u32 = 2;

@@ -24,6 +24,7 @@ const LAGGING_SHOWN: usize = 10;
 struct Edge {
     site: String,
     application: String,
+    version: u32,
     /// Its open Watch streams. A process that dies ends them, and one that is frozen does not.
     streams: usize,
     heard: Instant,
@@ -46,7 +47,7 @@ impl Edge {
 pub(crate) struct Edges(Mutex<BTreeMap<String, Edge>>);
 
 impl Edges {
-    pub(crate) fn connected(&self, name: &str, application: &str, site: &str) {
+    pub(crate) fn connected(&self, name: &str, application: &str, site: &str, version: u32) {
         let mut edges = self.0.lock();
         if edges.len() >= EDGES || edges.len().is_power_of_two() {
             edges.retain(|_, edge| edge.is_listed() || edge.has_keys());
@@ -56,10 +57,10 @@ impl Edges {
             let (site, application, heard) =
                 (site.to_owned(), application.to_owned(), Instant::now());
             let names = (site.clone(), application.clone());
-            let new = Edge { site, application, streams, heard, routes, usage, logins };
+            let new = Edge { site, application, version, streams, heard, routes, usage, logins };
             let edge = edges.entry(name.to_owned()).or_insert(new);
             (edge.site, edge.application) = names;
-            (edge.streams, edge.heard) = (edge.streams + 1, heard);
+            (edge.streams, edge.heard, edge.version) = (edge.streams + 1, heard, version);
         }
     }
 
@@ -169,6 +170,7 @@ impl Edges {
                     .map(|route| route.route.clone())
                     .collect(),
                 reset: routes.iter().map(|route| route.reset).min(),
+                version: edge.version,
             })
         });
         rows.collect()

@@ -43,6 +43,7 @@ pub fn directions(directions: &Directions<'_>, epoch: &Epoch, quorum: bool) -> a
         spread: directions.route.spread.to_wire(),
         kind: directions.legs.first().map(|leg| leg.heading.kind).unwrap_or_default().to_wire(),
         rocketmq_topic: directions.route.only_topic.clone().unwrap_or_default(),
+        inner_exchanges: Vec::new(),
     }
 }
 
@@ -187,6 +188,7 @@ pub fn pair_status(state: &State, overlay: &Overlay, pair: &Pair) -> api::PairSt
         sync: pair.spec.sync.to_wire(),
         drill: pair.drill.as_ref().map_or(0, |drill| drill.id),
         next_drill_unix_ms: pair.next_drill.map(|at| at.0),
+        detached: None,
     }
 }
 

@@ -173,11 +173,18 @@ impl Wire for Link {
 
     fn to_wire(&self) -> api::Link {
         let (from, to, state) = (self.from.to_string(), self.to.to_string(), self.state.to_wire());
-        api::Link { from, to, state, detail: self.detail.clone(), dropped: self.dropped }
+        api::Link {
+            from,
+            to,
+            state,
+            detail: self.detail.clone(),
+            dropped: self.dropped,
+            dropped_unknown: false,
+        }
     }
 
     fn from_wire(
-        api::Link { from, to, state, detail, dropped }: api::Link,
+        api::Link { from, to, state, detail, dropped, .. }: api::Link,
     ) -> Result<Self, WireError> {
         Ok(Self {
             from: from.into(),

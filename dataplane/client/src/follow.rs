@@ -89,6 +89,7 @@ async fn read(shared: &Shared, node: &Found, standing: &watch::Sender<NodeStandi
             edge,
             application,
             route: String::new(),
+            edge_version: tandem_proto::EDGE_VERSION,
         };
         let mut stream = match scout::open(&mut node.routing.clone(), &node.address, request).await
         {

@@ -54,6 +54,7 @@ pub(crate) async fn apply(remote: &Remote, command: Apply, out: Output) -> anyho
         dry_run,
         prune,
         overwrite,
+        machine_version: 1,
     };
     let answer = remote.call(async |node| node.admin().apply(request.clone()).await).await;
     let locate = source.locator();

@@ -57,6 +57,10 @@ impl admin_server::Admin for Desk {
         change::apply(&self.node, &caller, request).await.map(Response::new)
     }
 
+    async fn detach(&self, _: Request<api::DetachRequest>) -> Answer<api::DetachResponse> {
+        Err(tonic::Status::unimplemented("detach"))
+    }
+
     async fn list_edges(
         &self,
         request: Request<api::ListEdgesRequest>,

@@ -101,7 +101,7 @@ impl routing_server::Routing for Routing {
         let connection = Origin::of(&request).serial;
         let (caller, mut request) = authorize_edge(request, Right::Follow)?;
         self.check_serving()?;
-        let api::WatchRequest { route, site, routes, edge, application, logins } = &mut request;
+        let api::WatchRequest { route, site, routes, edge, application, logins, .. } = &mut request;
         check_name("site", site)?;
         check_given_names([("edge", edge), ("application", application)])?;
         check_count("routes", routes.len(), ROUTES_PER_WATCH)?;

@@ -83,11 +83,12 @@ impl Watcher {
         connection: u64,
         permit: OwnedSemaphorePermit,
     ) -> Self {
-        let WatchRequest { site, mut routes, edge, application, logins, .. } = request;
+        let WatchRequest { site, mut routes, edge, application, logins, edge_version, .. } =
+            request;
         let (edge, logins) =
             ((edge, application), logins.into_iter().map(|login| (login, [0; 32])).collect());
         if !edge.0.is_empty() {
-            node.store.edges.connected(&edge.0, &edge.1, &site);
+            node.store.edges.connected(&edge.0, &edge.1, &site, edge_version.max(1));
         }
         metrics::gauge!("tandem_watches").increment(1);
         routes.sort();
