@@ -7,7 +7,7 @@ use tandem_proto::v1::{CheckResponse, Link};
 use super::{name, word};
 
 pub(crate) fn links_json(links: &[Link]) -> Vec<Value> {
-    let links = links.iter().map(|Link { from, to, state, detail, dropped }| {
+    let links = links.iter().map(|Link { from, to, state, detail, dropped, .. }| {
         json!({ "from": from, "to": to, "state": word::<LinkState>(*state), "detail": detail, "dropped": dropped })
     });
     links.collect()
