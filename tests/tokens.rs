@@ -70,7 +70,7 @@ pub(crate) async fn assert_may_call(plane: &Plane, bearer: &str, expected: &[&st
     call!(admin: check CheckRequest, get_balance GetBalanceRequest, list_edges ListEdgesRequest);
     call!(admin: switch SwitchRequest, set_maintenance SetMaintenanceRequest, set_freeze SetFreezeRequest);
     call!(admin: start_drill StartDrillRequest, abort_drill AbortDrillRequest, rebalance RebalanceRequest, reset ResetRequest);
-    call!(admin: apply ApplyRequest, set_route SetRouteRequest, delete_route DeleteRouteRequest);
+    call!(admin: apply ApplyRequest, detach DetachRequest, set_route SetRouteRequest, delete_route DeleteRouteRequest);
     call!(admin: create_token CreateTokenRequest, revoke_token RevokeTokenRequest, list_tokens ListTokensRequest);
     call!(admin: change_node ChangeNodeRequest, backup BackupRequest, restore RestoreRequest, recover RecoverRequest);
     call!(access: create_application CreateApplicationRequest, delete_application DeleteApplicationRequest);

@@ -108,7 +108,7 @@ fn fleet() -> FleetSpec {
         failback: Failback::After(Duration::from_secs(1)),
         drill: Default::default(),
         sync: Sync::Off,
-        link_backlog: DEFAULT_LINK_BACKLOG,
+        link_backlog: None,
         topology: Default::default(),
     };
     FleetSpec {
@@ -189,6 +189,7 @@ impl Sim {
         sim.commit(Command::Found(Founding {
             epoch: Epoch { number: 1, id: "e".into() },
             sites,
+            machine_version: tandem_core::upgrade::MACHINE_VERSION,
             tokens: vec![],
         }))
         .unwrap();

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    access, app, backup, broker, check, drill, fleet, import, init, key, limit, moves, node,
-    orders, proxy, reads, reset, route, serve, token,
+    access, app, backup, broker, check, detach, drill, fleet, import, init, key, limit, moves,
+    node, orders, proxy, reads, reset, route, serve, token,
 };
 use crate::output::Format;
 
@@ -67,6 +67,8 @@ pub(crate) enum Command {
     Apply(fleet::Apply),
     /// Print the fleet as a file that applies with no change
     Export,
+    /// Take every object of Tandem's off a pair's brokers, and leave yours
+    Detach(detach::Detach),
     /// Show the nodes, the clusters, and where traffic goes
     Status,
     /// Say whether each pair is ready to fail over, and what to mend. It fails if one is not

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use tandem_core::drill::{Blackout, DrillSchedule, DrillTerms};
 use tandem_core::fleet::{
-    ClusterKind, DEFAULT_LINK_BACKLOG, DEFAULT_VHOST, Failback, Federation, FleetSpec, Mode,
-    SplitBrain, Spread, Sync, endpoint_address,
+    ClusterKind, DEFAULT_VHOST, Failback, Federation, FleetSpec, Mode, SplitBrain, Spread, Sync,
+    endpoint_address,
 };
 use tandem_core::scaling::DEFAULT_ROUTE_REFRESH;
 use tandem_core::topology::{BindingSpec, ExchangeSpec, PolicySpec, QueueSpec, Topology};
@@ -332,7 +332,7 @@ impl From<FleetSpec> for FleetFile {
             federation: Text(spec.federation),
             failback_after: Text(spec.failback),
             sync: Text(spec.sync),
-            link_backlog: Some(spec.link_backlog).filter(|most| *most != DEFAULT_LINK_BACKLOG),
+            link_backlog: spec.link_backlog,
             exchange: spec.topology.exchanges.clone(),
             queue: spec.topology.queues.clone(),
             binding: spec.topology.bindings.clone(),

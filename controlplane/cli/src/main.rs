@@ -14,8 +14,8 @@ use std::process::ExitCode;
 use args::{Args, Command};
 use clap::{CommandFactory, Parser};
 use commands::{
-    access, app, backup, broker, check, drill, fleet, import, init, key, limit, moves, node,
-    orders, proxy, reads, reset, route, serve, token,
+    access, app, backup, broker, check, detach, drill, fleet, import, init, key, limit, moves,
+    node, orders, proxy, reads, reset, route, serve, token,
 };
 use output::Output;
 use remote::Remote;
@@ -54,6 +54,7 @@ async fn run(args: Args) -> anyhow::Result<()> {
         Command::Proxy(command) => proxy::run(remote()?, command, out).await,
         Command::Reset(command) => reset::run(&remote()?, command, out).await,
         Command::Export => fleet::export(&remote()?, out).await,
+        Command::Detach(command) => detach::run(&remote()?, command, out).await,
         Command::Status => reads::status(&remote()?, out).await,
         Command::Explain(command) => reads::explain(&remote()?, command, out).await,
         Command::Events(command) => reads::events(&remote()?, command, out).await,

@@ -50,6 +50,8 @@ pub enum Command {
         keep_vhost: bool,
         /// The same for its spread.
         keep_spread: bool,
+        /// Whether a whole vhost gets other pairs by a move, as a topic does.
+        as_move: bool,
     },
     /// Removes a route, live.
     DeleteRoute(RouteName),
@@ -89,6 +91,19 @@ pub enum Command {
     BeginEpoch(Epoch),
     /// Replaces the state with a backup's.
     Restore(Box<Restore>),
+    /// Puts a machine version in force that every member has.
+    RaiseVersion(u32),
+    /// Stops all work on a pair's brokers, and has Tandem's objects taken off them.
+    Detach(PairName),
+    /// Ends a cleanup, unless it has been added to.
+    EndCleanup {
+        /// The pair that it is stored under.
+        pair: PairName,
+        /// The entry that last added to it.
+        since: Revision,
+        /// Why it is given up, or empty if it is done.
+        left: String,
+    },
 }
 
 impl Command {
@@ -134,6 +149,8 @@ pub struct Founding {
     pub epoch: Epoch,
     /// The sites that have nodes.
     pub sites: BTreeMap<SiteName, SiteRole>,
+    /// The machine version to begin at.
+    pub machine_version: u32,
     /// The first tokens.
     pub tokens: Vec<TokenSpec>,
 }

@@ -1,5 +1,7 @@
 //! What edges are told.
 
+use std::collections::BTreeSet;
+
 use crate::command::Refusal;
 use crate::failover::{Fitness, Outlook, Side};
 use crate::fleet::{BrokerSpec, ClusterKind, Federation, Mode, RouteSpec};
@@ -222,6 +224,8 @@ pub struct Leg<'a> {
     pub weight: u32,
     /// What to do there.
     pub heading: &'a Heading,
+    /// The inner exchanges of the route's vhost there.
+    pub inner_exchanges: Option<&'a BTreeSet<String>>,
 }
 
 /// The answer for a route and a site.
@@ -271,8 +275,12 @@ impl State {
             overlay: None,
         };
         for (pair, weight) in &route.spec.pairs {
-            if let Some(steering) = self.pairs.get(pair).and_then(|pair| pair.steering.get(site)) {
-                directions.legs.push(Leg { pair, weight: *weight, heading: &steering.heading });
+            if let Some(found) = self.pairs.get(pair)
+                && let Some(steering) = found.steering.get(site)
+            {
+                let (heading, inner_exchanges) =
+                    (&steering.heading, found.inner_exchanges.get(&route.spec.vhost));
+                directions.legs.push(Leg { pair, weight: *weight, heading, inner_exchanges });
                 directions.revision = directions.revision.max(steering.revision);
             }
         }
@@ -287,6 +295,9 @@ impl State {
 
     /// Those that show without a look at its topology.
     pub fn ailments(&self, pair: &Pair) -> Vec<String> {
+        if let Some(order) = &pair.detached {
+            return vec![format!("it was detached {order}")];
+        }
         let mut obstacles = Vec::new();
         for site in pair.steering.keys() {
             let outlook = Outlook::of(self, pair, site);
@@ -296,7 +307,7 @@ impl State {
                 outlook
                     .sides
                     .iter()
-                    .filter(|side| side.fitness != Fitness::Good)
+                    .filter(|side| side.fitness != Fitness::Good || side.is_impaired())
                     .map(Side::condition),
             );
         }

@@ -55,8 +55,10 @@ impl State {
             pair.abort_drill("a backup was restored".to_owned(), journal);
             pair.finish_drill(Vec::new(), journal);
         }
+        backup.migrate(self.machine_version);
         // The backup's revisions are those of another log.
         backup.resets.clear();
+        backup.cleanups.values_mut().for_each(|cleanup| cleanup.since = journal.revision);
         backup.renumber_apps(journal.revision);
         backup.routes.values_mut().for_each(|route| route.revision = journal.revision);
         for steering in backup.pairs.values_mut().flat_map(|pair| pair.steering.values_mut()) {

@@ -19,7 +19,7 @@ use crate::verdict::Health;
 pub const LEASE: Duration = Duration::from_secs(3);
 /// How long a closed gate waits. The margin lets an edge's clock run 10 % slower than a node's.
 const LEASE_WAIT: Duration = Duration::from_millis(3_300);
-/// How old a broker's count of its messages can be.
+/// How old a count of a quorum queue can be. It is not one of the statistics, whose interval may be long.
 const COUNT_LAG: Duration = Duration::from_millis(5_500);
 /// How long publishing stays paused for the old cluster's consumers.
 const DRAIN_LIMIT: Duration = Duration::from_secs(60);

@@ -53,7 +53,7 @@ impl Judge {
     /// The verdicts that differ from the committed ones.
     pub fn verdicts(&self, state: &State, now: Tick) -> Vec<Ruling> {
         let mut rulings = Vec::new();
-        for cluster in state.clusters.values() {
+        for cluster in state.watched() {
             for (site, role) in state.traffic_sites() {
                 let verdict = self.verdict(cluster, site, role, now);
                 if let Some(verdict) = verdict.filter(|new| new != cluster.verdict(site)) {
@@ -196,21 +196,26 @@ fn judge_cluster(cluster: &Cluster, mut brokers: BTreeMap<BrokerName, Finding>) 
     });
     let total = brokers.len();
     let health = match count(Confirming) {
-        confirming if confirming == total => Health::Healthy,
+        confirming if confirming == total && !brokers.values().any(Finding::is_impaired) => {
+            Health::Healthy
+        }
         0 if count(Unknown) * 2 > total => Health::Unknown,
         0 if total > 1 && count(Stalled) > 0 && count(Stopped) * 2 < total => Health::Partitioned,
         0 => Health::Down,
         _ if split => Health::Partitioned,
         _ => Health::Degraded,
     };
-    let out = brokers.iter().filter(|(_, finding)| finding.state != Confirming);
+    let out = brokers.iter().filter_map(|(name, finding)| match finding.state {
+        Confirming => finding.is_impaired().then(|| format!("broker {name}: {}", finding.detail)),
+        state => Some(format!("broker {name} {state}")),
+    });
     let detail = match health {
         Health::Healthy => String::new(),
         Health::Unknown if brokers.values().any(|finding| finding.config_error.is_some()) => {
             "configuration error".to_owned()
         }
         Health::Unknown => String::new(),
-        _ => list(out.map(|(name, finding)| format!("broker {name} {}", finding.state))),
+        _ => list(out),
     };
     Verdict { health, detail, brokers }
 }

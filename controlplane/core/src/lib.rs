@@ -12,9 +12,11 @@
 //! order and the failover that it causes are one log entry.
 
 pub mod access;
+mod admission;
 pub mod apps;
 pub mod balance;
 pub mod command;
+pub mod detach;
 pub mod directions;
 pub mod drill;
 mod epoch;
@@ -39,6 +41,7 @@ pub mod scaling;
 pub mod state;
 pub mod time;
 pub mod topology;
+pub mod upgrade;
 pub mod verdict;
 mod words;
 

@@ -5,8 +5,8 @@ use crate::fleet::ClusterSpec;
 /// What a cluster carries, as its brokers count it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Load {
-    /// Messages published per second.
-    pub messages_per_second: u64,
+    /// Messages published per second, if they keep rates.
+    pub messages_per_second: Option<u64>,
     /// Queues.
     pub queues: u64,
     /// Client connections.
@@ -39,7 +39,11 @@ impl std::fmt::Display for Shortfall {
 /// What `cluster`, which carries `own`, lacks to take `other` too.
 pub fn shortfalls(cluster: &ClusterSpec, own: Load, other: Load) -> Vec<Shortfall> {
     let capacity = cluster.capacity;
-    let rate = own.messages_per_second.saturating_add(other.messages_per_second);
+    // What is known of it is the least that is needed.
+    let rate = [own, other]
+        .iter()
+        .filter_map(|load| load.messages_per_second)
+        .fold(0, u64::saturating_add);
     let connections = own.connections.saturating_add(other.connections);
     let needs = [
         ("messages a second", rate, capacity.messages_per_second),

@@ -83,9 +83,9 @@ impl State {
             Command::Apply(fleet, options) => {
                 outcome = self.apply_fleet(fleet, options, journal)?
             }
-            Command::SetRoute { spec, keep_vhost, keep_spread } => {
-                outcome.changes.extend(self.set_route(spec, keep_vhost, keep_spread, journal)?)
-            }
+            Command::SetRoute { spec, keep_vhost, keep_spread, as_move } => outcome
+                .changes
+                .extend(self.set_route(spec, keep_vhost, keep_spread, as_move, journal)?),
             Command::DeleteRoute(name) => outcome.changes.push(self.delete_route(&name, journal)?),
             Command::Judge(rulings) => {
                 rulings.into_iter().for_each(|ruling| self.rule(ruling, journal))
@@ -106,6 +106,11 @@ impl State {
             Command::RevokeToken(name) => self.revoke_token(&name, journal)?,
             Command::BeginEpoch(epoch) => self.begin_epoch(epoch, journal),
             Command::Restore(restore) => self.restore(*restore, journal),
+            Command::RaiseVersion(version) => self.raise_version(version, journal),
+            Command::Detach(pair) => self.detach(&pair, journal)?,
+            Command::EndCleanup { pair, since, left } => {
+                self.end_cleanup(&pair, since, &left, journal)
+            }
             Command::Record(events) => events.into_iter().for_each(|event| journal.push(event)),
         }
         if may_move_traffic {
@@ -120,6 +125,7 @@ impl State {
             return;
         }
         (self.epoch, self.sites) = (founding.epoch, founding.sites);
+        self.machine_version = founding.machine_version;
         for spec in founding.tokens {
             self.tokens.insert(spec.hash, Token { spec, created: journal.order.clone() });
         }
@@ -136,8 +142,8 @@ impl State {
     fn rule(&mut self, Ruling { cluster: name, site, verdict }: Ruling, journal: &mut Journal) {
         let subject = self.about(&name, Some(&site));
         // The fleet may have changed since the leader judged.
-        let Some(cluster) = self.clusters.get_mut(&name).filter(|_| self.sites.contains_key(&site))
-        else {
+        let is_watched = self.sites.contains_key(&site) && !self.is_detached(&name);
+        let Some(cluster) = self.clusters.get_mut(&name).filter(|_| is_watched) else {
             return;
         };
         let headline = cluster.headline().health;

@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock};
 use crate::access::{Token, TokenHash};
 use crate::apps::{Apps, Topic};
 use crate::command::Refusal;
+use crate::detach::Cleanup;
 use crate::drill::Drill;
 use crate::failover::Steering;
 use crate::fleet::{ClusterKind, ClusterSpec, PairSpec, RouteSpec, Sealed};
@@ -17,7 +18,7 @@ use crate::receipts::Receipts;
 use crate::reset::ResetScope;
 use crate::scaling::Roll;
 use crate::time::{Epoch, Revision, Timestamp};
-use crate::topology::Record;
+use crate::topology::{InnerExchanges, Record};
 use crate::verdict::{Committed, Health, Verdict};
 use crate::words::{list, words};
 
@@ -26,6 +27,8 @@ use crate::words::{list, words};
 pub struct State {
     /// Zero until the control plane is founded.
     pub epoch: Epoch,
+    /// The machine version in force. Zero until the control plane is founded.
+    pub machine_version: u32,
     /// The last entry that changed anything.
     pub revision: Revision,
     /// The sites.
@@ -42,6 +45,8 @@ pub struct State {
     pub apps: Apps,
     /// What is known of each pair's objects. A pass holds on to it without copying it.
     pub records: BTreeMap<PairName, Arc<Record>>,
+    /// By the pair that they were in, the clusters that may still hold Tandem's objects.
+    pub cleanups: BTreeMap<PairName, Cleanup>,
     /// The latest resets, by the revision of each.
     pub resets: BTreeMap<Revision, ResetScope>,
     /// The tokens.
@@ -153,6 +158,10 @@ pub struct Pair {
     pub gate: Gate,
     /// Whether its clusters are equal and linked.
     pub readiness: Readiness,
+    /// The exchanges that edges publish to on both its clusters.
+    pub inner_exchanges: Arc<InnerExchanges>,
+    /// Set from its detachment until a fleet file that names it is applied.
+    pub detached: Option<Order>,
     /// The drill under way.
     pub drill: Option<Drill>,
     /// When the next scheduled drill is due.

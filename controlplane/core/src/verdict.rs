@@ -13,7 +13,7 @@ words! {
     Health {
         /// Every broker confirms.
         Healthy = "healthy",
-        /// Some brokers are out, and the rest confirm.
+        /// Some brokers are out or hang on declarations, and the rest confirm.
         Degraded = "degraded",
         /// A memory or disk alarm blocks publishers.
         Blocked = "blocked",
@@ -59,6 +59,13 @@ pub struct Finding {
     pub config_error: Option<String>,
     /// The broker's software version.
     pub version: Option<String>,
+}
+
+impl Finding {
+    /// Whether it confirms, but fails at something else that applications need.
+    pub(crate) fn is_impaired(&self) -> bool {
+        self.state == BrokerState::Confirming && !self.detail.is_empty()
+    }
 }
 
 /// What one node saw of one broker.

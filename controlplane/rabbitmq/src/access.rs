@@ -5,6 +5,8 @@ use std::sync::Arc;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
+use tandem_core::fleet::DEFAULT_VHOST;
+use tandem_core::topology::OWN_VHOST;
 
 /// All that is needed to watch one broker. It holds a password, and so has no `Debug`.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -19,12 +21,12 @@ pub struct BrokerAccess {
     pub username: String,
     /// The password.
     pub password: String,
-    /// Where the probe's queue lives.
+    /// The cluster's `probe_vhost`.
     pub vhost: String,
     /// The CAs to trust as PEM, or empty for the system's.
     pub ca_pem: String,
-    /// How many brokers the cluster has, so that the probe's queue is on them all.
-    pub cluster_size: usize,
+    /// Whether this is the cluster's only address, which may then be a load balancer's.
+    pub is_only_address: bool,
     /// Whether the federation plugins must be enabled.
     pub needs_federation: bool,
 }
@@ -50,6 +52,12 @@ fn roots(pem: &str) -> Result<RootCertStore, String> {
 }
 
 impl BrokerAccess {
+    /// Where the probe's queue belongs. Tandem's own vhost gives way to [`Self::vhost`] if it
+    /// cannot be had.
+    pub(crate) fn probe_vhost(&self) -> &str {
+        if self.vhost == DEFAULT_VHOST { OWN_VHOST } else { &self.vhost }
+    }
+
     pub(crate) async fn tls(&self) -> Result<Arc<ClientConfig>, String> {
         let uses_tls = [&self.amqp, &self.management].into_iter().any(|url| {
             url::Url::parse(url).is_ok_and(|url| matches!(url.scheme(), "amqps" | "https"))

@@ -15,6 +15,8 @@ use amq_protocol::types::{AMQPValue, FieldTable};
 use bytes::{Buf, BytesMut};
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
+use tandem_core::limits;
+use tandem_core::topology::{NOWHERE, OWN_VHOST};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -43,6 +45,14 @@ pub(crate) enum Failure {
     Unresolved(String),
     /// Trying again will not help until somebody changes the fleet or the broker.
     Misconfigured(String),
+}
+
+impl Failure {
+    /// Whether the broker has refused Tandem's own vhost: it is missing, starting or not allowed.
+    pub(crate) fn is_of_own_vhost(&self) -> bool {
+        let text = self.to_string();
+        text.contains("vhost") && text.contains(OWN_VHOST) && !text.contains("queue")
+    }
 }
 
 impl From<io::Error> for Failure {
@@ -83,6 +93,7 @@ impl Connection {
     /// Logs in, and opens both channels.
     pub(crate) async fn open(
         access: &BrokerAccess,
+        vhost: &str,
         tls: &Arc<ClientConfig>,
     ) -> Result<Self, Failure> {
         use connection::AMQPMethod as Method;
@@ -106,7 +117,7 @@ impl Connection {
                         frame_max,
                         heartbeat: HEARTBEAT_SECONDS,
                     };
-                    let open = connection::Open { virtual_host: access.vhost.as_str().into() };
+                    let open = connection::Open { virtual_host: vhost.into() };
                     [Method::TuneOk(tuning), Method::Open(open)]
                         .map(|reply| AMQPFrame::Method(0, AMQPClass::Connection(reply)))
                         .into()
@@ -128,6 +139,16 @@ impl Connection {
             };
             this.send(&reply).await?;
         }
+    }
+
+    /// Closes it in the ordinary way, which leaves no warning in the broker's log.
+    pub(crate) async fn close(mut self) -> Result<(), Failure> {
+        use connection::AMQPMethod::{Close, CloseOk};
+
+        let close = connection::Close { reply_code: 200, ..Default::default() };
+        self.send(&[AMQPFrame::Method(0, AMQPClass::Connection(Close(close)))]).await?;
+        while !matches!(self.receive().await?, Some(AMQPClass::Connection(CloseOk(_)))) {}
+        Ok(())
     }
 
     pub(crate) async fn send(&mut self, frames: &[AMQPFrame]) -> Result<(), Failure> {
@@ -217,13 +238,16 @@ fn login(access: &BrokerAccess) -> connection::StartOk {
 }
 
 /// Declares a queue that is on every broker, and keeps its last `length` messages.
-pub(crate) fn quorum_queue(name: &str, length: i64, cluster_size: usize) -> AMQPFrame {
+pub(crate) fn quorum_queue(name: &str, length: i64) -> AMQPFrame {
     let mut arguments = FieldTable::default();
     arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
     arguments.insert("x-max-length".into(), AMQPValue::LongLongInt(length));
     arguments.insert("x-overflow".into(), AMQPValue::LongString("drop-head".into()));
-    arguments
-        .insert("x-quorum-initial-group-size".into(), AMQPValue::LongLongInt(cluster_size as i64));
+    arguments.insert("x-dead-letter-exchange".into(), AMQPValue::LongString("".into()));
+    arguments.insert("x-dead-letter-routing-key".into(), AMQPValue::LongString(NOWHERE.into()));
+    // A cluster that has fewer takes all its brokers, however many addresses the fleet file lists.
+    let members = AMQPValue::LongLongInt(limits::BROKERS as i64);
+    arguments.insert("x-quorum-initial-group-size".into(), members);
     let declare =
         queue::Declare { queue: name.into(), durable: true, arguments, ..Default::default() };
     AMQPFrame::Method(PUBLISHING, AMQPClass::Queue(queue::AMQPMethod::Declare(declare)))

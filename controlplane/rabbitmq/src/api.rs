@@ -12,6 +12,9 @@ use url::Url;
 use crate::{BrokerAccess, printable};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(1);
+/// How long a change of a policy or an upstream may take. The broker answers when it has started or
+/// stopped the links, and starts no more if the caller hangs up.
+const LINKING_LIMIT: Duration = Duration::from_secs(300);
 const BODY_BYTES: usize = 64 << 20;
 /// The most that the API gives at once.
 const PAGE_SIZE: usize = 500;
@@ -144,7 +147,10 @@ impl Api {
         segments.pop_if_empty().push("api").extend(path);
         drop(segments);
         url.set_query(Some(query).filter(|query| !query.is_empty()));
+        let is_linking = method != Method::GET
+            && ["policies", "parameters"].map(Some).contains(&path.first().copied());
         let request = self.client.request(method, url);
+        let request = if is_linking { request.timeout(LINKING_LIMIT) } else { request };
         let request = request.basic_auth(&self.access.username, Some(&self.access.password));
         let request = body.into_iter().fold(request, |request, body| request.json(body));
         let mut response = request.send().await.map_err(classify)?;

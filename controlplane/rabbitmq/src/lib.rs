@@ -11,9 +11,12 @@ mod definitions;
 mod mailbox;
 mod management;
 mod probe;
+mod probe_queues;
+mod readers;
 mod sightings;
 mod steps;
 mod survey;
+mod trial;
 mod usage;
 
 use std::sync::Arc;
@@ -45,6 +48,7 @@ impl BrokerWatch {
                 Ok(tls) => {
                     _ = tokio::join!(
                         probe::run(&access, &tls, &seen, &nudged),
+                        trial::run(&access, &tls, &seen),
                         management::run(&access, &seen)
                     )
                 }

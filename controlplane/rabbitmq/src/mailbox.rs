@@ -31,10 +31,18 @@ fn method(method: basic::AMQPMethod) -> AMQPFrame {
 }
 
 impl Mailbox {
-    /// Connects to send.
+    /// Connects to send, in the vhost of the probe.
     pub async fn sender(access: &BrokerAccess) -> Result<Self, String> {
         let tls = access.tls().await?;
-        let connection = limited(Connection::open(access, &tls)).await?;
+        let connection = limited(async {
+            match Connection::open(access, access.probe_vhost(), &tls).await {
+                Err(failure) if failure.is_of_own_vhost() => {
+                    Connection::open(access, &access.vhost, &tls).await
+                }
+                opened => opened,
+            }
+        });
+        let connection = connection.await?;
         Ok(Self { connection, delivery: 0 })
     }
 
@@ -47,7 +55,7 @@ impl Mailbox {
         let mut this = Self::sender(access).await?;
         let consume = basic::Consume { queue: queue.into(), ..Default::default() };
         let frames = [
-            quorum_queue(queue, QUEUE_LENGTH, access.cluster_size),
+            quorum_queue(queue, QUEUE_LENGTH),
             method(basic::AMQPMethod::Qos(basic::Qos { prefetch_count: 100, global: false })),
             method(basic::AMQPMethod::Consume(consume)),
         ];

@@ -86,6 +86,10 @@ pub(crate) async fn run(access: &BrokerAccess, sightings: &Sightings) {
     }
 }
 
+fn one_or_more(value: &serde_json::Value) -> &[serde_json::Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
 impl Api {
     /// Gives what is wrong, if anything.
     async fn check_set_up(&self, managed: &mut Managed) -> Result<Option<String>, Trouble> {
@@ -108,9 +112,14 @@ impl Api {
                 "RabbitMQ {version} is not supported; Tandem needs {major}.{minor} or later"
             )));
         }
+        if self.access.is_only_address {
+            managed.brokers_behind_address = self.running().await.map_or(0, |all| all.len());
+        }
         if self.access.needs_federation {
             let extensions: Vec<serde_json::Value> = self.get(&["extensions"], "").await?;
-            if !extensions.iter().any(|extension| extension["javascript"] == "federation.js") {
+            // From 4.3.4 on, an extension has a list of scripts.
+            let mut scripts = extensions.iter().flat_map(|it| one_or_more(&it["javascript"]));
+            if !scripts.any(|script| script == "federation.js") {
                 let error = r#"the plugin rabbitmq_federation_management is not enabled; enable it, or give the pair federation = "none""#;
                 return Ok(Some(error.into()));
             }

@@ -7,15 +7,16 @@ use std::time::Duration;
 use amq_protocol::frame::{AMQPContentHeader, AMQPFrame};
 use amq_protocol::protocol::{AMQPClass, basic, connection, queue};
 use rustls::ClientConfig;
+use tandem_core::topology::{OWN_VHOST, PROBE_QUEUE};
 use tandem_core::verdict::BrokerState;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::BrokerAccess;
 use crate::amqp::{Connection, Failure, PINGING, PUBLISHING, quorum_queue};
+use crate::api::{Api, Trouble};
 use crate::sightings::Sightings;
 
-const QUEUE: &str = "tandem.probe";
 /// Nobody consumes the probe's messages: the queue drops its oldest.
 const QUEUE_LENGTH: i64 = 16;
 /// The pause between a confirm and the next publish. It bounds how soon an alarm is seen.
@@ -37,6 +38,12 @@ const ABANDON_STALLED_AFTER: Duration = Duration::from_secs(15);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 /// Each refused login fills the broker's log, and may count against the account.
 const MISCONFIGURED_PAUSE: Duration = Duration::from_secs(2);
+/// How long the making of a vhost may take.
+const VHOST_LIMIT: Duration = Duration::from_secs(10);
+/// How often a vhost that has just been made is tried. Another node's may still be starting.
+const VHOST_ATTEMPTS: u32 = 25;
+/// When Tandem's own vhost is tried again, after its making has failed for want of an answer.
+const VHOST_RETRY: Duration = Duration::from_secs(60);
 
 pub(crate) async fn run(
     access: &BrokerAccess,
@@ -46,22 +53,25 @@ pub(crate) async fn run(
 ) {
     loop {
         let began = Instant::now();
-        let failure = match connect(access, tls, sightings).await {
-            Ok(connection) => match Session::new(connection, access, sightings).run(nudge).await {
-                // Anyone may close a connection. Only the next attempt shows what became of the broker.
-                Failure::Closed(_) | Failure::Unreachable(_)
-                    if sightings.lost_connection(began) =>
-                {
-                    sleep_until(began + LEAST_INTERVAL).await;
-                    continue;
+        let failure = match connect_anywhere(access, tls, sightings).await {
+            Ok((connection, limit)) => {
+                match timeout(limit, Session::new(connection, sightings).run(nudge)).await {
+                    Err(_) => continue,
+                    // Anyone may close a connection. Only the next attempt shows what became of the broker.
+                    Ok(Failure::Closed(_) | Failure::Unreachable(_))
+                        if sightings.lost_connection(began) =>
+                    {
+                        sleep_until(began + LEAST_INTERVAL).await;
+                        continue;
+                    }
+                    Ok(Failure::Closed(detail)) => {
+                        sightings.saw(BrokerState::Stalled, detail, began);
+                        sleep(RECONNECT_PAUSE).await;
+                        continue;
+                    }
+                    Ok(failure) => failure,
                 }
-                Failure::Closed(detail) => {
-                    sightings.saw(BrokerState::Stalled, detail, began);
-                    sleep(RECONNECT_PAUSE).await;
-                    continue;
-                }
-                failure => failure,
-            },
+            }
             Err(failure) => failure,
         };
         match failure {
@@ -85,14 +95,56 @@ pub(crate) async fn run(
 
 const NO_ANSWER: &str = "it does not answer";
 
+/// Connects to the probe's vhost, and makes Tandem's own if it is missing. Also gives how long the
+/// connection is to be kept.
+async fn connect_anywhere(
+    access: &BrokerAccess,
+    tls: &Arc<ClientConfig>,
+    sightings: &Sightings,
+) -> Result<(Connection, Duration), Failure> {
+    let (mut vhost, mut limit) = (access.probe_vhost(), Duration::MAX);
+    let (mut own_attempts, mut attempts) = (0, 0);
+    loop {
+        match connect(access, vhost, tls, sightings).await {
+            Ok(connection) => {
+                sightings.logged_in(vhost == OWN_VHOST);
+                return Ok((connection, limit));
+            }
+            Err(failure) if vhost == OWN_VHOST && failure.is_of_own_vhost() => {
+                own_attempts += 1;
+                let made = match own_attempts {
+                    1 => {
+                        async { Api::new(access, VHOST_LIMIT).await?.make_own_vhost().await }.await
+                    }
+                    VHOST_ATTEMPTS => return Err(failure),
+                    _ => Ok(()),
+                };
+                match made {
+                    Err(_) if access.vhost == OWN_VHOST => return Err(failure),
+                    Err(Trouble::Denied(_)) => vhost = &access.vhost,
+                    // Several nodes make it at once, and the broker may fail all but one.
+                    Ok(()) | Err(Trouble::Failing(_)) => sleep(RECONNECT_PAUSE).await,
+                    Err(_) => (vhost, limit) = (&access.vhost, VHOST_RETRY),
+                }
+            }
+            // A load balancer may pick a broker that has just died, and then one that works.
+            Err(Failure::Closed(_)) if attempts + 1 < sightings.brokers_behind_address() => {
+                attempts += 1
+            }
+            Err(failure) => return Err(failure),
+        }
+    }
+}
+
 /// A slow login is reported as silence but not given up, or a loaded broker would never finish one.
 async fn connect(
     access: &BrokerAccess,
+    vhost: &str,
     tls: &Arc<ClientConfig>,
     sightings: &Sightings,
 ) -> Result<Connection, Failure> {
     let began = Instant::now();
-    let mut opening = pin!(Connection::open(access, tls));
+    let mut opening = pin!(Connection::open(access, vhost, tls));
     // A login takes five round trips, or seven with TLS.
     if let Ok(opened) = timeout(SILENCE_LIMIT * 2, &mut opening).await {
         return opened;
@@ -105,7 +157,6 @@ async fn connect(
 
 struct Session<'a> {
     connection: Connection,
-    access: &'a BrokerAccess,
     sightings: &'a Sightings,
     last_published: Instant,
     /// When the oldest message was sent that no confirm has followed.
@@ -120,13 +171,11 @@ struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    fn new(connection: Connection, access: &'a BrokerAccess, sightings: &'a Sightings) -> Self {
+    fn new(connection: Connection, sightings: &'a Sightings) -> Self {
         let now = Instant::now();
-        sightings.logged_in();
         let (unconfirmed_since, unanswered_since) = (None, None);
         Self {
             connection,
-            access,
             sightings,
             last_published: now,
             unconfirmed_since,
@@ -169,16 +218,22 @@ impl<'a> Session<'a> {
             Some(AMQPClass::Basic(basic::AMQPMethod::Ack(_)))
                 if std::mem::take(&mut self.returned) => {}
             Some(AMQPClass::Basic(basic::AMQPMethod::Ack(_))) if self.alarm.is_none() => {
-                self.unconfirmed_since = None;
-                self.sightings.saw(BrokerState::Confirming, String::new(), self.last_heard);
-                return Ok(Some(INTERVAL));
+                return Ok(Some(self.confirmed()));
             }
             // Declared only when it is missing, since a declaration hangs during a partition.
             Some(AMQPClass::Basic(basic::AMQPMethod::Return(_))) => {
                 self.returned = true;
-                self.connection
-                    .send(&[quorum_queue(QUEUE, QUEUE_LENGTH, self.access.cluster_size)])
-                    .await?;
+                self.connection.send(&[quorum_queue(PROBE_QUEUE, QUEUE_LENGTH)]).await?;
+            }
+            // A policy has the full queue refuse messages, which the broker does without asking the
+            // others. A purge needs their majority, as a confirm does, and makes room.
+            Some(AMQPClass::Basic(basic::AMQPMethod::Nack(_))) => {
+                let purge = queue::Purge { queue: PROBE_QUEUE.into(), nowait: false };
+                let purge = AMQPClass::Queue(queue::AMQPMethod::Purge(purge));
+                self.connection.send(&[AMQPFrame::Method(PUBLISHING, purge)]).await?;
+            }
+            Some(AMQPClass::Queue(queue::AMQPMethod::PurgeOk(_))) if self.alarm.is_none() => {
+                return Ok(Some(self.confirmed()));
             }
             Some(AMQPClass::Queue(queue::AMQPMethod::DeclareOk(_))) => self.publish().await?,
             Some(AMQPClass::Connection(connection::AMQPMethod::Blocked(blocked))) => {
@@ -194,6 +249,13 @@ impl<'a> Session<'a> {
             self.sightings.saw(BrokerState::Blocked, alarm.clone(), self.last_heard);
         }
         Ok(None)
+    }
+
+    /// Gives the pause until the next publish.
+    fn confirmed(&mut self) -> Duration {
+        self.unconfirmed_since = None;
+        self.sightings.saw(BrokerState::Confirming, String::new(), self.last_heard);
+        INTERVAL
     }
 
     async fn on_timer(&mut self) -> Result<(), Failure> {
@@ -235,7 +297,7 @@ impl<'a> Session<'a> {
         self.unanswered_since.get_or_insert(self.last_published);
         let publish = basic::Publish {
             exchange: "".into(),
-            routing_key: QUEUE.into(),
+            routing_key: PROBE_QUEUE.into(),
             mandatory: true,
             immediate: false,
         };

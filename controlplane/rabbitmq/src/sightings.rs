@@ -15,6 +15,8 @@ pub(crate) struct Managed {
     pub(crate) alarm: Option<String>,
     /// Since when it has listed an AMQP listener.
     pub(crate) listening_since: Option<Instant>,
+    /// How many brokers share this address, or zero if it is one's own.
+    pub(crate) brokers_behind_address: usize,
 }
 
 #[derive(Default)]
@@ -27,6 +29,9 @@ struct Seen {
     last_confirm: Option<Instant>,
     /// Whether a login has ever worked at this address.
     logged_in: bool,
+    /// Whether the last login was to Tandem's own vhost.
+    in_own_vhost: bool,
+    declarations_hang: bool,
     /// When the last failed attempt to connect began.
     failed_attempt: Option<Instant>,
 }
@@ -80,8 +85,20 @@ impl Sightings {
         });
     }
 
-    pub(crate) fn logged_in(&self) {
-        self.update(|seen| seen.logged_in = true);
+    pub(crate) fn logged_in(&self, in_own_vhost: bool) {
+        self.update(|seen| (seen.logged_in, seen.in_own_vhost) = (true, in_own_vhost));
+    }
+
+    pub(crate) fn confirms_in_own_vhost(&self) -> bool {
+        self.probed() == BrokerState::Confirming && self.seen.lock().in_own_vhost
+    }
+
+    pub(crate) fn declarations_hang(&self, hang: bool) {
+        self.update(|seen| seen.declarations_hang = hang);
+    }
+
+    pub(crate) fn brokers_behind_address(&self) -> usize {
+        self.seen.lock().managed.as_ref().map_or(0, |managed| managed.brokers_behind_address)
     }
 
     pub(crate) fn has_logged_in(&self) -> bool {
@@ -145,6 +162,9 @@ impl Seen {
                 }
                 None => {}
             }
+        }
+        if self.declarations_hang && finding.state == BrokerState::Confirming {
+            finding.detail = "declaring or deleting a queue hangs".into();
         }
         let Some(managed) = self.managed.clone() else { return Some(finding) };
         if let Some(alarm) = managed

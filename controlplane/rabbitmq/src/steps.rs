@@ -1,5 +1,7 @@
 //! Carries out the core's plans.
 
+use std::collections::BTreeMap;
+
 use reqwest::Method;
 use serde_json::{Value, json};
 use tandem_core::topology::{Client, Key, Kind, Step};
@@ -18,6 +20,10 @@ impl Api {
             Kind::TopicPermission => vec!["topic-permissions", vhost, text(settings, "user")],
             Kind::Upstream => vec!["parameters", "federation-upstream", vhost, name],
             Kind::Policy => vec!["policies", vhost, name],
+            Kind::OperatorPolicy => vec!["operator-policies", vhost, name],
+            Kind::VhostLimit => vec!["vhost-limits", vhost, name],
+            Kind::UserLimit => vec!["user-limits", text(settings, "user"), text(settings, "limit")],
+            Kind::Shovel => vec!["parameters", "shovel", vhost, name],
             Kind::Exchange => vec!["exchanges", vhost, name],
             Kind::Queue => vec!["queues", vhost, name],
             Kind::Binding => {
@@ -39,15 +45,34 @@ impl Api {
             }
             (settings, _) => (Method::PUT, settings.clone()),
         };
-        self.call(method, &path, "", body.as_ref()).await.map(drop)
+        match self.call(method, &path, "", body.as_ref()).await {
+            // It has gone with something else.
+            Err(Trouble::Refused(reason)) if body.is_none() && reason == "Not Found" => Ok(()),
+            answer => answer.map(drop),
+        }
     }
 
     /// Closes the connections that `goes` picks.
     pub async fn disconnect(&self, goes: impl Fn(&Client) -> bool) -> Result<(), Trouble> {
-        let mut clients = self.clients().await?;
+        // The statistics may not list a connection for a minute.
+        let mut clients = self.list_clients("disable_stats=true").await?;
+        let described = self.clients().await?.into_iter();
+        let mut described: BTreeMap<String, Client> =
+            described.map(|it| (it.connection.clone(), it)).collect();
+        for client in &mut clients {
+            *client = described.remove(&client.connection).unwrap_or_else(|| client.clone());
+        }
         clients.retain(goes);
         for client in clients {
-            match self.call(Method::DELETE, &["connections", &client.connection], "", None).await {
+            match self
+                .call(
+                    Method::DELETE,
+                    &["connections", &client.connection],
+                    "disable_stats=true",
+                    None,
+                )
+                .await
+            {
                 // It has gone by itself.
                 Ok(_) | Err(Trouble::Refused(_)) => {}
                 Err(trouble) => return Err(trouble),

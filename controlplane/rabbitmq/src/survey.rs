@@ -3,25 +3,42 @@
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
-use tandem_core::topology::{Key, Kind, LinkQueue, LinkStatus, Objects, Survey};
+use tandem_core::topology::{
+    Key, Kind, LINK, LinkQueue, LinkStatus, OVERFLOW_QUEUE, OWN_VHOST, Objects, PLUGIN_PREFIX,
+    Survey,
+};
 
 use crate::api::{Api, Trouble, pick, text};
 use crate::printable;
+use crate::usage::{LIVE_COUNTS, live_count};
 
-const QUEUE_COLUMNS: &str = "name,type,durable,auto_delete,exclusive,arguments,policy";
+const QUEUE_COLUMNS: &str =
+    "name,type,durable,auto_delete,exclusive,arguments,policy,operator_policy";
 
 /// A kind, its path, and the fields that are compared.
 type List = (Kind, &'static [&'static str], &'static [&'static str]);
 
 /// What is listed for all vhosts at once.
-const SETTINGS: [List; 6] = [
+const SETTINGS: [List; 8] = [
     (Kind::Vhost, &["vhosts"], &["description", "default_queue_type"]),
     (Kind::User, &["users"], &["password_hash", "hashing_algorithm"]),
     (Kind::Permission, &["permissions"], &["configure", "write", "read"]),
     (Kind::TopicPermission, &["topic-permissions"], &["user", "exchange", "write", "read"]),
     (Kind::Upstream, &["parameters", "federation-upstream"], &["value"]),
     (Kind::Policy, &["policies"], &["pattern", "apply-to", "priority", "definition"]),
+    (
+        Kind::OperatorPolicy,
+        &["operator-policies"],
+        &["pattern", "apply-to", "priority", "definition"],
+    ),
+    (Kind::Shovel, &["parameters", "shovel"], &["value"]),
 ];
+
+/// The texts in a list, or in that field of its items.
+fn texts<'a>(list: &'a Value, field: &'a str) -> impl Iterator<Item = String> {
+    let items = list.as_array().into_iter().flatten();
+    items.filter_map(move |item| item.get(field).unwrap_or(item).as_str()).map(printable)
+}
 
 fn note_policy(key: &Key, item: &Value, survey: &mut Survey) {
     let name = Some(text(item, "policy")).filter(|name| !name.is_empty());
@@ -29,31 +46,91 @@ fn note_policy(key: &Key, item: &Value, survey: &mut Survey) {
 }
 
 impl Api {
-    /// Surveys the cluster, and what is in `vhosts`. It needs the administrator tag.
+    /// Surveys the cluster, and what is in `vhosts` and in Tandem's own. It needs the administrator tag.
     pub async fn survey(&self, vhosts: &BTreeSet<String>) -> Result<Survey, Trouble> {
-        let overview: Value = self.get(&["overview"], "disable_stats=true").await?;
-        let major = text(&overview, "rabbitmq_version").split('.').next().unwrap_or_default();
-        let mut survey = Survey {
-            major_version: major.parse().map_err(|_| Trouble::NotTheApi)?,
-            cluster_name: text(&overview, "cluster_name").to_owned(),
-            load: self.load().await?,
-            ..Survey::default()
-        };
+        self.survey_where(|vhost| vhosts.contains(vhost) || vhost == OWN_VHOST).await
+    }
+
+    /// The same for the vhosts that `is_wanted` picks.
+    pub async fn survey_where(&self, is_wanted: impl Fn(&str) -> bool) -> Result<Survey, Trouble> {
+        let mut survey = self.read_features().await?;
         self.read_settings(&SETTINGS, &mut survey.objects).await?;
-        for vhost in vhosts {
-            if survey.objects.contains_key(&Key::new(Kind::Vhost, vhost, "")) {
-                self.read_queues(vhost, &mut survey).await?;
-                self.read_routing(vhost, &mut survey).await?;
-            }
+        self.read_limits(&mut survey.objects).await?;
+        let vhosts = survey.all(Kind::Vhost).map(|(key, _)| key.vhost.clone());
+        let vhosts: Vec<String> = vhosts.filter(|vhost| is_wanted(vhost)).collect();
+        for vhost in &vhosts {
+            self.read_queues(vhost, &mut survey).await?;
+            self.read_routing(vhost, &mut survey).await?;
         }
         survey.links = self.links().await?;
         // Last of all: if the cluster was wiped during the survey, the marks are seen to be gone.
-        for vhost in vhosts {
-            if survey.objects.contains_key(&Key::new(Kind::Vhost, vhost, "")) {
-                self.read_exchanges(vhost, &mut survey).await?;
-            }
+        for vhost in &vhosts {
+            self.read_exchanges(vhost, &mut survey).await?;
         }
         Ok(survey)
+    }
+
+    /// A list that needs a plugin or a newer version, and is empty without.
+    pub(crate) async fn optional_list(
+        &self,
+        path: &[&str],
+        query: &str,
+    ) -> Result<Vec<Value>, Trouble> {
+        match self.get(path, query).await {
+            Err(Trouble::Refused(_)) => Ok(Vec::new()),
+            list => list,
+        }
+    }
+
+    /// A survey of what the software is and can do.
+    async fn read_features(&self) -> Result<Survey, Trouble> {
+        let columns = "columns=rabbitmq_version,cluster_name,disable_stats,exchange_types.name";
+        let overview: Value = self.get(&["overview"], columns).await?;
+        let mut numbers = text(&overview, "rabbitmq_version").split('.').map(|it| it.parse().ok());
+        let version = numbers.next().flatten().zip(numbers.next().flatten());
+        let nodes: Vec<Value> = self.get(&["nodes"], "columns=enabled_plugins").await?;
+        let plugins: BTreeSet<String> =
+            nodes.iter().flat_map(|node| texts(&node["enabled_plugins"], "")).collect();
+        let deprecated = self.optional_list(&["deprecated-features"], "").await?;
+        // The state of a feature that is denied by default is told only from 4.1 on.
+        let denied = deprecated.iter().filter(|feature| match text(feature, "state") {
+            "" => text(feature, "deprecation_phase") != "permitted_by_default",
+            state => state == "denied",
+        });
+        let shovels = self.optional_list(&["shovels"], "columns=name,type").await?;
+        let static_shovels = shovels.iter().filter(|shovel| shovel["type"] == "static");
+        Ok(Survey {
+            version: version.ok_or(Trouble::NotTheApi)?,
+            cluster_name: text(&overview, "cluster_name").to_owned(),
+            has_statistics: overview["disable_stats"] != true,
+            exchange_types: texts(&overview["exchange_types"], "name").collect(),
+            // It has one at least, or this API would not answer.
+            plugins: Some(plugins).filter(|plugins| !plugins.is_empty()),
+            denied_features: denied.map(|feature| printable(text(feature, "name"))).collect(),
+            static_shovels: static_shovels.map(|shovel| printable(text(shovel, "name"))).collect(),
+            load: self.load().await?,
+            ..Survey::default()
+        })
+    }
+
+    /// The API gives all the limits of a vhost or a user as one, and takes them one by one.
+    async fn read_limits(&self, objects: &mut Objects) -> Result<(), Trouble> {
+        for path in ["vhost-limits", "user-limits"] {
+            for owner in self.optional_list(&[path], "").await? {
+                for (limit, value) in owner["value"].as_object().into_iter().flatten() {
+                    let mut settings = json!({ "limit": limit, "value": value });
+                    let key = match owner["vhost"].as_str() {
+                        Some(vhost) => Key::new(Kind::VhostLimit, vhost, limit),
+                        None => {
+                            settings["user"] = owner["user"].clone();
+                            Key::of_user_limit(&settings)
+                        }
+                    };
+                    objects.insert(key, settings);
+                }
+            }
+        }
+        Ok(())
     }
 
     /// The users and their permissions.
@@ -91,10 +168,14 @@ impl Api {
         let query = format!("disable_stats=true&columns={QUEUE_COLUMNS}");
         let (queues, shifted) = self.pages(&["queues", vhost], &query).await?;
         survey.shifted |= shifted;
+        let operators = survey.all(Kind::OperatorPolicy).filter(|(key, _)| key.vhost == vhost);
+        let expiring = operators.filter(|(_, policy)| policy["definition"]["expires"].is_number());
+        let expiring: Vec<String> = expiring.map(|(key, _)| key.name.clone()).collect();
         let mut has_link_queues = false;
         for queue in queues.iter().filter(|queue| queue["exclusive"] != true) {
             let key = Key::new(Kind::Queue, vhost, text(queue, "name"));
-            has_link_queues |= key.name == tandem_core::topology::OVERFLOW_QUEUE;
+            has_link_queues |= vhost != OWN_VHOST
+                && (key.name == OVERFLOW_QUEUE || key.name.starts_with(PLUGIN_PREFIX));
             if queue["durable"] != true || queue["auto_delete"] == true {
                 survey.transient_queues.push(key);
                 continue;
@@ -102,7 +183,13 @@ impl Api {
             note_policy(&key, queue, survey);
             let policy = survey.objects.get(&Key::new(Kind::Policy, vhost, text(queue, "policy")));
             let mirrored = policy.is_some_and(|policy| policy["definition"]["ha-mode"].is_string());
-            if queue["arguments"]["x-expires"].is_number()
+            // RabbitMQ 3.10 does not say which operator policy applies.
+            let expires = match queue.get("operator_policy") {
+                Some(name) => expiring.iter().any(|expiring| name == expiring),
+                None => !expiring.is_empty(),
+            };
+            if expires
+                || queue["arguments"]["x-expires"].is_number()
                 || policy.is_some_and(|policy| policy["definition"]["expires"].is_number())
             {
                 survey.expiring_queues.insert(key.clone());
@@ -116,25 +203,36 @@ impl Api {
             survey.objects.insert(key, json!({ "durable": true, "arguments": arguments }));
         }
         if has_link_queues {
-            survey.link_queues.extend(self.link_queues(vhost).await?);
+            self.read_link_queues(vhost, survey).await?;
         }
         Ok(())
     }
 
-    async fn link_queues(&self, vhost: &str) -> Result<Vec<LinkQueue>, Trouble> {
+    async fn read_link_queues(&self, vhost: &str, survey: &mut Survey) -> Result<(), Trouble> {
         // The regular expression is ^(federation: (?!tandem\.)|tandem\.link\.overflow$).
-        let query = "use_regex=true&name=%5E(federation:%20(?!tandem%5C.)%7Ctandem%5C.link%5C.overflow$)\
-            &columns=name,messages,message_bytes,message_stats";
-        let (queues, _) = self.pages(&["queues", vhost], query).await?;
-        let queues = queues.iter().map(|queue| {
+        let names =
+            "use_regex=true&name=%5E(federation:%20(?!tandem%5C.)%7Ctandem%5C.link%5C.overflow$)";
+        let key = |queue: &Value| Key::new(Kind::Queue, vhost, text(queue, "name"));
+        let (queues, _) = self.pages(&["queues", vhost], &format!("{names}&{LIVE_COUNTS}")).await?;
+        for queue in &queues {
+            let ready = live_count(queue, "messages_ready");
+            survey.link_queues.insert(key(queue), LinkQueue { ready, ..LinkQueue::default() });
+        }
+        if !survey.has_statistics {
+            return Ok(());
+        }
+        let query = format!("{names}&columns=name,messages,message_bytes,message_stats");
+        for queue in self.pages(&["queues", vhost], &query).await?.0 {
             let stats = &queue["message_stats"];
-            let [messages, bytes, published, acked] =
-                [&queue["messages"], &queue["message_bytes"], &stats["publish"], &stats["ack"]]
+            let [messages, published, acked] =
+                [&queue["messages"], &stats["publish"], &stats["ack"]]
                     .map(|count| count.as_u64().unwrap_or_default());
-            let unaccounted = published.saturating_sub(acked).saturating_sub(messages);
-            LinkQueue { name: text(queue, "name").to_owned(), messages, bytes, unaccounted }
-        });
-        Ok(queues.collect())
+            survey.link_queues.entry(key(&queue)).and_modify(|known| {
+                known.bytes = queue["message_bytes"].as_u64();
+                known.unaccounted = Some(published.saturating_sub(acked).saturating_sub(messages));
+            });
+        }
+        Ok(())
     }
 
     /// The API cannot page through bindings.
@@ -156,6 +254,10 @@ impl Api {
                 pick(exchange, &["type", "durable", "auto_delete", "internal", "arguments"]);
             let key = Key::new(Kind::Exchange, vhost, text(exchange, "name"));
             note_policy(&key, exchange, survey);
+            if exchange["user_who_performed_action"] == LINK && key.name.starts_with(PLUGIN_PREFIX)
+            {
+                survey.link_exchanges.insert(key.clone());
+            }
             survey.objects.insert(key, settings.into());
         }
         Ok(())
@@ -163,11 +265,8 @@ impl Api {
 
     async fn links(&self) -> Result<Vec<LinkStatus>, Trouble> {
         let query = "columns=vhost,type,queue,exchange,upstream,status,error";
-        let links: Vec<Value> = match self.get(&["federation-links"], query).await {
-            // Without the plugin, which the probe reports if it is needed.
-            Err(Trouble::Refused(_)) => Vec::new(),
-            links => links?,
-        };
+        // The probe reports a missing plugin, if it is needed.
+        let links = self.optional_list(&["federation-links"], query).await?;
         let links = links.iter().map(|link| {
             let kind = if link["type"] == "queue" { Kind::Queue } else { Kind::Exchange };
             let (status, error) = (text(link, "status"), text(link, "error"));

@@ -67,6 +67,8 @@ pub struct MemberStatus {
     pub voter: bool,
     /// The last entry that it has applied, or `None` if it did not answer.
     pub applied: Option<u64>,
+    /// The highest machine version that it has, if it answered.
+    pub machine_version: Option<u32>,
 }
 
 /// A running member of the group.
@@ -102,7 +104,7 @@ impl Consensus {
                 name: settings.me.name.clone(),
                 ..pb::Identity::default()
             },
-            false => find_identity(&settings).await?,
+            false => find_identity(&settings, machine.version()).await?,
         };
         let Settings { dir, me, group, tls, tuning, .. } = settings;
         let Folder { lock, identity, mut log, state } =
@@ -113,7 +115,7 @@ impl Consensus {
         }
         force_membership(&identity, &mut log).await.map_err(Fault::stopped)?;
 
-        let gate = Arc::new(Gate::new(me, identity));
+        let gate = Arc::new(Gate::new(me, identity, Arc::clone(&machine)));
         let peers = Arc::new(Peers::new(Arc::clone(&gate), tls));
         let quorum = Arc::new(Quorum::new(tuning.quorum_lost_after()));
         let network = Network { peers: Arc::clone(&peers), quorum: Arc::clone(&quorum) };
@@ -213,16 +215,20 @@ impl Consensus {
     /// Asks every member how it is.
     pub async fn members(&self) -> Vec<MemberStatus> {
         let statuses = self.all_peers().into_iter().map(|peer| async move {
-            let applied = match self.is_me(&peer) {
-                true => Some(self.applied()),
-                false => self
-                    .peers
-                    .greet(&peer, GREETING_LIMIT)
-                    .await
-                    .ok()
-                    .map(|greeting| greeting.applied),
+            let told = match self.is_me(&peer) {
+                true => Some((self.applied(), self.machine.version())),
+                false => {
+                    let greeting = self.peers.greet(&peer, GREETING_LIMIT).await.ok();
+                    greeting.map(|greeting| (greeting.applied, greeting.machine_version.max(1)))
+                }
             };
-            MemberStatus { voter: self.is_voter(peer.id), member: peer.member, applied }
+            let (applied, machine_version) = told.unzip();
+            MemberStatus {
+                voter: self.is_voter(peer.id),
+                member: peer.member,
+                applied,
+                machine_version,
+            }
         });
         futures::future::join_all(statuses).await
     }

@@ -43,6 +43,16 @@ pub trait Machine: Send + Sync + 'static {
     /// Replaces the whole state.
     fn restore(&self, snapshot: &[u8]) -> io::Result<()>;
 
+    /// The highest machine version that this binary has.
+    fn version(&self) -> u32 {
+        1
+    }
+
+    /// The machine version that the log has put in force. A node with less is turned away.
+    fn version_in_force(&self) -> u32 {
+        1
+    }
+
     /// Answers [`Consensus::ask_all`] from what this node knows. It changes nothing.
     fn answer(&self, _question: &[u8]) -> Vec<u8> {
         Vec::new()

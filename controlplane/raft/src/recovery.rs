@@ -46,6 +46,7 @@ impl Consensus {
             last: last.as_ref().map(Formed::to_form),
             quorum: self.has_quorum(),
             members: self.members_entry(),
+            machine_version: self.machine.version(),
         })
     }
 

@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use base64::Engine;
 use futures::future::join_all;
-use tandem_core::fleet::BrokerSpec;
+use tandem_core::detach::Cleanup;
+use tandem_core::fleet::{BrokerSpec, Federation};
 use tandem_core::names::{ClusterName, PairName};
 use tandem_core::state::{Cluster, State};
 use tandem_core::topology::{Brief, LinkLogin, Survey};
 use tandem_core::verdict::BrokerState;
+use tandem_proto::v1::ListEdgesRequest;
 use tandem_rabbitmq::{Api, BrokerAccess, Trouble};
 
 use crate::api::auth::sha256;
@@ -28,7 +30,7 @@ impl Node {
             password: self.config.seal_key.as_ref()?.open(&cluster.spec.name, &cluster.password)?,
             vhost: cluster.spec.probe_vhost.clone(),
             ca_pem: cluster.spec.ca_pem.clone(),
-            cluster_size: cluster.spec.brokers.len(),
+            is_only_address: cluster.spec.brokers.len() == 1,
             needs_federation: false,
         })
     }
@@ -56,24 +58,59 @@ impl Node {
         Some(LinkLogin { password, hash: base64::prelude::BASE64_STANDARD.encode(hash) })
     }
 
-    /// One survey for each of the pair's clusters, with the API that gave it.
+    /// One survey for each of the pair's clusters, with the API that gave it. It also gives `brief`
+    /// its edges.
     pub(crate) async fn survey(
         &self,
-        brief: &Brief,
+        brief: &mut Brief,
     ) -> (Vec<Result<Survey, String>>, Vec<Option<Api>>) {
-        let survey = async |cluster: &Cluster| {
-            let surveyed = match brief.out_of_reach(cluster) {
-                Some(cause) => Err(cause),
-                None => ask(self.accesses(cluster), async |api: Api| {
-                    Ok((api.survey(&brief.vhosts).await?, api))
-                })
-                .await
-                .map_err(|trouble| trouble.to_string()),
-            };
-            let api = surveyed.as_ref().ok().map(|(_, api)| api.clone());
-            (surveyed.map(|(survey, _)| survey), api)
+        let (surveys, apis): (Vec<_>, _) = self.survey_clusters(brief).await.into_iter().unzip();
+        if brief.needs_edges(&surveys) {
+            let request =
+                ListEdgesRequest { pair: brief.pair.name.to_string(), ..Default::default() };
+            let edges = self.edges(&request).await.into_iter().filter(|edge| edge.connected);
+            brief.edges = edges.map(|edge| (edge.name, edge.version)).collect();
+        }
+        (surveys, apis)
+    }
+
+    /// One survey of all the vhosts of each cluster of `cleanup`, with the API that gave it.
+    pub(crate) async fn survey_whole(
+        &self,
+        cleanup: &Cleanup,
+    ) -> (Vec<Result<Survey, String>>, Vec<Option<Api>>) {
+        let survey = async |api: Api| match api.survey_where(|_| true).await {
+            // A user that may only probe has made nothing else.
+            Err(Trouble::Denied(_)) => {
+                Ok((Survey { objects: api.probe_queues().await?, ..Survey::default() }, api))
+            }
+            surveyed => Ok((surveyed?, api)),
         };
-        join_all(brief.clusters.iter().map(survey)).await.into_iter().unzip()
+        let asked = cleanup.clusters.iter().map(|cluster| ask(self.accesses(cluster), survey));
+        join_all(asked).await.into_iter().map(split).unzip()
+    }
+
+    async fn survey_clusters(&self, brief: &Brief) -> Vec<(Result<Survey, String>, Option<Api>)> {
+        let links = if brief.pair.is_linked() { brief.pair.federation } else { Federation::None };
+        let survey = async |cluster: &Cluster| {
+            if let Some(cause) = brief.out_of_reach(cluster) {
+                return (Err(cause), None);
+            }
+            let surveyed = ask(self.accesses(cluster), async |api: Api| {
+                let mut survey = api.survey(&brief.vhosts).await?;
+                api.survey_use(&brief.vhosts, links, &mut survey).await?;
+                Ok((survey, api))
+            });
+            split(surveyed.await)
+        };
+        join_all(brief.clusters.iter().map(survey)).await
+    }
+}
+
+fn split(surveyed: Result<(Survey, Api), Trouble>) -> (Result<Survey, String>, Option<Api>) {
+    match surveyed {
+        Ok((survey, api)) => (Ok(survey), Some(api)),
+        Err(trouble) => (Err(trouble.to_string()), None),
     }
 }
 

@@ -366,6 +366,7 @@ impl Reader {
         Ok(Founding {
             epoch: Epoch { number: group.epoch, id: group.epoch_id.clone() },
             sites,
+            machine_version: tandem_core::upgrade::MACHINE_VERSION,
             tokens,
         })
     }

@@ -55,12 +55,15 @@ impl Node {
         if clusters.iter().any(Cluster::is_down) {
             return None;
         }
+        let has_capacity = clusters.iter().any(|it| it.spec.capacity.messages_per_second.is_some());
         let loads = clusters
             .iter()
             .map(|cluster| ask(self.accesses(cluster), async |api| api.load().await));
         join_all(loads).await.into_iter().try_fold(Measured::default(), |sum, load| {
             let load = load.ok()?;
-            let rate = sum.rate.saturating_add(load.messages_per_second);
+            // An unknown rate matters only where there is a capacity to hold it against.
+            let rate =
+                sum.rate.saturating_add(load.messages_per_second.or((!has_capacity).then_some(0))?);
             Some(Measured { rate, queues: sum.queues.max(load.queues), ..sum })
         })
     }

@@ -10,6 +10,7 @@ use tandem_core::names::ClusterName;
 use tandem_core::overlay::Overlay;
 use tandem_core::returns::Returns;
 use tandem_core::time::Timestamp;
+use tandem_core::upgrade::MACHINE_VERSION;
 use tandem_edge::Guesses;
 use tandem_raft::{Consensus, Member};
 use tokio_util::sync::CancellationToken;
@@ -78,6 +79,13 @@ impl Node {
         let reply =
             result.inspect_err(|error| tracing::debug!(%error, "a decision was not committed"));
         Some(tandem_wire::decode_reply(&reply.ok()?).is_ok())
+    }
+
+    /// The members that are not known to have this release's machine version.
+    pub(crate) async fn lagging_members(&self) -> Vec<String> {
+        let members = self.consensus.members().await.into_iter();
+        let lagging = members.filter(|status| status.machine_version < Some(MACHINE_VERSION));
+        lagging.map(|status| status.member.name).collect()
     }
 
     pub(crate) fn me(&self) -> &Member {

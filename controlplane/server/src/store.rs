@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tandem_core::apps::Shares;
@@ -13,6 +13,7 @@ use tandem_core::event::Event;
 use tandem_core::limits;
 use tandem_core::names::{BrokerName, ClusterName, RouteName};
 use tandem_core::state::State;
+use tandem_core::upgrade::MACHINE_VERSION;
 use tandem_proto::v1::BrokerProgress;
 use tandem_raft::Machine;
 use tokio::sync::watch;
@@ -28,6 +29,8 @@ const IN_PLACE_BYTES: usize = 64 << 10;
 
 pub(crate) struct Store {
     state: RwLock<State>,
+    /// The state's, for peers' calls, which must not wait for its lock.
+    machine_version: AtomicU32,
     changed: watch::Sender<()>,
     history_dir: PathBuf,
     history: Mutex<Option<Arc<History>>>,
@@ -49,6 +52,7 @@ impl Store {
         let (state, history, live, edges, shares, progress, broker_progress) = Default::default();
         Self {
             state,
+            machine_version: AtomicU32::default(),
             changed: watch::Sender::new(()),
             history_dir,
             history,
@@ -104,6 +108,10 @@ impl Store {
         drop(old);
     }
 
+    fn note_version(&self) {
+        self.machine_version.store(self.state().machine_version, Ordering::Relaxed);
+    }
+
     fn record(&self, event: &Event) -> io::Result<()> {
         if self.live.load(Ordering::Relaxed) {
             tracing::info!(
@@ -139,6 +147,7 @@ impl Machine for Store {
             let mut next = self.state().clone();
             next.apply(index, proposal).inspect(|_| self.replace(next))
         };
+        self.note_version();
         if let Some(outcome) = result.as_ref().ok().filter(|outcome| outcome.revision == index) {
             // A topic is also part of what its keys may do.
             let is_vhost = |name: &RouteName| {
@@ -148,6 +157,14 @@ impl Machine for Store {
             outcome.events.iter().try_for_each(|event| self.record(event))?;
         }
         Ok(tandem_wire::encode_reply(&result))
+    }
+
+    fn version(&self) -> u32 {
+        MACHINE_VERSION
+    }
+
+    fn version_in_force(&self) -> u32 {
+        self.machine_version.load(Ordering::Relaxed)
     }
 
     fn answer(&self, question: &[u8]) -> Vec<u8> {
@@ -162,6 +179,7 @@ impl Machine for Store {
     fn restore(&self, snapshot: &[u8]) -> io::Result<()> {
         let (state, events) = tandem_wire::decode_snapshot(snapshot).map_err(io::Error::other)?;
         self.replace(state);
+        self.note_version();
         self.wake();
         self.history()?.replace(events)
     }

@@ -176,6 +176,12 @@ fn pair_gauges(state: &State, overlay: &Overlay) {
                 &labels,
                 link.dropped,
             );
+            set(
+                "tandem_link_dropped_unknown",
+                "Whether it has dropped more than that, and the broker cannot say how many.",
+                &labels,
+                link.dropped_unknown,
+            );
         }
         for finding in pair.readiness.all() {
             let labels =

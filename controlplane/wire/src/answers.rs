@@ -23,6 +23,17 @@ pub fn directions(directions: &Directions<'_>, epoch: &Epoch, quorum: bool) -> a
         .legs
         .iter()
         .flat_map(|leg| leg.heading.clusters.iter().map(move |seen| view(leg, seen)));
+    let inner = directions.legs.iter().flat_map(|leg| {
+        let (all, route) = (leg.inner_exchanges, directions.route.name.as_str());
+        // A topic is one exchange.
+        let names: Vec<&String> = match directions.is_topic {
+            true => all.and_then(|all| all.get(route)).into_iter().collect(),
+            false => all.into_iter().flatten().collect(),
+        };
+        names
+            .into_iter()
+            .map(|name| api::InnerExchange { pair: leg.pair.to_string(), name: name.clone() })
+    });
     api::Directions {
         route: directions.route.name.to_string(),
         site: directions.site.to_string(),
@@ -43,7 +54,7 @@ pub fn directions(directions: &Directions<'_>, epoch: &Epoch, quorum: bool) -> a
         spread: directions.route.spread.to_wire(),
         kind: directions.legs.first().map(|leg| leg.heading.kind).unwrap_or_default().to_wire(),
         rocketmq_topic: directions.route.only_topic.clone().unwrap_or_default(),
-        inner_exchanges: Vec::new(),
+        inner_exchanges: inner.collect(),
     }
 }
 
@@ -188,7 +199,7 @@ pub fn pair_status(state: &State, overlay: &Overlay, pair: &Pair) -> api::PairSt
         sync: pair.spec.sync.to_wire(),
         drill: pair.drill.as_ref().map_or(0, |drill| drill.id),
         next_drill_unix_ms: pair.next_drill.map(|at| at.0),
-        detached: None,
+        detached: pair.detached.to_wire(),
     }
 }
 

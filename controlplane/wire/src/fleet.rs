@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use tandem_core::fleet::{
-    BrokerSpec, Capacity, ClusterSpec, DEFAULT_LINK_BACKLOG, Failback, FleetSpec, PairSpec,
-    RouteSpec, Sealed, endpoint_address,
+    BrokerSpec, Capacity, ClusterSpec, Failback, FleetSpec, PairSpec, RouteSpec, Sealed,
+    endpoint_address,
 };
 use tandem_core::scaling::DEFAULT_ROUTE_REFRESH;
 use tandem_proto::v1 as api;
@@ -126,7 +126,7 @@ impl Wire for PairSpec {
             failback_after: self.failback.to_string(),
             drill: Some(self.drill.to_wire()),
             sync: self.sync.to_wire(),
-            link_backlog: Some(self.link_backlog),
+            link_backlog: self.link_backlog,
             topology: Some(self.topology.to_wire()),
         }
     }
@@ -139,7 +139,7 @@ impl Wire for PairSpec {
             federation: Wire::from_wire(form.federation)?,
             drill: Wire::from_wire(form.drill.unwrap_or_default())?,
             sync: Wire::from_wire(form.sync)?,
-            link_backlog: form.link_backlog.unwrap_or(DEFAULT_LINK_BACKLOG),
+            link_backlog: form.link_backlog,
             topology: std::sync::Arc::new(Wire::from_wire(form.topology.unwrap_or_default())?),
             failback: match form.failback_after.as_str() {
                 "" => Failback::default(),

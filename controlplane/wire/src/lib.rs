@@ -32,8 +32,7 @@ pub use refusal::{decode_reply, encode_reply, problems_of, status};
 pub use scaling::member_view;
 pub use snapshot::{PackedEvent, decode_backup, decode_snapshot, encode_backup, encode_snapshot};
 
-/// The version of log entries and snapshots that this release writes, and the highest it reads.
-const FORMAT: u32 = 1;
+use tandem_core::upgrade::MACHINE_VERSION;
 
 /// A type of the core that has a protobuf form.
 pub trait Wire: Sized {
@@ -54,7 +53,9 @@ pub enum WireError {
     #[error(transparent)]
     Decode(#[from] prost::DecodeError),
     /// A later release wrote it.
-    #[error("it has format {0}, and this release reads up to format {FORMAT}: upgrade this node")]
+    #[error(
+        "it has format {0}, and this release reads up to format {MACHINE_VERSION}: upgrade this node"
+    )]
     Format(u32),
     /// Its start or its checksum is wrong.
     #[error("it is not a backup, or is damaged")]
@@ -65,7 +66,7 @@ pub enum WireError {
 }
 
 fn check_format(format: u32) -> Result<(), WireError> {
-    if (1..=FORMAT).contains(&format) { Ok(()) } else { Err(WireError::Format(format)) }
+    if (1..=MACHINE_VERSION).contains(&format) { Ok(()) } else { Err(WireError::Format(format)) }
 }
 
 fn required<T: Wire>(form: Option<T::Form>, field: &'static str) -> Result<T, WireError> {

@@ -16,7 +16,7 @@ use tandem_core::time::{Epoch, Timestamp};
 use tandem_proto::v1 as api;
 
 use crate::store::proposal::Command as Stored;
-use crate::{FORMAT, Wire, WireError, check_format, name_or_empty, optional_name, required, store};
+use crate::{Wire, WireError, check_format, name_or_empty, optional_name, required, store};
 
 /// Encodes a log entry's payload.
 pub fn encode_proposal(proposal: &Proposal) -> Vec<u8> {
@@ -26,7 +26,7 @@ pub fn encode_proposal(proposal: &Proposal) -> Vec<u8> {
         note: proposal.note.clone(),
     };
     let form = store::Proposal {
-        format: FORMAT,
+        format: proposal.command.machine_version(),
         order: Some(order),
         ticket: proposal.ticket.to_wire(),
         if_revision: proposal.if_revision,
@@ -60,6 +60,7 @@ impl Wire for Command {
                 epoch: Some(founding.epoch.to_wire()),
                 sites: founding.sites.to_wire(),
                 tokens: founding.tokens.to_wire(),
+                machine_version: founding.machine_version,
             }),
             Self::Apply(fleet, options) => Stored::Apply(store::Apply {
                 fleet: Some(fleet.to_wire()),
@@ -67,11 +68,14 @@ impl Wire for Command {
                 prune: options.prune,
                 overwrite: options.overwrite,
             }),
-            Self::SetRoute { spec, keep_vhost, keep_spread } => Stored::SetRoute(store::SetRoute {
-                spec: Some(spec.to_wire()),
-                keep_vhost: *keep_vhost,
-                keep_spread: *keep_spread,
-            }),
+            Self::SetRoute { spec, keep_vhost, keep_spread, as_move } => {
+                Stored::SetRoute(store::SetRoute {
+                    spec: Some(spec.to_wire()),
+                    keep_vhost: *keep_vhost,
+                    keep_spread: *keep_spread,
+                    as_move: *as_move,
+                })
+            }
             Self::DeleteRoute(name) => Stored::DeleteRoute(name.to_string()),
             Self::Judge(rulings) => Stored::Judge(store::Rulings { rulings: rulings.to_wire() }),
             Self::Return(due) => Stored::Return(store::Return {
@@ -104,6 +108,12 @@ impl Wire for Command {
                     restore.history.iter().map(|event| event.to_wire().into()).collect(),
                 ),
             }),
+            Self::RaiseVersion(version) => Stored::RaiseVersion(*version),
+            Self::Detach(pair) => Stored::Detach(pair.to_string()),
+            Self::EndCleanup { pair, since, left } => {
+                let (pair, since, left) = (pair.to_string(), *since, left.clone());
+                Stored::EndCleanup(store::EndCleanup { pair, since, left })
+            }
             Self::Record(events) => Stored::Record(store::Events { events: events.to_wire() }),
         }
     }
@@ -114,6 +124,7 @@ impl Wire for Command {
                 epoch: required(form.epoch, "epoch")?,
                 sites: Wire::from_wire(form.sites)?,
                 tokens: Wire::from_wire(form.tokens)?,
+                machine_version: form.machine_version.max(1),
             }),
             Stored::Apply(form) => Self::Apply(
                 FleetSpec {
@@ -126,6 +137,7 @@ impl Wire for Command {
                 spec: required(form.spec, "route")?,
                 keep_vhost: form.keep_vhost,
                 keep_spread: form.keep_spread,
+                as_move: form.as_move,
             },
             Stored::DeleteRoute(name) => Self::DeleteRoute(name.into()),
             Stored::Judge(form) => Self::Judge(Wire::from_wire(form.rulings)?),
@@ -155,6 +167,11 @@ impl Wire for Command {
                     state,
                     history: Wire::from_wire(history)?,
                 }))
+            }
+            Stored::RaiseVersion(version) => Self::RaiseVersion(version),
+            Stored::Detach(pair) => Self::Detach(pair.into()),
+            Stored::EndCleanup(store::EndCleanup { pair, since, left }) => {
+                Self::EndCleanup { pair: pair.into(), since, left }
             }
             Stored::Record(form) => Self::Record(Wire::from_wire(form.events)?),
         })

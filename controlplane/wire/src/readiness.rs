@@ -1,12 +1,16 @@
 //! Declared topology, the record of a pair's objects, and what passes find.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Map, Value};
 use tandem_core::readiness::{Finding, Link, Pass, PassPart, Readiness};
 use tandem_core::topology::{
-    BindingSpec, ExchangeSpec, Key, Mark, PolicySpec, QueueSpec, Record, Stage, Topology,
+    BindingSpec, ExchangeSpec, InnerExchanges, Key, Mark, PolicySpec, QueueSpec, Record, Stage,
+    Topology,
 };
 use tandem_proto::v1 as api;
 
+use crate::store::inner_exchanges::Names;
 use crate::store::mark::Stage as StoredStage;
 use crate::store::pass::{Done, Part, Planned};
 use crate::{Wire, WireError, name_or_empty, optional_name, store, vhost_or_default};
@@ -179,12 +183,12 @@ impl Wire for Link {
             state,
             detail: self.detail.clone(),
             dropped: self.dropped,
-            dropped_unknown: false,
+            dropped_unknown: self.dropped_unknown,
         }
     }
 
     fn from_wire(
-        api::Link { from, to, state, detail, dropped, .. }: api::Link,
+        api::Link { from, to, state, detail, dropped, dropped_unknown }: api::Link,
     ) -> Result<Self, WireError> {
         Ok(Self {
             from: from.into(),
@@ -192,6 +196,7 @@ impl Wire for Link {
             state: Wire::from_wire(state)?,
             detail,
             dropped,
+            dropped_unknown,
         })
     }
 }
@@ -221,6 +226,17 @@ impl Wire for Readiness {
     }
 }
 
+pub(crate) fn inner_to_wire(exchanges: &InnerExchanges) -> store::InnerExchanges {
+    let names = |(vhost, names): (&String, &BTreeSet<String>)| {
+        (vhost.clone(), Names { names: names.to_wire() })
+    };
+    store::InnerExchanges { by_vhost: exchanges.iter().map(names).collect() }
+}
+
+pub(crate) fn inner_from_wire(form: store::InnerExchanges) -> InnerExchanges {
+    form.by_vhost.into_iter().map(|(vhost, it)| (vhost, it.names.into_iter().collect())).collect()
+}
+
 impl Wire for Pass {
     type Form = store::Pass;
 
@@ -230,6 +246,7 @@ impl Wire for Pass {
                 marks: marks.to_wire(),
                 wiped: wiped.iter().map(ToString::to_string).collect(),
             }),
+            PassPart::Inner(exchanges) => Part::Inner(inner_to_wire(exchanges)),
             PassPart::Done { complete, findings, links, changes } => Part::Done(Done {
                 complete: *complete,
                 findings: findings.to_wire(),
@@ -249,6 +266,7 @@ impl Wire for Pass {
                 marks: Wire::from_wire(marks)?,
                 wiped: wiped.into_iter().map(Into::into).collect(),
             },
+            Part::Inner(form) => PassPart::Inner(inner_from_wire(form)),
             Part::Done(Done { complete, findings, links, changes }) => PassPart::Done {
                 complete,
                 findings: Wire::from_wire(findings)?,

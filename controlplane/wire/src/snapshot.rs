@@ -2,14 +2,16 @@
 
 use prost::Message;
 use tandem_core::access::Token;
+use tandem_core::detach::Cleanup;
 use tandem_core::failover::{Stable, Steering, Switch};
 use tandem_core::gate::{Closing, Gate};
 use tandem_core::receipts::{Receipt, Receipts};
 use tandem_core::state::{Cluster, Pair, Route, State};
-use tandem_core::time::Timestamp;
+use tandem_core::time::{Epoch, Timestamp};
 use tandem_proto::v1 as api;
 
-use crate::{FORMAT, Wire, WireError, check_format, required, store};
+use crate::plain::wire_struct;
+use crate::{Wire, WireError, check_format, required, store};
 
 /// An event as it is stored, so that a snapshot never holds the whole history decoded.
 pub struct PackedEvent(Vec<u8>);
@@ -25,6 +27,8 @@ pub fn encode_snapshot(state: &State, history: Vec<PackedEvent>) -> Vec<u8> {
     // Spelt out, so that a new field of the state cannot be forgotten here.
     let State {
         epoch,
+        machine_version,
+        cleanups,
         revision,
         sites,
         clusters,
@@ -39,7 +43,8 @@ pub fn encode_snapshot(state: &State, history: Vec<PackedEvent>) -> Vec<u8> {
         receipts,
     } = state;
     let form = store::Snapshot {
-        format: FORMAT,
+        format: (*machine_version).max(1),
+        cleanups: cleanups.to_wire(),
         epoch: Some(epoch.to_wire()),
         revision: *revision,
         sites: sites.to_wire(),
@@ -71,8 +76,11 @@ pub fn decode_snapshot(bytes: &[u8]) -> Result<(State, Vec<api::Event>), WireErr
         let route: Route = crate::unpacked(bytes)?;
         routes.insert(route.spec.name.clone(), route);
     }
+    let epoch: Epoch = required(form.epoch, "epoch")?;
     let mut state = State {
-        epoch: required(form.epoch, "epoch")?,
+        machine_version: if epoch.number == 0 { 0 } else { form.format },
+        epoch,
+        cleanups: Wire::from_wire(form.cleanups)?,
         revision: form.revision,
         sites: Wire::from_wire(form.sites)?,
         clusters: keyed(form.clusters, |cluster: &Cluster| cluster.spec.name.clone())?,
@@ -149,6 +157,8 @@ impl Wire for Cluster {
     }
 }
 
+wire_struct!(Cleanup as store::Cleanup: since, at, clusters);
+
 impl Wire for Pair {
     type Form = store::Pair;
 
@@ -163,6 +173,8 @@ impl Wire for Pair {
             readiness: Some(self.readiness.to_wire()),
             next_drill_unix_ms: self.next_drill.map(|at| at.0),
             aliases: self.aliases.to_wire(),
+            inner_exchanges: Some(crate::readiness::inner_to_wire(&self.inner_exchanges)),
+            detached: self.detached.to_wire(),
         }
     }
 
@@ -176,6 +188,11 @@ impl Wire for Pair {
             readiness: required(form.readiness, "a pair's readiness")?,
             next_drill: form.next_drill_unix_ms.map(Timestamp),
             aliases: Wire::from_wire(form.aliases)?,
+            inner_exchanges: crate::readiness::inner_from_wire(
+                form.inner_exchanges.unwrap_or_default(),
+            )
+            .into(),
+            detached: Wire::from_wire(form.detached)?,
         })
     }
 }

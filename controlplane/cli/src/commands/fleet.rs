@@ -54,7 +54,7 @@ pub(crate) async fn apply(remote: &Remote, command: Apply, out: Output) -> anyho
         dry_run,
         prune,
         overwrite,
-        machine_version: 1,
+        machine_version: tandem_core::upgrade::MACHINE_VERSION,
     };
     let answer = remote.call(async |node| node.admin().apply(request.clone()).await).await;
     let locate = source.locator();
@@ -72,6 +72,12 @@ pub(crate) async fn apply(remote: &Remote, command: Apply, out: Output) -> anyho
     let outcome = answer.outcome.unwrap_or_default();
     for warning in &outcome.warnings {
         eprintln!("warning: {}", locate(&warning.field, warning.message.clone()));
+    }
+    let pruned = outcome.changes.iter().filter(|it| it.action == "remove" && it.kind == "pair");
+    for pair in pruned.filter(|_| !dry_run).map(|change| &change.name) {
+        eprintln!(
+            "note: Tandem takes its objects off the brokers of {pair} in the background; `tandem events` says when it is done"
+        );
     }
     show::outcome::print_plan(&outcome, dry_run.then_some(&answer.broker_changes), out)
 }

@@ -5,6 +5,7 @@ pub(crate) mod app;
 pub(crate) mod backup;
 pub(crate) mod broker;
 pub(crate) mod check;
+pub(crate) mod detach;
 pub(crate) mod drill;
 pub(crate) mod fleet;
 pub(crate) mod import;

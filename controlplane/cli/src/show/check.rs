@@ -7,8 +7,15 @@ use tandem_proto::v1::{CheckResponse, Link};
 use super::{name, word};
 
 pub(crate) fn links_json(links: &[Link]) -> Vec<Value> {
-    let links = links.iter().map(|Link { from, to, state, detail, dropped, .. }| {
-        json!({ "from": from, "to": to, "state": word::<LinkState>(*state), "detail": detail, "dropped": dropped })
+    let links = links.iter().map(|Link { from, to, state, detail, dropped, dropped_unknown }| {
+        json!({
+            "from": from,
+            "to": to,
+            "state": word::<LinkState>(*state),
+            "detail": detail,
+            "dropped": (!dropped_unknown).then_some(dropped),
+            "dropped_at_least": dropped,
+        })
     });
     links.collect()
 }

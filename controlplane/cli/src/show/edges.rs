@@ -14,6 +14,7 @@ pub(crate) fn json(edges: &[Edge]) -> Value {
             "name": edge.name,
             "site": edge.site,
             "application": name(&edge.application),
+            "version": edge.version.max(1),
             "connected": edge.connected,
             "silent_ms": edge.silent_ms,
             "route_count": edge.route_count,

@@ -44,6 +44,7 @@ pub(crate) fn json(status: &StatusResponse) -> Value {
             "witness": node.witness,
             "reachable": node.reachable,
             "applied": node.reachable.then_some(node.applied),
+            "machine_version": node.reachable.then_some(node.machine_version.max(1)),
         })
     });
     json!({
@@ -52,6 +53,7 @@ pub(crate) fn json(status: &StatusResponse) -> Value {
         "leader": name(&status.leader),
         "epoch": status.epoch,
         "revision": status.revision,
+        "machine_version": status.machine_version.max(1),
         "freeze": order_json(&status.freeze),
         "route_count": status.route_count,
         "nodes": nodes.collect::<Vec<_>>(),
@@ -99,6 +101,7 @@ fn pair_json(pair: &PairStatus) -> Value {
         "clusters": pair.clusters,
         "mode": word::<Mode>(pair.mode),
         "freeze": order_json(&pair.freeze),
+        "detached": order_json(&pair.detached),
         "sync": word::<Sync>(pair.sync),
         "links": super::check::links_json(&pair.links),
         "drill": Some(pair.drill).filter(|id| *id != 0),
@@ -145,7 +148,10 @@ pub(crate) fn text(status: &StatusResponse) -> String {
     }
     let links = status.pairs.iter().flat_map(|pair| {
         pair.links.iter().map(move |link| {
-            let dropped = link.dropped.to_string();
+            let dropped = match link.dropped_unknown {
+                true => format!("unknown, at least {}", link.dropped),
+                false => link.dropped.to_string(),
+            };
             [
                 pair.name.clone(),
                 format!("{} to {}", link.from, link.to),
@@ -201,6 +207,15 @@ fn notes(status: &StatusResponse) -> Vec<String> {
         .iter()
         .map(|freeze| format!("automation was frozen for every pair {}", order(freeze)))
         .collect();
+    let newest = status.nodes.iter().map(|node| node.machine_version).max().unwrap_or_default();
+    if newest > status.machine_version.max(1) {
+        let lagging = status.nodes.iter().filter(|node| node.machine_version < newest);
+        let lagging: Vec<&String> = lagging.map(|node| &node.name).collect();
+        notes.push(format!(
+            "an upgrade is under way, and waits for {}",
+            tandem_core::some(&lagging)
+        ));
+    }
     for cluster in &status.clusters {
         let name = &cluster.name;
         notes.extend(

@@ -8,12 +8,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use base64::Engine;
 use serde_json::{Value, json};
 
-use super::{AppKey, Application, KEY_PREFIX, KeyId};
+use super::{AppKey, Application, KEY_PREFIX, KeyId, Wish};
+use crate::command::Refusal;
 use crate::event::Journal;
 use crate::names::{AppName, ClusterName, PairName, RouteName};
 use crate::state::State;
 use crate::time::Revision;
-use crate::topology::{Key, Kind, Objects, Step, any_of};
+use crate::topology::{Key, Kind, Objects, PATTERN_BYTES, Step, any_of, names_in};
 
 /// What makes a cluster have the users and permissions that it should.
 #[derive(Default)]
@@ -24,15 +25,10 @@ pub struct LoginPlan {
     pub stopped: BTreeSet<String>,
 }
 
-/// The parts of one of the patterns that Tandem writes.
-fn parts(pattern: &str) -> impl Iterator<Item = &str> {
-    pattern.split('|').filter(|part| !["", "^$"].contains(part))
-}
-
+/// Whether the pattern for `right` reaches more than `names`.
 fn exceeds(rights: &Value, right: &str, names: &[&str]) -> bool {
-    let pattern = any_of(names);
-    let allowed: BTreeSet<&str> = parts(&pattern).collect();
-    parts(rights[right].as_str().unwrap_or_default()).any(|part| !allowed.contains(part))
+    let held = names_in(rights[right].as_str().unwrap_or_default());
+    held.is_none_or(|held| held.iter().any(|name| !names.contains(&name.as_str())))
 }
 
 impl State {
@@ -120,6 +116,44 @@ impl State {
             read.extend(grant.queues.iter().map(String::as_str));
         }
         rights
+    }
+
+    /// Refuses `wish` if a permission that it adds to would be too long for a broker. A user has one
+    /// for each vhost, which cannot be split.
+    pub(crate) fn check_patterns(&self, wish: &Wish) -> Result<(), Refusal> {
+        let (spec, topic) = self.draft(wish)?;
+        let is_in_vhost =
+            |name: &RouteName| self.routes.get(name).is_some_and(|it| it.spec.vhost == spec.vhost);
+        for name in wish.applications() {
+            let grants = self.application(name.as_str())?.grants.iter();
+            let grants = grants.filter(|(topic, _)| is_in_vhost(topic));
+            let written =
+                grants.clone().filter(|(_, grant)| grant.produces).map(|(topic, _)| topic);
+            let read = grants.flat_map(|(_, grant)| &grant.queues);
+            let queues = if wish.queues.is_empty() { &topic.queues } else { &wish.queues };
+            let patterns: [(bool, &str, Vec<&str>); 2] = [
+                (
+                    wish.producers.contains(name),
+                    "topics",
+                    written.chain([&wish.topic]).map(RouteName::as_str).collect(),
+                ),
+                (
+                    wish.consumers.contains(name),
+                    "queues",
+                    read.chain(queues).map(String::as_str).collect(),
+                ),
+            ];
+            for (_, what, names) in patterns.iter().filter(|(grows, ..)| *grows) {
+                let bytes = any_of(names).len();
+                if bytes > PATTERN_BYTES {
+                    return Err(Refusal::Unsafe(format!(
+                        "the names of {name}'s {what} in the vhost {:?} would need a permission of {bytes} bytes, and RabbitMQ accepts {PATTERN_BYTES}; use another application or vhost",
+                        spec.vhost
+                    )));
+                }
+            }
+        }
+        Ok(())
     }
 
     /// The pairs that have a topic of that application.

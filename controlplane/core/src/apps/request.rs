@@ -108,7 +108,7 @@ impl State {
     }
 
     /// The route and the topic as they would be with `wish`, if nothing stored stands against it.
-    fn draft(&self, wish: &Wish) -> Result<(RouteSpec, Topic), Refusal> {
+    pub(super) fn draft(&self, wish: &Wish) -> Result<(RouteSpec, Topic), Refusal> {
         let name = &wish.topic;
         let (spec, mut topic) = match self.routes.get(name) {
             Some(Route { topic: None, .. }) => {

@@ -6,7 +6,7 @@ use super::Steering;
 use crate::fleet::{Mode, PairSpec, SplitBrain};
 use crate::names::{BrokerName, ClusterName, SiteName};
 use crate::state::{Cluster, Pair, State};
-use crate::verdict::{BrokerState, Health, Verdict};
+use crate::verdict::{BrokerState, Finding, Health, Verdict};
 
 /// How good a cluster is to publish to, worst first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,6 +74,12 @@ impl<'a> Side<'a> {
             !cluster.broker_maintenance.contains_key(*broker)
                 && (!cluster.is_rocketmq() || cluster.roll.is_serving(broker))
         })
+    }
+
+    /// Whether a broker in service confirms, but fails at something else.
+    pub(crate) fn is_impaired(&self) -> bool {
+        let mut findings = self.brokers_in_service().filter_map(|it| self.verdict.brokers.get(it));
+        findings.any(Finding::is_impaired)
     }
 
     /// Whether publishers here should leave for `other`. Unknown is no reason to leave, and a

@@ -32,6 +32,17 @@ impl State {
         }
     }
 
+    /// The plan that [`Self::apply_fleet`] would make.
+    pub(crate) fn plan_as_applied(
+        &self,
+        file: &FleetSpec,
+        options: ApplyOptions,
+    ) -> Result<Plan, Refusal> {
+        let mut file = file.clone();
+        self.unlink_rocketmq(&mut file);
+        self.plan(&file, options)
+    }
+
     pub(crate) fn apply_fleet(
         &mut self,
         mut file: FleetSpec,
@@ -41,6 +52,11 @@ impl State {
         self.unlink_rocketmq(&mut file);
         let Plan { changes, warnings } = self.plan(&file, options)?;
         // Nothing below can fail, which makes the change atomic.
+        if self.machine_version >= 2 {
+            for (pair, clusters) in self.left_clusters(&file, options) {
+                self.begin_cleanup(pair, clusters, journal);
+            }
+        }
         for site in file.sites {
             self.sites.entry(site).or_insert(SiteRole::Declared);
         }
@@ -98,6 +114,8 @@ impl State {
             let pair = Pair {
                 spec,
                 readiness,
+                inner_exchanges: Default::default(),
+                detached: None,
                 freeze: None,
                 steering,
                 gate,
@@ -108,6 +126,7 @@ impl State {
             self.pairs.insert(name, pair);
             return;
         };
+        pair.detached = None;
         let old = &pair.spec;
         if (&spec.clusters, spec.sync, spec.federation) != (&old.clusters, old.sync, old.federation)
         {
@@ -198,6 +217,7 @@ impl State {
         mut spec: RouteSpec,
         keep_vhost: bool,
         keep_spread: bool,
+        as_move: bool,
         journal: &mut Journal,
     ) -> Result<Option<Change>, Refusal> {
         if let Some(pair) = spec.pairs.keys().find(|pair| !self.pairs.contains_key(*pair)) {
@@ -227,14 +247,15 @@ impl State {
             self.check_still(&name)?;
         }
         let is_topic = self.routes.get(&name).is_some_and(|route| route.topic.is_some());
-        if let Some(old) = old.as_ref().filter(|_| is_topic) {
-            if old.vhost != spec.vhost {
+        if let Some(old) = &old {
+            if is_topic && old.vhost != spec.vhost {
                 return Err(Refusal::invalid("vhost", "that of a topic cannot be changed"));
             }
-            // A new pair needs the topic made first, and an old one needs draining.
-            if !old.pairs.keys().eq(spec.pairs.keys()) {
+            let moves = is_topic || as_move && !old.pairs.keys().any(|pair| self.is_rocketmq(pair));
+            // A new pair needs the queues made first, and an old one needs draining.
+            if moves && !old.pairs.keys().eq(spec.pairs.keys()) {
                 let goal = std::mem::replace(&mut spec.pairs, old.pairs.clone());
-                self.move_topic(&name, goal, journal)?;
+                self.move_route(&name, goal, journal)?;
             }
         }
         let Some(change) = change(&spec, old.as_ref()) else { return Ok(None) };

@@ -219,7 +219,7 @@ fn pair(spec: &PairSpec, at: &str, problems: &mut Problems) {
     if spec.drill.every.is_some_and(|every| !(min..=max).contains(&every)) {
         problems.add(at, "drill.every", "must be from a second to a year");
     }
-    if !(1..=limits::LINK_BACKLOG).contains(&spec.link_backlog) {
+    if spec.link_backlog.is_some_and(|most| !(1..=limits::LINK_BACKLOG).contains(&most)) {
         problems.add(at, "link_backlog", format!("must be from 1 to {}", limits::LINK_BACKLOG));
     }
     let declared = spec.topology.vhosts().count();

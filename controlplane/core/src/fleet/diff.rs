@@ -208,7 +208,7 @@ impl Object for PairSpec {
             ("federation", self.federation.to_string()),
             ("failback_after", self.failback.to_string()),
             ("sync", self.sync.to_string()),
-            ("link_backlog", self.link_backlog.to_string()),
+            ("link_backlog", self.link_backlog.map(|most| most.to_string()).unwrap_or_default()),
             ("drill.every", time(*every)),
             ("drill.blackout", blackout.join("; ")),
             ("drill.own_messages_only", flag(terms.own_messages_only)),

@@ -376,9 +376,16 @@ impl<'a> Draft<'a> {
         let mut changes: Vec<Change> = new_sites.map(|site| site.change_from(None)).collect();
         changes.extend(file.clusters.iter().filter_map(|spec| self.cluster_change(spec)));
         changes.extend(file.pairs.iter().filter_map(|spec| {
-            let old = state.pairs.get(&spec.name).map(|pair| &pair.spec);
-            let mut change = change(spec, old)?;
+            let stored = state.pairs.get(&spec.name);
+            let old = stored.map(|pair| &pair.spec);
+            let is_detached = stored.is_some_and(|pair| pair.detached.is_some());
+            let mut change = (is_detached || old != Some(spec)).then(|| spec.change_from(old))?;
             change.fields.extend(spec.topology.changes_from(old.map(|old| &*old.topology)));
+            change.fields.extend(is_detached.then(|| FieldChange {
+                field: "detached".into(),
+                from: "true".into(),
+                to: "false".into(),
+            }));
             Some(change)
         }));
         changes.extend(
@@ -459,10 +466,10 @@ impl<'a> Draft<'a> {
             }
         }
         for (name, pair) in &self.state.pairs {
-            let stays = self.pairs.get(name).is_some_and(|spec| spec.sync == Sync::Full);
-            if !stays && pair.spec.sync == Sync::Full && pair.spec.is_linked() {
+            let is_left = self.pairs.get(name).is_some_and(|spec| spec.sync != Sync::Full);
+            if is_left && pair.spec.sync == Sync::Full && pair.spec.is_linked() {
                 let message = format!(
-                    r#"the links of {name} stay on its brokers, and nobody keeps their policies in step with yours; to remove them, first give it federation = "none""#
+                    r#"the links of {name} stay on its brokers, and nobody keeps their policies in step with yours; to remove them, first give it federation = "none", or run `tandem detach`"#
                 );
                 warnings.add("", "", message);
             }

@@ -101,9 +101,6 @@ words! {
     }
 }
 
-/// The messages that each link's queue holds, unless the pair says otherwise.
-pub const DEFAULT_LINK_BACKLOG: u64 = 100_000;
-
 /// A cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClusterSpec {
@@ -117,7 +114,8 @@ pub struct ClusterSpec {
     pub split_brain: SplitBrain,
     /// The probe's user, or RocketMQ's access key.
     pub username: String,
-    /// Where the probe's queue lives.
+    /// Where the probe's queue lives. The default stands for Tandem's own vhost, if its user may
+    /// make one.
     pub probe_vhost: String,
     /// The CAs of its TLS listeners as PEM, or empty for the system's.
     pub ca_pem: String,
@@ -177,15 +175,25 @@ pub struct PairSpec {
     /// What is done about its topology and links.
     pub sync: Sync,
     /// The messages that each queue of exchange federation holds before it drops its oldest.
-    pub link_backlog: u64,
+    /// With none, it drops nothing.
+    pub link_backlog: Option<u64>,
     /// What must be on both clusters. It is shared, since pairs are copied often.
     pub topology: Arc<Topology>,
 }
 
 impl PairSpec {
+    /// Whether its clusters are meant to have links. A queue's would reorder a single-active pair.
+    pub fn is_federated(&self) -> bool {
+        let has_links = match self.federation {
+            Federation::Queue => self.mode == Mode::ActiveActive,
+            federation => federation == Federation::Exchange,
+        };
+        self.clusters.len() == 2 && has_links
+    }
+
     /// Whether it has links to judge.
-    pub(crate) fn is_linked(&self) -> bool {
-        self.clusters.len() == 2 && self.federation != Federation::None && self.sync != Sync::Off
+    pub fn is_linked(&self) -> bool {
+        self.is_federated() && self.sync != Sync::Off
     }
 }
 

@@ -12,12 +12,17 @@ use crate::fleet::RouteSpec;
 use crate::names::{ClusterName, PairName, RouteName};
 use crate::state::{Cluster, State};
 use crate::time::Tick;
-use crate::topology::{Client, Key, Kind, OWN_PREFIX, Objects, Step, Survey};
+use crate::topology::{
+    Client, Dialect, Key, Kind, OWN_PREFIX, Objects, Step, Survey, granted_rights, is_own_queue,
+};
 use crate::words::some;
 
-/// A broker counts a queue every five seconds. Two counts also catch a message that a link was
-/// carrying from one cluster to the other between them.
+/// A broker counts a classic queue when asked, and a quorum queue every five seconds. Two counts
+/// also catch a message that a link was carrying from one cluster to the other between them.
 const EMPTY_FOR: Duration = Duration::from_secs(11);
+/// A publish shows in the statistics within two of their intervals, which the API does not tell.
+/// So they must be seen to change this often.
+const REFRESHES: u8 = 3;
 
 /// A queue's counts.
 #[derive(Clone, Debug, Default)]
@@ -26,7 +31,7 @@ pub struct QueueUse {
     pub name: String,
     /// What is ready or unacknowledged, if it has been counted.
     pub messages: Option<u64>,
-    /// What has ever been put in it.
+    /// What has ever been put in it, as far as there are statistics.
     pub published: u64,
 }
 
@@ -48,15 +53,21 @@ pub struct Usage {
     pub consumers: Vec<Consumer>,
     /// The connections.
     pub clients: Vec<Client>,
+    /// Whether the broker keeps statistics. Without, it lists no consumers and no publishes.
+    pub has_statistics: bool,
+    /// A figure that changes each time that those are refreshed.
+    pub refresh: Option<u64>,
 }
 
 /// What the leader remembers of the old queues between rounds.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Quiet {
     /// Since when they have been quiet, and what had been put in them by then.
     since: Option<(Tick, u64)>,
     /// Whether more has been put in them behind the fence.
     is_fed: bool,
+    /// For each cluster, its last [`Usage::refresh`], and how often that has changed in the quiet.
+    refreshes: Vec<(Option<u64>, u8)>,
 }
 
 /// All that a round of one move needs of the state.
@@ -137,8 +148,7 @@ impl State {
 }
 
 fn is_tandems(client: &Client) -> bool {
-    client.user.starts_with(OWN_PREFIX)
-        || ["Federation link", "tandem node"].iter().any(|start| client.name.starts_with(start))
+    client.user.starts_with(OWN_PREFIX) || client.is_link() || client.is_node()
 }
 
 impl Errand {
@@ -148,15 +158,15 @@ impl Errand {
 
     /// What the route needs on `target`.
     fn cargo(&self, source: Option<&Survey>, target: &Survey) -> Objects {
-        let mirrors = target.major_version < 4;
+        let dialect = Dialect::of([target]);
         let mut cargo = match (source.zip(self.source.as_ref()), self.members()) {
             (None, _) => Objects::new(),
-            (Some((source, _)), Some(members)) => source.topic_cargo(&members, mirrors),
+            (Some((source, _)), Some(members)) => source.topic_cargo(&members, dialect),
             (Some((source, cluster)), None) => source.vhost_cargo(
                 &self.route.vhost,
                 &cluster.spec.username,
                 &self.excluded,
-                mirrors,
+                dialect,
             ),
         };
         cargo.extend(self.topic.iter().flat_map(|topic| topic.declared(&self.route)));
@@ -211,9 +221,8 @@ impl Errand {
     /// What is left to make on `target`, in order. It also lifts the fence of an earlier move.
     pub fn prepare(&self, source: Option<&Survey>, target: &Cluster, held: &Survey) -> Vec<Step> {
         let (vhost, mut wanted) = (&self.route.vhost, self.cargo(source, held));
-        let all = json!({ "configure": ".*", "write": ".*", "read": ".*" });
         wanted.insert(Key::new(Kind::Vhost, vhost, ""), json!({}));
-        wanted.insert(Key::new(Kind::Permission, vhost, &target.spec.username), all);
+        wanted.insert(Key::new(Kind::Permission, vhost, &target.spec.username), granted_rights());
         wanted.retain(|key, _| !held.objects.contains_key(key));
         wanted.extend(Fence::lift(self.fence.as_slice(), &held.objects));
         let step =
@@ -240,26 +249,35 @@ impl Errand {
 
     /// Whether the fence needs `client` closed: a channel keeps the rights that it has once used.
     pub fn must_close(&self, client: &Client) -> bool {
-        let is_edge = client.is_edge();
         let is_concerned = match self.topic {
             Some(_) => self.produces(client),
-            None => !is_tandems(client) && (!is_edge || client.name.ends_with(", publishing")),
+            None => !is_tandems(client) && (!client.is_edge() || client.only_publishes()),
         };
-        let only_consumes = is_edge && client.name.ends_with(", consuming");
-        client.vhost == self.route.vhost && is_concerned && !only_consumes
+        client.vhost == self.route.vhost && is_concerned && !client.only_consumes()
     }
 
     fn owns(&self, queue: &str) -> bool {
         let key = Key::new(Kind::Queue, &self.route.vhost, queue);
         match &self.topic {
             Some(topic) => topic.queues.contains(&key.name),
-            None if queue.starts_with(OWN_PREFIX) => queue.starts_with("tandem.gen-"),
-            None => !queue.starts_with("federation: tandem.") && !self.excluded.contains(&key),
+            None => !is_own_queue(queue) && !self.excluded.contains(&key),
         }
     }
 
     /// What the move waits for, if clients that would not follow it use the old queues.
     pub fn stragglers(&self, old: &[Usage]) -> Option<String> {
+        let blind =
+            old.iter().filter(|usage| !usage.has_statistics).flat_map(|usage| &usage.clients);
+        let unknown: BTreeSet<&String> = blind
+            .filter(|client| !client.is_link() && !self.moving.forced)
+            .map(|it| &it.user)
+            .collect();
+        if !unknown.is_empty() {
+            return Some(format!(
+                "--force, since without statistics it is unknown whether the clients of {} would follow",
+                some(&Vec::from_iter(unknown))
+            ));
+        }
         let follows = |client: &Client| {
             let has_key = client.user.starts_with(KEY_PREFIX);
             let is_edge = client.is_edge() && (has_key || self.topic.is_none());
@@ -293,9 +311,18 @@ impl Errand {
             .since
             .take_if(|(_, before)| *before != published && !self.moving.forced)
             .is_some();
+        if quiet.since.is_none() || quiet.refreshes.len() != old.len() {
+            quiet.refreshes = old.iter().map(|usage| (usage.refresh, 0)).collect();
+        }
         let (since, _) = *quiet.since.get_or_insert((now, published));
+        let mut is_fresh = true;
+        for (usage, (last, changes)) in old.iter().zip(&mut quiet.refreshes) {
+            *changes = changes
+                .saturating_add((std::mem::replace(last, usage.refresh) != usage.refresh).into());
+            is_fresh &= usage.refresh.is_none() || *changes >= REFRESHES || self.moving.forced;
+        }
         let suspects = suspects(old);
-        (now < since + EMPTY_FOR).then(|| match quiet.is_fed && !suspects.is_empty() {
+        (now < since + EMPTY_FOR || !is_fresh).then(|| match quiet.is_fed && !suspects.is_empty() {
             true => format!(
                 "publishes to the old queues to end; they may come from {}",
                 some(&suspects)

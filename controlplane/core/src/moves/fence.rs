@@ -8,6 +8,8 @@ use crate::state::Route;
 use crate::topology::{Key, Kind, Objects, any_of};
 
 const MARK: &str = "(?#fenced by tandem)";
+/// Ends a fence's opening. A name within it has its punctuation escaped, and so cannot hold this.
+const OPENED: &str = ").*?(?:";
 
 /// Keeps publishes out of one vhost, or out of one exchange in it.
 #[derive(Clone, Debug)]
@@ -26,7 +28,7 @@ impl Fence {
             Some(topic) if topic.adopted => any_of(&[name.as_str()]),
             Some(_) => return None,
         };
-        Some(Self { vhost: vhost.clone(), opening: format!("{MARK}^(?!{barred}).*?(?:") })
+        Some(Self { vhost: vhost.clone(), opening: format!("{MARK}^(?!{barred}{OPENED}") })
     }
 
     /// The permissions among `held` that lack it, with it. `login` is Tandem's own.
@@ -54,6 +56,18 @@ impl Fence {
                 }
             }
             (write != before).then(|| (key.clone(), with_write(rights, write)))
+        });
+        lifted.collect()
+    }
+
+    /// The permissions among `held` that have any fence, as they were before the first.
+    pub(crate) fn lift_all(held: &Objects) -> Objects {
+        let lifted = permissions(held).filter_map(|(key, rights)| {
+            let mut write = rights["write"].as_str().filter(|write| write.starts_with(MARK))?;
+            while write.starts_with(MARK) {
+                write = write.split_once(OPENED)?.1.strip_suffix(')')?;
+            }
+            Some((key.clone(), with_write(rights, write.to_owned())))
         });
         lifted.collect()
     }

@@ -94,14 +94,14 @@ impl State {
         self.step(name, before, Some(moving), journal);
     }
 
-    /// Gives a topic other pairs than it has.
-    pub(crate) fn move_topic(
+    /// Gives a route other pairs than it has.
+    pub(crate) fn move_route(
         &mut self,
         name: &RouteName,
         goal: Weights,
         journal: &mut Journal,
     ) -> Result<(), Refusal> {
-        self.check_move(self.route(name.as_str())?, &goal, &Tenants::new())?;
+        self.check_move(self.route(name.as_str())?, &goal, &self.tenants())?;
         record(name, format!("began to move {name} to {}", list(goal.keys())), journal);
         self.begin_move(name, goal, false, journal);
         Ok(())

@@ -28,8 +28,16 @@ words! {
         Link = "link",
         /// The links' own objects on it are not as they should be.
         LinkDrift = "link-drift",
-        /// A link's queue on it is over half full.
+        /// Many messages wait for a link in a queue on it.
         Backlog = "backlog",
+        /// A queue that cannot be linked has only direct consumers.
+        Unlinked = "unlinked",
+        /// Clients publish to an inner exchange on one cluster alone.
+        Uncopied = "uncopied",
+        /// It lacks a shovel or an upstream that Tandem must not copy.
+        OneSided = "one-sided",
+        /// It lacks a plugin that the other cluster's traffic needs.
+        Plugin = "plugin",
         /// It could not carry both sites' load.
         Room = "room",
         /// A link's queue on it has dropped messages.
@@ -66,6 +74,18 @@ words! {
         Closed = "closed",
         /// It has brokers without a slave.
         NoSlave = "no-slave",
+        /// It has the queue of a link that has gone, with messages in it.
+        Unread = "unread",
+        /// An operator policy may limit the queues of its links.
+        LinkLimit = "link-limit",
+        /// It lacks a plugin, a feature or a limit that the other cluster has.
+        Features = "features",
+        /// It does not accept a setting that the other cluster has.
+        Obsolete = "obsolete",
+        /// Its brokers stand behind one address.
+        Balanced = "balanced",
+        /// Its management API has no statistics.
+        NoStatistics = "no-statistics",
     }
 }
 
@@ -73,6 +93,11 @@ impl FindingKind {
     /// Whether it makes the pair unready.
     pub fn blocks(self) -> bool {
         self <= Self::Room
+    }
+
+    /// The machine version that a node needs to know it.
+    pub(super) fn machine_version(self) -> u32 {
+        if (Self::Unlinked..=Self::Plugin).contains(&self) || self > Self::NoSlave { 2 } else { 1 }
     }
 
     /// Whether it takes a survey of both clusters to tell.
@@ -85,6 +110,8 @@ impl FindingKind {
                 | Self::Conflict
                 | Self::Unsupported
                 | Self::Leftover
+                | Self::OneSided
+                | Self::Plugin
         )
     }
 
@@ -108,8 +135,30 @@ impl FindingKind {
                 "check that the brokers reach each other's amqp URLs, and see `rabbitmqctl federation_status`"
             }
             Self::Backlog => {
-                "mend the link before the queue is full, or raise the pair's link_backlog"
+                "mend the link before the queue fills the broker, or reaches the pair's link_backlog"
             }
+            Self::Unlinked => {
+                "put a consumer of it on the proxy or the SDK; or give it a dead-letter-routing-key, or raise the limit"
+            }
+            Self::Uncopied => {
+                "put those publishers on this release's proxy or SDK, which publishes to both clusters"
+            }
+            Self::OneSided => {
+                "make one of the same name there, with that cluster's addresses; a shovel whose URIs are amqp:// with no host is copied"
+            }
+            Self::Plugin => "enable the plugin there, with rabbitmq-plugins enable",
+            Self::Unread => "take the messages out, or delete the queue",
+            Self::LinkLimit => {
+                "if its pattern matches names that start with `federation: `, exclude those, or the other site's copies may be dropped"
+            }
+            Self::Features => "make both clusters alike, or see that no application depends on it",
+            Self::Obsolete => {
+                "Tandem copies the rest; see that no application declares or needs it"
+            }
+            Self::Balanced => {
+                "list each broker's own address, if they have any; see docs/failover.md"
+            }
+            Self::NoStatistics => "check those by hand, or set management.disable_stats = false",
             Self::Room => {
                 "add brokers or raise their limits, and bring the cluster's capacity up to date"
             }
@@ -163,6 +212,17 @@ pub struct Finding {
     pub detail: String,
 }
 
+impl Finding {
+    /// As every node of `machine_version` can store it. Advice that some do not know is left out.
+    pub fn for_version(self, machine_version: u32) -> Option<Self> {
+        if self.kind.machine_version() <= machine_version {
+            return Some(self);
+        }
+        let detail = self.to_string();
+        self.kind.blocks().then_some(Self { kind: FindingKind::Health, detail, ..self })
+    }
+}
+
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         use FindingKind as Kind;
@@ -178,9 +238,26 @@ impl fmt::Display for Finding {
             Kind::Conflict => "differs from the other cluster, or from the fleet file, in ",
             Kind::Unsupported => "has no mirrored queues, and so cannot have ",
             Kind::LinkDrift => "needs changes to its links: ",
-            Kind::Backlog => "holds messages for a link, and is over half full in ",
+            Kind::Backlog => "holds many messages for a link in ",
+            Kind::Unlinked => {
+                "has only direct consumers, which would not drain the other cluster, for "
+            }
+            Kind::Uncopied => "and the other cluster do not both get what is published to ",
+            Kind::OneSided => "lacks what Tandem cannot safely copy: ",
+            Kind::Plugin => "lacks the plugin for ",
+            Kind::Unread => "holds messages that no link will take, in ",
+            Kind::LinkLimit => "may limit the queues of its links by ",
+            Kind::Features => "does not have what the other cluster has: ",
+            Kind::Obsolete => "does not accept ",
+            Kind::Balanced => {
+                return write!(
+                    f,
+                    "{cluster} has {detail} brokers behind one address, so Tandem cannot see which of them is out, or cut off from the others"
+                );
+            }
+            Kind::NoStatistics => "keeps no statistics, so these are unknown: ",
             Kind::Room => "has too little room for both sites' ",
-            Kind::Overflow => "has dropped messages that waited for a link: about ",
+            Kind::Overflow => "has dropped messages that waited for a link: ",
             Kind::Leftover => "still has what was deleted from the other cluster: ",
             Kind::OwnLinks => "is left to your own links, since the upstream set all is used by ",
             Kind::Unknown => "could not be checked for ",

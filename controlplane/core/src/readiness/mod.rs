@@ -11,9 +11,9 @@ pub use finding::{Finding, FindingKind};
 use crate::event::{EventKind, Journal, Subject};
 use crate::fleet::{PairSpec, Sync};
 use crate::names::{ClusterName, PairName};
-use crate::state::State;
+use crate::state::{Pair, State};
 use crate::time::Revision;
-use crate::topology::{Key, Mark, Stage};
+use crate::topology::{InnerExchanges, Key, Mark, Stage};
 use crate::words::{some, words};
 
 words! {
@@ -41,6 +41,8 @@ pub struct Link {
     pub detail: String,
     /// About how many messages its queues have dropped, since their overflow was last purged.
     pub dropped: u64,
+    /// Whether that is only the least number, since the broker cannot say.
+    pub dropped_unknown: bool,
 }
 
 impl fmt::Display for Link {
@@ -82,6 +84,8 @@ pub enum PassPart {
         /// The clusters that are to be filled anew.
         wiped: Vec<ClusterName>,
     },
+    /// Before any step is taken, if the inner exchanges have changed.
+    Inner(InnerExchanges),
     /// After the steps.
     Done {
         /// Whether every cluster was surveyed.
@@ -95,7 +99,38 @@ pub enum PassPart {
     },
 }
 
+impl Pass {
+    /// The machine version that a node needs to apply it.
+    pub(crate) fn machine_version(&self) -> u32 {
+        let newest = match &self.part {
+            PassPart::Planned { marks, .. } => {
+                marks.iter().map(|(key, _)| key.kind.machine_version()).max()
+            }
+            PassPart::Inner(_) => Some(2),
+            PassPart::Done { findings, .. } => {
+                findings.iter().map(|it| it.kind.machine_version()).max()
+            }
+        };
+        newest.unwrap_or(1)
+    }
+}
+
+impl Pair {
+    /// They are part of every site's directions.
+    pub(crate) fn set_inner_exchanges(&mut self, exchanges: InnerExchanges, journal: &mut Journal) {
+        if *self.inner_exchanges != exchanges {
+            (self.inner_exchanges, journal.changed) = (Arc::new(exchanges), true);
+            self.steering.values_mut().for_each(|steering| steering.revision = journal.revision);
+        }
+    }
+}
+
 impl Readiness {
+    /// Whether the pair has changed, or a cluster has come back, after a pass began at `as_of`.
+    pub(crate) fn has_news_since(&self, as_of: Revision) -> bool {
+        self.unchecked.values().any(|since| *since > as_of)
+    }
+
     /// For a pair of which nothing is known at `revision`.
     pub(crate) fn anew(pair: &PairSpec, revision: Revision) -> Self {
         let clusters = pair.clusters.iter().filter(|_| pair.sync != Sync::Off);
@@ -132,9 +167,13 @@ impl Readiness {
                 (link.state != LinkState::Up)
                     .then(|| finding(FindingKind::Link, &link.to, link.to_string())),
             );
+            let count = format!(
+                "{} {}",
+                if link.dropped_unknown { "at least" } else { "about" },
+                link.dropped
+            );
             all.extend(
-                (link.dropped > 0)
-                    .then(|| finding(FindingKind::Overflow, &link.from, link.dropped.to_string())),
+                (link.dropped > 0).then(|| finding(FindingKind::Overflow, &link.from, count)),
             );
         }
         all.sort();
@@ -184,7 +223,7 @@ impl State {
             return;
         };
         let readiness = &mut pair.readiness;
-        if readiness.unchecked.values().any(|since| *since > as_of) {
+        if readiness.has_news_since(as_of) {
             return;
         }
         let about = |cluster: &ClusterName| Subject {
@@ -213,6 +252,7 @@ impl State {
                     journal.changed |= readiness.unchecked.insert(cluster, as_of).is_none();
                 }
             }
+            PassPart::Inner(exchanges) => pair.set_inner_exchanges(exchanges, journal),
             PassPart::Done { complete, findings, links, changes } => {
                 for (cluster, what) in changes {
                     journal.record(

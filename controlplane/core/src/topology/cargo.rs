@@ -5,19 +5,15 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::declared::policy;
-use super::equal::portable;
-use super::links::{LINK, exactly};
+use super::links::LINK;
 use super::object::{PLUGIN_PREFIX, text};
-use super::{Key, Kind, Objects, Survey};
+use super::parity::is_local_shovel;
+use super::pattern::exactly;
+use super::routing::ends;
+use super::{Dialect, Key, Kind, Objects, Survey};
 
 /// The leaks that are named.
 const LEAKS: usize = 100;
-
-fn ends(binding: &Key, settings: &Value) -> [Key; 2] {
-    let kind = if settings["destination_type"] == "queue" { Kind::Queue } else { Kind::Exchange };
-    [(Kind::Exchange, "source"), (kind, "destination")]
-        .map(|(kind, field)| Key::new(kind, &binding.vhost, text(settings, field)))
-}
 
 impl Survey {
     /// Whether the name is in use, be it by something that is not durable.
@@ -40,37 +36,6 @@ impl Survey {
             .map(twin)
             .filter(|twin| self.has(twin) && !members.contains(twin))
             .collect()
-    }
-
-    fn policy_of(&self, key: &Key) -> Option<(&Key, &Value)> {
-        // A link's policy stands in for one of the user's, or for none.
-        let name = self.policies.get(key)?;
-        let name = name.strip_prefix(&format!("{LINK}.over.")).unwrap_or(name);
-        let policy = Key::new(Kind::Policy, &key.vhost, name);
-        self.objects.get_key_value(&policy).filter(|(policy, _)| !policy.is_reserved())
-    }
-
-    /// An argument, which outweighs the same setting in a policy.
-    fn setting<'a>(&'a self, key: &Key, argument: &str) -> Option<&'a str> {
-        let given = self.objects.get(key)?["arguments"][argument].as_str();
-        given.or_else(|| {
-            self.policy_of(key)?.1["definition"][argument.trim_start_matches("x-")].as_str()
-        })
-    }
-
-    /// Where an object sends the messages that it cannot keep or route.
-    fn outlet(&self, key: &Key) -> Option<(&'static str, Key)> {
-        let to = |kind: Kind, name: &str| Key::new(kind, &key.vhost, name);
-        if key.kind == Kind::Exchange {
-            let alternate = self.setting(key, "alternate-exchange")?;
-            return Some(("an alternate exchange", to(Kind::Exchange, alternate)));
-        }
-        let exchange = self.setting(key, "x-dead-letter-exchange")?;
-        let queue = self.setting(key, "x-dead-letter-routing-key").filter(|_| exchange.is_empty());
-        Some((
-            "dead-lettering",
-            queue.map_or(to(Kind::Exchange, exchange), |name| to(Kind::Queue, name)),
-        ))
     }
 
     /// The bindings, dead-lettering and alternate exchanges that have one end among `members`.
@@ -111,13 +76,13 @@ impl Survey {
     }
 
     /// A topic's objects. Each gets a policy of its own, since a pattern would take in others there.
-    pub(crate) fn topic_cargo(&self, members: &BTreeSet<Key>, mirrors: bool) -> Objects {
+    pub(crate) fn topic_cargo(&self, members: &BTreeSet<Key>, dialect: Dialect) -> Objects {
         let own = members.iter().filter_map(|key| self.objects.get_key_value(key));
         let own = own.chain(self.within(members));
         let mut cargo: Objects =
-            own.map(|(key, settings)| (key.clone(), settings.clone())).collect();
+            own.filter_map(|(key, it)| Some((key.clone(), dialect.portable(key, it)?))).collect();
         for member in members {
-            let found = self.policy_of(member).and_then(|(key, it)| portable(key, it, mirrors));
+            let found = self.policy_of(member).and_then(|(key, it)| dialect.portable(key, it));
             let Some(found) = found else { continue };
             let (kind, priority) = (member.kind, found["priority"].as_i64().unwrap_or_default());
             let settings = policy(
@@ -140,30 +105,34 @@ impl Survey {
         vhost: &str,
         login: &str,
         excluded: &BTreeSet<Key>,
-        mirrors: bool,
+        dialect: Dialect,
     ) -> Objects {
-        self.portable_part(mirrors, |key| match key.kind {
+        self.portable_part(dialect, |key| match key.kind {
             Kind::User => {
                 key.name != login
                     && self.objects.contains_key(&Key::new(Kind::Permission, vhost, &key.name))
             }
+            Kind::UserLimit => true,
             _ => key.vhost == vhost && !excluded.contains(key),
         })
     }
 
     /// The `wanted` objects that are neither Tandem's nor the broker's, as another cluster can have them.
-    pub(super) fn portable_part(&self, mirrors: bool, wanted: impl Fn(&Key) -> bool) -> Objects {
+    pub(super) fn portable_part(&self, dialect: Dialect, wanted: impl Fn(&Key) -> bool) -> Objects {
         let mut part = Objects::new();
         for (key, settings) in &self.objects {
             // A wiped broker comes back with guest, an administrator whose password all know.
             let is_guest = key.kind == Kind::User && key.name == "guest";
-            let is_barred = is_guest || key.kind == Kind::Upstream || key.is_reserved();
+            // A second shovel or link to somewhere else would take its messages twice.
+            let leads_away = key.kind == Kind::Upstream
+                || key.kind == Kind::Shovel && !is_local_shovel(settings);
+            let is_barred = is_guest || leads_away || key.is_reserved();
             if !is_barred
                 && wanted(key)
                 && key.needs(settings).iter().all(|key| part.contains_key(key))
             {
                 part.extend(
-                    portable(key, settings, mirrors).map(|settings| (key.clone(), settings)),
+                    dialect.portable(key, settings).map(|settings| (key.clone(), settings)),
                 );
             }
         }

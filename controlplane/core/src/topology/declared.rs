@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::equal::FEDERATION_KEYS;
-use super::links::exactly;
+use super::dialect::federates;
+use super::pattern::exactly;
 use super::{Key, Kind, Objects};
 use crate::fleet::DEFAULT_VHOST;
 use crate::words::words;
@@ -234,10 +234,7 @@ impl Topology {
                 None if key.is_reserved() => {
                     ("name", "must not start with amq., tandem. or federation:".into())
                 }
-                None if FEDERATION_KEYS
-                    .iter()
-                    .any(|key| !settings["definition"][key].is_null()) =>
-                {
+                None if federates(&settings) => {
                     ("definition", "must not federate; use the pair's key federation".into())
                 }
                 None if typed => {

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use super::plan::{Plan, Purpose, Side, Step};
-use super::{Brief, Key, Kind, Objects, QueueKind};
+use super::{Brief, Dialect, Key, Kind, Objects, QueueKind, Survey, parity};
 use crate::fleet::Sync;
 use crate::names::ClusterName;
 use crate::readiness::FindingKind;
@@ -39,48 +39,47 @@ pub enum Stage {
     Deleted(ClusterName),
 }
 
-pub(super) const FEDERATION_KEYS: [&str; 2] = ["federation-upstream", "federation-upstream-set"];
-
-/// A policy as it can be on either cluster: upstreams' names are each side's own, and RabbitMQ 4
-/// refuses the keys of mirroring. `None` if nothing is left of it.
-pub(super) fn portable(key: &Key, settings: &Value, mirrors: bool) -> Option<Value> {
-    let mut settings = settings.clone();
-    let definition = settings.get_mut("definition").and_then(Value::as_object_mut);
-    let Some(definition) = definition.filter(|_| key.kind == Kind::Policy) else {
-        return Some(settings);
-    };
-    definition.retain(|name, _| {
-        !FEDERATION_KEYS.contains(&name.as_str()) && (mirrors || !name.starts_with("ha-"))
-    });
-    (!definition.is_empty()).then_some(settings)
-}
-
-/// Password hashes are salted, so two users cannot be compared.
-pub(super) fn are_alike(key: &Key, one: &Value, other: &Value) -> bool {
-    matches!(key.kind, Kind::Vhost | Kind::User) || one == other
+/// Password hashes are salted, so two users cannot be compared. Limits may suit each cluster's size.
+fn are_alike(key: &Key, one: &Value, other: &Value) -> bool {
+    matches!(key.kind, Kind::Vhost | Kind::User | Kind::VhostLimit | Kind::UserLimit)
+        || one == other
 }
 
 impl Brief {
-    /// The objects of `side` that are to be on both clusters.
-    fn shared(&self, side: &Side<'_>, sides: &[Side<'_>], mirrors: bool) -> Objects {
+    /// Whether `user` may use one of the pair's vhosts, on any of those clusters.
+    pub(super) fn has_rights(&self, user: &str, surveys: &[&Survey]) -> bool {
+        let mut keys = self.vhosts.iter().map(|vhost| Key::new(Kind::Permission, vhost, user));
+        keys.any(|key| surveys.iter().any(|survey| survey.objects.contains_key(&key)))
+    }
+
+    /// The objects of `own` that are to be on both clusters.
+    fn shared(&self, own: &Survey, all: &[&Survey], dialect: Dialect) -> Objects {
         let is_login =
             |name: &str| self.clusters.iter().any(|cluster| cluster.spec.username == name);
-        let has_rights = |user: &str| {
-            let mut keys = self.vhosts.iter().map(|vhost| Key::new(Kind::Permission, vhost, user));
-            keys.any(|key| sides.iter().any(|side| side.survey.objects.contains_key(&key)))
+        // A limit that is too low would shut out clients of the cluster that it is copied to.
+        let is_safe = |key: &Key| match all {
+            [one, other] => {
+                all.iter().all(|survey| survey.objects.contains_key(key))
+                    || parity::fits([one, other], key, &own.objects[key])
+            }
+            _ => true,
         };
-        side.survey.portable_part(mirrors, |key| match key.kind {
-            Kind::User => !is_login(&key.name) && has_rights(&key.name),
+        own.portable_part(dialect, |key| match key.kind {
+            kind if kind.machine_version() > self.machine_version => false,
+            Kind::User => !is_login(&key.name) && self.has_rights(&key.name, all),
+            Kind::UserLimit => is_safe(key),
+            Kind::VhostLimit => self.vhosts.contains(&key.vhost) && is_safe(key),
             _ => self.vhosts.contains(&key.vhost),
         })
     }
 
     /// Plans all that makes the clusters equal, and like the fleet file.
     pub(super) fn equalise(&self, sides: &[Side<'_>], plan: &mut Plan) {
-        let mirrors = sides.iter().all(|side| side.survey.major_version < 4);
+        let surveys: Vec<&Survey> = sides.iter().map(|side| side.survey).collect();
+        let dialect = Dialect::of(surveys.iter().copied());
         let held: Vec<Objects> =
-            sides.iter().map(|side| self.shared(side, sides, mirrors)).collect();
-        let declared = self.declared(sides, mirrors, plan);
+            surveys.iter().map(|own| self.shared(own, &surveys, dialect)).collect();
+        let declared = self.declared(sides, dialect, plan);
         let keys = held.iter().chain([&declared]).flat_map(Objects::keys).chain(self.record.keys());
         // Where things stand that one side lacks, for those that need them.
         let mut lacks: BTreeMap<&Key, Stage> = BTreeMap::new();
@@ -88,8 +87,11 @@ impl Brief {
             let found: Vec<Option<&Value>> = held.iter().map(|objects| objects.get(key)).collect();
             let before = self.record.get(key);
             // A policy that has nothing portable is there all the same, and is not to be replaced.
+            // Nor is a shovel that leads elsewhere.
             let hidden = sides.iter().zip(&found).find(|(side, found)| {
-                key.kind == Kind::Policy && found.is_none() && side.survey.objects.contains_key(key)
+                matches!(key.kind, Kind::Policy | Kind::OperatorPolicy | Kind::Shovel)
+                    && found.is_none()
+                    && side.survey.objects.contains_key(key)
             });
             let mark = match (hidden, declared.get(key), found.as_slice()) {
                 (Some((side, _)), wanted, found)
@@ -139,16 +141,16 @@ impl Brief {
     }
 
     /// The vhosts, the topics, and what the fleet file declares as far as the brokers can have it.
-    fn declared(&self, sides: &[Side<'_>], mirrors: bool, plan: &mut Plan) -> Objects {
+    fn declared(&self, sides: &[Side<'_>], dialect: Dialect, plan: &mut Plan) -> Objects {
         let mut declared = self.pair.topology.objects();
         declared.extend(self.topics.iter().flat_map(|(route, topic)| topic.declared(route)));
         let mirrored =
             self.pair.topology.queues.iter().filter(|spec| spec.kind == QueueKind::Mirrored);
-        for spec in mirrored.filter(|_| !mirrors) {
+        for spec in mirrored.filter(|_| !dialect.mirrors) {
             let key = Key::new(Kind::Queue, &spec.vhost, &spec.name);
             declared
                 .retain(|other, settings| *other != key && !other.needs(settings).contains(&key));
-            let newer = sides.iter().filter(|side| side.survey.major_version >= 4);
+            let newer = sides.iter().filter(|side| side.survey.version >= (4, 0));
             newer.for_each(|side| plan.note(FindingKind::Unsupported, side.name(), &key));
         }
         let vhosts = self
@@ -156,7 +158,7 @@ impl Brief {
             .iter()
             .map(|vhost| (Key::new(Kind::Vhost, vhost, ""), serde_json::json!({})));
         let usable = |(key, settings): (Key, Value)| {
-            portable(&key, &settings, mirrors).map(|settings| (key, settings))
+            dialect.portable(&key, &settings).map(|settings| (key, settings))
         };
         declared.into_iter().filter_map(usable).chain(vhosts).collect()
     }
@@ -190,6 +192,10 @@ impl Brief {
                 plan.note(FindingKind::Leftover, from, key)
             }
             Stage::Deleted(_) => plan.note(FindingKind::Deleted, to, key),
+            _ if key.kind == Kind::Exchange && !lacker.survey.has_type_of(settings) => {
+                let kind = &settings["type"];
+                plan.note(FindingKind::Plugin, to, format!("the type {kind} of {key}"))
+            }
             Stage::Lost(_) => {
                 plan.steps.push(Step::put(lacker, key, settings.clone(), Purpose::Refill))
             }
@@ -204,7 +210,7 @@ impl Brief {
         &Lack { key, settings, lacker, with_another, .. }: &Lack<'_>,
     ) -> bool {
         let mut vhosts =
-            self.vhosts.iter().filter(|vhost| key.kind == Kind::User || **vhost == key.vhost);
+            self.vhosts.iter().filter(|vhost| key.vhost.is_empty() || **vhost == key.vhost);
         // A classic queue goes with the broker that it lives on.
         let lost_broker = lacker.cluster.headline().health != Health::Healthy
             && settings["arguments"]["x-queue-type"] == "classic";

@@ -4,12 +4,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::equal::are_alike;
-use super::links::{BACKLOG_BYTES, LINK, OVERFLOW_QUEUE, canary_name};
+use super::links::{BACKLOG_BYTES, LINK, OVERFLOW_LENGTH, OVERFLOW_QUEUE, canary_name};
 use super::plan::{Plan, Side};
-use super::{Brief, Key, Kind, Survey};
+use super::{Brief, Key, Kind, LinkQueue, OWN_VHOST, Survey};
 use crate::fleet::{Federation, Sync};
-use crate::limits;
 use crate::names::ClusterName;
 use crate::readiness::{FindingKind, Link, LinkState};
 use crate::state::Cluster;
@@ -20,16 +18,16 @@ use crate::verdict::Health;
 const CROSSING_LIMIT: Duration = Duration::from_secs(6);
 /// How long the API may show trouble. A new queue's link fails until its copy has been made.
 const TROUBLE_LIMIT: Duration = Duration::from_secs(4);
+/// The messages in a link's queue at which a pair without a `link_backlog` stops being ready.
+const LARGE_BACKLOG: u64 = 50_000;
 
-/// Test messages that go one way in one vhost.
+/// Test messages that go one way, in Tandem's own vhost.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Canary {
     /// Where they are published.
     pub from: ClusterName,
     /// Where they are consumed.
     pub to: ClusterName,
-    /// The vhost.
-    pub vhost: String,
     /// The exchange that they are published to.
     pub exchange: String,
     /// The queue that they are consumed from, and their routing key.
@@ -78,29 +76,26 @@ impl Brief {
             }
             let queue = canary_name(&from.spec);
             let exchange = if self.pair.federation == Federation::Exchange { &queue } else { "" };
-            canaries.extend(self.vhosts.iter().take(limits::CANARY_VHOSTS).map(|vhost| Canary {
-                from: from.spec.name.clone(),
-                to: to.spec.name.clone(),
-                vhost: vhost.clone(),
-                exchange: exchange.to_owned(),
-                queue: queue.clone(),
-            }));
+            let (from, to, exchange) =
+                (from.spec.name.clone(), to.spec.name.clone(), exchange.to_owned());
+            canaries.push(Canary { from, to, exchange, queue });
         }
         canaries
     }
 
     /// What the API shows to be wrong with the links that feed `to`.
     fn link_trouble(&self, from: Option<&Survey>, to: &Survey, own: bool) -> Option<String> {
-        let by_exchange = self.pair.federation == Federation::Exchange;
-        let kind = if by_exchange { Kind::Exchange } else { Kind::Queue };
         // A link to something that the other side lacks fails, and that is reported as the lack.
-        let matters =
-            |key: &Key| match (from.map(|from| from.objects.get(key)), to.objects.get(key)) {
-                (Some(Some(one)), Some(other)) => are_alike(key, one, other),
-                (None, found) => found.is_some(),
-                _ => false,
-            };
-        let links = || to.links.iter().filter(|link| self.vhosts.contains(&link.object.vhost));
+        let matters = |key: &Key| {
+            to.objects.contains_key(key) && from.is_none_or(|from| from.objects.contains_key(key))
+        };
+        let vhosts = || self.vhosts.iter().map(String::as_str).chain([OWN_VHOST]);
+        let links = || {
+            let all = to.links.iter();
+            all.filter(|link| {
+                self.vhosts.contains(&link.object.vhost) || link.object.vhost == OWN_VHOST
+            })
+        };
         let mut failing =
             links().filter(|link| (link.upstream == LINK || !own) && matters(&link.object));
         if let Some(error) = failing.find_map(|link| link.error.as_ref()) {
@@ -109,41 +104,56 @@ impl Brief {
         if !own {
             return links().next().is_none().then(|| "there is none".to_owned());
         }
-        let linked: BTreeSet<&Key> = links().map(|link| &link.object).collect();
-        let inner: BTreeMap<&String, BTreeSet<&str>> = self
-            .vhosts
-            .iter()
-            .filter(|_| by_exchange)
-            .map(|vhost| (vhost, to.inner_exchanges(vhost)))
-            .collect();
-        let (unlinked, _) = to.all(kind).find(|(key, settings)| {
-            let exempt = settings["internal"] == true
-                || settings["arguments"]["x-queue-type"] == "stream"
-                || inner.get(&key.vhost).is_some_and(|inner| inner.contains(key.name.as_str()));
-            !exempt && !key.is_reserved() && !linked.contains(key) && matters(key)
-        })?;
+        let unlinked =
+            vhosts().flat_map(|vhost| to.lacking_links(vhost)).find(|key| matters(key))?;
         Some(format!("{unlinked} has no link"))
     }
 
     /// Reports the queues on `side` that are filling while their link does not take from them.
     pub(super) fn check_backlog(&self, side: &Side<'_>, plan: &mut Plan) {
-        let queues = side.survey.link_queues.iter().filter(|queue| queue.name != OVERFLOW_QUEUE);
-        for queue in queues {
-            if queue.messages * 2 > self.pair.link_backlog || queue.bytes * 2 > BACKLOG_BYTES {
-                plan.note(FindingKind::Backlog, side.name(), format!("queue {:?}", queue.name));
+        let most = self.pair.link_backlog.map_or(LARGE_BACKLOG, |length| length / 2);
+        for (key, queue) in
+            side.survey.link_queues.iter().filter(|(key, _)| key.name != OVERFLOW_QUEUE)
+        {
+            if queue.ready > Some(most) || queue.bytes > Some(BACKLOG_BYTES / 2) {
+                plan.note(FindingKind::Backlog, side.name(), format!("queue {:?}", key.name));
             }
         }
     }
 }
 
-/// The overflow queue shows exactly whether anything was dropped, but holds only the last few. The
-/// rest is worked out from statistics, which are taken at different moments.
-fn dropped(from: &Survey) -> u64 {
-    let (overflow, queues): (Vec<_>, Vec<_>) =
-        from.link_queues.iter().partition(|queue| queue.name == OVERFLOW_QUEUE);
-    match overflow.iter().map(|queue| queue.messages).sum() {
-        0 => 0,
-        kept => queues.iter().map(|queue| queue.unaccounted).sum::<u64>().max(kept),
+impl Survey {
+    /// The queues and exchanges of `vhost` that a policy links to Tandem's upstream, and that have no link.
+    pub(super) fn lacking_links(&self, vhost: &str) -> impl Iterator<Item = &Key> + use<'_> {
+        let links = self.links.iter().map(|link| &link.object);
+        let linked: BTreeSet<&Key> = links.filter(|key| key.vhost == vhost).collect();
+        let all = self.all_in(Kind::Exchange, vhost).chain(self.all_in(Kind::Queue, vhost));
+        let lacking = all.filter(move |(key, settings)| {
+            let policy = self.policy_of(key).map(|(_, policy)| &policy["definition"]);
+            policy.is_some_and(|definition| definition["federation-upstream"] == LINK)
+                && settings["internal"] != true
+                && !linked.contains(key)
+        });
+        lacking.map(|(key, _)| key)
+    }
+
+    /// How many messages its links' queues have dropped, and whether that is only the least number.
+    /// The overflow queue shows exactly whether anything was dropped, but holds only the last few. The
+    /// rest is worked out from statistics, which are taken at different moments.
+    fn dropped(&self) -> (u64, bool) {
+        let queues = |are_overflow: bool| {
+            let all = self.link_queues.iter();
+            all.filter(move |(key, _)| (key.name == OVERFLOW_QUEUE) == are_overflow)
+                .map(|(_, it)| it)
+        };
+        let kept = queues(true).filter_map(|queue| queue.ready).sum();
+        let is_exact = |queue: &LinkQueue| queue.ready.is_some_and(|kept| kept < OVERFLOW_LENGTH);
+        let unaccounted: Option<u64> = queues(false).map(|queue| queue.unaccounted).sum();
+        match unaccounted {
+            _ if kept == 0 => (0, !queues(true).all(is_exact)),
+            Some(unaccounted) => (unaccounted.max(kept), false),
+            None => (kept, !queues(true).all(is_exact)),
+        }
     }
 }
 
@@ -167,6 +177,7 @@ impl LinkWatch {
             all.find(|(cluster, _)| cluster.spec.name == *name)?.1.as_ref().ok()
         };
         let own = brief.pair.sync == Sync::Full
+            && brief.is_upgraded()
             && surveys.iter().flatten().all(|survey| brief.foreign_links(survey).is_empty());
         let before = std::mem::take(&mut self.troubled);
         let mut links = Vec::new();
@@ -186,9 +197,7 @@ impl LinkWatch {
                     (last.state, last.detail.clone())
                 }
                 (Some(trouble), ..) if now >= since + TROUBLE_LIMIT => (LinkState::Broken, trouble),
-                (_, Some((canary, _)), _) => {
-                    (LinkState::Broken, format!("no test message crosses it in {:?}", canary.vhost))
-                }
+                (_, Some(_), _) => (LinkState::Broken, "no test message crosses it".into()),
                 _ if untested || survey(to).is_none() => {
                     (LinkState::Unknown, "it cannot be tested now".into())
                 }
@@ -199,11 +208,15 @@ impl LinkWatch {
                 _ if unsure => (LinkState::Unknown, "it is being tested".into()),
                 _ => (LinkState::Up, String::new()),
             };
-            let counted = last.map_or(0, |last| last.dropped);
-            let dropped = survey(from)
-                .map(dropped)
-                .map_or(counted, |now| if now == 0 { 0 } else { now.max(counted) });
-            links.push(Link { from: from.clone(), to: to.clone(), state, detail, dropped });
+            let counted = last.map_or((0, false), |last| (last.dropped, last.dropped_unknown));
+            let (dropped, dropped_unknown) = match survey(from).map(Survey::dropped) {
+                Some((0, unknown)) => (0, unknown),
+                Some((now, unknown)) => (now.max(counted.0), unknown),
+                None => counted,
+            };
+            let (from, to, dropped_unknown) =
+                (from.clone(), to.clone(), dropped_unknown && brief.is_upgraded());
+            links.push(Link { from, to, state, detail, dropped, dropped_unknown });
         }
         links
     }

@@ -1,8 +1,8 @@
 //! The user, upstreams and policies that federate a pair.
 //!
-//! Only one policy applies to a queue or an exchange. So each of the user's policies gets a shadow:
-//! a copy with the federation key added, one priority higher. The shadows rank as their originals
-//! do, so the winner is always the shadow of the policy that would have won.
+//! Only one policy applies to an exchange. So under exchange federation each of the user's policies
+//! gets a shadow: a copy with the federation key added, one priority higher. The shadows rank as their
+//! originals do, so the winner is always the shadow of the policy that would have won.
 
 use std::collections::BTreeSet;
 
@@ -10,21 +10,31 @@ use serde_json::{Map, Value, json};
 use url::Url;
 
 use super::declared::{BindingSpec, exchange, policy, queue};
-use super::equal::FEDERATION_KEYS;
-use super::object::text;
+use super::dialect::federates;
+use super::exchange_links::{INNER, InnerExchanges};
+use super::object::{OWN_PREFIX, text};
+use super::overrides::{Family, Overrides};
+use super::pattern::{escape, exactly};
 use super::plan::{Plan, Purpose, Side, Step};
-use super::{Brief, Key, Kind, Objects, Survey};
+use super::queue_links::QUEUE_LINKS;
+use super::{Brief, Demand, Key, Kind, OWN_VHOST, Objects, Survey};
 use crate::fleet::{ClusterSpec, Federation, Sync};
+use crate::limits;
 use crate::readiness::{FindingKind, LinkState};
+use crate::time::Tick;
 
 /// The link's user and upstream, and the start of every other name here.
-pub(super) const LINK: &str = "tandem.link";
+pub const LINK: &str = "tandem.link";
+/// The start of a shadow's name. Its original's follows.
+pub(super) const SHADOW: &str = "tandem.link.over.";
 /// Keeps the last messages that overflowed a link's queue.
 pub const OVERFLOW_QUEUE: &str = "tandem.link.overflow";
-const OVERFLOW_LENGTH: u64 = 1_000;
+pub(super) const OVERFLOW_LENGTH: u64 = 1_000;
 const OVERFLOW_BYTES: u64 = 32 << 20;
-/// What a link's queue may hold, however few messages that is.
+/// What a link's queue may hold under a `link_backlog`, however few messages that is.
 pub(super) const BACKLOG_BYTES: u64 = 256 << 20;
+/// Changes a pattern, but not what it matches.
+pub(super) const RESTART_COMMENT: &str = "(?#restart)";
 /// Far from the priorities that people give, so that a new policy seldom moves Tandem's.
 const FAR: i64 = 1_000_000;
 
@@ -37,51 +47,21 @@ pub struct LinkLogin {
     pub hash: String,
 }
 
-fn escape(name: &str) -> String {
-    name.chars()
-        .flat_map(|c| c.is_ascii_punctuation().then_some('\\').into_iter().chain([c]))
-        .collect()
-}
-
-/// A pattern for that name alone.
-pub(super) fn exactly(name: &str) -> String {
-    format!("^{}\\z", escape(name))
-}
-
-/// A pattern for those names alone.
-pub(crate) fn any_of(names: &[&str]) -> String {
-    let patterns: Vec<String> = names.iter().map(|name| exactly(name)).collect();
-    if patterns.is_empty() { "^$".to_owned() } else { patterns.join("|") }
-}
-
 /// The queue or exchange that carries the test messages which leave `cluster`.
 pub(super) fn canary_name(cluster: &ClusterSpec) -> String {
     format!("{LINK}.from.{}", cluster.site)
 }
 
-fn federates(policy: &Value) -> bool {
-    FEDERATION_KEYS.iter().any(|key| !policy["definition"][key].is_null())
-}
-
-impl Survey {
-    /// Exchanges that another feeds. Were both federated, a message would cross twice.
-    pub(super) fn inner_exchanges(&self, vhost: &str) -> BTreeSet<&str> {
-        let bindings = self.all(Kind::Binding).filter(|(key, _)| key.vhost == vhost);
-        let inner = bindings.filter(|(key, settings)| {
-            text(settings, "destination_type") == "exchange"
-                && key.needs(settings).iter().all(|end| !end.is_reserved())
-        });
-        inner.map(|(_, settings)| text(settings, "destination")).collect()
-    }
+/// Whether it is one of the objects that this module makes.
+pub(super) fn is_of_links(key: &Key) -> bool {
+    key.name.strip_prefix(LINK).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
 impl Brief {
     /// The user's policies that leave the pair to links of the user's own: any that federates, if
     /// the pair is only reported on, and otherwise those that would take in Tandem's upstream too.
     pub(super) fn foreign_links<'a>(&self, survey: &'a Survey) -> Vec<&'a Key> {
-        let policies = survey
-            .all(Kind::Policy)
-            .filter(|(key, _)| self.vhosts.contains(&key.vhost) && !key.is_reserved());
+        let policies = self.vhosts.iter().flat_map(|vhost| survey.user_policies(vhost));
         let foreign = policies.filter(|(_, policy)| match self.pair.sync {
             Sync::Full => policy["definition"]["federation-upstream-set"] == "all",
             _ => federates(policy),
@@ -90,42 +70,111 @@ impl Brief {
     }
 
     /// Plans all that makes the links as they should be, and removes those that should not be.
-    pub(super) fn link(&self, sides: &[Side<'_>], login: &LinkLogin, plan: &mut Plan) {
-        let mut linked = self.pair.federation != Federation::None;
+    pub(super) fn link(
+        &self,
+        sides: &[Side<'_>],
+        login: &LinkLogin,
+        (demand, now): (&mut Demand, Tick),
+        plan: &mut Plan,
+    ) {
+        plan.linked = self.pair.is_linked();
         for side in sides {
             for key in self.foreign_links(side.survey) {
-                linked = false;
+                plan.linked = false;
                 if self.pair.sync == Sync::Full && self.pair.is_linked() {
                     plan.note(FindingKind::OwnLinks, side.name(), key);
                 }
             }
         }
-        plan.linked = linked;
-        for side in sides {
-            let mut wanted = Objects::new();
-            if let Some(peer) = sides.iter().find(|peer| linked && peer.name() != side.name()) {
-                for vhost in &self.vhosts {
-                    Linking { brief: self, side, peer, vhost, wanted: &mut wanted }.all(login);
+        let (mut wanted, mut inner) = (vec![Objects::new(); sides.len()], InnerExchanges::new());
+        plan.inner_exchanges = Some(InnerExchanges::new());
+        if let ([one, other], true) = (sides, plan.linked) {
+            let (both, mut queues) = ([one, other], Default::default());
+            if self.pair.federation == Federation::Exchange {
+                inner = self.inner_exchanges(both);
+                self.check_copies(both, &inner, (demand, now), plan);
+                if self.pair.sync == Sync::Full {
+                    plan.inner_exchanges = Some(Self::unlinked_exchanges(both, &inner));
+                }
+            } else {
+                queues = self.linked_queues(both, demand, now, plan);
+            }
+            for (i, wanted) in wanted.iter_mut().enumerate() {
+                let (side, peer) = (both[i], both[1 - i]);
+                for vhost in self.vhosts.iter().map(String::as_str).chain([OWN_VHOST]) {
+                    Linking { brief: self, side, peer, vhost, wanted }
+                        .all(login, &queues[i], &inner);
                 }
             }
+        }
+        if !self.retire_buffers(sides, &inner, plan) {
+            plan.inner_exchanges = None;
+            return;
+        }
+        for (side, wanted) in sides.iter().zip(&wanted) {
             let held = &side.survey.objects;
-            for (key, settings) in &wanted {
+            for (key, settings) in wanted {
                 // Only these can be changed in place, and so only these can drift.
                 let can_drift = key.kind < Kind::Exchange;
                 if held.get(key).is_none_or(|held| can_drift && held != settings) {
                     plan.steps.push(Step::put(side, key, settings.clone(), Purpose::Link));
                 }
             }
-            // Queues are left, since they may hold messages.
             let stale = held.keys().filter(|key| {
-                let is_own = key
-                    .name
-                    .strip_prefix(LINK)
-                    .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
-                key.kind < Kind::Queue && is_own && !wanted.contains_key(key)
+                let overflow = side.survey.link_queues.get(key);
+                let holds_messages = overflow.is_some_and(|queue| queue.ready != Some(0));
+                key.kind <= Kind::Queue
+                    && is_of_links(key)
+                    && !holds_messages
+                    && !wanted.contains_key(key)
             });
             plan.steps.extend(stale.map(|key| Step::delete(side, key)));
         }
+    }
+
+    /// Removes the queues of exchange links that are to go, once they are empty. False while such
+    /// a link is still taking messages away, and so must stay.
+    fn retire_buffers(&self, sides: &[Side<'_>], inner: &InnerExchanges, plan: &mut Plan) -> bool {
+        let (mut steps, mut is_free) = (Vec::new(), true);
+        for side in sides {
+            let peer = sides.iter().find(|peer| peer.name() != side.name());
+            for buffer in side.survey.link_buffers() {
+                let Key { vhost, name, .. } = &buffer.source;
+                let reader = peer.filter(|peer| peer.survey.cluster_name == buffer.reader);
+                let is_wanted = match name.starts_with(OWN_PREFIX) {
+                    true => vhost == OWN_VHOST,
+                    false => {
+                        self.vhosts.contains(vhost)
+                            && !inner.get(vhost).is_some_and(|all| all.contains(name))
+                    }
+                };
+                let is_read =
+                    reader.is_some_and(|peer| peer.survey.objects.contains_key(&buffer.source));
+                if plan.linked
+                    && self.pair.federation == Federation::Exchange
+                    && is_wanted
+                    && is_read
+                {
+                    continue;
+                }
+                if !buffer.has_backlog {
+                    let held = [buffer.exchange, &buffer.queue].into_iter();
+                    let held = held.filter(|key| side.survey.objects.contains_key(key));
+                    steps.extend(held.map(|key| Step::delete(side, key)));
+                } else if reader.is_some_and(|peer| peer.survey.is_fed(&buffer.source)) {
+                    plan.note(
+                        FindingKind::LinkDrift,
+                        side.name(),
+                        format!("wait for {} to empty", buffer.queue),
+                    );
+                    is_free = false;
+                } else {
+                    plan.note(FindingKind::Unread, side.name(), &buffer.queue);
+                }
+            }
+        }
+        plan.steps.extend(steps.into_iter().filter(|_| is_free));
+        is_free
     }
 }
 
@@ -148,41 +197,71 @@ impl Linking<'_> {
         self.brief.pair.federation == Federation::Exchange
     }
 
-    fn all(&mut self, login: &LinkLogin) {
+    fn all(&mut self, login: &LinkLogin, queues: &BTreeSet<Key>, inner: &InnerExchanges) {
+        self.upstream(login);
+        if self.vhost == OWN_VHOST {
+            self.canaries();
+        } else if self.by_exchange() {
+            self.shadows();
+            let inner = inner.get(self.vhost).into_iter().flatten();
+            self.cover(&INNER, &inner.map(String::as_str).collect());
+            self.backlog();
+        } else {
+            let queues = queues.iter().filter(|queue| queue.vhost == self.vhost);
+            self.cover(&QUEUE_LINKS, &queues.map(|queue| queue.name.as_str()).collect());
+        }
+        self.restart_forgotten();
+    }
+
+    fn upstream(&mut self, login: &LinkLogin) {
         let algorithm = "rabbit_password_hashing_sha256";
         let user =
             json!({ "password_hash": login.hash, "hashing_algorithm": algorithm, "tags": "" });
         self.want(Kind::User, LINK, user);
+        // A link whose upstream lacks this deletes its queue, backlog and all, when it is restarted.
+        // Putting that right restarts it, so until then it has no right to delete.
+        let peers = self.peer.survey.objects.get(&Key::new(Kind::Upstream, self.vhost, LINK));
+        let would_delete = peers.is_some_and(|it| it["value"]["resource-cleanup-mode"] != "never");
         // Without the right to declare, a link cannot bring back a queue that was deleted.
         let own = if self.by_exchange() { "^federation:" } else { "^$" };
-        self.want(Kind::Permission, LINK, json!({ "configure": own, "write": own, "read": ".*" }));
+        let configure = if would_delete { "^$" } else { own };
+        self.want(
+            Kind::Permission,
+            LINK,
+            json!({ "configure": configure, "write": own, "read": ".*" }),
+        );
         let brokers = self.peer.cluster.spec.brokers.iter();
         let uris: Vec<String> =
             brokers.filter_map(|broker| self.uri(&broker.amqp, login)).collect();
-        let upstream = json!({ "uri": uris, "ack-mode": "on-confirm", "max-hops": 1, "reconnect-delay": 2, "prefetch-count": 100 });
+        let upstream = json!({
+            "uri": uris,
+            "ack-mode": "on-confirm",
+            "max-hops": 1,
+            "reconnect-delay": 2,
+            "prefetch-count": 100,
+            "trust-user-id": true,
+            "resource-cleanup-mode": "never",
+        });
         self.want(Kind::Upstream, LINK, json!({ "value": upstream }));
-        self.policies();
-        self.canaries();
-        if self.by_exchange() {
-            self.bound_backlog();
-        } else {
-            self.restart_forgotten();
-        }
+    }
+
+    fn cover(&mut self, family: &Family, names: &BTreeSet<&str>) {
+        let overrides =
+            Overrides::new(family, self.side.survey, self.vhost, self.lowest_priority());
+        self.wanted.extend(overrides.cover(names));
     }
 
     /// RabbitMQ 3.10 starts no link for the quorum queues that it recovers, until their policy
-    /// changes. So each policy gets a comment in its pattern, which the next pass takes out again.
+    /// changes. So such a policy gets a comment in its pattern, which the next pass takes out again.
     fn restart_forgotten(&mut self) {
-        let canary = Key::new(Kind::Queue, self.vhost, &canary_name(&self.peer.cluster.spec));
-        let mut links = self.brief.readiness.links.iter();
-        let is_broken =
-            links.any(|link| link.to == *self.side.name() && link.state == LinkState::Broken);
-        if !is_broken || self.side.survey.links.iter().any(|link| link.object == canary) {
+        let (survey, mut links) = (self.side.survey, self.brief.readiness.links.iter());
+        if !links.any(|link| link.to == *self.side.name() && link.state == LinkState::Broken) {
             return;
         }
-        for (key, policy) in self.wanted.iter_mut().filter(|(key, _)| key.vhost == self.vhost) {
-            if key.kind == Kind::Policy && self.side.survey.objects.get(key) == Some(policy) {
-                policy["pattern"] = format!("{}(?#restart)", text(policy, "pattern")).into();
+        let forgotten = survey.lacking_links(self.vhost).filter_map(|key| survey.policy_of(key));
+        for (key, held) in forgotten {
+            if let Some(policy) = self.wanted.get_mut(key).filter(|policy| *policy == held) {
+                policy["pattern"] = format!("{}{RESTART_COMMENT}", text(held, "pattern")).into();
             }
         }
     }
@@ -206,44 +285,42 @@ impl Linking<'_> {
         self.priorities().map(|priority| priority.saturating_add(2)).fold(FAR, i64::max)
     }
 
-    fn policies(&mut self) {
-        let survey = self.side.survey;
-        let (kind, eligible) = if self.by_exchange() {
-            let inner = survey.inner_exchanges(self.vhost).into_iter();
-            let inner: String = inner.map(|name| format!("|{}\\z", escape(name))).collect();
-            ("exchanges", format!(r"^(?!\z|amq\.rabbitmq\.|tandem\.|federation:{inner})"))
-        } else {
-            ("queues", r"^(?!amq\.|tandem\.|federation:)".to_owned())
-        };
-        let lowest =
-            self.priorities().map(|priority| priority.saturating_sub(1)).fold(-FAR, i64::min);
+    /// With room above it for an override.
+    fn lowest_priority(&self) -> i64 {
+        self.priorities()
+            .map(|priority| priority.saturating_sub(INNER.rise + 1))
+            .fold(-FAR, i64::min)
+    }
+
+    /// These match exchanges that are yet to be made, so that none is without a link for a pass.
+    fn shadows(&mut self) {
+        const ELIGIBLE: &str = r"^(?!\z|amq\.rabbitmq\.|tandem\.|federation:)";
         let definition = json!({ "federation-upstream": LINK });
-        self.want(
-            Kind::Policy,
-            &format!("{LINK}.default"),
-            policy(&eligible, kind, lowest, definition),
-        );
-        for (key, original) in survey.user_policies(self.vhost) {
-            let apply_to = match text(original, "apply-to") {
-                "all" => kind,
-                narrower if (narrower == "exchanges") == self.by_exchange() => narrower,
-                _ => continue,
-            };
+        let default = policy(ELIGIBLE, "exchanges", self.lowest_priority(), definition);
+        self.want(Kind::Policy, &format!("{LINK}.default"), default);
+        for (key, original) in self.side.survey.user_policies(self.vhost) {
+            if !["all", "exchanges"].contains(&text(original, "apply-to")) {
+                continue;
+            }
             let mut definition = original["definition"].as_object().cloned().unwrap_or_default();
-            if !federates(original) && apply_to != "streams" {
+            if !federates(original) {
                 definition.insert("federation-upstream".into(), LINK.into());
             }
-            let pattern = format!(r"{eligible}[\s\S]*?(?:{})", text(original, "pattern"));
+            let pattern = format!(r"{ELIGIBLE}[\s\S]*?(?:{})", text(original, "pattern"));
             let priority = original["priority"].as_i64().unwrap_or_default().saturating_add(1);
-            let shadow = policy(&pattern, apply_to, priority, definition.into());
-            self.want(Kind::Policy, &format!("{LINK}.over.{}", key.name), shadow);
+            let shadow = policy(&pattern, "exchanges", priority, definition.into());
+            self.want(Kind::Policy, &format!("{SHADOW}{}", key.name), shadow);
         }
     }
 
     fn canaries(&mut self) {
         let [outgoing, incoming] =
             [self.side, self.peer].map(|side| canary_name(&side.cluster.spec));
-        let small = queue(json!({ "x-queue-type": "quorum", "x-max-length": 16 }));
+        let small = queue(json!({
+            "x-queue-type": "quorum",
+            "x-max-length": 16,
+            "x-quorum-initial-group-size": limits::BROKERS,
+        }));
         self.want(Kind::Queue, &incoming, small.clone());
         let kind = if self.by_exchange() { "exchanges" } else { "queues" };
         let definition = json!({ "federation-upstream": LINK });
@@ -263,30 +340,33 @@ impl Linking<'_> {
             arguments,
         };
         self.wanted.extend([binding.object()]);
+        let small =
+            policy("^federation: ", "queues", self.top_priority(), json!({ "max-length": 16 }));
+        self.want(Kind::Policy, &format!("{LINK}.backlog"), small);
     }
 
-    /// The peer's links leave messages in queues here while they cannot take them.
-    fn bound_backlog(&mut self) {
-        let arguments = json!({ "x-queue-type": "quorum", "x-max-length": OVERFLOW_LENGTH, "x-max-length-bytes": OVERFLOW_BYTES });
-        self.want(Kind::Queue, OVERFLOW_QUEUE, queue(arguments));
-        let mut definition = json!({
-            "max-length": self.brief.pair.link_backlog,
-            "max-length-bytes": BACKLOG_BYTES,
-            "dead-letter-exchange": "",
-            "dead-letter-routing-key": OVERFLOW_QUEUE,
-        });
-        if self.side.survey.major_version < 4 {
+    /// The peer's links leave messages in queues here while they cannot take them. This policy
+    /// keeps the user's off those, whose limits would drop the messages or refuse their publishers.
+    fn backlog(&mut self) {
+        let mut definition = json!({ "overflow": "drop-head" });
+        if let Some(length) = self.brief.pair.link_backlog {
+            let arguments = json!({ "x-queue-type": "quorum", "x-max-length": OVERFLOW_LENGTH, "x-max-length-bytes": OVERFLOW_BYTES });
+            self.want(Kind::Queue, OVERFLOW_QUEUE, queue(arguments));
+            let own = policy(&exactly(OVERFLOW_QUEUE), "queues", self.top_priority(), definition);
+            self.want(Kind::Policy, OVERFLOW_QUEUE, own);
+            definition = json!({
+                "max-length": length,
+                "max-length-bytes": BACKLOG_BYTES,
+                "dead-letter-exchange": "",
+                "dead-letter-routing-key": OVERFLOW_QUEUE,
+            });
+        }
+        if self.side.survey.version < (4, 0) {
             definition["queue-mode"] = "lazy".into();
         }
-        let (peer, priority) = (escape(&self.peer.survey.cluster_name), self.top_priority());
-        let pattern = format!(r"^federation: (?!tandem\.)[\s\S]* -> {peer}\z");
-        self.want(
-            Kind::Policy,
-            &format!("{LINK}.backlog"),
-            policy(&pattern, "queues", priority, definition),
-        );
-        let small =
-            policy(r"^federation: tandem\.", "queues", priority, json!({ "max-length": 16 }));
-        self.want(Kind::Policy, &format!("{LINK}.canary-backlog"), small);
+        let pattern =
+            format!(r"^federation: [\s\S]* -> {}\z", escape(&self.peer.survey.cluster_name));
+        let backlog = policy(&pattern, "queues", self.top_priority(), definition);
+        self.want(Kind::Policy, &format!("{LINK}.backlog"), backlog);
     }
 }

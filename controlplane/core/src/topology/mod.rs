@@ -7,19 +7,36 @@
 mod advice;
 mod cargo;
 mod declared;
+mod dialect;
 mod equal;
+mod exchange_links;
 mod link_health;
 mod links;
 mod object;
+mod overrides;
+mod parity;
+mod pattern;
 mod plan;
+mod probe;
+mod queue_links;
+mod removal;
+mod routing;
 mod survey;
 
 pub use advice::{Client, Inspection};
 pub use declared::{BindingSpec, ExchangeSpec, PolicySpec, QueueKind, QueueSpec, Topology};
+pub(crate) use dialect::Dialect;
 pub use equal::{Mark, Record, Stage};
+pub use exchange_links::InnerExchanges;
 pub use link_health::{Canary, Crossing, LinkWatch};
-pub(crate) use links::any_of;
-pub use links::{LinkLogin, OVERFLOW_QUEUE};
-pub use object::{Key, Kind, OWN_PREFIX, Objects};
+pub use links::{LINK, LinkLogin, OVERFLOW_QUEUE};
+pub use object::{Key, Kind, OWN_PREFIX, Objects, PLUGIN_PREFIX};
+pub(crate) use pattern::{PATTERN_BYTES, any_of, names_in};
+pub(crate) use plan::granted_rights;
 pub use plan::{Brief, Plan, Step};
-pub use survey::{LinkQueue, LinkStatus, Survey};
+pub use probe::{
+    DRILL_QUEUE, NOWHERE, OWN_VHOST, PROBE_QUEUE, TRIAL_QUEUE_PREFIX, is_own_queue, is_probe_queue,
+};
+pub use queue_links::Demand;
+pub use removal::Removal;
+pub use survey::{LinkQueue, LinkStatus, Readers, Survey};

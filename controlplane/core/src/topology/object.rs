@@ -10,7 +10,7 @@ use crate::words::words;
 /// What Tandem makes on a broker for itself is named so.
 pub const OWN_PREFIX: &str = "tandem.";
 /// What the federation plugin makes for itself is named so.
-pub(super) const PLUGIN_PREFIX: &str = "federation:";
+pub const PLUGIN_PREFIX: &str = "federation:";
 
 words! {
     /// A kind of object. Each needs only those before it.
@@ -33,6 +33,21 @@ words! {
         Queue = "queue",
         /// A binding.
         Binding = "binding",
+        /// A policy of the operator's, which applies beside a queue's own.
+        OperatorPolicy = "operator-policy",
+        /// A limit on a vhost's connections or queues.
+        VhostLimit = "vhost-limit",
+        /// A limit on a user's connections or channels.
+        UserLimit = "user-limit",
+        /// A dynamic shovel.
+        Shovel = "shovel",
+    }
+}
+
+impl Kind {
+    /// The machine version that a node needs to know it.
+    pub(crate) fn machine_version(self) -> u32 {
+        if self > Self::Binding { 2 } else { 1 }
     }
 }
 
@@ -41,7 +56,7 @@ words! {
 pub struct Key {
     /// Its kind.
     pub kind: Kind,
-    /// Its vhost. It is empty for a user.
+    /// Its vhost. It is empty for a user and a user's limit.
     pub vhost: String,
     /// Its name. It is empty for a vhost.
     pub name: String,
@@ -81,6 +96,12 @@ impl Key {
         Self { kind: Kind::TopicPermission, vhost: vhost.to_owned(), name }
     }
 
+    /// Nor has a user's limit.
+    pub fn of_user_limit(settings: &Value) -> Self {
+        let name = format!("{} of {:?}", text(settings, "limit"), text(settings, "user"));
+        Self { kind: Kind::UserLimit, vhost: String::new(), name }
+    }
+
     /// What must be there before an object with these settings can be, beside its vhost.
     pub(super) fn needs(&self, settings: &Value) -> Vec<Self> {
         let exchange = |name: &str| {
@@ -88,7 +109,9 @@ impl Key {
         };
         match self.kind {
             Kind::Permission => vec![Self::new(Kind::User, "", &self.name)],
-            Kind::TopicPermission => vec![Self::new(Kind::User, "", text(settings, "user"))],
+            Kind::TopicPermission | Kind::UserLimit => {
+                vec![Self::new(Kind::User, "", text(settings, "user"))]
+            }
             Kind::Binding => {
                 let destination = match text(settings, "destination_type") {
                     "queue" => {
@@ -107,7 +130,7 @@ impl Key {
         let builtin = matches!(self.kind, Kind::Exchange | Kind::Queue)
             && (self.name.is_empty()
                 || ["amq.", PLUGIN_PREFIX].iter().any(|start| self.name.starts_with(start)));
-        builtin || self.name.starts_with(OWN_PREFIX)
+        builtin || self.name.starts_with(OWN_PREFIX) || self.vhost == super::OWN_VHOST
     }
 }
 
@@ -118,6 +141,7 @@ impl fmt::Display for Key {
         match kind {
             Kind::Vhost => write!(f, "vhost {vhost:?}"),
             Kind::User => write!(f, "user {name:?}"),
+            Kind::UserLimit => write!(f, "{kind} {name:.300}"),
             Kind::Binding | Kind::TopicPermission => write!(f, "{kind} {name:.300} in {vhost:?}"),
             _ => write!(f, "{kind} {name:?} in {vhost:?}"),
         }

@@ -6,8 +6,12 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 
-use super::declared::exchange;
-use super::{Key, Kind, LinkLogin, Mark, Objects, Record, Survey};
+use super::declared::{exchange, policy};
+use super::pattern::escape;
+use super::{
+    Demand, InnerExchanges, Key, Kind, LinkLogin, Mark, OWN_VHOST, Objects, Record, Survey,
+    TRIAL_QUEUE_PREFIX,
+};
 use crate::apps::Topic;
 use crate::fleet::{PairSpec, RouteSpec, Sync};
 use crate::limits;
@@ -16,12 +20,19 @@ use crate::moves::Fence;
 use crate::names::{ClusterName, PairName, RouteName, SiteName};
 use crate::readiness::{Finding, FindingKind, Readiness};
 use crate::state::{Cluster, State};
-use crate::time::Revision;
+use crate::time::{Revision, Tick};
+use crate::upgrade::MACHINE_VERSION;
 use crate::verdict::Health;
 use crate::words::some;
 
 /// An exchange that Tandem leaves in each vhost. Where it is gone, so may anything else be.
-const MARK: &str = "tandem.synced";
+pub(super) const MARK: &str = "tandem.synced";
+/// The pattern of the rights that Tandem gives its own user. The comment tells them from the user's.
+pub(super) const GRANTED: &str = ".*(?#granted by tandem)";
+
+pub(crate) fn granted_rights() -> Value {
+    json!({ "configure": GRANTED, "write": GRANTED, "read": GRANTED })
+}
 
 /// All that a pass needs of the state.
 #[derive(Clone, Debug)]
@@ -36,6 +47,12 @@ pub struct Brief {
     pub vhosts: BTreeSet<String>,
     /// What is committed about it.
     pub readiness: Readiness,
+    /// The inner exchanges that edges have been told.
+    pub inner_exchanges: Arc<InnerExchanges>,
+    /// The name and version of each edge that follows its routes. The state does not hold these, so
+    /// the caller fills them in where [`Self::needs_edges`].
+    pub edges: Vec<(String, u32)>,
+    pub(super) machine_version: u32,
     pub(super) record: Arc<Record>,
     pub(super) topics: Vec<(RouteSpec, Arc<Topic>)>,
     /// Those of the routes that are here to stay, which an earlier move may have left standing.
@@ -92,11 +109,31 @@ impl State {
                 .collect(),
             vhosts,
             readiness: pair.readiness.clone(),
+            inner_exchanges: Arc::clone(&pair.inner_exchanges),
+            edges: Vec::new(),
+            machine_version: self.machine_version,
             record,
             topics: topics.collect(),
             fences,
             site,
         })
+    }
+
+    /// Whether what was planned from `brief` may still be carried out in `vhost`.
+    pub fn is_current(&self, brief: &Brief, vhost: &str) -> bool {
+        let Some(pair) = self.pairs.get(&brief.pair.name) else { return false };
+        let is_placed = || {
+            let placed = self.apps.index.placed.get(&pair.spec.name);
+            placed.is_some_and(|placed| placed.contains_key(vhost))
+                || pair.spec.topology.vhosts().any(|declared| declared == vhost)
+        };
+        pair.spec == brief.pair
+            && !pair.readiness.has_news_since(brief.as_of)
+            && self
+                .clusters_of([&pair.spec.name])
+                .map(|it| &it.spec)
+                .eq(brief.clusters.iter().map(|it| &it.spec))
+            && (!brief.vhosts.contains(vhost) || is_placed())
     }
 }
 
@@ -157,12 +194,13 @@ impl Step {
         Self { settings: None, ..Self::put(side, key, Value::Null, Purpose::Link) }
     }
 
-    /// Steps of one stage may be taken together. Links come after what they link, and things are
-    /// deleted after what needs them.
+    /// Steps of one stage may be taken together. Links come after what they link, and stop before
+    /// their objects go. Things are deleted after what needs them.
     pub fn stage(&self) -> (u8, i8) {
         let kind = self.key.kind;
         match (&self.settings, self.purpose) {
-            (None, _) => (2, -(kind as i8)),
+            (None, _) if kind == Kind::Policy => (2, 0),
+            (None, _) => (3, -(kind as i8)),
             (_, Purpose::Link) if matches!(kind, Kind::Upstream | Kind::Policy) => (1, kind as i8),
             _ => (0, kind as i8),
         }
@@ -193,6 +231,8 @@ pub struct Plan {
     pub complete: bool,
     /// Whether they have links of Tandem's making.
     pub linked: bool,
+    /// The inner exchanges, if they are known. Edges are told before any step is taken.
+    pub inner_exchanges: Option<InnerExchanges>,
     notes: BTreeMap<(FindingKind, ClusterName), Vec<String>>,
 }
 
@@ -245,8 +285,30 @@ impl Brief {
             .collect()
     }
 
+    /// Whether every node has this release's machine version. Until then links are left as they are.
+    pub fn is_upgraded(&self) -> bool {
+        self.machine_version >= MACHINE_VERSION
+    }
+
+    /// `findings`, as every node can store them.
+    pub fn storable(&self, findings: Vec<Finding>) -> Vec<Finding> {
+        findings.into_iter().filter_map(|it| it.for_version(self.machine_version)).collect()
+    }
+
+    /// Whether a plan from those surveys depends on [`Self::edges`].
+    pub fn needs_edges(&self, surveys: &[Result<Survey, String>]) -> bool {
+        let is_blind = surveys.iter().flatten().any(|survey| !survey.has_statistics);
+        self.pair.is_linked() && (is_blind || !self.inner_exchanges.is_empty())
+    }
+
     /// Plans a pass from one survey for each cluster. Unless all succeeded, it takes no step.
-    pub fn plan(&self, surveys: &[Result<Survey, String>], login: &LinkLogin) -> Plan {
+    pub fn plan(
+        &self,
+        surveys: &[Result<Survey, String>],
+        login: &LinkLogin,
+        demand: &mut Demand,
+        now: Tick,
+    ) -> Plan {
         let sides = self.sides(surveys);
         let mut plan = Plan { complete: sides.len() == self.clusters.len(), ..Plan::default() };
         for (cluster, survey) in self.clusters.iter().zip(surveys) {
@@ -259,7 +321,9 @@ impl Brief {
             return plan;
         }
         self.equalise(&sides, &mut plan);
-        self.link(&sides, login, &mut plan);
+        if self.is_upgraded() {
+            self.link(&sides, login, (demand, now), &mut plan);
+        }
         for side in &sides {
             if self.pair.sync == Sync::Full {
                 self.take_charge(side, &mut plan);
@@ -269,6 +333,7 @@ impl Brief {
                 );
             }
             for other in sides.iter().filter(|other| other.name() != side.name()) {
+                self.check_parity(side, other, &mut plan);
                 for shortfall in shortfalls(&side.cluster.spec, side.survey.load, other.survey.load)
                 {
                     // Without the figures, which would change the finding with every pass.
@@ -303,12 +368,31 @@ impl Brief {
 
     /// Gives Tandem's own user rights in each vhost where it has none, and leaves the mark.
     fn take_charge(&self, side: &Side<'_>, plan: &mut Plan) {
-        for vhost in &self.vhosts {
-            let rights = Key::new(Kind::Permission, vhost, &side.cluster.spec.username);
-            if !side.survey.objects.contains_key(&rights) {
-                let all = json!({ "configure": ".*", "write": ".*", "read": ".*" });
-                plan.steps.push(Step::put(side, &rights, all, Purpose::Topology));
+        let mut provide = |key: Key, settings: Value| {
+            if !side.survey.objects.contains_key(&key) {
+                plan.steps.push(Step::put(side, &key, settings, Purpose::Topology));
             }
+        };
+        let own = self.is_upgraded().then_some(OWN_VHOST);
+        for vhost in self.vhosts.iter().map(String::as_str).chain(own) {
+            provide(
+                Key::new(Kind::Permission, vhost, &side.cluster.spec.username),
+                granted_rights(),
+            );
+        }
+        if let Some(own) = own {
+            provide(Key::new(Kind::Vhost, own, ""), json!({}));
+            // The probe's trial queues then pass through the federation plugin, which is what hangs.
+            if side.survey.exchange_types.contains("x-federation-upstream") {
+                let pattern = format!("^{}", escape(TRIAL_QUEUE_PREFIX));
+                let no_links = json!({ "federation-upstream-set": "tandem.none" });
+                provide(
+                    Key::new(Kind::Policy, own, "tandem.trial"),
+                    policy(&pattern, "queues", 0, no_links),
+                );
+            }
+        }
+        for vhost in &self.vhosts {
             if !side.is_marked(vhost) {
                 let (key, settings) =
                     (Key::new(Kind::Exchange, vhost, MARK), exchange("fanout", Map::new()));

@@ -4,17 +4,27 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::{Key, Kind, Objects};
+use super::{Client, Key, Kind, Objects};
 use crate::load::Load;
 
 /// One reading of a cluster. It holds secrets, and so has no `Debug`.
 #[derive(Clone, Default)]
 pub struct Survey {
-    /// The first number of its RabbitMQ version.
-    pub major_version: u32,
+    /// The first two numbers of its RabbitMQ version.
+    pub version: (u32, u32),
     /// What it calls itself.
     pub cluster_name: String,
-    /// Every user, vhost, permission, policy and upstream, and what is in the pair's vhosts.
+    /// Whether its management API has statistics. Without, it does not say who a client is.
+    pub has_statistics: bool,
+    /// The types of exchange that it has.
+    pub exchange_types: BTreeSet<String>,
+    /// The plugins that are enabled, if it says.
+    pub plugins: Option<BTreeSet<String>>,
+    /// The deprecated features that it denies.
+    pub denied_features: BTreeSet<String>,
+    /// The names of the shovels in its configuration files.
+    pub static_shovels: BTreeSet<String>,
+    /// Every user, vhost, permission, policy, parameter and limit, and what is in the pair's vhosts.
     pub objects: Objects,
     /// The name of the policy that applies to each queue and exchange, if one does.
     pub policies: BTreeMap<Key, String>,
@@ -29,9 +39,29 @@ pub struct Survey {
     /// The federation links that bring messages to it.
     pub links: Vec<LinkStatus>,
     /// The queues in which messages wait for an exchange link to take them away.
-    pub link_queues: Vec<LinkQueue>,
+    pub link_queues: BTreeMap<Key, LinkQueue>,
+    /// The exchanges that the plugin has made for Tandem's links, one in front of each such queue.
+    pub link_exchanges: BTreeSet<Key>,
     /// What it carries.
     pub load: Load,
+    /// Its connections, if links or limits depend on them.
+    pub clients: Vec<Client>,
+    /// Who consumes each queue, if links depend on that.
+    pub readers: BTreeMap<Key, Readers>,
+    /// How many messages clients have published to each exchange that has had any, if links
+    /// depend on that.
+    pub published: BTreeMap<Key, u64>,
+}
+
+/// The consumers of one queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Readers {
+    /// Those that connect straight to the broker.
+    pub direct: u32,
+    /// Those of edges.
+    pub edges: u32,
+    /// Those of which only the number is known. Links are among them.
+    pub unknown: u32,
 }
 
 /// A federation link, as the broker describes it.
@@ -48,24 +78,47 @@ pub struct LinkStatus {
 /// A queue of exchange federation, or the one that takes what overflows those.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LinkQueue {
-    /// Its name.
-    pub name: String,
-    /// The messages in it.
-    pub messages: u64,
-    /// Their size.
-    pub bytes: u64,
-    /// The messages put in it, less those taken out and those in it.
-    pub unaccounted: u64,
+    /// The messages that wait in it, if the broker can count them.
+    pub ready: Option<u64>,
+    /// The size of its messages, if there are statistics.
+    pub bytes: Option<u64>,
+    /// The messages put in it, less those taken out and those in it, if there are statistics.
+    pub unaccounted: Option<u64>,
 }
 
 impl Survey {
-    pub(crate) fn all(&self, kind: Kind) -> impl Iterator<Item = (&Key, &Value)> {
+    /// Its objects of one kind.
+    pub fn all(&self, kind: Kind) -> impl Iterator<Item = (&Key, &Value)> {
         let from = self.objects.range(Key::new(kind, "", "")..);
         from.take_while(move |(key, _)| key.kind == kind)
     }
 
+    /// Those in `vhost`.
+    pub(super) fn all_in<'a>(
+        &'a self,
+        kind: Kind,
+        vhost: &str,
+    ) -> impl Iterator<Item = (&'a Key, &'a Value)> + use<'a> {
+        let first = Key::new(kind, vhost, "");
+        let from = self.objects.range(first.clone()..);
+        from.take_while(move |(key, _)| key.kind == kind && key.vhost == first.vhost)
+    }
+
     /// The policies in `vhost` that are not Tandem's.
-    pub(super) fn user_policies(&self, vhost: &str) -> impl Iterator<Item = (&Key, &Value)> {
-        self.all(Kind::Policy).filter(move |(key, _)| key.vhost == vhost && !key.is_reserved())
+    pub(super) fn user_policies<'a>(
+        &'a self,
+        vhost: &str,
+    ) -> impl Iterator<Item = (&'a Key, &'a Value)> + use<'a> {
+        self.all_in(Kind::Policy, vhost).filter(|(key, _)| !key.is_reserved())
+    }
+
+    pub(super) fn has_type_of(&self, exchange: &Value) -> bool {
+        exchange["type"].as_str().is_none_or(|kind| self.exchange_types.contains(kind))
+    }
+
+    /// The policy that applies to a queue or an exchange. One of Tandem's has all the settings of
+    /// the user's that it stands in for.
+    pub(super) fn policy_of(&self, key: &Key) -> Option<(&Key, &Value)> {
+        self.objects.get_key_value(&Key::new(Kind::Policy, &key.vhost, self.policies.get(key)?))
     }
 }

@@ -213,7 +213,7 @@ fn no_drill_starts_in_a_blackout_window_or_just_before_one() {
 fn a_cluster_needs_room_for_both_sites() {
     let mut b = cluster("b", "dc2", 1);
     let load =
-        Load { messages_per_second: 600, queues: 9, connections: 5, spare_descriptors: None };
+        Load { messages_per_second: Some(600), queues: 9, connections: 5, spare_descriptors: None };
     assert_eq!(shortfalls(&b, load, load), []);
     (b.capacity.messages_per_second, b.capacity.queues) = (Some(1_000), Some(9));
     assert_eq!(

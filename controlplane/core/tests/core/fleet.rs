@@ -9,7 +9,12 @@ use crate::world::*;
 const PRUNE: ApplyOptions = ApplyOptions { prune: true, overwrite: false };
 
 fn set_route(name: &str, weight: u32) -> Command {
-    Command::SetRoute { spec: route(name, weight), keep_vhost: false, keep_spread: false }
+    Command::SetRoute {
+        spec: route(name, weight),
+        keep_vhost: false,
+        keep_spread: false,
+        as_move: false,
+    }
 }
 
 fn diff(world: &mut World, fleet: FleetSpec, options: ApplyOptions) -> Vec<String> {

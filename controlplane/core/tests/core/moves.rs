@@ -6,7 +6,7 @@ use serde_json::json;
 use tandem_core::apps::Wish;
 use tandem_core::command::{Command, Outcome, Refusal};
 use tandem_core::moves::*;
-use tandem_core::topology::{Key, Kind, Objects, Survey};
+use tandem_core::topology::{Client, Key, Kind, Objects, Survey};
 
 use crate::apps::*;
 use crate::world::*;
@@ -130,6 +130,22 @@ fn the_old_queues_must_be_counted_empty_and_stay_unfed() {
             .any(|(seconds, messages, published)| is_done(seconds, messages, published))
     );
     assert!(is_done(71, Some(0), 2));
+}
+
+#[test]
+fn old_statistics_are_not_quiet_and_none_need_force() {
+    let mut world = with_sales(1);
+    start(&mut world, "sales", "spare", false).unwrap();
+    let (errand, mut quiet) = (world.state.errand(&"sales".into()).unwrap(), Quiet::default());
+    let is_done = [0, 29, 30, 60, 89, 90].map(|seconds| {
+        let usage = Usage { has_statistics: true, refresh: Some(seconds / 30), ..Usage::default() };
+        errand.backlog(&[usage], &mut quiet, Duration::from_secs(seconds)).is_none()
+    });
+    assert_eq!(is_done, [false, false, false, false, false, true]);
+
+    let unnamed = Client { vhost: "/".into(), user: "app".into(), ..Client::default() };
+    let waits_for = errand.stragglers(&[Usage { clients: vec![unnamed], ..Usage::default() }]);
+    assert!(waits_for.unwrap().contains("unknown whether the clients of app would follow"));
 }
 
 #[test]

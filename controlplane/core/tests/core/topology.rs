@@ -1,134 +1,20 @@
-//! Passes over a pair, with two clusters that are just what their surveys say.
+//! Passes over a pair that keep its clusters equal.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::{Value, json};
+use serde_json::json;
 use tandem_core::balance::{Balancer, Leaders, is_even};
 use tandem_core::command::Command;
 use tandem_core::event::EventKind;
-use tandem_core::fleet::{Federation, FleetSpec, Sync};
-use tandem_core::readiness::{LinkState, Pass, PassPart};
+use tandem_core::fleet::{Federation, Sync};
+use tandem_core::readiness::{Pass, PassPart};
 use tandem_core::topology::*;
 use tandem_core::verdict::BrokerState::*;
 
+use crate::brokers::*;
 use crate::world::*;
-
-struct Brokers {
-    world: World,
-    sides: [Survey; 2],
-    /// The cluster whose API fails, if any.
-    failing: Option<usize>,
-    crossing: Crossing,
-    links: LinkWatch,
-}
-
-fn synced(change: impl FnOnce(&mut tandem_core::fleet::PairSpec)) -> FleetSpec {
-    let mut fleet = fleet();
-    (fleet.pairs[0].sync, fleet.pairs[0].federation) = (Sync::Full, Federation::None);
-    change(&mut fleet.pairs[0]);
-    fleet
-}
-
-fn blank() -> Survey {
-    Survey { major_version: 3, ..Survey::default() }
-}
-
-fn queue(name: &str) -> Key {
-    Key::new(Kind::Queue, "/", name)
-}
-
-fn policy(name: &str, priority: i64, definition: Value) -> (Key, Value) {
-    let settings = json!({ "pattern": "^q", "apply-to": "all", "priority": priority, "definition": definition });
-    (Key::new(Kind::Policy, "/", name), settings)
-}
-
-impl Brokers {
-    fn with(fleet: FleetSpec) -> Self {
-        let (sides, links) = ([blank(), blank()], LinkWatch::default());
-        let mut this = Self {
-            world: World::with(fleet),
-            sides,
-            failing: None,
-            crossing: Crossing::Seen,
-            links,
-        };
-        this.pass();
-        this
-    }
-
-    fn new() -> Self {
-        Self::with(synced(|_| {}))
-    }
-
-    fn brief(&self) -> Brief {
-        let (state, name) = (&self.world.state, "main".into());
-        state.brief(&name, state.vhosts()[&name].clone(), "dc1".into()).unwrap()
-    }
-
-    /// As the leader makes it. Gives the steps that were planned.
-    fn pass(&mut self) -> Vec<String> {
-        let brief = self.brief();
-        let surveys = [0, 1].map(|i| match brief.out_of_reach(&brief.clusters[i]) {
-            None if self.failing != Some(i) => Ok(self.sides[i].clone()),
-            cause => Err(cause.unwrap_or("it fails".into())),
-        });
-        let plan = brief.plan(&surveys, &LinkLogin { password: "pw".into(), hash: "hash".into() });
-        let pass = |part| Command::Pass(Pass { pair: "main".into(), as_of: brief.as_of, part });
-        self.world
-            .run(pass(PassPart::Planned { marks: plan.marks.clone(), wiped: plan.wiped.clone() }))
-            .unwrap();
-        let (taken, left): (Vec<&Step>, Vec<&Step>) =
-            plan.steps.iter().partition(|_| brief.pair.sync == Sync::Full);
-        for step in taken {
-            let objects = &mut self.sides[usize::from(step.cluster.as_str() == "b")].objects;
-            match step.settings.clone() {
-                Some(settings) => objects.insert(step.key.clone(), settings),
-                None => objects.remove(&step.key),
-            };
-        }
-        let crossings = brief
-            .canaries()
-            .into_iter()
-            .filter(|_| plan.linked)
-            .map(|canary| (canary, self.crossing))
-            .collect();
-        let links = self.links.judge(&brief, &surveys, &crossings, self.world.now);
-        let findings = plan.findings(left.into_iter().map(|step| (step, None)));
-        self.world
-            .run(pass(PassPart::Done {
-                complete: plan.complete,
-                findings,
-                links,
-                changes: BTreeMap::new(),
-            }))
-            .unwrap();
-        plan.steps.iter().map(|step| format!("{}: {step}", step.cluster)).collect()
-    }
-
-    fn add(&mut self, side: usize, key: Key, settings: Value) {
-        self.sides[side].objects.insert(key, settings);
-    }
-
-    /// A queue and its binding, made on a and seen on both.
-    fn shared_queue(&mut self) {
-        let binding =
-            json!({ "source": "amq.topic", "destination": "q", "destination_type": "queue" });
-        self.add(0, queue("q"), json!({ "durable": true }));
-        self.add(0, Key::of_binding("/", &binding), binding);
-        assert_eq!(self.pass().len(), 2);
-        assert_eq!(self.pass(), [""; 0]);
-    }
-
-    fn delete_queue(&mut self, side: usize) {
-        self.sides[side].objects.retain(|key, _| *key != queue("q") && key.kind != Kind::Binding);
-    }
-
-    fn obstacles(&self) -> String {
-        self.world.state.obstacles(&self.world.state.pairs["main"]).join("; ")
-    }
-}
 
 #[test]
 fn a_deletion_stays_and_is_not_passed_on_and_bars_a_switch_only_if_it_was_the_copy() {
@@ -221,7 +107,7 @@ fn a_pair_that_is_reported_on_fails_over_and_says_what_is_missing_even_when_the_
 #[test]
 fn only_the_routes_users_and_what_both_versions_know_are_copied() {
     let mut brokers = Brokers::new();
-    brokers.sides[1].major_version = 4;
+    brokers.sides[1].version = (4, 2);
     for (user, vhost) in [("app", "/"), ("guest", "/"), ("other", "elsewhere")] {
         brokers.add(0, Key::new(Kind::User, "", user), json!({}));
         brokers.add(0, Key::new(Kind::Permission, vhost, user), json!({}));
@@ -314,94 +200,15 @@ fn what_is_declared_comes_back_and_mirroring_needs_rabbitmq_3() {
     );
     assert_eq!(brokers.pass(), [r#"a: create queue "q.1" in "/""#]);
 
-    brokers.sides[1] = Survey { major_version: 4, ..blank() };
+    brokers.sides[1] = Survey { version: (4, 2), ..blank() };
     brokers.pass();
     assert!(brokers.obstacles().starts_with("b has no mirrored queues"), "{}", brokers.obstacles());
 }
 
 #[test]
-fn each_policy_gets_a_shadow_and_only_tandems_own_are_ever_deleted() {
-    let mut brokers = Brokers::with(synced(|pair| pair.federation = Federation::Queue));
-    let theirs = [
-        policy("ttl", 0, json!({ "message-ttl": 1 })),
-        policy("linked", 1, json!({ "federation-upstream": "x" })),
-    ];
-    brokers.sides[0].objects.extend(theirs.clone());
-    brokers.pass();
-    let held = brokers.sides[0].objects.clone();
-    let shadow = |name: &str| {
-        held[&Key::new(Kind::Policy, "/", &format!("tandem.link.over.{name}"))].clone()
-    };
-    assert_eq!(
-        shadow("ttl")["definition"],
-        json!({ "message-ttl": 1, "federation-upstream": "tandem.link" })
-    );
-    assert_eq!(
-        (&shadow("linked")["definition"], &shadow("linked")["priority"]),
-        (&theirs[1].1["definition"], &json!(2))
-    );
-    assert_eq!([brokers.pass().len(), brokers.pass().len()], [1, 0]);
-
-    brokers.world.apply(synced(|_| {})).unwrap();
-    let steps = brokers.pass();
-    assert!(
-        steps.len() > 8
-            && steps.iter().all(|step| step.contains("delete") && step.contains("\"tandem.link")),
-        "{steps:?}"
-    );
-}
-
-#[test]
-fn a_link_is_broken_if_nothing_crosses_or_its_trouble_lasts() {
-    let mut brokers = Brokers::with(synced(|pair| pair.federation = Federation::Queue));
-    let after = |brokers: &mut Brokers, seconds: u64| {
-        brokers.world.now += Duration::from_secs(seconds);
-        brokers.pass();
-        brokers.world.state.pairs["main"]
-            .readiness
-            .links
-            .iter()
-            .map(|link| link.state)
-            .collect::<Vec<_>>()
-    };
-    let [up, broken] = [LinkState::Up, LinkState::Broken];
-    for (crossing, state) in
-        [(Crossing::Awaited, up), (Crossing::Overdue, broken), (Crossing::Seen, up)]
-    {
-        brokers.crossing = crossing;
-        assert_eq!(after(&mut brokers, 1), [state; 2]);
-    }
-    // The brokers have started no link for the test messages' queues, so their policies are touched.
-    let restart = brokers.pass();
-    assert!(
-        restart.contains(&r#"a: update policy "tandem.link.canary" in "/""#.into()),
-        "{restart:?}"
-    );
-    for (side, from) in [(0, "dc2"), (1, "dc1")] {
-        let object = queue(&format!("tandem.link.from.{from}"));
-        brokers.sides[side].links.push(LinkStatus {
-            object,
-            upstream: "tandem.link".into(),
-            error: None,
-        });
-    }
-    brokers.shared_queue();
-    let link = LinkStatus { object: queue("q"), upstream: "tandem.link".into(), error: None };
-    brokers.sides[0].links.push(link.clone());
-    assert_eq!([after(&mut brokers, 3), after(&mut brokers, 1)], [[up, up], [broken, up]]);
-    assert_eq!(
-        brokers.obstacles(),
-        r#"the link from a to b is broken (queue "q" in "/" has no link)"#
-    );
-    brokers.sides[1].links.push(link);
-    brokers.sides[0].links[1].error = Some("econnrefused".into());
-    assert_eq!([after(&mut brokers, 1), after(&mut brokers, 4)], [[up, up], [up, broken]]);
-}
-
-#[test]
 fn a_check_has_advice_on_versions_brokers_queues_and_clients() {
     let mut brokers = Brokers::new();
-    brokers.sides[1].major_version = 4;
+    brokers.sides[1].version = (4, 2);
     (brokers.sides[0].transient_queues, brokers.sides[0].unreplicated_queues) =
         (vec![queue("t"), queue("amq.gen-1")], vec![queue("u")]);
     brokers.sides[0].load.queues = 5_001;
@@ -412,7 +219,7 @@ fn a_check_has_advice_on_versions_brokers_queues_and_clients() {
         user: user.into(),
         host: "h".into(),
         connection: String::new(),
-        name: name.into(),
+        name: Some(name.into()),
     };
     let inspection = Inspection {
         members: ["r1", "r2", "r3"].map(String::from).into(),
@@ -420,6 +227,7 @@ fn a_check_has_advice_on_versions_brokers_queues_and_clients() {
             .map(|(broker, node)| (broker.into(), node.into()))
             .into(),
         clients: vec![client("tandem node dc1-1", "tandem"), client("billing", "app")],
+        feature_flags: BTreeMap::new(),
     };
     let advice = brokers.brief().advise(&brokers.sides.clone().map(Ok), &[Some(inspection), None]);
     let advice: Vec<String> = advice
@@ -485,4 +293,32 @@ fn leaders_are_rebalanced_unasked_only_in_a_calm_and_never_during_a_fault() {
             .to_string()
             .contains("b is degraded")
     );
+}
+
+#[test]
+fn a_plan_is_out_of_date_once_its_pair_its_clusters_or_its_vhost_have_changed() {
+    type Change = fn(&mut World);
+    let changes: [Change; 5] = [
+        |world| _ = world.apply(synced(|pair| pair.sync = Sync::ReportOnly)).unwrap(),
+        |world| _ = world.run(Command::Detach("main".into())).unwrap(),
+        |world| {
+            let mut fleet = synced(|_| {});
+            fleet.clusters[0].brokers[0].management = "http://elsewhere".into();
+            world.apply(fleet).unwrap();
+        },
+        |world| {
+            let prune = tandem_core::fleet::ApplyOptions { prune: true, overwrite: false };
+            let fleet = tandem_core::fleet::FleetSpec { routes: vec![], ..synced(|_| {}) };
+            world.apply_with(fleet, prune).unwrap();
+        },
+        |world| [Stopped, Confirming].into_iter().for_each(|state| world.see("b", state)),
+    ];
+    for (i, change) in changes.into_iter().enumerate() {
+        let mut brokers = Brokers::new();
+        let brief = brokers.brief();
+        brokers.world.run(freeze(false)).unwrap();
+        assert!(brokers.world.state.is_current(&brief, "/"));
+        change(&mut brokers.world);
+        assert!(!brokers.world.state.is_current(&brief, "/"), "change {i}");
+    }
 }

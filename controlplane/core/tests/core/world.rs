@@ -62,7 +62,7 @@ pub(crate) fn fleet() -> FleetSpec {
         failback: Failback::default(),
         drill: Default::default(),
         sync: Sync::Off,
-        link_backlog: DEFAULT_LINK_BACKLOG,
+        link_backlog: None,
         topology: Default::default(),
     };
     FleetSpec {
@@ -123,6 +123,10 @@ pub(crate) struct World {
 
 impl World {
     pub(crate) fn empty() -> Self {
+        Self::founded_at(tandem_core::upgrade::MACHINE_VERSION)
+    }
+
+    pub(crate) fn founded_at(machine_version: u32) -> Self {
         let now = Duration::ZERO;
         let (state, events, returns, sightings) = Default::default();
         let mut world = Self {
@@ -143,6 +147,7 @@ impl World {
         let founding = Founding {
             epoch: Epoch { number: 1, id: "e".into() },
             sites: sites.map(|(name, role)| (name.into(), role)).into(),
+            machine_version,
             tokens: vec![TokenSpec {
                 name: "admin".into(),
                 role: Role::Admin,
@@ -201,6 +206,15 @@ impl World {
 
     pub(crate) fn run(&mut self, command: Command) -> Result<Outcome, Refusal> {
         self.propose(self.proposal(command))
+    }
+
+    /// As a node does with a caller's command.
+    pub(crate) fn admit(&mut self, mut command: Command) -> Result<Outcome, Refusal> {
+        self.state.admit(&mut command)?;
+        match self.state.is_too_new(&command) {
+            true => Err(Refusal::Unsafe("too new".into())),
+            false => self.run(command),
+        }
     }
 
     pub(crate) fn apply(&mut self, fleet: FleetSpec) -> Result<Outcome, Refusal> {

@@ -49,6 +49,7 @@ impl Peers {
     pub(crate) async fn greet(&self, peer: &Peer, limit: Duration) -> Result<pb::Greeting, Status> {
         let call = async |mut client: PeerClient<Channel>, request| client.greet(request).await;
         let greeting = self.send(peer, Lane::Control, limit, pb::Empty {}, call).await?;
+        self.gate.check_version(&peer.member.name, greeting.machine_version)?;
         self.gate.meet(peer.id, greeting.incarnation)?;
         Ok(greeting)
     }

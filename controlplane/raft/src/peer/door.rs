@@ -29,7 +29,10 @@ impl Door for Porter {
         request: Request<pb::KnockRequest>,
     ) -> Result<Response<pb::KnockResponse>, Status> {
         check_certificate(&request, &request.get_ref().name)?;
-        let pb::KnockRequest { control_plane, name } = request.into_inner();
+        let pb::KnockRequest { control_plane, name, machine_version } = request.into_inner();
+        self.1.check_version(&name, machine_version).inspect_err(|refusal| {
+            tracing::warn!(trouble = refusal.message(), "a new node is turned away");
+        })?;
         let members = self.0.all_peers();
         if members.is_empty() {
             return Err(Status::unavailable("this node is new too, and knows no members yet"));
@@ -54,7 +57,10 @@ impl Door for Porter {
 }
 
 /// The identity for a blank folder.
-pub(crate) async fn find_identity(settings: &Settings) -> Result<pb::Identity, Fault> {
+pub(crate) async fn find_identity(
+    settings: &Settings,
+    machine_version: u32,
+) -> Result<pb::Identity, Fault> {
     let Settings { me, group, .. } = settings;
     let founder =
         group.members.iter().find(|(_, member)| member.name == me.name).map(|(id, _)| *id);
@@ -68,7 +74,7 @@ pub(crate) async fn find_identity(settings: &Settings) -> Result<pb::Identity, F
         ..pb::Identity::default()
     };
     loop {
-        let answers = knock_on_all(settings).await;
+        let answers = knock_on_all(settings, machine_version).await;
         match (answers.iter().max_by_key(|answer| (answer.epoch, answer.roster)), founder) {
             (Some(pb::KnockResponse { id: Some(id), epoch, epoch_id, .. }), _) => {
                 if answers.iter().any(|answer| answer.id == Some(*id) && answer.met) {
@@ -85,11 +91,15 @@ pub(crate) async fn find_identity(settings: &Settings) -> Result<pb::Identity, F
     }
 }
 
-async fn knock_on_all(settings: &Settings) -> Vec<pb::KnockResponse> {
+async fn knock_on_all(settings: &Settings, machine_version: u32) -> Vec<pb::KnockResponse> {
     let Settings { me, group, seeds, tls, .. } = settings;
     let others = group.members.values().chain(seeds).filter(|member| member.name != me.name);
     let knocks = others.map(async |member| {
-        let request = pb::KnockRequest { control_plane: group.id.clone(), name: me.name.clone() };
+        let request = pb::KnockRequest {
+            control_plane: group.id.clone(),
+            name: me.name.clone(),
+            machine_version,
+        };
         let mut door = DoorClient::new(endpoint(member, tls, Lane::Control).ok()?.connect_lazy());
         Some(tokio::time::timeout(KNOCK_LIMIT, door.knock(request)).await.ok()?.ok()?.into_inner())
     });

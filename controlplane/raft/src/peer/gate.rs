@@ -6,6 +6,7 @@
 //! first meet, and every call names both ends'.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use prost::Message;
@@ -16,7 +17,7 @@ use tonic::metadata::MetadataValue;
 use tonic::{Code, Request, Status};
 
 use crate::storage::IdentityFile;
-use crate::{Fault, Fence, Member, NodeId, pb};
+use crate::{Fault, Fence, Machine, Member, NodeId, pb};
 
 const HEADER: &str = "tandem-peer-bin";
 /// The version of the peer protocol.
@@ -32,13 +33,14 @@ struct Roster {
 pub(crate) struct Gate {
     pub(crate) me: Member,
     identity: IdentityFile,
+    machine: Arc<dyn Machine>,
     roster: Mutex<Roster>,
     fault: watch::Sender<Option<Fault>>,
 }
 
 impl Gate {
-    pub(crate) fn new(me: Member, identity: IdentityFile) -> Self {
-        Self { me, identity, roster: Mutex::default(), fault: watch::Sender::new(None) }
+    pub(crate) fn new(me: Member, identity: IdentityFile, machine: Arc<dyn Machine>) -> Self {
+        Self { me, identity, machine, roster: Mutex::default(), fault: watch::Sender::new(None) }
     }
 
     pub(crate) fn identity(&self) -> pb::Identity {
@@ -116,6 +118,7 @@ impl Gate {
             to_id: peer,
             to_incarnation: identity.peers.get(&peer).copied().unwrap_or_default(),
             member_at: roster.ids.contains(&identity.id).then_some(roster.index),
+            machine_version: self.machine.version(),
         };
         let mut request = Request::new(message);
         request
@@ -133,9 +136,21 @@ impl Gate {
             return Err(Status::unavailable("this node is stopping"));
         }
         self.check_group(&header)?;
+        self.check_version(&header.from_name, header.machine_version)?;
         self.check_ends(&header)?;
         self.meet(header.from_id, header.from_incarnation)?;
         Ok(header)
+    }
+
+    /// A node that cannot apply the log must not count towards a majority.
+    pub(crate) fn check_version(&self, name: &str, told: u32) -> Result<(), Status> {
+        let (has, needed) = (told.max(1), self.machine.version_in_force());
+        if has < needed {
+            return Err(Status::failed_precondition(format!(
+                "{name} has machine version {has}, and the control plane is at {needed}: upgrade it"
+            )));
+        }
+        Ok(())
     }
 
     pub(crate) fn check_group(&self, header: &pb::Header) -> Result<(), Status> {

@@ -12,8 +12,8 @@ use tonic::{Request, Response};
 use super::auth::authorize;
 use super::desk::{Answer, Desk, from_wire};
 use super::{
-    change, check_count, check_given_names, check_name, inspect, invalid, life_cycle, queries,
-    refuse,
+    change, check_count, check_given_names, check_name, detach, inspect, invalid, life_cycle,
+    queries, refuse,
 };
 use crate::brokers::ask;
 
@@ -57,8 +57,11 @@ impl admin_server::Admin for Desk {
         change::apply(&self.node, &caller, request).await.map(Response::new)
     }
 
-    async fn detach(&self, _: Request<api::DetachRequest>) -> Answer<api::DetachResponse> {
-        Err(tonic::Status::unimplemented("detach"))
+    async fn detach(&self, request: Request<api::DetachRequest>) -> Answer<api::DetachResponse> {
+        let (caller, request) = authorize(request, Right::Administer)?;
+        let _permit = self.changes.enter()?;
+        let _look = request.dry_run.then(|| self.looks.enter()).transpose()?;
+        detach::detach(&self.node, &caller, request).await.map(Response::new)
     }
 
     async fn list_edges(
@@ -127,7 +130,11 @@ impl admin_server::Admin for Desk {
         let spec: RouteSpec = from_wire(route)?;
         check_route(&spec).map_err(refuse)?;
         let outcome = self
-            .commit(caller, request.options, Command::SetRoute { spec, keep_vhost, keep_spread })
+            .commit(
+                caller,
+                request.options,
+                Command::SetRoute { spec, keep_vhost, keep_spread, as_move: false },
+            )
             .await?;
         Ok(Response::new(api::SetRouteResponse { outcome }))
     }

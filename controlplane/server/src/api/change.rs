@@ -25,32 +25,71 @@ pub(super) async fn commit(
     node: &Node,
     caller: &TokenSpec,
     options: Option<api::ChangeOptions>,
-    command: Command,
+    mut command: Command,
 ) -> Result<api::Outcome, Status> {
     check_options(&options)?;
     let api::ChangeOptions { request_id, if_revision, note } = options.unwrap_or_default();
     check_ready(node).await?;
 
     let began = Instant::now();
-    let is_large = matches!(command, Command::Apply(..) | Command::Restore(_));
-    let encode = || {
-        let ticket = Some(ticket(caller, &request_id, &command));
-        let (actor, at) = (caller.name.to_string(), clock::timestamp());
-        tandem_wire::encode_proposal(&Proposal { actor, at, note, ticket, if_revision, command })
-    };
-    // It can take seconds, in which this thread's connections would go unanswered.
-    let entry = if is_large { tokio::task::block_in_place(encode) } else { encode() };
+    let is_large = is_large(&command);
+    // Of the command as it was given, so that a retry is the same change after an upgrade too.
+    let ticket = Some(aside(is_large, || ticket(caller, &request_id, &command)));
+    admit(node, &mut command).await?;
+    let (actor, at) = (caller.name.to_string(), clock::timestamp());
+    let proposal = Proposal { actor, at, note, ticket, if_revision, command };
+    let entry = aside(is_large, move || tandem_wire::encode_proposal(&proposal));
     let reply = node.consensus.write(entry.into()).await;
     metrics::histogram!("tandem_change_seconds").record(began.elapsed());
     tandem_wire::decode_reply(&reply.map_err(|error| Status::unavailable(error.to_string()))?)
+}
+
+fn is_large(command: &Command) -> bool {
+    matches!(command, Command::Apply(..) | Command::Restore(_))
+}
+
+/// Work on a large command can take seconds, in which this thread's connections would go unanswered.
+fn aside<T>(is_large: bool, work: impl FnOnce() -> T) -> T {
+    if is_large { tokio::task::block_in_place(work) } else { work() }
+}
+
+/// Runs the checks that come before the log.
+pub(super) async fn admit(node: &Node, command: &mut Command) -> Result<(), Status> {
+    let is_large = is_large(command);
+    let mut check = || {
+        let state = node.store.state();
+        aside(is_large, || state.admit(command).map(|()| state.is_too_new(command)))
+    };
+    // Only a small command that passes is spared the round trip to the leader.
+    if !is_large && check() == Ok(false) {
+        return Ok(());
+    }
+    node.consensus.catch_up().await;
+    match check().map_err(refuse)? {
+        true => Err(await_upgrade(node).await),
+        false => Ok(()),
+    }
+}
+
+/// The refusal of what the older nodes cannot do.
+pub(super) async fn await_upgrade(node: &Node) -> Status {
+    let lagging = node.lagging_members().await;
+    Status::failed_precondition(match lagging.as_slice() {
+        [] => "this needs the upgrade to be finished, which takes a second; try again".to_owned(),
+        _ => format!(
+            "this needs every node to run this release, and these do not, or do not answer: {}",
+            lagging.join(", ")
+        ),
+    })
 }
 
 pub(super) async fn rehearse(
     node: &Node,
     caller: &TokenSpec,
     options: &Option<api::ChangeOptions>,
-    command: Command,
+    mut command: Command,
 ) -> Result<api::Outcome, Status> {
+    admit(node, &mut command).await?;
     let proposal = Proposal {
         actor: caller.name.to_string(),
         note: check_options(options)?,
@@ -105,13 +144,16 @@ pub(super) async fn apply(
     let options = ApplyOptions { prune: request.prune, overwrite: request.overwrite };
     // A large fleet takes long enough to check that it would hold up heartbeats.
     let fleet = tokio::task::block_in_place(|| read_fleet(node, &mut request))?;
+    node.store.state().check_kept(&fleet, request.machine_version).map_err(refuse)?;
     if !request.dry_run {
         let outcome = commit(node, caller, request.options, Command::Apply(fleet, options)).await?;
         return Ok(api::ApplyResponse { outcome: Some(outcome), broker_changes: Vec::new() });
     }
     prepare(node).await?;
     let if_revision = request.options.and_then(|options| options.if_revision);
-    let proposal = Proposal { if_revision, ..node.proposal(Command::Apply(fleet, options)) };
+    let mut command = Command::Apply(fleet, options);
+    admit(node, &mut command).await?;
+    let proposal = Proposal { if_revision, ..node.proposal(command) };
     let (draft, mut outcome) = tokio::task::block_in_place(|| {
         let mut draft = node.store.state().clone();
         let revision = draft.revision;

@@ -5,11 +5,13 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::future::join_all;
 use tandem_core::balance::is_even;
-use tandem_core::fleet::Sync;
+use tandem_core::fleet::{DEFAULT_VHOST, Sync};
 use tandem_core::names::{ClusterName, PairName};
 use tandem_core::readiness::{Finding, FindingKind};
 use tandem_core::state::{Cluster, State};
-use tandem_core::topology::{Brief, Inspection, Plan, Survey};
+use tandem_core::topology::{
+    Brief, Demand, Inspection, OWN_VHOST, PROBE_QUEUE, Plan, Step, Survey,
+};
 use tandem_proto::v1 as api;
 use tandem_rabbitmq::Trouble;
 use tandem_wire::Wire;
@@ -20,10 +22,11 @@ use tonic::Status;
 use super::{check_name, refuse};
 use crate::SealKey;
 use crate::brokers::ask;
+use crate::clock;
 use crate::node::Node;
 
 /// How long the brokers get, which is less than a caller waits.
-const LOOK_LIMIT: Duration = Duration::from_secs(25);
+pub(super) const LOOK_LIMIT: Duration = Duration::from_secs(25);
 const PAIRS_AT_ONCE: usize = 8;
 /// The changes that a dry run lists for each pair.
 const CHANGES_SHOWN: usize = 1_000;
@@ -39,16 +42,18 @@ pub(super) fn check_has_key(node: &Node) -> Result<(), Status> {
 
 async fn look(
     node: &Node,
-    brief: &Brief,
+    brief: &mut Brief,
     deadline: Instant,
 ) -> (Vec<Result<Survey, String>>, Plan) {
-    let late = |_| vec![Err("its management API takes too long".to_owned()); brief.clusters.len()];
+    let count = brief.clusters.len();
+    let late = |_| vec![Err("its management API takes too long".to_owned()); count];
     let surveys =
         timeout_at(deadline, node.survey(brief)).await.map_or_else(late, |(surveys, _)| surveys);
     let login = node.link_login(&brief.pair.name);
-    let plan =
-        login.map(|login| block_in_place(|| brief.plan(&surveys, &login))).unwrap_or_default();
-    (surveys, plan)
+    let plan = login.map(|login| {
+        block_in_place(|| brief.plan(&surveys, &login, &mut Demand::default(), clock::tick()))
+    });
+    (surveys, plan.unwrap_or_default())
 }
 
 async fn inspect(node: &Node, cluster: &Cluster) -> Option<Inspection> {
@@ -63,9 +68,10 @@ async fn inspect(node: &Node, cluster: &Cluster) -> Option<Inspection> {
     Some(Inspection { brokers: brokers.into_iter().flatten().collect(), ..inspection.ok()? })
 }
 
-async fn check_rabbitmq(node: &Node, brief: &Brief) -> Vec<Finding> {
+async fn check_rabbitmq(node: &Node, brief: &mut Brief) -> Vec<Finding> {
     let deadline = Instant::now() + LOOK_LIMIT;
-    let inspections = brief.clusters.iter().map(|cluster| async move {
+    let clusters = brief.clusters.clone();
+    let inspections = clusters.iter().map(|cluster| async move {
         timeout_at(deadline, inspect(node, cluster)).await.ok().flatten()
     });
     let ((surveys, plan), inspections) =
@@ -91,7 +97,7 @@ pub(super) async fn check(
     check_name("pair", &request.pair)?;
     check_has_key(node)?;
     let (name, quorum) = (PairName::from(request.pair), node.consensus.catch_up().await);
-    let (brief, ailments) = block_in_place(|| {
+    let (mut brief, ailments) = block_in_place(|| {
         let state = node.store.state();
         let vhosts = state.vhosts().remove(&name).unwrap_or_default();
         let brief = state.brief(&name, vhosts, node.me().site.as_str().into());
@@ -102,7 +108,7 @@ pub(super) async fn check(
     let mut findings = if brief.is_rocketmq() {
         check_rocketmq(node, &brief).await
     } else {
-        check_rabbitmq(node, &brief).await
+        check_rabbitmq(node, &mut brief).await
     };
     findings.extend(ailments.into_iter().map(|detail| Finding {
         kind: FindingKind::Health,
@@ -116,19 +122,34 @@ pub(super) async fn check(
     Ok(api::CheckResponse { ready, findings, links: brief.readiness.links.to_wire(), quorum })
 }
 
+fn change(cluster: &ClusterName, description: String) -> api::BrokerChange {
+    api::BrokerChange { cluster: cluster.to_string(), description }
+}
+
+/// The first of one pair's `steps`, and how many more there are.
+pub(super) fn broker_changes(steps: &[Step]) -> Vec<api::BrokerChange> {
+    let shown =
+        steps.iter().take(CHANGES_SHOWN).map(|step| change(&step.cluster, step.to_string()));
+    let more = steps.get(CHANGES_SHOWN).map(|step| {
+        change(&step.cluster, format!("and {} more in this pair", steps.len() - CHANGES_SHOWN))
+    });
+    shown.chain(more).collect()
+}
+
 /// What the first pass would do if the state were `draft`, and what keeps that from being known.
 pub(super) async fn preview(
     node: &Node,
     draft: &State,
 ) -> (Vec<api::BrokerChange>, Vec<api::Problem>) {
-    let change = |cluster: &ClusterName, description: String| api::BrokerChange {
-        cluster: cluster.to_string(),
-        description,
-    };
     let (mut changes, mut warnings) = (Vec::new(), Vec::new());
     for (name, cluster) in &draft.clusters {
         if !cluster.is_rocketmq() && !node.store.state().clusters.contains_key(name) {
-            let probe = format!("create queue \"tandem.probe\" in {:?}", cluster.spec.probe_vhost);
+            let probe = match cluster.spec.probe_vhost.as_str() {
+                DEFAULT_VHOST => {
+                    format!("create vhost {OWN_VHOST:?}, and queue {PROBE_QUEUE:?} in it")
+                }
+                vhost => format!("create queue {PROBE_QUEUE:?} in {vhost:?}"),
+            };
             changes.push(change(name, probe));
         }
     }
@@ -137,21 +158,23 @@ pub(super) async fn preview(
         .filter(|brief| brief.pair.sync == Sync::Full && !brief.is_rocketmq())
         .collect();
     let deadline = Instant::now() + LOOK_LIMIT;
-    let plans =
-        futures::stream::iter(briefs).map(async |brief| look(node, &brief, deadline).await.1);
+    let plans = futures::stream::iter(briefs)
+        .map(async |mut brief| look(node, &mut brief, deadline).await.1);
     for plan in plans.buffered(PAIRS_AT_ONCE).collect::<Vec<Plan>>().await {
-        let shown = plan.steps.iter().take(CHANGES_SHOWN);
-        changes.extend(shown.map(|step| change(&step.cluster, step.to_string())));
-        let more =
-            plan.steps.get(CHANGES_SHOWN).map(|step| (step, plan.steps.len() - CHANGES_SHOWN));
-        changes.extend(
-            more.map(|(step, more)| change(&step.cluster, format!("and {more} more in this pair"))),
-        );
+        changes.extend(broker_changes(&plan.steps));
         let findings = plan.findings([]).into_iter();
         warnings.extend(
             findings
                 .map(|finding| api::Problem { field: String::new(), message: finding.to_string() }),
         );
+    }
+    for (_, cleanup) in draft.cleanups.iter().filter(|(_, it)| it.since == draft.revision) {
+        match timeout_at(deadline, node.survey_whole(cleanup)).await {
+            Ok((surveys, _)) => {
+                changes.extend(broker_changes(&draft.removal(cleanup, &surveys).steps))
+            }
+            Err(_) => break,
+        }
     }
     (changes, warnings)
 }

@@ -11,7 +11,7 @@ use tandem_raft::{Member, MemberChange, WriteError};
 use tandem_wire::Wire;
 use tonic::Status;
 
-use super::change::{check_options, commit};
+use super::change::{await_upgrade, check_options, commit};
 use super::{check_name, invalid};
 use crate::config::{check_node_name, split_address};
 use crate::node::Node;
@@ -117,6 +117,10 @@ pub(super) async fn restore(
     }
     if !node.consensus.catch_up().await || node.unready().is_some() {
         return Err(Status::unavailable(WriteError::NoQuorum.to_string()));
+    }
+    // Before the new epoch, which cannot be taken back.
+    if state.machine_version > node.store.state().machine_version {
+        return Err(await_upgrade(node).await);
     }
     let mut options = request.options.unwrap_or_default();
     node.store.state().check_revision(options.if_revision.take()).map_err(super::refuse)?;

@@ -9,6 +9,7 @@ pub(crate) mod callback;
 mod change;
 mod connection;
 mod desk;
+mod detach;
 mod inspect;
 mod keys;
 mod life_cycle;

@@ -34,7 +34,7 @@ pub(crate) fn status_of(
         reachable: status.applied.is_some(),
         applied: status.applied.unwrap_or_default(),
         voter: status.voter,
-        machine_version: 1,
+        machine_version: status.machine_version.unwrap_or_default(),
     });
     let mut nodes: Vec<api::NodeStatus> = nodes.collect();
     nodes.sort_by(|a, b| a.name.cmp(&b.name));
@@ -56,7 +56,7 @@ pub(crate) fn status_of(
             .collect(),
         freeze: state.freeze.to_wire(),
         route_count: state.routes.len() as u64,
-        machine_version: 1,
+        machine_version: state.machine_version,
     }
 }
 

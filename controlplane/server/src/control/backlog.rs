@@ -22,7 +22,7 @@ pub(super) async fn run(node: Arc<Node>) {
         let up: Vec<Cluster> = {
             let state = node.store.state();
             node.backlogs.lock().retain(|name, _| state.clusters.contains_key(name));
-            state.clusters.values().filter(|cluster| !cluster.is_down()).cloned().collect()
+            state.watched().filter(|cluster| !cluster.is_down()).cloned().collect()
         };
         futures::stream::iter(up)
             .for_each_concurrent(AT_ONCE, |cluster| read(&node, cluster))

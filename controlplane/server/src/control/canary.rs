@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tandem_core::names::ClusterName;
 use tandem_core::time::Tick;
-use tandem_core::topology::{Canary, Crossing};
+use tandem_core::topology::{Canary, Crossing, OWN_VHOST};
 use tandem_rabbitmq::{BrokerAccess, Mailbox};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
@@ -77,7 +77,7 @@ async fn fly(node: Arc<Node>, canary: Canary, arrived: Arc<Mutex<Option<Tick>>>)
     let access = |cluster: &ClusterName| {
         let access =
             node.accesses_of(cluster).into_iter().next().ok_or("it is not in the fleet")?;
-        Ok::<_, String>(BrokerAccess { vhost: canary.vhost.clone(), ..access })
+        Ok::<_, String>(BrokerAccess { vhost: OWN_VHOST.into(), ..access })
     };
     let send = async || {
         let mut mailbox = Mailbox::sender(&access(&canary.from)?).await?;

@@ -11,6 +11,7 @@ use tandem_core::drill::{Conductor, Cue, Drill, DrillOrder, DrillStep, Tally};
 use tandem_core::load::shortfalls;
 use tandem_core::names::{ClusterName, PairName};
 use tandem_core::time::Revision;
+use tandem_core::topology::DRILL_QUEUE as QUEUE;
 use tandem_proto::v1::ListEdgesRequest;
 use tandem_rabbitmq::{BrokerAccess, Mailbox};
 use tokio::time::{Instant, sleep};
@@ -20,7 +21,6 @@ use crate::brokers::ask;
 use crate::clock;
 use crate::node::Node;
 
-const QUEUE: &str = "tandem.drill";
 const ROUND: Duration = Duration::from_millis(100);
 /// The pause between a confirm and the next message, and so the least gap.
 const PACE: Duration = Duration::from_millis(20);

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tandem_core::fleet::Federation;
 use tandem_core::judge::REPORT_INTERVAL;
 use tandem_core::names::{BrokerName, ClusterName};
 use tandem_core::overlay::Evidence;
@@ -55,9 +54,8 @@ impl Watch {
 
 /// `None` if this node cannot open the cluster's password.
 fn accesses(node: &Node, state: &State, cluster: &Cluster) -> Option<Vec<(BrokerName, Access)>> {
-    let needs_federation = state.pair_of(&cluster.spec.name).is_some_and(|pair| {
-        pair.spec.clusters.len() > 1 && pair.spec.federation != Federation::None
-    });
+    let needs_federation =
+        state.pair_of(&cluster.spec.name).is_some_and(|pair| pair.spec.is_federated());
     let listed = cluster.spec.brokers.iter().map(|broker| {
         let access =
             tandem_rabbitmq::BrokerAccess { needs_federation, ..node.access(cluster, broker)? };
@@ -106,7 +104,8 @@ impl Lookout {
     fn follow(&self, state: &State, node: &Node) {
         let mut watches = self.watches.lock();
         let mut before = std::mem::take(&mut *watches);
-        for (name, cluster) in &state.clusters {
+        for cluster in state.watched() {
+            let name = &cluster.spec.name;
             let (old, new) = (before.remove(name), watches.entry(name.clone()).or_default());
             let (was_watched, mut old) =
                 (old.as_ref().is_none_or(|old| !old.is_empty()), old.unwrap_or_default());

@@ -21,6 +21,7 @@ pub(super) async fn pass(node: &Node, brief: &Brief) -> Option<bool> {
     let (mut left, mut changes) = (Vec::new(), BTreeMap::<ClusterName, String>::new());
     for (name, broker, steps) in &plan.steps {
         let cluster = brief.clusters.iter().find(|cluster| cluster.spec.name == *name)?;
+        node.store.state().is_current(brief, "").then_some(())?;
         if brief.pair.sync != Sync::Full {
             left.push((name, steps.as_slice(), None));
         } else if let Err(trouble) = node.provide(cluster, broker, steps).await {

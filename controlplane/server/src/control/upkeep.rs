@@ -11,7 +11,7 @@ use tandem_core::names::{ClusterName, PairName};
 use tandem_core::readiness::{Pass, PassPart};
 use tandem_core::state::State;
 use tandem_core::time::Revision;
-use tandem_core::topology::{Brief, LinkWatch, Plan, Step};
+use tandem_core::topology::{Brief, Demand, LinkWatch, Plan, Step};
 use tandem_core::verdict::Health;
 use tandem_rabbitmq::{Api, Trouble};
 use tokio::sync::{Semaphore, watch};
@@ -74,6 +74,7 @@ pub(super) async fn run(node: Arc<Node>) {
                         canaries: Canaries::new(&node),
                         node: Arc::clone(&node),
                         links: LinkWatch::default(),
+                        demand: Demand::default(),
                     };
                     (
                         sender,
@@ -93,6 +94,7 @@ struct Keeper {
     node: Arc<Node>,
     canaries: Canaries,
     links: LinkWatch,
+    demand: Demand,
 }
 
 impl Keeper {
@@ -119,13 +121,14 @@ impl Keeper {
         let (node, began) = (&self.node, Instant::now());
         // An earlier leader's marks may not have been applied here yet.
         node.consensus.catch_up().await.then_some(())?;
-        let brief = node.store.state().brief(pair, vhosts, node.me().site.as_str().into())?;
+        let mut brief = node.store.state().brief(pair, vhosts, node.me().site.as_str().into())?;
         if brief.is_rocketmq() {
             return super::twins::pass(node, &brief).await;
         }
         let login = node.link_login(pair)?;
-        let (surveys, apis) = node.survey(&brief).await;
-        let mut plan = block_in_place(|| brief.plan(&surveys, &login));
+        let (surveys, apis) = node.survey(&mut brief).await;
+        let mut plan =
+            block_in_place(|| brief.plan(&surveys, &login, &mut self.demand, clock::tick()));
         let commit = async |part: PassPart| {
             node.decide(Command::Pass(Pass { pair: pair.clone(), as_of: brief.as_of, part })).await
         };
@@ -133,8 +136,12 @@ impl Keeper {
         if !marks.is_empty() || !wiped.is_empty() {
             commit(PassPart::Planned { marks, wiped }).await?;
         }
+        if let Some(inner) = plan.inner_exchanges.take().filter(|it| *it != *brief.inner_exchanges)
+        {
+            commit(PassPart::Inner(inner)).await?;
+        }
 
-        let results = carry_out(&brief, &plan, &apis).await;
+        let results = carry_out(node, &brief, &plan, &apis).await?;
         let errors: Vec<Option<String>> = (results.iter())
             .map(|result| Some(result.as_ref()?.as_ref().err()?.to_string()))
             .collect();
@@ -153,7 +160,7 @@ impl Keeper {
         self.canaries.keep(if plan.linked { brief.canaries() } else { Vec::new() });
         let links = self.links.judge(&brief, &surveys, &self.canaries.crossings(), clock::tick());
         let (complete, findings, is_settled) =
-            (plan.complete, plan.findings(left), changes.is_empty());
+            (plan.complete, brief.storable(plan.findings(left)), changes.is_empty());
         let after = brief.readiness.after(complete, findings.clone(), links.clone());
         if !is_settled || !plan.wiped.is_empty() || after != brief.readiness {
             commit(PassPart::Done { complete, findings, links, changes }).await?;
@@ -163,13 +170,17 @@ impl Keeper {
     }
 }
 
-/// The result of each step, or `None` where it was not tried.
+/// The result of each step, or `None` where it was not tried. It gives up as soon as the plan is out
+/// of date.
 async fn carry_out(
+    node: &Node,
     brief: &Brief,
     plan: &Plan,
     apis: &[Option<Api>],
-) -> Vec<Option<Result<(), Trouble>>> {
+) -> Option<Vec<Option<Result<(), Trouble>>>> {
     let mut results = vec![None; plan.steps.len()];
+    // The surveys took time, in which another node may have come to lead.
+    (plan.steps.is_empty() || node.consensus.catch_up().await).then_some(())?;
     let api = |step: &Step| {
         let mut all = brief.clusters.iter().zip(apis);
         all.find(|(cluster, _)| cluster.spec.name == step.cluster)?.1.as_ref()
@@ -177,17 +188,22 @@ async fn carry_out(
     let steps: Vec<usize> =
         (0..plan.steps.len()).filter(|_| brief.pair.sync == Sync::Full).collect();
     for stage in steps.chunk_by(|one, next| plan.steps[*one].stage() == plan.steps[*next].stage()) {
-        let take = async |i: usize| Some((i, api(&plan.steps[i])?.take(&plan.steps[i]).await));
+        let take = async |i: usize| {
+            let step = &plan.steps[i];
+            node.store.state().is_current(brief, &step.key.vhost).then_some(())?;
+            Some((i, api(step)?.take(step).await))
+        };
         let mut taken =
             futures::stream::iter(stage.to_vec()).map(take).buffer_unordered(STEPS_AT_ONCE);
-        while let Some(Some((i, result))) = taken.next().await {
+        while let Some(one) = taken.next().await {
+            let (i, result) = one?;
             // Every other step would wait out its limit too.
             let is_hopeless = result.as_ref().is_err_and(Trouble::is_silence);
             results[i] = Some(result);
             if is_hopeless {
-                return results;
+                return Some(results);
             }
         }
     }
-    results
+    Some(results)
 }

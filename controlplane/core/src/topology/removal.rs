@@ -1,0 +1,101 @@
+//! The steps that take Tandem's objects off clusters which it has left.
+
+use super::links::is_of_links;
+use super::plan::{GRANTED, MARK};
+use super::{Key, Kind, OWN_VHOST, Step, Survey, is_probe_queue};
+use crate::apps::KEY_PREFIX;
+use crate::detach::{Cleanup, Use};
+use crate::moves::Fence;
+use crate::state::{Cluster, State};
+
+/// What is left of a cleanup.
+#[derive(Default)]
+pub struct Removal {
+    /// The writes, in order of their stages.
+    pub steps: Vec<Step>,
+    /// What holds up the rest, for people.
+    pub obstacles: Vec<String>,
+}
+
+impl State {
+    /// Plans it from one survey of each of its clusters, with all their vhosts.
+    pub fn removal(&self, cleanup: &Cleanup, surveys: &[Result<Survey, String>]) -> Removal {
+        let (mut removal, mut is_draining) = (Removal::default(), false);
+        for (cluster, survey) in cleanup.clusters.iter().zip(surveys) {
+            let (name, used) = (&cluster.spec.name, self.use_of(cluster));
+            let survey = match survey {
+                _ if used == Use::Paired => continue,
+                Ok(survey) => survey,
+                Err(cause) => {
+                    removal.obstacles.push(format!("{name} cannot be read: {cause}"));
+                    continue;
+                }
+            };
+            let mut gone: Vec<Key> = Vec::new();
+            for buffer in survey.link_buffers() {
+                if !buffer.has_backlog {
+                    gone.extend([buffer.exchange.clone(), buffer.queue]);
+                } else if surveys
+                    .iter()
+                    .flatten()
+                    .any(|peer| peer.cluster_name == buffer.reader && peer.is_fed(&buffer.source))
+                {
+                    removal
+                        .obstacles
+                        .push(format!("a link is emptying {} on {name}", buffer.queue));
+                    is_draining = true;
+                } else {
+                    removal.obstacles.push(holds_messages(cluster, &buffer.queue));
+                }
+            }
+            for key in survey.objects.keys().filter(|key| is_tandems(cluster, survey, key, used)) {
+                match survey.link_queues.get(key).is_some_and(|queue| queue.ready != Some(0)) {
+                    true => removal.obstacles.push(holds_messages(cluster, key)),
+                    false => gone.push(key.clone()),
+                }
+            }
+            // What is in Tandem's vhost goes with it.
+            gone.retain(|key| {
+                let is_inside =
+                    used == Use::None && key.vhost == OWN_VHOST && key.kind != Kind::Vhost;
+                survey.objects.contains_key(key) && !is_inside
+            });
+            let held = &survey.objects;
+            removal.steps.extend(gone.iter().map(|key| Step::new(name, key, None, held)));
+            let lifted = Fence::lift_all(held).into_iter();
+            removal
+                .steps
+                .extend(lifted.map(|(key, rights)| Step::new(name, &key, Some(rights), held)));
+        }
+        if is_draining {
+            removal.steps.clear();
+        } else if !removal.obstacles.is_empty() {
+            // The rights are needed for what is left.
+            removal
+                .steps
+                .retain(|step| step.settings.is_some() || step.key.kind != Kind::Permission);
+        }
+        removal.steps.sort_by_key(Step::stage);
+        removal
+    }
+}
+
+fn holds_messages(cluster: &Cluster, queue: &Key) -> String {
+    format!("{queue} on {} holds messages; take them out, or delete it", cluster.spec.name)
+}
+
+/// Whether Tandem made it, and has no more use for it. A user's permissions go with the user.
+fn is_tandems(cluster: &Cluster, survey: &Survey, key: &Key, used: Use) -> bool {
+    match key.kind {
+        Kind::Vhost => key.vhost == OWN_VHOST && used == Use::None,
+        Kind::User => is_of_links(key) || key.name.starts_with(KEY_PREFIX),
+        Kind::Permission => {
+            let is_granted = survey.objects.get(key).is_some_and(|it| it["configure"] == GRANTED);
+            key.name == cluster.spec.username && key.vhost != OWN_VHOST && is_granted
+        }
+        Kind::Upstream | Kind::Policy => is_of_links(key),
+        Kind::Exchange => is_of_links(key) || key.name == MARK,
+        Kind::Queue => is_of_links(key) || is_probe_queue(&key.name) && used == Use::None,
+        _ => false,
+    }
+}
