@@ -1,6 +1,6 @@
 //! A route's directions, as a session follows them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use siphasher::sip::SipHasher13;
 
@@ -15,6 +15,8 @@ pub struct Course {
     pub places: Vec<Place>,
     /// How messages are shared among the pairs, unless they go by topic.
     pub split: Split,
+    /// By pair, the exchanges that no link carries. Their messages are published to both clusters.
+    pub inner_exchanges: BTreeMap<String, BTreeSet<String>>,
     /// Set if the client has logged in with an application's key.
     pub access: Option<Access>,
     /// Whether a node has altered it on its own evidence, which yields to the session's.

@@ -92,7 +92,7 @@ pub async fn serve(
     metrics::describe_gauge!("tandem_proxy_control_plane", "Whether a node is being listened to.");
     metrics::describe_counter!(
         "tandem_proxy_messages_total",
-        "Messages confirmed, sent again and delivered."
+        "Messages confirmed, sent again, delivered, and not copied to the other cluster."
     );
     metrics::describe_counter!(
         "tandem_proxy_closed_total",

@@ -111,6 +111,7 @@ impl Entry {
             ("published", now.published - before.published),
             ("resent", now.resent - before.resent),
             ("consumed", now.consumed - before.consumed),
+            ("uncopied", now.uncopied - before.uncopied),
         ];
         for (what, count) in counts.into_iter().filter(|(_, count)| *count > 0) {
             metrics::counter!("tandem_proxy_messages_total", "what" => what).increment(count);

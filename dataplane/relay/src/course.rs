@@ -1,5 +1,6 @@
 //! Directions, as the course that a session follows.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tandem_edge::{Access, Course, Place, Split, Topic, Way};
@@ -42,12 +43,18 @@ pub(crate) fn key_course(
         } else {
             format!(" {}", directions.vhost)
         };
-        let Course { ways, places, split, overlay, reason, .. } =
+        let Course { ways, places, split, inner_exchanges, overlay, reason, .. } =
             named_course(&directions, &suffix);
         whole.ways.retain(|way| !split.weights.contains_key(&way.pair));
         whole.places.retain(|place| !split.weights.contains_key(&place.pair));
         whole.ways.extend(ways);
         whole.places.extend(places);
+        // A topic's own directions decide for its exchange, since another's may be older.
+        for (pair, _) in
+            inner_exchanges.into_iter().filter(|(_, all)| all.contains(&directions.route))
+        {
+            whole.inner_exchanges.entry(pair).or_default().insert(directions.route.clone());
+        }
         (whole.overlay, whole.reason) = (whole.overlay || overlay, reason);
         access.topics.entry(directions.route.clone()).and_modify(|topic| topic.split = split);
     }
@@ -104,7 +111,12 @@ fn named_course(directions: &Directions, suffix: &str) -> Course {
             blocked: directions.quorum && view.health() == Health::Blocked,
         }
     });
+    let mut inner_exchanges: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
+    for inner in &directions.inner_exchanges {
+        inner_exchanges.entry(name(&inner.pair)).or_default().insert(inner.name.clone());
+    }
     Course {
+        inner_exchanges,
         ways: ways.collect(),
         places: places.collect(),
         split: Split {
@@ -118,5 +130,31 @@ fn named_course(directions: &Directions, suffix: &str) -> Course {
         access: None,
         overlay: directions.overlay,
         reason: directions.reason.clone(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tandem_proto::v1::InnerExchange;
+
+    use super::*;
+
+    #[test]
+    fn a_topic_is_inner_only_by_its_own_directions() {
+        let directions = |route: &str, inner: [&str; 2]| Directions {
+            route: route.into(),
+            vhost: "shop".into(),
+            inner_exchanges: inner
+                .map(|name| InnerExchange { pair: "p".into(), name: name.into() })
+                .into(),
+            ..Directions::default()
+        };
+        let inner = |pair: &str, names: &[&str]| {
+            BTreeMap::from([(pair.to_owned(), names.iter().map(ToString::to_string).collect())])
+        };
+        let (one, other) = (directions("one", ["one", "other"]), directions("other", ["x", "y"]));
+        assert_eq!(course(&one).inner_exchanges, inner("p", &["one", "other"]));
+        let whole = key_course(&KeyAccess::default(), vec![one.into(), other.into()], |_| true);
+        assert_eq!(whole.inner_exchanges, inner("p shop", &["one"]));
     }
 }

@@ -191,10 +191,11 @@ impl Relay {
                 }
             }
         }
-        let Figures { published, resent, consumed } = self.guide.count(&mut self.session);
+        let Figures { published, resent, consumed, uncopied } = self.guide.count(&mut self.session);
         self.total.published += published;
         self.total.resent += resent;
         self.total.consumed += consumed;
+        self.total.uncopied += uncopied;
         if self.is_resetting && self.session.is_reset() {
             self.is_resetting = false;
             self.guide.reset_done();

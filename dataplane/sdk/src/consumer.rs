@@ -65,6 +65,7 @@ impl Consumer {
         queue: &str,
         prefetch: u16,
     ) -> Result<Self, Error> {
+        relay.with(Session::close_on_timeout);
         let qos = basic::Qos { prefetch_count: prefetch.max(1), global: false };
         let consume = basic::Consume { queue: short(queue)?, ..Default::default() };
         for method in [basic::AMQPMethod::Qos(qos), basic::AMQPMethod::Consume(consume)] {
@@ -83,7 +84,13 @@ impl Consumer {
         if next.is_none() {
             while self.deliveries.try_recv().is_ok() {}
         }
-        next.transpose()
+        let mut next = next.transpose()?;
+        // From here on, to drop it is a failed attempt, which counts towards a delivery limit.
+        if let Some(Delivery { answer, .. }) = &mut next {
+            let reject = basic::Reject { delivery_tag: answer.tag, requeue: true };
+            answer.method = basic::AMQPMethod::Reject(reject);
+        }
+        Ok(next)
     }
 }
 
@@ -100,8 +107,9 @@ async fn run(
                 (_, AMQPClass::Basic(basic::AMQPMethod::Cancel(_))) => Err(Error::QueueDeleted),
                 (_, AMQPClass::Basic(basic::AMQPMethod::Deliver(deliver))) => {
                     let (tag, redelivered) = (deliver.delivery_tag, deliver.redelivered);
-                    let method = basic::AMQPMethod::Reject(basic::Reject {
+                    let method = basic::AMQPMethod::Nack(basic::Nack {
                         delivery_tag: tag,
+                        multiple: false,
                         requeue: true,
                     });
                     let message = Message::delivered(deliver, content.unwrap_or_default());

@@ -1,12 +1,14 @@
 //! Consumers: each reads every cluster, and their deliveries are merged under its prefetch.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic};
 use amq_protocol::types::ShortString;
 
 use super::channel::Channel;
 use super::copies::{Fate, TRIAL_PREFETCH};
+use super::crossed;
 use super::lanes::{Asker, Job, LaneId};
 use super::memory::RETRY_PAUSE;
 use super::{Action, LegId, Role, Session};
@@ -18,12 +20,33 @@ const HELD_BYTES: usize = 512 << 20;
 /// A delivery as its broker knows it. If the lane has gone, the broker has taken the message back.
 type Source = (LaneId, u64);
 
+/// A delivery that the client has yet to answer for.
+#[derive(Debug)]
+struct Handed {
+    source: Source,
+    /// The serial of its consumer, if it was not a get.
+    consumer: Option<u64>,
+    at: Duration,
+}
+
+/// How a delivery is settled. From RabbitMQ 4.3 a reject counts towards a quorum queue's delivery
+/// limit, and a nack does not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Verb {
+    Ack,
+    Nack { requeue: bool },
+    Reject { requeue: bool },
+}
+
+/// For what the client has not refused. A broker treats `basic.recover` so too.
+const GIVE_BACK: Verb = Verb::Nack { requeue: true };
+
 /// What a channel has been given.
 #[derive(Debug, Default)]
 pub(super) struct Inbox {
     last_tag: u64,
-    /// By the tag that the client knows, with the serial of the consumer, if it was not a get.
-    unsettled: BTreeMap<u64, (Source, Option<u64>)>,
+    /// By the tag that the client knows.
+    unsettled: BTreeMap<u64, Handed>,
     consumers: BTreeMap<String, Consumer>,
     /// For each new consumer.
     prefetch: u16,
@@ -46,14 +69,18 @@ struct Consumer {
 /// An acknowledgement, or a refusal, of some deliveries.
 #[derive(Debug)]
 pub(super) struct Settlement {
-    deliveries: BTreeMap<u64, (Source, Option<u64>)>,
-    /// `None` acknowledges them. Otherwise, whether they are queued again.
-    requeue: Option<bool>,
+    deliveries: BTreeMap<u64, Handed>,
+    verb: Verb,
 }
 
 impl Inbox {
     pub(super) fn is_settled(&self) -> bool {
         self.unsettled.is_empty()
+    }
+
+    /// When the client was given the oldest delivery that it still has from `lane`.
+    pub(super) fn oldest_from(&self, lane: LaneId) -> Option<Duration> {
+        self.unsettled.values().find(|handed| handed.source.0 == lane).map(|handed| handed.at)
     }
 
     /// The queues that it consumes.
@@ -63,15 +90,17 @@ impl Inbox {
 
     /// Takes the deliveries that an ack, nack or reject names.
     pub(super) fn take(&mut self, method: &AMQPClass) -> Result<Settlement, String> {
-        let (tag, multiple, requeue) = match method {
-            AMQPClass::Basic(basic::AMQPMethod::Ack(ack)) => (ack.delivery_tag, ack.multiple, None),
+        let (tag, multiple, verb) = match method {
+            AMQPClass::Basic(basic::AMQPMethod::Ack(ack)) => {
+                (ack.delivery_tag, ack.multiple, Verb::Ack)
+            }
             AMQPClass::Basic(basic::AMQPMethod::Nack(nack)) => {
-                (nack.delivery_tag, nack.multiple, Some(nack.requeue))
+                (nack.delivery_tag, nack.multiple, Verb::Nack { requeue: nack.requeue })
             }
             AMQPClass::Basic(basic::AMQPMethod::Reject(reject)) => {
-                (reject.delivery_tag, false, Some(reject.requeue))
+                (reject.delivery_tag, false, Verb::Reject { requeue: reject.requeue })
             }
-            _ => (0, false, None),
+            _ => (0, false, Verb::Ack),
         };
         let tags = match (tag, multiple) {
             (0, true) => 0..=u64::MAX,
@@ -81,14 +110,11 @@ impl Inbox {
             (_, true) => 0..=tag,
             (_, false) => tag..=tag,
         };
-        Ok(Settlement {
-            deliveries: self.unsettled.extract_if(tags, |_, _| true).collect(),
-            requeue,
-        })
+        Ok(Settlement { deliveries: self.unsettled.extract_if(tags, |_, _| true).collect(), verb })
     }
 
     pub(super) fn take_all(&mut self) -> Settlement {
-        Settlement { deliveries: std::mem::take(&mut self.unsettled), requeue: Some(true) }
+        Settlement { deliveries: std::mem::take(&mut self.unsettled), verb: GIVE_BACK }
     }
 
     pub(super) fn put_back(&mut self, settlement: Settlement) {
@@ -274,7 +300,7 @@ impl Session {
         else {
             return;
         };
-        consumer.held.into_iter().for_each(|(source, ..)| self.answer_for(source, Some(true)));
+        consumer.held.into_iter().for_each(|(source, ..)| self.answer_for(source, GIVE_BACK));
         let mut others =
             self.channels.values().flat_map(|channel| channel.inbox.consumers.values());
         if others.all(|other| other.consume.queue != consumer.consume.queue) {
@@ -293,7 +319,7 @@ impl Session {
     }
 
     /// A broker cancels a consumer when its queue is deleted, but also when that moves or its
-    /// broker stops. Asking again tells which.
+    /// broker stops. Asking again tells which. A timeout must not be undone in that way.
     pub(super) fn on_cancelled(&mut self, lane: LaneId) {
         let Some(job @ Job::Consume(number, tag)) =
             &self.lane_mut(lane).map(|lane| lane.job.clone())
@@ -301,14 +327,48 @@ impl Session {
             return;
         };
         let is_current = self.lane_for(lane.leg, job) == Some(lane);
-        self.dismiss(lane);
-        if let Some(consume) = self
-            .consumer(*number, tag)
-            .filter(|_| is_current)
-            .map(|consumer| consumer.consume.clone())
-        {
-            self.consume_on(lane.leg, *number, &consume, Asker::Attach { again: true });
+        let consume = self.consumer(*number, tag).map(|consumer| consumer.consume.clone());
+        if is_current && consume.is_some_and(|consume| self.check_for_timeout(lane, &consume)) {
+            return;
         }
+        self.dismiss(lane);
+        if is_current {
+            self.consume_again(lane.leg, job);
+        }
+    }
+
+    pub(super) fn consume_again(&mut self, leg: LegId, job: &Job) {
+        let Job::Consume(number, tag) = job else { return };
+        let consumer = self.consumer(*number, tag).filter(|consumer| !consumer.is_ending);
+        if let Some(consume) = consumer.map(|consumer| consumer.consume.clone())
+            && self.lane_for(leg, job).is_none()
+        {
+            self.consume_on(leg, *number, &consume, Asker::Attach { again: true });
+        }
+    }
+
+    /// Gives back what came by `lane` and still waits for the consumer.
+    pub(super) fn give_back_held(&mut self, number: u16, tag: &str, lane: LaneId) {
+        let held = self.consumer(number, tag).into_iter().flat_map(|consumer| &consumer.held);
+        let sources: Vec<Source> =
+            held.map(|(source, ..)| *source).filter(|(own, _)| *own == lane).collect();
+        self.forget_held(number, tag, |own| own == lane);
+        sources.into_iter().for_each(|source| self.answer_for(source, GIVE_BACK));
+    }
+
+    /// Gives back a delivery that nobody is to get. While its lane still consumes it would come
+    /// again at once, and so is left until that closes.
+    fn turn_away(&mut self, source @ (id, _): Source) {
+        let job = self.lane_mut(id).filter(|lane| lane.has_acks).map(|lane| lane.job.clone());
+        if job.is_some_and(|job| self.lane_for(id.leg, &job) != Some(id)) {
+            self.lane_mut(id).into_iter().for_each(|lane| lane.unsettled += 1);
+            self.answer_for(source, GIVE_BACK);
+        }
+    }
+
+    pub(super) fn tell_cancelled(&mut self, number: u16, tag: &str) {
+        let cancel = basic::Cancel { consumer_tag: ShortString::truncated(tag), nowait: true };
+        self.tell(number, AMQPClass::Basic(basic::AMQPMethod::Cancel(cancel)));
     }
 
     pub(super) fn not_attached(&mut self, leg: LegId, job: &Job, again: bool, refusal: &Refusal) {
@@ -337,26 +397,34 @@ impl Session {
         self.end_consumer(*number, tag);
         self.memory.forget_queue(queue.as_str());
         if self.terms.notify_cancel {
-            let cancel = basic::Cancel { consumer_tag: ShortString::truncated(tag), nowait: true };
-            self.tell(*number, AMQPClass::Basic(basic::AMQPMethod::Cancel(cancel)));
+            self.tell_cancelled(*number, tag);
         }
     }
 
-    pub(super) fn on_delivery(&mut self, id: LaneId, deliver: basic::Deliver, content: Content) {
+    pub(super) fn on_delivery(
+        &mut self,
+        id: LaneId,
+        mut deliver: basic::Deliver,
+        mut content: Content,
+    ) {
         let Some(lane) = self.lane_mut(id) else { return };
         let (Some(number), has_acks) = (lane.job.channel(), lane.has_acks) else { return };
-        // Its consumer has ended. Closing the lane gives this back, if it can be.
-        let Some(consumer) = self.consumer(number, deliver.consumer_tag.as_str()) else { return };
+        let source = (id, deliver.delivery_tag);
+        let Some(consumer) = self.consumer(number, deliver.consumer_tag.as_str()) else {
+            return self.turn_away(source);
+        };
         let (no_ack, queue) = (consumer.consume.no_ack, consumer.consume.queue.clone());
-        let (source, fate) =
-            ((id, deliver.delivery_tag), self.fate(id.leg, queue.as_str(), &deliver));
+        // By the address that it came with: a queue link moves a message, and leaves no copy.
+        let fate = self.fate(id.leg, queue.as_str(), &deliver);
+        crossed::restore(&mut deliver.exchange, &mut deliver.routing_key, &mut content);
         if fate == Fate::GivenBack && has_acks {
             self.note_bound(queue.as_str());
-            return self.attach_consumers();
+            self.attach_consumers();
+            return self.turn_away(source);
         }
         self.lane_mut(id).into_iter().for_each(|lane| lane.unsettled += usize::from(has_acks));
         if has_acks && (no_ack || fate == Fate::Dropped) {
-            self.answer_for(source, None);
+            self.answer_for(source, Verb::Ack);
         }
         if let Some(consumer) = self.consumer(number, deliver.consumer_tag.as_str())
             && fate != Fate::Dropped
@@ -397,7 +465,8 @@ impl Session {
                 inbox.last_tag += 1;
                 if !no_ack {
                     consumer.unsettled += 1;
-                    inbox.unsettled.insert(inbox.last_tag, (source, Some(consumer.serial)));
+                    let handed = Handed { source, consumer: Some(consumer.serial), at: self.now };
+                    inbox.unsettled.insert(inbox.last_tag, handed);
                 }
                 let method = AMQPClass::Basic(basic::AMQPMethod::Deliver(basic::Deliver {
                     delivery_tag: inbox.last_tag,
@@ -419,10 +488,11 @@ impl Session {
         &mut self,
         number: u16,
         lane: LaneId,
-        got: basic::GetOk,
-        content: Content,
+        mut got: basic::GetOk,
+        mut content: Content,
         no_ack: bool,
     ) {
+        crossed::restore(&mut got.exchange, &mut got.routing_key, &mut content);
         let source = (lane, got.delivery_tag);
         self.lane_mut(lane).into_iter().for_each(|lane| lane.unsettled += 1);
         let Some(inbox) = self.channels.get_mut(&number).map(|channel| &mut channel.inbox) else {
@@ -430,9 +500,9 @@ impl Session {
         };
         let delivery_tag = inbox.next_tag();
         if no_ack {
-            self.answer_for(source, None);
+            self.answer_for(source, Verb::Ack);
         } else {
-            inbox.unsettled.insert(delivery_tag, (source, None));
+            inbox.unsettled.insert(delivery_tag, Handed { source, consumer: None, at: self.now });
         }
         let method =
             AMQPClass::Basic(basic::AMQPMethod::GetOk(basic::GetOk { delivery_tag, ..got }));
@@ -447,13 +517,13 @@ impl Session {
     pub(super) fn on_late_answer(&mut self, lane: LaneId, answer: Result<Frame, Refusal>) {
         if let Ok(Frame { method: AMQPClass::Basic(basic::AMQPMethod::GetOk(got)), .. }) = answer {
             self.lane_mut(lane).into_iter().for_each(|lane| lane.unsettled += 1);
-            self.answer_for((lane, got.delivery_tag), Some(true));
+            self.answer_for((lane, got.delivery_tag), GIVE_BACK);
         }
     }
 
-    pub(super) fn settle(&mut self, number: u16, Settlement { deliveries, requeue }: Settlement) {
+    pub(super) fn settle(&mut self, number: u16, Settlement { deliveries, verb }: Settlement) {
         let mut tags: BTreeMap<LaneId, Vec<u64>> = BTreeMap::new();
-        for ((lane, tag), serial) in deliveries.into_values() {
+        for Handed { source: (lane, tag), consumer: serial, .. } in deliveries.into_values() {
             let mut consumers = self
                 .channels
                 .get_mut(&number)
@@ -465,12 +535,12 @@ impl Session {
             tags.entry(lane).or_default().push(tag);
         }
         for (lane, tags) in tags {
-            match (tags.as_slice(), requeue) {
-                ([_, .., last], None) if self.come_next(lane, &tags) => {
+            match (tags.as_slice(), verb) {
+                ([_, .., last], Verb::Ack) if self.come_next(lane, &tags) => {
                     let ack = basic::Ack { delivery_tag: *last, multiple: true };
                     self.send_answer(lane, basic::AMQPMethod::Ack(ack), &tags);
                 }
-                _ => tags.into_iter().for_each(|tag| self.answer_for((lane, tag), requeue)),
+                _ => tags.into_iter().for_each(|tag| self.answer_for((lane, tag), verb)),
             }
         }
         self.hand_over(number);
@@ -485,10 +555,15 @@ impl Session {
         })
     }
 
-    fn answer_for(&mut self, (id, delivery_tag): Source, requeue: Option<bool>) {
-        let method = match requeue {
-            None => basic::AMQPMethod::Ack(basic::Ack { delivery_tag, multiple: false }),
-            Some(requeue) => basic::AMQPMethod::Reject(basic::Reject { delivery_tag, requeue }),
+    fn answer_for(&mut self, (id, delivery_tag): Source, verb: Verb) {
+        let method = match verb {
+            Verb::Ack => basic::AMQPMethod::Ack(basic::Ack { delivery_tag, multiple: false }),
+            Verb::Nack { requeue } => {
+                basic::AMQPMethod::Nack(basic::Nack { delivery_tag, multiple: false, requeue })
+            }
+            Verb::Reject { requeue } => {
+                basic::AMQPMethod::Reject(basic::Reject { delivery_tag, requeue })
+            }
         };
         self.send_answer(id, method, &[delivery_tag]);
     }
@@ -507,9 +582,14 @@ impl Session {
     }
 
     /// The broker delivers again what came by a lane that has gone.
-    pub(super) fn forget_held(&mut self, number: u16, tag: &str, leg: LegId, serial: u64) {
+    pub(super) fn forget_held(
+        &mut self,
+        number: u16,
+        tag: &str,
+        has_gone: impl Fn(LaneId) -> bool,
+    ) {
         if let Some(consumer) = self.consumer(number, tag) {
-            consumer.held.retain(|((lane, _), ..)| !lane.is(leg, serial));
+            consumer.held.retain(|((lane, _), ..)| !has_gone(*lane));
             consumer.held_bytes = consumer.held.iter().map(|(.., content)| content.size()).sum();
         }
     }

@@ -36,7 +36,9 @@ pub(super) enum Phase {
 impl Session {
     /// Whether the client may be read. It is how a full buffer pushes back.
     pub fn wants_frames(&self) -> bool {
-        let (messages, bytes) = self.outbox.size();
+        // A message that waits for its twin is in both, and is held once.
+        let (own, twins) = (self.outbox.size(), self.twins.size());
+        let (messages, bytes) = (own.0.max(twins.0), own.1.max(twins.1));
         self.takes_frames() && messages < WINDOW.0 && bytes + self.waiting_bytes < WINDOW.1
     }
 
@@ -127,7 +129,7 @@ impl Session {
             Phase::Flushing(since, mut last_word) => {
                 let is_flushed = self.outbox.is_empty()
                     && self.channels.values().all(|channel| channel.is_idle());
-                if !is_flushed && self.now < since + FLUSH_LIMIT {
+                if !(is_flushed && self.twins.is_empty()) && self.now < since + FLUSH_LIMIT {
                     return;
                 }
                 // A close-ok would say that all is well.

@@ -21,12 +21,20 @@ pub(super) enum Job {
     Get(u16, String),
     /// Its publishes: with a key, those to one topic.
     Publish(u16, String),
+    /// The twins of every channel, or of one that waits for direct replies. They are kept from the
+    /// client's own publishes, since a refusal closes the lane.
+    Twins(Option<u16>),
 }
 
 impl Job {
+    pub(super) fn publishes(&self) -> bool {
+        matches!(self, Self::Publish(..) | Self::Twins(_))
+    }
+
     pub(super) fn channel(&self) -> Option<u16> {
         match self {
             Self::Declare => None,
+            Self::Twins(number) => *number,
             Self::Consume(number, _) | Self::Get(number, _) | Self::Publish(number, _) => {
                 Some(*number)
             }
@@ -44,6 +52,10 @@ pub(super) enum Asker {
     /// A consumer that is being put on this cluster, again if the broker has cancelled it.
     Attach {
         again: bool,
+    },
+    /// A consumer that the broker cancelled at that time, and that may have timed out.
+    Timeout {
+        since: Duration,
     },
     Nobody,
 }
@@ -215,7 +227,7 @@ impl Session {
 
         let Some(lane) = self.legs.get(&leg).and_then(|leg| leg.lanes.get(&number)) else { return };
         let (id, is_closing) = (LaneId { leg, number, serial: lane.serial }, lane.is_closing);
-        let is_publishing = matches!(lane.job, Job::Publish(..));
+        let is_publishing = lane.job.publishes();
         match (method, content) {
             (close @ Channel(channel::AMQPMethod::Close(_)), _) => {
                 self.send(id, Channel(channel::AMQPMethod::CloseOk(channel::CloseOk {})));
@@ -275,7 +287,11 @@ impl Session {
             (Some((Asker::Attach { again }, _)), _) => {
                 self.not_attached(id.leg, &job, again, &refusal)
             }
+            (Some((Asker::Timeout { .. }, _)), _) => self.consume_again(id.leg, &job),
             (Some((asker, _)), _) => self.take_answer(id, asker, Err(refusal)),
+            (None, _) if matches!(job, Job::Twins(_)) => {
+                self.on_twin_refused(id, &mut lane, &refusal)
+            }
             (None, _) if matches!(job, Job::Publish(..)) && self.put_off(id.leg, &refusal) => {}
             // Such as a publish to no exchange, or an acknowledgement that is overdue.
             (None, Some(number)) => {
@@ -290,6 +306,7 @@ impl Session {
         match asker {
             Asker::Op(number, op) => self.on_op_answer(number, op, lane, answer),
             Asker::Recall(entry) => self.on_recalled(lane.leg, entry, answer.err()),
+            Asker::Timeout { since } => self.on_queue_checked(lane, since),
             Asker::Attach { .. } | Asker::Nobody => {}
         }
     }
@@ -302,7 +319,10 @@ impl Session {
         }
         match &lane.job {
             Job::Publish(number, _) => self.take_back(leg, *number, lane.sent.1.into_values()),
-            Job::Consume(number, tag) => self.forget_held(*number, tag, leg, lane.serial),
+            Job::Consume(number, tag) => {
+                self.forget_held(*number, tag, |own| own.is(leg, lane.serial))
+            }
+            Job::Twins(_) => self.take_back_twins(leg, lane),
             Job::Declare | Job::Get(..) => {}
         }
     }

@@ -147,6 +147,7 @@ impl Session {
     pub fn leg_opened(&mut self, id: LegId, version: &str) {
         let Some(leg) = self.legs.get_mut(&id) else { return };
         self.priorities.note_version(&leg.cluster, version);
+        self.timeouts.note_version(&leg.cluster, version);
         (leg.is_open, leg.since) = (true, self.now);
         self.let_in();
         self.tick();

@@ -8,6 +8,7 @@
 
 mod channel;
 mod copies;
+mod crossed;
 mod deliver;
 mod ending;
 mod grants;
@@ -20,6 +21,8 @@ mod priority;
 mod publish;
 mod replies;
 mod steer;
+mod timeouts;
+mod twins;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -33,6 +36,8 @@ use legs::{Leg, Penalty};
 use memory::Memory;
 use outbox::Outbox;
 use priority::Priorities;
+use timeouts::Timeouts;
+use twins::Twins;
 
 /// The channels that a client may open. It is RabbitMQ's default.
 pub const CHANNELS: u16 = 2_047;
@@ -100,6 +105,8 @@ pub struct Figures {
     pub resent: u64,
     /// Messages handed to the client.
     pub consumed: u64,
+    /// Messages for an inner exchange whose copy the other cluster did not confirm.
+    pub uncopied: u64,
 }
 
 /// See the module.
@@ -128,7 +135,9 @@ pub struct Session {
     /// The queues that are known to be fed by an exchange, under exchange federation.
     bound: BTreeSet<String>,
     priorities: Priorities,
+    timeouts: Timeouts,
     outbox: Outbox,
+    twins: Twins,
     /// The last number given to a leg, a lane, an operation or a name.
     serial: u64,
     /// Legs up to this one are from before a reset.
@@ -156,7 +165,9 @@ impl Session {
             memory: Memory::default(),
             bound: BTreeSet::new(),
             priorities: Priorities::default(),
+            timeouts: Timeouts::default(),
             outbox: Outbox::default(),
+            twins: Twins::default(),
             serial: 0,
             reset_at: 0,
             figures: Figures::default(),
@@ -199,6 +210,7 @@ impl Session {
             self.recall();
             self.attach_consumers();
             self.steer();
+            self.see_to_twins();
             for number in self.channels.keys().copied().collect::<Vec<_>>() {
                 self.work(number);
             }
@@ -210,6 +222,7 @@ impl Session {
     pub fn pause(&self) -> Duration {
         let is_idle = self.phase == Phase::Open
             && self.outbox.is_empty()
+            && self.twins.is_empty()
             && self.legs.values().all(|leg| leg.is_open)
             && self.channels.values().all(Channel::is_idle);
         match is_idle {

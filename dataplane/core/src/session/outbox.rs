@@ -19,6 +19,8 @@ pub(super) struct Message {
     pub(super) number: u64,
     /// Set for a copy that is for this cluster or none.
     pub(super) only_to: Option<String>,
+    /// The clusters that confirmed it without a lease, and so need no twin.
+    pub(super) taken_by: BTreeSet<String>,
     /// When it was last sent.
     pub(super) sent: Duration,
 }

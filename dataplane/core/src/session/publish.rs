@@ -1,6 +1,6 @@
 //! The client's messages, each kept until a broker has confirmed it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic, confirm};
@@ -64,6 +64,7 @@ impl Session {
             frame: frame.clone(),
             number,
             only_to,
+            taken_by: BTreeSet::new(),
             sent,
         });
         let ids: Vec<u64> = messages.map(|message| self.outbox.add(message)).collect();
@@ -106,19 +107,21 @@ impl Session {
     }
 
     /// Each topic has a lane of its own, so that a broker which refuses one repeats no other's messages.
-    fn publishing_lane(&mut self, leg: LegId, frame: &Frame) -> Option<LaneId> {
-        let (number, topic) =
-            (frame.channel, self.course.access.as_ref().map_or("", |_| address(frame).0));
-        let job = Job::Publish(number, topic.to_owned());
+    pub(super) fn publishing_job(&self, frame: &Frame) -> Job {
+        let topic = self.course.access.as_ref().map_or("", |_| address(frame).0);
+        Job::Publish(frame.channel, topic.to_owned())
+    }
+
+    pub(super) fn publishing_lane(&mut self, leg: LegId, job: Job) -> Option<LaneId> {
         if let Some(lane) = self.lane_for(leg, &job) {
             return Some(lane);
         }
-        let lane = self.open_lane(leg, job)?;
+        let (number, lane) = (job.channel(), self.open_lane(leg, job)?);
         self.send(
             lane,
             AMQPClass::Confirm(confirm::AMQPMethod::Select(confirm::Select { nowait: true })),
         );
-        if let Some(tag) = self.sending(number)?.reply_tag.clone() {
+        if let Some(tag) = number.and_then(|number| self.sending(number)?.reply_tag.clone()) {
             self.consume_replies(lane, &tag);
         }
         Some(lane)
@@ -128,26 +131,32 @@ impl Session {
         let (message, now) = (self.outbox.messages.get_mut(&id)?, self.now);
         message.sent = now;
         let frame = message.frame.clone();
-        let lane = self.publishing_lane(leg, &frame)?;
-        let (count, unconfirmed) = &mut self.lane_mut(lane)?.sent;
-        *count += 1;
-        unconfirmed.insert(*count, id);
+        let lane = self.publishing_lane(leg, self.publishing_job(&frame))?;
+        let (number, content) = (frame.channel, frame.content.clone().unwrap_or_default());
+        self.put_on(lane, id, frame)?;
         self.outbox.copies.remove(&id);
-        let content = frame.content.clone().unwrap_or_default();
-        self.legs.entry(leg).and_modify(|leg| {
-            // A large message is given the time that it takes at 10 MB a second.
-            let started = if leg.unconfirmed == 0 { now } else { leg.progress };
-            let transfer = Duration::from_micros(content.size() as u64 / 10);
-            leg.progress =
-                if content.size() > 1 << 20 { started.max(now + transfer) } else { started };
-            leg.unconfirmed += 1;
-        });
-        if let Some(sending) =
-            self.sending(frame.channel).filter(|sending| sending.reply_tag.is_some())
+        if let Some(sending) = self.sending(number).filter(|sending| sending.reply_tag.is_some())
             && content.properties.windows(REPLY_TO.len()).any(|part| part == REPLY_TO.as_bytes())
         {
             sending.requests.entry(leg).or_default().sent(now);
         }
+        Some(())
+    }
+
+    /// Publishes on the lane, which then owes a confirm for `id`.
+    pub(super) fn put_on(&mut self, lane: LaneId, id: u64, frame: Frame) -> Option<()> {
+        let (leg, now) = (lane.leg, self.now);
+        let (count, unconfirmed) = &mut self.lane_mut(lane)?.sent;
+        *count += 1;
+        unconfirmed.insert(*count, id);
+        let size = frame.content.as_ref().map_or(0, Content::size);
+        self.legs.entry(leg).and_modify(|leg| {
+            // A large message is given the time that it takes at 10 MB a second.
+            let started = if leg.unconfirmed == 0 { now } else { leg.progress };
+            let transfer = Duration::from_micros(size as u64 / 10);
+            leg.progress = if size > 1 << 20 { started.max(now + transfer) } else { started };
+            leg.unconfirmed += 1;
+        });
         self.actions.push(Action::Leg(leg, Frame { channel: lane.number, ..frame }));
         Some(())
     }
@@ -156,10 +165,15 @@ impl Session {
         let Some(found) = self.lane_mut(lane) else { return };
         let (number, tags) = (found.job.channel(), if multiple { 0..=tag } else { tag..=tag });
         let ids: Vec<u64> = found.sent.1.extract_if(tags, |_, _| true).map(|(_, id)| id).collect();
+        let are_twins = matches!(found.job, Job::Twins(_));
         let Some(leg) = self.legs.get_mut(&lane.leg) else { return };
         leg.unconfirmed -= ids.len();
         leg.progress = if leg.unconfirmed == 0 { self.now } else { leg.progress.max(self.now) };
-        self.outbox.suspects.remove(&leg.cluster);
+        let cluster = leg.cluster.clone();
+        if are_twins {
+            return self.on_twins_confirmed(&cluster, ids, is_ack);
+        }
+        self.outbox.suspects.remove(&cluster);
         let newest = ids.last().and_then(|id| self.outbox.messages.get(id));
         leg.confirmed_up_to =
             leg.confirmed_up_to.max(newest.map(|message| message.sent).unwrap_or_default());
@@ -181,9 +195,10 @@ impl Session {
                 self.outbox.messages.get(&id).is_none_or(|message| message.only_to.is_some());
             match unleased.clone().filter(|_| !is_copy) {
                 Some(place) => _ = self.outbox.unleased.insert(id, place),
-                None => self.finish(id, is_ack),
+                None => self.finish_or_twin(id, &cluster, is_ack),
             }
         }
+        self.see_to_twins();
         number.into_iter().for_each(|number| self.work(number));
         self.see_to_phase();
     }
@@ -193,19 +208,20 @@ impl Session {
         for (id, (pair, cluster)) in self.outbox.unleased.clone() {
             let track = self.outbox.tracks.get(&pair);
             if track.is_some_and(|track| track.permits(&cluster)) {
-                self.finish(id, true);
+                self.finish_or_twin(id, &cluster, true);
             } else if track
                 .and_then(|track| track.lease.as_ref())
                 .is_none_or(|(open, _)| *open != cluster)
             {
                 self.outbox.unleased.remove(&id);
+                self.outbox.messages.entry(id).and_modify(|own| _ = own.taken_by.insert(cluster));
                 self.enqueue(id);
                 self.figures.resent += 1;
             }
         }
     }
 
-    fn finish(&mut self, id: u64, mut is_ack: bool) {
+    pub(super) fn finish(&mut self, id: u64, mut is_ack: bool) {
         let Some(Message { frame, number, .. }) = self.outbox.remove(id) else { return };
         let Some(sending) = self.sending(frame.channel) else { return };
         sending.in_flight -= 1;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use amq_protocol::protocol::{AMQPClass, basic};
 use amq_protocol::types::ShortString;
 
-use super::lanes::{Job, LaneId};
+use super::lanes::LaneId;
 use super::{LegId, Role, Session};
 use crate::Refusal;
 
@@ -53,7 +53,7 @@ impl Session {
             None if !consume.no_ack => "reply consumer cannot acknowledge",
             None => {
                 sending.reply_tag = Some(tag.clone());
-                self.lanes(|job| matches!(job, Job::Publish(own, _) if *own == number))
+                self.lanes(|job| job.publishes() && job.channel() == Some(number))
                     .into_iter()
                     .for_each(|lane| self.consume_replies(lane, &tag));
                 return Ok(());
@@ -81,7 +81,7 @@ impl Session {
             return;
         };
         (sending.reply_tag, sending.requests) = (None, BTreeMap::new());
-        for lane in self.lanes(|job| matches!(job, Job::Publish(own, _) if *own == number)) {
+        for lane in self.lanes(|job| job.publishes() && job.channel() == Some(number)) {
             let cancel = basic::Cancel { consumer_tag: ShortString::truncated(tag), nowait: true };
             self.send(lane, AMQPClass::Basic(basic::AMQPMethod::Cancel(cancel)));
         }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use amq_protocol::protocol::{AMQPClass, connection};
 use amq_protocol::types::ShortString;
 
+use super::lanes::Job;
 use super::legs::{Leg, State};
 use super::memory::RETRY_PAUSE;
 use super::{Action, LegId, Role, Session};
@@ -85,10 +86,12 @@ impl Session {
         true
     }
 
-    fn is_usable(&self, cluster: &str) -> bool {
-        let is_suspect =
-            self.outbox.suspects.get(cluster).is_some_and(|penalty| penalty.holds(self.now));
-        !is_suspect
+    pub(super) fn is_suspect(&self, cluster: &str) -> bool {
+        self.outbox.suspects.get(cluster).is_some_and(|penalty| penalty.holds(self.now))
+    }
+
+    pub(super) fn is_usable(&self, cluster: &str) -> bool {
+        !self.is_suspect(cluster)
             && (self.leg(cluster, Role::Publishing).is_some() || self.endpoint(cluster).is_some())
     }
 
@@ -117,6 +120,7 @@ impl Session {
             let mut oldest = leg
                 .lanes
                 .values()
+                .filter(|lane| matches!(lane.job, Job::Publish(..)))
                 .filter_map(|lane| self.outbox.messages.get(lane.sent.1.values().next()?));
             let is_overtaken =
                 oldest.any(|message| message.sent + self.terms.patience * 3 <= leg.confirmed_up_to);
@@ -147,7 +151,7 @@ impl Session {
         }
     }
 
-    fn ready_leg(&self, cluster: &str) -> Option<LegId> {
+    pub(super) fn ready_leg(&self, cluster: &str) -> Option<LegId> {
         let (id, leg) = self.leg(cluster, Role::Publishing)?;
         (leg.is_open && self.has_declarations(cluster)).then_some(id)
     }

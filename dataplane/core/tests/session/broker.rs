@@ -1,6 +1,6 @@
-//! A cluster, as one broker with the default exchange. It is strict where RabbitMQ is.
+//! A cluster, as one broker with exchanges that each feed the queue of their name. It is strict where RabbitMQ is.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use amq_protocol::protocol::{AMQPClass, basic, channel, connection, exchange, queue};
 use tandem_edge::{Content, Frame, LegId};
@@ -36,7 +36,12 @@ struct Channel {
     consumer: Option<basic::Consume>,
     last_tag: u64,
     unacked: BTreeMap<u64, (String, Content)>,
+    /// The tags whose messages it has taken back. The consumer is suspended until they are answered.
+    released: BTreeSet<u64>,
 }
+
+/// While a broker has a queue of this name, those that it lacks are on a node that has stopped.
+pub(crate) const STOPPED: &str = "stopped";
 
 type Queues = BTreeMap<String, VecDeque<Content>>;
 
@@ -46,6 +51,8 @@ pub(crate) struct Broker {
     pub(crate) queues: Queues,
     pub(crate) has_alarm: bool,
     pub(crate) is_frozen: bool,
+    /// Every frame that it has read.
+    pub(crate) log: Vec<Frame>,
 }
 
 fn requeue(queues: &mut Queues, (queue, content): (String, Content)) {
@@ -57,6 +64,30 @@ impl Broker {
     pub(crate) fn is_empty(&self) -> bool {
         let mut channels = self.links.values().flat_map(|link| link.channels.values());
         self.queues.values().all(VecDeque::is_empty) && channels.all(|one| one.unacked.is_empty())
+    }
+
+    /// The leg and the channel of each consumer.
+    pub(crate) fn consumers(&self) -> Vec<(LegId, u16)> {
+        let all = self
+            .links
+            .iter()
+            .flat_map(|(leg, link)| link.channels.iter().map(move |one| (*leg, one)));
+        all.filter(|(_, (_, one))| one.consumer.is_some())
+            .map(|(leg, (number, _))| (leg, *number))
+            .collect()
+    }
+
+    /// Sends each consumer a cancel. One that has timed out stays, as on RabbitMQ 4.3.
+    pub(crate) fn cancel_consumers(&mut self, has_timed_out: bool) {
+        for (leg, number) in self.consumers() {
+            let link = self.links.get_mut(&leg).unwrap();
+            let channel = link.channels.get_mut(&number).unwrap();
+            let consumer_tag = channel.consumer.as_ref().unwrap().consumer_tag.clone();
+            channel.consumer.take_if(|_| !has_timed_out);
+            channel.released.extend(channel.unacked.keys());
+            channel.release(&mut self.queues);
+            link.say(number, method!(Basic basic::Cancel { consumer_tag, nowait: true }));
+        }
     }
 
     /// Ends the connection. What it has already sent may still arrive.
@@ -93,6 +124,7 @@ impl Broker {
                 self.cut(leg);
                 return Ok(());
             }
+            self.log.push(frame.clone());
             link.take(frame, &mut self.queues)?;
         }
         for (number, channel) in link.channels.iter_mut().filter(|(_, one)| !one.is_closing) {
@@ -134,7 +166,14 @@ impl Link {
             (_, Some(channel)) if lacks(&frame.method, queues) => {
                 channel.release(queues);
                 channel.is_closing = true;
-                let reply_text = "NOT_FOUND - no such thing".into();
+                let reply_text = match &frame.method {
+                    AMQPClass::Basic(basic::AMQPMethod::Publish(publish)) => {
+                        format!("NOT_FOUND - no exchange '{}' in vhost '/'", publish.exchange)
+                    }
+                    _ if queues.contains_key(STOPPED) => "NOT_FOUND - home node is down".into(),
+                    _ => "NOT_FOUND - no queue of that name".into(),
+                };
+                let reply_text = reply_text.as_str().into();
                 self.say(number, method!(Channel channel::Close { reply_code: 404, reply_text }));
             }
             (_, Some(channel)) => self.events.extend(channel.run(frame, queues)?.map(Event::Frame)),
@@ -147,7 +186,12 @@ fn lacks(method: &AMQPClass, queues: &Queues) -> bool {
     use {basic::AMQPMethod as B, queue::AMQPMethod as Q};
 
     match method {
-        AMQPClass::Basic(B::Publish(publish)) => !publish.exchange.is_empty(),
+        AMQPClass::Basic(B::Publish(publish)) => {
+            !publish.exchange.is_empty() && !queues.contains_key(publish.exchange.as_str())
+        }
+        AMQPClass::Queue(Q::Declare(declare)) => {
+            declare.passive && !queues.contains_key(declare.queue.as_str())
+        }
         AMQPClass::Basic(B::Consume(consume)) if is_for_replies(consume) => false,
         AMQPClass::Basic(
             B::Consume(basic::Consume { queue, .. }) | B::Get(basic::Get { queue, .. }),
@@ -163,6 +207,24 @@ fn is_for_replies(consume: &basic::Consume) -> bool {
     consume.queue.as_str() == "amq.rabbitmq.reply-to"
 }
 
+/// The answer to a method that changes nothing here.
+fn plain_reply(method: AMQPClass) -> Result<Option<AMQPClass>, String> {
+    use AMQPClass::{Confirm, Exchange, Queue};
+    use {exchange::AMQPMethod as E, queue::AMQPMethod as Q};
+
+    Ok(match method {
+        Queue(Q::Purge(_)) => Some(method!(Queue queue::PurgeOk)),
+        Queue(Q::Bind(_)) => Some(method!(Queue queue::BindOk)),
+        Queue(Q::Unbind(_)) => Some(method!(Queue queue::UnbindOk)),
+        Exchange(E::Declare(_)) => Some(method!(Exchange exchange::DeclareOk)),
+        Exchange(E::Delete(_)) => Some(method!(Exchange exchange::DeleteOk)),
+        Exchange(E::Bind(_)) => Some(method!(Exchange exchange::BindOk)),
+        Exchange(E::Unbind(_)) => Some(method!(Exchange exchange::UnbindOk)),
+        Confirm(_) => None,
+        other => return Err(format!("a broker did not expect {other:?}")),
+    })
+}
+
 impl Channel {
     fn release(&mut self, queues: &mut Queues) {
         std::mem::take(&mut self.unacked).into_values().for_each(|taken| requeue(queues, taken));
@@ -173,8 +235,8 @@ impl Channel {
     }
 
     fn run(&mut self, frame: Frame, queues: &mut Queues) -> Result<Option<Frame>, String> {
-        use AMQPClass::{Basic, Confirm, Exchange, Queue};
-        use {basic::AMQPMethod as B, exchange::AMQPMethod as E, queue::AMQPMethod as Q};
+        use AMQPClass::{Basic, Queue};
+        use {basic::AMQPMethod as B, queue::AMQPMethod as Q};
 
         let mut content = None;
         let reply = match frame.method {
@@ -182,19 +244,30 @@ impl Channel {
                 // It is confirmed even if it matches no queue.
                 self.published += 1;
                 self.unconfirmed.extend(frame.content.clone());
-                let queue = queues.get_mut(publish.routing_key.as_str());
+                let name = if publish.exchange.is_empty() {
+                    publish.routing_key
+                } else {
+                    publish.exchange
+                };
+                let queue = queues.get_mut(name.as_str());
                 let is_returned = queue.is_none() && publish.mandatory;
                 queue.into_iter().for_each(|queue| queue.extend(frame.content.clone()));
                 content = frame.content;
                 is_returned.then(|| method!(Basic basic::Return))
             }
+            Basic(
+                B::Ack(basic::Ack { delivery_tag, .. }) | B::Nack(basic::Nack { delivery_tag, .. }),
+            ) if self.released.remove(&delivery_tag) => None,
             Basic(B::Ack(ack)) => {
                 self.settle(ack.delivery_tag)?;
                 self.unacked.retain(|tag, _| !ack.multiple || *tag > ack.delivery_tag);
                 None
             }
-            Basic(B::Reject(reject)) => {
-                let taken = Some(self.settle(reject.delivery_tag)?).filter(|_| reject.requeue);
+            Basic(
+                B::Reject(basic::Reject { delivery_tag, requeue: again })
+                | B::Nack(basic::Nack { delivery_tag, requeue: again, multiple: false }),
+            ) => {
+                let taken = Some(self.settle(delivery_tag)?).filter(|_| again);
                 taken.into_iter().for_each(|taken| requeue(queues, taken));
                 None
             }
@@ -217,7 +290,7 @@ impl Channel {
                 Some(content.clone().map_or(method!(Basic basic::GetEmpty), |content| {
                     self.last_tag += 1;
                     self.unacked.insert(self.last_tag, (get.queue.to_string(), content));
-                    method!(Basic basic::GetOk { delivery_tag: self.last_tag })
+                    method!(Basic basic::GetOk { delivery_tag: self.last_tag, routing_key: get.queue })
                 }))
             }
             Queue(Q::Declare(queue::Declare { queue, .. })) => {
@@ -228,15 +301,7 @@ impl Channel {
                 queues.remove(delete.queue.as_str());
                 Some(method!(Queue queue::DeleteOk))
             }
-            Queue(Q::Purge(_)) => Some(method!(Queue queue::PurgeOk)),
-            Queue(Q::Bind(_)) => Some(method!(Queue queue::BindOk)),
-            Queue(Q::Unbind(_)) => Some(method!(Queue queue::UnbindOk)),
-            Exchange(E::Declare(_)) => Some(method!(Exchange exchange::DeclareOk)),
-            Exchange(E::Delete(_)) => Some(method!(Exchange exchange::DeleteOk)),
-            Exchange(E::Bind(_)) => Some(method!(Exchange exchange::BindOk)),
-            Exchange(E::Unbind(_)) => Some(method!(Exchange exchange::UnbindOk)),
-            Confirm(_) => None,
-            other => return Err(format!("a broker did not expect {other:?}")),
+            other => plain_reply(other)?,
         };
         Ok(reply.map(|method| Frame { channel: frame.channel, method, content }))
     }
@@ -255,7 +320,8 @@ impl Channel {
             let cancel = method!(Basic basic::Cancel { consumer_tag, nowait: true });
             return events.push_back(Event::Frame(Frame::new(number, cancel)));
         };
-        while (self.prefetch == 0 || self.unacked.len() < self.prefetch)
+        while self.released.is_empty()
+            && (self.prefetch == 0 || self.unacked.len() < self.prefetch)
             && let Some(content) = queue.pop_front()
         {
             self.last_tag += 1;
@@ -263,7 +329,8 @@ impl Channel {
                 self.unacked.insert(self.last_tag, (consume.queue.to_string(), content.clone()));
             }
             let (consumer_tag, delivery_tag) = (consume.consumer_tag.clone(), self.last_tag);
-            let method = method!(Basic basic::Deliver { consumer_tag, delivery_tag });
+            let routing_key = consume.queue.clone();
+            let method = method!(Basic basic::Deliver { consumer_tag, delivery_tag, routing_key });
             events.push_back(Event::Frame(Frame {
                 channel: number,
                 method,

@@ -6,9 +6,12 @@
 
 mod broker;
 mod client;
+mod consumers;
 mod decoder;
+mod inner;
 mod methods;
 mod promises;
+mod script;
 mod world;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

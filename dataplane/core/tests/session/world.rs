@@ -12,7 +12,7 @@ use crate::methods::method;
 use crate::{Verdict, ensure, variable};
 
 const CLUSTERS: [&str; 2] = ["a", "b"];
-const PATIENCE: Duration = Duration::from_millis(400);
+pub(crate) const PATIENCE: Duration = Duration::from_millis(400);
 
 /// A flaw in the model, which the checks must notice.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,13 +37,15 @@ pub(crate) struct World {
     is_leased: bool,
     /// The cluster that the directions open, and the one that the lease is for.
     first: usize,
-    lease: Option<usize>,
+    pub(crate) lease: Option<usize>,
+    /// What the brokers say that they are.
+    pub(crate) version: &'static str,
     /// Each message and cluster for which the session has been given a confirm.
     confirmed: BTreeSet<(usize, usize)>,
     is_traced: bool,
 }
 
-fn course(first: usize, leased: bool) -> Course {
+pub(crate) fn course(first: usize, leased: bool) -> Course {
     let order = [first, 1 - first].into_iter().take(if leased { 1 } else { 2 });
     let clusters = order.map(|at| CLUSTERS[at].into()).collect();
     let place = |name: &str| {
@@ -58,14 +60,24 @@ fn course(first: usize, leased: bool) -> Course {
     };
     let ways = vec![Way { pair: "pair".into(), leased, clusters }];
     let split = Split { weights: [("pair".into(), 1)].into(), by_key: false };
-    Course { ways, split, places: CLUSTERS.map(place).into(), ..Course::default() }
+    let inner_exchanges = [("pair".into(), ["inner".into(), "inner2".into()].into())].into();
+    Course { ways, split, inner_exchanges, places: CLUSTERS.map(place).into(), ..Course::default() }
 }
 
 impl World {
     /// One whose session has been let in.
-    pub(crate) fn new(mut rng: StdRng, is_leased: bool) -> Self {
+    pub(crate) fn new(rng: StdRng, is_leased: bool) -> Self {
+        Self::of(rng, is_leased, "3.10.8", true)
+    }
+
+    pub(crate) fn of(
+        mut rng: StdRng,
+        is_leased: bool,
+        version: &'static str,
+        notify_cancel: bool,
+    ) -> Self {
         let (first, lot) = (rng.random_range(0..2), rng.random());
-        let terms = Terms { patience: PATIENCE, notify_blocked: true, notify_cancel: true, lot };
+        let terms = Terms { patience: PATIENCE, notify_blocked: true, notify_cancel, lot };
         let mut this = Self {
             rng,
             session: Session::new(terms, course(first, is_leased), Duration::ZERO),
@@ -77,6 +89,7 @@ impl World {
             is_leased,
             first,
             lease: Some(first),
+            version,
             confirmed: BTreeSet::new(),
             is_traced: variable("SEED").is_some(),
         };
@@ -193,8 +206,9 @@ impl World {
         if let Event::Confirm(_, messages) = &event {
             self.confirmed.extend(messages.iter().map(|content| (id(content), at)));
         }
+        let version = self.version;
         self.with(|session| match event {
-            Event::Opened => session.leg_opened(leg, "3.10.8"),
+            Event::Opened => session.leg_opened(leg, version),
             Event::Frame(frame) | Event::Confirm(frame, _) => session.from_leg(leg, frame),
             Event::Lost => session.leg_lost(leg, "it was reset", None),
         })?;
