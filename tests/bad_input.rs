@@ -70,6 +70,8 @@ async fn in_a_fleet_file() {
     let nested = format!("a = {}", "[".repeat(100_000));
     for (content, expected) in [
         (&b"# caf\xe9\n"[..], "line 1: is not UTF-8"),
+        ("[[site]]\nname\u{a0}= \"dc2\"\n".as_bytes(), "no-break"),
+        ("[[site]]\nname = “dc2”\n".as_bytes(), "curly quotes"),
         (many.as_bytes(), " more"),
         (nested.as_bytes(), "line 1"),
         (b" \n", "is empty"),
@@ -141,4 +143,65 @@ async fn on_the_command_line_of_init() {
         );
     }
     assert!(!fresh.exists());
+}
+
+#[tokio::test]
+async fn a_word_is_read_however_it_is_typed() {
+    let idle = Idle::start(LONE).await;
+    let file = |[kind, split, mode, links, sync, back, exchange, queue, to, spread]: [&str; 10]| {
+        let pair = format!(
+            r#"mode = "{mode}"
+federation = "{links}"
+sync = "{sync}"
+failback_after = "{back}"
+exchange = [{{ name = "e", type = "{exchange}" }}, {{ name = "f", type = "x-Mine" }}]
+queue = [{{ name = "q", type = "{queue}" }}]
+policy = [{{ name = "p", pattern = "^q", apply_to = "{to}", definition = {{ max-length = 9 }} }}]
+
+[[pair]]
+name = "second"
+clusters = ["c"]
+mode = "Single_Active"
+federation = "None"
+failback_after = "45 Seconds"
+"#
+        );
+        let third = idle.fleet.split("\n\n").next().unwrap_or_default();
+        let text = format!("{}\n{}", idle.fleet, third.replace("\"a\"", "\"c\""))
+            .replace("rabbitmq", kind)
+            .replace("autoheal", split)
+            .replace("failback_after = \"30s\"\nsync = \"off\"\n", &pair)
+            .replace("vhost = \"/\"", &format!("spread = \"{spread}\""));
+        idle.lab.write("words.toml", text).unwrap()
+    };
+    let typed = [
+        "RabbitMQ",
+        "pause_minority",
+        "Active Active",
+        " QUEUE ",
+        "Report_Only",
+        "Never ",
+        "Topic",
+        "Mirrored",
+        "Classic-Queues",
+        "ROUTING_KEY",
+    ];
+    let plain = [
+        "rabbitmq",
+        "pause-minority",
+        "active-active",
+        "queue",
+        "report-only",
+        "never",
+        "topic",
+        "mirrored",
+        "classic_queues",
+        "routing-key",
+    ];
+    idle.plane.ok(&["apply", "-f", &file(typed)]).await.unwrap();
+    let export = idle.plane.ok(&["export"]).await.unwrap();
+    for word in plain.iter().chain(&["single-active", "none", "45s", "x-Mine"]) {
+        assert_has(&export, &[&format!("= \"{word}\"")]);
+    }
+    assert_has(idle.plane.ok(&["apply", "-f", &file(plain)]).await.unwrap(), &["No changes"]);
 }

@@ -85,7 +85,8 @@ impl TextFile {
         let start = |error: &toml::de::Error| error.span().map(|span| span.start);
         let document = toml::Deserializer::parse(&self.text).map_err(|error| {
             let offset = start(&error);
-            self.at(offset, offset.map_or("", |offset| self.key_on_line(offset)), error.message())
+            let line = offset.map_or("", |offset| self.line_at(offset));
+            self.at(offset, key_of(line), format!("{}{}", error.message(), pasted(line)))
         })?;
         serde_path_to_error::deserialize(document).map_err(|error| {
             let field = error.path().to_string();
@@ -134,16 +135,26 @@ impl TextFile {
         Mistake { path: self.path.clone(), line, field: field.to_owned(), message: message.into() }
     }
 
-    /// The key that starts the line at `offset`, for a mistake of syntax.
-    fn key_on_line(&self, offset: usize) -> &str {
+    fn line_at(&self, offset: usize) -> &str {
         let before = self.text.get(..offset).unwrap_or_default();
-        let line = &self.text[before.rfind('\n').map_or(0, |end| end + 1)..];
-        let key = line
-            .lines()
-            .next()
-            .and_then(|line| line.split_once('='))
-            .map_or("", |(key, _)| key.trim());
-        if key.chars().all(|c| c.is_ascii_lowercase() || c == '_') { key } else { "" }
+        self.text[before.rfind('\n').map_or(0, |end| end + 1)..].lines().next().unwrap_or_default()
+    }
+}
+
+/// The key that starts a line, for a mistake of syntax.
+fn key_of(line: &str) -> &str {
+    let key = line.split_once('=').map_or("", |(key, _)| key.trim());
+    if key.chars().all(|c| c.is_ascii_lowercase() || c == '_') { key } else { "" }
+}
+
+/// A line that was copied from a web page or a chat can look right, and not be.
+fn pasted(line: &str) -> &'static str {
+    if line.contains(['\u{a0}', '\u{202f}', '\u{200b}', '\u{3000}']) {
+        "; the line has a no-break or other special space, so type its spaces again"
+    } else if line.contains(['“', '”', '„', '‘', '’']) {
+        "; the line has curly quotes, so type straight ones"
+    } else {
+        ""
     }
 }
 
@@ -174,7 +185,10 @@ pub struct Text<T>(pub T);
 
 impl<'de, T: FromStr<Err: fmt::Display>> Deserialize<'de> for Text<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map(Self).map_err(D::Error::custom)
+        let text = String::deserialize(deserializer)?;
+        // As typed first, since case can matter: in a time, M is months and m is minutes.
+        let value = text.parse().or_else(|error| text.trim().to_lowercase().parse().or(Err(error)));
+        value.map(Self).map_err(D::Error::custom)
     }
 }
 

@@ -1,5 +1,7 @@
 //! Enums that users see as words.
 
+use serde::{Deserialize, Deserializer};
+
 /// Declares an enum with the word for each variant, as files, JSON and messages spell it.
 macro_rules! words {
     ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal,)+ }) => {
@@ -27,15 +29,37 @@ macro_rules! words {
             type Err = String;
 
             fn from_str(word: &str) -> Result<Self, String> {
-                match word {
-                    $($word => Ok(Self::$variant),)+
-                    _ => Err(format!("must be one of {}", [$($word),+].join(", "))),
-                }
+                let found = Self::ALL.iter().find(|value| $crate::words::spells(word, value.word()));
+                found.copied().ok_or_else(|| format!("must be one of {}", [$($word),+].join(", ")))
+            }
+        }
+
+        impl TryFrom<String> for $name {
+            type Error = String;
+
+            fn try_from(word: String) -> Result<Self, String> {
+                word.parse()
             }
         }
     };
 }
 pub(crate) use words;
+
+/// Whether `typed` is `word`, whatever its case, the spaces around it, and what joins its parts.
+pub(crate) fn spells(typed: &str, word: &str) -> bool {
+    let plain = |c: char| if c == '_' || c == ' ' { '-' } else { c.to_ascii_lowercase() };
+    typed.trim().chars().map(plain).eq(word.chars().map(plain))
+}
+
+/// Reads an exchange's type, or what a policy applies to, as RabbitMQ spells it. Plugins add
+/// types, so a word that is not known is kept.
+pub(crate) fn brokers_word<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    const KNOWN: &str = "direct fanout topic headers x-consistent-hash x-delayed-message x-random \
+        x-local-random x-modulus-hash x-recent-history x-jms-topic \
+        all exchanges queues classic_queues quorum_queues streams";
+    let typed = String::deserialize(from)?;
+    Ok(KNOWN.split(' ').find(|word| spells(&typed, word)).unwrap_or(typed.trim()).to_owned())
+}
 
 /// The items, with commas between them.
 pub(crate) fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {

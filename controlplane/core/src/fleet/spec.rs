@@ -217,7 +217,7 @@ impl std::str::FromStr for Failback {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if text == "never" {
+        if crate::words::spells(text, "never") {
             return Ok(Self::Never);
         }
         let period = humantime::parse_duration(text);

@@ -39,7 +39,7 @@ pub struct ExchangeSpec {
     /// Its name.
     pub name: String,
     /// Such as "topic".
-    #[serde(rename = "type")]
+    #[serde(rename = "type", deserialize_with = "crate::words::brokers_word")]
     pub kind: String,
     /// Its arguments.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
@@ -49,7 +49,7 @@ pub struct ExchangeSpec {
 words! {
     /// How a declared queue is replicated.
     #[derive(Default, Deserialize, Serialize)]
-    #[serde(rename_all = "lowercase")]
+    #[serde(rename_all = "lowercase", try_from = "String")]
     QueueKind {
         /// A quorum queue.
         #[default]
@@ -108,6 +108,7 @@ pub struct PolicySpec {
     pub pattern: String,
     /// Such as "queues". Empty means all.
     #[serde(default, skip_serializing_if = "String::is_empty")]
+    #[serde(deserialize_with = "crate::words::brokers_word")]
     pub apply_to: String,
     /// The highest that matches wins.
     #[serde(default)]
