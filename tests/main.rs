@@ -9,6 +9,7 @@ mod brokers;
 mod client;
 mod deploy;
 mod fleet;
+mod import;
 mod life_cycle;
 mod nodes;
 mod rocketmq;

@@ -24,7 +24,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use access::{BrokerAccess, check_ca};
 pub use api::{Api, Trouble};
-pub use definitions::Definitions;
+pub use definitions::{Account, Definitions, Endpoint, Feed, Whereabouts};
 pub use mailbox::Mailbox;
 use sightings::Sightings;
 

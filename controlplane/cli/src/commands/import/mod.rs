@@ -1,0 +1,183 @@
+//! `tandem import`: writes a fleet file for clusters that exist.
+
+mod peers;
+mod source;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use anyhow::{Context, anyhow, ensure};
+use tandem_core::fleet::{FleetSpec, SplitBrain, Sync, check_fleet};
+use tandem_core::names::check_name;
+use tandem_proto::v1 as api;
+use tandem_textfile::TextFile;
+use tandem_wire::Wire;
+
+use crate::fleet_file::FleetFile;
+use crate::output::Output;
+use source::Found;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tandem import dc1=http://mq1.dc1:15672 dc2=http://mq1.dc2:15672 --username admin -f fleet.toml
+  tandem import dc1=https://mq.dc1,amqps://mq.dc1:5671 dc2=https://mq.dc2,amqps://mq.dc2:5671
+  tandem import dc1=dc1.json,mq1.dc1,mq2.dc1,mq3.dc1 dc2=dc2.json,mq1.dc2,mq2.dc2,mq3.dc2
+
+The first cluster of one site is paired with the first of the other, and so on. Each vhost becomes a
+route. The pairs start as report-only. It changes nothing, and needs no control plane.")]
+pub(crate) struct Import {
+    /// A cluster: SITE=URL of a broker's management API, or SITE=FILE of its definitions.json.
+    /// Its brokers' AMQP addresses may follow, after commas: HOST, HOST:PORT or amqps://HOST:PORT
+    #[arg(required = true, value_name = "SITE=SOURCE")]
+    clusters: Vec<String>,
+    /// The brokers' user for Tandem. It needs the administrator tag
+    #[arg(long, default_value = "tandem")]
+    username: String,
+    /// The environment variable that holds its password
+    #[arg(long, value_name = "NAME", default_value = "RABBIT_PASSWORD")]
+    password_env: String,
+    /// The CA of the brokers' certificates, as PEM
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+    /// The vhost of a file that is one vhost's export, and does not name it
+    #[arg(long, value_name = "NAME")]
+    vhost: Option<String>,
+    /// Write it to this new file, instead of standard output
+    #[arg(short, long, value_name = "FILE")]
+    file: Option<PathBuf>,
+}
+
+pub(crate) async fn run(command: Import, out: Output) -> anyhow::Result<()> {
+    let ca = command.ca_file.as_deref().map(TextFile::read).transpose()?;
+    let ca_pem = ca.map(|file| file.text().replace("\r\n", "\n")).unwrap_or_default();
+    let mut sites: Vec<Vec<Found>> = Vec::new();
+    for cluster in &command.clusters {
+        let found = source::read(cluster, &command, &ca_pem).await?;
+        match sites.iter_mut().find(|clusters| clusters[0].site == found.site) {
+            Some(clusters) => clusters.push(found),
+            None => sites.push(vec![found]),
+        }
+    }
+    ensure!(sites.len() <= 2, "a pair spans two sites, and {} were given", sites.len());
+
+    let mut fleet = api::Fleet::default();
+    let pairs = sites.iter().map(Vec::len).max().unwrap_or_default();
+    let mut sites: Vec<_> = sites.into_iter().map(Vec::into_iter).collect();
+    for i in 0..pairs {
+        let name = if pairs == 1 { "main".to_owned() } else { format!("pair-{}", i + 1) };
+        let mut clusters: Vec<Found> = sites.iter_mut().filter_map(Iterator::next).collect();
+        place(&mut clusters)?;
+        let base = api::Cluster {
+            username: command.username.clone(),
+            ca_pem: ca_pem.clone(),
+            ..Default::default()
+        };
+        add_pair(&mut fleet, name, &clusters, &base, pairs > 1);
+    }
+    let fleet = FleetSpec::from_wire(fleet)?;
+    check_fleet(&fleet).map_err(|refusal| anyhow!("the fleet would have mistakes: {refusal}"))?;
+    let file = FleetFile::from(fleet).with_password_env(&command.password_env);
+    let text = format!("{HEADER}\n{}", toml::to_string(&file)?);
+    let Some(path) = &command.file else {
+        return out.print(serde_json::to_value(&file)?, text.trim_end());
+    };
+    let written = std::fs::File::create_new(path)
+        .and_then(|mut file| std::io::Write::write_all(&mut file, text.as_bytes()));
+    written.with_context(|| format!("cannot write {}", path.display()))?;
+    let path = path.display();
+    out.print(
+        serde_json::to_value(&file)?,
+        format!("Wrote {path}. Next: tandem apply -f {path} --dry-run"),
+    )
+}
+
+const HEADER: &str = "\
+# Check each cluster's brokers and split_brain, which no export shows. Once `tandem check` finds
+# nothing that you do not expect, set sync = \"full\", and Tandem keeps the pair equal and linked.
+";
+
+/// Guesses the brokers of each cluster that came without any.
+fn place(pair: &mut [Found]) -> anyhow::Result<()> {
+    let guess = |found: &Found| {
+        let peer = pair.iter().find(|peer| peer.site != found.site);
+        found.whereabouts.brokers.is_empty().then(|| peers::guess_brokers(found, peer)).transpose()
+    };
+    let guesses: Vec<_> = pair.iter().map(guess).collect::<anyhow::Result<_>>()?;
+    for (found, guess) in pair.iter_mut().zip(guesses) {
+        if let Some(guess) = guess {
+            found.whereabouts = guess;
+        }
+    }
+    Ok(())
+}
+
+/// No API shows the setting, so this is the one that suits so many brokers.
+fn split_brain(brokers: usize) -> SplitBrain {
+    match brokers {
+        0 | 1 => SplitBrain::Ignore,
+        2 => SplitBrain::Autoheal,
+        _ => SplitBrain::PauseMinority,
+    }
+}
+
+/// `wanted` as a name that is valid, and not `taken`.
+fn free_name<'a>(wanted: &str, taken: impl Iterator<Item = &'a String>) -> String {
+    let valid = |c: char| if check_name(&format!("x{c}")).is_ok() { c } else { '_' };
+    let name: String = wanted.trim_start_matches('-').chars().take(60).map(valid).collect();
+    let taken: BTreeSet<&String> = taken.collect();
+    let numbered = (2..).map(|n| format!("{name}-{n}"));
+    let mut names = std::iter::once(name.clone()).chain(numbered);
+    names.find(|name| check_name(name).is_ok() && !taken.contains(name)).unwrap_or_default()
+}
+
+fn add_pair(
+    fleet: &mut api::Fleet,
+    name: String,
+    clusters: &[Found],
+    base: &api::Cluster,
+    qualify: bool,
+) {
+    let mut names = Vec::new();
+    for found in clusters {
+        let brokers = found.whereabouts.brokers.iter().map(|(amqp, management)| api::Broker {
+            name: String::new(),
+            amqp: amqp.to_string(),
+            management: management.clone(),
+        });
+        let wanted = found.definitions.cluster_name().filter(|name| !name.contains('@'));
+        let taken = fleet.clusters.iter().map(|cluster| &cluster.name);
+        names.push(free_name(wanted.unwrap_or(&format!("{name}-{}", found.site)), taken));
+        fleet.clusters.push(api::Cluster {
+            name: names.last().cloned().unwrap_or_default(),
+            site: found.site.clone(),
+            split_brain: split_brain(found.whereabouts.size).to_wire(),
+            brokers: brokers.collect(),
+            ..base.clone()
+        });
+    }
+    let vhosts: BTreeSet<&String> = clusters.iter().flat_map(|found| &found.vhosts).collect();
+    if vhosts.is_empty() {
+        eprintln!("warning: {name} has no vhost of yours, so it gets no route");
+    }
+    for vhost in vhosts {
+        let short = Some(vhost.trim_matches(['/', '-']))
+            .filter(|name| !name.is_empty())
+            .unwrap_or("default");
+        let wanted = if qualify { format!("{name}.{short}") } else { short.to_owned() };
+        let route = free_name(&wanted, fleet.routes.iter().map(|route| &route.name));
+        fleet.routes.push(api::Route {
+            name: route,
+            vhost: vhost.to_owned(),
+            pairs: BTreeMap::from([(name.clone(), 100)]),
+            ..Default::default()
+        });
+    }
+    fleet.pairs.push(api::Pair {
+        federation: peers::federation(&name, clusters).to_wire(),
+        name,
+        clusters: names,
+        sync: Sync::ReportOnly.to_wire(),
+        ..Default::default()
+    });
+}

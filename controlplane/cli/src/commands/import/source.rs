@@ -1,0 +1,141 @@
+//! Reads one cluster, live or from its export.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use tandem_core::fleet::DEFAULT_VHOST;
+use tandem_core::names::check_site_name;
+use tandem_core::some;
+use tandem_rabbitmq::{Account, Api, BrokerAccess, Definitions, Endpoint, Trouble, Whereabouts};
+use tandem_textfile::TextFile;
+use url::Url;
+
+use super::Import;
+
+const ANSWER_LIMIT: Duration = Duration::from_secs(30);
+
+/// A cluster as it was read.
+pub(super) struct Found {
+    pub(super) site: String,
+    /// Its URL or its file.
+    pub(super) source: String,
+    pub(super) definitions: Definitions,
+    pub(super) vhosts: BTreeSet<String>,
+    pub(super) whereabouts: Whereabouts,
+}
+
+pub(super) async fn read(argument: &str, command: &Import, ca_pem: &str) -> anyhow::Result<Found> {
+    // The argument is not repeated, since a URL may hold a password.
+    let (site, rest) =
+        argument.split_once('=').context("give each cluster as SITE=URL or SITE=FILE")?;
+    check_site_name(site).map_err(|message| anyhow!("a site's name {message}"))?;
+    let mut parts = rest.split(',').map(str::trim);
+    let source = parts.next().unwrap_or_default();
+    let hosts: Vec<&str> = parts.filter(|host| !host.is_empty()).collect();
+    ensure!(
+        !rest.contains('@') || Path::new(source).exists(),
+        "{site} names no file that exists, and a URL must not hold a user or password: use --username and --password-env"
+    );
+    let endpoints: Option<Vec<Endpoint>> = hosts.iter().map(|host| Endpoint::parse(host)).collect();
+    let endpoints = endpoints.with_context(|| {
+        format!("give each broker of {site} as HOST, HOST:PORT or amqps://HOST:PORT")
+    })?;
+    let (source, (definitions, whereabouts)) = if source.contains("://") {
+        let url = management_url(source)
+            .with_context(|| format!("the URL for {site} must be such as http://HOST:15672"))?;
+        let live = live(&url, &hosts, command, ca_pem).await.with_context(|| url.clone())?;
+        (url, live)
+    } else {
+        (source.to_owned(), (export(Path::new(source))?, Whereabouts::at(endpoints)))
+    };
+    let mut vhosts: BTreeSet<String> = definitions.vhosts().into_iter().map(Into::into).collect();
+    if definitions.hides_its_vhost() {
+        vhosts.insert(command.vhost.clone().with_context(|| {
+            format!("{source} is the export of one vhost, and does not say of which; name it with --vhost, or export the whole cluster")
+        })?);
+    }
+    let found = Found { site: site.to_owned(), source, definitions, vhosts, whereabouts };
+    found.whereabouts.doubts.iter().for_each(|doubt| found.warn(doubt));
+    found.check_user(&command.username);
+    Ok(found)
+}
+
+/// People paste the address of the page that they are on, or of the API.
+fn management_url(text: &str) -> Option<String> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"))?;
+    let path = url.path().trim_end_matches('/');
+    Some(format!("{}{}", &url[..url::Position::BeforePath], path.trim_end_matches("/api")))
+}
+
+async fn live(
+    url: &str,
+    hosts: &[&str],
+    command: &Import,
+    ca_pem: &str,
+) -> anyhow::Result<(Definitions, Whereabouts)> {
+    let password = std::env::var(&command.password_env).map_err(|_| {
+        anyhow!(
+            "the variable that --password-env names is not set; by default it is RABBIT_PASSWORD"
+        )
+    })?;
+    let user = &command.username;
+    let access = BrokerAccess {
+        management: url.to_owned(),
+        username: user.clone(),
+        password,
+        ca_pem: ca_pem.to_owned(),
+        ..BrokerAccess::default()
+    };
+    match Api::new(&access, ANSWER_LIMIT).await?.describe(hosts).await {
+        Err(denied @ Trouble::Denied(_)) => bail!(
+            "{denied}. {user} must exist, have the password that --password-env points to, and be an administrator (rabbitmqctl set_user_tags {user} administrator); or name another with --username"
+        ),
+        described => Ok(described?),
+    }
+}
+
+fn export(path: &Path) -> anyhow::Result<Definitions> {
+    // Only syntax can fail here, and those messages quote nothing of the file.
+    let json = serde_json::from_str(TextFile::read(path)?.text())
+        .map_err(|error| anyhow!("{}: it is not JSON: {error}", path.display()))?;
+    Definitions::from_json(json).map_err(|cause| anyhow!("{}: {cause}", path.display()))
+}
+
+impl Found {
+    pub(super) fn warn(&self, message: &str) {
+        eprintln!("warning: {}: {message}", self.source);
+    }
+
+    /// Only warns, since the export may be older than the user, or the user may come from LDAP.
+    fn check_user(&self, user: &str) {
+        let tag = format!("rabbitmqctl set_user_tags {user} administrator");
+        let rights = self.definitions.vhosts_of(user);
+        let lacks = |vhost: &str| rights.as_ref().is_some_and(|rights| !rights.contains(vhost));
+        match self.definitions.account(user) {
+            None => self.warn(&format!("it lists no users, so check that {user} is an administrator")),
+            Some(Account::Missing) => self.warn(&format!(
+                "it has no user {user}, so Tandem could not log in. Make it (rabbitmqctl add_user {user}; {tag}), or name another with --username"
+            )),
+            Some(Account::Ordinary) => {
+                let probe = format!(", and has no rights in {DEFAULT_VHOST}, where its probe would be");
+                let probe = if lacks(DEFAULT_VHOST) { probe.as_str() } else { "" };
+                self.warn(&format!(
+                    "{user} lacks the administrator tag, which Tandem needs to compare the clusters{probe}. Give it the tag ({tag}), or name another with --username"
+                ));
+            }
+            Some(Account::Administrator) => {
+                let closed = self.vhosts.iter().filter(|vhost| lacks(vhost));
+                let closed: Vec<String> = closed.map(|vhost| format!("{vhost:?}")).collect();
+                if !closed.is_empty() {
+                    eprintln!(
+                        "note: {}: {user} has no rights in {}. The probe needs none, and under sync = \"full\" Tandem grants them",
+                        self.source,
+                        some(&closed)
+                    );
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,365 @@
+//! `tandem import`, on exports and on imitations of the management API.
+
+use std::net::Ipv4Addr;
+
+use axum::http::{HeaderMap, StatusCode, Uri};
+use serde_json::{Value, json};
+use tandem_lab::{Lab, Plane};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpListener;
+
+use crate::support::*;
+
+const MANAGEMENT: u16 = 21_673;
+/// What `Authorization` holds when there is no user and no password.
+const NOBODY: &str = "Basic Og==";
+
+struct Desk {
+    plane: Plane,
+    lab: Lab,
+}
+
+/// The fleet, and the warnings.
+struct Imported(Value, String);
+
+impl Desk {
+    async fn new() -> Self {
+        let lab = lab();
+        Self { plane: Plane::init(&lab, LONE).await.unwrap(), lab }
+    }
+
+    fn file(&self, site: &str, export: &Value, hosts: &str) -> String {
+        let path = self.lab.write(&format!("{site}.json"), export.to_string()).unwrap();
+        format!("{site}={path}{hosts}")
+    }
+
+    async fn import(&self, args: &[&str]) -> Imported {
+        let run = self.plane.run(&[&["import", "-o", "json"], args].concat()).await.unwrap();
+        assert!(run.ok && !format!("{run:?}").contains("s3cret"), "{run:?}");
+        Imported(serde_json::from_str(&run.stdout).unwrap(), run.stderr)
+    }
+
+    async fn refused(&self, args: &[&str]) -> String {
+        let error = self.plane.refused(&[&["import"], args].concat()).await.unwrap();
+        assert!(!error.contains("s3cret"), "{error}");
+        error
+    }
+}
+
+impl Imported {
+    fn vhosts(&self) -> Vec<&str> {
+        let routes = self.0["route"].as_array().into_iter().flatten();
+        routes.map(|route| route["vhost"].as_str().unwrap()).collect()
+    }
+
+    fn brokers(&self, cluster: usize, field: &str) -> Vec<&str> {
+        let brokers = self.0["cluster"][cluster]["brokers"].as_array().unwrap();
+        brokers.iter().map(|broker| broker[field].as_str().unwrap()).collect()
+    }
+
+    fn federation(&self) -> &Value {
+        &self.0["pair"][0]["federation"]
+    }
+
+    fn split_brain(&self) -> &Value {
+        &self.0["cluster"][0]["split_brain"]
+    }
+}
+
+fn with(mut base: Value, more: Value) -> Value {
+    base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    base
+}
+
+fn export(more: Value) -> Value {
+    let base = json!({
+        "vhosts": [{ "name": "/" }],
+        "users": [{ "name": "tandem", "password_hash": "s3cret", "tags": ["administrator"] }],
+        "permissions": [{ "user": "tandem", "vhost": "/" }],
+    });
+    with(base, more)
+}
+
+fn upstream(name: &str, hosts: &[&str]) -> Value {
+    let uris: Vec<String> = hosts.iter().map(|host| format!("amqp://u:s3cret@{host}")).collect();
+    json!({ "vhost": "/", "component": "federation-upstream", "name": name, "value": { "uri": uris } })
+}
+
+/// `from` is an upstream's name, or `set:` and a set's.
+fn policy(name: &str, apply_to: &str, from: &str) -> Value {
+    let definition = match from.strip_prefix("set:") {
+        Some(set) => json!({ "federation-upstream-set": set }),
+        None => json!({ "federation-upstream": from }),
+    };
+    json!({ "vhost": "/", "name": name, "pattern": name, "apply-to": apply_to, "definition": definition })
+}
+
+fn federated(parameters: &[Value], policies: &[Value]) -> Value {
+    export(json!({ "parameters": parameters, "policies": policies }))
+}
+
+#[tokio::test]
+async fn each_vhost_of_the_users_becomes_a_route() {
+    let desk = Desk::new().await;
+    let objects = json!({
+        "queues": [
+            { "name": "q", "vhost": "a" },
+            { "name": "tandem.probe", "vhost": "/" },
+            { "name": "q", "vhost": "tandem.probe" },
+        ],
+        "exchanges": [{ "name": "e", "vhost": "b" }],
+        "bindings": [{ "source": "amq.topic", "destination": "q", "vhost": "c" }],
+        "policies": [{ "name": "p", "vhost": "d" }],
+        "permissions": [{ "user": "u", "vhost": "e" }, { "user": "tandem", "vhost": "tandem.probe" }],
+        "parameters": [{ "name": "s", "vhost": "f" }],
+    });
+    for list in
+        [json!({}), json!({ "vhosts": [] }), json!({ "vhosts": [{ "name": "tandem.probe" }] })]
+    {
+        let file = desk.file("dc1", &with(objects.clone(), list), ",mq");
+        assert_eq!(desk.import(&[&file]).await.vhosts(), ["a", "b", "c", "d", "e", "f"]);
+    }
+
+    let one = json!({ "queues": [{ "name": "q" }] });
+    let file = desk.file("dc1", &one, ",mq");
+    assert_has(desk.refused(&[&file]).await, &["export of one vhost", "--vhost"]);
+    assert_eq!(desk.import(&[&file, "--vhost", "shop"]).await.vhosts(), ["shop"]);
+    let file = desk.file("dc1", &with(one, json!({ "original_vhost_name": "eu" })), ",mq");
+    assert_eq!(desk.import(&[&file]).await.vhosts(), ["eu"]);
+    let empty = desk.import(&[&desk.file("dc1", &json!({ "vhosts": [] }), ",mq")]).await;
+    assert_has(empty.1, &["gets no route"]);
+
+    for (content, expected) in [
+        (json!({ "name": "s3cret" }), "not RabbitMQ's definitions"),
+        (json!(["s3cret"]), "not RabbitMQ's definitions"),
+        (json!({ "vhosts": "s3cret" }), "vhosts must be a list of objects"),
+        (json!({ "vhosts": [{}] }), "must have a name"),
+    ] {
+        assert_has(desk.refused(&[&desk.file("dc1", &content, ",mq")]).await, &[expected]);
+    }
+    let file = desk.file("dc1", &export(json!({})), ",u:s3cret@mq");
+    assert_has(desk.refused(&[&file]).await, &["give each broker of dc1 as HOST"]);
+}
+
+#[tokio::test]
+async fn only_upstreams_to_the_other_cluster_are_the_pairs_federation() {
+    let desk = Desk::new().await;
+    let set = |name: &str, upstream: &str| {
+        let value = [json!({ "upstream": upstream })];
+        json!({ "vhost": "/", "component": "federation-upstream-set", "name": name, "value": value })
+    };
+    let parameters = [
+        upstream("peer", &["B2.dc2:5672/%2f"]),
+        upstream("partner", &["partner.example"]),
+        upstream("neighbour", &["b1.dc2:5673"]),
+        upstream("longer", &["b1.dc2.example"]),
+        with(upstream("odd", &[]), json!({ "value": { "uri": "amqp://u:x@s3cret/y@b1.dc2" } })),
+        with(upstream("elsewhere", &["b1.dc2"]), json!({ "vhost": "other" })),
+        set("ours", "peer"),
+        set("theirs", "partner"),
+    ];
+    let b = desk.file("dc2", &export(json!({})), ",b1.dc2,b2.dc2");
+    for (apply_to, from, federation, warning) in [
+        ("quorum_queues", "peer", "queue", ""),
+        ("exchanges", "set:ours", "exchange", ""),
+        ("queues", "set:all", "queue", "amqp://partner.example:5672 is no known address"),
+        ("exchanges", "partner", "none", "taken for an outside broker (policy \"p\")"),
+        ("exchanges", "set:theirs", "none", "taken for an outside broker"),
+        ("queues", "neighbour", "none", "taken for an outside broker"),
+        ("queues", "longer", "queue", "whose name is like it"),
+        ("queues", "odd", "none", "cannot be told where the upstream \"odd\" leads"),
+        ("queues", "elsewhere", "none", "cannot be told"),
+    ] {
+        let a = desk.file("dc1", &federated(&parameters, &[policy("p", apply_to, from)]), ",a1");
+        let imported = desk.import(&[&a, &b]).await;
+        assert_eq!(imported.federation(), federation, "{from}");
+        assert_eq!(imported.1.contains("warning"), !warning.is_empty(), "{}", imported.1);
+        assert_has(imported.1, &[warning]);
+    }
+}
+
+#[tokio::test]
+async fn brokers_are_not_guessed_from_an_outside_upstream() {
+    let desk = Desk::new().await;
+    let import = async |a: &Value, b: &Value| {
+        desk.import(&[&desk.file("dc1", a, ""), &desk.file("dc2", b, "")]).await
+    };
+    let cluster = |name: &str, peer: &[&str], own: &str| {
+        let upstreams = [upstream(name, peer), upstream("partner", &["partner.example"])];
+        federated(&upstreams, &[policy("in", "exchanges", "partner"), policy(own, "queues", name)])
+    };
+    let named = |export, name| with(export, json!({ "original_cluster_name": name }));
+    let (a, b) = (["a1.dc1", "a2.dc1"], ["b1.dc2", "b2.dc2"]);
+    for (first, second, ground) in [
+        (cluster("tandem.link", &b, "tandem.x"), cluster("tandem.link", &a, "tandem.y"), "link"),
+        (cluster("b", &b, "p"), cluster("a", &a, "p"), "cannot be told"),
+        (
+            named(cluster("b", &b, "p"), "rabbit@a1"),
+            named(cluster("a", &a, "q"), "rabbit@b2"),
+            "has its name",
+        ),
+    ] {
+        let imported = import(&first, &second).await;
+        assert_eq!(imported.brokers(0, "amqp"), ["amqp://a1.dc1:5672", "amqp://a2.dc1:5672"]);
+        assert_eq!(imported.brokers(1, "amqp"), ["amqp://b1.dc2:5672", "amqp://b2.dc2:5672"]);
+        assert_eq!(imported.federation(), "queue");
+        assert_has(imported.1, &["is a guess", ground]);
+    }
+    let own = [upstream("tandem.link", &a)];
+    let by_exchange = federated(&own, &[policy("tandem.link.default", "exchanges", "tandem.link")]);
+    assert_eq!(import(&by_exchange, &by_exchange).await.federation(), "exchange");
+
+    let outside = federated(&[upstream("x", &["partner.example"])], &[policy("in", "all", "x")]);
+    let files = ["dc1", "dc2"].map(|site| desk.file(site, &outside, ""));
+    assert_has(desk.refused(&[&files[0], &files[1]]).await, &["cannot be told", ",HOST,HOST"]);
+    let imported = import(&named(outside.clone(), "rabbit@a1"), &named(outside, "rabbit@b1")).await;
+    assert_eq!(imported.brokers(1, "amqp"), ["amqp://b1:5672"]);
+    assert_eq!(imported.federation(), "none");
+}
+
+#[tokio::test]
+async fn split_brain_suits_the_number_of_brokers() {
+    let desk = Desk::new().await;
+    for (hosts, expected) in [(",a", "ignore"), (",a,b", "autoheal"), (",a,b,c", "pause-minority")]
+    {
+        let imported = desk.import(&[&desk.file("dc1", &export(json!({})), hosts)]).await;
+        assert_eq!((imported.split_brain(), &*imported.1), (&json!(expected), ""));
+    }
+}
+
+/// Serves a management API on `ip`, with `more` in place of the usual answers.
+async fn imitate(ip: Ipv4Addr, more: Value) -> String {
+    let usual = json!({
+        "overview": { "node": "rabbit@inner" },
+        "nodes": [{ "name": "rabbit@inner" }],
+        "whoami": { "name": "tandem", "tags": ["administrator"] },
+        "vhosts": [{ "name": "shop" }, { "name": "tandem.probe" }],
+        "users/tandem/permissions": [{ "user": "tandem", "vhost": "shop" }],
+        "policies": [],
+        "parameters": [],
+    });
+    let answers = with(usual, more);
+    let app = axum::Router::new().fallback(async move |uri: Uri| {
+        let path = uri.path().trim_start_matches("/api/");
+        let status = match &answers[path] {
+            Value::Null => StatusCode::NOT_FOUND,
+            answer if answer["error"] == "not_authorised" => StatusCode::UNAUTHORIZED,
+            _ if path.starts_with("health") => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::OK,
+        };
+        (status, answers[path].to_string())
+    });
+    let listener = TcpListener::bind((ip, MANAGEMENT)).await.unwrap();
+    tokio::spawn(axum::serve(listener, app).into_future());
+    format!("dc1=http://{ip}:{MANAGEMENT}")
+}
+
+fn statistics_off(ports: &[u16]) -> Value {
+    json!({
+        "health/checks/port-listener/0": { "ports": ports },
+        "health/checks/protocol-listener/none": { "protocols": ["amqp", "clustering", "http"] },
+    })
+}
+
+#[tokio::test]
+async fn the_user_is_checked() {
+    let desk = Desk::new().await;
+    let user = |name: &str, tags: &str| json!({ "users": [{ "name": name, "tags": tags }] });
+    let no_rights = json!({ "permissions": [] });
+    for (change, expected) in [
+        (user("other", "administrator"), &["has no user tandem", "add_user tandem"][..]),
+        (user("tandem", "monitoring"), &["compare the clusters. ", "set_user_tags tandem"]),
+        (with(user("tandem", ""), no_rights.clone()), &["administrator tag", "no rights in /"]),
+        (with(user("tandem", "x, administrator"), no_rights), &["note: ", "Tandem grants them"]),
+        (json!({ "users": [] }), &["lists no users"]),
+    ] {
+        let imported = desk.import(&[&desk.file("dc1", &export(change), ",mq")]).await;
+        assert!(imported.0["cluster"][0]["probe_vhost"].is_null());
+        assert_has(imported.1, expected);
+    }
+
+    let live = imitate(desk.lab.host().ip, statistics_off(&[MANAGEMENT, 5672])).await;
+    let imported = desk.import(&[&format!("{live}/api/#/queues")]).await;
+    assert_eq!((imported.vhosts(), &*imported.1), (vec!["shop"], ""));
+    assert!(imported.0["cluster"][0]["probe_vhost"].is_null());
+    for (change, cause) in [
+        (json!({ "whoami": { "tags": ["policymaker"] } }), "lacks the administrator tag"),
+        (json!({ "overview": { "error": "not_authorised", "reason": "Login failed" } }), "Login"),
+    ] {
+        let live = imitate(desk.lab.host().ip, change).await;
+        assert_has(desk.refused(&[&live]).await, &[cause, "set_user_tags tandem administrator"]);
+    }
+    let secret = live.replace("//", "//u:a,s3cret@");
+    assert_has(desk.refused(&[&secret]).await, &["must not hold a user or password"]);
+}
+
+#[tokio::test]
+async fn the_amqp_port_is_found_with_statistics_off() {
+    let desk = Desk::new().await;
+    let ip = desk.lab.host().ip;
+    let amqp = TcpListener::bind((ip, 21_672)).await.unwrap();
+    tokio::spawn(async move {
+        while let Ok((mut stream, _)) = amqp.accept().await {
+            stream.read_exact(&mut [0; 8]).await.unwrap();
+            stream.write_all(b"AMQP\0\0\x09\x01").await.unwrap();
+        }
+    });
+    let live = imitate(ip, statistics_off(&[MANAGEMENT, 21_672, 21_675])).await;
+    let imported = desk.import(&[&live]).await;
+    assert_eq!(imported.brokers(0, "amqp"), [format!("amqp://{ip}:21672")]);
+    assert_eq!((imported.split_brain(), &*imported.1), (&json!("ignore"), ""));
+
+    let ip = desk.lab.host().ip;
+    let mute = imitate(ip, json!({})).await;
+    let imported = desk.import(&[&mute]).await;
+    assert_eq!(imported.brokers(0, "amqp"), [format!("amqp://{ip}:5672")]);
+    assert_has(imported.1, &["is a guess", "SITE=URL,HOST:PORT"]);
+    let imported = desk.import(&[&format!("{mute},amqps://{ip}:7000")]).await;
+    assert_eq!(imported.brokers(0, "amqp"), [format!("amqps://{ip}:7000")]);
+    assert_eq!(imported.brokers(0, "management"), [format!("http://{ip}:{MANAGEMENT}")]);
+    assert_eq!(imported.1, "");
+}
+
+#[tokio::test]
+async fn brokers_are_listed_by_name_only_if_they_can_be_reached() {
+    let desk = Desk::new().await;
+    for has_statistics in [true, false] {
+        let [front, inner @ ..] = [(); 4].map(|()| desk.lab.host().ip);
+        let names = inner.map(|ip| format!("rabbit@{ip}"));
+        let listeners = names.iter().flat_map(|node| {
+            [("amqp", 5672), ("http", MANAGEMENT)]
+                .map(|(protocol, port)| json!({ "node": node, "protocol": protocol, "port": port }))
+        });
+        let cluster = json!({
+            "nodes": names.iter().map(|name| json!({ "name": name })).collect::<Value>(),
+            "overview": {
+                "node": names[0],
+                "listeners": has_statistics.then(|| listeners.collect::<Value>()),
+            },
+        });
+        let live = imitate(front, with(cluster, statistics_off(&[MANAGEMENT, 5672]))).await;
+        let back = [upstream("a", &[&inner[1].to_string()])];
+        let b = desk.file("dc2", &federated(&back, &[policy("p", "queues", "a")]), ",b1");
+        let balanced = desk.import(&[&live, &b]).await;
+        assert_eq!(balanced.brokers(0, "amqp"), [format!("amqp://{front}:5672")]);
+        assert_eq!(balanced.brokers(0, "management"), [format!("http://{front}:{MANAGEMENT}")]);
+        assert_eq!(balanced.split_brain(), "pause-minority");
+        assert_eq!(balanced.federation(), "queue");
+        assert_has(balanced.1, &["its 3 brokers cannot be reached", "load balancer"]);
+
+        // One that is sent the password fails, and so counts as out of reach.
+        let app = axum::Router::new().fallback(async |headers: HeaderMap| {
+            let is_nobody = headers.get("authorization").is_none_or(|login| login == NOBODY);
+            if is_nobody { StatusCode::OK } else { StatusCode::INTERNAL_SERVER_ERROR }
+        });
+        for ip in &inner[..2] {
+            let listener = TcpListener::bind((*ip, MANAGEMENT)).await.unwrap();
+            tokio::spawn(axum::serve(listener, app.clone()).into_future());
+        }
+        let direct = desk.import(&[&live]).await;
+        let mut expected = inner.map(|ip| format!("amqp://{ip}:5672"));
+        expected.sort();
+        assert_eq!(direct.brokers(0, "amqp"), expected);
+        assert_has(direct.1, &[&format!("nothing answers at http://{}:{MANAGEMENT},", inner[2])]);
+    }
+}
