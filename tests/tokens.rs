@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use tandem_lab::{Plane, Process};
+use tandem_client::Connection;
+use tandem_lab::{Layout, Plane, Process, eventually};
 use tandem_proto::v1::access_client::AccessClient;
 use tandem_proto::v1::admin_client::AdminClient;
 use tandem_proto::v1::brokers_client::BrokersClient;
@@ -31,25 +32,26 @@ async fn context(idle: &Idle, role: &str) -> String {
         .unwrap()
 }
 
+async fn connect_as(plane: &Plane, node: usize, bearer: &str) -> Connection {
+    let (address, ca) =
+        (plane.nodes[node].address(), std::fs::read_to_string(plane.dir.join("ca.pem")).unwrap());
+    let context = tandem_client::Context::new(vec![address.clone()], &ca, bearer).unwrap();
+    context.connect(&address).await.unwrap()
+}
+
 const FOLLOW: &str = "resolve find_routes watch";
 const REPORT: &str = "report lease check_key share";
 const READ: &str = "status explain list_events export check get_balance list_edges list_moves list_pairs list_brokers plan_broker";
 const REVIEW: &str = "list_applications list_requests list_keys get_usage";
 const REQUEST: &str = "create_application request_access issue_key revoke_key";
 const OPERATE: &str = "switch set_maintenance set_freeze start_drill abort_drill rebalance reset delete_application approve reject withdraw set_limit start_move cancel_move drain_pair open_pair add_broker drain_broker retire_broker relocate_broker cancel_broker";
-const ADMINISTER: &str = "apply set_route delete_route create_token revoke_token list_tokens change_node backup restore recover set_webhook";
+const ADMINISTER: &str = "apply detach set_route delete_route create_token revoke_token list_tokens change_node backup restore recover set_webhook";
 /// What an edge's token may call, and so an application's key.
 pub(crate) const EDGE: [&str; 2] = [FOLLOW, REPORT];
 
 /// Makes every call of the API with that bearer, and checks that just the `expected` ones are let in.
 pub(crate) async fn assert_may_call(plane: &Plane, bearer: &str, expected: &[&str]) {
-    let (address, ca) =
-        (plane.nodes[0].address(), std::fs::read_to_string(plane.dir.join("ca.pem")).unwrap());
-    let connection = tandem_client::Context::new(vec![address.clone()], &ca, bearer)
-        .unwrap()
-        .connect(&address)
-        .await
-        .unwrap();
+    let connection = connect_as(plane, 0, bearer).await;
     let (mut routing, mut admin) =
         (RoutingClient::new(connection.clone()), AdminClient::new(connection.clone()));
     let mut brokers = BrokersClient::new(connection.clone());
@@ -70,7 +72,7 @@ pub(crate) async fn assert_may_call(plane: &Plane, bearer: &str, expected: &[&st
     call!(admin: check CheckRequest, get_balance GetBalanceRequest, list_edges ListEdgesRequest);
     call!(admin: switch SwitchRequest, set_maintenance SetMaintenanceRequest, set_freeze SetFreezeRequest);
     call!(admin: start_drill StartDrillRequest, abort_drill AbortDrillRequest, rebalance RebalanceRequest, reset ResetRequest);
-    call!(admin: apply ApplyRequest, set_route SetRouteRequest, delete_route DeleteRouteRequest);
+    call!(admin: apply ApplyRequest, detach DetachRequest, set_route SetRouteRequest, delete_route DeleteRouteRequest);
     call!(admin: create_token CreateTokenRequest, revoke_token RevokeTokenRequest, list_tokens ListTokensRequest);
     call!(admin: change_node ChangeNodeRequest, backup BackupRequest, restore RestoreRequest, recover RecoverRequest);
     call!(access: create_application CreateApplicationRequest, delete_application DeleteApplicationRequest);
@@ -141,4 +143,86 @@ async fn the_history_names_the_token_and_revoking_it_ends_its_streams() {
         &["has been revoked"],
     );
     assert!(!idle.plane.ok(&["token", "list"]).await.unwrap().contains("a-operator"));
+}
+
+async fn list_edges(connection: &Connection) -> Code {
+    let answer = AdminClient::new(connection.clone()).list_edges(ListEdgesRequest::default()).await;
+    answer.map_or_else(|status| status.code(), |_| Code::Ok)
+}
+
+fn console_client(plane: &Plane) -> reqwest::Client {
+    let _ = tandem_server::tls_provider().install_default();
+    let ca = reqwest::Certificate::from_pem(&std::fs::read(plane.dir.join("ca.pem")).unwrap());
+    let builder = reqwest::Client::builder().no_proxy().tls_certs_only([ca.unwrap()]);
+    builder.redirect(reqwest::redirect::Policy::none()).build().unwrap()
+}
+
+fn sign_in(
+    http: &reqwest::Client,
+    node: &tandem_lab::Node,
+    token: &str,
+) -> reqwest::RequestBuilder {
+    http.post(node.url("/sign-in"))
+        .header("origin", node.url(""))
+        .header("content-type", "application/x-www-form-urlencoded")
+        .body(format!("token={token}"))
+}
+
+/// Makes a token while a follower is frozen. A call, a sign-in and a cookie with that token then wait in
+/// the follower's sockets, and are read before it can have stored the token. Gives their outcomes.
+async fn show_a_new_token_to_a_follower(plane: &mut Plane) -> (Code, u16, u16) {
+    let leader = plane.leader_index().await.unwrap();
+    let (follower, name) = (1 - leader, format!("t{}", rand::random::<u64>()));
+    let (admin, caller) =
+        (plane.connect(leader).await.unwrap(), connect_as(plane, follower, &name).await);
+    let (form, pages) = (console_client(plane), console_client(plane));
+    for http in [&form, &pages] {
+        let answer = http.get(plane.nodes[follower].url("/healthz")).send().await.unwrap();
+        answer.bytes().await.unwrap();
+    }
+
+    plane.nodes[follower].process().unwrap().freeze();
+    let request = CreateTokenRequest {
+        name: name.clone(),
+        role: Role::Viewer.into(),
+        secret_sha256: tandem_server::token_hash(&name).to_vec(),
+        ..Default::default()
+    };
+    AdminClient::new(admin).create_token(request).await.unwrap();
+    let signed_in = sign_in(&form, &plane.nodes[leader], &name).send().await.unwrap();
+    let cookie = signed_in.headers()["set-cookie"].to_str().unwrap().split(';').next().unwrap();
+    let node = &mut plane.nodes[follower];
+    let (call, form, page, ()) = tokio::join!(
+        list_edges(&caller),
+        sign_in(&form, node, &name).send(),
+        pages.get(node.url("/routes")).header("cookie", cookie).send(),
+        async {
+            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+            node.process().unwrap().thaw();
+        }
+    );
+    (call, form.unwrap().status().as_u16(), page.unwrap().status().as_u16())
+}
+
+#[tokio::test]
+async fn a_node_that_lags_takes_a_new_token_and_one_without_a_quorum_does_not_call_it_wrong() {
+    let lab = lab();
+    let mut plane = Plane::start(&lab, Layout::SMALL).await.unwrap();
+    for _ in 0..5 {
+        let outcomes = eventually("the follower keeps its quorum while it is frozen", async || {
+            let outcomes = show_a_new_token_to_a_follower(&mut plane).await;
+            anyhow::ensure!(outcomes.0 != Code::Unavailable && outcomes.1 != 503, "{outcomes:?}");
+            Ok(outcomes)
+        });
+        assert_eq!(outcomes.await.unwrap(), (Code::Ok, 303, 200));
+    }
+
+    let (stranger, http) = (connect_as(&plane, 0, "wrong").await, console_client(&plane));
+    let flood = futures::future::join_all((0..500).map(|_| list_edges(&stranger))).await;
+    assert_eq!(flood, [Code::Unauthenticated; 500]);
+    assert_eq!(sign_in(&http, &plane.nodes[0], "wrong").send().await.unwrap().status(), 403);
+
+    plane.nodes[1..].iter_mut().for_each(|node| node.process().unwrap().kill());
+    assert_eq!(list_edges(&stranger).await, Code::Unavailable);
+    assert_eq!(sign_in(&http, &plane.nodes[0], "wrong").send().await.unwrap().status(), 503);
 }

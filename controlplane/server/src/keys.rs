@@ -46,13 +46,54 @@ pub(crate) fn new_secret(
 }
 
 impl Node {
-    /// Finds whose `secret` it is. If a topic key is given, it must be that secret's.
+    /// Finds whose `secret` it is, on a node that has just caught up. If a topic key is given, it
+    /// must be that secret's.
     pub(crate) fn recognise(
         &self,
         source: IpAddr,
         topic_key: Option<&str>,
         secret: &str,
     ) -> Result<Holder, Status> {
+        self.try_key(source, topic_key, secret)?.ok_or_else(|| self.unknown_key())
+    }
+
+    /// The same on any node. It catches up before it refuses, since the key may have been issued a
+    /// moment ago. The guess is counted before that wait, or hanging up would make it free.
+    pub(crate) async fn key_holder(
+        &self,
+        source: IpAddr,
+        topic_key: Option<&str>,
+        secret: &str,
+    ) -> Result<Holder, Status> {
+        if let Some(holder) = self.try_key(source, topic_key, secret)? {
+            return Ok(holder);
+        }
+        let is_up_to_date = self.catch_up_shared().await;
+        self.find_key(topic_key, secret).1.ok_or_else(|| refuse_key(is_up_to_date))
+    }
+
+    /// Counts a wrong secret, and fails if its sender has shown too many.
+    fn try_key(
+        &self,
+        source: IpAddr,
+        topic_key: Option<&str>,
+        secret: &str,
+    ) -> Result<Option<Holder>, Status> {
+        let (id, holder) = self.find_key(topic_key, secret);
+        let who = (source, id.map(|id| id.to_string()).unwrap_or_default());
+        let (mut guesses, now) = (self.guesses.lock(), clock::tick());
+        if guesses.turn(&who, now).is_none() {
+            metrics::counter!("tandem_refused_total", "limit" => "guesses").increment(1);
+            return Err(Status::resource_exhausted("too many wrong keys; wait a moment"));
+        }
+        if holder.is_none() {
+            guesses.wrong(&who, sha256(secret.as_bytes()), now);
+        }
+        Ok(holder)
+    }
+
+    /// The key that is named, if there is one, and its holder, if the secret is right.
+    fn find_key(&self, topic_key: Option<&str>, secret: &str) -> (Option<KeyId>, Option<Holder>) {
         let digits = match topic_key {
             Some(topic_key) => topic_key.strip_prefix(KEY_PREFIX),
             None => secret.strip_prefix(SECRET_PREFIX).and_then(|rest| rest.get(..24)),
@@ -60,30 +101,25 @@ impl Node {
         let state = self.store.state();
         let key =
             digits.and_then(KeyId::from_hex).and_then(|id| state.apps.keys.get_key_value(&id));
-        let who = (source, key.map(|(id, _)| id.to_string()).unwrap_or_default());
-        let (mut guesses, now) = (self.guesses.lock(), clock::tick());
-        if guesses.turn(&who, now).is_none() {
-            metrics::counter!("tandem_refused_total", "limit" => "guesses").increment(1);
-            return Err(Status::resource_exhausted("too many wrong keys; wait a moment"));
-        }
         let holder = key.and_then(|(id, key)| {
             let mut secrets = key.secrets.iter().filter(|known| known.is_valid(clock::timestamp()));
             let known =
                 secrets.find(|known| salted(&known.hash, secret).ct_eq(&known.hash).into())?;
             Some(Holder { login: known.login(id), application: key.application.clone() })
         });
-        holder.ok_or_else(|| {
-            guesses.wrong(&who, sha256(secret.as_bytes()), now);
-            self.unknown_key()
-        })
+        (key.map(|(id, _)| *id), holder)
     }
 
     /// Without a quorum, it may be this node that is out of date.
     pub(crate) fn unknown_key(&self) -> Status {
-        metrics::counter!("tandem_refused_total", "limit" => "key").increment(1);
-        match self.consensus.has_quorum() {
-            true => Status::unauthenticated("the key is wrong, or has been revoked"),
-            false => Status::unavailable("this node has no quorum, and does not know that key"),
-        }
+        refuse_key(self.consensus.has_quorum())
+    }
+}
+
+fn refuse_key(is_up_to_date: bool) -> Status {
+    metrics::counter!("tandem_refused_total", "limit" => "key").increment(1);
+    match is_up_to_date {
+        true => Status::unauthenticated("the key is wrong, or has been revoked"),
+        false => Status::unavailable("this node has no quorum, and does not know that key"),
     }
 }

@@ -4,6 +4,7 @@ mod alerts;
 mod api;
 mod audience;
 mod brokers;
+mod catch_up;
 mod clock;
 pub mod config;
 mod console;

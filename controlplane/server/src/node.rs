@@ -14,6 +14,7 @@ use tandem_edge::Guesses;
 use tandem_raft::{Consensus, Member};
 use tokio_util::sync::CancellationToken;
 
+use crate::catch_up::SharedCatchUp;
 use crate::config::NodeConfig;
 use crate::control::Lookout;
 use crate::store::Store;
@@ -30,6 +31,7 @@ pub(crate) struct Node {
     /// Locked after the state, never before it.
     pub(crate) overlay: Mutex<Overlay>,
     pub(crate) guesses: Mutex<Guesses>,
+    pub(crate) shared_catch_up: Arc<SharedCatchUp>,
     /// The messages that each cluster last had, and when.
     pub(crate) backlogs: Mutex<BTreeMap<ClusterName, (u64, Timestamp)>>,
     /// Cancelled when the node begins to stop, and sends its edges elsewhere.
@@ -51,6 +53,7 @@ impl Node {
             returns,
             overlay,
             guesses,
+            shared_catch_up: Arc::default(),
             backlogs: Mutex::default(),
             draining,
             stopped,

@@ -237,7 +237,6 @@ async fn other_sites_and_lesser_roles_are_refused(plane: &Plane) {
         assert_has(cookie, &["Secure", "HttpOnly", "SameSite=Strict"]);
         cookies.push(cookie.split(';').next().unwrap().to_owned());
     }
-    plane.say(&format!("status --endpoint {}", plane.nodes[1].address())).await.unwrap();
     let resume = async |origin: &str, cookie: &str| {
         post(1, "/orders/confirm", origin, cookie, "verb=resume".into()).await.status().as_u16()
     };

@@ -1,15 +1,14 @@
 //! Who is calling, and whether they may.
 
-use std::sync::Arc;
+use std::net::IpAddr;
 
+use hyper::HeaderMap;
 use tandem_core::access::{Right, TokenHash, TokenSpec};
 use tandem_core::names::AppName;
 use tandem_core::state::State;
-use tonic::service::Interceptor;
 use tonic::{Request, Status};
 
 use super::check_name;
-use super::connection::Origin;
 use crate::keys::{Holder, SECRET_PREFIX};
 use crate::node::Node;
 
@@ -73,34 +72,38 @@ pub(crate) fn call_as<T>(token: &TokenSpec, message: T) -> Request<T> {
 }
 
 /// Finds the caller's token or key, before the request's body is read.
-#[derive(Clone)]
-pub(super) struct Authenticator(pub(super) Arc<Node>);
-
-impl Interceptor for Authenticator {
-    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        let header = request.metadata().get("authorization").and_then(|value| value.to_str().ok());
-        let bearer = header
-            .and_then(|header| header.split_once(' '))
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let (_, secret) = bearer.ok_or_else(|| {
-            Status::unauthenticated("send the metadata `authorization: Bearer TOKEN`")
-        })?;
-        let secret = secret.trim();
-        let (topic_key, key) =
-            secret.split_once(':').map_or((None, secret), |(name, key)| (Some(name), key));
-        if key.starts_with(SECRET_PREFIX) {
-            let holder = self.0.recognise(Origin::of(&request).ip, topic_key, key)?;
-            request.extensions_mut().insert(Caller::Key(holder));
-            return Ok(request);
-        }
-        let token = self.0.token(&token_hash(secret)).ok_or_else(unknown_token)?;
-        request.extensions_mut().insert(Caller::Token(token));
-        Ok(request)
+pub(super) async fn authenticate(
+    node: &Node,
+    source: IpAddr,
+    headers: &HeaderMap,
+) -> Result<Caller, Status> {
+    let header = headers.get("authorization").and_then(|value| value.to_str().ok());
+    let bearer = header
+        .and_then(|header| header.split_once(' '))
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let (_, secret) = bearer.ok_or_else(|| {
+        Status::unauthenticated("send the metadata `authorization: Bearer TOKEN`")
+    })?;
+    let secret = secret.trim();
+    let (topic_key, key) =
+        secret.split_once(':').map_or((None, secret), |(name, key)| (Some(name), key));
+    match key.starts_with(SECRET_PREFIX) {
+        true => node.key_holder(source, topic_key, key).await.map(Caller::Key),
+        false => node.token(&token_hash(secret)).await.map(Caller::Token),
     }
 }
 
 impl Node {
-    pub(crate) fn token(&self, hash: &TokenHash) -> Option<TokenSpec> {
+    /// Catches up before it refuses, since the token may have been made a moment ago.
+    pub(crate) async fn token(&self, hash: &TokenHash) -> Result<TokenSpec, Status> {
+        if let Some(token) = self.find_token(hash) {
+            return Ok(token);
+        }
+        let is_up_to_date = self.catch_up_shared().await;
+        self.find_token(hash).ok_or_else(|| refuse_token(is_up_to_date))
+    }
+
+    fn find_token(&self, hash: &TokenHash) -> Option<TokenSpec> {
         let state = self.store.state();
         match state.is_founded() {
             true => state.tokens.get(hash).map(|token| token.spec.clone()),
@@ -111,8 +114,16 @@ impl Node {
 }
 
 pub(crate) fn unknown_token() -> Status {
+    refuse_token(true)
+}
+
+/// A node that may be out of date sends the caller to another.
+fn refuse_token(is_up_to_date: bool) -> Status {
     metrics::counter!("tandem_refused_total", "limit" => "token").increment(1);
-    Status::unauthenticated("the token is not known, or has been revoked")
+    match is_up_to_date {
+        true => Status::unauthenticated("the token is not known, or has been revoked"),
+        false => Status::unavailable("this node has no quorum, and does not know that token"),
+    }
 }
 
 /// Gives the caller and the message, if the caller has a key or a token with `right`.

@@ -1,5 +1,6 @@
 //! Hands each gRPC connection to its runtime, and each call to its service.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use futures::{FutureExt, StreamExt};
@@ -14,34 +15,33 @@ use tokio::runtime::Handle;
 use tokio_rustls::server::TlsStream;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tonic::Status;
-use tonic::body::Body;
 use tonic::codegen::Service;
 use tonic::service::Routes;
-use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::Connected;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
-use super::auth::Authenticator;
+use super::auth::authenticate;
 use super::connection::{self, Answer, Origin};
 use super::routing::Routing;
 use super::{Desk, founded};
 use crate::listener::{Counted, Listener};
 use crate::node::Node;
 
+/// How the path of each call that needs a token or a key begins.
+const API_PATH: &str = "/tandem.v1.";
 const ADMIN_MESSAGE_BYTES: usize = 100 << 20;
 const ROUTING_MESSAGE_BYTES: usize = 8 << 20;
 
 struct Services {
     node: Arc<Node>,
-    routing: InterceptedService<RoutingServer<Routing>, Authenticator>,
+    routing: RoutingServer<Routing>,
     others: Routes,
 }
 
 impl Services {
     fn new(desk: Arc<Desk>) -> anyhow::Result<(Self, HealthReporter)> {
         let node = Arc::clone(&desk.node);
-        let authenticate = Authenticator(Arc::clone(&node));
         let routing = RoutingServer::new(Routing::new(Arc::clone(&node)))
             .max_decoding_message_size(ROUTING_MESSAGE_BYTES);
         let access = AccessServer::from_arc(Arc::clone(&desk));
@@ -56,29 +56,35 @@ impl Services {
         };
         let others = Routes::new(node.consensus.service())
             .add_service(node.consensus.door())
-            .add_service(InterceptedService::new(access, authenticate.clone()))
-            .add_service(InterceptedService::new(placement, authenticate.clone()))
-            .add_service(InterceptedService::new(brokers, authenticate.clone()))
-            .add_service(InterceptedService::new(admin, authenticate.clone()))
+            .add_service(access)
+            .add_service(placement)
+            .add_service(brokers)
+            .add_service(admin)
             .add_service(health)
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?)
             .prepare();
-        Ok((
-            Self { node, routing: InterceptedService::new(routing, authenticate), others },
-            reporter,
-        ))
+        Ok((Self { node, routing, others }, reporter))
+    }
+
+    fn answer(self: &Arc<Self>, source: IpAddr, mut request: Request<Incoming>) -> Answer {
+        if !request.uri().path().starts_with(API_PATH) {
+            return self.dispatch(request);
+        }
+        let this = Arc::clone(self);
+        Box::pin(async move {
+            match authenticate(&this.node, source, request.headers()).await {
+                Ok(caller) => request.extensions_mut().insert(caller),
+                Err(refusal) => return Ok(refusal.into_http()),
+            };
+            this.dispatch(request).await
+        })
     }
 
     /// tonic's services are always ready, and so are not asked.
-    fn answer(&self, request: Request<Incoming>) -> Answer {
+    fn dispatch(&self, request: Request<Incoming>) -> Answer {
         if request.uri().path().split('/').nth(1) == Some(routing_server::SERVICE_NAME) {
-            return self
-                .routing
-                .clone()
-                .call(request)
-                .map(|answer| Ok(answer?.map(Body::new)))
-                .boxed();
+            return self.routing.clone().call(request);
         }
         // These may block, and so get a task of their own.
         let call = AbortOnDropHandle::new(tokio::spawn(self.others.clone().call(request)));
@@ -104,7 +110,7 @@ impl Services {
             if let Some(certificates) = &certificates {
                 request.extensions_mut().insert(certificates.clone());
             }
-            self.answer(request)
+            self.answer(origin.ip, request)
         };
         connection::serve(socket, answer, self.node.stopped.cancelled()).await
     }

@@ -12,10 +12,10 @@ use axum::response::{Html, IntoResponse, Redirect, Response};
 use serde::Deserialize;
 use tandem_core::access::{Right, TokenHash, TokenSpec};
 use tandem_core::fleet::Sealed;
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::{Console, Failure, Frame, rendered};
-use crate::api::auth::{call_as, token_hash, unknown_token};
+use crate::api::auth::{call_as, token_hash};
 use crate::clock;
 use crate::node::Node;
 
@@ -86,12 +86,13 @@ impl Visit {
     }
 }
 
-fn open(node: &Node, cookie: &str) -> Option<TokenSpec> {
+/// The hash of the cookie's token, unless the cookie is forged or has expired.
+fn open(node: &Node, cookie: &str) -> Option<TokenHash> {
     let text =
         node.config.seal_key.as_ref()?.open(&PURPOSE.into(), &Sealed(hex::decode(cookie).ok()?))?;
     let (hash, until) = text.split_once(' ')?;
-    let hash: TokenHash = hex::FromHex::from_hex(hash).ok()?;
-    node.token(&hash).filter(|_| until.parse().is_ok_and(|until: u64| clock::timestamp().0 < until))
+    let is_live = until.parse().is_ok_and(|until: u64| clock::timestamp().0 < until);
+    hex::FromHex::from_hex(hash).ok().filter(|_| is_live)
 }
 
 impl FromRequestParts<Arc<Console>> for Visit {
@@ -106,7 +107,12 @@ impl FromRequestParts<Arc<Console>> for Visit {
         let mut values = cookies
             .flat_map(|line| line.split("; "))
             .filter_map(|one| one.strip_prefix(COOKIE)?.strip_prefix('='));
-        match values.next().and_then(|cookie| open(&console.desk.node, cookie)) {
+        let node = &console.desk.node;
+        let token = match values.next().and_then(|cookie| open(node, cookie)) {
+            Some(hash) => node.token(&hash).await.ok(),
+            None => None,
+        };
+        match token {
             Some(token) => Ok(Self { console: Arc::clone(console), token }),
             None if parts.headers.contains_key("hx-request") => {
                 Err((StatusCode::UNAUTHORIZED, [("hx-redirect", "/sign-in")]).into_response())
@@ -147,15 +153,21 @@ pub(super) async fn sign_in(
 ) -> Response {
     let (node, hash) = (&console.desk.node, token_hash(login.token.trim()));
     let refuse =
-        |why: &str| (StatusCode::FORBIDDEN, page(node, Some(why.to_owned()))).into_response();
-    let Some(token) = node.token(&hash) else { return refuse(unknown_token().message()) };
+        |code: StatusCode, why: &str| (code, page(node, Some(why.to_owned()))).into_response();
+    let token = match node.token(&hash).await {
+        Ok(token) => token,
+        Err(unsure) if unsure.code() == Code::Unavailable => {
+            return refuse(StatusCode::SERVICE_UNAVAILABLE, unsure.message());
+        }
+        Err(unknown) => return refuse(StatusCode::FORBIDDEN, unknown.message()),
+    };
     let first = LINKS.into_iter().find(|(.., right)| token.role.has(*right));
     let text = format!("{} {}", hex::encode(hash), clock::timestamp().0 + LIFETIME_SECONDS * 1_000);
     let sealed =
         node.config.seal_key.as_ref().and_then(|key| key.seal(&PURPOSE.into(), &text).ok());
     match first.zip(sealed) {
         Some(((path, ..), sealed)) => with_cookie(&hex::encode(sealed.0), LIFETIME_SECONDS, path),
-        None => refuse("an edge's token cannot use the console"),
+        None => refuse(StatusCode::FORBIDDEN, "an edge's token cannot use the console"),
     }
 }
 
