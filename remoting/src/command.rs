@@ -98,6 +98,11 @@ impl Command {
         self.fields.get(name).map(String::as_str)
     }
 
+    /// Whether a Java client sent it.
+    pub fn is_from_java(&self) -> bool {
+        self.language == "JAVA"
+    }
+
     /// Whether it is a reply.
     pub fn is_reply(&self) -> bool {
         self.flag & REPLY != 0

@@ -1,7 +1,7 @@
 //! Where a RocketMQ client's requests go.
 #![allow(clippy::unwrap_used)]
 
-use tandem_edge::rocketmq::{Atlas, Broker, Errand, Routes, for_client};
+use tandem_edge::rocketmq::{Atlas, Broker, Errand, Routes, for_client, reply_for_client};
 use tandem_remoting::{Command, code, read_route};
 
 /// In a, x is draining into z, which has fewer queues. In b there is another x.
@@ -129,4 +129,25 @@ fn a_broker_is_named_to_a_client_by_its_alias() {
         (asked.field("bname"), &asked.body[..]),
         (Some("x@b"), &br#"{{"brokerName":"x@b"}:1}"#[..])
     );
+}
+
+#[test]
+fn a_failed_query_of_an_offset_is_not_shown_to_java_as_a_group_without_one() {
+    use code::reply::{BUSY, ERROR, FORBIDDEN, NO_OFFSET, OK, UNAVAILABLE};
+    let shown = |language: &str, code: i32, outcome: i32| {
+        let header = format!(r#"{{"code":{code},"language":"{language}","opaque":7}}"#);
+        let frame = [&(header.len() as u32).to_be_bytes(), header.as_bytes()].concat();
+        let request = Command::decode(frame.into()).unwrap();
+        let answer = reply_for_client(&request, request.reply(outcome).with("offset", 5));
+        assert!(answer.is_reply() && answer.opaque == 7);
+        (answer.code, answer.field("offset").is_some())
+    };
+    for failure in [ERROR, BUSY, UNAVAILABLE] {
+        assert_eq!(shown("JAVA", code::QUERY_OFFSET, failure), (OK, false));
+        assert_eq!(shown("GO", code::QUERY_OFFSET, failure), (failure, true));
+        assert_eq!(shown("JAVA", code::MAX_OFFSET, failure), (failure, true));
+    }
+    for outcome in [OK, NO_OFFSET, FORBIDDEN] {
+        assert_eq!(shown("JAVA", code::QUERY_OFFSET, outcome), (outcome, true));
+    }
 }

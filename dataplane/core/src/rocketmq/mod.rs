@@ -4,4 +4,4 @@ mod atlas;
 mod request;
 
 pub use atlas::{Atlas, Broker, Cluster, Routes};
-pub use request::{Errand, Sending, for_client, is_read, is_refusal};
+pub use request::{Errand, Sending, for_client, is_read, is_refusal, reply_for_client};

@@ -87,6 +87,20 @@ pub fn is_refusal(answer: &Command) -> bool {
         .contains(&answer.code)
 }
 
+/// The `answer` to `request`, as its client is to get it.
+///
+/// Java clients of 4.9 take any error from a query of an offset to mean that the group has none, and skip
+/// to the queue's end. A success that lacks its `offset` makes every Java client throw, and ask again.
+/// A client in another language might read that as offset 0.
+pub fn reply_for_client(request: &Command, answer: Command) -> Command {
+    let has_failed = [reply::ERROR, reply::BUSY, reply::UNAVAILABLE].contains(&answer.code);
+    if has_failed && request.code == code::QUERY_OFFSET && request.is_from_java() {
+        request.refuse(reply::OK, answer.remark.unwrap_or_default())
+    } else {
+        answer
+    }
+}
+
 /// What to do with a request.
 pub enum Errand<'a> {
     /// Give the route of that topic.

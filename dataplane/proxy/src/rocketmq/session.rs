@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use parking_lot::Mutex;
-use tandem_edge::rocketmq::{Broker, Errand, Routes, Sending, for_client, is_read, is_refusal};
+use tandem_edge::rocketmq::{
+    Broker, Errand, Routes, Sending, for_client, is_read, is_refusal, reply_for_client,
+};
 use tandem_remoting::code::{self, reply};
 use tandem_remoting::{Command, write_route};
 use tokio::sync::mpsc;
@@ -97,7 +99,7 @@ impl<'a> Session<'a> {
                 ),
             ),
         };
-        command.wants_reply().then_some(answer)
+        command.wants_reply().then(|| reply_for_client(&command, answer))
     }
 
     async fn answer(&self, view: &View, request: &Command) -> Command {
