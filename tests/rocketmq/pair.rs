@@ -7,7 +7,6 @@ use super::*;
 use crate::support::*;
 
 #[tokio::test]
-#[ignore = "it takes minutes, and is part of `make test-long`"]
 async fn a_pair_fails_over_and_the_backlog_is_consumed_on_the_return() {
     let (lab, names) = (lab(), ["broker-a", "broker-b"]);
     let (mut a, b) = tokio::try_join!(
@@ -16,6 +15,7 @@ async fn a_pair_fails_over_and_the_backlog_is_consumed_on_the_return() {
     )
     .unwrap();
     a.create("orders").await.unwrap();
+    a.read_from_start("orders").await.unwrap();
     a.brokers[0].create("ledger", "+message.type=FIFO").await.unwrap();
     let plane = plane(&lab, &[&a, &b]).await;
     b.routes("orders", 2).await.unwrap();

@@ -7,11 +7,11 @@ use super::*;
 use crate::support::*;
 
 #[tokio::test]
-#[ignore = "it takes minutes, and is part of `make test-long`"]
 async fn a_broker_is_added_and_then_relocated() {
     let lab = lab();
     let cluster = Cluster::start(&lab, "a", &["broker-a"], false).await.unwrap();
     cluster.create("orders").await.unwrap();
+    cluster.read_from_start("orders").await.unwrap();
     cluster.brokers[0].create("ledger", "+message.type=FIFO").await.unwrap();
     let plane = plane(&lab, &[&cluster]).await;
     let proxy = proxy(&lab, &plane).await;

@@ -22,7 +22,6 @@ async fn gates(broker: &Broker) -> Vec<String> {
 }
 
 #[tokio::test]
-#[ignore = "it takes minutes, and is part of `make test-long`"]
 async fn what_cannot_be_proved_empty_needs_a_waiver_or_a_deadline() {
     let lab = lab();
     let mut cluster = Cluster::start(&lab, "a", &["broker-a"], false).await.unwrap();

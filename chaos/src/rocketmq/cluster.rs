@@ -14,6 +14,8 @@ use crate::{Host, Lab, Process, eventually};
 pub const ACCESS_KEY: &str = "tandem";
 /// Its secret.
 pub const SECRET_KEY: &str = "s3cret-of-the-lab";
+/// Of each topic, on each broker.
+const QUEUES: u32 = 2;
 const SERVERS: &[&str] = &["servers/target/dependency/*"];
 /// Each reading of a broker's figures scans the timer wheel, which takes a fifth of a second with the
 /// quick compiler. So that class alone gets the good one.
@@ -124,11 +126,12 @@ impl Broker {
 
     /// Creates a topic with two queues, and the group `TOPIC-readers`.
     pub async fn create(&self, topic: &str, attributes: &str) -> anyhow::Result<()> {
+        let queues = QUEUES.to_string();
         let fields = [
             ("topic", topic),
             ("defaultTopic", "TBW102"),
-            ("readQueueNums", "2"),
-            ("writeQueueNums", "2"),
+            ("readQueueNums", &queues),
+            ("writeQueueNums", &queues),
             ("perm", "6"),
             ("topicFilterType", "SINGLE_TAG"),
             ("order", "false"),
@@ -234,6 +237,22 @@ impl Cluster {
     /// Creates a topic and its group on every broker.
     pub async fn create(&self, topic: &str) -> anyhow::Result<()> {
         try_join_all(self.brokers.iter().map(|broker| broker.create(topic, ""))).await.map(drop)
+    }
+
+    /// Commits offset 0 for `TOPIC-readers` on every queue. A group without offsets starts at a queue's
+    /// end, and so RocketMQ itself skips a message that is stored while its consumer starts.
+    pub async fn read_from_start(&self, topic: &str) -> anyhow::Result<()> {
+        for broker in &self.brokers {
+            for queue in 0..QUEUES {
+                let commit = Command::request(code::COMMIT_OFFSET)
+                    .with("consumerGroup", format!("{topic}-readers"))
+                    .with("topic", topic)
+                    .with("queueId", queue)
+                    .with("commitOffset", 0);
+                broker.call(commit).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Its part of a fleet file. The lab's clients ask for routes every 2 s.

@@ -26,6 +26,7 @@ impl Scene {
             Cluster::start(lab, "a", &["broker-a", "broker-b", "broker-c"], false).await?;
         for topic in ["orders", "invoices", "events"] {
             cluster.create(topic).await?;
+            cluster.read_from_start(topic).await?;
             cluster.routes(topic, 3).await?;
         }
         let (stock_proxy, grpc) = cluster.start_proxy(lab).await?;
