@@ -9,7 +9,7 @@ pub(crate) const TANDEM: &str = env!("CARGO_BIN_EXE_tandem");
 pub(crate) const LONE: Layout = Layout(1, 0, false);
 
 pub(crate) fn lab() -> Lab {
-    Lab::new(TANDEM).unwrap()
+    Lab::sharing_brokers(TANDEM).unwrap()
 }
 
 /// The usual fleet, on addresses of the lab at which nothing listens.

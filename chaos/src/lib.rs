@@ -7,6 +7,7 @@ mod fleet;
 mod host;
 pub mod network;
 mod plane;
+mod pool;
 mod process;
 mod proxy;
 mod rabbitmq;
@@ -34,11 +35,13 @@ pub const PATIENCE: Duration = Duration::from_secs(90);
 /// A folder and a block of addresses, for one run.
 pub struct Lab {
     dir: tempfile::TempDir,
-    tandem: PathBuf,
+    /// The binary that planes and proxies get when they are made.
+    pub tandem: PathBuf,
     /// A random 127.x.y.0/24, so that runs side by side can all use the same ports.
     /// `None` puts each host in a network namespace instead.
     block: Option<[u8; 2]>,
     hosts: AtomicU8,
+    shares_brokers: bool,
 }
 
 impl Lab {
@@ -49,7 +52,16 @@ impl Lab {
             tandem: std::path::absolute(tandem)?,
             block: Some([rand::random_range(16..=250), rand::random()]),
             hosts: AtomicU8::new(0),
+            shares_brokers: false,
         })
+    }
+
+    /// The same for a test. Its clusters of one broker may have served earlier tests of this process,
+    /// and may serve later ones.
+    pub fn sharing_brokers(tandem: impl AsRef<Path>) -> anyhow::Result<Self> {
+        let mut lab = Self::new(tandem)?;
+        lab.shares_brokers = true;
+        Ok(lab)
     }
 
     /// A lab whose hosts are network namespaces. Call [`network::isolate`] first.
@@ -103,6 +115,16 @@ impl Drop for Lab {
             self.keep();
         }
     }
+}
+
+/// The `tandem` binary of the first release, for tests of an upgrade.
+pub fn released_binary() -> anyhow::Result<PathBuf> {
+    let prefix = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(".tools").join("release-1");
+    anyhow::ensure!(
+        prefix.join(".complete").exists(),
+        "the released binary is missing: run scripts/install release-1"
+    );
+    Ok(prefix.join("bin/tandem"))
 }
 
 /// A client that trusts only those certificates.

@@ -43,7 +43,8 @@ pub struct Node {
     pub host: Host,
     /// Its folder.
     pub dir: PathBuf,
-    tandem: PathBuf,
+    /// The binary that its next start runs.
+    pub tandem: PathBuf,
     process: Option<Process>,
 }
 
@@ -89,7 +90,8 @@ pub struct Plane {
     pub dir: PathBuf,
     /// The nodes, site by site.
     pub nodes: Vec<Node>,
-    tandem: PathBuf,
+    /// The binary that runs commands, and that a node gets when it is added.
+    pub tandem: PathBuf,
     /// Where commands are run.
     admin: Host,
 }

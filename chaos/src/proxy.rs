@@ -20,7 +20,8 @@ pub struct Proxy {
     pub process: Process,
     /// Some of its pages are served to its own host alone.
     runtime: tokio::runtime::Handle,
-    tandem: PathBuf,
+    /// The binary that [`Self::restart`] runs.
+    pub tandem: PathBuf,
     dir: PathBuf,
     args: Vec<String>,
 }

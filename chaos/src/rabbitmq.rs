@@ -4,13 +4,14 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
 use futures::future::try_join_all;
 use serde_json::Value;
 
+use crate::pool::{self, Loan};
 use crate::{Host, Lab, Process};
 
 /// The user that every broker has.
@@ -34,6 +35,9 @@ pub enum Release {
     /// conda-forge's.
     #[value(name = "4.2")]
     V4_2,
+    /// The same, denying the deprecated features that 4.3 denies by default.
+    #[value(name = "4.2-strict")]
+    V4_2Strict,
 }
 
 impl Release {
@@ -41,7 +45,7 @@ impl Release {
     pub fn from_env() -> anyhow::Result<Self> {
         let name = std::env::var("RABBITMQ").unwrap_or_else(|_| "3.10".into());
         clap::ValueEnum::from_str(&name, false)
-            .map_err(|_| anyhow::anyhow!("RABBITMQ must be 3.10 or 4.2"))
+            .map_err(|_| anyhow::anyhow!("RABBITMQ must be 3.10, 4.2 or 4.2-strict"))
     }
 
     /// Such as "3.10".
@@ -49,11 +53,20 @@ impl Release {
         match self {
             Self::V3_10 => "3.10",
             Self::V4_2 => "4.2",
+            Self::V4_2Strict => "4.2-strict",
+        }
+    }
+
+    /// 3 or 4.
+    pub fn major(self) -> u32 {
+        match self {
+            Self::V3_10 => 3,
+            Self::V4_2 | Self::V4_2Strict => 4,
         }
     }
 
     fn bin(self) -> anyhow::Result<PathBuf> {
-        let name = format!("rabbitmq-{}", self.name());
+        let name = format!("rabbitmq-{}", self.name().trim_end_matches("-strict"));
         let bin =
             Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(".tools").join(&name).join("bin");
         ensure!(
@@ -76,7 +89,7 @@ pub enum Alarm {
 }
 
 /// How to set up a cluster.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClusterOptions {
     /// The software.
     pub release: Release,
@@ -116,7 +129,9 @@ pub struct Cluster {
     pub brokers: Vec<Broker>,
     /// The certificate that its TLS listeners have, which is its own CA.
     pub certificate: PathBuf,
-    _epmds: Vec<Process>,
+    pub(crate) epmds: Vec<Process>,
+    /// If it is the pool's.
+    pub(crate) loan: Option<Loan>,
 }
 
 impl Cluster {
@@ -128,10 +143,25 @@ impl Cluster {
         options: &ClusterOptions,
     ) -> anyhow::Result<Self> {
         let home = lab.dir().join(format!("rabbitmq-{name}"));
-        let hosts: Vec<Host> = (0..options.brokers).map(|_| lab.host()).collect();
+        let mut cluster = if lab.shares_brokers && pool::can_share(options) {
+            pool::borrow(options, home).await?
+        } else {
+            let hosts: Vec<Host> = (0..options.brokers).map(|_| lab.host()).collect();
+            Self::boot(&home, &hosts, options).await?
+        };
+        (cluster.name, cluster.site) = (name.to_owned(), site.to_owned());
+        Ok(cluster)
+    }
+
+    /// Starts a new one in the folder `home`. It has no name or site yet.
+    pub(crate) async fn boot(
+        home: &Path,
+        hosts: &[Host],
+        options: &ClusterOptions,
+    ) -> anyhow::Result<Self> {
         let bin = options.release.bin()?;
-        write_secrets(&home, &hosts)?;
-        let (epmd_port, epmds) = start_epmd(&home, &bin, &hosts).await?;
+        write_secrets(home, hosts)?;
+        let (epmd_port, epmds) = start_epmd(home, &bin, hosts).await?;
         let mut brokers = Vec::new();
         for (i, host) in hosts.iter().enumerate() {
             let dir = home.join(format!("{}", i + 1));
@@ -140,17 +170,18 @@ impl Cluster {
             // The first starts alone, and the others join it.
             std::fs::write(
                 dir.join("rabbitmq.conf"),
-                configuration(&home, host, if i == 0 { &[] } else { &hosts }, options),
+                configuration(home, host, if i == 0 { &[] } else { hosts }, options),
             )?;
             brokers.push(Broker {
                 host: host.clone(),
                 node: node_name(host),
                 bin: bin.clone(),
-                home: home.clone(),
+                home: home.to_owned(),
                 dir,
                 epmd_port,
                 distribution_port: free_port()?,
                 process: None,
+                is_altered: AtomicBool::new(false),
             });
         }
         let (first, others) = brokers.split_first_mut().context("a cluster needs a broker")?;
@@ -159,16 +190,24 @@ impl Cluster {
         if !others.is_empty() {
             ensure!(
                 first.eval("length(rabbit_nodes:all_running()).").await? == hosts.len().to_string(),
-                "{name} did not form a cluster"
+                "the brokers in {} did not form a cluster",
+                home.display()
             );
         }
         Ok(Self {
-            name: name.to_owned(),
-            site: site.to_owned(),
+            name: String::new(),
+            site: String::new(),
             brokers,
             certificate: home.join("tls.pem"),
-            _epmds: epmds,
+            epmds,
+            loan: None,
         })
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        pool::give_back(self);
     }
 }
 
@@ -240,6 +279,10 @@ fn configuration(home: &Path, host: &Host, members: &[Host], options: &ClusterOp
         "log.console = true\nlog.file = false".to_owned(),
         options.settings.to_owned(),
     ];
+    if options.release == Release::V4_2Strict {
+        let denied = ["transient_nonexcl_queues", "global_qos", "queue_master_locator"];
+        lines.extend(denied.map(|name| format!("deprecated_features.permit.{name} = false")));
+    }
     if options.plugins.contains("management") {
         lines.push(format!("management.tcp.ip = {ip}\nmanagement.tcp.port = {MANAGEMENT_PORT}"));
     }
@@ -277,6 +320,8 @@ pub struct Broker {
     epmd_port: u16,
     distribution_port: u16,
     process: Option<Process>,
+    /// Whether it has been restarted, or may have been changed in a way that no reset undoes.
+    is_altered: AtomicBool,
 }
 
 impl Broker {
@@ -305,6 +350,11 @@ impl Broker {
 
     /// One of the release's programs, set up for this broker.
     pub fn command(&self, program: &str) -> Command {
+        self.is_altered.store(true, Ordering::Relaxed);
+        self.program(program)
+    }
+
+    fn program(&self, program: &str) -> Command {
         let (ip, dir) = (self.host.ip, &self.dir);
         // One scheduler that never spins, so that many brokers fit on a small machine.
         let erlang = format!(
@@ -338,9 +388,9 @@ impl Broker {
 
     /// Starts it, or starts it again on its old data, and waits until it is up.
     pub async fn start(&mut self) -> anyhow::Result<()> {
-        self.process = None;
+        *self.is_altered.get_mut() |= self.process.take().is_some();
         let process =
-            Process::spawn(self.command("rabbitmq-server"), &self.dir.join("broker.log"))?;
+            Process::spawn(self.program("rabbitmq-server"), &self.dir.join("broker.log"))?;
         self.process.insert(process).prints("Server startup complete").await?;
         // 3.10 opens its listeners after it has said that.
         let listening = format!("started TCP listener on {}", self.name());
@@ -354,8 +404,13 @@ impl Broker {
 
     /// Kills it, and deletes its data.
     pub fn wipe(&mut self) -> anyhow::Result<()> {
-        self.process = None;
+        (self.process, self.is_altered) = (None, true.into());
         Ok(std::fs::remove_dir_all(self.dir.join("data"))?)
+    }
+
+    /// Whether it still runs as it was first started, so that a reset makes it as good as new.
+    pub(crate) fn is_reusable(&mut self) -> bool {
+        !*self.is_altered.get_mut() && self.process.as_mut().is_some_and(Process::is_running)
     }
 
     /// Calls its management API. `path` is as it stands in the URL, after `/api/`.
@@ -376,7 +431,16 @@ impl Broker {
 
     /// Runs `rabbitmqctl`, and gives what it printed.
     pub async fn ctl(&self, args: &[&str]) -> anyhow::Result<String> {
-        let mut command = self.command("rabbitmqctl");
+        let alters = |arg: &&str| {
+            ["eval", "eval_file", "enable_feature_flag", "set_log_level", "stop_app"].contains(arg)
+        };
+        self.is_altered.fetch_or(args.iter().any(alters), Ordering::Relaxed);
+        self.ctl_reversible(args).await
+    }
+
+    /// The same, for what the pool's reset undoes.
+    pub(crate) async fn ctl_reversible(&self, args: &[&str]) -> anyhow::Result<String> {
+        let mut command = self.program("rabbitmqctl");
         command.arg("--quiet").args(args);
         let output = tokio::process::Command::from(command).kill_on_drop(true).output().await?;
         ensure!(
@@ -399,8 +463,8 @@ impl Broker {
             Alarm::Memory => "vm_memory_monitor:set_vm_memory_high_watermark({absolute, 1000000})",
             Alarm::Disk => "rabbit_disk_monitor:set_disk_free_limit(1000000000000000000)",
         };
-        let micros =
-            self.eval(&format!("Now = os:system_time(microsecond), ok = {call}, Now.")).await?;
+        let erlang = format!("Now = os:system_time(microsecond), ok = {call}, Now.");
+        let micros = self.ctl_reversible(&["eval", &erlang]).await?;
         Ok(SystemTime::UNIX_EPOCH + Duration::from_micros(micros.parse()?))
     }
 

@@ -7,6 +7,7 @@ mod drills;
 mod edges;
 mod failover;
 mod federation;
+mod pool;
 mod set_up;
 mod single_active;
 

@@ -191,7 +191,9 @@ pub(crate) async fn run(
     let mirrored = json!({ "pattern": "^confirm-gap-", "definition": { "ha-mode": "all" } });
     let (path, replicate) = match release {
         Release::V3_10 => ("policies/%2f/mirror", mirrored),
-        Release::V4_2 => ("vhosts/%2f", json!({ "default_queue_type": "quorum" })),
+        Release::V4_2 | Release::V4_2Strict => {
+            ("vhosts/%2f", json!({ "default_queue_type": "quorum" }))
+        }
     };
     for cluster in [&stand.a, &stand.b] {
         cluster.brokers[0].api("PUT", path, replicate.clone()).await?;
