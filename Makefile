@@ -1,4 +1,5 @@
-# The RabbitMQ release to use: 3.10 (Debian's) or 4.2 (conda-forge's). `make test` takes both.
+# The RabbitMQ release to use: 3.10 (Debian's), 4.2 (conda-forge's), or 4.2-strict, which denies what
+# 4.3 denies by default. `make test` takes several.
 RABBITMQ ?= 3.10
 export RABBITMQ
 
@@ -7,7 +8,10 @@ RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 
 DIST := $(dir $(RELEASE))dist
 
-.PHONY: help demo demo-rocketmq play test test-long test-install dist lint bench soak chaos simulate fuzz brokers
+.PHONY: help demo demo-rocketmq play check test test-quick test-rabbitmq test-rocketmq test-manual test-install \
+	dist lint bench soak chaos simulate fuzz brokers built
+# Tests that ran beside a compiler or a JVM would miss their timers.
+.NOTPARALLEL:
 
 help: ## Show this
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -25,28 +29,37 @@ play: brokers ## Leave the demo's set-up running until Ctrl-C
 	cargo build --locked --workspace --bins
 	@$(DEBUG)/tandem-lab --tandem $(DEBUG)/tandem play
 
-# Tests with brokers run one at a time: side by side they would starve each other's timers. The first
-# release gets every test but those in SKIP, and a further one those that depend most on the release.
-E2E := cargo test --locked --workspace --test e2e -- $(addprefix --skip=,$(SKIP))
-test: brokers ## Run the tests
-	@scripts/install python rocketmq chromium promtool helm systemd
-	cargo build --locked --workspace --all-targets
+check: lint test-quick ## Run the lint, and the tests that need no broker
+
+test: test-quick test-rabbitmq test-rocketmq ## Run every test
+
+test-quick: built
+	@scripts/install python promtool helm systemd
 	cargo test --locked --workspace -- --test-threads=2 --skip=brokers:: --skip=rocketmq::
-	RABBITMQ=$(firstword $(RABBITMQ)) $(E2E) --test-threads=1 brokers:: rocketmq::
-	@set -e; for release in $(wordlist 2,9,$(RABBITMQ)); do \
-		echo "Faults and federation on RabbitMQ $$release"; \
-		RABBITMQ=$$release $(E2E) --test-threads=1 brokers::failover::each_fault brokers::federation; \
+
+# Tests with brokers mostly wait, so two run at a time. One that keeps both cores busy has `heavy_` in its
+# name, and runs alone. A further release gets the tests that depend most on the release.
+TESTS := cargo test --locked --workspace --tests --
+BROKER_JOBS ?= 2
+REPEATED := brokers::failover::each_fault brokers::federation brokers::estate
+test-rabbitmq: brokers built ## Run only the tests with RabbitMQ
+	@scripts/install python clients chromium
+	@set -e; names=brokers::; for release in $(RABBITMQ); do \
+		echo "RabbitMQ $$release: $$names"; \
+		export RABBITMQ=$$release; \
+		$(TESTS) --test-threads=$(BROKER_JOBS) --skip=heavy_ $$names; \
+		heavy=$$($(TESTS) --list $$names 2>/dev/null | sed -n '/heavy_/s/: test$$//p'); \
+		[ -z "$$heavy" ] || $(TESTS) --test-threads=1 --exact $$heavy; \
+		names="$(REPEATED)"; \
 	done
 
-test-long: brokers ## Run every test with brokers, with every client, on each release
-	@scripts/install python clients rocketmq chromium
-	tests/clients/run lint
-	cargo build --locked --workspace --all-targets
-	@set -e; for release in $(RABBITMQ); do \
-		CLIENTS="pika amqplib go spring" RABBITMQ=$$release \
-			cargo test --locked --workspace --test e2e -- --test-threads=1 --include-ignored brokers::; \
-	done
-	cargo test --locked --workspace --test e2e -- --test-threads=1 --include-ignored rocketmq::
+test-rocketmq: built ## Run only the tests with RocketMQ
+	@scripts/install rocketmq
+	$(TESTS) --test-threads=1 rocketmq::
+
+test-manual: ## Build the programs of the release's manual against today's crates and .proto files
+	@scripts/install cc python
+	scripts/check-manual
 
 test-install: ## Install the last commit from git and from the archive, and build an application on the SDK
 	scripts/check-install
@@ -61,15 +74,17 @@ dist: ## Build the release archive, in target/dist
 		cd $(DIST) && tar --create --gzip --owner=0 --group=0 --remove-files --file $$name.tar.gz $$name && \
 		sha256sum $$name.tar.gz | tee $$name.tar.gz.sha256
 
-lint: ## Check the format, clippy, the .proto files and the scripts
-	@scripts/install cc buf linters
+lint: ## Check the format, clippy, the .proto files, the scripts and the test clients
+	@scripts/install cc buf linters clients
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	cd proto && ../.tools/buf/bin/buf lint
-	.tools/linters/bin/shellcheck scripts/install scripts/check-install .ci/run tests/clients/run
+	scripts/check-protos
+	.tools/linters/bin/shellcheck scripts/* .ci/run tests/clients/run
 	.tools/linters/bin/ruff check --no-cache chaos examples tests/clients/pika
 	.tools/linters/bin/ruff format --no-cache --check chaos examples tests/clients/pika
 	.tools/linters/bin/mypy --strict --cache-dir=/dev/null chaos/*.py examples/python/*.py tests/clients/pika/main.py
+	tests/clients/run lint
 
 bench: brokers ## Measure Tandem beside etcd and HAProxy, as root (about an hour; PARTS picks some)
 	@scripts/install haproxy etcd network python
@@ -99,3 +114,9 @@ fuzz: ## Fuzz the RocketMQ codec for a minute (FUZZ_SECONDS sets another time)
 
 brokers:
 	@scripts/install cc $(addprefix rabbitmq-,$(RABBITMQ))
+
+# The release is built second, since it reuses the workspace's dependencies.
+built:
+	@scripts/install cc
+	cargo build --locked --workspace --all-targets
+	@scripts/install release-1

@@ -94,8 +94,7 @@ async fn rebalances(stand: &Stand) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "it takes two minutes, and is part of `make test-long`"]
-async fn a_rolling_restart_withdraws_each_broker_and_moves_nothing_but_a_frozen_one_does() {
+async fn heavy_rolling_restart_withdraws_each_broker_and_moves_nothing_but_a_frozen_one_does() {
     let (mut stand, traffic) = stand(Layout::SMALL, [3, 1], QUICK_RETURN).await;
     let get = ["route", "get", "orders", "--site", "dc1"];
     let all: Vec<String> = stand.a.brokers.iter().map(|broker| broker.amqp()).collect();

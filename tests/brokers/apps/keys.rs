@@ -119,11 +119,7 @@ pub(super) async fn follow_their_applications_grants(company: &Company, shop: &K
     plane.grant("--topic sales --consumer shop").await.unwrap();
 }
 
-/// If the variable CLIENTS names spring.
 pub(super) async fn serve_spring_boot(company: &Company, key: &Key) {
-    if !std::env::var("CLIENTS").is_ok_and(|names| names.contains("spring")) {
-        return;
-    }
     let (host, port) = company
         .proxy
         .address()

@@ -91,7 +91,6 @@ async fn applications_get_access_limits_and_moves() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "it takes minutes, and is part of `make test-long`"]
 async fn what_was_there_before_moves_too() {
     let company = Company::start().await;
     moves::an_adopted_topic_waits_for_its_old_producer(&company).await;

@@ -1,4 +1,4 @@
-//! Real clients from their registries: those that the variable CLIENTS names, by default pika.
+//! Real clients from their registries.
 
 use std::process::Stdio;
 
@@ -7,10 +7,7 @@ use tandem_lab::{PASSWORD, PATIENCE, Proxy, Stand, USERNAME};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
-fn names() -> Vec<String> {
-    let names = std::env::var("CLIENTS").unwrap_or("pika".into());
-    names.split_whitespace().map(str::to_owned).collect()
-}
+const CLIENTS: [&str; 4] = ["pika", "amqplib", "go", "spring"];
 
 fn command(client: &str, mode: &str, url: &str) -> Command {
     let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/clients/run"));
@@ -34,18 +31,18 @@ async fn transcript(client: &str, url: &str) -> String {
 
 pub(super) async fn see_no_difference(stand: &Stand, proxy: &Proxy) {
     let direct = format!("amqp://{USERNAME}:{PASSWORD}@{}/%2f", stand.a.brokers[0].name());
-    for client in names() {
-        assert_eq!(transcript(&client, &direct).await, transcript(&client, &proxy.url()).await);
+    for client in CLIENTS {
+        assert_eq!(transcript(client, &direct).await, transcript(client, &proxy.url()).await);
     }
 }
 
 /// A client that publishes and consumes, and never connects again.
-pub(super) struct Running(String, Child, Lines<BufReader<ChildStdout>>);
+pub(super) struct Running(&'static str, Child, Lines<BufReader<ChildStdout>>);
 
 pub(super) async fn start(proxy: &Proxy) -> Vec<Running> {
     let mut all = Vec::new();
-    for client in names() {
-        let mut command = command(&client, "failover", &proxy.url());
+    for client in CLIENTS {
+        let mut command = command(client, "failover", &proxy.url());
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
         let first = tokio::time::timeout(PATIENCE, lines.next_line()).await.unwrap().unwrap();
