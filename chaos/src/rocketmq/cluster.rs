@@ -69,7 +69,7 @@ impl Broker {
         self.process.as_mut().context("the broker has not been started")
     }
 
-    /// Starts it, and waits until it has registered.
+    /// Starts it, and waits until it has booted.
     pub async fn start(&mut self) -> anyhow::Result<()> {
         self.process = None;
         let mut command = java(&self.host, &self.dir, SERVERS)?;
@@ -231,7 +231,21 @@ impl Cluster {
             process: None,
         };
         broker.start().await?;
+        self.lists(&broker).await?;
         Ok(broker)
+    }
+
+    /// A broker boots even if its first registration fails, and tries again after 10 s. A control plane
+    /// that started in between would take it for a newcomer, and keep it closed.
+    async fn lists(&self, broker: &Broker) -> anyhow::Result<()> {
+        eventually("the name server lists the broker", async || {
+            let line = Line::open(&self.name_server, drop).await?;
+            let answer = line.call(Command::request(code::CLUSTERS)).await?;
+            let listed = String::from_utf8_lossy(&answer.body);
+            ensure!(listed.contains(&broker.address()), "it lists {listed}");
+            Ok(())
+        })
+        .await
     }
 
     /// Creates a topic and its group on every broker.
