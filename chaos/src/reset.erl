@@ -12,10 +12,13 @@ begin
     rabbit_networking:close_all_connections("the test has ended"),
 
     %% A vhost takes its queues, exchanges, policies, parameters and limits with it.
-    [begin
-         rabbit_trace:enabled(Vhost) andalso rabbit_trace:stop(Vhost),
-         ok = rabbit_vhost:delete(Vhost, User)
-     end || Vhost <- rabbit_vhost:list_names()],
+    %% On 4.2 that can fail part of the way, and is then repeated.
+    Delete = fun(Vhost) ->
+        rabbit_trace:enabled(Vhost) andalso rabbit_trace:stop(Vhost),
+        rabbit_vhost:delete(Vhost, User)
+    end,
+    [catch Delete(Vhost) || _Attempt <- [1, 2, 3], Vhost <- rabbit_vhost:list_names()],
+    [ok = Delete(Vhost) || Vhost <- rabbit_vhost:list_names()],
     [rabbit_runtime_parameters:clear_global(Name, User)
      || Parameter <- rabbit_runtime_parameters:list_global(),
         Name <- [proplists:get_value(name, Parameter)],
