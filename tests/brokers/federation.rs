@@ -6,69 +6,12 @@ use tandem_lab::{
     Alarm, Broker, Layout, PASSWORD, PATIENCE, Proxy, Stand, connect, eventually, fleet_file,
 };
 
+use super::tools::*;
 use super::{QUICK_RETURN, release};
 use crate::support::*;
 
 /// The vhost "shop/eu", which a URL must escape.
 const SHOP: &str = "shop%2Feu";
-
-async fn put(broker: &Broker, path: &str, body: Value) {
-    let method = if path.starts_with("bindings") { "POST" } else { "PUT" };
-    broker.api(method, path, body).await.unwrap();
-}
-
-async fn shows(broker: &Broker, path: &str, wanted: impl Fn(&Value) -> bool) {
-    let check = async || {
-        let answer = broker.get(path).await?;
-        anyhow::ensure!(wanted(&answer), "it is {answer}");
-        Ok(())
-    };
-    eventually(&format!("{path} is as wanted"), check).await.unwrap();
-}
-
-async fn not_ready(stand: &Stand, obstacle: &str) {
-    let wanted = |status: &Value| status["pairs"][0]["obstacles"].to_string().contains(obstacle);
-    assert_eq!(stand.plane.until(&["status"], wanted).await.unwrap()["pairs"][0]["ready"], false);
-}
-
-async fn publish(broker: &Broker, exchange: &str, key: &str, count: usize) {
-    let (_connection, channel) = connect(&broker.amqp(), "sink", "quorum").await.unwrap();
-    for _ in 0..count {
-        let sent = channel.basic_publish(
-            exchange.into(),
-            key.into(),
-            Default::default(),
-            b"x",
-            Default::default(),
-        );
-        sent.await.unwrap().await.unwrap();
-    }
-}
-
-/// A figure of the leader's.
-async fn metric(stand: &Stand, name: &str) -> f64 {
-    stand.plane.leader_metrics([name]).await.unwrap()[0]
-}
-
-/// Waits for a pass that began after this call.
-async fn a_whole_pass(stand: &Stand) {
-    let before = metric(stand, "tandem_pass_seconds_count").await;
-    let check = async || {
-        anyhow::ensure!(
-            metric(stand, "tandem_pass_seconds_count").await >= before + 2.0,
-            "not yet"
-        );
-        Ok(())
-    };
-    eventually("two passes have ended", check).await.unwrap();
-}
-
-/// All that is defined on a broker, but the probe's queue.
-async fn definitions(broker: &Broker) -> Value {
-    let mut all = broker.get("definitions").await.unwrap();
-    all["queues"].as_array_mut().unwrap().retain(|queue| queue["name"] != "tandem.probe");
-    all
-}
 
 async fn furnish(a: &Broker) {
     put(a, &format!("vhosts/{SHOP}"), json!({})).await;
@@ -149,6 +92,14 @@ async fn adopt(stand: &Stand) -> String {
     full
 }
 
+/// A direct consumer of the queue `new`, which gets it a link.
+async fn read_directly(broker: &Broker) -> (lapin::Connection, lapin::Consumer) {
+    let url = format!("amqp://shop:shop-s3cret@{}/{SHOP}", broker.name());
+    let connection = lapin::Connection::connect(&url, Default::default()).await.unwrap();
+    let consumer = consume(&connection.create_channel().await.unwrap(), "new", true).await;
+    (connection, consumer)
+}
+
 async fn has_ttl_and_link(broker: &Broker, ttl: u64) {
     let wanted = json!({ "message-ttl": ttl, "federation-upstream": "tandem.link" });
     shows(broker, &format!("queues/{SHOP}/new"), |queue| {
@@ -175,6 +126,7 @@ async fn is_furnished(broker: &Broker) {
 /// A queue that an application declares now is drained through the other cluster, while blocked.
 async fn drains_across(stand: &Stand) {
     let (a, b) = (&stand.a.brokers[0], &stand.b.brokers[0]);
+    connect(&a.amqp(), "sink", "quorum").await.unwrap();
     publish(a, "", "sink", 200).await;
     shows(b, "queues/%2F/sink", |queue| queue["type"] == "quorum").await;
     a.raise(Alarm::Memory).await.unwrap();
@@ -194,6 +146,7 @@ async fn a_pair_is_adopted_linked_kept_equal_and_refilled() {
     plane.ok(&["apply", "-f", &adopt(&stand).await]).await.unwrap();
     stand.ready().await.unwrap();
     is_furnished(b).await;
+    let _reader = read_directly(a).await;
     has_ttl_and_link(a, 60_000).await;
     assert_eq!(b.get(&format!("permissions/{SHOP}/tandem.link")).await.unwrap()["write"], "^$");
     drains_across(&stand).await;
@@ -269,12 +222,6 @@ binding = [{ exchange = "fed.test", queue = "copy", routing_key = "#" }, { excha
 policy = [{ name = "spare", pattern = "^fed\\.test$", definition = { alternate-exchange = "amq.fanout" } }]
 "##;
 
-async fn depth(broker: &Broker, queue: &str) -> anyhow::Result<u32> {
-    let (_connection, channel) = connect(&broker.amqp(), "sink", "quorum").await?;
-    let passive = lapin::options::QueueDeclareOptions { passive: true, ..Default::default() };
-    Ok(channel.queue_declare(queue.into(), passive, Default::default()).await?.message_count())
-}
-
 /// Each cluster has twenty messages in the queue `copy`.
 async fn a_proxy_reads_the_far_cluster_only_for_what_has_no_copy(stand: &Stand) {
     let (a, b) = (&stand.a.brokers[0], &stand.b.brokers[0]);
@@ -334,7 +281,7 @@ async fn exchange_federation_gives_each_site_one_copy_and_bounds_what_waits() {
     stand.b.brokers[0].process().unwrap().kill();
     let a = &stand.a.brokers[0];
     publish(a, "fed.test", "key", 60).await;
-    not_ready(&stand, r#"is over half full in queue \"federation: fed.test"#).await;
+    not_ready(&stand, r#"holds many messages for a link in queue \"federation: fed.test"#).await;
     assert_eq!(
         metric(&stand, r#"tandem_link_dropped_messages{pair="main",from="a",to="b"}"#).await,
         0.0

@@ -5,11 +5,14 @@ mod console;
 mod demo;
 mod drills;
 mod edges;
+mod estate;
 mod failover;
 mod federation;
 mod pool;
 mod set_up;
 mod single_active;
+mod tools;
+mod upgrade;
 
 use tandem_lab::Release;
 

@@ -3,6 +3,7 @@
 use serde_json::json;
 use tandem_lab::{Alarm, ClusterOptions, Layout, PASSWORD, Stand, eventually, fleet_file};
 
+use super::tools::*;
 use super::{QUICK_RETURN, release};
 use crate::support::*;
 
@@ -91,6 +92,11 @@ async fn the_probe_works_over_tls_with_the_least_rights_and_stays_bounded() {
         ])
         .await
         .unwrap();
+    // Such a user cannot make a vhost, so its queue is within the reach of these.
+    let limited = json!({ "max-length": 5, "overflow": "reject-publish", "dead-letter-exchange": "amq.fanout", "dead-letter-routing-key": "k" });
+    put(broker, "policies/%2F/all", json!({ "pattern": "^tandem", "definition": limited })).await;
+    put(broker, "queues/%2F/graves", json!({ "durable": true })).await;
+    put(broker, "bindings/%2F/e/amq.fanout/q/graves", json!({})).await;
     let (amqps, https) = broker.tls_urls();
     let fleet = fleet_file(&[&stand.a, &stand.b], &format!("{QUICK_RETURN}\nsync = \"off\""))
         .replace(&broker.amqp(), &amqps)
@@ -114,16 +120,29 @@ async fn the_probe_works_over_tls_with_the_least_rights_and_stays_bounded() {
         stand.lab.write("export.toml", stand.plane.ok(&["export"]).await.unwrap()).unwrap();
     assert_has(stand.plane.ok(&["apply", "-f", &export]).await.unwrap(), &["No changes"]);
 
+    // Past the policy's limit, and then past the queue's own with the policy's dead-lettering.
+    let published = async |count: u64| {
+        let is_past =
+            |queue: &serde_json::Value| queue["message_stats"]["publish"].as_u64() > Some(count);
+        shows(broker, "queues/%2F/tandem.probe", is_past).await;
+    };
+    published(100).await;
+    let dead_letters =
+        json!({ "dead-letter-exchange": "amq.fanout", "dead-letter-routing-key": "k" });
+    put(broker, "policies/%2F/all", json!({ "pattern": "^tandem", "definition": dead_letters }))
+        .await;
+
     // Neither of these is a fault of the broker.
     broker.ctl(&["close_all_connections", "for a test"]).await.unwrap();
     broker.ctl(&["delete_queue", "tandem.probe"]).await.unwrap();
     let bounded = eventually("the probe's queue is back, and full", async || {
         let queues =
             broker.ctl(&["list_queues", "name", "type", "messages", "--no-table-headers"]).await?;
-        anyhow::ensure!(queues == "tandem.probe\tquorum\t16", "{queues}");
+        anyhow::ensure!(queues.lines().any(|line| line == "tandem.probe\tquorum\t16"), "{queues}");
         Ok(())
     });
     bounded.await.unwrap();
+    assert_eq!(depth(broker, "graves").await.unwrap(), 0);
     assert_eq!(stand.plane.events("moved").await.unwrap(), [""; 0]);
 
     broker.raise(Alarm::Memory).await.unwrap();
@@ -132,5 +151,42 @@ async fn the_probe_works_over_tls_with_the_least_rights_and_stays_bounded() {
     assert_eq!(
         stand.plane.publishes_to("dc1", "a").await.unwrap()["publish"][0]["endpoints"],
         json!([amqps])
+    );
+
+    stand.plane.ok(&["detach", "main", "--yes"]).await.unwrap();
+    assert!(!all_definitions(broker).await.to_string().contains("tandem.probe"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_plugin_is_found_in_a_list_of_scripts() {
+    let idle = Idle::start(LONE).await;
+    let listener = tokio::net::TcpListener::bind((idle.lab.host().ip, 0)).await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let overview = axum::routing::get(async || r#"{"rabbitmq_version":"4.3.4"}"#);
+    let extensions = async |axum::extract::Path(script): axum::extract::Path<String>| {
+        json!([{ "javascript": "dispatcher.js" }, [], { "javascript": ["ejs.js", script] }])
+            .to_string()
+    };
+    let api = axum::Router::new()
+        .route("/{script}/api/overview", overview)
+        .route("/{script}/api/extensions", axum::routing::get(extensions));
+    tokio::spawn(axum::serve(listener, api).into_future());
+    let mut scripts = ["federation.js", "shovel.js"].into_iter();
+    let lines = idle.fleet.lines().map(|line| match line.split_once("management = ") {
+        Some((start, _)) => {
+            format!("{start}management = \"{url}/{}\" }}]\n", scripts.next().unwrap())
+        }
+        None => format!("{line}\n"),
+    });
+    let fleet = idle.lab.write("fleet.toml", lines.collect::<String>()).unwrap();
+    idle.plane.ok(&["apply", "-f", &fleet]).await.unwrap();
+    let is_read = |status: &serde_json::Value| {
+        [0, 1].iter().all(|i| status["clusters"][i]["brokers"][0]["version"] == "4.3.4")
+    };
+    let status = idle.plane.until(&["status"], is_read).await.unwrap();
+    assert_eq!(status["clusters"][0]["config_errors"], json!([]));
+    assert_has(
+        status["clusters"][1]["config_errors"].to_string(),
+        &["rabbitmq_federation_management is not enabled"],
     );
 }

@@ -44,6 +44,9 @@ pub(super) async fn a_consumer_of_a_quorum_queue_wakes_no_link(stand: &Stand, pr
         Default::default(),
     );
     bind.await.unwrap();
+    // A direct consumer on b gets it a link, which outlasts that consumer.
+    let (direct, far) = connect(&stand.b.brokers[0].amqp(), "calm", "quorum").await.unwrap();
+    let _reader = consume(&far, "calm", true).await;
     eventually("the queue has its link", async || {
         let links = stand.b.brokers[0].api("GET", "federation-links", Value::Null).await?;
         let runs = |link: &Value| link["queue"] == "calm" && link["status"] == "running";
@@ -52,10 +55,16 @@ pub(super) async fn a_consumer_of_a_quorum_queue_wakes_no_link(stand: &Stand, pr
     })
     .await
     .unwrap();
+    direct.close(200, "".into()).await.unwrap();
     let mut consumer = consume(&channel, "calm", true).await;
     for number in 0..100 {
         publish(&channel, "amq.direct", "calm", &number.to_string(), Default::default()).await;
         assert_eq!(next(&mut consumer).await.exchange.as_str(), "amq.direct", "message {number}");
+    }
+    // An edge hides a crossing, so only the brokers show that there was none.
+    for cluster in [&stand.a, &stand.b] {
+        let consumers = cluster.brokers[0].ctl(&["list_consumers"]).await.unwrap();
+        assert!(!consumers.contains("federation-link"), "{consumers}");
     }
     channel.queue_delete("calm".into(), Default::default()).await.unwrap();
 }

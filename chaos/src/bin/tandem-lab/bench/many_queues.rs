@@ -30,8 +30,7 @@ pub(crate) async fn run(lab: Lab, release: Release, rounds: u8) -> anyhow::Resul
             .map(|cluster| cluster.brokers[0].api("POST", "definitions", batch.clone()));
         tokio::try_join!(a, b)?;
     }
-    // A link for each queue would take 20,000 connections, which would measure the machine.
-    stand.apply(r#"federation = "none""#).await?;
+    stand.apply("").await?;
 
     let (mut samples, first) = (Vec::new(), passes(&stand).await?);
     for _ in 0..rounds {

@@ -8,6 +8,7 @@ mod grpc;
 mod haproxy;
 mod load;
 mod many_apps;
+mod many_links;
 mod many_queues;
 mod reactions;
 mod routes;
@@ -25,7 +26,7 @@ pub(crate) struct Bench {
         long,
         env = "PARTS",
         value_delimiter = ',',
-        default_value = "etcd,haproxy,scale,reactions,gaps,applications,many-queues,many-apps"
+        default_value = "etcd,haproxy,scale,reactions,gaps,applications,many-queues,many-links,many-apps"
     )]
     parts: Vec<Part>,
     /// How often each figure is taken
@@ -61,6 +62,7 @@ enum Part {
     Gaps,
     Applications,
     ManyQueues,
+    ManyLinks,
     ManyApps,
 }
 
@@ -81,6 +83,7 @@ pub(crate) async fn run(tandem: &Path, release: Release, options: &Bench) -> any
             Part::Gaps => gaps::run(tandem, release, rounds, &options.gap_client).await,
             Part::Applications => applications::run(lab, release, rounds).await,
             Part::ManyApps => many_apps::run(lab).await,
+            Part::ManyLinks => many_links::run(lab, release, rounds).await,
             Part::ManyQueues => many_queues::run(lab, release, rounds).await,
         };
         match result {
