@@ -69,7 +69,7 @@ dist: ## Build the release archive, in target/dist
 	cargo build --locked --release --package tandem
 	rm -rf $(DIST) && mkdir -p $(DIST)
 	name=tandem-$$($(RELEASE)/tandem --version | cut -d' ' -f2)-linux-$$(uname -m) && mkdir $(DIST)/$$name && \
-		cp -r $(RELEASE)/tandem README.md deploy docs examples $(DIST)/$$name/ && \
+		cp -r $(RELEASE)/tandem README.md CHANGELOG.md deploy docs examples $(DIST)/$$name/ && \
 		cp -r --parents proto/tandem $(DIST)/$$name/ && \
 		cd $(DIST) && tar --create --gzip --owner=0 --group=0 --remove-files --file $$name.tar.gz $$name && \
 		sha256sum $$name.tar.gz | tee $$name.tar.gz.sha256

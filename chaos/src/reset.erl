@@ -9,7 +9,12 @@ begin
     %% Users go first, so that no link or shovel of another broker can connect again.
     [ok = rabbit_auth_backend_internal:delete_user(proplists:get_value(user, Other), User)
      || Other <- rabbit_auth_backend_internal:list_users()],
-    rabbit_networking:close_all_connections("the test has ended"),
+    %% A connection may end by itself meanwhile.
+    [catch rabbit_networking:close_connection(Connection, "the test has ended")
+     || Connection <- rabbit_networking:connections()],
+    %% A shovel outlives its vhost, and would declare its queue in the next one.
+    [rabbit_runtime_parameters:clear_component(<<"shovel">>, User)
+     || lists:keymember(rabbitmq_shovel, 1, application:which_applications())],
 
     %% A vhost takes its queues, exchanges, policies, parameters and limits with it.
     %% On 4.2 that can fail part of the way, and is then repeated.

@@ -157,7 +157,8 @@ async fn an_estate_ends_as_it_would_have_without_tandem() {
     };
     tokio::join!(with_tandem, without);
     for (queue, count) in QUEUES.into_iter().zip([0, 90, 0, 60, 0, 30, 0, 15]) {
-        tokio::join!(holds(&[twin], queue, count), holds(&[a, b], queue, count));
+        holds(&[twin], queue, count).await;
+        holds(&[a, b], queue, count).await;
     }
     assert!(depth(b, "shovelled").await.unwrap() >= 10, "b took no part");
     eventually("the check passes", async || stand.plane.ok(&["check"]).await).await.unwrap();

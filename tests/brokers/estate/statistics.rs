@@ -61,7 +61,7 @@ async fn a_vhost_that_is_set_on_another_pair_is_moved_and_old_statistics_hide_no
         stand.lab.write("fleet.toml", fleet.replace("main = 100", "spare = 100")).unwrap();
     assert_has(
         plane.refused(&["apply", "-f", &elsewhere]).await.unwrap(),
-        &["fleet.toml:", "tandem route move orders"],
+        &["fleet.toml, line", "tandem route move orders"],
     );
 
     let proxy = proxy(&stand, "dc1").await;

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::dialect::federates;
-use super::links::LINK;
+use super::links::{LINK, NO_LINKS};
 use super::object::{OWN_PREFIX, PLUGIN_PREFIX};
 use super::overrides::Family;
 use super::plan::{Plan, Side};
@@ -24,13 +24,9 @@ pub type InnerExchanges = BTreeMap<String, BTreeSet<String>>;
 /// The first `edge_version` that publishes to an inner exchange on both clusters.
 const COPYING_EDGE: u32 = 2;
 
-/// These rank above the shadows. A policy must have a setting, so they name an empty upstream set.
-pub(super) const INNER: Family = Family {
-    prefix: "tandem.link.inner.",
-    kind: Kind::Exchange,
-    rise: 2,
-    setting: ("federation-upstream-set", "tandem.none"),
-};
+/// These rank above the shadows.
+pub(super) const INNER: Family =
+    Family { prefix: "tandem.link.inner.", kind: Kind::Exchange, rise: 2, setting: NO_LINKS };
 
 /// The parts of a link's objects on the cluster that messages leave.
 pub(super) struct LinkBuffer<'a> {

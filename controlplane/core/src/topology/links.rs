@@ -52,6 +52,13 @@ pub(super) fn canary_name(cluster: &ClusterSpec) -> String {
     format!("{LINK}.from.{}", cluster.site)
 }
 
+/// A policy must have a setting. This one names a set of upstreams that does not exist.
+pub(super) const NO_LINKS: (&str, &str) = ("federation-upstream-set", "tandem.none");
+
+pub(super) fn no_links() -> Value {
+    json!({ NO_LINKS.0: NO_LINKS.1 })
+}
+
 /// Whether it is one of the objects that this module makes.
 pub(super) fn is_of_links(key: &Key) -> bool {
     key.name.strip_prefix(LINK).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
@@ -364,9 +371,13 @@ impl Linking<'_> {
         if self.side.survey.version < (4, 0) {
             definition["queue-mode"] = "lazy".into();
         }
-        let pattern =
-            format!(r"^federation: [\s\S]* -> {}\z", escape(&self.peer.survey.cluster_name));
-        let backlog = policy(&pattern, "queues", self.top_priority(), definition);
+        let name = format!(r"^federation: [\s\S]* -> {}", escape(&self.peer.survey.cluster_name));
+        let backlog = policy(&format!(r"{name}\z"), "queues", self.top_priority(), definition);
         self.want(Kind::Policy, &format!("{LINK}.backlog"), backlog);
+        // The exchange in front of such a queue turns away what has crossed already. A policy's
+        // alternate exchange would take that to the user's queues.
+        let front =
+            policy(&format!(r"{name}( [AB])?\z"), "exchanges", self.top_priority(), no_links());
+        self.want(Kind::Policy, &format!("{LINK}.backlog-exchanges"), front);
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value, json};
 
 use super::declared::{exchange, policy};
+use super::links::{LINK, no_links};
 use super::pattern::escape;
 use super::{
     Demand, InnerExchanges, Key, Kind, LinkLogin, Mark, OWN_VHOST, Objects, Record, Survey,
@@ -194,14 +195,19 @@ impl Step {
         Self { settings: None, ..Self::put(side, key, Value::Null, Purpose::Link) }
     }
 
-    /// Steps of one stage may be taken together. Links come after what they link, and stop before
+    /// Steps of one stage may be taken together. Links come after what they link and what guards them, and stop before
     /// their objects go. Things are deleted after what needs them.
     pub fn stage(&self) -> (u8, i8) {
         let kind = self.key.kind;
         match (&self.settings, self.purpose) {
             (None, _) if kind == Kind::Policy => (2, 0),
             (None, _) => (3, -(kind as i8)),
-            (_, Purpose::Link) if matches!(kind, Kind::Upstream | Kind::Policy) => (1, kind as i8),
+            (Some(settings), Purpose::Link)
+                if kind == Kind::Upstream
+                    || settings["definition"]["federation-upstream"] == LINK =>
+            {
+                (1, kind as i8)
+            }
             _ => (0, kind as i8),
         }
     }
@@ -385,10 +391,9 @@ impl Brief {
             // The probe's trial queues then pass through the federation plugin, which is what hangs.
             if side.survey.exchange_types.contains("x-federation-upstream") {
                 let pattern = format!("^{}", escape(TRIAL_QUEUE_PREFIX));
-                let no_links = json!({ "federation-upstream-set": "tandem.none" });
                 provide(
                     Key::new(Kind::Policy, own, "tandem.trial"),
-                    policy(&pattern, "queues", 0, no_links),
+                    policy(&pattern, "queues", 0, no_links()),
                 );
             }
         }

@@ -16,7 +16,7 @@ pub(crate) fn company() -> World {
     fleet.clusters.extend([cluster("c", "dc1", 3), cluster("d", "dc2", 3)]);
     for (cluster, rate) in fleet.clusters.iter_mut().zip([1_000, 9_000, 9_000, 500]) {
         cluster.capacity.messages_per_second = Some(rate);
-        fleet.passwords.insert(cluster.name.clone(), Default::default());
+        fleet.passwords.insert(cluster.name.clone(), tandem_core::fleet::Sealed(vec![1]));
     }
     fleet.pairs[0].sync = Sync::Full;
     fleet.pairs.push(tandem_core::fleet::PairSpec {

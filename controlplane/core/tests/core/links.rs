@@ -281,8 +281,11 @@ pub(crate) fn buffer(brokers: &mut Brokers, name: &str, ready: u64) {
 #[test]
 fn a_links_queue_has_no_limit_and_goes_only_when_it_is_empty() {
     let mut brokers = Brokers::linked(Federation::Exchange);
-    let (key, mut limit) =
-        policy("limit", 5, json!({ "max-length": 1, "overflow": "reject-publish" }));
+    let (key, mut limit) = policy(
+        "limit",
+        5,
+        json!({ "max-length": 1, "overflow": "reject-publish", "alternate-exchange": "y" }),
+    );
     limit["pattern"] = ".*".into();
     brokers.add(0, key, limit);
     brokers.add(0, exchange("x"), json!({ "type": "fanout" }));
@@ -291,6 +294,9 @@ fn a_links_queue_has_no_limit_and_goes_only_when_it_is_empty() {
     assert_eq!(brokers.settle(), [""; 0]);
     let settings = brokers.effective(0, &queue("federation: x -> b"));
     assert_eq!(settings, json!({ "overflow": "drop-head", "queue-mode": "lazy" }));
+    assert!(
+        brokers.effective(0, &exchange("federation: x -> b A"))["alternate-exchange"].is_null()
+    );
 
     brokers.world.apply(synced(|_| {})).unwrap();
     assert_eq!(brokers.settle(), [""; 0]);
