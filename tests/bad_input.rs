@@ -63,7 +63,13 @@ async fn in_a_fleet_file() {
         assert_has(&error, &[&format!("bad.toml, {expected}")]);
         assert!(!error.contains("hunter2") && !error.contains("20262026"), "{error}");
     }
+    assert_eq!(idle.revision().await, revision);
+}
 
+#[tokio::test]
+async fn in_a_file_as_a_whole() {
+    let idle = Idle::start(LONE).await;
+    let revision = idle.revision().await;
     let many: String = (0..5_000)
         .map(|i| format!("[[route]]\nname = \"r{i}\"\npairs = {{ none = 1 }}\n"))
         .collect();

@@ -110,7 +110,7 @@ impl State {
         let stored = self.pairs.values().map(|pair| &pair.spec).filter(|_| !options.prune);
         let pairs: BTreeMap<&PairName, &PairSpec> =
             stored.chain(&fleet.pairs).map(|spec| (&spec.name, spec)).collect();
-        let mut problems = self.stranded_routes(fleet, &pairs);
+        let mut problems = self.stranded_routes(fleet, options, &pairs);
         problems.extend(self.crowded_pairs(fleet, options, &pairs));
         if !options.overwrite {
             problems.extend(self.stranded_clusters(fleet));
@@ -123,14 +123,32 @@ impl State {
     fn stranded_routes(
         &self,
         fleet: &FleetSpec,
+        options: ApplyOptions,
         pairs: &BTreeMap<&PairName, &PairSpec>,
     ) -> Vec<Problem> {
+        // A new route takes the place of a pruned one of its vhost, unless another goes on reading that.
+        let named: BTreeSet<_> = fleet.routes.iter().map(|spec| &spec.name).collect();
+        let read: BTreeSet<_> = fleet
+            .routes
+            .iter()
+            .flat_map(|it| it.pairs.keys().map(move |pair| (&it.vhost, pair)))
+            .collect();
+        let pruned = self
+            .routes
+            .values()
+            .filter(|it| options.prune && it.from_file && !named.contains(&it.spec.name));
+        let pruned: BTreeMap<&String, &RouteSpec> = pruned
+            .filter_map(|route| self.vhost_route(&route.spec))
+            .filter(|old| old.pairs.keys().any(|pair| !read.contains(&(&old.vhost, pair))))
+            .map(|old| (&old.vhost, old))
+            .collect();
         let problems = fleet.routes.iter().enumerate().filter_map(|(i, spec)| {
             let problem = |field, message| Some(Problem::new(format!("route[{i}].{field}"), message));
             if spec.vhost == OWN_VHOST {
                 return problem("vhost", OWN_VHOST_REFUSAL.to_owned());
             }
-            let old = self.vhost_route(spec)?;
+            let replaced = pruned.get(&spec.vhost).filter(|_| !self.routes.contains_key(&spec.name));
+            let old = self.vhost_route(spec).or(replaced.copied())?;
             if old.vhost != spec.vhost {
                 return problem("vhost", vhost_stays(old));
             }
@@ -145,7 +163,7 @@ impl State {
             };
             let stays = before.iter().all(|pair| is_kept(pair, &after))
                 && after.iter().all(|pair| is_kept(pair, &before));
-            let (name, on) = (&spec.name, list(old.pairs.keys()));
+            let (name, on) = (&old.name, list(old.pairs.keys()));
             let message = format!(
                 "the queues and messages of {name} are on {on}; take them along with `tandem route move {name} --to PAIR`, or add a pair with `tandem route set`, and then change the file"
             );

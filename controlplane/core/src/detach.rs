@@ -60,11 +60,17 @@ impl State {
         self.clusters.values().filter(move |cluster| !detached.contains(&&cluster.spec.name))
     }
 
-    /// It goes by the brokers' addresses, since the fleet may have them under another name now.
+    /// It goes by the brokers' addresses too, since the fleet may have them under another name now.
     pub fn use_of(&self, old: &Cluster) -> Use {
         let is_same = |cluster: &&Cluster| {
             let mut brokers = cluster.spec.brokers.iter();
-            brokers.any(|broker| old.spec.brokers.iter().any(|it| it.amqp == broker.amqp))
+            cluster.spec.name == old.spec.name
+                || brokers.any(|new| {
+                    old.spec
+                        .brokers
+                        .iter()
+                        .any(|it| it.amqp == new.amqp || it.management == new.management)
+                })
         };
         let uses = self.watched().filter(is_same).map(|cluster| {
             if self.pair_of(&cluster.spec.name).is_some() { Use::Paired } else { Use::Probed }

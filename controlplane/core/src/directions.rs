@@ -298,6 +298,8 @@ impl State {
         if let Some(order) = &pair.detached {
             return vec![format!("it was detached {order}")];
         }
+        // A drill's start depends on this, and an older node would accept it.
+        let is_impaired = |side: &Side<'_>| self.is_upgraded() && side.is_impaired();
         let mut obstacles = Vec::new();
         for site in pair.steering.keys() {
             let outlook = Outlook::of(self, pair, site);
@@ -307,7 +309,7 @@ impl State {
                 outlook
                     .sides
                     .iter()
-                    .filter(|side| side.fitness != Fitness::Good || side.is_impaired())
+                    .filter(|side| side.fitness != Fitness::Good || is_impaired(side))
                     .map(Side::condition),
             );
         }

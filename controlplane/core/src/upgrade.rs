@@ -5,6 +5,7 @@
 
 use crate::command::Command;
 use crate::event::{EventKind, Journal, Subject};
+use crate::fleet::PairSpec;
 use crate::state::State;
 
 /// The highest machine version that this release has.
@@ -31,6 +32,13 @@ impl State {
     /// Whether every node has this release's machine version, and that is committed.
     pub fn is_upgraded(&self) -> bool {
         self.machine_version >= MACHINE_VERSION
+    }
+
+    /// `spec` without what only stands for a default, so that a file does not pin it.
+    pub(crate) fn exported(&self, mut spec: PairSpec) -> PairSpec {
+        spec.link_backlog
+            .take_if(|backlog| self.machine_version < 2 && *backlog == FIRST_LINK_BACKLOG);
+        spec
     }
 
     pub(crate) fn raise_version(&mut self, version: u32, journal: &mut Journal) {

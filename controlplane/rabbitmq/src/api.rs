@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Client, Method, StatusCode};
 use rustls::ClientConfig;
 use serde::Deserialize;
@@ -19,6 +20,7 @@ const BODY_BYTES: usize = 64 << 20;
 /// The most that the API gives at once.
 const PAGE_SIZE: usize = 500;
 const PAGES: usize = 500;
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const NO_ANSWER: &str = "does not answer";
 
 /// Why a call has no answer.
@@ -143,9 +145,14 @@ impl Api {
             return Err(Trouble::Refused("no URL can hold that name".into()));
         }
         let mut url = Url::parse(&self.access.management).map_err(|_| Trouble::NotTheApi)?;
-        let mut segments = url.path_segments_mut().map_err(|()| Trouble::NotTheApi)?;
-        segments.pop_if_empty().push("api").extend(path);
-        drop(segments);
+        // The URL library leaves characters such as `|` in a path, for which the API answers 400.
+        let segments =
+            path.iter().map(|segment| format!("/{}", utf8_percent_encode(segment, ESCAPED)));
+        url.set_path(&format!(
+            "{}/api{}",
+            url.path().trim_end_matches('/'),
+            segments.collect::<String>()
+        ));
         url.set_query(Some(query).filter(|query| !query.is_empty()));
         let is_linking = method != Method::GET
             && ["policies", "parameters"].map(Some).contains(&path.first().copied());

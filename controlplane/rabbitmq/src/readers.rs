@@ -90,7 +90,10 @@ impl Api {
                 Ok(Ok(unknown)) => {
                     _ = survey.readers.insert(key, Readers { unknown, ..Readers::default() })
                 }
-                _ if failures == FAILURES => return,
+                _ if failures == FAILURES => {
+                    survey.uncounted.insert(vhost.to_owned());
+                    return;
+                }
                 _ => (connection, failures) = (None, failures + 1),
             }
         }

@@ -1,7 +1,5 @@
 //! Carries out the core's plans.
 
-use std::collections::BTreeMap;
-
 use reqwest::Method;
 use serde_json::{Value, json};
 use tandem_core::topology::{Client, Key, Kind, Step};
@@ -54,14 +52,7 @@ impl Api {
 
     /// Closes the connections that `goes` picks.
     pub async fn disconnect(&self, goes: impl Fn(&Client) -> bool) -> Result<(), Trouble> {
-        // The statistics may not list a connection for a minute.
-        let mut clients = self.list_clients("disable_stats=true").await?;
-        let described = self.clients().await?.into_iter();
-        let mut described: BTreeMap<String, Client> =
-            described.map(|it| (it.connection.clone(), it)).collect();
-        for client in &mut clients {
-            *client = described.remove(&client.connection).unwrap_or_else(|| client.clone());
-        }
+        let mut clients = self.all_clients().await?;
         clients.retain(goes);
         for client in clients {
             match self

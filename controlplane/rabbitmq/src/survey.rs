@@ -7,13 +7,13 @@ use tandem_core::topology::{
     Key, Kind, LINK, LinkQueue, LinkStatus, OVERFLOW_QUEUE, OWN_VHOST, Objects, PLUGIN_PREFIX,
     Survey,
 };
+use url::form_urlencoded;
 
 use crate::api::{Api, Trouble, pick, text};
 use crate::printable;
 use crate::usage::{LIVE_COUNTS, live_count};
 
-const QUEUE_COLUMNS: &str =
-    "name,type,durable,auto_delete,exclusive,arguments,policy,operator_policy";
+const QUEUE_COLUMNS: &str = "name,type,durable,auto_delete,exclusive,arguments,policy";
 
 /// A kind, its path, and the fields that are compared.
 type List = (Kind, &'static [&'static str], &'static [&'static str]);
@@ -168,27 +168,24 @@ impl Api {
         let query = format!("disable_stats=true&columns={QUEUE_COLUMNS}");
         let (queues, shifted) = self.pages(&["queues", vhost], &query).await?;
         survey.shifted |= shifted;
-        let operators = survey.all(Kind::OperatorPolicy).filter(|(key, _)| key.vhost == vhost);
-        let expiring = operators.filter(|(_, policy)| policy["definition"]["expires"].is_number());
-        let expiring: Vec<String> = expiring.map(|(key, _)| key.name.clone()).collect();
+        let expiring = self.expire_by_operator(vhost, survey).await?;
         let mut has_link_queues = false;
-        for queue in queues.iter().filter(|queue| queue["exclusive"] != true) {
+        for queue in &queues {
             let key = Key::new(Kind::Queue, vhost, text(queue, "name"));
             has_link_queues |= vhost != OWN_VHOST
                 && (key.name == OVERFLOW_QUEUE || key.name.starts_with(PLUGIN_PREFIX));
-            if queue["durable"] != true || queue["auto_delete"] == true {
-                survey.transient_queues.push(key);
+            note_policy(&key, queue, survey);
+            if queue["durable"] != true
+                || queue["auto_delete"] == true
+                || queue["exclusive"] == true
+            {
+                survey.transient_queues.extend((queue["exclusive"] != true).then(|| key.clone()));
+                survey.passing_queues.insert(key, pick(queue, &["arguments"]).into());
                 continue;
             }
-            note_policy(&key, queue, survey);
             let policy = survey.objects.get(&Key::new(Kind::Policy, vhost, text(queue, "policy")));
             let mirrored = policy.is_some_and(|policy| policy["definition"]["ha-mode"].is_string());
-            // RabbitMQ 3.10 does not say which operator policy applies.
-            let expires = match queue.get("operator_policy") {
-                Some(name) => expiring.iter().any(|expiring| name == expiring),
-                None => !expiring.is_empty(),
-            };
-            if expires
+            if expiring.contains(&key.name)
                 || queue["arguments"]["x-expires"].is_number()
                 || policy.is_some_and(|policy| policy["definition"]["expires"].is_number())
             {
@@ -208,6 +205,31 @@ impl Api {
         Ok(())
     }
 
+    /// The queues of `vhost` that an operator policy with `expires` matches. RabbitMQ 3.10 does not say
+    /// which applies, so it is asked to run each pattern, which it would do without regard to case.
+    async fn expire_by_operator(
+        &self,
+        vhost: &str,
+        survey: &Survey,
+    ) -> Result<BTreeSet<String>, Trouble> {
+        let mut names = BTreeSet::new();
+        for (key, policy) in survey.all(Kind::OperatorPolicy) {
+            if key.vhost == vhost && policy["definition"]["expires"].is_number() {
+                let query = form_urlencoded::Serializer::new(String::new())
+                    .extend_pairs([
+                        ("disable_stats", "true"),
+                        ("columns", "name"),
+                        ("use_regex", "true"),
+                    ])
+                    .append_pair("name", &format!("(?-i){}", text(policy, "pattern")))
+                    .finish();
+                let (queues, _) = self.pages(&["queues", vhost], &query).await?;
+                names.extend(queues.iter().map(|queue| text(queue, "name").to_owned()));
+            }
+        }
+        Ok(names)
+    }
+
     async fn read_link_queues(&self, vhost: &str, survey: &mut Survey) -> Result<(), Trouble> {
         // The regular expression is ^(federation: (?!tandem\.)|tandem\.link\.overflow$).
         let names =
@@ -215,12 +237,13 @@ impl Api {
         let key = |queue: &Value| Key::new(Kind::Queue, vhost, text(queue, "name"));
         let (queues, _) = self.pages(&["queues", vhost], &format!("{names}&{LIVE_COUNTS}")).await?;
         for queue in &queues {
-            let ready = live_count(queue, "messages_ready");
-            survey.link_queues.insert(key(queue), LinkQueue { ready, ..LinkQueue::default() });
+            let messages = live_count(queue);
+            survey.link_queues.insert(key(queue), LinkQueue { messages, ..LinkQueue::default() });
         }
         if !survey.has_statistics {
             return Ok(());
         }
+        let has_rates = survey.load.messages_per_second.is_some();
         let query = format!("{names}&columns=name,messages,message_bytes,message_stats");
         for queue in self.pages(&["queues", vhost], &query).await?.0 {
             let stats = &queue["message_stats"];
@@ -229,7 +252,8 @@ impl Api {
                     .map(|count| count.as_u64().unwrap_or_default());
             survey.link_queues.entry(key(&queue)).and_modify(|known| {
                 known.bytes = queue["message_bytes"].as_u64();
-                known.unaccounted = Some(published.saturating_sub(acked).saturating_sub(messages));
+                known.unaccounted =
+                    has_rates.then(|| published.saturating_sub(acked).saturating_sub(messages));
             });
         }
         Ok(())

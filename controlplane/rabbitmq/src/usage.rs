@@ -13,11 +13,13 @@ use crate::printable;
 
 /// Has the queues count their messages now. The statistics may be off, or two long intervals old.
 pub(crate) const LIVE_COUNTS: &str =
-    "disable_stats=true&enable_queue_totals=true&columns=name,type,state,messages,messages_ready";
+    "disable_stats=true&enable_queue_totals=true&columns=name,type,state,messages";
 
-/// One of those counts. A quorum queue without a leader shows zero, and a stream shows none.
-pub(crate) fn live_count(queue: &Value, count: &str) -> Option<u64> {
-    queue[count].as_u64().filter(|_| ["running", "idle", "flow"].contains(&text(queue, "state")))
+/// Its messages, ready or unacknowledged. A quorum queue without a leader shows zero, and a stream shows none.
+pub(crate) fn live_count(queue: &Value) -> Option<u64> {
+    queue["messages"]
+        .as_u64()
+        .filter(|_| ["running", "idle", "flow"].contains(&text(queue, "state")))
 }
 
 impl Api {
@@ -30,7 +32,7 @@ impl Api {
             let counted = queues
                 .iter()
                 .filter(|queue| queue["type"] != "stream" && !is_own_queue(text(queue, "name")));
-            let messages = counted.map(|queue| live_count(queue, "messages"));
+            let messages = counted.map(live_count);
             sum = messages.chain([sum]).sum::<Option<u64>>().filter(|_| !shifted);
         }
         Ok(sum)
@@ -54,10 +56,22 @@ impl Api {
     /// The cluster's connections. One may take an interval of the statistics to be listed.
     pub async fn clients(&self) -> Result<Vec<Client>, Trouble> {
         let properties = "client_properties.connection_name";
-        self.list_clients(&format!("columns=name,vhost,user,peer_host,protocol,{properties}")).await
+        self.list_clients(&format!(
+            "columns=name,vhost,user,peer_host,protocol,channels,{properties}"
+        ))
+        .await
     }
 
-    pub(crate) async fn list_clients(&self, query: &str) -> Result<Vec<Client>, Trouble> {
+    /// The same with those that the statistics do not have yet, whose names are not known.
+    pub(crate) async fn all_clients(&self) -> Result<Vec<Client>, Trouble> {
+        let open = self.list_clients("disable_stats=true").await?;
+        let described = self.clients().await?.into_iter();
+        let mut described: BTreeMap<String, Client> =
+            described.map(|it| (it.connection.clone(), it)).collect();
+        Ok(open.into_iter().map(|it| described.remove(&it.connection).unwrap_or(it)).collect())
+    }
+
+    async fn list_clients(&self, query: &str) -> Result<Vec<Client>, Trouble> {
         let (connections, _) = self.pages(&["connections"], query).await?;
         // Plugins connect directly, from inside the broker.
         let outside = connections.iter().filter(|client| {
@@ -71,6 +85,7 @@ impl Api {
             Client {
                 connection: text(client, "name").to_owned(),
                 vhost: text(client, "vhost").to_owned(),
+                channels: client["channels"].as_u64().unwrap_or_default(),
                 user: text(client, "user").to_owned(),
                 host: printable(
                     client["peer_host"].as_str().or(peer.unzip().0).unwrap_or_default(),
@@ -89,13 +104,13 @@ impl Api {
         }
         let queues = queues.iter().map(|queue| QueueUse {
             name: text(queue, "name").to_owned(),
-            messages: live_count(queue, "messages"),
+            messages: live_count(queue),
             published: 0,
         });
         let overview: Value = self.get(&["overview"], "columns=disable_stats").await?;
         let mut usage = Usage {
             queues: queues.collect(),
-            clients: self.clients().await?,
+            clients: self.all_clients().await?,
             has_statistics: overview["disable_stats"] != true,
             ..Usage::default()
         };

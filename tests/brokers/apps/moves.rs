@@ -65,6 +65,10 @@ pub(super) async fn a_tie_blocks_an_adopted_topic(company: &Company) {
     assert_has(approved["placement"].to_string(), &["a binding from exchange", "oldest"]);
     assert_has(company.refused("route move old --to spare").await, &["is not moved", "oldest"]);
 
+    let far = &company.stand.b.brokers[0];
+    eventually("it is copied", async || far.get("queues/shop/old%28.%2A%29%7Cq").await)
+        .await
+        .unwrap();
     let sdk = key.sdk(plane, "dc1").unwrap();
     let delivery = sdk.consumer("old", queue, 1).await.unwrap().next().await.unwrap().unwrap();
     assert_eq!(delivery.message.body, "from before");

@@ -29,6 +29,10 @@ async fn furnish(broker: &Broker) {
             "operator-policies/%2F/cap",
             json!({ "pattern": ".*", "apply-to": "queues", "definition": { "max-length-bytes": 50_000_000 } }),
         ),
+        (
+            "operator-policies/%2F/idle",
+            json!({ "pattern": "^session\\.", "apply-to": "queues", "priority": 1, "definition": { "expires": 2_000 } }),
+        ),
         ("vhost-limits/%2F/max-queues", json!({ "value": 500 })),
         ("vhost-limits/%2F/max-connections", json!({ "value": 200 })),
         (
@@ -54,13 +58,11 @@ async fn work(address: &str) {
     send(&channel, "sales", "nobody.wants.this", 5).await;
     send(&channel, "delay", "later", 20).await;
     send(&channel, "", "intake", 10).await;
-    let mut expiring = lapin::types::FieldTable::default();
-    expiring.insert("x-expires".into(), lapin::types::AMQPValue::LongInt(2_000));
     let (name, durable) = (
         format!("session.{}", rand::random::<u32>()),
         lapin::options::QueueDeclareOptions::durable(),
     );
-    channel.queue_declare(name.into(), durable, expiring).await.unwrap();
+    channel.queue_declare(name.into(), durable, Default::default()).await.unwrap();
     connection.close(200, "".into()).await.unwrap();
     churn(address, 10).await;
 }

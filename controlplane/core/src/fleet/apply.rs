@@ -26,7 +26,7 @@ impl State {
         FleetSpec {
             sites: declared.map(|(site, _)| site.clone()).collect(),
             clusters: self.clusters.values().map(|cluster| cluster.spec.clone()).collect(),
-            pairs: self.pairs.values().map(|pair| pair.spec.clone()).collect(),
+            pairs: self.pairs.values().map(|pair| self.exported(pair.spec.clone())).collect(),
             routes: vhosts.map(|route| route.spec.clone()).collect(),
             passwords: BTreeMap::new(),
         }

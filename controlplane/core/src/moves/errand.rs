@@ -264,6 +264,22 @@ impl Errand {
         }
     }
 
+    /// What the move waits for, until the statistics say who the clients are that were connected at
+    /// its first look. `unlisted` remembers those, so that later ones cannot hold it up for ever.
+    pub fn unlisted(
+        &self,
+        old: &[Usage],
+        unlisted: &mut Option<BTreeSet<String>>,
+    ) -> Option<String> {
+        let clients = old.iter().filter(|usage| usage.has_statistics).flat_map(|it| &it.clients);
+        let now: BTreeSet<String> =
+            clients.filter(|it| it.name.is_none()).map(|it| it.connection.clone()).collect();
+        let left = unlisted.get_or_insert_with(|| now.clone());
+        left.retain(|connection| now.contains(connection));
+        (!left.is_empty() && !self.moving.forced)
+            .then(|| "the brokers' statistics to list their newest clients".to_owned())
+    }
+
     /// What the move waits for, if clients that would not follow it use the old queues.
     pub fn stragglers(&self, old: &[Usage]) -> Option<String> {
         let blind =
@@ -291,7 +307,7 @@ impl Errand {
         });
         let named: BTreeSet<String> = consumers
             .chain(others)
-            .filter(|client| !follows(client))
+            .filter(|client| client.name.is_some() && !follows(client))
             .map(Client::to_string)
             .collect();
         let named: Vec<String> = named.into_iter().filter(|_| !self.moving.forced).collect();

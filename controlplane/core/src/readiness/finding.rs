@@ -155,9 +155,7 @@ impl FindingKind {
             Self::Obsolete => {
                 "Tandem copies the rest; see that no application declares or needs it"
             }
-            Self::Balanced => {
-                "list each broker's own address, if they have any; see docs/failover.md"
-            }
+            Self::Balanced => "list each broker's own address, if they have any",
             Self::NoStatistics => "check those by hand, or set management.disable_stats = false",
             Self::Room => {
                 "add brokers or raise their limits, and bring the cluster's capacity up to date"

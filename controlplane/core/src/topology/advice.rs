@@ -37,6 +37,8 @@ pub struct Client {
     /// The name that it gave itself, or empty. `None` if the broker does not say: it keeps no
     /// statistics, or has not put the connection in them yet.
     pub name: Option<String>,
+    /// Its channels, or zero if the broker does not say.
+    pub channels: u64,
     /// The name that its broker knows it by.
     pub connection: String,
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::declared::policy;
 use super::links::LINK;
 use super::object::{PLUGIN_PREFIX, text};
-use super::parity::is_local_shovel;
+use super::parity::is_shovel_within;
 use super::pattern::exactly;
 use super::routing::ends;
 use super::{Dialect, Key, Kind, Objects, Survey};
@@ -113,6 +113,9 @@ impl Survey {
                     && self.objects.contains_key(&Key::new(Kind::Permission, vhost, &key.name))
             }
             Kind::UserLimit => true,
+            Kind::Shovel => {
+                key.vhost == vhost && is_shovel_within(&self.objects[key], |it| it == vhost)
+            }
             _ => key.vhost == vhost && !excluded.contains(key),
         })
     }
@@ -123,10 +126,7 @@ impl Survey {
         for (key, settings) in &self.objects {
             // A wiped broker comes back with guest, an administrator whose password all know.
             let is_guest = key.kind == Kind::User && key.name == "guest";
-            // A second shovel or link to somewhere else would take its messages twice.
-            let leads_away = key.kind == Kind::Upstream
-                || key.kind == Kind::Shovel && !is_local_shovel(settings);
-            let is_barred = is_guest || leads_away || key.is_reserved();
+            let is_barred = is_guest || key.kind == Kind::Upstream || key.is_reserved();
             if !is_barred
                 && wanted(key)
                 && key.needs(settings).iter().all(|key| part.contains_key(key))

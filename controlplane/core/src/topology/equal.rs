@@ -60,7 +60,7 @@ impl Brief {
         let is_safe = |key: &Key| match all {
             [one, other] => {
                 all.iter().all(|survey| survey.objects.contains_key(key))
-                    || parity::fits([one, other], key, &own.objects[key])
+                    || parity::room_under([one, other], key, &own.objects[key]) > Some(0)
             }
             _ => true,
         };
@@ -68,6 +68,7 @@ impl Brief {
             kind if kind.machine_version() > self.machine_version => false,
             Kind::User => !is_login(&key.name) && self.has_rights(&key.name, all),
             Kind::UserLimit => is_safe(key),
+            Kind::Shovel => self.is_own_shovel(key, &own.objects[key]),
             Kind::VhostLimit => self.vhosts.contains(&key.vhost) && is_safe(key),
             _ => self.vhosts.contains(&key.vhost),
         })

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::dialect::federates;
-use super::links::{LINK, NO_LINKS};
+use super::links::{DEFAULT_POLICY, LINK, NO_LINKS};
 use super::object::{OWN_PREFIX, PLUGIN_PREFIX};
 use super::overrides::Family;
 use super::plan::{Plan, Side};
@@ -51,7 +51,7 @@ impl Survey {
                 name.strip_prefix(PLUGIN_PREFIX)?.strip_prefix(' ')?.rsplit_once(" -> ")?;
             let queue = Key::new(Kind::Queue, &exchange.vhost, name);
             let has_backlog = !source.starts_with(OWN_PREFIX)
-                && self.link_queues.get(&queue).is_some_and(|queue| queue.ready != Some(0));
+                && self.link_queues.get(&queue).is_some_and(|queue| queue.messages != Some(0));
             let source = Key::new(Kind::Exchange, &exchange.vhost, source);
             Some(LinkBuffer { source, reader, exchange, queue, has_backlog })
         })
@@ -88,6 +88,18 @@ impl Brief {
         all
     }
 
+    /// Whether linking the exchanges of `vhost` would leave its applications too little of its
+    /// limits. Links that are there stay, since their copies would be lost.
+    pub(super) fn lacks_room(sides: [&Side<'_>; 2], vhost: &str, inner: &InnerExchanges) -> bool {
+        let default = Key::new(Kind::Policy, vhost, DEFAULT_POLICY);
+        let entrances = sides.map(|side| Routing::of(side.survey, vhost).entrances().count());
+        let links = entrances[0]
+            .max(entrances[1])
+            .saturating_sub(inner.get(vhost).map_or(0, BTreeSet::len));
+        links as u64 > super::parity::room_for_exchange_links(sides, vhost)
+            && sides.iter().all(|side| !side.survey.objects.contains_key(&default))
+    }
+
     /// What edges are told: `inner`, and the exchanges that have not got their link back yet.
     pub(super) fn unlinked_exchanges(
         sides: [&Side<'_>; 2],
@@ -116,7 +128,11 @@ impl Brief {
             .extend(clients.filter(|it| it.is_direct()).map(|it| (it.vhost.clone(), now)));
         demand.connected.retain(|_, at| now < *at + LATELY);
         let (before, name) = (std::mem::take(&mut demand.published), sides[0].name());
-        let is_blind = sides.iter().any(|side| !side.survey.has_statistics);
+        let is_blind = sides.iter().any(|side| !side.survey.has_rates());
+        let has_clients = |vhost: &String| {
+            let mut clients = sides.iter().flat_map(|side| &side.survey.clients);
+            clients.any(|client| client.vhost == *vhost && !client.is_link())
+        };
         let old_edges = self.edges.iter().filter(|(_, version)| *version < COPYING_EDGE);
         let old_edges: Vec<&String> = old_edges.map(|(edge, _)| edge).collect();
         for (vhost, exchange) in
@@ -133,6 +149,12 @@ impl Brief {
             } else if count > 0 && !old_edges.is_empty() {
                 let edges = crate::some(&old_edges);
                 plan.note(FindingKind::Uncopied, name, format!("{key}, by the old edges {edges}"));
+            } else if is_blind && self.edges.is_empty() && has_clients(vhost) {
+                plan.note(
+                    FindingKind::Uncopied,
+                    name,
+                    format!("{key}, if its direct clients publish to it"),
+                );
             } else if is_blind {
                 let what = format!("whether direct clients publish to {key}, which has no link");
                 plan.note(FindingKind::NoStatistics, name, what);

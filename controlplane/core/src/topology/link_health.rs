@@ -115,7 +115,7 @@ impl Brief {
         for (key, queue) in
             side.survey.link_queues.iter().filter(|(key, _)| key.name != OVERFLOW_QUEUE)
         {
-            if queue.ready > Some(most) || queue.bytes > Some(BACKLOG_BYTES / 2) {
+            if queue.messages > Some(most) || queue.bytes > Some(BACKLOG_BYTES / 2) {
                 plan.note(FindingKind::Backlog, side.name(), format!("queue {:?}", key.name));
             }
         }
@@ -132,6 +132,7 @@ impl Survey {
             let policy = self.policy_of(key).map(|(_, policy)| &policy["definition"]);
             policy.is_some_and(|definition| definition["federation-upstream"] == LINK)
                 && settings["internal"] != true
+                && !key.name.is_empty()
                 && !linked.contains(key)
         });
         lacking.map(|(key, _)| key)
@@ -146,8 +147,9 @@ impl Survey {
             all.filter(move |(key, _)| (key.name == OVERFLOW_QUEUE) == are_overflow)
                 .map(|(_, it)| it)
         };
-        let kept = queues(true).filter_map(|queue| queue.ready).sum();
-        let is_exact = |queue: &LinkQueue| queue.ready.is_some_and(|kept| kept < OVERFLOW_LENGTH);
+        let kept = queues(true).filter_map(|queue| queue.messages).sum();
+        let is_exact =
+            |queue: &LinkQueue| queue.messages.is_some_and(|kept| kept < OVERFLOW_LENGTH);
         let unaccounted: Option<u64> = queues(false).map(|queue| queue.unaccounted).sum();
         match unaccounted {
             _ if kept == 0 => (0, !queues(true).all(is_exact)),

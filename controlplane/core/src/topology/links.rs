@@ -14,7 +14,7 @@ use super::dialect::federates;
 use super::exchange_links::{INNER, InnerExchanges};
 use super::object::{OWN_PREFIX, text};
 use super::overrides::{Family, Overrides};
-use super::pattern::{escape, exactly};
+use super::pattern::{PATTERN_BYTES, escape, exactly};
 use super::plan::{Plan, Purpose, Side, Step};
 use super::queue_links::QUEUE_LINKS;
 use super::{Brief, Demand, Key, Kind, OWN_VHOST, Objects, Survey};
@@ -25,6 +25,8 @@ use crate::time::Tick;
 
 /// The link's user and upstream, and the start of every other name here.
 pub const LINK: &str = "tandem.link";
+/// Links the exchanges that no policy of the user's matches.
+pub(super) const DEFAULT_POLICY: &str = "tandem.link.default";
 /// The start of a shadow's name. Its original's follows.
 pub(super) const SHADOW: &str = "tandem.link.over.";
 /// Keeps the last messages that overflowed a link's queue.
@@ -97,8 +99,16 @@ impl Brief {
         plan.inner_exchanges = Some(InnerExchanges::new());
         if let ([one, other], true) = (sides, plan.linked) {
             let (both, mut queues) = ([one, other], Default::default());
+            let mut vhosts: Vec<&str> = self.vhosts.iter().map(String::as_str).collect();
             if self.pair.federation == Federation::Exchange {
                 inner = self.inner_exchanges(both);
+                for vhost in vhosts.extract_if(.., |vhost| Self::lacks_room(both, vhost, &inner)) {
+                    plan.note(
+                        FindingKind::Room,
+                        one.name(),
+                        format!("links under the limits of {vhost:?}"),
+                    );
+                }
                 self.check_copies(both, &inner, (demand, now), plan);
                 if self.pair.sync == Sync::Full {
                     plan.inner_exchanges = Some(Self::unlinked_exchanges(both, &inner));
@@ -108,7 +118,7 @@ impl Brief {
             }
             for (i, wanted) in wanted.iter_mut().enumerate() {
                 let (side, peer) = (both[i], both[1 - i]);
-                for vhost in self.vhosts.iter().map(String::as_str).chain([OWN_VHOST]) {
+                for vhost in vhosts.iter().copied().chain([OWN_VHOST]) {
                     Linking { brief: self, side, peer, vhost, wanted }
                         .all(login, &queues[i], &inner);
                 }
@@ -129,7 +139,7 @@ impl Brief {
             }
             let stale = held.keys().filter(|key| {
                 let overflow = side.survey.link_queues.get(key);
-                let holds_messages = overflow.is_some_and(|queue| queue.ready != Some(0));
+                let holds_messages = overflow.is_some_and(|queue| queue.messages != Some(0));
                 key.kind <= Kind::Queue
                     && is_of_links(key)
                     && !holds_messages
@@ -304,7 +314,7 @@ impl Linking<'_> {
         const ELIGIBLE: &str = r"^(?!\z|amq\.rabbitmq\.|tandem\.|federation:)";
         let definition = json!({ "federation-upstream": LINK });
         let default = policy(ELIGIBLE, "exchanges", self.lowest_priority(), definition);
-        self.want(Kind::Policy, &format!("{LINK}.default"), default);
+        self.want(Kind::Policy, DEFAULT_POLICY, default);
         for (key, original) in self.side.survey.user_policies(self.vhost) {
             if !["all", "exchanges"].contains(&text(original, "apply-to")) {
                 continue;
@@ -314,8 +324,11 @@ impl Linking<'_> {
                 definition.insert("federation-upstream".into(), LINK.into());
             }
             let pattern = format!(r"{ELIGIBLE}[\s\S]*?(?:{})", text(original, "pattern"));
+            // What that keeps out is internal, and so never linked, or is of no consequence.
+            let fits = pattern.len() + RESTART_COMMENT.len() <= PATTERN_BYTES;
+            let pattern = if fits { &pattern } else { text(original, "pattern") };
             let priority = original["priority"].as_i64().unwrap_or_default().saturating_add(1);
-            let shadow = policy(&pattern, "exchanges", priority, definition.into());
+            let shadow = policy(pattern, "exchanges", priority, definition.into());
             self.want(Kind::Policy, &format!("{SHADOW}{}", key.name), shadow);
         }
     }

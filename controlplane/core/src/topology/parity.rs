@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use percent_encoding::percent_decode_str;
 use serde_json::Value;
 use url::Url;
 
@@ -24,15 +25,20 @@ fn uris(settings: &Value) -> impl Iterator<Item = &str> {
     all.filter_map(Value::as_str)
 }
 
-/// Whether both its ends are in the broker that runs it, and it lasts. On the other cluster it then
-/// does the same for the messages that are there.
-pub(super) fn is_local_shovel(settings: &Value) -> bool {
-    let has_no_host = |uri: &str| {
-        let authority = uri.strip_prefix("amqp://").and_then(|rest| rest.split(['/', '?']).next());
-        authority.is_some_and(|authority| authority.is_empty() || authority.ends_with('@'))
-    };
+/// The vhost of a URI without a host, which stands for the broker that runs the shovel.
+fn local_vhost(uri: &str) -> Option<String> {
+    let rest = uri.strip_prefix("amqp://")?.split('?').next()?;
+    let (authority, vhost) = rest.split_once('/').unwrap_or((rest, "%2f"));
+    let vhost = percent_decode_str(vhost).decode_utf8_lossy().into_owned();
+    (authority.is_empty() || authority.ends_with('@')).then_some(vhost)
+}
+
+/// Whether a shovel lasts, and has both its ends in the broker that runs it, in vhosts that
+/// `is_within` picks. On another cluster it then does the same for the messages that are there.
+pub(super) fn is_shovel_within(settings: &Value, is_within: impl Fn(&str) -> bool) -> bool {
     let ends = ["src-delete-after", "delete-after"].map(|field| &settings["value"][field]);
-    uris(settings).all(has_no_host) && ends.iter().all(|end| end.is_null() || *end == "never")
+    uris(settings).all(|uri| local_vhost(uri).is_some_and(|vhost| is_within(&vhost)))
+        && ends.iter().all(|end| end.is_null() || *end == "never")
 }
 
 fn leads_to(settings: &Value, side: &Side<'_>) -> bool {
@@ -44,53 +50,70 @@ fn leads_to(settings: &Value, side: &Side<'_>) -> bool {
     })
 }
 
-/// The connections that `is` picks out, as one cluster would have them after a failover.
-fn connections(surveys: [&Survey; 2], is: impl Fn(&Client) -> bool) -> u64 {
-    let all = surveys.iter().enumerate().flat_map(|(i, survey)| {
+/// The clients that one cluster would have after a failover.
+fn clients(surveys: [&Survey; 2]) -> impl Iterator<Item = &Client> {
+    let all = surveys.into_iter().enumerate().flat_map(|(i, survey)| {
         // An edge consumes from both clusters already.
         survey.clients.iter().filter(move |client| i == 0 || !client.only_consumes())
     });
-    all.filter(|client| !client.is_link() && is(client)).count() as u64
+    all.filter(|client| !client.is_link())
 }
 
-/// Whether both clusters' load fits in a vhost's or a user's limit.
-pub(super) fn fits(surveys: [&Survey; 2], key: &Key, settings: &Value) -> bool {
+/// What both clusters' load leaves of a vhost's or a user's limit: `None` if it does not fit.
+pub(super) fn room_under(surveys: [&Survey; 2], key: &Key, settings: &Value) -> Option<u64> {
+    let of_user = clients(surveys).filter(|client| client.user == text(settings, "user"));
     let needed = match (key.kind, text(settings, "limit")) {
-        (Kind::VhostLimit, "max-connections") => connections(surveys, |it| it.vhost == key.vhost),
-        (Kind::VhostLimit, _) => {
-            let queues = surveys.iter().flat_map(|it| it.all_in(Kind::Queue, &key.vhost));
-            queues.map(|(key, _)| key).collect::<BTreeSet<_>>().len() as u64
+        (Kind::VhostLimit, "max-queues") => {
+            let queues = surveys.iter().flat_map(|survey| survey.every_queue(&key.vhost));
+            queues.collect::<BTreeSet<_>>().len() as u64
         }
-        // Each connection has a channel at least.
-        _ => connections(surveys, |client| client.user == text(settings, "user")),
+        (Kind::VhostLimit, _) => clients(surveys).filter(|it| it.vhost == key.vhost).count() as u64,
+        (_, "max-channels") => of_user.map(|client| client.channels.max(1)).sum(),
+        _ => of_user.count() as u64,
     };
-    // Below zero means none. Zero closes the vhost, or shuts the user out.
-    settings["value"].as_u64().is_none_or(|limit| limit > 0 && needed <= limit)
+    // Below zero means no limit.
+    settings["value"].as_u64().map_or(Some(u64::MAX), |limit| limit.checked_sub(needed))
 }
 
-/// How many queues of `vhost` may be linked. Their connections count towards its limit, and get half
-/// of what the applications leave.
+/// The least room that either cluster has under that limit of `vhost`.
+fn vhost_room(sides: [&Side<'_>; 2], vhost: &str, limit: &str) -> u64 {
+    let (surveys, key) = (sides.map(|side| side.survey), Key::new(Kind::VhostLimit, vhost, limit));
+    let limits = surveys.iter().filter_map(|survey| survey.objects.get(&key));
+    limits.map(|it| room_under(surveys, &key, it).unwrap_or_default()).min().unwrap_or(u64::MAX)
+}
+
+/// How many objects of `vhost` may be linked. Each takes two connections on a cluster, and links get
+/// half of what the applications leave.
 pub(super) fn room_for_links(sides: [&Side<'_>; 2], vhost: &str) -> u64 {
-    let (surveys, key) =
-        (sides.map(|side| side.survey), Key::new(Kind::VhostLimit, vhost, "max-connections"));
-    let limit =
-        surveys.iter().filter_map(|survey| survey.objects.get(&key)?["value"].as_u64()).min();
-    limit.map_or(u64::MAX, |limit| {
-        limit.saturating_sub(connections(surveys, |client| client.vhost == vhost)) / 4
-    })
+    vhost_room(sides, vhost, "max-connections") / 4
+}
+
+/// The same for exchanges, each of which takes a queue too.
+pub(super) fn room_for_exchange_links(sides: [&Side<'_>; 2], vhost: &str) -> u64 {
+    room_for_links(sides, vhost).min(vhost_room(sides, vhost, "max-queues") / 2)
 }
 
 impl Brief {
+    /// Whether Tandem copies that shovel.
+    pub(super) fn is_own_shovel(&self, key: &Key, settings: &Value) -> bool {
+        self.vhosts.contains(&key.vhost)
+            && is_shovel_within(settings, |it| self.vhosts.contains(it))
+    }
+
     /// Reports what `holder` has, and `other` would need after a failover.
     pub(super) fn check_parity(&self, holder: &Side<'_>, other: &Side<'_>, plan: &mut Plan) {
         let (has, lacks) = (holder.survey, other.survey);
-        for vhost in &self.vhosts {
-            for (key, shovel) in has.all_in(Kind::Shovel, vhost) {
-                let is_handled = is_local_shovel(shovel) || leads_to(shovel, other);
-                if !is_handled && !lacks.objects.contains_key(key) {
-                    plan.note(FindingKind::OneSided, other.name(), key);
-                }
+        for (key, shovel) in has.all(Kind::Shovel) {
+            let mut vhosts = uris(shovel).filter_map(local_vhost).chain([key.vhost.clone()]);
+            let is_handled = self.is_own_shovel(key, shovel) || leads_to(shovel, other);
+            if vhosts.any(|it| self.vhosts.contains(&it))
+                && !is_handled
+                && !lacks.objects.contains_key(key)
+            {
+                plan.note(FindingKind::OneSided, other.name(), key);
             }
+        }
+        for vhost in &self.vhosts {
             // An upstream to the other cluster may use a name that the fleet file does not. Then
             // that cluster has one too.
             let (own, others) =
@@ -98,16 +121,12 @@ impl Brief {
             for key in own.difference(&others).filter(|_| own.len() > others.len()) {
                 plan.note(FindingKind::OneSided, other.name(), key);
             }
-            let limits = has.all_in(Kind::VhostLimit, vhost);
-            for (key, _) in limits.filter(|(key, settings)| !fits([has, lacks], key, settings)) {
-                plan.note(FindingKind::Room, holder.name(), format!("load under its {key}"));
-            }
             self.check_link_limits(holder, vhost, plan);
         }
-        for (key, settings) in has.all(Kind::UserLimit) {
-            if self.has_rights(text(settings, "user"), &[has, lacks])
-                && !fits([has, lacks], key, settings)
-            {
+        for (key, limit) in has.all(Kind::VhostLimit).chain(has.all(Kind::UserLimit)) {
+            let matters = self.vhosts.contains(&key.vhost)
+                || self.has_rights(text(limit, "user"), &[has, lacks]);
+            if matters && room_under([has, lacks], key, limit).is_none() {
                 plan.note(FindingKind::Room, holder.name(), format!("load under its {key}"));
             }
         }

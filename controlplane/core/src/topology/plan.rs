@@ -303,7 +303,7 @@ impl Brief {
 
     /// Whether a plan from those surveys depends on [`Self::edges`].
     pub fn needs_edges(&self, surveys: &[Result<Survey, String>]) -> bool {
-        let is_blind = surveys.iter().flatten().any(|survey| !survey.has_statistics);
+        let is_blind = surveys.iter().flatten().any(|survey| !survey.has_rates());
         self.pair.is_linked() && (is_blind || !self.inner_exchanges.is_empty())
     }
 

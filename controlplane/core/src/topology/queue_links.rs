@@ -55,16 +55,29 @@ fn readers(side: &Side<'_>, queue: &Key) -> Readers {
     side.survey.readers.get(queue).copied().unwrap_or_default()
 }
 
+/// Whether the user's policies give `queue` one and the same upstream on both clusters, which then
+/// leads to neither.
+fn shares_upstream(sides: [&Side<'_>; 2], queue: &Key) -> bool {
+    let [one, other] = sides.map(|side| {
+        let name = side.survey.policy_of(queue)?.1["definition"]["federation-upstream"].as_str()?;
+        Some(&side.survey.objects.get(&Key::new(Kind::Upstream, &queue.vhost, name))?["value"]["uri"])
+    });
+    one.is_some() && one == other
+}
+
 impl Demand {
     fn observe(&mut self, sides: [&Side<'_>; 2], now: Tick) -> &BTreeMap<Key, [Option<Tick>; 2]> {
         let is_first = self.consumed.is_none();
         let consumed = self.consumed.get_or_insert_default();
         for (i, side) in sides.into_iter().enumerate() {
             let peer = sides[1 - i];
-            for (queue, _) in side.survey.all(Kind::Queue) {
+            for (queue, settings) in side.survey.all(Kind::Queue) {
                 let Readers { direct, unknown, .. } = readers(side, queue);
-                // The peer's link consumes here while the peer has a consumer.
-                let link = is_linked(peer.survey, queue) && readers(peer, queue).unknown > 0;
+                // The peer's link consumes here while the peer has a consumer. That matters only
+                // where links go one way.
+                let link = is_one_way(sides, settings)
+                    && is_linked(peer.survey, queue)
+                    && readers(peer, queue).unknown > 0;
                 // An earlier leader had its reasons for a link.
                 if direct > 0 || unknown > link.into() || is_first && is_linked(side.survey, queue)
                 {
@@ -86,6 +99,20 @@ impl Brief {
         now: Tick,
         plan: &mut Plan,
     ) -> [BTreeSet<Key>; 2] {
+        for (side, vhost) in
+            sides.iter().flat_map(|side| side.survey.uncounted.iter().map(move |it| (side, it)))
+        {
+            let kind = if self.edges.is_empty() {
+                FindingKind::Unlinked
+            } else {
+                FindingKind::NoStatistics
+            };
+            plan.note(
+                kind,
+                side.name(),
+                format!("queues in {vhost:?} whose consumers could not be counted"),
+            );
+        }
         let dialect = Dialect::of(sides.map(|side| side.survey));
         let mut routings: BTreeMap<&String, [Routing<'_>; 2]> = BTreeMap::new();
         let mut room: BTreeMap<&String, u64> = BTreeMap::new();
@@ -104,8 +131,18 @@ impl Brief {
             if queue.is_reserved()
                 || settings["arguments"]["x-queue-type"] == "stream"
                 || dialect.portable(queue, settings) != dialect.portable(queue, other)
-                || sides.into_iter().all(is_theirs)
             {
+                continue;
+            }
+            if sides.into_iter().all(is_theirs) {
+                if shares_upstream(sides, queue) {
+                    self.note_unlinked(
+                        sides,
+                        queue,
+                        "its policy links it to an outside broker",
+                        plan,
+                    );
+                }
                 continue;
             }
             let routing = routings
@@ -116,7 +153,12 @@ impl Brief {
             if routing.iter().any(|routing| routing.needs_routing_keys(queue)) {
                 self.note_unlinked(sides, queue, "a link would misroute its dead letters", plan);
             } else if settings["arguments"]["x-single-active-consumer"] == true {
-                // A link could become the active consumer. `single-consumer` advises on these.
+                self.note_unlinked(
+                    sides,
+                    queue,
+                    "a link could become its single active consumer",
+                    plan,
+                );
             } else if *room == 0 {
                 self.note_unlinked(sides, queue, "its vhost's max-connections has no room", plan);
             } else {

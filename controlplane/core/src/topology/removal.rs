@@ -49,7 +49,7 @@ impl State {
                 }
             }
             for key in survey.objects.keys().filter(|key| is_tandems(cluster, survey, key, used)) {
-                match survey.link_queues.get(key).is_some_and(|queue| queue.ready != Some(0)) {
+                match survey.link_queues.get(key).is_some_and(|queue| queue.messages != Some(0)) {
                     true => removal.obstacles.push(holds_messages(cluster, key)),
                     false => gone.push(key.clone()),
                 }

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use super::object::text;
+use super::parity::is_shovel_within;
 use super::{Key, Kind, Survey};
 
 /// A binding's source and destination.
@@ -18,7 +19,8 @@ pub(super) fn ends(binding: &Key, settings: &Value) -> [Key; 2] {
 impl Survey {
     /// An argument, which outweighs the same setting in a policy.
     fn setting<'a>(&'a self, key: &Key, argument: &str) -> Option<&'a str> {
-        let given = self.objects.get(key)?["arguments"][argument].as_str();
+        let settings = self.objects.get(key).or_else(|| self.passing_queues.get(key))?;
+        let given = settings["arguments"][argument].as_str();
         given.or_else(|| {
             self.policy_of(key)?.1["definition"][argument.trim_start_matches("x-")].as_str()
         })
@@ -41,10 +43,10 @@ impl Survey {
 }
 
 /// A shovel's source or destination, for `end` "src" or "dest".
-fn shovel_end(key: &Key, settings: &Value, end: &str) -> Option<Key> {
+fn shovel_end(vhost: &str, settings: &Value, end: &str) -> Option<Key> {
     [Kind::Queue, Kind::Exchange].into_iter().find_map(|kind| {
         let name = settings["value"][format!("{end}-{kind}")].as_str()?;
-        Some(Key::new(kind, &key.vhost, name))
+        Some(Key::new(kind, vhost, name))
     })
 }
 
@@ -69,15 +71,17 @@ impl<'a> Routing<'a> {
             }
             next.entry(from).or_default().push(to);
         }
-        for (key, _) in
-            survey.all_in(Kind::Exchange, vhost).chain(survey.all_in(Kind::Queue, vhost))
+        for key in survey
+            .all_in(Kind::Exchange, vhost)
+            .map(|(key, _)| key)
+            .chain(survey.every_queue(vhost))
         {
             next.entry(key.clone()).or_default().extend(survey.outlet(key).map(|(_, to)| to));
         }
-        for (key, settings) in survey.all_in(Kind::Shovel, vhost) {
+        for (_, settings) in survey.all(Kind::Shovel) {
             if let [Some(from), Some(to)] =
-                ["src", "dest"].map(|end| shovel_end(key, settings, end))
-                && super::parity::is_local_shovel(settings)
+                ["src", "dest"].map(|end| shovel_end(vhost, settings, end))
+                && is_shovel_within(settings, |within| within == vhost)
             {
                 next.entry(from).or_default().push(to);
             }
@@ -86,17 +90,23 @@ impl<'a> Routing<'a> {
     }
 
     /// Whether exchange federation would link it.
-    pub(super) fn is_entrance(&self, key: &Key) -> bool {
+    fn is_entrance(&self, key: &Key) -> bool {
         let is_builtin = key.name.starts_with("amq.") && !key.name.starts_with("amq.rabbitmq.");
         let is_open = self.survey.objects.get(key).is_some_and(|it| it["internal"] != true);
         key.kind == Kind::Exchange && is_open && (is_builtin || !key.is_reserved())
     }
 
+    pub(super) fn entrances(&self) -> impl Iterator<Item = &'a Key> {
+        self.survey
+            .all_in(Kind::Exchange, self.vhost)
+            .map(|(key, _)| key)
+            .filter(|key| self.is_entrance(key))
+    }
+
     /// The exchanges that a message can reach after it has passed one with a link. Each cluster
     /// routes its own copy to them, so a link of their own would make a second.
     pub(super) fn inner_exchanges(&self) -> BTreeSet<&str> {
-        let exchanges = self.survey.all_in(Kind::Exchange, self.vhost).map(|(key, _)| key);
-        let mut open: Vec<&Key> = exchanges.filter(|key| self.is_entrance(key)).collect();
+        let mut open: Vec<&Key> = self.entrances().collect();
         let mut reached: BTreeSet<&Key> = BTreeSet::new();
         while let Some(from) = open.pop() {
             open.extend(self.next.get(from).into_iter().flatten().filter(|to| reached.insert(to)));

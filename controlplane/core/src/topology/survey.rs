@@ -32,6 +32,8 @@ pub struct Survey {
     pub shifted: bool,
     /// The queues that do not outlast a restart or their consumers, but for exclusive ones.
     pub transient_queues: Vec<Key>,
+    /// The settings of those, and of the exclusive ones. They are not copied, but do route messages.
+    pub passing_queues: Objects,
     /// The queues that are deleted when they have been idle for a while.
     pub expiring_queues: BTreeSet<Key>,
     /// The durable queues that live on one broker.
@@ -48,6 +50,8 @@ pub struct Survey {
     pub clients: Vec<Client>,
     /// Who consumes each queue, if links depend on that.
     pub readers: BTreeMap<Key, Readers>,
+    /// The vhosts in which that could not be found out.
+    pub uncounted: BTreeSet<String>,
     /// How many messages clients have published to each exchange that has had any, if links
     /// depend on that.
     pub published: BTreeMap<Key, u64>,
@@ -78,8 +82,8 @@ pub struct LinkStatus {
 /// A queue of exchange federation, or the one that takes what overflows those.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LinkQueue {
-    /// The messages that wait in it, if the broker can count them.
-    pub ready: Option<u64>,
+    /// Its messages, ready or unacknowledged, if the broker can count them.
+    pub messages: Option<u64>,
     /// The size of its messages, if there are statistics.
     pub bytes: Option<u64>,
     /// The messages put in it, less those taken out and those in it, if there are statistics.
@@ -110,6 +114,17 @@ impl Survey {
         vhost: &str,
     ) -> impl Iterator<Item = (&'a Key, &'a Value)> + use<'a> {
         self.all_in(Kind::Policy, vhost).filter(|(key, _)| !key.is_reserved())
+    }
+
+    /// Its queues in `vhost`, durable or not.
+    pub(super) fn every_queue<'a>(&'a self, vhost: &'a str) -> impl Iterator<Item = &'a Key> {
+        let passing = self.passing_queues.keys().filter(move |key| key.vhost == vhost);
+        self.all_in(Kind::Queue, vhost).map(|(key, _)| key).chain(passing)
+    }
+
+    /// Whether it counts what is published, which `rates_mode = none` ends too.
+    pub(super) fn has_rates(&self) -> bool {
+        self.has_statistics && self.load.messages_per_second.is_some()
     }
 
     pub(super) fn has_type_of(&self, exchange: &Value) -> bool {

@@ -45,6 +45,19 @@ fn a_vhost_gets_other_pairs_only_by_a_move() {
 }
 
 #[test]
+fn a_new_name_does_not_take_a_vhost_from_its_messages() {
+    let (mut world, prune) = (company(), ApplyOptions { prune: true, overwrite: true });
+    let renamed = |pair: &str| FleetSpec {
+        routes: vec![RouteSpec { name: "new".into(), ..on(&[pair]) }],
+        ..company().state.export()
+    };
+    assert!(
+        refusal(&mut world, Command::Apply(renamed("spare"), prune)).contains("route move orders")
+    );
+    world.admit(Command::Apply(renamed("main"), prune)).unwrap();
+}
+
+#[test]
 fn an_entry_of_the_first_release_still_takes_a_vhost_elsewhere_at_once() {
     let mut world = company();
     world.run(set(on(&["spare"]))).unwrap();

@@ -34,7 +34,8 @@ pub(crate) fn synced(change: impl FnOnce(&mut PairSpec)) -> FleetSpec {
 
 pub(crate) fn blank() -> Survey {
     let exchange_types = ["direct", "fanout", "topic"].map(String::from).into();
-    Survey { version: (3, 10), has_statistics: true, exchange_types, ..Survey::default() }
+    let load = tandem_core::load::Load { messages_per_second: Some(0), ..Default::default() };
+    Survey { version: (3, 10), has_statistics: true, exchange_types, load, ..Survey::default() }
 }
 
 pub(crate) fn queue(name: &str) -> Key {

@@ -34,6 +34,7 @@ fn a_queue_is_linked_only_while_it_has_had_a_direct_consumer_of_late() {
     brokers.sides[0].readers.extend([(queue("single"), DIRECT), (queue("mine"), DIRECT)]);
     brokers.settle();
     assert_eq!(brokers.links(), ["q", "q"]);
+    assert!(brokers.obstacles().ends_with("its single active consumer)"));
     assert_eq!(brokers.sides[0].policies.keys().filter(|key| key.vhost == "/").count(), 1);
 
     // A new leader keeps what it finds.
@@ -79,6 +80,46 @@ fn without_statistics_any_consumer_counts_but_the_links_own() {
         brokers.settle_after(60);
         assert_eq!(brokers.links(), ["q", ""]);
     }
+}
+
+#[test]
+fn without_statistics_a_link_lasts_as_long_as_its_consumer() {
+    let mut brokers = with_a_linked_queue();
+    for side in &mut brokers.sides {
+        side.readers.insert(queue("q"), Readers { unknown: 1, ..Readers::default() });
+    }
+    assert_eq!([brokers.settle_after(500), brokers.settle_after(500)].concat(), [""; 0]);
+    brokers.sides[0].uncounted.insert("/".into());
+    brokers.settle();
+    assert!(brokers.obstacles().ends_with("could not be counted"));
+}
+
+#[test]
+fn exchanges_are_not_linked_past_a_vhosts_limit_and_a_passing_queue_makes_an_inner_one() {
+    let mut brokers = Brokers::new();
+    let limit = |value: u64| {
+        (
+            Key::new(Kind::VhostLimit, "/", "max-connections"),
+            json!({ "limit": "max-connections", "value": value }),
+        )
+    };
+    brokers.add(0, exchange("work"), json!({ "type": "fanout" }));
+    brokers.bind(("delay", "fanout"), &queue("waiting"), "");
+    brokers.sides[0]
+        .passing_queues
+        .insert(queue("waiting"), json!({ "arguments": { "x-dead-letter-exchange": "work" } }));
+    let (key, mut long) = policy("long", 0, json!({ "alternate-exchange": "none" }));
+    long["pattern"] = format!("^delay|{}", "x".repeat(1_000)).into();
+    brokers.sides[0].objects.extend([limit(3), (key, long)]);
+    brokers.world.apply(synced(|pair| pair.federation = Federation::Exchange)).unwrap();
+    brokers.settle();
+    assert!(brokers.links() == ["", ""] && brokers.obstacles().contains("links under the limits"));
+    brokers.sides.iter_mut().for_each(|side| side.objects.extend([limit(4)]));
+    brokers.settle();
+    assert_eq!(
+        (brokers.links(), brokers.obstacles()),
+        (["delay".into(), "delay".into()], "".into())
+    );
 }
 
 #[test]
@@ -275,7 +316,7 @@ pub(crate) fn buffer(brokers: &mut Brokers, name: &str, ready: u64) {
     brokers.sides[0].link_exchanges.insert(front);
     brokers.sides[0]
         .link_queues
-        .insert(queue(&name), LinkQueue { ready: Some(ready), ..LinkQueue::default() });
+        .insert(queue(&name), LinkQueue { messages: Some(ready), ..LinkQueue::default() });
 }
 
 #[test]
@@ -319,7 +360,7 @@ fn drops_that_cannot_be_counted_are_unknown() {
     brokers.settle();
     buffer(&mut brokers, "x", 1);
     for (kept, expected) in [(40, "about 40"), (1_000, "at least 1000")] {
-        let overflow = LinkQueue { ready: Some(kept), ..LinkQueue::default() };
+        let overflow = LinkQueue { messages: Some(kept), ..LinkQueue::default() };
         brokers.sides[0].link_queues.insert(queue(OVERFLOW_QUEUE), overflow);
         brokers.settle();
         assert!(brokers.findings().ends_with(expected), "{}", brokers.findings());

@@ -149,6 +149,25 @@ fn old_statistics_are_not_quiet_and_none_need_force() {
 }
 
 #[test]
+fn a_client_that_has_just_connected_is_waited_for_but_not_every_later_one() {
+    let mut world = with_sales(1);
+    start(&mut world, "sales", "spare", false).unwrap();
+    let (errand, mut unlisted) = (world.state.errand(&"sales".into()).unwrap(), None);
+    let waits = [("first", None), ("first", None), ("first", Some("app")), ("later", None)].map(
+        |(connection, name)| {
+            let client = Client {
+                connection: connection.into(),
+                name: name.map(Into::into),
+                ..Client::default()
+            };
+            let usage = Usage { clients: vec![client], has_statistics: true, ..Usage::default() };
+            errand.unlisted(&[usage], &mut unlisted).is_some()
+        },
+    );
+    assert_eq!(waits, [true, true, false, false]);
+}
+
+#[test]
 fn a_vhosts_fence_spares_tandem_and_is_lifted_on_the_way_back() {
     let (mut world, mut survey) = (company(), Survey::default());
     for user in ["legacy", "tandem", "tandem.link"] {

@@ -71,10 +71,39 @@ fn operator_policies_are_copied_and_limits_if_both_sites_fit_in_them() {
             && brokers.obstacles().contains("max-connections")
     );
 
-    brokers.add(0, connections.clone(), limit(4));
+    brokers.add(0, connections.clone(), limit(5));
     assert_eq!(brokers.settle(), [r#"b: create vhost-limit "max-connections" in "/""#]);
     brokers.add(1, connections, limit(400));
     assert_eq!((brokers.settle().len(), brokers.obstacles()), (0, "".into()));
+}
+
+#[test]
+fn a_limit_of_zero_is_not_copied_and_bars_nothing_while_nobody_needs_it() {
+    let mut brokers = Brokers::new();
+    brokers.add(
+        0,
+        Key::new(Kind::VhostLimit, "/", "max-connections"),
+        json!({ "limit": "max-connections", "value": 0 }),
+    );
+    assert_eq!((brokers.settle().len(), brokers.obstacles()), (0, "".into()));
+    brokers.add(
+        0,
+        Key::new(Kind::VhostLimit, "/", "max-queues"),
+        json!({ "limit": "max-queues", "value": 1 }),
+    );
+    brokers.sides[1].passing_queues.extend(["one", "two"].map(|name| (queue(name), json!({}))));
+    assert!(brokers.settle().is_empty() && brokers.obstacles().contains("max-queues"));
+}
+
+#[test]
+fn a_shovel_that_reaches_another_vhost_is_named() {
+    for (vhost, from, to) in
+        [("/", "amqp://", "amqp:///other"), ("other", "amqp:///other", "amqp:///%2F")]
+    {
+        let mut brokers = Brokers::new();
+        brokers.add(0, Key::new(Kind::Shovel, vhost, "s"), shovel(from, to));
+        assert!(brokers.settle().is_empty() && brokers.obstacles().contains(r#"shovel "s""#));
+    }
 }
 
 #[test]

@@ -219,6 +219,7 @@ fn a_check_has_advice_on_versions_brokers_queues_and_clients() {
         user: user.into(),
         host: "h".into(),
         connection: String::new(),
+        channels: 1,
         name: Some(name.into()),
     };
     let inspection = Inspection {

@@ -55,6 +55,7 @@ fn until_the_version_rises_links_stay_and_nothing_new_is_stored() {
 fn the_first_releases_default_backlog_becomes_none_once() {
     let mut world = at_version_1(fleet());
     assert_eq!(link_backlog(&world), Some(100_000));
+    assert_eq!(world.state.export().pairs[0].link_backlog, None);
     let backup = world.state.clone();
     world.run(Command::RaiseVersion(2)).unwrap();
     assert_eq!(link_backlog(&world), None);

@@ -8,6 +8,7 @@ use tandem_core::command::Command;
 use tandem_core::detach::{Cleanup, Use};
 use tandem_core::names::PairName;
 use tandem_core::time::Revision;
+use tandem_core::topology::Kind;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -20,6 +21,8 @@ const ROUND: Duration = Duration::from_millis(200);
 const INTERVAL: Duration = Duration::from_secs(1);
 /// The same while something holds up the rest.
 const HELD_INTERVAL: Duration = Duration::from_secs(5);
+/// How often all is deleted, before that is given up as a fight with whoever makes it again.
+const ROUNDS: u32 = 3;
 
 pub(super) async fn run(node: Arc<Node>) {
     let mut running: BTreeMap<(PairName, Revision), AbortOnDropHandle<()>> = BTreeMap::new();
@@ -42,7 +45,7 @@ pub(super) async fn run(node: Arc<Node>) {
 
 /// It is dropped when the cleanup has ended or changed, or this node stops leading.
 async fn clean(node: Arc<Node>, pair: PairName, cleanup: Cleanup) {
-    let mut was_clean = false;
+    let (mut was_clean, mut rounds) = (false, 0);
     loop {
         sleep(INTERVAL).await;
         let (surveys, apis) = node.survey_whole(&cleanup).await;
@@ -53,6 +56,11 @@ async fn clean(node: Arc<Node>, pair: PairName, cleanup: Cleanup) {
         let removal = node.store.state().removal(&cleanup, &surveys);
         let mut obstacles = removal.obstacles;
         for step in &removal.steps {
+            // The rights are needed for what is left.
+            if step.key.kind == Kind::Permission && step.settings.is_none() && !obstacles.is_empty()
+            {
+                continue;
+            }
             let mut clusters = cleanup.clusters.iter().zip(&apis);
             let Some((cluster, Some(api))) = clusters.find(|(it, _)| it.spec.name == step.cluster)
             else {
@@ -65,7 +73,14 @@ async fn clean(node: Arc<Node>, pair: PairName, cleanup: Cleanup) {
             }
         }
         let is_clean = removal.steps.is_empty() && obstacles.is_empty();
-        if is_clean && was_clean || !obstacles.is_empty() && cleanup.is_overdue(clock::timestamp())
+        rounds = if obstacles.is_empty() && !is_clean { rounds + 1 } else { 0 };
+        if rounds > ROUNDS {
+            obstacles
+                .push("they come back, so the brokers must be in use under other addresses".into());
+        }
+        if is_clean && was_clean
+            || rounds > ROUNDS
+            || !obstacles.is_empty() && cleanup.is_overdue(clock::timestamp())
         {
             let left = if is_clean { String::new() } else { tandem_core::some(&obstacles) };
             node.decide(Command::EndCleanup { pair: pair.clone(), since: cleanup.since, left })

@@ -33,6 +33,7 @@ struct Memory {
     began: Tick,
     fenced: Option<Tick>,
     quiet: Quiet,
+    unlisted: Option<BTreeSet<String>>,
 }
 
 enum Halt {
@@ -87,7 +88,13 @@ pub(super) async fn run(node: Arc<Node>) {
             if node.store.state().moves.get(&name).is_none_or(|moving| moving.since != since) {
                 continue;
             }
-            let new = Memory { since, began: clock::tick(), fenced: None, quiet: Quiet::default() };
+            let new = Memory {
+                since,
+                began: clock::tick(),
+                fenced: None,
+                quiet: Quiet::default(),
+                unlisted: None,
+            };
             match round.work(&errand, memories.entry(name.clone()).or_insert(new)).await {
                 Ok(()) => ended.push((name, since, None)),
                 Err(Halt::GivenUp(cause)) => ended.push((name, since, Some(cause))),
@@ -187,6 +194,7 @@ impl Round<'_> {
             Phase::Shifting => {
                 self.await_edges(errand, memory).await?;
                 let old = self.usages(errand, |old| !old.is_down()).await?;
+                wait_for(errand.unlisted(&old, &mut memory.unlisted))?;
                 wait_for(errand.stragglers(&old))?;
                 wait_for(errand.old_producers(&old, &mut memory.quiet, clock::tick()))
             }
