@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use amq_protocol::frame::AMQPFrame;
 use amq_protocol::protocol::{AMQPClass, queue};
+use amq_protocol::types::{AMQPValue, FieldTable};
 use rustls::ClientConfig;
 use tandem_core::topology::{OWN_VHOST, TRIAL_QUEUE_PREFIX};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -39,10 +40,14 @@ async fn repeat(mut connection: Connection, sightings: &Sightings) -> Result<(),
     use queue::AMQPMethod::{Declare, Delete, DeleteOk};
 
     let name = format!("{TRIAL_QUEUE_PREFIX}{:016x}", rand::random::<u64>());
+    // A broker's default type may be one that cannot be exclusive.
+    let mut arguments = FieldTable::default();
+    arguments.insert("x-queue-type".into(), AMQPValue::LongString("classic".into()));
     let trial = [
         Declare(queue::Declare {
             queue: name.as_str().into(),
             exclusive: true,
+            arguments,
             ..Default::default()
         }),
         Delete(queue::Delete { queue: name.as_str().into(), ..Default::default() }),

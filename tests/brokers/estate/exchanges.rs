@@ -1,5 +1,8 @@
 //! Exchange federation gives each site one copy, whatever way a message takes.
 
+use lapin::ExchangeKind;
+use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
+
 use super::*;
 
 async fn each_site_has(stand: &Stand, queue: &str, count: u32) {
@@ -12,6 +15,75 @@ async fn each_site_has(stand: &Stand, queue: &str, count: u32) {
     for broker in brokers {
         assert_eq!(depth(broker, queue).await.unwrap(), count, "in {queue}");
     }
+}
+
+/// What is published in either site arrives once, and an unbind holds in both.
+async fn a_temporary_queue_hears_both_sites(stand: &Stand, proxy: &Proxy) {
+    let passing = ExchangeDeclareOptions { auto_delete: true, ..Default::default() };
+    let exclusive = QueueDeclareOptions { exclusive: true, ..Default::default() };
+    let (connection, channel) = open(&proxy.address()).await;
+    let (name, none) = (|| "passing.replies".into(), lapin::types::FieldTable::default);
+    channel.exchange_declare(name(), ExchangeKind::Direct, passing, none()).await.unwrap();
+    channel.queue_declare(name(), exclusive, none()).await.unwrap();
+    for key in ["kept", "undone"] {
+        channel.queue_bind(name(), name(), key.into(), Default::default(), none()).await.unwrap();
+    }
+    channel.queue_unbind(name(), name(), "undone".into(), none()).await.unwrap();
+    let (a, b) = (&stand.a.brokers[0], &stand.b.brokers[0]);
+    let is_linked = |all: &Value| {
+        let all = all.to_string();
+        all.contains("federation: ") && !all.contains("undone")
+    };
+    shows(b, "exchanges/%2F/passing.replies/bindings/source", is_linked).await;
+    for broker in [a, b] {
+        send(&open(&broker.name()).await.1, "passing.replies", "kept", 5).await;
+    }
+    shows(a, "queues/%2F/passing.replies", |queue| queue["messages"] == 10).await;
+    connection.close(200, "".into()).await.unwrap();
+}
+
+/// As when a broker has stored a policy, and was hung up on before it started the links.
+async fn a_link_that_never_started_is_started(stand: &Stand) {
+    let broker = &stand.a.brokers[0];
+    let forget = r#"Name = rabbit_misc:r(<<"/">>, exchange, <<"event">>),
+        {ok, X} = rabbit_exchange:lookup(Name),
+        rabbit_federation_exchange_link_sup_sup:stop_child(X),
+        rabbit_federation_status:remove_exchange_or_queue(Name)."#;
+    broker.ctl(&["eval", forget]).await.unwrap();
+    links_only(broker, &["delay", "event"]).await;
+    a_whole_pass(stand).await;
+    stand.ready().await.unwrap();
+}
+
+/// As MassTransit's temporary endpoints do. Each exchange gets a link, and a queue for it.
+async fn exchanges_that_come_and_go_leave_nothing(stand: &Stand, proxy: &Proxy) {
+    let passing = ExchangeDeclareOptions { auto_delete: true, ..Default::default() };
+    let exclusive = QueueDeclareOptions { exclusive: true, ..Default::default() };
+    let connections = async {
+        for time in 0..100 {
+            let (connection, channel) = open(&proxy.address()).await;
+            let name = || format!("passing.{time}").into();
+            channel
+                .exchange_declare(name(), ExchangeKind::Fanout, passing, Default::default())
+                .await
+                .unwrap();
+            channel.queue_declare(name(), exclusive, Default::default()).await.unwrap();
+            channel
+                .queue_bind(name(), name(), "".into(), Default::default(), Default::default())
+                .await
+                .unwrap();
+            tokio::time::sleep(std::time::Duration::from_millis(time * 7 % 50)).await;
+            connection.close(200, "".into()).await.unwrap();
+        }
+    };
+    tokio::time::timeout(tandem_lab::PATIENCE, connections).await.unwrap();
+    for cluster in [&stand.a, &stand.b] {
+        let (broker, is_gone) =
+            (&cluster.brokers[0], |all: &Value| !all.to_string().contains("passing."));
+        shows(broker, "queues/%2F?disable_stats=true&columns=name", is_gone).await;
+        shows(broker, "exchanges/%2F?disable_stats=true&columns=name", is_gone).await;
+    }
+    stand.ready().await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -47,6 +119,9 @@ async fn each_site_gets_one_copy_and_a_links_queue_drops_none() {
     each_site_has(&stand, "due", 100).await;
     each_site_has(&stand, "inbox", 200).await;
     holds(&[a, b], "strays", 0).await;
+    a_temporary_queue_hears_both_sites(&stand, &proxy).await;
+    exchanges_that_come_and_go_leave_nothing(&stand, &proxy).await;
+    a_link_that_never_started_is_started(&stand).await;
     let direct = open(&a.name()).await;
     send(&direct.1, "endpoint", "k", 1).await;
     not_ready(&stand, r#"exchange \"endpoint\" in \"/\", by direct clients"#).await;

@@ -438,7 +438,7 @@ impl<'a> Draft<'a> {
             let (at, name, brokers) = (format!("cluster[{i}]"), &spec.name, spec.brokers.len());
             if spec.split_brain == SplitBrain::PauseMinority && brokers < 3 {
                 let message = format!(
-                    "pause-minority needs three brokers to survive the loss of one, and {name} has {brokers}"
+                    "pause-minority needs three brokers to survive the loss of one, and {name} has {brokers}, unless a load balancer stands for more"
                 );
                 warnings.add(&at, "split_brain", message);
             } else if spec.split_brain == SplitBrain::PauseMinority && brokers % 2 == 0 {

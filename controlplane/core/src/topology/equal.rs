@@ -188,6 +188,8 @@ impl Brief {
             Some(_) => Stage::Lost(to.clone()),
         };
         match stage {
+            // It may be about to go, and a copy that is never bound would stay for good.
+            Stage::Copying(_) if before.is_none() && lack.is_passing() => {}
             // A copy that is left over does no harm. An original without its copy may be in use.
             Stage::Deleted(_) if expires || origin.as_ref() == Some(to) => {
                 plan.note(FindingKind::Leftover, from, key)
@@ -231,6 +233,17 @@ struct Lack<'a> {
     lacker: &'a Side<'a>,
     /// Whether what it needs is lacking too.
     with_another: bool,
+}
+
+impl Lack<'_> {
+    /// Whether it is an auto-delete exchange, or needs one.
+    fn is_passing(&self) -> bool {
+        let needs = self.key.needs(self.settings);
+        let mut all = needs.iter().chain([self.key]).filter(|key| key.kind == Kind::Exchange);
+        all.any(|key| {
+            self.holder.survey.objects.get(key).is_some_and(|it| it["auto_delete"] == true)
+        })
+    }
 }
 
 /// Makes what is declared. Of what is there and differs, only a policy can be changed.

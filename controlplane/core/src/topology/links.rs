@@ -270,14 +270,19 @@ impl Linking<'_> {
 
     /// RabbitMQ 3.10 starts no link for the quorum queues that it recovers, until their policy
     /// changes. So such a policy gets a comment in its pattern, which the next pass takes out again.
+    /// An exchange's policy is left out for a pass instead: a change begins by stopping the link, and
+    /// goes no further if there is none.
     fn restart_forgotten(&mut self) {
         let (survey, mut links) = (self.side.survey, self.brief.readiness.links.iter());
         if !links.any(|link| link.to == *self.side.name() && link.state == LinkState::Broken) {
             return;
         }
-        let forgotten = survey.lacking_links(self.vhost).filter_map(|key| survey.policy_of(key));
-        for (key, held) in forgotten {
-            if let Some(policy) = self.wanted.get_mut(key).filter(|policy| *policy == held) {
+        for object in survey.lacking_links(self.vhost) {
+            let Some((key, held)) = survey.policy_of(object) else { continue };
+            let Some(policy) = self.wanted.get_mut(key).filter(|it| *it == held) else { continue };
+            if object.kind == Kind::Exchange {
+                self.wanted.remove(key);
+            } else {
                 policy["pattern"] = format!("{}{RESTART_COMMENT}", text(held, "pattern")).into();
             }
         }

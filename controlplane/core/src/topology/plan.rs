@@ -243,6 +243,22 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// The steps' numbers, by stage and then in lists that may be taken side by side. A vhost's
+    /// policies share a list, since a broker that applies two at once loses track of their links.
+    pub fn stages(&self) -> Vec<Vec<Vec<usize>>> {
+        let numbered: Vec<(usize, &Step)> = self.steps.iter().enumerate().collect();
+        let stages = numbered.chunk_by(|(_, one), (_, next)| one.stage() == next.stage());
+        let lists = stages.map(|stage| {
+            let mut lists = BTreeMap::<_, Vec<usize>>::new();
+            for &(i, step) in stage {
+                let alone = (step.key.kind != Kind::Policy).then_some(i);
+                lists.entry((alone, &step.key.vhost, &step.cluster)).or_default().push(i);
+            }
+            lists.into_values().collect()
+        });
+        lists.collect()
+    }
+
     pub(super) fn note(&mut self, kind: FindingKind, cluster: &ClusterName, what: impl ToString) {
         self.notes.entry((kind, cluster.clone())).or_default().push(what.to_string());
     }

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -170,8 +172,8 @@ impl Keeper {
     }
 }
 
-/// The result of each step, or `None` where it was not tried. It gives up as soon as the plan is out
-/// of date.
+/// The result of each step, or `None` where it was not tried. It starts none once the plan is out of
+/// date, but waits for those under way: a broker that is hung up on stores a policy and starts no link.
 async fn carry_out(
     node: &Node,
     brief: &Brief,
@@ -185,25 +187,30 @@ async fn carry_out(
         let mut all = brief.clusters.iter().zip(apis);
         all.find(|(cluster, _)| cluster.spec.name == step.cluster)?.1.as_ref()
     };
-    let steps: Vec<usize> =
-        (0..plan.steps.len()).filter(|_| brief.pair.sync == Sync::Full).collect();
-    for stage in steps.chunk_by(|one, next| plan.steps[*one].stage() == plan.steps[*next].stage()) {
-        let take = async |i: usize| {
+    let (is_stale, is_hopeless) = (AtomicBool::new(false), AtomicBool::new(false));
+    let take_in_turn = async |steps: Vec<usize>| {
+        let mut taken = Vec::new();
+        for i in steps {
             let step = &plan.steps[i];
-            node.store.state().is_current(brief, &step.key.vhost).then_some(())?;
-            Some((i, api(step)?.take(step).await))
-        };
-        let mut taken =
-            futures::stream::iter(stage.to_vec()).map(take).buffer_unordered(STEPS_AT_ONCE);
-        while let Some(one) = taken.next().await {
-            let (i, result) = one?;
+            let api = api(step).filter(|_| node.store.state().is_current(brief, &step.key.vhost));
+            is_stale.fetch_or(api.is_none(), Relaxed);
+            let Some(api) = api.filter(|_| !is_stale.load(Relaxed) && !is_hopeless.load(Relaxed))
+            else {
+                break;
+            };
+            let result = api.take(step).await;
             // Every other step would wait out its limit too.
-            let is_hopeless = result.as_ref().is_err_and(Trouble::is_silence);
+            is_hopeless.fetch_or(result.as_ref().is_err_and(Trouble::is_silence), Relaxed);
+            taken.push((i, result));
+        }
+        taken
+    };
+    let stages = if brief.pair.sync == Sync::Full { plan.stages() } else { Vec::new() };
+    for stage in stages {
+        let taken = futures::stream::iter(stage).map(take_in_turn).buffer_unordered(STEPS_AT_ONCE);
+        for (i, result) in taken.concat().await {
             results[i] = Some(result);
-            if is_hopeless {
-                return Some(results);
-            }
         }
     }
-    Some(results)
+    (!is_stale.into_inner()).then_some(results)
 }

@@ -175,6 +175,18 @@ impl Memory {
         })
     }
 
+    /// Whether the client has declared both to go when they are no longer used.
+    pub(super) fn are_temporary(&self, exchange: &str, queue: &str) -> bool {
+        let methods = || self.entries.values().map(|entry| &entry.method);
+        methods().any(|method| {
+            matches!(method, AMQPClass::Exchange(exchange::AMQPMethod::Declare(it))
+                if it.auto_delete && it.exchange.as_str() == exchange)
+        }) && methods().any(|method| {
+            matches!(method, AMQPClass::Queue(queue::AMQPMethod::Declare(it))
+                if (it.exclusive || it.auto_delete) && it.queue.as_str() == queue)
+        })
+    }
+
     /// The queue has gone.
     pub(super) fn forget_queue(&mut self, queue: &str) {
         self.forget(Name::Queue(queue));
@@ -240,7 +252,7 @@ impl Session {
                 .map(|(id, entry)| (*id, entry.method.clone()))
                 .collect();
             for (entry, method) in lacking {
-                self.ask(id, Job::Declare, Asker::Recall(entry), method);
+                self.ask_to_declare(id, Asker::Recall(entry), method);
             }
         }
     }

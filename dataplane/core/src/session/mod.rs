@@ -14,6 +14,7 @@ mod ending;
 mod grants;
 mod lanes;
 mod legs;
+mod local_bindings;
 mod memory;
 mod ops;
 mod outbox;
@@ -134,6 +135,8 @@ pub struct Session {
     memory: Memory,
     /// The queues that are known to be fed by an exchange, under exchange federation.
     bound: BTreeSet<String>,
+    /// Whether it has made a binding that no link repeats.
+    has_local_bindings: bool,
     priorities: Priorities,
     timeouts: Timeouts,
     outbox: Outbox,
@@ -164,6 +167,7 @@ impl Session {
             usage: BTreeMap::new(),
             memory: Memory::default(),
             bound: BTreeSet::new(),
+            has_local_bindings: false,
             priorities: Priorities::default(),
             timeouts: Timeouts::default(),
             outbox: Outbox::default(),

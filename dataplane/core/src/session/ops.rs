@@ -299,7 +299,7 @@ impl Session {
                         })),
                     );
                 }
-                method => self.ask(leg, Job::Declare, asker, method),
+                method => self.ask_to_declare(leg, asker, method),
             }
         }
     }
