@@ -192,7 +192,6 @@ async fn brokers_are_not_guessed_from_an_outside_upstream() {
     let (a, b) = (["a1.dc1", "a2.dc1"], ["b1.dc2", "b2.dc2"]);
     for (first, second, ground) in [
         (cluster("tandem.link", &b, "tandem.x"), cluster("tandem.link", &a, "tandem.y"), "link"),
-        (cluster("b", &b, "p"), cluster("a", &a, "p"), "cannot be told"),
         (
             named(cluster("b", &b, "p"), "rabbit@a1"),
             named(cluster("a", &a, "q"), "rabbit@b2"),
@@ -212,6 +211,10 @@ async fn brokers_are_not_guessed_from_an_outside_upstream() {
     let outside = federated(&[upstream("x", &["partner.example"])], &[policy("in", "all", "x")]);
     let files = ["dc1", "dc2"].map(|site| desk.file(site, &outside, ""));
     assert_has(desk.refused(&[&files[0], &files[1]]).await, &["cannot be told", ",HOST,HOST"]);
+    // Each may have an outside broker of its own, to which `apply` would send the password.
+    let files = [("dc1", "eu.partner"), ("dc2", "us.partner")]
+        .map(|(site, partner)| desk.file(site, &cluster("regional", &[partner], "p"), ""));
+    assert_has(desk.refused(&[&files[0], &files[1]]).await, &["cannot be told", "us.partner"]);
     let imported = import(&named(outside.clone(), "rabbit@a1"), &named(outside, "rabbit@b1")).await;
     assert_eq!(imported.brokers(1, "amqp"), ["amqp://b1:5672"]);
     assert_eq!(imported.federation(), "none");

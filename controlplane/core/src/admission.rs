@@ -97,13 +97,16 @@ impl State {
         if vhost == OWN_VHOST {
             return Err(Refusal::invalid("vhost", OWN_VHOST_REFUSAL));
         }
-        let is_checked = self.pairs.get(pair).is_some_and(|pair| pair.spec.sync != Sync::Off);
-        match self.apps.index.placed.get(pair).filter(|_| is_checked) {
-            Some(placed) if placed.len() >= limits::VHOSTS && !placed.contains_key(vhost) => {
-                Err(Refusal::invalid("vhost", too_many_vhosts(pair, placed.len() + 1)))
-            }
-            _ => Ok(()),
+        let Some(stored) = self.pairs.get(pair).filter(|pair| pair.spec.sync != Sync::Off) else {
+            return Ok(());
+        };
+        let placed = self.apps.index.placed.get(pair).into_iter().flat_map(BTreeMap::keys);
+        let held: BTreeSet<&str> =
+            placed.chain(stored.spec.topology.vhosts()).map(String::as_str).collect();
+        if held.len() >= limits::VHOSTS && !held.contains(vhost) {
+            return Err(Refusal::invalid("vhost", too_many_vhosts(pair, held.len() + 1)));
         }
+        Ok(())
     }
 
     fn admit_fleet(&self, fleet: &FleetSpec, options: ApplyOptions) -> Result<(), Refusal> {

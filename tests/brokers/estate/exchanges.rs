@@ -34,7 +34,13 @@ async fn a_temporary_queue_hears_both_sites(stand: &Stand, proxy: &Proxy) {
         let all = all.to_string();
         all.contains("federation: ") && !all.contains("undone")
     };
-    shows(b, "exchanges/%2F/passing.replies/bindings/source", is_linked).await;
+    // Only the link of the cluster that is read repeats the binding.
+    let bindings = "exchanges/%2F/passing.replies/bindings/source";
+    for (order, read, far) in [("start", b, a), ("end", a, b)] {
+        stand.plane.ok(&["maintenance", order, "a"]).await.unwrap();
+        shows(far, bindings, is_linked).await;
+        shows(read, bindings, |all| !all.to_string().contains("federation: ")).await;
+    }
     for broker in [a, b] {
         send(&open(&broker.name()).await.1, "passing.replies", "kept", 5).await;
     }

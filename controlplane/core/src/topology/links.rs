@@ -280,10 +280,14 @@ impl Linking<'_> {
         for object in survey.lacking_links(self.vhost) {
             let Some((key, held)) = survey.policy_of(object) else { continue };
             let Some(policy) = self.wanted.get_mut(key).filter(|it| *it == held) else { continue };
-            if object.kind == Kind::Exchange {
-                self.wanted.remove(key);
-            } else {
+            // One that comes and goes seems to lack its link, since the lists are read in turn.
+            let stays = |survey: &Survey| {
+                survey.objects.get(object).is_some_and(|it| it["auto_delete"] != true)
+            };
+            if object.kind == Kind::Queue {
                 policy["pattern"] = format!("{}{RESTART_COMMENT}", text(held, "pattern")).into();
+            } else if stays(survey) && stays(self.peer.survey) {
+                self.wanted.remove(key);
             }
         }
     }

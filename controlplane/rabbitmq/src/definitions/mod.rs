@@ -29,12 +29,8 @@ pub struct Definitions(Value);
 
 /// One upstream of one policy that federates.
 pub struct Feed<'a> {
-    /// The vhost of both.
-    pub vhost: &'a str,
     /// The policy's name.
     pub policy: &'a str,
-    /// The policy's pattern.
-    pub pattern: &'a str,
     /// What the policy federates.
     pub kinds: &'static [Federation],
     /// The upstream's name.
@@ -176,9 +172,7 @@ impl Definitions {
             // A URI without a host is the broker itself.
             let is_local = |uri: &&str| *uri == "amqp://" || uri.starts_with("amqp:///");
             (uris.is_empty() || !uris.iter().all(is_local)).then(|| Feed {
-                vhost,
                 policy: text(policy, "name"),
-                pattern: text(policy, "pattern"),
                 kinds,
                 upstream,
                 endpoints: uris.into_iter().filter_map(Endpoint::of_uri).collect(),

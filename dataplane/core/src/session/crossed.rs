@@ -70,10 +70,12 @@ fn original(queue: &str, properties: &[u8]) -> Option<(ShortString, ShortString,
     let mut present = BEFORE_HEADERS.iter().filter(|flag| flags & **flag != 0);
     let rest = present.try_fold(all, |rest, _| Some(short(rest)?.1))?;
     let (before, (mut table, after)) = (all.get(..all.len() - rest.len())?, long(rest)?);
-    // Otherwise it has been dead-lettered or published again since it crossed.
-    let newest = inside(b'F', find(table, HOPS, b'A')?)?;
-    if find(newest, b"queue", b'S')? != queue.as_bytes() {
-        return None;
+    // Otherwise it has been dead-lettered or published again since it first crossed.
+    let mut hops = find(table, HOPS, b'A').filter(|hops| !hops.is_empty())?;
+    while !hops.is_empty() {
+        let (hop, older) = long(hops.strip_prefix(b"F")?)?;
+        (find(hop, b"queue", b'S')? == queue.as_bytes()).then_some(())?;
+        hops = older;
     }
     let (exchange, key, mut kept) = (text(table, EXCHANGE)?, text(table, KEY)?, Vec::new());
     while !table.is_empty() {

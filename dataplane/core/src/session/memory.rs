@@ -187,6 +187,18 @@ impl Memory {
         })
     }
 
+    /// The bindings on `cluster` of which both ends are temporary.
+    pub(super) fn temporary_bindings(&self, cluster: &str) -> Vec<queue::Bind> {
+        let made = self.entries.values().filter(|entry| entry.done.contains(cluster));
+        let bindings = made.filter_map(|entry| match &entry.method {
+            AMQPClass::Queue(queue::AMQPMethod::Bind(bind)) => Some(bind),
+            _ => None,
+        });
+        let temporary =
+            bindings.filter(|bind| self.are_temporary(bind.exchange.as_str(), bind.queue.as_str()));
+        temporary.cloned().collect()
+    }
+
     /// The queue has gone.
     pub(super) fn forget_queue(&mut self, queue: &str) {
         self.forget(Name::Queue(queue));

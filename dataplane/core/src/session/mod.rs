@@ -135,8 +135,8 @@ pub struct Session {
     memory: Memory,
     /// The queues that are known to be fed by an exchange, under exchange federation.
     bound: BTreeSet<String>,
-    /// Whether it has made a binding that no link repeats.
-    has_local_bindings: bool,
+    /// By cluster, whether its temporary bindings are kept from its link.
+    local_bindings: BTreeMap<String, bool>,
     priorities: Priorities,
     timeouts: Timeouts,
     outbox: Outbox,
@@ -167,7 +167,7 @@ impl Session {
             usage: BTreeMap::new(),
             memory: Memory::default(),
             bound: BTreeSet::new(),
-            has_local_bindings: false,
+            local_bindings: BTreeMap::new(),
             priorities: Priorities::default(),
             timeouts: Timeouts::default(),
             outbox: Outbox::default(),
@@ -211,6 +211,7 @@ impl Session {
     pub fn tick(&mut self) {
         if self.is_serving() {
             self.connect_everywhere();
+            self.rebind();
             self.recall();
             self.attach_consumers();
             self.steer();

@@ -40,6 +40,13 @@ pub(super) struct Op {
     lack: Option<Refusal>,
 }
 
+impl Op {
+    pub(super) fn is_binding(&self) -> bool {
+        use queue::AMQPMethod::{Bind, Unbind};
+        matches!(self.method, AMQPClass::Queue(Bind(_) | Unbind(_)))
+    }
+}
+
 /// A method's `nowait`, and the name of the queue that it is about, where it has them.
 fn parts(method: &mut AMQPClass) -> Option<(Option<&mut bool>, Option<&mut ShortString>)> {
     use AMQPClass::{Basic, Exchange, Queue};

@@ -106,6 +106,7 @@ fn any_other_message_is_left_alone() {
         .map(|end| Content { properties: whole.properties.slice(..end), ..message(0) });
     let others = [
         with_headers(&[&link_headers(&["work", "q"], b"k")]),
+        with_headers(&[&link_headers(&["q", "work"], b"k")]),
         with_headers(&[&link_headers(&[], b"k")]),
         with_headers(&[&link_headers(&["q"], b"\xff")]),
         with_headers(&[&link_headers(&["q"], &[b'k'; 256])]),

@@ -69,10 +69,6 @@ pub(super) fn guess_brokers(found: &Found, peer: Option<&Found>) -> anyhow::Resu
         (linked, "from Tandem's link in the other cluster"),
         (agreed(named), "from the other cluster's upstream that has its name"),
         (first_node.into_iter().collect(), "from its name, which tells of one broker only"),
-        (
-            peer.map(|peer| mutual(found, peer, &feeds)).unwrap_or_default(),
-            "from a policy that both clusters have; it cannot be told whether its upstream is an outside broker instead",
-        ),
     ];
     let Found { site, source, .. } = found;
     let remedy = format!("give them as {site}={source},HOST,HOST");
@@ -102,19 +98,6 @@ fn agreed<'a>(feeds: impl Iterator<Item = &'a Feed<'a>>) -> BTreeSet<Endpoint> {
         all.extend(feed.endpoints.iter().cloned());
     }
     all
-}
-
-/// Two clusters that federate the same things, each from a place that the other does not use, most
-/// likely do so from each other.
-fn mutual(found: &Found, peer: &Found, peers_feeds: &[Feed]) -> BTreeSet<Endpoint> {
-    let own = found.users_feeds();
-    let used: BTreeSet<&Endpoint> = own.iter().flat_map(|feed| &feed.endpoints).collect();
-    let back = own.iter().filter(|feed| peer.endpoints().next().is_none() || peer.is_at(feed));
-    let back: BTreeSet<_> = back.map(|feed| (feed.vhost, feed.pattern)).collect();
-    agreed(peers_feeds.iter().filter(|feed| {
-        back.contains(&(feed.vhost, feed.pattern))
-            && !feed.endpoints.iter().any(|endpoint| used.contains(endpoint))
-    }))
 }
 
 /// How the clusters of the pair `name` are linked with each other.
