@@ -101,6 +101,14 @@ fn a_pair_has_at_most_a_thousand_vhosts() {
     world.admit(Command::Apply(file(999), OVERWRITE)).unwrap();
     assert!(refusal(&mut world, set(in_vhost(999))).contains("1001 vhosts"));
     world.admit(set(RouteSpec { name: "again".into(), ..in_vhost(5) })).unwrap();
+
+    // One that only the declared topology names counts too.
+    let mut world = company();
+    let mut declaring = FleetSpec { pairs: world.state.export().pairs, ..file(998) };
+    let queue = serde_json::from_str(r#"{ "vhost": "declared", "name": "q" }"#).unwrap();
+    std::sync::Arc::make_mut(&mut declaring.pairs[0].topology).queues.push(queue);
+    world.admit(Command::Apply(declaring, OVERWRITE)).unwrap();
+    assert!(refusal(&mut world, set(in_vhost(999))).contains("1001 vhosts"));
 }
 
 #[test]
