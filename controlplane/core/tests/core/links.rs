@@ -230,7 +230,8 @@ fn a_link_is_broken_if_nothing_crosses_or_its_trouble_lasts() {
     }
     brokers.starts_links = false;
     let link = brokers.sides[1].links.remove(0);
-    assert_eq!([after(&mut brokers, 3), after(&mut brokers, 4)], [[up, up], [broken, up]]);
+    assert_eq!(after(&mut brokers, 1), [up, up]);
+    assert_eq!([after(&mut brokers, 3), after(&mut brokers, 1)], [[up, up], [broken, up]]);
     assert_eq!(
         brokers.obstacles(),
         r#"the link from a to b is broken (queue "q" in "/" has no link)"#
@@ -242,6 +243,38 @@ fn a_link_is_broken_if_nothing_crosses_or_its_trouble_lasts() {
     brokers.sides[1].links.push(link);
     brokers.sides[0].links[0].error = Some("econnrefused".into());
     assert_eq!([after(&mut brokers, 1), after(&mut brokers, 4)], [[up, up], [up, broken]]);
+}
+
+#[test]
+fn each_policy_gets_a_shadow_and_only_tandems_own_are_ever_deleted() {
+    let mut brokers = Brokers::with(synced(|pair| pair.federation = Federation::Exchange));
+    let theirs = [
+        policy("ttl", 0, json!({ "message-ttl": 1 })),
+        policy("linked", 1, json!({ "federation-upstream": "x" })),
+    ];
+    brokers.sides[0].objects.extend(theirs.clone());
+    brokers.pass();
+    let held = brokers.sides[0].objects.clone();
+    let shadow = |name: &str| {
+        held[&Key::new(Kind::Policy, "/", &format!("tandem.link.over.{name}"))].clone()
+    };
+    assert_eq!(
+        shadow("ttl")["definition"],
+        json!({ "message-ttl": 1, "federation-upstream": "tandem.link" })
+    );
+    assert_eq!(
+        (&shadow("linked")["definition"], &shadow("linked")["priority"]),
+        (&theirs[1].1["definition"], &json!(2))
+    );
+    assert_eq!([brokers.pass().len(), brokers.pass().len()], [1, 0]);
+
+    brokers.world.apply(synced(|_| {})).unwrap();
+    let steps = brokers.pass();
+    assert!(
+        steps.len() > 8
+            && steps.iter().all(|step| step.contains("delete") && step.contains("\"tandem.link")),
+        "{steps:?}"
+    );
 }
 
 fn inner(brokers: &Brokers) -> String {
