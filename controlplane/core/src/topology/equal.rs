@@ -9,10 +9,10 @@ use serde_json::Value;
 
 use super::plan::{Plan, Purpose, Side, Step};
 use super::{Brief, Dialect, Key, Kind, Objects, QueueKind, Survey, parity};
-use crate::fleet::Sync;
+use crate::fleet::{BrokerSpec, Sync};
 use crate::names::ClusterName;
 use crate::readiness::FindingKind;
-use crate::verdict::Health;
+use crate::verdict::BrokerState;
 
 /// What is known of each object of a pair.
 pub type Record = BTreeMap<Key, Mark>;
@@ -215,8 +215,12 @@ impl Brief {
         let mut vhosts =
             self.vhosts.iter().filter(|vhost| key.vhost.is_empty() || **vhost == key.vhost);
         // A classic queue goes with the broker that it lives on.
-        let lost_broker = lacker.cluster.headline().health != Health::Healthy
-            && settings["arguments"]["x-queue-type"] == "classic";
+        let verdict = lacker.cluster.headline();
+        let is_up = |broker: &BrokerSpec| {
+            matches!(verdict.broker(&broker.name), BrokerState::Confirming | BrokerState::Blocked)
+        };
+        let lost_broker = settings["arguments"]["x-queue-type"] == "classic"
+            && !lacker.cluster.spec.brokers.iter().all(is_up);
         key.kind != Kind::Vhost
             && !with_another
             && !lost_broker

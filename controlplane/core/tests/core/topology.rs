@@ -149,6 +149,17 @@ fn a_queue_that_went_with_its_broker_or_expired_as_a_copy_is_made_again_with_its
 }
 
 #[test]
+fn a_queue_that_is_deleted_during_an_alarm_stays_deleted() {
+    let mut brokers = Brokers::new();
+    brokers.declare("q", "classic", json!({}));
+    brokers.settle();
+    brokers.world.see("a", Blocked);
+    brokers.delete_queue(0);
+    assert_eq!(brokers.settle(), [""; 0]);
+    assert!(brokers.findings().contains(r#"b still has what was deleted from the other cluster"#));
+}
+
+#[test]
 fn a_pair_that_is_reported_on_returns_to_what_it_left_but_not_to_less() {
     for (wipe, publishing) in [(false, "ab"), (true, "bb")] {
         let mut brokers = Brokers::new();
