@@ -141,7 +141,7 @@ impl State {
         pair.finish_drill(Vec::new(), journal);
         (pair.spec.sync, pair.spec.topology) = (Sync::Off, Default::default());
         (pair.detached, pair.readiness) = (Some(journal.order.clone()), Readiness::default());
-        pair.set_inner_exchanges(BTreeMap::new(), journal);
+        pair.set_exchange_links(BTreeMap::new(), journal);
         self.records.remove(name);
         for cluster in &clusters {
             self.clusters.entry(cluster.spec.name.clone()).and_modify(|it| it.verdicts.clear());

@@ -1,7 +1,5 @@
 //! What edges are told.
 
-use std::collections::BTreeSet;
-
 use crate::command::Refusal;
 use crate::failover::{Fitness, Outlook, Side};
 use crate::fleet::{BrokerSpec, ClusterKind, Federation, Mode, RouteSpec};
@@ -10,6 +8,7 @@ use crate::names::{BrokerName, ClusterName, PairName, SiteName};
 use crate::scaling::{Member, Stage};
 use crate::state::{Pair, State};
 use crate::time::Revision;
+use crate::topology::Carried;
 use crate::verdict::{BrokerState, Health};
 
 /// A cluster, with the brokers to use.
@@ -224,8 +223,8 @@ pub struct Leg<'a> {
     pub weight: u32,
     /// What to do there.
     pub heading: &'a Heading,
-    /// The inner exchanges of the route's vhost there.
-    pub inner_exchanges: Option<&'a BTreeSet<String>>,
+    /// Which exchanges of the route's vhost have links there, under exchange federation.
+    pub exchange_links: Option<&'a Carried>,
 }
 
 /// The answer for a route and a site.
@@ -278,9 +277,9 @@ impl State {
             if let Some(found) = self.pairs.get(pair)
                 && let Some(steering) = found.steering.get(site)
             {
-                let (heading, inner_exchanges) =
-                    (&steering.heading, found.inner_exchanges.get(&route.spec.vhost));
-                directions.legs.push(Leg { pair, weight: *weight, heading, inner_exchanges });
+                let (heading, exchange_links) =
+                    (&steering.heading, found.exchange_links.get(&route.spec.vhost));
+                directions.legs.push(Leg { pair, weight: *weight, heading, exchange_links });
                 directions.revision = directions.revision.max(steering.revision);
             }
         }

@@ -52,8 +52,8 @@ pub const DRILL_EVERY_MAX: Duration = Duration::from_secs(366 * 24 * 3600);
 pub const BLACKOUTS: usize = 100;
 /// Vhosts on one pair, if it is to be checked.
 pub const VHOSTS: usize = 1_000;
-/// The inner exchanges of one pair. Any more keep their links.
-pub const INNER_EXCHANGES: usize = 10_000;
+/// The exchanges that Tandem links on one pair.
+pub const LINKED_EXCHANGES: usize = 10_000;
 /// Exchanges, queues, bindings and policies that one pair declares.
 pub const DECLARED: usize = 50_000;
 /// Bytes in the settings of one of those.

@@ -18,7 +18,7 @@ use crate::receipts::Receipts;
 use crate::reset::ResetScope;
 use crate::scaling::Roll;
 use crate::time::{Epoch, Revision, Timestamp};
-use crate::topology::{InnerExchanges, Record};
+use crate::topology::{ExchangeLinks, Record};
 use crate::verdict::{Committed, Health, Verdict};
 use crate::words::{list, words};
 
@@ -158,8 +158,8 @@ pub struct Pair {
     pub gate: Gate,
     /// Whether its clusters are equal and linked.
     pub readiness: Readiness,
-    /// The exchanges that edges publish to on both its clusters.
-    pub inner_exchanges: Arc<InnerExchanges>,
+    /// Which of its exchanges have links, under exchange federation.
+    pub exchange_links: Arc<ExchangeLinks>,
     /// Set from its detachment until a fleet file that names it is applied.
     pub detached: Option<Order>,
     /// The drill under way.

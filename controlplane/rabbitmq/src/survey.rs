@@ -297,6 +297,7 @@ impl Api {
             LinkStatus {
                 object: Key::new(kind, text(link, "vhost"), text(link, kind.word())),
                 upstream: text(link, "upstream").to_owned(),
+                is_running: status == "running",
                 error: (!["running", "starting"].contains(&status))
                     .then(|| printable(&format!("{status} {error}"))),
             }

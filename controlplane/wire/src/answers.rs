@@ -23,16 +23,15 @@ pub fn directions(directions: &Directions<'_>, epoch: &Epoch, quorum: bool) -> a
         .legs
         .iter()
         .flat_map(|leg| leg.heading.clusters.iter().map(move |seen| view(leg, seen)));
-    let inner = directions.legs.iter().flat_map(|leg| {
-        let (all, route) = (leg.inner_exchanges, directions.route.name.as_str());
+    let exchange_links = directions.legs.iter().filter_map(|leg| {
+        let (carried, route) = (leg.exchange_links?, directions.route.name.as_str());
         // A topic is one exchange.
-        let names: Vec<&String> = match directions.is_topic {
-            true => all.and_then(|all| all.get(route)).into_iter().collect(),
-            false => all.into_iter().flatten().collect(),
-        };
-        names
-            .into_iter()
-            .map(|name| api::InnerExchange { pair: leg.pair.to_string(), name: name.clone() })
+        let [linked, changing] =
+            [&carried.linked, &carried.changing].map(|all| match directions.is_topic {
+                true => all.get(route).into_iter().cloned().collect(),
+                false => all.to_wire(),
+            });
+        Some(api::ExchangeLinks { pair: leg.pair.to_string(), linked, changing })
     });
     api::Directions {
         route: directions.route.name.to_string(),
@@ -54,7 +53,7 @@ pub fn directions(directions: &Directions<'_>, epoch: &Epoch, quorum: bool) -> a
         spread: directions.route.spread.to_wire(),
         kind: directions.legs.first().map(|leg| leg.heading.kind).unwrap_or_default().to_wire(),
         rocketmq_topic: directions.route.only_topic.clone().unwrap_or_default(),
-        inner_exchanges: inner.collect(),
+        exchange_links: exchange_links.collect(),
     }
 }
 

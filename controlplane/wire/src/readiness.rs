@@ -5,12 +5,11 @@ use std::collections::BTreeSet;
 use serde_json::{Map, Value};
 use tandem_core::readiness::{Finding, Link, Pass, PassPart, Readiness};
 use tandem_core::topology::{
-    BindingSpec, ExchangeSpec, InnerExchanges, Key, Mark, PolicySpec, QueueSpec, Record, Stage,
-    Topology,
+    BindingSpec, Carried, ExchangeLinks, ExchangeSpec, Key, Mark, PolicySpec, QueueSpec, Record,
+    Stage, Topology,
 };
 use tandem_proto::v1 as api;
 
-use crate::store::inner_exchanges::Names;
 use crate::store::mark::Stage as StoredStage;
 use crate::store::pass::{Done, Part, Planned};
 use crate::{Wire, WireError, name_or_empty, optional_name, store, vhost_or_default};
@@ -226,15 +225,20 @@ impl Wire for Readiness {
     }
 }
 
-pub(crate) fn inner_to_wire(exchanges: &InnerExchanges) -> store::InnerExchanges {
-    let names = |(vhost, names): (&String, &BTreeSet<String>)| {
-        (vhost.clone(), Names { names: names.to_wire() })
-    };
-    store::InnerExchanges { by_vhost: exchanges.iter().map(names).collect() }
+pub(crate) fn links_to_wire(links: &ExchangeLinks) -> store::ExchangeLinks {
+    let by_vhost = links.iter().map(|(vhost, Carried { linked, changing })| {
+        let (linked, changing) = (linked.to_wire(), changing.to_wire());
+        (vhost.clone(), store::exchange_links::Carried { linked, changing })
+    });
+    store::ExchangeLinks { by_vhost: by_vhost.collect() }
 }
 
-pub(crate) fn inner_from_wire(form: store::InnerExchanges) -> InnerExchanges {
-    form.by_vhost.into_iter().map(|(vhost, it)| (vhost, it.names.into_iter().collect())).collect()
+pub(crate) fn links_from_wire(form: store::ExchangeLinks) -> ExchangeLinks {
+    let by_vhost = form.by_vhost.into_iter().map(|(vhost, it)| {
+        let [linked, changing] = [it.linked, it.changing].map(BTreeSet::from_iter);
+        (vhost, Carried { linked, changing })
+    });
+    by_vhost.collect()
 }
 
 impl Wire for Pass {
@@ -246,7 +250,7 @@ impl Wire for Pass {
                 marks: marks.to_wire(),
                 wiped: wiped.iter().map(ToString::to_string).collect(),
             }),
-            PassPart::Inner(exchanges) => Part::Inner(inner_to_wire(exchanges)),
+            PassPart::ExchangeLinks(exchanges) => Part::ExchangeLinks(links_to_wire(exchanges)),
             PassPart::Done { complete, findings, links, changes } => Part::Done(Done {
                 complete: *complete,
                 findings: findings.to_wire(),
@@ -266,7 +270,7 @@ impl Wire for Pass {
                 marks: Wire::from_wire(marks)?,
                 wiped: wiped.into_iter().map(Into::into).collect(),
             },
-            Part::Inner(form) => PassPart::Inner(inner_from_wire(form)),
+            Part::ExchangeLinks(form) => PassPart::ExchangeLinks(links_from_wire(form)),
             Part::Done(Done { complete, findings, links, changes }) => PassPart::Done {
                 complete,
                 findings: Wire::from_wire(findings)?,

@@ -173,7 +173,7 @@ impl Wire for Pair {
             readiness: Some(self.readiness.to_wire()),
             next_drill_unix_ms: self.next_drill.map(|at| at.0),
             aliases: self.aliases.to_wire(),
-            inner_exchanges: Some(crate::readiness::inner_to_wire(&self.inner_exchanges)),
+            exchange_links: Some(crate::readiness::links_to_wire(&self.exchange_links)),
             detached: self.detached.to_wire(),
         }
     }
@@ -188,8 +188,8 @@ impl Wire for Pair {
             readiness: required(form.readiness, "a pair's readiness")?,
             next_drill: form.next_drill_unix_ms.map(Timestamp),
             aliases: Wire::from_wire(form.aliases)?,
-            inner_exchanges: crate::readiness::inner_from_wire(
-                form.inner_exchanges.unwrap_or_default(),
+            exchange_links: crate::readiness::links_from_wire(
+                form.exchange_links.unwrap_or_default(),
             )
             .into(),
             detached: Wire::from_wire(form.detached)?,

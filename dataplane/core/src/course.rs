@@ -15,14 +15,23 @@ pub struct Course {
     pub places: Vec<Place>,
     /// How messages are shared among the pairs, unless they go by topic.
     pub split: Split,
-    /// By pair, the exchanges that no link carries. Their messages are published to both clusters.
-    pub inner_exchanges: BTreeMap<String, BTreeSet<String>>,
+    /// For each pair that is under exchange federation.
+    pub exchange_links: BTreeMap<String, ExchangeLinks>,
     /// Set if the client has logged in with an application's key.
     pub access: Option<Access>,
     /// Whether a node has altered it on its own evidence, which yields to the session's.
     pub overlay: bool,
     /// Why it is so, for people.
     pub reason: String,
+}
+
+/// Which exchanges have links between a pair's clusters. Any other is published to on both.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ExchangeLinks {
+    /// Those that links carry.
+    pub linked: BTreeSet<String>,
+    /// Those whose links are starting or stopping, and so may or may not carry a message.
+    pub changing: BTreeSet<String>,
 }
 
 /// Where one pair takes publishes.

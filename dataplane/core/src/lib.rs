@@ -17,7 +17,7 @@ mod version;
 
 pub use access::{Access, Topic};
 pub use allowance::Allowance;
-pub use course::{Course, Place, Split, Way};
+pub use course::{Course, ExchangeLinks, Place, Split, Way};
 pub use frame::{Content, Decoder, FRAME_BYTES, Frame, MESSAGE_BYTES, put_heartbeat};
 pub use guesses::{Guesser, Guesses};
 pub use lease::Lease;

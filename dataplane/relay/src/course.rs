@@ -1,9 +1,8 @@
 //! Directions, as the course that a session follows.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use tandem_edge::{Access, Course, Place, Split, Topic, Way};
+use tandem_edge::{Access, Course, ExchangeLinks, Place, Split, Topic, Way};
 use tandem_proto::v1::{ClusterView, Directions, Health, KeyAccess, Spread};
 
 /// The vhost of a key's session, for which names are left as they are.
@@ -43,17 +42,17 @@ pub(crate) fn key_course(
         } else {
             format!(" {}", directions.vhost)
         };
-        let Course { ways, places, split, inner_exchanges, overlay, reason, .. } =
+        let Course { ways, places, split, exchange_links, overlay, reason, .. } =
             named_course(&directions, &suffix);
         whole.ways.retain(|way| !split.weights.contains_key(&way.pair));
         whole.places.retain(|place| !split.weights.contains_key(&place.pair));
         whole.ways.extend(ways);
         whole.places.extend(places);
-        // A topic's own directions decide for its exchange, since another's may be older.
-        for (pair, _) in
-            inner_exchanges.into_iter().filter(|(_, all)| all.contains(&directions.route))
-        {
-            whole.inner_exchanges.entry(pair).or_default().insert(directions.route.clone());
+        // Each topic's directions tell of its own exchange alone.
+        for (pair, ExchangeLinks { linked, changing }) in exchange_links {
+            let links = whole.exchange_links.entry(pair).or_default();
+            links.linked.extend(linked);
+            links.changing.extend(changing);
         }
         (whole.overlay, whole.reason) = (whole.overlay || overlay, reason);
         access.topics.entry(directions.route.clone()).and_modify(|topic| topic.split = split);
@@ -111,12 +110,13 @@ fn named_course(directions: &Directions, suffix: &str) -> Course {
             blocked: directions.quorum && view.health() == Health::Blocked,
         }
     });
-    let mut inner_exchanges: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
-    for inner in &directions.inner_exchanges {
-        inner_exchanges.entry(name(&inner.pair)).or_default().insert(inner.name.clone());
-    }
+    let exchange_links = directions.exchange_links.iter().map(|links| {
+        let [linked, changing] =
+            [&links.linked, &links.changing].map(|all| all.iter().cloned().collect());
+        (name(&links.pair), ExchangeLinks { linked, changing })
+    });
     Course {
-        inner_exchanges,
+        exchange_links: exchange_links.collect(),
         ways: ways.collect(),
         places: places.collect(),
         split: Split {
@@ -135,26 +135,21 @@ fn named_course(directions: &Directions, suffix: &str) -> Course {
 
 #[cfg(test)]
 mod tests {
-    use tandem_proto::v1::InnerExchange;
+    use tandem_proto::v1;
 
     use super::*;
 
     #[test]
-    fn a_topic_is_inner_only_by_its_own_directions() {
-        let directions = |route: &str, inner: [&str; 2]| Directions {
-            route: route.into(),
-            vhost: "shop".into(),
-            inner_exchanges: inner
-                .map(|name| InnerExchange { pair: "p".into(), name: name.into() })
-                .into(),
-            ..Directions::default()
+    fn a_key_knows_the_links_of_each_of_its_topics() {
+        let directions = |route: &str, is_linked: bool| {
+            let linked = Vec::from_iter(is_linked.then(|| route.to_owned()));
+            let links = v1::ExchangeLinks { pair: "p".into(), linked, changing: Vec::new() };
+            let (route, vhost) = (route.into(), "shop".into());
+            Directions { route, vhost, exchange_links: vec![links], ..Directions::default() }.into()
         };
-        let inner = |pair: &str, names: &[&str]| {
-            BTreeMap::from([(pair.to_owned(), names.iter().map(ToString::to_string).collect())])
-        };
-        let (one, other) = (directions("one", ["one", "other"]), directions("other", ["x", "y"]));
-        assert_eq!(course(&one).inner_exchanges, inner("p", &["one", "other"]));
-        let whole = key_course(&KeyAccess::default(), vec![one.into(), other.into()], |_| true);
-        assert_eq!(whole.inner_exchanges, inner("p shop", &["one"]));
+        let all =
+            vec![directions("one", true), directions("two", false), directions("three", true)];
+        let whole = key_course(&KeyAccess::default(), all, |_| true);
+        assert_eq!(Vec::from_iter(&whole.exchange_links["p shop"].linked), ["one", "three"]);
     }
 }

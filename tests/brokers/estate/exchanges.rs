@@ -1,5 +1,7 @@
 //! Exchange federation gives each site one copy, whatever way a message takes.
 
+use std::cell::Cell;
+
 use lapin::ExchangeKind;
 use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 
@@ -17,35 +19,56 @@ async fn each_site_has(stand: &Stand, queue: &str, count: u32) {
     }
 }
 
-/// What is published in either site arrives once, and an unbind holds in both.
-async fn a_temporary_queue_hears_both_sites(stand: &Stand, proxy: &Proxy) {
+/// Declares an auto-delete exchange, and binds an exclusive queue to it by the queue's name.
+async fn listen(address: &str, exchange: &str, queue: &str) -> lapin::Connection {
     let passing = ExchangeDeclareOptions { auto_delete: true, ..Default::default() };
     let exclusive = QueueDeclareOptions { exclusive: true, ..Default::default() };
-    let (connection, channel) = open(&proxy.address()).await;
-    let (name, none) = (|| "passing.replies".into(), lapin::types::FieldTable::default);
-    channel.exchange_declare(name(), ExchangeKind::Direct, passing, none()).await.unwrap();
-    channel.queue_declare(name(), exclusive, none()).await.unwrap();
-    for key in ["kept", "undone"] {
-        channel.queue_bind(name(), name(), key.into(), Default::default(), none()).await.unwrap();
+    let ((connection, channel), none) = (open(address).await, lapin::types::FieldTable::default);
+    channel.exchange_declare(exchange.into(), ExchangeKind::Direct, passing, none()).await.unwrap();
+    channel.queue_declare(queue.into(), exclusive, none()).await.unwrap();
+    let bind =
+        channel.queue_bind(queue.into(), exchange.into(), queue.into(), Default::default(), none());
+    bind.await.unwrap();
+    connection
+}
+
+async fn a_temporary_queue_hears_both_sites(stand: &Stand, proxies: &[Proxy; 2]) {
+    let connection = listen(&proxies[0].address(), "passing.replies", "passing.reply").await;
+    for proxy in proxies {
+        send(&open(&proxy.address()).await.1, "passing.replies", "passing.reply", 5).await;
     }
-    channel.queue_unbind(name(), name(), "undone".into(), none()).await.unwrap();
-    let (a, b) = (&stand.a.brokers[0], &stand.b.brokers[0]);
-    let is_linked = |all: &Value| {
-        let all = all.to_string();
-        all.contains("federation: ") && !all.contains("undone")
-    };
-    // Only the link of the cluster that is read repeats the binding.
-    let bindings = "exchanges/%2F/passing.replies/bindings/source";
-    for (order, read, far) in [("start", b, a), ("end", a, b)] {
-        stand.plane.ok(&["maintenance", order, "a"]).await.unwrap();
-        shows(far, bindings, is_linked).await;
-        shows(read, bindings, |all| !all.to_string().contains("federation: ")).await;
-    }
-    for broker in [a, b] {
-        send(&open(&broker.name()).await.1, "passing.replies", "kept", 5).await;
-    }
-    shows(a, "queues/%2F/passing.replies", |queue| queue["messages"] == 10).await;
+    shows(&stand.a.brokers[0], "queues/%2F/passing.reply", |queue| queue["messages"] == 10).await;
     connection.close(200, "".into()).await.unwrap();
+}
+
+/// From its first message on, and while its links start.
+async fn a_new_exchange_gives_each_site_one_copy(stand: &Stand, proxy: &Proxy) {
+    let ((_connection, channel), none) = (open(&proxy.address()).await, Default::default);
+    let (name, queue) = (|| "fresh".into(), || "inbox.fresh".into());
+    let durable = ExchangeDeclareOptions { durable: true, ..Default::default() };
+    channel.exchange_declare(name(), ExchangeKind::Fanout, durable, none()).await.unwrap();
+    channel.queue_declare(queue(), QueueDeclareOptions::durable(), none()).await.unwrap();
+    channel.queue_bind(queue(), name(), "".into(), Default::default(), none()).await.unwrap();
+    let (is_linked, brokers) = (Cell::new(false), [&stand.a.brokers[0], &stand.b.brokers[0]]);
+    let publishing = async {
+        let mut sent = 0;
+        while !is_linked.get() {
+            send(&channel, "fresh", "", 1).await;
+            sent += 1;
+        }
+        sent
+    };
+    let linking = async {
+        for broker in brokers {
+            links_only(broker, &["delay", "event", "fresh"]).await;
+        }
+        a_whole_pass(stand).await;
+        a_whole_pass(stand).await;
+        is_linked.set(true);
+    };
+    each_site_has(stand, "inbox.fresh", tokio::join!(publishing, linking).0).await;
+    channel.queue_delete(queue(), Default::default()).await.unwrap();
+    channel.exchange_delete(name(), Default::default()).await.unwrap();
 }
 
 /// As when a broker has stored a policy, and was hung up on before it started the links.
@@ -61,25 +84,20 @@ async fn a_link_that_never_started_is_started(stand: &Stand) {
     stand.ready().await.unwrap();
 }
 
-/// As MassTransit's temporary endpoints do. Each exchange gets a link, and a queue for it.
+/// As MassTransit's temporary endpoints do. Then a client in each site, which leave together.
 async fn exchanges_that_come_and_go_leave_nothing(stand: &Stand, proxy: &Proxy) {
-    let passing = ExchangeDeclareOptions { auto_delete: true, ..Default::default() };
-    let exclusive = QueueDeclareOptions { exclusive: true, ..Default::default() };
+    let (a, b) = (stand.a.brokers[0].name(), stand.b.brokers[0].name());
     let connections = async {
-        for time in 0..100 {
-            let (connection, channel) = open(&proxy.address()).await;
-            let name = || format!("passing.{time}").into();
-            channel
-                .exchange_declare(name(), ExchangeKind::Fanout, passing, Default::default())
-                .await
-                .unwrap();
-            channel.queue_declare(name(), exclusive, Default::default()).await.unwrap();
-            channel
-                .queue_bind(name(), name(), "".into(), Default::default(), Default::default())
-                .await
-                .unwrap();
-            tokio::time::sleep(std::time::Duration::from_millis(time * 7 % 50)).await;
-            connection.close(200, "".into()).await.unwrap();
+        for (times, addresses) in [(0..100, vec![proxy.address()]), (100..150, vec![a, b])] {
+            for time in times {
+                let (exchange, mut all) = (format!("passing.{time}"), Vec::new());
+                for (i, address) in addresses.iter().enumerate() {
+                    all.push(listen(address, &exchange, &format!("{exchange}.{i}")).await);
+                }
+                tokio::time::sleep(std::time::Duration::from_millis(time * 7 % 50)).await;
+                let closing = all.iter().map(|connection| connection.close(200, "".into()));
+                futures::future::try_join_all(closing).await.unwrap();
+            }
         }
     };
     tokio::time::timeout(tandem_lab::PATIENCE, connections).await.unwrap();
@@ -117,7 +135,8 @@ async fn each_site_gets_one_copy_and_a_links_queue_drops_none() {
         }
     }
 
-    let proxy = proxy(&stand, "dc1").await;
+    let proxies = [proxy(&stand, "dc1").await, proxy(&stand, "dc2").await];
+    let proxy = &proxies[0];
     let (_connection, channel) = open(&proxy.address()).await;
     for exchange in ["delay", "event", "endpoint"] {
         send(&channel, exchange, "k", 100).await;
@@ -125,8 +144,9 @@ async fn each_site_gets_one_copy_and_a_links_queue_drops_none() {
     each_site_has(&stand, "due", 100).await;
     each_site_has(&stand, "inbox", 200).await;
     holds(&[a, b], "strays", 0).await;
-    a_temporary_queue_hears_both_sites(&stand, &proxy).await;
-    exchanges_that_come_and_go_leave_nothing(&stand, &proxy).await;
+    a_temporary_queue_hears_both_sites(&stand, &proxies).await;
+    exchanges_that_come_and_go_leave_nothing(&stand, proxy).await;
+    a_new_exchange_gives_each_site_one_copy(&stand, proxy).await;
     a_link_that_never_started_is_started(&stand).await;
     let direct = open(&a.name()).await;
     send(&direct.1, "endpoint", "k", 1).await;

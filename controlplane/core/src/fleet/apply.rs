@@ -114,7 +114,7 @@ impl State {
             let pair = Pair {
                 spec,
                 readiness,
-                inner_exchanges: Default::default(),
+                exchange_links: Default::default(),
                 detached: None,
                 freeze: None,
                 steering,

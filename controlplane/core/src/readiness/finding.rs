@@ -32,7 +32,7 @@ words! {
         Backlog = "backlog",
         /// A queue that cannot be linked has only direct consumers.
         Unlinked = "unlinked",
-        /// Clients publish to an inner exchange on one cluster alone.
+        /// Clients publish to an exchange without a link on one cluster alone.
         Uncopied = "uncopied",
         /// It lacks a shovel or an upstream that Tandem must not copy.
         OneSided = "one-sided",

@@ -13,7 +13,7 @@ use crate::fleet::{PairSpec, Sync};
 use crate::names::{ClusterName, PairName};
 use crate::state::{Pair, State};
 use crate::time::Revision;
-use crate::topology::{InnerExchanges, Key, Mark, Stage};
+use crate::topology::{ExchangeLinks, Key, Mark, Stage};
 use crate::words::{some, words};
 
 words! {
@@ -84,8 +84,8 @@ pub enum PassPart {
         /// The clusters that are to be filled anew.
         wiped: Vec<ClusterName>,
     },
-    /// Before any step is taken, if the inner exchanges have changed.
-    Inner(InnerExchanges),
+    /// Before any step is taken, if what edges are told of the exchanges has changed.
+    ExchangeLinks(ExchangeLinks),
     /// After the steps.
     Done {
         /// Whether every cluster was surveyed.
@@ -106,7 +106,7 @@ impl Pass {
             PassPart::Planned { marks, .. } => {
                 marks.iter().map(|(key, _)| key.kind.machine_version()).max()
             }
-            PassPart::Inner(_) => Some(2),
+            PassPart::ExchangeLinks(_) => Some(2),
             PassPart::Done { findings, .. } => {
                 findings.iter().map(|it| it.kind.machine_version()).max()
             }
@@ -117,9 +117,9 @@ impl Pass {
 
 impl Pair {
     /// They are part of every site's directions.
-    pub(crate) fn set_inner_exchanges(&mut self, exchanges: InnerExchanges, journal: &mut Journal) {
-        if *self.inner_exchanges != exchanges {
-            (self.inner_exchanges, journal.changed) = (Arc::new(exchanges), true);
+    pub(crate) fn set_exchange_links(&mut self, exchanges: ExchangeLinks, journal: &mut Journal) {
+        if *self.exchange_links != exchanges {
+            (self.exchange_links, journal.changed) = (Arc::new(exchanges), true);
             self.steering.values_mut().for_each(|steering| steering.revision = journal.revision);
         }
     }
@@ -252,7 +252,7 @@ impl State {
                     journal.changed |= readiness.unchecked.insert(cluster, as_of).is_none();
                 }
             }
-            PassPart::Inner(exchanges) => pair.set_inner_exchanges(exchanges, journal),
+            PassPart::ExchangeLinks(exchanges) => pair.set_exchange_links(exchanges, journal),
             PassPart::Done { complete, findings, links, changes } => {
                 for (cluster, what) in changes {
                     journal.record(

@@ -1,32 +1,51 @@
 //! Which exchanges are linked under exchange federation, and the queues in which their messages wait.
 //!
-//! A message must cross once. So an exchange is linked unless it is an inner one, which a linked
-//! exchange feeds. What is published straight to an inner exchange is carried by the edge, which
-//! publishes it on both clusters.
+//! Edges publish to an exchange without a link on both clusters. An exchange has none if it is:
+//! - inner, which means that another feeds it, since a message must cross only once;
+//! - auto-delete. If both links take its last binding away at once, each broker waits for its own link
+//!   to stop, and each link for the other broker. Neither can declare an exchange for five minutes;
+//! - new, since only a pass can tell that it is neither.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::dialect::federates;
-use super::links::{DEFAULT_POLICY, LINK, NO_LINKS};
+use super::links::LINK;
 use super::object::{OWN_PREFIX, PLUGIN_PREFIX};
 use super::overrides::Family;
 use super::plan::{Plan, Side};
 use super::queue_links::LATELY;
 use super::routing::Routing;
 use super::{Brief, Demand, Key, Kind, Survey};
+use crate::fleet::Sync;
 use crate::limits;
 use crate::readiness::FindingKind;
 use crate::time::Tick;
 
-/// By vhost, the names of a pair's inner exchanges.
-pub type InnerExchanges = BTreeMap<String, BTreeSet<String>>;
+/// What edges are told of the exchanges in each vhost of a pair under exchange federation.
+pub type ExchangeLinks = BTreeMap<String, Carried>;
 
-/// The first `edge_version` that publishes to an inner exchange on both clusters.
+/// Which exchanges of a vhost have links. Edges publish to any other on both clusters.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Carried {
+    /// Those that links carry, Tandem's or the user's.
+    pub linked: BTreeSet<String>,
+    /// Those whose links are starting or stopping. Edges keep their messages off the links.
+    pub changing: BTreeSet<String>,
+}
+
+/// The exchanges that clients can publish to, but for those that the user links on both clusters.
+#[derive(Default)]
+pub(super) struct Exchanges {
+    /// Those that are to have Tandem's link.
+    pub(super) wanted: BTreeSet<Key>,
+    unlinked: BTreeSet<Key>,
+}
+
+/// The first `edge_version` that publishes on both clusters what no link carries.
 const COPYING_EDGE: u32 = 2;
 
-/// These rank above the shadows.
-pub(super) const INNER: Family =
-    Family { prefix: "tandem.link.inner.", kind: Kind::Exchange, rise: 2, setting: NO_LINKS };
+pub(super) const EXCHANGE_LINKS: Family =
+    Family { prefix: "tandem.link.exchanges.", kind: Kind::Exchange };
 
 /// The parts of a link's objects on the cluster that messages leave.
 pub(super) struct LinkBuffer<'a> {
@@ -62,63 +81,103 @@ impl Survey {
         let mut links = self.links.iter();
         links.any(|link| link.object == *object && link.upstream == LINK && link.error.is_none())
     }
+
+    /// Whether the policy of `exchange` gives it links, and if so whether they are Tandem's.
+    fn is_linked_by_tandem(&self, exchange: &Key) -> Option<bool> {
+        let (_, policy) = self.policy_of(exchange).filter(|(_, policy)| federates(policy))?;
+        Some(policy["definition"]["federation-upstream"] == LINK)
+    }
+
+    /// Whether a link that is not Tandem's reads an exchange of `vhost`.
+    fn has_other_readers(&self, vhost: &str) -> bool {
+        let mut all = self.all_in(Kind::Exchange, vhost).map(|(key, _)| key);
+        all.any(|key| key.name.starts_with(PLUGIN_PREFIX) && !self.link_exchanges.contains(key))
+    }
+}
+
+fn has_link(sides: [&Side<'_>; 2], exchange: &Key) -> bool {
+    sides.iter().any(|side| side.survey.is_linked_by_tandem(exchange) == Some(true))
 }
 
 impl Brief {
-    /// Those of either cluster, since both must leave the same exchanges without a link.
-    pub(super) fn inner_exchanges(&self, sides: [&Side<'_>; 2]) -> InnerExchanges {
-        let (mut all, mut room) = (InnerExchanges::new(), limits::INNER_EXCHANGES);
+    /// Chooses the exchanges to link, the same on both clusters, and what edges are told of them.
+    pub(super) fn exchanges(&self, sides: [&Side<'_>; 2], plan: &mut Plan) -> Exchanges {
+        let copied = plan.steps.iter().filter(|step| step.key.kind == Kind::Exchange);
+        let copied: BTreeSet<Key> = copied.map(|step| step.key.clone()).collect();
+        let (mut exchanges, mut told) = (Exchanges::default(), ExchangeLinks::new());
         for vhost in &self.vhosts {
             let routings = sides.map(|side| Routing::of(side.survey, vhost));
-            let is_theirs = |name: &str| {
-                let key = Key::new(Kind::Exchange, vhost, name);
-                let mut policies = sides.iter().filter_map(|side| side.survey.policy_of(&key));
-                policies.any(|(key, policy)| {
-                    let is_tandems = key.name.starts_with(INNER.prefix)
-                        || policy["definition"]["federation-upstream"] == LINK;
-                    federates(policy) && !is_tandems
-                })
-            };
-            let inner = routings.iter().flat_map(Routing::inner_exchanges);
-            let inner: BTreeSet<&str> = inner.filter(|name| !is_theirs(name)).collect();
-            let inner: BTreeSet<String> = inner.into_iter().take(room).map(str::to_owned).collect();
-            room -= inner.len();
-            all.extend((!inner.is_empty()).then(|| (vhost.clone(), inner)));
+            let inner: BTreeSet<&str> =
+                routings.iter().flat_map(Routing::inner_exchanges).collect();
+            let all: BTreeSet<&Key> = routings.iter().flat_map(Routing::entrances).collect();
+            let (theirs, mut ours): (Vec<&Key>, Vec<&Key>) = all.into_iter().partition(|key| {
+                sides.iter().all(|side| side.survey.is_linked_by_tandem(key) == Some(false))
+            });
+            // Where room is short, links stay where they are, and the broker's own exchanges come last.
+            ours.sort_by_key(|key| (!has_link(sides, key), key.is_reserved()));
+            let mut room = super::parity::room_for_exchange_links(sides, vhost);
+            for &key in &ours {
+                let held = sides.map(|side| side.survey.objects.get(key));
+                let can_link = !inner.contains(key.name.as_str())
+                    && held.iter().flatten().all(|settings| settings["auto_delete"] != true)
+                    && (held.iter().all(Option::is_some) || copied.contains(key));
+                let has_room = (room > 0 || has_link(sides, key))
+                    && exchanges.wanted.len() < limits::LINKED_EXCHANGES;
+                if can_link && has_room {
+                    room = room.saturating_sub(1);
+                    exchanges.wanted.insert(key.clone());
+                    continue;
+                }
+                if can_link {
+                    plan.note(FindingKind::Room, sides[0].name(), format!("links of {key}"));
+                }
+                exchanges.unlinked.insert(key.clone());
+            }
+            let mut carried = self.carried(sides, vhost, &ours, &exchanges.wanted);
+            carried.linked.extend(theirs.into_iter().map(|key| key.name.clone()));
+            told.insert(vhost.clone(), carried);
         }
-        all
+        if self.pair.sync == Sync::Full {
+            plan.exchange_links = Some(told);
+        }
+        exchanges
     }
 
-    /// Whether linking the exchanges of `vhost` would leave its applications too little of its
-    /// limits. Links that are there stay, since their copies would be lost.
-    pub(super) fn lacks_room(sides: [&Side<'_>; 2], vhost: &str, inner: &InnerExchanges) -> bool {
-        let default = Key::new(Kind::Policy, vhost, DEFAULT_POLICY);
-        let entrances = sides.map(|side| Routing::of(side.survey, vhost).entrances().count());
-        let links = entrances[0]
-            .max(entrances[1])
-            .saturating_sub(inner.get(vhost).map_or(0, BTreeSet::len));
-        links as u64 > super::parity::room_for_exchange_links(sides, vhost)
-            && sides.iter().all(|side| !side.survey.objects.contains_key(&default))
-    }
-
-    /// What edges are told: `inner`, and the exchanges that have not got their link back yet.
-    pub(super) fn unlinked_exchanges(
+    fn carried(
+        &self,
         sides: [&Side<'_>; 2],
-        inner: &InnerExchanges,
-    ) -> InnerExchanges {
-        let mut all = inner.clone();
-        for (key, policy) in sides.iter().flat_map(|side| &side.survey.policies) {
-            if policy.starts_with(INNER.prefix) {
-                all.entry(key.vhost.clone()).or_default().insert(key.name.clone());
+        vhost: &str,
+        exchanges: &[&Key],
+        wanted: &BTreeSet<Key>,
+    ) -> Carried {
+        let running = sides.map(|side| {
+            let links = side.survey.links.iter();
+            let running = links.filter(|link| link.upstream == LINK && link.is_running);
+            running.map(|link| &link.object).collect::<BTreeSet<&Key>>()
+        });
+        // What keeps a message off Tandem's link would keep it off theirs. A duplicate is the lesser harm.
+        let may_keep_off = sides.iter().all(|side| !side.survey.has_other_readers(vhost));
+        let (before, mut carried) = (self.exchange_links.get(vhost), Carried::default());
+        for &key in exchanges {
+            // Once a link has run, its queue takes the messages while it is stopped.
+            let has_run = before.is_some_and(|before| before.linked.contains(&key.name))
+                || sides.iter().zip(&running).all(|(side, running)| {
+                    running.contains(key) || side.survey.is_linked_by_tandem(key) == Some(false)
+                });
+            if wanted.contains(key) && has_run {
+                carried.linked.insert(key.name.clone());
+            } else if may_keep_off && (wanted.contains(key) || has_link(sides, key)) {
+                carried.changing.insert(key.name.clone());
             }
         }
-        all
+        carried
     }
 
-    /// Reports the inner exchanges to which somebody may publish on one cluster alone.
+    /// Reports the exchanges without a link to which somebody may publish on one cluster alone.
     pub(super) fn check_copies(
         &self,
         sides: [&Side<'_>; 2],
-        inner: &InnerExchanges,
+        exchanges: &Exchanges,
         (demand, now): (&mut Demand, Tick),
         plan: &mut Plan,
     ) {
@@ -135,13 +194,11 @@ impl Brief {
         };
         let old_edges = self.edges.iter().filter(|(_, version)| *version < COPYING_EDGE);
         let old_edges: Vec<&String> = old_edges.map(|(edge, _)| edge).collect();
-        for (vhost, exchange) in
-            inner.iter().flat_map(|(vhost, all)| all.iter().map(move |it| (vhost, it)))
-        {
-            let key = Key::new(Kind::Exchange, vhost, exchange);
-            let count: u64 = sides.iter().filter_map(|side| side.survey.published.get(&key)).sum();
+        for key in &exchanges.unlinked {
+            let vhost = &key.vhost;
+            let count: u64 = sides.iter().filter_map(|side| side.survey.published.get(key)).sum();
             // A client that came and went between two passes shows only by its messages.
-            if self.edges.is_empty() && before.get(&key).is_some_and(|before| count > *before) {
+            if self.edges.is_empty() && before.get(key).is_some_and(|before| count > *before) {
                 demand.connected.insert(vhost.clone(), now);
             }
             if count > 0 && demand.connected.contains_key(vhost) {
@@ -159,7 +216,7 @@ impl Brief {
                 let what = format!("whether direct clients publish to {key}, which has no link");
                 plan.note(FindingKind::NoStatistics, name, what);
             }
-            demand.published.insert(key, count);
+            demand.published.insert(key.clone(), count);
         }
     }
 }

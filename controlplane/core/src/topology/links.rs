@@ -1,8 +1,4 @@
 //! The user, upstreams and policies that federate a pair.
-//!
-//! Only one policy applies to an exchange. So under exchange federation each of the user's policies
-//! gets a shadow: a copy with the federation key added, one priority higher. The shadows rank as their
-//! originals do, so the winner is always the shadow of the policy that would have won.
 
 use std::collections::BTreeSet;
 
@@ -11,10 +7,10 @@ use url::Url;
 
 use super::declared::{BindingSpec, exchange, policy, queue};
 use super::dialect::federates;
-use super::exchange_links::{INNER, InnerExchanges};
+use super::exchange_links::{EXCHANGE_LINKS, ExchangeLinks};
 use super::object::{OWN_PREFIX, text};
 use super::overrides::{Family, Overrides};
-use super::pattern::{PATTERN_BYTES, escape, exactly};
+use super::pattern::{escape, exactly};
 use super::plan::{Plan, Purpose, Side, Step};
 use super::queue_links::QUEUE_LINKS;
 use super::{Brief, Demand, Key, Kind, OWN_VHOST, Objects, Survey};
@@ -25,10 +21,6 @@ use crate::time::Tick;
 
 /// The link's user and upstream, and the start of every other name here.
 pub const LINK: &str = "tandem.link";
-/// Links the exchanges that no policy of the user's matches.
-pub(super) const DEFAULT_POLICY: &str = "tandem.link.default";
-/// The start of a shadow's name. Its original's follows.
-pub(super) const SHADOW: &str = "tandem.link.over.";
 /// Keeps the last messages that overflowed a link's queue.
 pub const OVERFLOW_QUEUE: &str = "tandem.link.overflow";
 pub(super) const OVERFLOW_LENGTH: u64 = 1_000;
@@ -55,10 +47,8 @@ pub(super) fn canary_name(cluster: &ClusterSpec) -> String {
 }
 
 /// A policy must have a setting. This one names a set of upstreams that does not exist.
-pub(super) const NO_LINKS: (&str, &str) = ("federation-upstream-set", "tandem.none");
-
 pub(super) fn no_links() -> Value {
-    json!({ NO_LINKS.0: NO_LINKS.1 })
+    json!({ "federation-upstream-set": "tandem.none" })
 }
 
 /// Whether it is one of the objects that this module makes.
@@ -95,37 +85,26 @@ impl Brief {
                 }
             }
         }
-        let (mut wanted, mut inner) = (vec![Objects::new(); sides.len()], InnerExchanges::new());
-        plan.inner_exchanges = Some(InnerExchanges::new());
+        let (mut wanted, mut exchanges) = (vec![Objects::new(); sides.len()], BTreeSet::new());
+        plan.exchange_links = Some(ExchangeLinks::new());
         if let ([one, other], true) = (sides, plan.linked) {
-            let (both, mut queues) = ([one, other], Default::default());
-            let mut vhosts: Vec<&str> = self.vhosts.iter().map(String::as_str).collect();
-            if self.pair.federation == Federation::Exchange {
-                inner = self.inner_exchanges(both);
-                for vhost in vhosts.extract_if(.., |vhost| Self::lacks_room(both, vhost, &inner)) {
-                    plan.note(
-                        FindingKind::Room,
-                        one.name(),
-                        format!("links under the limits of {vhost:?}"),
-                    );
-                }
-                self.check_copies(both, &inner, (demand, now), plan);
-                if self.pair.sync == Sync::Full {
-                    plan.inner_exchanges = Some(Self::unlinked_exchanges(both, &inner));
-                }
+            let both = [one, other];
+            let linked = if self.pair.federation == Federation::Exchange {
+                let chosen = self.exchanges(both, plan);
+                self.check_copies(both, &chosen, (demand, now), plan);
+                exchanges = chosen.wanted;
+                [exchanges.clone(), exchanges.clone()]
             } else {
-                queues = self.linked_queues(both, demand, now, plan);
-            }
+                self.linked_queues(both, demand, now, plan)
+            };
             for (i, wanted) in wanted.iter_mut().enumerate() {
                 let (side, peer) = (both[i], both[1 - i]);
-                for vhost in vhosts.iter().copied().chain([OWN_VHOST]) {
-                    Linking { brief: self, side, peer, vhost, wanted }
-                        .all(login, &queues[i], &inner);
+                for vhost in self.vhosts.iter().map(String::as_str).chain([OWN_VHOST]) {
+                    Linking { brief: self, side, peer, vhost, wanted }.all(login, &linked[i]);
                 }
             }
         }
-        if !self.retire_buffers(sides, &inner, plan) {
-            plan.inner_exchanges = None;
+        if !self.retire_buffers(sides, &exchanges, plan) {
             return;
         }
         for (side, wanted) in sides.iter().zip(&wanted) {
@@ -151,7 +130,7 @@ impl Brief {
 
     /// Removes the queues of exchange links that are to go, once they are empty. False while such
     /// a link is still taking messages away, and so must stay.
-    fn retire_buffers(&self, sides: &[Side<'_>], inner: &InnerExchanges, plan: &mut Plan) -> bool {
+    fn retire_buffers(&self, sides: &[Side<'_>], linked: &BTreeSet<Key>, plan: &mut Plan) -> bool {
         let (mut steps, mut is_free) = (Vec::new(), true);
         for side in sides {
             let peer = sides.iter().find(|peer| peer.name() != side.name());
@@ -160,10 +139,7 @@ impl Brief {
                 let reader = peer.filter(|peer| peer.survey.cluster_name == buffer.reader);
                 let is_wanted = match name.starts_with(OWN_PREFIX) {
                     true => vhost == OWN_VHOST,
-                    false => {
-                        self.vhosts.contains(vhost)
-                            && !inner.get(vhost).is_some_and(|all| all.contains(name))
-                    }
+                    false => linked.contains(&buffer.source),
                 };
                 let is_read =
                     reader.is_some_and(|peer| peer.survey.objects.contains_key(&buffer.source));
@@ -214,18 +190,17 @@ impl Linking<'_> {
         self.brief.pair.federation == Federation::Exchange
     }
 
-    fn all(&mut self, login: &LinkLogin, queues: &BTreeSet<Key>, inner: &InnerExchanges) {
+    fn all(&mut self, login: &LinkLogin, linked: &BTreeSet<Key>) {
         self.upstream(login);
+        let names = linked.iter().filter(|key| key.vhost == self.vhost);
+        let names = names.map(|key| key.name.as_str()).collect();
         if self.vhost == OWN_VHOST {
             self.canaries();
         } else if self.by_exchange() {
-            self.shadows();
-            let inner = inner.get(self.vhost).into_iter().flatten();
-            self.cover(&INNER, &inner.map(String::as_str).collect());
+            self.cover(&EXCHANGE_LINKS, &names);
             self.backlog();
         } else {
-            let queues = queues.iter().filter(|queue| queue.vhost == self.vhost);
-            self.cover(&QUEUE_LINKS, &queues.map(|queue| queue.name.as_str()).collect());
+            self.cover(&QUEUE_LINKS, &names);
         }
         self.restart_forgotten();
     }
@@ -280,13 +255,9 @@ impl Linking<'_> {
         for object in survey.lacking_links(self.vhost) {
             let Some((key, held)) = survey.policy_of(object) else { continue };
             let Some(policy) = self.wanted.get_mut(key).filter(|it| *it == held) else { continue };
-            // One that comes and goes seems to lack its link, since the lists are read in turn.
-            let stays = |survey: &Survey| {
-                survey.objects.get(object).is_some_and(|it| it["auto_delete"] != true)
-            };
             if object.kind == Kind::Queue {
                 policy["pattern"] = format!("{}{RESTART_COMMENT}", text(held, "pattern")).into();
-            } else if stays(survey) && stays(self.peer.survey) {
+            } else if self.peer.survey.objects.contains_key(object) {
                 self.wanted.remove(key);
             }
         }
@@ -313,33 +284,7 @@ impl Linking<'_> {
 
     /// With room above it for an override.
     fn lowest_priority(&self) -> i64 {
-        self.priorities()
-            .map(|priority| priority.saturating_sub(INNER.rise + 1))
-            .fold(-FAR, i64::min)
-    }
-
-    /// These match exchanges that are yet to be made, so that none is without a link for a pass.
-    fn shadows(&mut self) {
-        const ELIGIBLE: &str = r"^(?!\z|amq\.rabbitmq\.|tandem\.|federation:)";
-        let definition = json!({ "federation-upstream": LINK });
-        let default = policy(ELIGIBLE, "exchanges", self.lowest_priority(), definition);
-        self.want(Kind::Policy, DEFAULT_POLICY, default);
-        for (key, original) in self.side.survey.user_policies(self.vhost) {
-            if !["all", "exchanges"].contains(&text(original, "apply-to")) {
-                continue;
-            }
-            let mut definition = original["definition"].as_object().cloned().unwrap_or_default();
-            if !federates(original) {
-                definition.insert("federation-upstream".into(), LINK.into());
-            }
-            let pattern = format!(r"{ELIGIBLE}[\s\S]*?(?:{})", text(original, "pattern"));
-            // What that keeps out is internal, and so never linked, or is of no consequence.
-            let fits = pattern.len() + RESTART_COMMENT.len() <= PATTERN_BYTES;
-            let pattern = if fits { &pattern } else { text(original, "pattern") };
-            let priority = original["priority"].as_i64().unwrap_or_default().saturating_add(1);
-            let shadow = policy(pattern, "exchanges", priority, definition.into());
-            self.want(Kind::Policy, &format!("{SHADOW}{}", key.name), shadow);
-        }
+        self.priorities().map(|priority| priority.saturating_sub(2)).fold(-FAR, i64::min)
     }
 
     fn canaries(&mut self) {

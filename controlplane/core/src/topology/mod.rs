@@ -27,7 +27,7 @@ pub use advice::{Client, Inspection};
 pub use declared::{BindingSpec, ExchangeSpec, PolicySpec, QueueKind, QueueSpec, Topology};
 pub(crate) use dialect::Dialect;
 pub use equal::{Mark, Record, Stage};
-pub use exchange_links::InnerExchanges;
+pub use exchange_links::{Carried, ExchangeLinks};
 pub use link_health::{Canary, Crossing, LinkWatch};
 pub use links::{LINK, LinkLogin, OVERFLOW_QUEUE};
 pub use object::{Key, Kind, OWN_PREFIX, Objects, PLUGIN_PREFIX};

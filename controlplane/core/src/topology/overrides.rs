@@ -1,4 +1,4 @@
-//! Policies of Tandem's for queues or exchanges that it names exactly.
+//! The policies that link queues or exchanges, which name them exactly.
 //!
 //! Only one policy applies to an object, so each of these has the settings of the user's policy that
 //! it displaces: its base. Tandem runs no pattern of the user's. The broker says which policy applies
@@ -12,7 +12,7 @@ use siphasher::sip::SipHasher13;
 
 use super::declared::policy;
 use super::dialect::federates;
-use super::links::{LINK, RESTART_COMMENT, SHADOW};
+use super::links::{LINK, RESTART_COMMENT};
 use super::object::text;
 use super::pattern::{PATTERN_BYTES, names_in, shortest};
 use super::{Key, Kind, Objects, Survey};
@@ -21,16 +21,14 @@ use super::{Key, Kind, Objects, Survey};
 const NAMES_PER_POLICY: usize = 50;
 /// Changing a policy restarts its links. So new names get a new one, until a base has this many.
 const POLICIES_PER_BASE: usize = 50;
+/// The first release's copy of a policy of the user's. The original's name follows.
+const SHADOW: &str = "tandem.link.over.";
 
 /// One kind of override.
 pub(super) struct Family {
     /// How its policies' names start.
     pub(super) prefix: &'static str,
     pub(super) kind: Kind,
-    /// How far above its base it ranks.
-    pub(super) rise: i64,
-    /// What it adds to its base.
-    pub(super) setting: (&'static str, &'static str),
 }
 
 /// The overrides of one family in one vhost of one cluster.
@@ -45,7 +43,7 @@ pub(super) struct Overrides<'a> {
 }
 
 impl<'a> Overrides<'a> {
-    /// `lowest` is a priority that is below all the user's, even with the rise.
+    /// `lowest` is a priority that is below all the user's, even if one is added.
     pub(super) fn new(family: &'a Family, survey: &'a Survey, vhost: &'a str, lowest: i64) -> Self {
         let priority = |policy: &Value| policy["priority"].as_i64().unwrap_or(lowest);
         let mut by_priority: BTreeMap<i64, Vec<&Value>> = BTreeMap::new();
@@ -55,16 +53,16 @@ impl<'a> Overrides<'a> {
         let bases = survey.user_policies(vhost).map(|(key, base)| (key.name.as_str(), base));
         let (mut settings, mut digests) = (BTreeMap::new(), BTreeMap::new());
         for (name, base) in bases.chain([("", &Value::Null)]).filter(|(_, base)| !federates(base)) {
-            let own = priority(base).saturating_add(family.rise);
+            let own = priority(base).saturating_add(1);
             // These would beat the base, but not its override.
-            let rivals = by_priority.range(priority(base).saturating_add(1)..=own);
-            let mut grounds = serde_json::json!([name, base, own, Vec::from_iter(rivals)]);
+            let rivals = by_priority.get(&own);
+            let mut grounds = serde_json::json!([name, base, own, rivals]);
             grounds.sort_all_objects();
             let digest =
                 format!("{:012x}", SipHasher13::new().hash(grounds.to_string().as_bytes()) >> 16);
             let mut definition: Map<_, _> =
                 base["definition"].as_object().cloned().unwrap_or_default();
-            definition.insert(family.setting.0.into(), family.setting.1.into());
+            definition.insert("federation-upstream".into(), LINK.into());
             settings.insert(digest.clone(), (own, definition.into()));
             digests.insert(name, digest);
         }

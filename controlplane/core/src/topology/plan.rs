@@ -10,7 +10,7 @@ use super::declared::{exchange, policy};
 use super::links::{LINK, no_links};
 use super::pattern::escape;
 use super::{
-    Demand, InnerExchanges, Key, Kind, LinkLogin, Mark, OWN_VHOST, Objects, Record, Survey,
+    Demand, ExchangeLinks, Key, Kind, LinkLogin, Mark, OWN_VHOST, Objects, Record, Survey,
     TRIAL_QUEUE_PREFIX,
 };
 use crate::apps::Topic;
@@ -48,8 +48,8 @@ pub struct Brief {
     pub vhosts: BTreeSet<String>,
     /// What is committed about it.
     pub readiness: Readiness,
-    /// The inner exchanges that edges have been told.
-    pub inner_exchanges: Arc<InnerExchanges>,
+    /// What edges have been told of its exchanges.
+    pub exchange_links: Arc<ExchangeLinks>,
     /// The name and version of each edge that follows its routes. The state does not hold these, so
     /// the caller fills them in where [`Self::needs_edges`].
     pub edges: Vec<(String, u32)>,
@@ -110,7 +110,7 @@ impl State {
                 .collect(),
             vhosts,
             readiness: pair.readiness.clone(),
-            inner_exchanges: Arc::clone(&pair.inner_exchanges),
+            exchange_links: Arc::clone(&pair.exchange_links),
             edges: Vec::new(),
             machine_version: self.machine_version,
             record,
@@ -237,8 +237,8 @@ pub struct Plan {
     pub complete: bool,
     /// Whether they have links of Tandem's making.
     pub linked: bool,
-    /// The inner exchanges, if they are known. Edges are told before any step is taken.
-    pub inner_exchanges: Option<InnerExchanges>,
+    /// What edges are to be told of the exchanges, if it is known, before any step is taken.
+    pub exchange_links: Option<ExchangeLinks>,
     notes: BTreeMap<(FindingKind, ClusterName), Vec<String>>,
 }
 
@@ -320,7 +320,7 @@ impl Brief {
     /// Whether a plan from those surveys depends on [`Self::edges`].
     pub fn needs_edges(&self, surveys: &[Result<Survey, String>]) -> bool {
         let is_blind = surveys.iter().flatten().any(|survey| !survey.has_rates());
-        self.pair.is_linked() && (is_blind || !self.inner_exchanges.is_empty())
+        self.pair.is_linked() && (is_blind || !self.exchange_links.is_empty())
     }
 
     /// Plans a pass from one survey for each cluster. Unless all succeeded, it takes no step.

@@ -9,7 +9,6 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::dialect::{Dialect, federates};
-use super::links::LINK;
 use super::overrides::Family;
 use super::plan::{Plan, Side};
 use super::routing::Routing;
@@ -22,12 +21,7 @@ pub(super) const LATELY: Duration = Duration::from_secs(600);
 /// The same for a link that must go when the consumer is seen on the other cluster.
 const JUST_NOW: Duration = Duration::from_secs(30);
 
-pub(super) const QUEUE_LINKS: Family = Family {
-    prefix: "tandem.link.queues.",
-    kind: Kind::Queue,
-    rise: 1,
-    setting: ("federation-upstream", LINK),
-};
+pub(super) const QUEUE_LINKS: Family = Family { prefix: "tandem.link.queues.", kind: Kind::Queue };
 
 /// What the leader remembers of a pair's direct clients, from pass to pass.
 #[derive(Debug, Default)]
@@ -37,7 +31,7 @@ pub struct Demand {
     consumed: Option<BTreeMap<Key, [Option<Tick>; 2]>>,
     /// When each vhost last had a direct client.
     pub(super) connected: BTreeMap<String, Tick>,
-    /// The publishes to each inner exchange, as of the last pass.
+    /// The publishes to each exchange without a link, as of the last pass.
     pub(super) published: BTreeMap<Key, u64>,
 }
 

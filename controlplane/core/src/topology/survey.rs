@@ -75,6 +75,8 @@ pub struct LinkStatus {
     pub object: Key,
     /// The upstream's name.
     pub upstream: String,
+    /// Whether it has started, and so has made its bindings on the upstream.
+    pub is_running: bool,
     /// What is wrong with it, unless it is running or starting.
     pub error: Option<String>,
 }

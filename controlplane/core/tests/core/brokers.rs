@@ -83,6 +83,7 @@ fn apply_policies(survey: &mut Survey, starts_links: bool) {
             survey.links.push(LinkStatus {
                 object: object.clone(),
                 upstream: LINK.into(),
+                is_running: true,
                 error: None,
             });
         }
@@ -138,9 +139,9 @@ impl Brokers {
             &mut self.world,
             PassPart::Planned { marks: plan.marks.clone(), wiped: plan.wiped.clone() },
         );
-        plan.inner_exchanges
+        plan.exchange_links
             .iter()
-            .for_each(|inner| commit(&mut self.world, PassPart::Inner(inner.clone())));
+            .for_each(|inner| commit(&mut self.world, PassPart::ExchangeLinks(inner.clone())));
         let (taken, left): (Vec<&Step>, Vec<&Step>) =
             plan.steps.iter().partition(|_| brief.pair.sync == Sync::Full);
         taken.into_iter().for_each(|step| self.take(step));

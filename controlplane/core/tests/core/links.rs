@@ -113,7 +113,7 @@ fn exchanges_are_not_linked_past_a_vhosts_limit_and_a_passing_queue_makes_an_inn
     brokers.sides[0].objects.extend([limit(3), (key, long)]);
     brokers.world.apply(synced(|pair| pair.federation = Federation::Exchange)).unwrap();
     brokers.settle();
-    assert!(brokers.links() == ["", ""] && brokers.obstacles().contains("links under the limits"));
+    assert!(brokers.links() == ["", ""] && brokers.obstacles().contains("links of exchange"));
     brokers.sides.iter_mut().for_each(|side| side.objects.extend([limit(4)]));
     brokers.settle();
     assert_eq!(
@@ -246,27 +246,21 @@ fn a_link_is_broken_if_nothing_crosses_or_its_trouble_lasts() {
 }
 
 #[test]
-fn each_policy_gets_a_shadow_and_only_tandems_own_are_ever_deleted() {
-    let mut brokers = Brokers::with(synced(|pair| pair.federation = Federation::Exchange));
-    let theirs = [
-        policy("ttl", 0, json!({ "message-ttl": 1 })),
-        policy("linked", 1, json!({ "federation-upstream": "x" })),
-    ];
-    brokers.sides[0].objects.extend(theirs.clone());
-    brokers.pass();
-    let held = brokers.sides[0].objects.clone();
-    let shadow = |name: &str| {
-        held[&Key::new(Kind::Policy, "/", &format!("tandem.link.over.{name}"))].clone()
-    };
-    assert_eq!(
-        shadow("ttl")["definition"],
-        json!({ "message-ttl": 1, "federation-upstream": "tandem.link" })
-    );
-    assert_eq!(
-        (&shadow("linked")["definition"], &shadow("linked")["priority"]),
-        (&theirs[1].1["definition"], &json!(2))
-    );
-    assert_eq!([brokers.pass().len(), brokers.pass().len()], [1, 0]);
+fn an_exchange_keeps_its_policys_settings_and_only_tandems_own_are_ever_deleted() {
+    let mut brokers = Brokers::linked(Federation::Exchange);
+    let (key, mut theirs) = policy("linked", 1, json!({ "federation-upstream": "x" }));
+    theirs["pattern"] = "^q2".into();
+    brokers.sides[0].objects.extend([policy("ttl", 0, json!({ "message-ttl": 1 })), (key, theirs)]);
+    for name in ["q1", "q2"] {
+        brokers.add(0, exchange(name), json!({ "type": "fanout" }));
+    }
+    brokers.settle();
+    let ours = json!({ "message-ttl": 1, "federation-upstream": "tandem.link" });
+    for (side, name) in [(0, "q1"), (1, "q1"), (1, "q2")] {
+        assert_eq!(brokers.effective(side, &exchange(name)), ours);
+    }
+    assert_eq!(brokers.effective(0, &exchange("q2")), json!({ "federation-upstream": "x" }));
+    assert_eq!(told(&brokers), ["q1 q2", ""]);
 
     brokers.world.apply(synced(|_| {})).unwrap();
     let steps = brokers.pass();
@@ -277,9 +271,49 @@ fn each_policy_gets_a_shadow_and_only_tandems_own_are_ever_deleted() {
     );
 }
 
-fn inner(brokers: &Brokers) -> String {
+/// The exchanges that edges know to be linked, and to be changing.
+fn told(brokers: &Brokers) -> [String; 2] {
     let directions = brokers.world.state.directions("orders", "dc1").unwrap();
-    Vec::from_iter(directions.legs[0].inner_exchanges.into_iter().flatten().cloned()).join(" ")
+    let Carried { linked, changing } = directions.legs[0].exchange_links.unwrap().clone();
+    [linked, changing].map(|names| Vec::from_iter(names).join(" "))
+}
+
+#[test]
+fn edges_copy_for_a_new_exchange_until_its_links_run() {
+    let mut brokers = Brokers::linked(Federation::Exchange);
+    brokers.add(0, exchange("new"), json!({ "type": "fanout" }));
+    assert_eq!(told(&brokers), ["", ""]);
+    brokers.starts_links = false;
+    brokers.settle();
+    assert_eq!(told(&brokers), ["", "new"]);
+    brokers.starts_links = true;
+    brokers.settle();
+    assert_eq!(told(&brokers), ["new", ""]);
+    // What waits for a link that has stopped is not copied as well.
+    brokers.starts_links = false;
+    brokers.sides[1].links.clear();
+    brokers.pass();
+    assert_eq!(told(&brokers), ["new", ""]);
+
+    // The header that keeps a message off our links would keep it from an outside broker.
+    brokers.add(0, exchange("federation: new -> outside A"), json!({ "internal": true }));
+    brokers.add(0, exchange("newer"), json!({ "type": "fanout" }));
+    brokers.pass();
+    assert_eq!(told(&brokers), ["new", ""]);
+}
+
+#[test]
+fn an_auto_delete_exchange_is_never_linked_and_direct_publishers_to_it_are_named() {
+    let mut brokers = Brokers::linked(Federation::Exchange);
+    for side in [0, 1] {
+        brokers.add(side, exchange("passing"), json!({ "type": "fanout", "auto_delete": true }));
+    }
+    assert_eq!(brokers.settle(), [""; 0]);
+    assert_eq!((brokers.links(), told(&brokers)), Default::default());
+    brokers.sides[0].clients = vec![client("billing")];
+    brokers.sides[0].published.insert(exchange("passing"), 1);
+    brokers.settle();
+    assert!(brokers.obstacles().ends_with(r#""passing" in "/", by direct clients"#));
 }
 
 #[test]
@@ -302,7 +336,7 @@ fn an_exchange_that_another_feeds_has_no_link_and_edges_are_told() {
     let before = brokers.world.state.directions("orders", "dc1").unwrap().revision;
     brokers.settle();
     assert_eq!(brokers.links(), ["alone delay event"; 2]);
-    assert_eq!(inner(&brokers), "endpoint spare work");
+    assert_eq!(told(&brokers), ["alone delay event", ""]);
     assert!(brokers.world.state.directions("orders", "dc1").unwrap().revision > before);
     for name in ["event", "endpoint"] {
         assert_eq!(brokers.effective(1, &exchange(name))["alternate-exchange"], "spare");
@@ -313,12 +347,17 @@ fn an_exchange_that_another_feeds_has_no_link_and_edges_are_told() {
         side.objects.retain(|key, _| !key.name.contains("waiting"));
     }
     brokers.pass();
-    assert_eq!(inner(&brokers), "endpoint spare work");
+    assert_eq!(told(&brokers), ["alone delay event", "work"]);
     brokers.settle();
-    assert_eq!(
-        (inner(&brokers), &brokers.links()[1]),
-        ("endpoint spare".into(), &"alone delay event work".into())
-    );
+    assert_eq!([&told(&brokers)[0], &brokers.links()[1]], ["alone delay event work"; 2]);
+
+    // And they begin before it goes.
+    brokers.bind(("event", "fanout"), &exchange("alone"), "");
+    brokers.pass();
+    assert_eq!(told(&brokers), ["delay event work", "alone"]);
+    brokers.settle();
+    assert_eq!(told(&brokers), ["delay event work", ""]);
+    assert_eq!(brokers.links(), ["delay event work"; 2]);
 }
 
 #[test]

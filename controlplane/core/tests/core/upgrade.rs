@@ -76,6 +76,27 @@ fn the_first_releases_default_backlog_becomes_none_once() {
 }
 
 #[test]
+fn the_first_releases_exchange_links_are_named_with_no_gap() {
+    let fleet = synced(|pair| pair.federation = Federation::Exchange);
+    let mut brokers = Brokers::on(at_version_1(fleet));
+    let linked = json!({ "alternate-exchange": "spare", "federation-upstream": LINK });
+    for side in &mut brokers.sides {
+        side.objects.extend([
+            policy("own", 0, json!({ "alternate-exchange": "spare" })),
+            policy("tandem.link.over.own", 1, linked.clone()),
+            (exchange("quotes"), json!({ "type": "fanout" })),
+            (exchange("questions"), json!({ "type": "fanout", "auto_delete": true })),
+        ]);
+    }
+    brokers.world.run(Command::RaiseVersion(2)).unwrap();
+    brokers.pass();
+    brokers.pass();
+    assert_eq!(brokers.links(), ["quotes"; 2]);
+    assert_eq!(brokers.effective(0, &exchange("quotes")), linked);
+    assert!(!brokers.sides[0].objects.keys().any(|key| key.name.contains(".over.")));
+}
+
+#[test]
 fn a_restart_of_a_link_cannot_delete_its_backlog() {
     let mut brokers = Brokers::linked(Federation::Exchange);
     let upstream = brokers.sides[1].objects.get_mut(&Key::new(Kind::Upstream, "/", LINK)).unwrap();

@@ -138,9 +138,8 @@ impl Keeper {
         if !marks.is_empty() || !wiped.is_empty() {
             commit(PassPart::Planned { marks, wiped }).await?;
         }
-        if let Some(inner) = plan.inner_exchanges.take().filter(|it| *it != *brief.inner_exchanges)
-        {
-            commit(PassPart::Inner(inner)).await?;
+        if let Some(links) = plan.exchange_links.take().filter(|it| *it != *brief.exchange_links) {
+            commit(PassPart::ExchangeLinks(links)).await?;
         }
 
         let results = carry_out(node, &brief, &plan, &apis).await?;

@@ -175,30 +175,6 @@ impl Memory {
         })
     }
 
-    /// Whether the client has declared both to go when they are no longer used.
-    pub(super) fn are_temporary(&self, exchange: &str, queue: &str) -> bool {
-        let methods = || self.entries.values().map(|entry| &entry.method);
-        methods().any(|method| {
-            matches!(method, AMQPClass::Exchange(exchange::AMQPMethod::Declare(it))
-                if it.auto_delete && it.exchange.as_str() == exchange)
-        }) && methods().any(|method| {
-            matches!(method, AMQPClass::Queue(queue::AMQPMethod::Declare(it))
-                if (it.exclusive || it.auto_delete) && it.queue.as_str() == queue)
-        })
-    }
-
-    /// The bindings on `cluster` of which both ends are temporary.
-    pub(super) fn temporary_bindings(&self, cluster: &str) -> Vec<queue::Bind> {
-        let made = self.entries.values().filter(|entry| entry.done.contains(cluster));
-        let bindings = made.filter_map(|entry| match &entry.method {
-            AMQPClass::Queue(queue::AMQPMethod::Bind(bind)) => Some(bind),
-            _ => None,
-        });
-        let temporary =
-            bindings.filter(|bind| self.are_temporary(bind.exchange.as_str(), bind.queue.as_str()));
-        temporary.cloned().collect()
-    }
-
     /// The queue has gone.
     pub(super) fn forget_queue(&mut self, queue: &str) {
         self.forget(Name::Queue(queue));
@@ -264,7 +240,7 @@ impl Session {
                 .map(|(id, entry)| (*id, entry.method.clone()))
                 .collect();
             for (entry, method) in lacking {
-                self.ask_to_declare(id, Asker::Recall(entry), method);
+                self.ask(id, Job::Declare, Asker::Recall(entry), method);
             }
         }
     }

@@ -14,11 +14,11 @@ mod ending;
 mod grants;
 mod lanes;
 mod legs;
-mod local_bindings;
 mod memory;
 mod ops;
 mod outbox;
 mod priority;
+mod properties;
 mod publish;
 mod replies;
 mod steer;
@@ -135,8 +135,6 @@ pub struct Session {
     memory: Memory,
     /// The queues that are known to be fed by an exchange, under exchange federation.
     bound: BTreeSet<String>,
-    /// By cluster, whether its temporary bindings are kept from its link.
-    local_bindings: BTreeMap<String, bool>,
     priorities: Priorities,
     timeouts: Timeouts,
     outbox: Outbox,
@@ -167,7 +165,6 @@ impl Session {
             usage: BTreeMap::new(),
             memory: Memory::default(),
             bound: BTreeSet::new(),
-            local_bindings: BTreeMap::new(),
             priorities: Priorities::default(),
             timeouts: Timeouts::default(),
             outbox: Outbox::default(),
@@ -211,7 +208,6 @@ impl Session {
     pub fn tick(&mut self) {
         if self.is_serving() {
             self.connect_everywhere();
-            self.rebind();
             self.recall();
             self.attach_consumers();
             self.steer();

@@ -40,13 +40,6 @@ pub(super) struct Op {
     lack: Option<Refusal>,
 }
 
-impl Op {
-    pub(super) fn is_binding(&self) -> bool {
-        use queue::AMQPMethod::{Bind, Unbind};
-        matches!(self.method, AMQPClass::Queue(Bind(_) | Unbind(_)))
-    }
-}
-
 /// A method's `nowait`, and the name of the queue that it is about, where it has them.
 fn parts(method: &mut AMQPClass) -> Option<(Option<&mut bool>, Option<&mut ShortString>)> {
     use AMQPClass::{Basic, Exchange, Queue};
@@ -306,7 +299,7 @@ impl Session {
                         })),
                     );
                 }
-                method => self.ask_to_declare(leg, asker, method),
+                method => self.ask(leg, Job::Declare, asker, method),
             }
         }
     }

@@ -21,6 +21,8 @@ pub(super) struct Message {
     pub(super) only_to: Option<String>,
     /// The clusters that confirmed it without a lease, and so need no twin.
     pub(super) taken_by: BTreeSet<String>,
+    /// Whether it has been given a header that no link lets through.
+    pub(super) avoids_links: bool,
     /// When it was last sent.
     pub(super) sent: Duration,
 }

@@ -53,6 +53,7 @@ impl Session {
             publish.mandatory = false;
             only_to = self.course.places.iter().map(|place| Some(place.name.clone())).collect();
         }
+        let avoids_links = self.avoid_changing_link(&mut frame);
         let Some(sending) = self.sending(frame.channel) else { return };
         sending.count += 1;
         sending.in_flight += only_to.len();
@@ -65,6 +66,7 @@ impl Session {
             number,
             only_to,
             taken_by: BTreeSet::new(),
+            avoids_links,
             sent,
         });
         let ids: Vec<u64> = messages.map(|message| self.outbox.add(message)).collect();

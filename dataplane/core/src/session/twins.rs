@@ -1,5 +1,5 @@
-//! No link carries an inner exchange, so the edge publishes its messages a second time, to the pair's
-//! other cluster. That second message is a **twin**.
+//! Under exchange federation, what is published to an exchange without a link is published a second
+//! time, to the pair's other cluster. That second message is a **twin**.
 //!
 //! A twin is made once a cluster has answered for the original. Only then is it known which cluster
 //! lacks the message, so an original that fails over does not join its own twin.
@@ -11,6 +11,7 @@ use amq_protocol::protocol::{AMQPClass, basic};
 
 use super::lanes::{Job, Lane, LaneId};
 use super::outbox::address;
+use super::properties::{HOPS, Properties, find};
 use super::{LegId, Role, Session};
 use crate::{Content, Frame, Place, Refusal};
 
@@ -18,6 +19,10 @@ use crate::{Content, Frame, Place, Refusal};
 const REST: Duration = Duration::from_secs(2);
 /// How many times the patience a twin waits for an earlier original, and then for its own confirm.
 const LONG_WAIT: u32 = 3;
+/// The header `x-received-from` with one empty entry. A link takes no message that has made a hop.
+const ONE_HOP: &[u8] = b"\x0fx-received-fromA\0\0\0\x05F\0\0\0\0";
+/// Properties of this size fit in the smallest frame that a broker may ask for.
+const SMALL_PROPERTIES: usize = 4_000;
 
 #[derive(Debug)]
 struct Twin {
@@ -67,7 +72,25 @@ enum Step {
     GiveUp,
 }
 
+/// False if the message is left as it is, and so a link may carry it.
+fn keep_off_links(content: &mut Content) -> bool {
+    let marked = Properties::read(&content.properties).and_then(|properties| {
+        find(properties.headers, HOPS, b'A').is_none().then_some(())?;
+        properties.with_headers(&[properties.headers, ONE_HOP].concat())
+    });
+    let marked = marked.filter(|marked| marked.len() <= SMALL_PROPERTIES);
+    marked.map(|marked| content.properties = marked.into()).is_some()
+}
+
 impl Session {
+    /// While a link starts or stops, nobody knows whether it would carry a message. So the message
+    /// is kept off it. Gives whether that was done, and so only a twin can cross.
+    pub(super) fn avoid_changing_link(&self, frame: &mut Frame) -> bool {
+        let (mut pairs, exchange) = (self.course.exchange_links.values(), address(frame).0);
+        pairs.any(|links| links.changing.contains(exchange))
+            && frame.content.as_mut().is_some_and(keep_off_links)
+    }
+
     /// `cluster` has answered for a message, under the lease if it needs one.
     pub(super) fn finish_or_twin(&mut self, id: u64, cluster: &str, is_ack: bool) {
         let Some((mut frame, place)) = self.twin_for(id, cluster) else {
@@ -87,9 +110,10 @@ impl Session {
 
     fn twin_for(&self, id: u64, cluster: &str) -> Option<(Frame, &Place)> {
         let pair = &self.course.place(cluster)?.pair;
-        let inner = self.course.inner_exchanges.get(pair)?;
+        let links = self.course.exchange_links.get(pair)?;
         let message = self.outbox.messages.get(&id).filter(|message| {
-            message.only_to.is_none() && inner.contains(address(&message.frame).0)
+            let exchange = address(&message.frame).0;
+            !exchange.is_empty() && (message.avoids_links || !links.linked.contains(exchange))
         })?;
         let other = self.course.places.iter().find(|place| {
             place.pair == *pair && place.name != cluster && !message.taken_by.contains(&place.name)

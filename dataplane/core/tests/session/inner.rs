@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic};
 use rand::prelude::*;
-use tandem_edge::{Access, Frame, Session, Topic};
+use tandem_edge::{Access, Content, Frame, Session, Topic};
 
 use crate::broker::Event;
 use crate::methods::method;
@@ -53,6 +53,29 @@ fn answer(world: &mut World, at: usize, methods: Vec<AMQPClass>) {
         world.with(|session| session.from_leg(leg, Frame::new(channel, method))).unwrap();
         world.flush().unwrap();
     }
+}
+
+#[test]
+fn a_message_is_left_to_a_link_that_runs_and_kept_off_one_that_is_changing() {
+    let mut world = warm(false);
+    for broker in &mut world.brokers {
+        broker.queues.extend(["linked", "new"].map(|name| (name.into(), [].into())));
+    }
+    publish(&mut world, "linked", 2);
+    let properties = b"\xb0\x00\x01t\0\0\0\x03\x01kV\x02".as_slice().into();
+    let method = method!(Basic basic::Publish { exchange: "new".into() });
+    let content = Some(Content { properties, ..message(3) });
+    world.send(Frame { channel: 1, method, content }).unwrap();
+    // It has the header by now, so no link will carry it.
+    let mut later = course(0, false);
+    later.exchange_links.values_mut().for_each(|links| links.linked.append(&mut links.changing));
+    world.direct(later);
+    publish(&mut world, "new", 4);
+    world.flush().unwrap();
+    assert_eq!(world.ready("linked"), [vec![2], vec![]]);
+    assert_eq!(world.ready("new"), [vec![3, 4], vec![3]]);
+    let marked = b"\xb0\x00\x01t\0\0\0\x1d\x01kV\x0fx-received-fromA\0\0\0\x05F\0\0\0\0\x02";
+    assert!(world.brokers.iter().all(|it| it.queues["new"][0].properties == marked.as_slice()));
 }
 
 #[test]

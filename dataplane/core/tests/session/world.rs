@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rand::prelude::*;
-use tandem_edge::{Action, Course, Frame, LegId, Place, Session, Split, Terms, Way};
+use tandem_edge::{Action, Course, ExchangeLinks, Frame, LegId, Place, Session, Split, Terms, Way};
 
 use crate::broker::{Broker, Event, Link};
 use crate::client::{Client, id};
@@ -60,8 +60,9 @@ pub(crate) fn course(first: usize, leased: bool) -> Course {
     };
     let ways = vec![Way { pair: "pair".into(), leased, clusters }];
     let split = Split { weights: [("pair".into(), 1)].into(), by_key: false };
-    let inner_exchanges = [("pair".into(), ["inner".into(), "inner2".into()].into())].into();
-    Course { ways, split, inner_exchanges, places: CLUSTERS.map(place).into(), ..Course::default() }
+    let links = ExchangeLinks { linked: ["linked".into()].into(), changing: ["new".into()].into() };
+    let exchange_links = [("pair".into(), links)].into();
+    Course { ways, split, exchange_links, places: CLUSTERS.map(place).into(), ..Course::default() }
 }
 
 impl World {
