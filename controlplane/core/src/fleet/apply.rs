@@ -7,8 +7,8 @@ use super::diff::Object;
 use super::plan::change;
 use super::rocketmq::route_mistake;
 use super::{
-    Action, ApplyOptions, Change, ClusterSpec, FleetSpec, Mode, ObjectKind, PairSpec, Plan,
-    RouteSpec, Sealed,
+    Action, ApplyOptions, Change, ClusterSpec, Federation, FleetSpec, Mode, ObjectKind, PairSpec,
+    Plan, RouteSpec, Sealed, Sync,
 };
 use crate::command::{Outcome, Refusal};
 use crate::event::{EventKind, Journal, Subject};
@@ -99,7 +99,7 @@ impl State {
         }
     }
 
-    fn put_pair(&mut self, spec: PairSpec, journal: &Journal) {
+    fn put_pair(&mut self, spec: PairSpec, journal: &mut Journal) {
         // Clusters that have been watched may have been in use under another name or mode.
         let mut clusters = spec.clusters.iter().filter_map(|name| self.clusters.get(name));
         let in_use = clusters.any(|cluster| !cluster.verdicts.is_empty());
@@ -131,6 +131,10 @@ impl State {
         if (&spec.clusters, spec.sync, spec.federation) != (&old.clusters, old.sync, old.federation)
         {
             pair.readiness = Readiness::anew(&spec, journal.revision);
+        }
+        // No pass may follow, and edges would go on publishing to both clusters.
+        if (spec.sync, spec.federation) != (Sync::Full, Federation::Exchange) || !spec.is_linked() {
+            pair.set_exchange_links(BTreeMap::new(), journal);
         }
         if spec.clusters != pair.spec.clusters {
             self.records.remove(&spec.name);

@@ -4,14 +4,16 @@
 //! - inner, which means that another feeds it, since a message must cross only once;
 //! - auto-delete. If both links take its last binding away at once, each broker waits for its own link
 //!   to stop, and each link for the other broker. Neither can declare an exchange for five minutes;
-//! - new, since only a pass can tell that it is neither.
+//! - linked to an outside broker by a policy of the user's, since only one policy applies;
+//! - new, since only a pass can tell that it is none of those.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::dialect::federates;
 use super::links::LINK;
-use super::object::{OWN_PREFIX, PLUGIN_PREFIX};
+use super::object::{OWN_PREFIX, PLUGIN_PREFIX, text};
 use super::overrides::Family;
+use super::parity::{leads_to, room_for_exchange_links};
 use super::plan::{Plan, Side};
 use super::queue_links::LATELY;
 use super::routing::Routing;
@@ -36,8 +38,9 @@ pub struct Carried {
 /// The exchanges that clients can publish to, but for those that the user links on both clusters.
 #[derive(Default)]
 pub(super) struct Exchanges {
-    /// Those that are to have Tandem's link.
-    pub(super) wanted: BTreeSet<Key>,
+    /// Those that have Tandem's link after this pass.
+    pub(super) linked: BTreeSet<Key>,
+    /// Those that are to have none. One whose link is about to go is in both.
     unlinked: BTreeSet<Key>,
 }
 
@@ -95,15 +98,52 @@ impl Survey {
     }
 }
 
-fn has_link(sides: [&Side<'_>; 2], exchange: &Key) -> bool {
+/// Whether a link that the user gives `exchange` on `side` leads elsewhere than to `peer`.
+fn is_fed_from_outside(side: &Side<'_>, peer: &Side<'_>, exchange: &Key) -> bool {
+    let Some((_, policy)) = side.survey.policy_of(exchange) else { return false };
+    let upstream = text(&policy["definition"], "federation-upstream");
+    let upstream = side.survey.objects.get(&Key::new(Kind::Upstream, &exchange.vhost, upstream));
+    // The upstream may know the peer by another address than the fleet does.
+    let buffer = format!("{PLUGIN_PREFIX} {} -> {}", exchange.name, side.survey.cluster_name);
+    side.survey.is_linked_by_tandem(exchange) == Some(false)
+        && !upstream.is_some_and(|upstream| leads_to(upstream, peer))
+        && !peer.survey.objects.contains_key(&Key::new(Kind::Queue, &exchange.vhost, &buffer))
+}
+
+fn has_policy(sides: [&Side<'_>; 2], exchange: &Key) -> bool {
     sides.iter().any(|side| side.survey.is_linked_by_tandem(exchange) == Some(true))
 }
 
 impl Brief {
+    /// Whether edges leave `exchange` to its links.
+    fn is_told_linked(&self, exchange: &Key) -> bool {
+        let carried = self.exchange_links.get(&exchange.vhost);
+        carried.is_some_and(|carried| carried.linked.contains(&exchange.name))
+    }
+
+    /// Whether a linked exchange is missing from a list that changed while it was read.
+    pub(super) fn may_miss_an_exchange(&self, sides: &[Side<'_>]) -> bool {
+        let mut linked = self.exchange_links.iter().flat_map(|(vhost, carried)| {
+            carried.linked.iter().map(|name| Key::new(Kind::Exchange, vhost, name))
+        });
+        let shifted = || sides.iter().filter(|side| side.survey.shifted);
+        let others_have =
+            |key: &Key| sides.iter().any(|side| side.survey.objects.contains_key(key));
+        linked.any(|key| {
+            shifted().any(|side| !side.survey.objects.contains_key(&key)) && others_have(&key)
+        })
+    }
+
     /// Chooses the exchanges to link, the same on both clusters, and what edges are told of them.
     pub(super) fn exchanges(&self, sides: [&Side<'_>; 2], plan: &mut Plan) -> Exchanges {
         let copied = plan.steps.iter().filter(|step| step.key.kind == Kind::Exchange);
         let copied: BTreeSet<Key> = copied.map(|step| step.key.clone()).collect();
+        let buffers = sides.iter().flat_map(|side| side.survey.link_buffers());
+        let backlogs: BTreeSet<Key> =
+            buffers.filter(|buffer| buffer.has_backlog).map(|buffer| buffer.source).collect();
+        let has_link = |key: &Key| has_policy(sides, key) || self.is_told_linked(key);
+        let is_outside =
+            |key: &Key| [0, 1].iter().any(|&i| is_fed_from_outside(sides[i], sides[1 - i], key));
         let (mut exchanges, mut told) = (Exchanges::default(), ExchangeLinks::new());
         for vhost in &self.vhosts {
             let routings = sides.map(|side| Routing::of(side.survey, vhost));
@@ -112,28 +152,35 @@ impl Brief {
             let all: BTreeSet<&Key> = routings.iter().flat_map(Routing::entrances).collect();
             let (theirs, mut ours): (Vec<&Key>, Vec<&Key>) = all.into_iter().partition(|key| {
                 sides.iter().all(|side| side.survey.is_linked_by_tandem(key) == Some(false))
+                    && !is_outside(key)
             });
             // Where room is short, links stay where they are, and the broker's own exchanges come last.
-            ours.sort_by_key(|key| (!has_link(sides, key), key.is_reserved()));
-            let mut room = super::parity::room_for_exchange_links(sides, vhost);
+            ours.sort_by_key(|key| (!has_link(key), key.is_reserved()));
+            let mut room = room_for_exchange_links(sides, vhost);
             for &key in &ours {
                 let held = sides.map(|side| side.survey.objects.get(key));
-                let can_link = !inner.contains(key.name.as_str())
+                let is_on_both = held.iter().all(Option::is_some) || copied.contains(key);
+                let can_link = is_on_both
+                    && !inner.contains(key.name.as_str())
                     && held.iter().flatten().all(|settings| settings["auto_delete"] != true)
-                    && (held.iter().all(Option::is_some) || copied.contains(key));
-                let has_room = (room > 0 || has_link(sides, key))
-                    && exchanges.wanted.len() < limits::LINKED_EXCHANGES;
+                    && !is_outside(key);
+                let has_room = (room > 0 || has_link(key))
+                    && exchanges.linked.len() < limits::LINKED_EXCHANGES;
                 if can_link && has_room {
                     room = room.saturating_sub(1);
-                    exchanges.wanted.insert(key.clone());
+                    exchanges.linked.insert(key.clone());
                     continue;
                 }
                 if can_link {
                     plan.note(FindingKind::Room, sides[0].name(), format!("links of {key}"));
                 }
                 exchanges.unlinked.insert(key.clone());
+                // A link goes a pass after edges are told, and once it has carried what waits for it.
+                if is_on_both && (self.is_told_linked(key) || backlogs.contains(key)) {
+                    exchanges.linked.insert(key.clone());
+                }
             }
-            let mut carried = self.carried(sides, vhost, &ours, &exchanges.wanted);
+            let mut carried = self.carried(sides, vhost, &ours, &exchanges);
             carried.linked.extend(theirs.into_iter().map(|key| key.name.clone()));
             told.insert(vhost.clone(), carried);
         }
@@ -147,8 +194,8 @@ impl Brief {
         &self,
         sides: [&Side<'_>; 2],
         vhost: &str,
-        exchanges: &[&Key],
-        wanted: &BTreeSet<Key>,
+        all: &[&Key],
+        exchanges: &Exchanges,
     ) -> Carried {
         let running = sides.map(|side| {
             let links = side.survey.links.iter();
@@ -157,16 +204,16 @@ impl Brief {
         });
         // What keeps a message off Tandem's link would keep it off theirs. A duplicate is the lesser harm.
         let may_keep_off = sides.iter().all(|side| !side.survey.has_other_readers(vhost));
-        let (before, mut carried) = (self.exchange_links.get(vhost), Carried::default());
-        for &key in exchanges {
+        let mut carried = Carried::default();
+        for &key in all {
             // Once a link has run, its queue takes the messages while it is stopped.
-            let has_run = before.is_some_and(|before| before.linked.contains(&key.name))
+            let has_run = self.is_told_linked(key)
                 || sides.iter().zip(&running).all(|(side, running)| {
                     running.contains(key) || side.survey.is_linked_by_tandem(key) == Some(false)
                 });
-            if wanted.contains(key) && has_run {
+            if has_run && !exchanges.unlinked.contains(key) {
                 carried.linked.insert(key.name.clone());
-            } else if may_keep_off && (wanted.contains(key) || has_link(sides, key)) {
+            } else if may_keep_off && (exchanges.linked.contains(key) || has_policy(sides, key)) {
                 carried.changing.insert(key.name.clone());
             }
         }

@@ -85,6 +85,9 @@ impl Brief {
                 }
             }
         }
+        if self.may_miss_an_exchange(sides) {
+            return;
+        }
         let (mut wanted, mut exchanges) = (vec![Objects::new(); sides.len()], BTreeSet::new());
         plan.exchange_links = Some(ExchangeLinks::new());
         if let ([one, other], true) = (sides, plan.linked) {
@@ -92,7 +95,7 @@ impl Brief {
             let linked = if self.pair.federation == Federation::Exchange {
                 let chosen = self.exchanges(both, plan);
                 self.check_copies(both, &chosen, (demand, now), plan);
-                exchanges = chosen.wanted;
+                exchanges = chosen.linked;
                 [exchanges.clone(), exchanges.clone()]
             } else {
                 self.linked_queues(both, demand, now, plan)

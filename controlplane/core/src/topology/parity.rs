@@ -8,7 +8,7 @@ use serde_json::Value;
 use url::Url;
 
 use super::dialect::federates;
-use super::object::text;
+use super::object::{PLUGIN_PREFIX, text};
 use super::plan::{Plan, Side};
 use super::{Brief, Client, Key, Kind, Survey};
 use crate::fleet::{Federation, endpoint_address};
@@ -41,7 +41,7 @@ pub(super) fn is_shovel_within(settings: &Value, is_within: impl Fn(&str) -> boo
         && ends.iter().all(|end| end.is_null() || *end == "never")
 }
 
-fn leads_to(settings: &Value, side: &Side<'_>) -> bool {
+pub(super) fn leads_to(settings: &Value, side: &Side<'_>) -> bool {
     let brokers = side.cluster.spec.brokers.iter();
     let addresses: Vec<String> = brokers.filter_map(|it| endpoint_address(&it.amqp).ok()).collect();
     uris(settings).filter_map(|uri| Url::parse(uri).ok()).any(|uri| {
@@ -65,6 +65,7 @@ pub(super) fn room_under(surveys: [&Survey; 2], key: &Key, settings: &Value) -> 
     let needed = match (key.kind, text(settings, "limit")) {
         (Kind::VhostLimit, "max-queues") => {
             let queues = surveys.iter().flat_map(|survey| survey.every_queue(&key.vhost));
+            let queues = queues.filter(|queue| !queue.name.starts_with(PLUGIN_PREFIX));
             queues.collect::<BTreeSet<_>>().len() as u64
         }
         (Kind::VhostLimit, _) => clients(surveys).filter(|it| it.vhost == key.vhost).count() as u64,

@@ -1,7 +1,7 @@
 //! Which queues and exchanges get links, and how those are judged.
 
 use serde_json::{Value, json};
-use tandem_core::fleet::{Federation, Mode};
+use tandem_core::fleet::{Federation, Mode, Sync};
 use tandem_core::readiness::LinkState;
 use tandem_core::topology::*;
 
@@ -251,6 +251,7 @@ fn an_exchange_keeps_its_policys_settings_and_only_tandems_own_are_ever_deleted(
     let (key, mut theirs) = policy("linked", 1, json!({ "federation-upstream": "x" }));
     theirs["pattern"] = "^q2".into();
     brokers.sides[0].objects.extend([policy("ttl", 0, json!({ "message-ttl": 1 })), (key, theirs)]);
+    brokers.add(1, queue("federation: q2 -> a"), json!({}));
     for name in ["q1", "q2"] {
         brokers.add(0, exchange(name), json!({ "type": "fanout" }));
     }
@@ -261,6 +262,11 @@ fn an_exchange_keeps_its_policys_settings_and_only_tandems_own_are_ever_deleted(
     }
     assert_eq!(brokers.effective(0, &exchange("q2")), json!({ "federation-upstream": "x" }));
     assert_eq!(told(&brokers), ["q1 q2", ""]);
+    // Nothing shows that the user's link reads b any more.
+    brokers.sides[1].objects.remove(&queue("federation: q2 -> a"));
+    brokers.settle();
+    brokers.settle();
+    assert_eq!((told(&brokers), &brokers.links()[1]), (["q1", ""].map(String::from), &"q1".into()));
 
     brokers.world.apply(synced(|_| {})).unwrap();
     let steps = brokers.pass();
@@ -300,6 +306,49 @@ fn edges_copy_for_a_new_exchange_until_its_links_run() {
     brokers.add(0, exchange("newer"), json!({ "type": "fanout" }));
     brokers.pass();
     assert_eq!(told(&brokers), ["new", ""]);
+}
+
+#[test]
+fn a_link_outlasts_a_full_vhost_a_new_policy_and_a_list_that_shifted() {
+    let mut brokers = Brokers::linked(Federation::Exchange);
+    brokers.add(0, exchange("quotes"), json!({ "type": "fanout" }));
+    brokers.settle();
+    buffer(&mut brokers, "quotes", 0);
+    let limit = Key::new(Kind::VhostLimit, "/", "max-queues");
+    brokers.add(0, limit, json!({ "limit": "max-queues", "value": 0 }));
+    brokers.sides[0].objects.extend([policy("new", 0, json!({ "alternate-exchange": "none" }))]);
+    brokers.settle();
+    assert_eq!(
+        (brokers.links(), brokers.obstacles()),
+        (["quotes"; 2].map(String::from), "".into())
+    );
+
+    brokers.sides[1].objects.remove(&exchange("quotes"));
+    brokers.sides[1].shifted = true;
+    assert_eq!((brokers.pass(), &told(&brokers)[0]), (vec![], &"quotes".into()));
+}
+
+#[test]
+fn edges_stop_copying_as_soon_as_exchange_federation_ends() {
+    let mut brokers = Brokers::linked(Federation::Exchange);
+    brokers.world.apply(synced(|pair| pair.sync = Sync::Off)).unwrap();
+    let directions = brokers.world.state.directions("orders", "dc1").unwrap();
+    assert_eq!(directions.legs[0].exchange_links, None);
+}
+
+#[test]
+fn a_queue_that_the_user_links_keeps_its_policy_and_is_named_if_that_leads_outside() {
+    let mut brokers = Brokers::linked(Federation::Queue);
+    brokers.declare("q", "classic", json!({}));
+    brokers.sides[0].readers.insert(queue("q"), DIRECT);
+    for side in &mut brokers.sides {
+        let upstream = json!({ "value": { "uri": "amqp://partner" } });
+        side.objects.insert(Key::new(Kind::Upstream, "/", "x"), upstream);
+        side.objects.extend([policy("theirs", 0, json!({ "federation-upstream": "x" }))]);
+    }
+    brokers.settle();
+    assert_eq!(brokers.effective(0, &queue("q")), json!({ "federation-upstream": "x" }));
+    assert!(brokers.obstacles().contains("its policy links it to an outside broker"));
 }
 
 #[test]
@@ -355,6 +404,12 @@ fn an_exchange_that_another_feeds_has_no_link_and_edges_are_told() {
     brokers.bind(("event", "fanout"), &exchange("alone"), "");
     brokers.pass();
     assert_eq!(told(&brokers), ["delay event work", "alone"]);
+    buffer(&mut brokers, "alone", 5);
+    brokers.add(0, exchange("other"), json!({ "type": "fanout" }));
+    brokers.settle();
+    assert_eq!(brokers.links(), ["alone delay event other work"; 2]);
+    buffer(&mut brokers, "alone", 0);
+    brokers.sides.iter_mut().for_each(|side| _ = side.objects.remove(&exchange("other")));
     brokers.settle();
     assert_eq!(told(&brokers), ["delay event work", ""]);
     assert_eq!(brokers.links(), ["delay event work"; 2]);

@@ -106,7 +106,7 @@ pub struct Figures {
     pub resent: u64,
     /// Messages handed to the client.
     pub consumed: u64,
-    /// Messages for an inner exchange whose copy the other cluster did not confirm.
+    /// Messages for an exchange without a link, whose copy the other cluster did not confirm.
     pub uncopied: u64,
 }
 
