@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::inventory::{Inventories, Inventory};
+use super::twins::COPYING;
 use super::{Member, Roll, Stage, host};
 use crate::event::{EventKind, Journal};
 use crate::limits;
@@ -73,8 +74,11 @@ impl Census {
         Self { found, trouble: (!troubles.is_empty()).then(|| some(&troubles)) }
     }
 
-    /// Adds which brokers take writes. One without topics, beside others that have some, is new.
-    pub fn weigh(&mut self, inventories: &Inventories) {
+    /// Adds which brokers take writes. One without topics, beside others that have some, is new. But one
+    /// that serves may only be waiting for its copies, by the roll from before or after it was read.
+    pub fn weigh(&mut self, inventories: &Inventories, [before, after]: [&Roll; 2]) {
+        let is_copying =
+            before.known != after.known || after.known.iter().any(|it| it.starts_with(COPYING));
         let is_in_use = inventories.values().any(|one| one.writable_topics().next().is_some());
         for (name, found) in &mut self.found {
             found.ordered = inventories
@@ -85,7 +89,9 @@ impl Census {
                 .collect();
             found.is_open = inventories.get(name).map(|one| {
                 one.settings.gates.is_open()
-                    && (!is_in_use || one.writable_topics().next().is_some())
+                    && (!is_in_use
+                        || one.writable_topics().next().is_some()
+                        || is_copying && before.is_serving(name))
             });
         }
     }

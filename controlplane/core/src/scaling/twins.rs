@@ -12,7 +12,7 @@ use crate::topology::Brief;
 use crate::words::some;
 
 /// Marks what is known to be on its way to a cluster, until each of its brokers has it.
-const COPYING: &str = "copying ";
+pub(super) const COPYING: &str = "copying ";
 
 /// What each cluster of the pair holds, in their order.
 pub type Sides = [Inventories];

@@ -335,3 +335,20 @@ fn a_file_does_not_mix_the_kinds() {
         World::new().apply(rocketmq()).unwrap_err().to_string().contains("kind: cannot be changed")
     );
 }
+
+#[test]
+fn a_broker_without_topics_is_new_unless_they_are_being_copied_to_it() {
+    let mut world = World::with(rocketmq());
+    world.find("b", "one two");
+    let calm = Roll::clone(&world.state.clusters["b"].roll);
+    let copying = Roll { known: ["copying topic orders".into()].into(), ..calm.clone() };
+    let inventories = [("one".into(), inventory("orders")), ("two".into(), inventory(""))].into();
+    for (rolls, is_open) in
+        [([&calm, &calm], false), ([&calm, &copying], true), ([&copying; 2], true)]
+    {
+        let found = [("two".into(), Found::default())].into();
+        let mut census = Census { found, trouble: None };
+        census.weigh(&inventories, rolls);
+        assert_eq!(census.found["two"].is_open, Some(is_open));
+    }
+}

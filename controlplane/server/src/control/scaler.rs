@@ -80,7 +80,8 @@ async fn take_census(node: &Node, cluster: &Cluster) -> (Box<Lists>, Inventories
         .map(|(name, member)| (name.clone(), member.master.clone()))
         .collect();
     let inventories = node.inventories_at(cluster, masters).await;
-    census.weigh(&inventories);
+    let roll = node.store.state().clusters.get(&cluster.spec.name).map(|it| Arc::clone(&it.roll));
+    census.weigh(&inventories, [&cluster.roll, roll.as_ref().unwrap_or(&cluster.roll)]);
     if cluster.roll.after(&census, 0) != *cluster.roll {
         let order =
             ScaleOrder { cluster: cluster.spec.name.clone(), step: ScaleStep::Census(census) };
