@@ -29,7 +29,13 @@ const PING_INTERVAL: Duration = Duration::from_millis(250);
 const REPUBLISH_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a broker may leave every question unanswered.
 const SILENCE_LIMIT: Duration = Duration::from_secs(1);
-/// The same for a blocked connection, which gets only a heartbeat every second or two.
+/// A broker that has lately taken this long to answer is busy. It may be silent for ten times its slowest
+/// answer longer, up to `BUSY_SILENCE_LIMIT`.
+const SLOW_ANSWER: Duration = Duration::from_millis(50);
+const BUSY_SILENCE_LIMIT: Duration = Duration::from_secs(4);
+/// How long a slow answer is remembered.
+const BUSY_FOR: Duration = Duration::from_secs(5);
+/// How long a blocked connection may be silent, which gets only a heartbeat every second or two.
 const BLOCKED_SILENCE_LIMIT: Duration = Duration::from_secs(4);
 /// When a silent connection is given up for a new one.
 const ABANDON_AFTER: Duration = Duration::from_secs(5);
@@ -164,6 +170,8 @@ struct Session<'a> {
     /// When the oldest question was sent that no frame has followed.
     unanswered_since: Option<Instant>,
     last_heard: Instant,
+    /// How long its slowest answer of late took, and when that came.
+    slowest: (Duration, Instant),
     /// The alarm that the broker has announced.
     alarm: Option<String>,
     /// Set from a return until its confirm, which proves nothing.
@@ -181,6 +189,7 @@ impl<'a> Session<'a> {
             unconfirmed_since,
             unanswered_since,
             last_heard: now,
+            slowest: (Duration::ZERO, now),
             alarm: None,
             returned: false,
         }
@@ -213,7 +222,11 @@ impl<'a> Session<'a> {
 
     /// Gives the pause until the next publish, if this frame calls for one.
     async fn on_frame(&mut self, method: Option<AMQPClass>) -> Result<Option<Duration>, Failure> {
-        (self.last_heard, self.unanswered_since) = (Instant::now(), None);
+        self.last_heard = Instant::now();
+        let took = self.unanswered_since.take().map_or(Duration::ZERO, |since| since.elapsed());
+        if took >= self.slowest.0 || self.slowest.1.elapsed() >= BUSY_FOR {
+            self.slowest = (took, self.last_heard);
+        }
         match method {
             Some(AMQPClass::Basic(basic::AMQPMethod::Ack(_)))
                 if std::mem::take(&mut self.returned) => {}
@@ -258,12 +271,17 @@ impl<'a> Session<'a> {
         INTERVAL
     }
 
+    fn silence_limit(&self) -> Duration {
+        let slowest = Some(self.slowest.0).filter(|slowest| *slowest >= SLOW_ANSWER);
+        (SILENCE_LIMIT + slowest.unwrap_or_default() * 10).min(BUSY_SILENCE_LIMIT)
+    }
+
     async fn on_timer(&mut self) -> Result<(), Failure> {
         let (silence, limit) = match self.alarm {
             Some(_) => (self.last_heard.elapsed(), BLOCKED_SILENCE_LIMIT),
             None => (
                 self.unanswered_since.map_or(Duration::ZERO, |since| since.elapsed()),
-                SILENCE_LIMIT,
+                self.silence_limit(),
             ),
         };
         if silence >= ABANDON_AFTER {
