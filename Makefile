@@ -81,9 +81,10 @@ lint: ## Check the format, clippy, the .proto files, the scripts and the test cl
 	cd proto && ../.tools/buf/bin/buf lint
 	scripts/check-protos
 	.tools/linters/bin/shellcheck scripts/* .ci/run tests/clients/run
-	.tools/linters/bin/ruff check --no-cache chaos examples tests/clients/pika
-	.tools/linters/bin/ruff format --no-cache --check chaos examples tests/clients/pika
+	.tools/linters/bin/ruff check --no-cache chaos examples tests/clients/pika tests/clients/celery
+	.tools/linters/bin/ruff format --no-cache --check chaos examples tests/clients/pika tests/clients/celery
 	.tools/linters/bin/mypy --strict --cache-dir=/dev/null chaos/*.py examples/python/*.py tests/clients/pika/main.py
+	.tools/linters/bin/mypy --strict --cache-dir=/dev/null --disable-error-code=import-not-found tests/clients/celery/main.py
 	tests/clients/run lint
 
 bench: brokers ## Measure Tandem beside etcd and HAProxy, as root (about an hour; PARTS picks some)

@@ -8,6 +8,28 @@ use tandem_relay::{PROTOCOL_HEADER, Stream, read_some};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
+/// `method!(Basic basic::Ack { multiple: true })`, with the other fields at their defaults.
+macro_rules! method {
+    ($class:ident $module:ident::$name:ident $({ $($field:ident $(: $value:expr)?),* })?) => {{
+        use amq_protocol::protocol::{AMQPClass, $module};
+        #[allow(clippy::needless_update)]
+        let fields = $module::$name { $($($field $(: $value)?,)*)? ..Default::default() };
+        AMQPClass::$class($module::AMQPMethod::$name(fields))
+    }};
+}
+pub(crate) use method;
+
+/// A publish on channel 1.
+pub(crate) fn message(exchange: &str, key: &str, body: Vec<u8>) -> Frame {
+    let method =
+        method!(Basic basic::Publish { exchange: exchange.into(), routing_key: key.into() });
+    Frame {
+        channel: 1,
+        method,
+        content: Some(Content { properties: vec![0, 0].into(), body: body.into() }),
+    }
+}
+
 pub(crate) struct Wire {
     stream: Box<dyn Stream>,
     decoder: Decoder,
@@ -31,7 +53,10 @@ impl Wire {
     }
 
     pub(crate) async fn dial(address: &str) -> Self {
-        Self::on(TcpStream::connect(address).await.unwrap())
+        let stream = TcpStream::connect(address).await.unwrap();
+        // As the client libraries do.
+        stream.set_nodelay(true).unwrap();
+        Self::on(stream)
     }
 
     pub(crate) async fn write(&mut self, bytes: &[u8]) {
@@ -45,10 +70,19 @@ impl Wire {
         self.write(&out).await;
     }
 
+    /// One that is logged in as usual.
+    pub(crate) async fn open(address: &str) -> Self {
+        Self::dial(address).await.log_in(USUAL).await.unwrap()
+    }
+
     pub(crate) async fn next(&mut self) -> AMQPClass {
+        self.next_frame().await.method
+    }
+
+    pub(crate) async fn next_frame(&mut self) -> Frame {
         loop {
             if let Some(frame) = self.decoder.next(&mut self.unread).unwrap() {
-                return frame.method;
+                return frame;
             }
             tokio::time::timeout(PATIENCE, read_some(&mut self.stream, &mut self.unread))
                 .await
@@ -73,12 +107,13 @@ impl Wire {
         Refusal::in_close(&next).unwrap_or_else(|| panic!("{next:?} is no close")).to_string()
     }
 
-    pub(crate) async fn greet(&mut self) {
+    /// Gives what the server says of itself.
+    pub(crate) async fn greet(&mut self) -> amq_protocol::types::FieldTable {
         self.write(PROTOCOL_HEADER).await;
-        assert!(matches!(
-            self.next().await,
-            AMQPClass::Connection(connection::AMQPMethod::Start(_))
-        ));
+        let AMQPClass::Connection(connection::AMQPMethod::Start(start)) = self.next().await else {
+            panic!("that is no greeting")
+        };
+        start.server_properties
     }
 
     /// Logs in, and opens channel 1 with confirms.
@@ -119,14 +154,26 @@ impl Wire {
 
     /// To no queue, which a broker confirms all the same.
     pub(crate) async fn publish(&mut self, bytes: usize) {
-        let publish = basic::Publish { routing_key: "nowhere".into(), ..Default::default() };
-        let content = Some(Content { properties: vec![0, 0].into(), body: vec![7; bytes].into() });
-        self.send(Frame {
-            channel: 1,
-            method: AMQPClass::Basic(basic::AMQPMethod::Publish(publish)),
-            content,
-        })
-        .await;
+        self.send(message("", "nowhere", vec![7; bytes])).await;
+    }
+
+    /// Publishes that many to `queue` before it reads a confirm, and then waits for all.
+    pub(crate) async fn fill(&mut self, queue: &str, count: u64, bytes: usize) {
+        let mut out = BytesMut::new();
+        (0..count).for_each(|_| {
+            message("", queue, vec![7; bytes]).encode(FRAME_BYTES, &mut out).unwrap()
+        });
+        self.write(&out).await;
+        let mut confirmed = std::collections::BTreeSet::new();
+        while (confirmed.len() as u64) < count {
+            let AMQPClass::Basic(basic::AMQPMethod::Ack(ack)) = self.next().await else { continue };
+            let first = if ack.multiple {
+                confirmed.last().map_or(1, |last| last + 1)
+            } else {
+                ack.delivery_tag
+            };
+            confirmed.extend(first..=ack.delivery_tag);
+        }
     }
 
     pub(crate) async fn confirmed(&mut self) {

@@ -8,6 +8,7 @@ mod access;
 mod amqp;
 mod api;
 mod definitions;
+mod description;
 mod mailbox;
 mod management;
 mod probe;
@@ -28,6 +29,7 @@ use tokio_util::task::AbortOnDropHandle;
 pub use access::{BrokerAccess, check_ca};
 pub use api::{Api, Trouble};
 pub use definitions::{Account, Definitions, Endpoint, Feed, Whereabouts};
+pub use description::Description;
 pub use mailbox::Mailbox;
 use sightings::Sightings;
 

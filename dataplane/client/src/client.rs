@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
-use tandem_proto::v1::{CheckKeyRequest, Directions, FindRoutesRequest};
+use tandem_proto::v1::{
+    CheckKeyRequest, DescribeQueueRequest, DescribeQueueResponse, Directions, FindRoutesRequest,
+};
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -153,6 +155,19 @@ impl Client {
         let mut shown = slot.shown.subscribe();
         shown.mark_changed();
         RouteWatch { slot, shown, closed: self.closed.clone(), news: Arc::clone(&self.shared.news) }
+    }
+
+    /// What kind of queue one of a route's is. It waits for no node.
+    pub async fn describe_queue(
+        &self,
+        route: &str,
+        queue: &str,
+    ) -> Result<DescribeQueueResponse, Error> {
+        let node = self.shared.node.lock().clone();
+        let mut node = node.ok_or_else(|| Error::Unreachable("none has been reached".into()))?;
+        let (route, site, queue) = (route.to_owned(), self.shared.site.clone(), queue.to_owned());
+        let answer = node.routing.describe_queue(DescribeQueueRequest { route, site, queue });
+        Ok(promptly(&node.address, answer).await?.into_inner())
     }
 
     /// The routes that a vhost may stand for: the one of that name, or else up to ten that are in

@@ -7,12 +7,15 @@ use amq_protocol::protocol::{AMQPClass, basic, gen_class, parse_class};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use crate::Refusal;
+use crate::properties::Properties;
 
 /// The largest frame that an edge takes or sends. It is RabbitMQ's default.
 pub const FRAME_BYTES: u32 = 131_072;
 /// What the unfinished messages of a connection may add up to. It is RabbitMQ 3's limit for one.
 pub const MESSAGE_BYTES: u64 = 128 << 20;
 
+/// How much of a body is made room for on the word of its header alone.
+const RESERVED_BYTES: u64 = 4 << 20;
 const USUAL_METHOD_BYTES: usize = 128;
 
 const METHOD: u8 = 1;
@@ -119,6 +122,11 @@ fn has_content(method: &AMQPClass) -> bool {
 }
 
 impl Decoder {
+    /// Whether `unread` starts with a new publish.
+    pub fn is_at_publish(unread: &[u8]) -> bool {
+        matches!(unread, [METHOD, _, _, _, _, _, _, 0, 60, 0, 40, ..])
+    }
+
     /// Takes the next whole frame off the front of `unread`, if one has come. Heartbeats are dropped.
     pub fn next(&mut self, unread: &mut BytesMut) -> Result<Option<Frame>, Refusal> {
         loop {
@@ -168,6 +176,12 @@ impl Decoder {
                 let Ok(([], method)) = parse_class(payload) else {
                     return Err(Refusal::new(502, "SYNTAX_ERROR - a method cannot be read"));
                 };
+                // The library drops that field.
+                if let [0, 60, 0, 10, size @ .., _, _, _] = payload
+                    && size != [0; 4]
+                {
+                    return Err(Refusal::new(540, "NOT_IMPLEMENTED - prefetch_size!=0").of(&method));
+                }
                 if !has_content(&method) {
                     return Ok(Some(Frame::new(channel, method)));
                 }
@@ -180,6 +194,15 @@ impl Decoder {
             // The class, the weight, the body's size, and at least the property flags.
             (HEADER, Some(partial @ Partial { header: None, .. })) if payload.len() >= 14 => {
                 let (size, properties) = ((&payload[4..]).get_u64(), &payload[12..]);
+                if payload[..2] != basic::CLASS_ID.to_be_bytes() {
+                    return Err(unexpected());
+                }
+                if matches!(partial.method, AMQPClass::Basic(basic::AMQPMethod::Publish(_)))
+                    && !Properties::read(properties).is_some_and(|it| it.are_whole())
+                {
+                    let text = "FRAME_ERROR - a message's properties cannot be read";
+                    return Err(Refusal::new(501, text));
+                }
                 self.announced =
                     self.announced.saturating_add(size).saturating_add(properties.len() as u64);
                 if self.announced > MESSAGE_BYTES + u64::from(FRAME_BYTES) {
@@ -192,6 +215,7 @@ impl Decoder {
                 }
                 // Copied, so that a message that waits does not hold on to a whole read buffer.
                 partial.header = Some((Bytes::copy_from_slice(properties), size));
+                partial.body.reserve_exact(size.min(RESERVED_BYTES) as usize);
                 partial
             }
             (BODY, Some(partial @ Partial { header: Some(_), .. })) => {

@@ -5,23 +5,27 @@
 
 mod access;
 mod allowance;
-mod course;
 mod frame;
 mod guesses;
 mod lease;
 mod nodes;
+mod properties;
 mod refusal;
 pub mod rocketmq;
+mod route_table;
 mod session;
 mod version;
 
 pub use access::{Access, Topic};
 pub use allowance::Allowance;
-pub use course::{Course, ExchangeLinks, Place, Split, Way};
 pub use frame::{Content, Decoder, FRAME_BYTES, Frame, MESSAGE_BYTES, put_heartbeat};
 pub use guesses::{Guesser, Guesses};
 pub use lease::Lease;
 pub use nodes::NodeStanding;
 pub use refusal::Refusal;
-pub use session::{Action, CHANNELS, Figures, LegId, Role, Session, Terms};
+pub use route_table::{Cluster, ExchangeLinks, Health, PublishOrder, RouteTable, Split};
+pub use session::{
+    Action, Activity, BrokerInfo, CHANNELS, Counters, Loss, QueueInfo, Role, Session,
+    SessionConfig, UpstreamId,
+};
 pub use version::Version;

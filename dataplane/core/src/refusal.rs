@@ -53,6 +53,17 @@ impl Refusal {
         AMQPClass::Channel(channel::AMQPMethod::Close(close))
     }
 
+    /// Whether `method` is of the kind that caused it.
+    pub(crate) fn is_for(&self, method: &AMQPClass) -> bool {
+        self.cause == (method.get_amqp_class_id(), method.get_amqp_method_id())
+    }
+
+    /// Whether the broker is stopping or has failed, which says nothing about the client. A denied
+    /// feature has the code of a failure.
+    pub fn is_brokers_fault(&self) -> bool {
+        self.code == 320 || self.code == 541 && !self.text.contains("deprecated")
+    }
+
     /// Whether the queue or exchange is not there, as against out of reach with its broker.
     pub(crate) fn is_absence(&self) -> bool {
         self.code == 404 && self.text.starts_with("NOT_FOUND - no ")

@@ -6,15 +6,18 @@ use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, connection};
 use bytes::BytesMut;
-use tandem_edge::{Decoder, FRAME_BYTES, Frame, Refusal, Session, put_heartbeat};
-use tandem_relay::{Guide, PROTOCOL_HEADER, Relay, Stream, log_in_as, read_some};
+use tandem_client::KeyWatch;
+use tandem_edge::{CHANNELS, Decoder, Frame, Refusal, Session, put_heartbeat};
+use tandem_relay::{
+    EarlyLogin, PROTOCOL_HEADER, Peer, Relay, RouteSubscription, Stream, has_capability, log_in_as,
+    read_some,
+};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::Proxy;
-use crate::greeting::Greeting;
 use crate::keys::key_of;
-use crate::roster::{Entry, Subject};
+use crate::roster::{Entry, Subject, label};
+use crate::{Proxy, greeting};
 
 /// How long a client has to ask for its vhost, and how much it may send until then.
 pub(crate) const GREETING_LIMIT: Duration = Duration::from_secs(10);
@@ -25,6 +28,8 @@ const WRITE_LIMIT: Duration = Duration::from_secs(30);
 const CLOSE_LIMIT: Duration = Duration::from_secs(2);
 /// With this much unread by the client, nothing more is delivered to it.
 const OUT_BYTES: usize = 256 << 10;
+/// After taking this much from its client, a task lets the others run.
+const TURN_BYTES: usize = 16 << 10;
 const ROUND: Duration = Duration::from_millis(250);
 
 struct Socket {
@@ -61,31 +66,68 @@ pub(crate) async fn serve(
 ) {
     let ((reader, writer), (decoder, unread, out)) = (tokio::io::split(stream), Default::default());
     let mut socket = Socket { reader, writer, decoder, unread, out, is_unflushed: false };
-    match Box::pin(socket.open(&proxy, peer, is_admitted)).await {
+    let opened = Box::pin(socket.open(&proxy, peer, is_admitted)).await;
+    let may_answer = !matches!(opened, Err(Turned(None)));
+    match opened {
         Ok((relay, entry, heartbeat)) => socket.relay(&proxy, relay, entry, heartbeat).await,
         Err(Turned(Some(refusal))) => socket.put(&Frame::new(0, refusal.close_connection()), peer),
         Err(Turned(None)) => {}
     }
-    let _ = timeout(CLOSE_LIMIT, socket.close()).await;
+    let _ = timeout(CLOSE_LIMIT, socket.close(may_answer)).await;
 }
 
-/// What the client's session follows, and its login for the brokers. A key reaches its topics in any vhost.
-async fn guide(
+/// What a client has asked for. It holds a password, and so has no `Debug`.
+struct Greeted {
+    login: connection::StartOk,
+    proof: Proof,
+    tuning: connection::TuneOk,
+    vhost: String,
+}
+
+/// What is known of a client's password before it names its vhost.
+enum Proof {
+    /// It is a key, with that secret.
+    Key(KeyWatch, String),
+    Login(Option<EarlyLogin>),
+}
+
+async fn authenticate(
     proxy: &Proxy,
     peer: SocketAddr,
-    login: connection::StartOk,
-    vhost: &str,
-) -> Result<(Guide, connection::StartOk, Subject), Refusal> {
-    let client = proxy.edge.client.clone();
-    let Some((topic_key, secret)) = key_of(&login) else {
-        let (route, directions) = proxy.routes.find(vhost).await?;
-        return Ok((
-            Guide::route(client, route, &directions)?,
-            login,
-            Subject::Route(directions.route.clone()),
-        ));
+    login: &connection::StartOk,
+) -> Result<Proof, Refusal> {
+    if let Some((topic_key, secret)) = key_of(login) {
+        return Ok(Proof::Key(proxy.keys.check(peer.ip(), &topic_key, &secret).await?, secret));
+    }
+    // With several pairs, the password could go to brokers that it is not meant for.
+    let [route] = &proxy.routes.one_for_each_pair()[..] else { return Ok(Proof::Login(None)) };
+    match proxy.edge.log_in_early(route, login, &label(peer, login)).await {
+        Err(_) if !proxy.routes.are_all_like(route).await => Ok(Proof::Login(None)),
+        early => early.map(Proof::Login),
+    }
+}
+
+/// What the client's session follows, and who it is to the brokers. A key reaches its topics in any vhost.
+async fn subscribe(
+    proxy: &Proxy,
+    peer: SocketAddr,
+    greeted: Greeted,
+) -> Result<(RouteSubscription, Peer, Subject), Refusal> {
+    let (Greeted { login, proof, tuning, vhost }, client) = (greeted, proxy.edge.client.clone());
+    let mut own =
+        Peer { name: label(peer, &login), login, channel_max: tuning.channel_max, early: None };
+    let (key, secret) = match proof {
+        Proof::Key(key, secret) => (key, secret),
+        Proof::Login(early) => {
+            let (route, directions) = proxy.routes.find(&vhost).await?;
+            let subscription = RouteSubscription::route(client, route, &directions)?;
+            return Ok((
+                subscription,
+                Peer { early, ..own },
+                Subject::Route(directions.route.clone()),
+            ));
+        }
     };
-    let key = proxy.keys.check(peer.ip(), &topic_key, &secret).await?;
     let (access, only) = (key.current(), proxy.routes.bound.clone());
     if let Some(only) =
         only.as_ref().filter(|only| access.topics.iter().all(|one| one.topic != **only))
@@ -96,8 +138,12 @@ async fn guide(
         );
         return Err(Refusal::new(403, text));
     }
-    let login = log_in_as(login, &access.broker_user, &secret);
-    Ok((Guide::key(client, key, only), login, Subject::Application(access.application.clone())))
+    own.login = log_in_as(own.login, &access.broker_user, &secret);
+    Ok((
+        RouteSubscription::key(client, key, only),
+        own,
+        Subject::Application(access.application.clone()),
+    ))
 }
 
 impl Socket {
@@ -113,11 +159,13 @@ impl Socket {
     }
 
     /// Waits for the client's answer or its hang-up, so that a reset does not overtake the close.
-    async fn close(&mut self) -> std::io::Result<()> {
+    async fn close(&mut self, may_answer: bool) -> std::io::Result<()> {
         self.writer.write_all_buf(&mut self.out).await?;
         self.writer.flush().await?;
         // Some clients take a hang-up that comes with the last word for an error.
-        let _ = timeout(CLOSE_LIMIT / 2, self.await_close_ok()).await;
+        if may_answer {
+            let _ = timeout(CLOSE_LIMIT / 2, self.await_close_ok()).await;
+        }
         self.writer.shutdown().await?;
         tokio::io::copy(&mut self.reader, &mut tokio::io::sink()).await.map(drop)
     }
@@ -137,33 +185,57 @@ impl Socket {
         }
     }
 
-    async fn greet(&mut self, peer: SocketAddr) -> Result<Greeting, Turned> {
-        let mut header = [0; 8];
-        self.reader.read_exact(&mut header).await?;
-        if header != *PROTOCOL_HEADER {
-            self.out.extend(PROTOCOL_HEADER);
-            return Err(Turned(None));
-        }
-        self.put(&Frame::new(0, Greeting::start()), peer);
-        let (mut greeting, mut read) = (Greeting::default(), 0);
-        while greeting.vhost.is_none() {
+    /// Sends what is due, and gives the client's next frame. `read` counts the bytes of its login.
+    async fn exchange(&mut self, read: &mut usize) -> Result<Frame, Turned> {
+        loop {
             if let Some(frame) = self.decoder.next(&mut self.unread)? {
-                greeting
-                    .take(frame)?
-                    .into_iter()
-                    .for_each(|reply| self.put(&Frame::new(0, reply), peer));
-                continue;
+                return Ok(frame);
             }
-            if read > GREETING_BYTES {
+            if *read > GREETING_BYTES {
                 return Err(Refusal::new(501, "FRAME_ERROR - the login is too large").into());
             }
             self.writer.write_all_buf(&mut self.out).await?;
             self.writer.flush().await?;
             let before = self.unread.len();
             read_some(&mut self.reader, &mut self.unread).await?;
-            read += self.unread.len() - before;
+            *read += self.unread.len() - before;
         }
-        Ok(greeting)
+    }
+
+    /// A client past the limit of connections costs the brokers nothing.
+    async fn greet(
+        &mut self,
+        proxy: &Proxy,
+        peer: SocketAddr,
+        is_admitted: bool,
+    ) -> Result<Greeted, Turned> {
+        let (mut header, mut read) = ([0; 8], 0);
+        self.reader.read_exact(&mut header).await?;
+        if header != *PROTOCOL_HEADER {
+            self.out.extend(PROTOCOL_HEADER);
+            return Err(Turned(None));
+        }
+        let properties = proxy.edge.server_properties(&proxy.routes.one_for_each_pair()).await;
+        self.put(&Frame::new(0, greeting::start(properties)), peer);
+        let login = greeting::login_in(self.exchange(&mut read).await?)?;
+        let proof = match is_admitted {
+            // As a broker does, it only hangs up on a client that would not understand.
+            true => authenticate(proxy, peer, &login).await.map_err(|refusal| {
+                let is_told = refusal.code != 403
+                    || key_of(&login).is_some()
+                    || has_capability(&login, "authentication_failure_close");
+                Turned(is_told.then_some(refusal))
+            })?,
+            false => Proof::Login(None),
+        };
+        let channel_max = match &proof {
+            Proof::Login(Some(early)) => early.channel_max().unwrap_or(CHANNELS),
+            _ => CHANNELS,
+        };
+        self.put(&Frame::new(0, greeting::tune(channel_max)), peer);
+        let tuning = greeting::tuning_in(self.exchange(&mut read).await?, channel_max)?;
+        let vhost = greeting::vhost_in(self.exchange(&mut read).await?)?;
+        Ok(Greeted { login, proof, tuning, vhost })
     }
 
     /// Gives the session, its line in the list of connections, and the client's heartbeat.
@@ -174,9 +246,8 @@ impl Socket {
         is_admitted: bool,
     ) -> Result<(Relay, Entry, Duration), Turned> {
         let slow = |_| Refusal::new(320, "CONNECTION_FORCED - the login took too long");
-        let Greeting { login, tuning, vhost } =
-            timeout(GREETING_LIMIT, self.greet(peer)).await.map_err(slow)??;
-        let (login, vhost) = (login.unwrap_or_default(), vhost.unwrap_or_default());
+        let greeted =
+            timeout(GREETING_LIMIT, self.greet(proxy, peer, is_admitted)).await.map_err(slow)??;
         if !is_admitted {
             let text = format!(
                 "NOT_ALLOWED - this proxy's limit of {} connections is reached",
@@ -184,11 +255,11 @@ impl Socket {
             );
             return Err(Refusal::new(530, text).into());
         }
-        let (guide, login, subject) = guide(proxy, peer, login, &vhost).await?;
-        let connection::TuneOk { frame_max, heartbeat, .. } = tuning.unwrap_or_default();
-        self.decoder.frame_max = frame_max.min(FRAME_BYTES);
-        let entry = proxy.roster.enter(peer, &login, subject);
-        let relay = Relay::start(Arc::clone(&proxy.edge), guide, login, entry.label())?;
+        let connection::TuneOk { frame_max, heartbeat, .. } = greeted.tuning;
+        let (subscription, own, subject) = subscribe(proxy, peer, greeted).await?;
+        self.decoder.frame_max = frame_max;
+        let entry = proxy.roster.enter(peer, &own.login, subject);
+        let relay = Relay::start(Arc::clone(&proxy.edge), subscription, own)?;
         Ok((relay, entry, Duration::from_secs(heartbeat.into())))
     }
 
@@ -203,13 +274,21 @@ impl Socket {
         }
     }
 
+    /// What comes before a publish is read even when that is not, so that a consumer can go on.
+    fn is_held_at_publish(&self, session: &Session) -> bool {
+        Decoder::is_at_publish(&self.unread) && !session.wants_publishes()
+    }
+
     /// Gives the session what has come, as far as it wants it.
     fn feed(&mut self, session: &mut Session) {
         while session.wants_frames() {
+            if self.is_held_at_publish(session) {
+                return session.handle_unread_publish();
+            }
             match self.decoder.next(&mut self.unread) {
-                Ok(Some(frame)) => session.from_client(frame),
+                Ok(Some(frame)) => session.handle_client_frame(frame),
                 Ok(None) => return,
-                Err(refusal) => session.fail(refusal),
+                Err(refusal) => session.handle_error(refusal),
             }
         }
     }
@@ -226,8 +305,13 @@ impl Socket {
         let (mut is_draining, mut can_write) = (false, true);
         let mut stopping = std::pin::pin!(proxy.stopping.cancelled());
         loop {
-            if !self.unread.is_empty() {
+            let unread = self.unread.len();
+            if unread > 0 {
                 relay.with(|session| self.feed(session));
+            }
+            // Or clients that send without a pause would hold up the others' logins and confirms.
+            if unread.saturating_sub(self.unread.len()) >= TURN_BYTES {
+                tokio::task::yield_now().await;
             }
             for frame in relay.outgoing.drain(..).filter(|_| can_write) {
                 entry.is_open |= matches!(
@@ -242,40 +326,45 @@ impl Socket {
             }
             let has_room = self.out.len() < OUT_BYTES;
             // Some clients read nothing while they write, so they are read for longer.
-            let reads = relay.session().wants_frames() && self.out.len() < OUT_BYTES * 16;
+            let is_held = self.is_held_at_publish(relay.session());
+            let reads =
+                relay.session().wants_frames() && !is_held && self.out.len() < OUT_BYTES * 16;
             let mut is_lost = false;
             tokio::select! {
                 () = relay.turn(has_room) => {}
                 read = read_some(&mut self.reader, &mut self.unread), if reads => match read {
                     Ok(()) => heard = Instant::now(),
-                    Err(_) => relay.with(Session::client_gone),
+                    Err(_) => relay.with(Session::handle_client_gone),
                 },
                 written = Self::write_some(&mut self.writer, &mut self.out), if can_write && (self.is_unflushed || !self.out.is_empty()) => {
                     (self.is_unflushed, is_lost, wrote) = (*written.as_ref().unwrap_or(&false), written.is_err(), Instant::now());
                 }
                 () = &mut stopping, if !is_draining => {
                     is_draining = true;
-                    relay.with(Session::drain);
+                    relay.with(Session::handle_shutdown);
                 }
                 () = sleep_until(round) => {
                     let now = Instant::now();
                     (round, heard) = (now + ROUND, if reads { heard } else { now });
                     entry.update(&relay);
                     is_lost = !self.out.is_empty() && now > wrote + WRITE_LIMIT;
-                    if !heartbeat.is_zero() && can_write && self.out.is_empty() && now >= wrote + heartbeat / 2 {
+                    // Only a write shows that a client has gone whose socket is not read.
+                    let is_in_doubt = is_held && relay.session().is_alarmed() && proxy.edge.is_memory_short();
+                    let is_due = !heartbeat.is_zero() && now >= wrote + heartbeat / 2;
+                    if can_write && self.out.is_empty() && (is_due || is_in_doubt) {
                         put_heartbeat(&mut self.out);
                         wrote = now;
                     }
                     if is_lost || !heartbeat.is_zero() && now > heard + heartbeat * 2 + ROUND * 2 {
                         let text = "CONNECTION_FORCED - the client has missed its heartbeats, or does not read";
-                        relay.with(|session| session.fail(Refusal::new(320, text)));
+                        relay.with(|session| session.handle_error(Refusal::new(320, text)));
                     }
                 }
             }
             if is_lost {
                 // What it has sent is still read, up to the end of the socket.
                 (can_write, self.out) = (false, BytesMut::new());
-                relay.with(Session::drain);
+                relay.with(Session::handle_client_deaf);
             }
         }
     }

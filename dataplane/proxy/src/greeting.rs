@@ -1,8 +1,8 @@
 //! The start of a client's connection, up to the vhost that it asks for. It has no I/O.
 
 use amq_protocol::protocol::{AMQPClass, connection};
-use amq_protocol::types::{AMQPValue, FieldTable};
-use tandem_edge::{CHANNELS, FRAME_BYTES, Frame, Refusal};
+use amq_protocol::types::FieldTable;
+use tandem_edge::{FRAME_BYTES, Frame, Refusal};
 
 /// RabbitMQ's default.
 const HEARTBEAT_SECONDS: u16 = 60;
@@ -11,72 +11,70 @@ const LEAST_FRAME_BYTES: u32 = 4_096;
 /// Those that take one step, and so can be passed on to each broker as they are.
 const MECHANISMS: [&str; 2] = ["PLAIN", "AMQPLAIN"];
 
-/// What a client has asked for. It holds a password, and so has no `Debug`.
-#[derive(Default)]
-pub(crate) struct Greeting {
-    pub(crate) login: Option<connection::StartOk>,
-    pub(crate) tuning: Option<connection::TuneOk>,
-    pub(crate) vhost: Option<String>,
+pub(crate) fn start(server_properties: FieldTable) -> AMQPClass {
+    let (mechanisms, locales) = (MECHANISMS.join(" ").into(), "en_US".into());
+    let start = connection::Start {
+        version_major: 0,
+        version_minor: 9,
+        server_properties,
+        mechanisms,
+        locales,
+    };
+    AMQPClass::Connection(connection::AMQPMethod::Start(start))
 }
 
-impl Greeting {
-    pub(crate) fn start() -> AMQPClass {
-        let mut server_properties = FieldTable::default();
-        server_properties.insert("capabilities".into(), tandem_relay::capabilities());
-        for (name, value) in [("product", "Tandem"), ("version", env!("CARGO_PKG_VERSION"))] {
-            server_properties.insert(name.into(), AMQPValue::LongString(value.into()));
-        }
-        let (mechanisms, locales) = (MECHANISMS.join(" ").into(), "en_US".into());
-        let start = connection::Start {
-            version_major: 0,
-            version_minor: 9,
-            server_properties,
-            mechanisms,
-            locales,
-        };
-        AMQPClass::Connection(connection::AMQPMethod::Start(start))
+fn out_of_turn() -> Refusal {
+    Refusal::new(503, "COMMAND_INVALID - the connection is not open yet")
+}
+
+fn method_of(frame: Frame) -> Option<connection::AMQPMethod> {
+    match (frame.method, frame.channel) {
+        (AMQPClass::Connection(method), 0) => Some(method),
+        _ => None,
     }
+}
 
-    /// Takes the client's next frame, and gives the reply if there is one.
-    pub(crate) fn take(&mut self, frame: Frame) -> Result<Option<AMQPClass>, Refusal> {
-        use connection::AMQPMethod::{Open, StartOk, Tune, TuneOk};
-
-        let out_of_turn = Refusal::new(503, "COMMAND_INVALID - the connection is not open yet");
-        let (AMQPClass::Connection(method), 0) = (frame.method, frame.channel) else {
-            return Err(out_of_turn);
-        };
-        match (method, &self.login, &self.tuning) {
-            (StartOk(login), None, _) if MECHANISMS.contains(&login.mechanism.as_str()) => {
-                self.login = Some(login);
-                let offer = connection::Tune {
-                    channel_max: CHANNELS,
-                    frame_max: FRAME_BYTES,
-                    heartbeat: HEARTBEAT_SECONDS,
-                };
-                return Ok(Some(AMQPClass::Connection(Tune(offer))));
-            }
-            (StartOk(_), None, _) => {
-                return Err(Refusal::new(
-                    403,
-                    "ACCESS_REFUSED - the proxy takes PLAIN and AMQPLAIN logins",
-                ));
-            }
-            (TuneOk(mut tuning), Some(_), None) => {
-                tuning.frame_max =
-                    if tuning.frame_max == 0 { FRAME_BYTES } else { tuning.frame_max };
-                if !(LEAST_FRAME_BYTES..=FRAME_BYTES).contains(&tuning.frame_max)
-                    || tuning.channel_max > CHANNELS
-                {
-                    let text = format!(
-                        "NOT_ALLOWED - frame_max must be from {LEAST_FRAME_BYTES} to {FRAME_BYTES}, and channel_max at most {CHANNELS}"
-                    );
-                    return Err(Refusal::new(530, text));
-                }
-                self.tuning = Some(tuning);
-            }
-            (Open(open), _, Some(_)) => self.vhost = Some(open.virtual_host.into()),
-            _ => return Err(out_of_turn),
+pub(crate) fn login_in(frame: Frame) -> Result<connection::StartOk, Refusal> {
+    match method_of(frame) {
+        Some(connection::AMQPMethod::StartOk(login))
+            if MECHANISMS.contains(&login.mechanism.as_str()) =>
+        {
+            Ok(login)
         }
-        Ok(None)
+        Some(connection::AMQPMethod::StartOk(_)) => {
+            Err(Refusal::new(403, "ACCESS_REFUSED - the proxy takes PLAIN and AMQPLAIN logins"))
+        }
+        _ => Err(out_of_turn()),
+    }
+}
+
+pub(crate) fn tune(channel_max: u16) -> AMQPClass {
+    let offer =
+        connection::Tune { channel_max, frame_max: FRAME_BYTES, heartbeat: HEARTBEAT_SECONDS };
+    AMQPClass::Connection(connection::AMQPMethod::Tune(offer))
+}
+
+/// What the client has chosen, with the proxy's limits where it has none.
+pub(crate) fn tuning_in(frame: Frame, most_channels: u16) -> Result<connection::TuneOk, Refusal> {
+    let Some(connection::AMQPMethod::TuneOk(mut tuning)) = method_of(frame) else {
+        return Err(out_of_turn());
+    };
+    tuning.frame_max = if tuning.frame_max == 0 { FRAME_BYTES } else { tuning.frame_max };
+    tuning.channel_max = if tuning.channel_max == 0 { most_channels } else { tuning.channel_max };
+    if !(LEAST_FRAME_BYTES..=FRAME_BYTES).contains(&tuning.frame_max)
+        || tuning.channel_max > most_channels
+    {
+        let text = format!(
+            "NOT_ALLOWED - frame_max must be from {LEAST_FRAME_BYTES} to {FRAME_BYTES}, and channel_max at most {most_channels}"
+        );
+        return Err(Refusal::new(530, text));
+    }
+    Ok(tuning)
+}
+
+pub(crate) fn vhost_in(frame: Frame) -> Result<String, Refusal> {
+    match method_of(frame) {
+        Some(connection::AMQPMethod::Open(open)) => Ok(open.virtual_host.into()),
+        _ => Err(out_of_turn()),
     }
 }

@@ -8,7 +8,7 @@ use amq_protocol::protocol::connection::StartOk;
 use amq_protocol::types::AMQPValue;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tandem_edge::{Figures, Role};
+use tandem_edge::{Counters, Role};
 use tandem_relay::Relay;
 
 /// What a connection is for.
@@ -26,7 +26,7 @@ struct Line {
     publishes_to: Vec<String>,
     connected_to: Vec<String>,
     unconfirmed: usize,
-    total: Figures,
+    total: Counters,
 }
 
 #[derive(Default)]
@@ -41,18 +41,21 @@ pub(crate) struct Entry {
     roster: Roster,
 }
 
+/// What the client calls its connection.
+fn name_of(login: &StartOk) -> String {
+    let name =
+        login.client_properties.inner().get("connection_name").and_then(AMQPValue::as_long_string);
+    name.map(|name| name.to_string().chars().take(200).collect()).unwrap_or_default()
+}
+
+/// What the brokers show of the client.
+pub(crate) fn label(peer: SocketAddr, login: &StartOk) -> String {
+    format!("proxy for {peer} {}", name_of(login)).trim_end().to_owned()
+}
+
 impl Roster {
     pub(crate) fn enter(&self, peer: SocketAddr, login: &StartOk, subject: Subject) -> Entry {
-        let name = login
-            .client_properties
-            .inner()
-            .get("connection_name")
-            .and_then(AMQPValue::as_long_string);
-        self.enter_as(
-            peer,
-            name.map(|name| name.to_string().chars().take(200).collect()).unwrap_or_default(),
-            subject,
-        )
+        self.enter_as(peer, name_of(login), subject)
     }
 
     pub(crate) fn enter_as(&self, peer: SocketAddr, name: String, subject: Subject) -> Entry {
@@ -88,11 +91,6 @@ impl Roster {
 }
 
 impl Entry {
-    /// What the brokers show of the client.
-    pub(crate) fn label(&self) -> String {
-        format!("proxy for {} {}", self.peer, self.line.lock().name).trim_end().to_owned()
-    }
-
     /// `cluster` has confirmed a RocketMQ client's send, after that many tries elsewhere.
     pub(crate) fn confirmed(&self, cluster: &str, resent: u64) {
         let mut line = self.line.lock();

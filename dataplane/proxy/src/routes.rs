@@ -19,6 +19,16 @@ const LOOK_AHEAD: Duration = Duration::from_secs(5);
 /// The routes that are kept up to date while no client is on them.
 const KEPT: usize = 10_000;
 
+/// A list of routes that is this long may have been cut short.
+const LISTED: usize = 1_000;
+
+/// The pair that an AMQP client with a login of its own gets to first.
+fn first_pair(directions: &Directions) -> Option<&String> {
+    let is_for_logins =
+        !directions.topic && directions.kind() != tandem_proto::v1::ClusterKind::Rocketmq;
+    directions.clusters.first().map(|cluster| &cluster.pair).filter(|_| is_for_logins)
+}
+
 pub(crate) struct Routes {
     client: Client,
     /// The listener's one route, if it has one.
@@ -27,13 +37,21 @@ pub(crate) struct Routes {
     has_none: AtomicBool,
     /// By the vhost that clients give.
     known: Mutex<BTreeMap<String, (Instant, RouteWatch)>>,
+    /// One of those for each pair that they start with, and when they were chosen.
+    samples: Mutex<Option<(Instant, Vec<RouteWatch>)>>,
 }
 
 impl Routes {
     pub(crate) fn new(client: Client, bound: Option<String>) -> Self {
         // What it was using before a restart is not left to go out of date.
         let watches = bound.iter().cloned().chain(client.saved_routes()).collect();
-        let this = Self { client, bound, has_none: AtomicBool::default(), known: Mutex::default() };
+        let this = Self {
+            client,
+            bound,
+            has_none: AtomicBool::default(),
+            known: Mutex::default(),
+            samples: Mutex::default(),
+        };
         this.follow(watches);
         this
     }
@@ -58,6 +76,38 @@ impl Routes {
             }
             sleep(if self.are_ready() { LOOK_AHEAD } else { LOOK_AHEAD / 20 }).await;
         }
+    }
+
+    /// The directions of one route for each pair that the listener serves.
+    pub(crate) fn one_for_each_pair(&self) -> Vec<Arc<Directions>> {
+        let mut samples = self.samples.lock();
+        samples.take_if(|(chosen, routes)| chosen.elapsed() >= FRESH || routes.is_empty());
+        let (_, routes) = samples.get_or_insert_with(|| {
+            let known = self.known.lock();
+            let own =
+                known.iter().filter(|(name, _)| self.bound.as_ref().is_none_or(|it| it == *name));
+            let by_pair = own.filter_map(|(_, (_, it))| {
+                Some((first_pair(&*it.current()?)?.clone(), it.clone()))
+            });
+            (Instant::now(), BTreeMap::from_iter(by_pair).into_values().collect())
+        });
+        routes.iter().filter_map(RouteWatch::current).collect()
+    }
+
+    /// Whether no route that a client could name starts with another pair than that one does.
+    pub(crate) async fn are_all_like(&self, sample: &Directions) -> bool {
+        if self.bound.is_some() {
+            return true;
+        }
+        let Ok(routes) = self.client.find_routes("").await else { return false };
+        let known = self.known.lock();
+        let is_like = |route: &String| {
+            let directions = known.get(route).and_then(|(_, route)| route.current());
+            directions.is_some_and(|it| {
+                first_pair(&it).is_none_or(|pair| first_pair(sample) == Some(pair))
+            })
+        };
+        routes.len() < LISTED && routes.iter().all(is_like)
     }
 
     /// Whether a client could be served now.

@@ -1,6 +1,7 @@
 //! What the sessions of one proxy, or of one SDK handle, share.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -10,9 +11,16 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 use tandem_client::{Client, Lease};
+use tokio::time::Instant;
 
-/// How long a cluster may leave a publish unanswered, unless an edge is told otherwise.
-pub const DEFAULT_PATIENCE: Duration = Duration::from_secs(1);
+use crate::brokers::Brokers;
+use crate::descriptions::Descriptions;
+
+/// With this much unconfirmed in all its sessions, those that have nowhere to publish take no more.
+const HELD_BYTES: usize = 64 << 20;
+
+/// How long a broker may be silent while a publish waits, unless an edge is told otherwise.
+pub const DEFAULT_CONFIRM_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The provider of every TLS connection.
 pub fn crypto() -> Arc<CryptoProvider> {
@@ -23,20 +31,24 @@ pub fn crypto() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
-/// See the module.
+/// One proxy or one SDK handle: its settings, and what its sessions share.
 pub struct Edge {
     /// Its link to the control plane.
     pub client: Client,
-    pub(crate) patience: Duration,
+    pub(crate) confirm_timeout: Duration,
     pub(crate) tls: Arc<ClientConfig>,
     leases: Mutex<BTreeMap<String, Weak<Lease>>>,
+    began: Instant,
+    pub(crate) brokers: Brokers,
+    pub(crate) descriptions: Descriptions,
+    pub(crate) held_bytes: AtomicUsize,
 }
 
 impl Edge {
     /// `ca_pem` has the brokers' CAs. Without it, the system's are trusted.
     pub fn new(
         client: Client,
-        patience: Duration,
+        confirm_timeout: Duration,
         ca_pem: Option<&str>,
     ) -> Result<Arc<Self>, String> {
         let certificates = match ca_pem {
@@ -56,7 +68,26 @@ impl Edge {
             .map_err(|error| error.to_string())?
             .with_root_certificates(roots)
             .with_no_client_auth();
-        Ok(Arc::new(Self { client, patience, tls: tls.into(), leases: Mutex::default() }))
+        Ok(Arc::new(Self {
+            client,
+            confirm_timeout,
+            tls: tls.into(),
+            leases: Mutex::default(),
+            began: Instant::now(),
+            brokers: Brokers::default(),
+            descriptions: Descriptions::new(),
+            held_bytes: AtomicUsize::new(0),
+        }))
+    }
+
+    /// The clock of all its sessions.
+    pub(crate) fn now(&self) -> Duration {
+        self.began.elapsed()
+    }
+
+    /// Whether its sessions together hold more than they should.
+    pub fn is_memory_short(&self) -> bool {
+        self.held_bytes.load(Ordering::Relaxed) >= HELD_BYTES
     }
 
     /// One lease serves every session on the pair.

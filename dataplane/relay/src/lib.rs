@@ -3,25 +3,37 @@
 //! The proxy gives it the frames of a client's socket, and the SDK frames of its own making. So
 //! both fail over in the same way.
 
-mod course;
+mod brokers;
+mod descriptions;
+mod early;
 mod edge;
-mod guide;
-mod leg;
+mod login;
+mod route_table;
+mod subscription;
+mod upstream;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, SystemTime};
 
 use amq_protocol::protocol::connection::StartOk;
 use amq_protocol::types::{AMQPValue, FieldTable};
-pub use edge::{DEFAULT_PATIENCE, Edge, crypto};
-pub use guide::Guide;
-use leg::{Event, Leg};
-pub use leg::{PROTOCOL_HEADER, Stream, read_some};
+use brokers::{Broker, Stamp};
+pub use early::EarlyLogin;
+pub use edge::{DEFAULT_CONFIRM_TIMEOUT, Edge, crypto};
+use route_table::parts;
+pub use subscription::RouteSubscription;
 use tandem_client::Lease;
-use tandem_edge::{Action, Figures, Frame, LegId, Refusal, Role, Session, Terms};
+use tandem_edge::{
+    Action, Activity, Counters, Frame, QueueInfo, Refusal, Role, Session, SessionConfig, UpstreamId,
+};
 use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
+use upstream::{Event, Upstream};
+pub use upstream::{PROTOCOL_HEADER, Stream, read_some};
 
 /// What an edge supports, and so asks of brokers and offers to clients.
 pub fn capabilities() -> AMQPValue {
@@ -47,72 +59,118 @@ pub fn log_in_as(login: StartOk, user: &str, password: &str) -> StartOk {
     StartOk { mechanism: "PLAIN".into(), response: format!("\0{user}\0{password}").into(), ..login }
 }
 
-/// The batches of frames that the legs in one role may have read ahead.
-const READ_AHEAD: usize = 4;
+/// Whether the client says that it supports `what`.
+pub fn has_capability(login: &StartOk, what: &str) -> bool {
+    let all =
+        login.client_properties.inner().get("capabilities").and_then(AMQPValue::as_field_table);
+    all.and_then(|all| all.inner().get(what)) == Some(&AMQPValue::Boolean(true))
+}
 
-type Events = (mpsc::Sender<(LegId, Event)>, mpsc::Receiver<(LegId, Event)>);
+/// Makes the client's login that of one of its upstreams.
+fn introduce(mut login: StartOk, name: &str, role: Role) -> StartOk {
+    let purpose = if role == Role::Publishing { "publishing" } else { "consuming" };
+    let name = AMQPValue::LongString(format!("tandem {name}, {purpose}").into());
+    login
+        .client_properties
+        .insert("capabilities".into(), capabilities())
+        .insert("connection_name".into(), name);
+    login
+}
+
+/// The batches of frames that the upstreams in one role may have read ahead.
+const READ_AHEAD: usize = 4;
+/// A timer that is this late shows that the edge itself was held up.
+const LATE_TIMER: Duration = Duration::from_millis(100);
+/// A session's share of the edge's memory is counted in steps of this, so that it seldom changes.
+const MEMORY_STEP: usize = 16 << 10;
+
+type Events = (mpsc::Sender<(UpstreamId, Event)>, mpsc::Receiver<(UpstreamId, Event)>);
+
+/// Whom a relay serves. It holds a password, and so has no `Debug`.
+pub struct Peer {
+    /// Its own login, which goes to the brokers.
+    pub login: StartOk,
+    /// What brokers show as the start of each connection's name.
+    pub name: String,
+    /// The highest channel that it may open.
+    pub channel_max: u16,
+    /// Its login to a broker, if that has begun.
+    pub early: Option<EarlyLogin>,
+}
+
+struct Socket {
+    frames: mpsc::UnboundedSender<Frame>,
+    broker: Arc<Broker>,
+    written: Arc<Stamp>,
+    _task: AbortOnDropHandle<()>,
+}
 
 /// One session, with its sockets.
 pub struct Relay {
     edge: Arc<Edge>,
     session: Session,
-    began: Instant,
-    next_tick: Instant,
-    login: StartOk,
-    /// What brokers show as the start of each connection's name.
-    name: String,
-    guide: Guide,
+    next_timeout: Instant,
+    /// Whether the last timeout was put off.
+    was_late: bool,
+    peer: Peer,
+    subscription: RouteSubscription,
     is_resetting: bool,
     /// By pair.
     leases: BTreeMap<String, Arc<Lease>>,
-    legs: BTreeMap<LegId, (mpsc::UnboundedSender<Frame>, AbortOnDropHandle<()>)>,
+    sockets: BTreeMap<UpstreamId, Socket>,
     /// Apart, so that a client that reads slowly holds up its deliveries and not its confirms.
     confirms: Events,
     deliveries: Events,
+    descriptions: JoinSet<(String, Option<QueueInfo>)>,
+    /// What it has added to the edge's count.
+    held_bytes: usize,
     /// The frames for the client.
     pub outgoing: VecDeque<Frame>,
     /// What it has done so far.
-    pub total: Figures,
+    pub total: Counters,
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.edge.held_bytes.fetch_sub(self.held_bytes, Ordering::Relaxed);
+    }
 }
 
 impl Relay {
-    /// Begins to log in with the client's own `login`.
+    /// Begins to log in.
     pub fn start(
         edge: Arc<Edge>,
-        mut guide: Guide,
-        login: StartOk,
-        name: String,
+        mut subscription: RouteSubscription,
+        peer: Peer,
     ) -> Result<Self, Refusal> {
-        let can = |what: &str| {
-            let capabilities = login
-                .client_properties
-                .inner()
-                .get("capabilities")
-                .and_then(AMQPValue::as_field_table);
-            capabilities.and_then(|all| all.inner().get(what)) == Some(&AMQPValue::Boolean(true))
+        let (now, unix_time) = (edge.now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+        let config = SessionConfig {
+            confirm_timeout: edge.confirm_timeout,
+            notify_blocked: has_capability(&peer.login, "connection.blocked"),
+            notify_cancel: has_capability(&peer.login, "consumer_cancel_notify"),
+            channel_max: peer.channel_max,
+            seed: peer.early.as_ref().map_or_else(rand::random, |early| early.seed),
+            started_at: unix_time.saturating_sub(now),
         };
-        let (notify_blocked, notify_cancel) =
-            (can("connection.blocked"), can("consumer_cancel_notify"));
-        let terms =
-            Terms { patience: edge.patience, notify_blocked, notify_cancel, lot: rand::random() };
-        let began = Instant::now();
         let mut this = Self {
             edge,
-            session: Session::new(terms, guide.course()?, Default::default()),
-            began,
-            next_tick: began,
-            login,
-            name,
-            guide,
+            session: Session::new(config, subscription.route_table()?, now),
+            next_timeout: Instant::now(),
+            was_late: false,
+            peer,
+            subscription,
             is_resetting: false,
             leases: BTreeMap::new(),
-            legs: BTreeMap::new(),
+            sockets: BTreeMap::new(),
             confirms: mpsc::channel(READ_AHEAD),
             deliveries: mpsc::channel(READ_AHEAD),
+            descriptions: JoinSet::new(),
+            held_bytes: 0,
             outgoing: VecDeque::new(),
-            total: Figures::default(),
+            total: Counters::default(),
         };
         this.act();
+        this.peer.early = None;
         Ok(this)
     }
 
@@ -123,13 +181,20 @@ impl Relay {
 
     /// Does something to the session, and then what the session asks for.
     pub fn with<T>(&mut self, change: impl FnOnce(&mut Session) -> T) -> T {
-        self.session.at(self.began.elapsed());
+        self.session.at(self.edge.now()).handle_memory(self.edge.is_memory_short());
+        for (id, Socket { broker, written, .. }) in &self.sockets {
+            let (heard, confirmed) = (broker.heard.get(), broker.confirmed.get());
+            self.session.handle_upstream_activity(
+                *id,
+                Activity { heard, confirmed, written: written.get() },
+            );
+        }
         let mut before = std::mem::take(&mut self.leases);
-        self.session.set_leased(|pair, cluster| {
+        self.session.handle_leases(|pair, cluster| {
             let (pair, lease) = before
                 .remove_entry(pair)
-                .unwrap_or_else(|| (pair.to_owned(), self.edge.lease(course::parts(pair).0)));
-            self.leases.entry(pair).or_insert(lease).permits(course::parts(cluster).0)
+                .unwrap_or_else(|| (pair.to_owned(), self.edge.lease(parts(pair).0)));
+            self.leases.entry(pair).or_insert(lease).permits(parts(cluster).0)
         });
         let result = change(&mut self.session);
         self.act();
@@ -139,91 +204,120 @@ impl Relay {
     /// Waits for one thing to happen, and sees to it. It is safe to cancel.
     pub async fn turn(&mut self, takes_deliveries: bool) {
         tokio::select! {
-            Some((leg, event)) = self.confirms.1.recv() => self.on_event(leg, event),
-            Some((leg, event)) = self.deliveries.1.recv(), if takes_deliveries => self.on_event(leg, event),
-            () = self.guide.news(), if self.session.is_serving() => self.on_news(),
-            () = sleep_until(self.next_tick) => {
-                self.next_tick += std::time::Duration::from_secs(3600);
-                self.with(Session::tick);
+            Some((id, event)) = self.confirms.1.recv() => self.handle_event(id, event),
+            Some((id, event)) = self.deliveries.1.recv(), if takes_deliveries => self.handle_event(id, event),
+            Some(Ok((queue, info))) = self.descriptions.join_next() => {
+                self.with(|session| session.handle_description(&queue, info));
             }
+            () = self.subscription.news(), if self.session.is_serving() => self.handle_news(),
+            () = sleep_until(self.next_timeout) => self.handle_timeout(),
         }
     }
 
-    fn on_event(&mut self, leg: LegId, event: Event) {
+    fn handle_timeout(&mut self) {
+        // The sockets are read first, or the edge's own delay would be taken for a broker's silence.
+        self.was_late = !self.was_late && self.next_timeout.elapsed() > LATE_TIMER;
+        self.next_timeout = Instant::now()
+            + if self.was_late { LATE_TIMER / 4 } else { Duration::from_secs(3_600) };
+        if !self.was_late {
+            self.with(Session::handle_timeout);
+        }
+    }
+
+    fn handle_event(&mut self, id: UpstreamId, event: Event) {
         self.with(|session| match event {
-            Event::Opened(version) => session.leg_opened(leg, &version),
+            Event::Opened(broker) => session.handle_upstream_opened(id, broker),
             Event::Frames(frames) => {
-                frames.into_iter().for_each(|frame| session.from_leg(leg, frame))
+                frames.into_iter().for_each(|it| session.handle_upstream_frame(id, it))
             }
-            Event::Lost(loss) => session.leg_lost(leg, &loss.detail, loss.refusal),
+            Event::Lost(loss) => session.handle_upstream_lost(id, &loss),
         });
     }
 
-    fn on_news(&mut self) {
-        match self.guide.course() {
-            Ok(course) => self.with(|session| session.follow(course)),
-            Err(refusal) if refusal.code == 403 => self.with(|session| session.abort(refusal)),
-            Err(refusal) => self.with(|session| session.fail(refusal)),
+    fn handle_news(&mut self) {
+        match self.subscription.route_table() {
+            Ok(routes) => self.with(|session| session.handle_routes(routes)),
+            Err(refusal) if refusal.code == 403 => {
+                self.with(|session| session.handle_fatal_error(refusal))
+            }
+            Err(refusal) => self.with(|session| session.handle_error(refusal)),
         }
-        if self.guide.takes_reset() {
+        if self.subscription.takes_reset() {
             self.is_resetting = true;
-            self.with(Session::reset);
+            self.with(Session::handle_reset);
         }
     }
 
     fn act(&mut self) {
-        self.guide.admit(&mut self.session);
-        for action in self.session.actions().collect::<Vec<_>>() {
+        self.subscription.admit(&mut self.session);
+        while let Some(action) = self.session.poll_action() {
             match action {
                 Action::Client(frame) => self.outgoing.push_back(frame),
-                Action::Leg(leg, frame) => {
-                    if let Some((frames, _)) = self.legs.get(&leg) {
-                        let _ = frames.send(frame);
-                    }
+                // A socket that has ended is about to be reported.
+                Action::Upstream(id, frame) => {
+                    _ = self.sockets.get(&id).is_some_and(|it| it.frames.send(frame).is_ok())
                 }
-                Action::Connect { leg, cluster, endpoint, role } => {
-                    self.connect(leg, &cluster, endpoint, role)
+                Action::Connect { upstream, cluster, endpoint, role } => {
+                    self.connect(upstream, &cluster, endpoint, role)
                 }
-                Action::Reset(leg) => _ = self.legs.remove(&leg),
-                Action::Trouble { cluster, detail } => {
+                Action::Reset(id) => _ = self.sockets.remove(&id),
+                Action::ReportFailure { cluster, detail } => {
                     tracing::debug!(cluster, detail, "a cluster has failed a session");
-                    self.edge.client.report_trouble(course::parts(&cluster).0, &detail);
+                    self.edge.client.report_trouble(parts(&cluster).0, &detail);
                 }
+                Action::Describe { queue } => self.describe(queue),
             }
         }
-        let Figures { published, resent, consumed, uncopied } = self.guide.count(&mut self.session);
+        let Counters { published, resent, consumed, uncopied } =
+            self.subscription.count(&mut self.session);
         self.total.published += published;
         self.total.resent += resent;
         self.total.consumed += consumed;
         self.total.uncopied += uncopied;
+        let held = self.session.held_bytes() / MEMORY_STEP * MEMORY_STEP;
+        if held != self.held_bytes {
+            let change = held.wrapping_sub(std::mem::replace(&mut self.held_bytes, held));
+            self.edge.held_bytes.fetch_add(change, Ordering::Relaxed);
+        }
         if self.is_resetting && self.session.is_reset() {
             self.is_resetting = false;
-            self.guide.reset_done();
+            self.subscription.reset_done();
         }
-        self.next_tick = self.next_tick.min(Instant::now() + self.session.pause());
+        self.next_timeout = self.next_timeout.min(Instant::now() + self.session.poll_timeout());
     }
 
-    fn connect(&mut self, id: LegId, cluster: &str, endpoint: String, role: Role) {
-        let (events, purpose) = match role {
-            Role::Publishing => (self.confirms.0.clone(), "publishing"),
-            Role::Consuming => (self.deliveries.0.clone(), "consuming"),
-        };
-        let mut login = self.login.clone();
-        let name = AMQPValue::LongString(format!("tandem {}, {purpose}", self.name).into());
-        login
-            .client_properties
-            .insert("capabilities".into(), capabilities())
-            .insert("connection_name".into(), name);
-        let leg = Leg {
+    fn describe(&mut self, queue: String) {
+        let (edge, route) = (Arc::clone(&self.edge), self.subscription.route_name().cloned());
+        self.descriptions.spawn(async move {
+            let info =
+                edge.descriptions.get(&edge.client, &route.unwrap_or_default(), &queue).await;
+            (queue, info)
+        });
+    }
+
+    fn connect(&mut self, id: UpstreamId, cluster: &str, endpoint: String, role: Role) {
+        let early = self
+            .peer
+            .early
+            .as_mut()
+            .filter(|it| it.endpoint == endpoint && role == Role::Consuming);
+        let begun = early.and_then(|early| early.login.take()).map(Box::new);
+        let (broker, written) = (self.edge.brokers.get(&endpoint), Arc::<Stamp>::default());
+        let upstream = Upstream {
+            edge: Arc::clone(&self.edge),
             id,
             endpoint,
-            vhost: course::parts(cluster).1.unwrap_or(&self.guide.vhost).to_owned(),
-            login,
-            tls: Arc::clone(&self.edge.tls),
-            events,
+            vhost: parts(cluster).1.unwrap_or(&self.subscription.vhost).to_owned(),
+            login: introduce(self.peer.login.clone(), &self.peer.name, role),
+            events: if role == Role::Publishing { &self.confirms } else { &self.deliveries }
+                .0
+                .clone(),
+            broker: Arc::clone(&broker),
+            written: Arc::clone(&written),
         };
         // The session's window bounds what waits here.
         let (frames, waiting) = mpsc::unbounded_channel();
-        self.legs.insert(id, (frames, AbortOnDropHandle::new(tokio::spawn(leg.run(waiting)))));
+        let task = AbortOnDropHandle::new(tokio::spawn(upstream.run(begun, waiting)));
+        self.sockets.insert(id, Socket { frames, broker, written, _task: task });
     }
 }

@@ -122,7 +122,7 @@ async fn run(
                 _ => continue,
             };
             if next.is_err() {
-                relay.with(Session::client_gone);
+                relay.with(Session::handle_client_gone);
             }
             let _ = delivered.send(next);
         }
@@ -134,7 +134,7 @@ async fn run(
             Some(answer) = answered.recv() => send(&mut relay, AMQPClass::Basic(answer)),
             () = stopping.cancelled(), if !is_draining => {
                 is_draining = true;
-                relay.with(Session::drain);
+                relay.with(Session::handle_shutdown);
             }
         }
     }

@@ -21,7 +21,7 @@ pub use producer::Producer;
 use tandem_client::Client;
 pub use tandem_client::Context;
 use tandem_edge::{Frame, Refusal};
-use tandem_relay::{DEFAULT_PATIENCE, Edge, Guide, Relay, log_in_as};
+use tandem_relay::{DEFAULT_CONFIRM_TIMEOUT, Edge, Peer, Relay, RouteSubscription, log_in_as};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -107,7 +107,7 @@ impl Builder {
         self
     }
 
-    /// How long a cluster may leave messages unconfirmed before they go to the other: from 100 ms to
+    /// How long a broker may be silent before its unconfirmed messages go to the other: from 100 ms to
     /// a minute, and by default a second.
     pub fn confirm_timeout(mut self, timeout: Duration) -> Self {
         self.confirm_timeout = timeout.clamp(Duration::from_millis(100), Duration::from_secs(60));
@@ -157,7 +157,7 @@ impl Tandem {
         application: impl Into<String>,
     ) -> Builder {
         let (site, application, confirm_timeout) =
-            (site.into(), application.into(), DEFAULT_PATIENCE);
+            (site.into(), application.into(), DEFAULT_CONFIRM_TIMEOUT);
         Builder {
             context,
             site,
@@ -201,7 +201,7 @@ impl Tandem {
     }
 
     /// What a session on `route` follows, and its user on the brokers.
-    async fn guide(&self, route: &str) -> Result<(Guide, String), Error> {
+    async fn subscription(&self, route: &str) -> Result<(RouteSubscription, String), Error> {
         let (client, (user, secret)) = (self.edge.client.clone(), &self.login);
         if self.is_key {
             let key = client.check_key(user, secret).await?;
@@ -213,7 +213,7 @@ impl Tandem {
                 );
                 return Err(Refusal::new(403, text).into());
             }
-            return Ok((Guide::key(client, key, None), access.broker_user.clone()));
+            return Ok((RouteSubscription::key(client, key, None), access.broker_user.clone()));
         }
         let mut route = client.watch(route);
         let silence = |_| tandem_client::Error::Unreachable("none has answered in time".into());
@@ -223,19 +223,23 @@ impl Tandem {
                 tokio::time::timeout(DIRECTIONS_LIMIT, route.next()).await.map_err(silence)??
             }
         };
-        Ok((Guide::route(client, route, &directions)?, user.clone()))
+        Ok((RouteSubscription::route(client, route, &directions)?, user.clone()))
     }
 
     async fn open(&self, route: &str) -> Result<Relay, Error> {
         if self.stopping.is_cancelled() {
             return Err(Error::Closed);
         }
-        let (guide, user) = self.guide(route).await?;
+        let (subscription, user) = self.subscription(route).await?;
         let mut login = connection::StartOk { locale: "en_US".into(), ..Default::default() };
         login.client_properties.insert("capabilities".into(), tandem_relay::capabilities());
         let (login, name) =
             (log_in_as(login, &user, &self.login.1), format!("sdk of {}", self.name));
-        let mut relay = Relay::start(Arc::clone(&self.edge), guide, login, name)?;
+        let mut relay = Relay::start(
+            Arc::clone(&self.edge),
+            subscription,
+            Peer { login, name, channel_max: CHANNEL, early: None },
+        )?;
         answer(&mut relay).await?;
         open_channel(&mut relay);
         answer(&mut relay).await?;
@@ -244,7 +248,7 @@ impl Tandem {
 }
 
 fn send(relay: &mut Relay, method: AMQPClass) {
-    relay.with(|session| session.from_client(Frame::new(CHANNEL, method)));
+    relay.with(|session| session.handle_client_frame(Frame::new(CHANNEL, method)));
 }
 
 fn open_channel(relay: &mut Relay) {

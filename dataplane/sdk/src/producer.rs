@@ -74,21 +74,22 @@ impl Task {
         self.select_confirms();
         let mut is_stopping = false;
         while !self.relay.session().is_done() {
-            let wants_frames = self.relay.session().wants_frames();
+            let wants_publishes = self.relay.session().wants_publishes();
             tokio::select! {
                 () = self.relay.turn(true) => {}
-                next = sends.recv(), if wants_frames => match next {
+                next = sends.recv(), if wants_publishes => match next {
                     Some((frame, outcome)) => {
                         self.sent += 1;
                         self.unconfirmed.insert(self.sent, Unconfirmed { frame: frame.clone(), outcome, is_returned: false });
-                        self.relay.with(|session| session.from_client(frame));
+                        self.relay.with(|session| session.handle_client_frame(frame));
                     }
-                    None => self.relay.with(Session::client_gone),
+                    None => self.relay.with(Session::handle_client_gone),
                 },
                 () = stopping.cancelled(), if !is_stopping => {
                     is_stopping = true;
                     sends.close();
-                    self.relay.with(Session::client_gone);
+                    self.relay.with(Session::handle_shutdown);
+                    self.relay.with(Session::handle_client_gone);
                 }
             }
             while let Some(frame) = self.relay.outgoing.pop_front() {

@@ -7,7 +7,8 @@ use tandem_lab::{PASSWORD, PATIENCE, Proxy, Stand, USERNAME};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
-const CLIENTS: [&str; 4] = ["pika", "amqplib", "go", "spring"];
+pub(super) const LIBRARIES: &[&str] = &["pika", "amqplib", "go", "spring"];
+pub(super) const FRAMEWORKS: &[&str] = &["celery", "celery-quorum", "spring-boot"];
 
 fn command(client: &str, mode: &str, url: &str) -> Command {
     let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/clients/run"));
@@ -29,9 +30,9 @@ async fn transcript(client: &str, url: &str) -> String {
     printed
 }
 
-pub(super) async fn see_no_difference(stand: &Stand, proxy: &Proxy) {
+pub(super) async fn see_no_difference(clients: &[&str], stand: &Stand, proxy: &Proxy) {
     let direct = format!("amqp://{USERNAME}:{PASSWORD}@{}/%2f", stand.a.brokers[0].name());
-    for client in CLIENTS {
+    for &client in clients {
         assert_eq!(transcript(client, &direct).await, transcript(client, &proxy.url()).await);
     }
 }
@@ -39,9 +40,9 @@ pub(super) async fn see_no_difference(stand: &Stand, proxy: &Proxy) {
 /// A client that publishes and consumes, and never connects again.
 pub(super) struct Running(&'static str, Child, Lines<BufReader<ChildStdout>>);
 
-pub(super) async fn start(proxy: &Proxy) -> Vec<Running> {
+pub(super) async fn start(clients: &[&'static str], proxy: &Proxy) -> Vec<Running> {
     let mut all = Vec::new();
-    for client in CLIENTS {
+    for &client in clients {
         let mut command = command(client, "failover", &proxy.url());
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();

@@ -41,7 +41,7 @@ async fn catch_up(applications: &[Application]) {
 
 pub(super) async fn are_not_seen(stand: &mut Stand, proxy: &Proxy) {
     let all = applications(stand, proxy, &Queue::new("classic")).await;
-    let clients = clients::start(proxy).await;
+    let clients = clients::start(clients::LIBRARIES, proxy).await;
     let (plane, broker) = (&stand.plane, &mut stand.a.brokers[0]);
 
     // What is acknowledged after the switch was delivered before it.

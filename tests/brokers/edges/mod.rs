@@ -1,8 +1,12 @@
 //! The proxy and the SDK. Brokers are slow to start, so one pair serves many steps.
 
 mod clients;
+mod differential;
 mod faults;
+mod frameworks;
+mod no_loss;
 mod one_broker;
+mod overload;
 mod refusals;
 mod sdk;
 
@@ -28,7 +32,7 @@ async fn proxy(stand: &Stand, site: &str, flags: &[&str]) -> Proxy {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_pair_is_one_broker_that_never_fails() {
     let (mut stand, mut proxies) = stand().await;
-    clients::see_no_difference(&stand, &proxies[0]).await;
+    clients::see_no_difference(clients::LIBRARIES, &stand, &proxies[0]).await;
     one_broker::work_queues(&proxies).await;
     one_broker::a_consumer_of_a_quorum_queue_wakes_no_link(&stand, &proxies[0]).await;
     one_broker::fan_out_and_replies(&proxies).await;

@@ -58,7 +58,7 @@ pub(crate) struct Proxy {
     /// The CAs of the brokers' certificates, as PEM [default: the system's]
     #[arg(long, value_name = "FILE")]
     broker_ca: Option<PathBuf>,
-    /// How long a cluster may leave messages unconfirmed before they go to the other
+    /// How long a broker may be silent before its unconfirmed messages go to the other cluster
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = humantime::parse_duration)]
     confirm_timeout: Duration,
     /// The most clients at once. Each can take five file descriptors, which may make it fewer

@@ -8,12 +8,15 @@ use tandem_core::limits::{RATE, TEXT_BYTES};
 use tandem_core::names::check_text;
 use tandem_core::state::Route;
 use tandem_proto::v1::{self as api, routing_server};
+use tandem_rabbitmq::Api;
+use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status};
 
 use super::auth::{Caller, authorize_edge};
 use super::connection::Origin;
 use super::watch::{self, Watcher};
 use super::{Limit, check_count, check_given_names, check_name, invalid, refuse};
+use crate::brokers::ask;
 use crate::node::Node;
 
 const WATCHES: usize = 50_000;
@@ -22,11 +25,15 @@ const ROUTES_PER_REPORT: usize = 10_000;
 const LOGINS: usize = 10_000;
 const ROUTES_FOUND: usize = 10;
 const ROUTES_LISTED: usize = 1_000;
+/// Each is a call to a management API.
+const DESCRIPTIONS: usize = 64;
+const QUEUE_NAME_BYTES: usize = 255;
 const TROUBLES_PER_REPORT: usize = 100;
 
 pub(super) struct Routing {
     node: Arc<Node>,
     watches: Limit,
+    descriptions: Semaphore,
     resolves: metrics::Counter,
 }
 
@@ -35,6 +42,7 @@ impl Routing {
         Self {
             node,
             watches: Limit::new("watches", WATCHES),
+            descriptions: Semaphore::new(DESCRIPTIONS),
             resolves: metrics::counter!("tandem_resolves_total"),
         }
     }
@@ -169,6 +177,47 @@ impl routing_server::Routing for Routing {
         }
         let shares = self.node.shares(&request).await;
         shares.map(Response::new).ok_or_else(|| Status::unavailable("no leader answers"))
+    }
+
+    async fn describe_queue(
+        &self,
+        request: Request<api::DescribeQueueRequest>,
+    ) -> Result<Response<api::DescribeQueueResponse>, Status> {
+        let (caller, api::DescribeQueueRequest { route, site, queue }) =
+            authorize_edge(request, Right::Follow)?;
+        self.check_serving()?;
+        check_name("route", &route)?;
+        check_name("site", &site)?;
+        check_count("bytes in a queue's name", queue.len(), QUEUE_NAME_BYTES)?;
+        let _turn = self
+            .descriptions
+            .try_acquire()
+            .map_err(|_| Status::resource_exhausted("too many queues are being described"))?;
+        let (vhost, clusters) = {
+            let state = self.node.store.state();
+            caller.check_route(&state, &route)?;
+            let directions = state.directions(&route, &site).map_err(refuse)?;
+            // A topic's holder may not look at the rest of its vhost.
+            let legs = directions.legs.iter().filter(|_| !directions.is_topic);
+            let read = legs
+                .filter(|leg| !state.is_rocketmq(leg.pair))
+                .flat_map(|leg| &leg.heading.consume);
+            (
+                directions.route.vhost.clone(),
+                Vec::from_iter(read.map(|target| target.cluster.clone())),
+            )
+        };
+        for cluster in clusters {
+            let describe = async |api: Api| api.describe_queue(&vhost, &queue).await;
+            if let Ok(found) = ask(self.node.accesses_of(&cluster), describe).await {
+                return Ok(Response::new(api::DescribeQueueResponse {
+                    temporary: found.exclusive || found.auto_delete,
+                    single_active_consumer: found.arguments["x-single-active-consumer"] == true,
+                    queue_type: found.kind,
+                }));
+            }
+        }
+        Err(Status::not_found("no cluster that answers has that queue"))
     }
 
     async fn find_routes(

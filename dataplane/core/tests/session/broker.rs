@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use amq_protocol::protocol::{AMQPClass, basic, channel, connection, exchange, queue};
-use tandem_edge::{Content, Frame, LegId};
+use amq_protocol::protocol::{AMQPClass, basic, channel, connection, exchange, queue, tx};
+use tandem_edge::{Content, Frame, UpstreamId};
 
+use crate::client::id;
 use crate::methods::method;
 use crate::{Verdict, ensure};
 
@@ -21,6 +22,11 @@ pub(crate) enum Event {
 pub(crate) struct Link {
     pub(crate) unread: VecDeque<Frame>,
     pub(crate) events: VecDeque<Event>,
+    /// Whether nothing passes on this one connection.
+    pub(crate) is_stalled: bool,
+    pub(crate) is_consuming: bool,
+    /// As if their queues were in exclusive use.
+    pub(crate) refuses_consumers: bool,
     is_open: bool,
     is_blocked: bool,
     is_lost: bool,
@@ -32,12 +38,22 @@ struct Channel {
     is_closing: bool,
     published: u64,
     unconfirmed: Vec<Content>,
-    prefetch: usize,
-    consumer: Option<basic::Consume>,
+    /// The publishes that wait for a commit, in a channel that has transactions.
+    transaction: Option<Vec<Frame>>,
+    /// For each new consumer, and for all together.
+    prefetch: (usize, usize),
+    /// By tag, each with its prefetch.
+    consumers: BTreeMap<String, (basic::Consume, usize)>,
     last_tag: u64,
-    unacked: BTreeMap<u64, (String, Content)>,
+    unacked: BTreeMap<u64, Taken>,
     /// The tags whose messages it has taken back. The consumer is suspended until they are answered.
     released: BTreeSet<u64>,
+}
+
+struct Taken {
+    queue: String,
+    consumer: String,
+    content: Content,
 }
 
 /// While a broker has a queue of this name, those that it lacks are on a node that has stopped.
@@ -47,16 +63,34 @@ type Queues = BTreeMap<String, VecDeque<Content>>;
 
 #[derive(Default)]
 pub(crate) struct Broker {
-    pub(crate) links: BTreeMap<LegId, Link>,
+    pub(crate) links: BTreeMap<UpstreamId, Link>,
     pub(crate) queues: Queues,
     pub(crate) has_alarm: bool,
     pub(crate) is_frozen: bool,
+    /// Whether it answers, but holds its confirms back.
+    pub(crate) is_slow: bool,
+    /// Whether its queues refuse messages.
+    pub(crate) is_full: bool,
+    /// Each message that has gone back to its queue, once for each time.
+    pub(crate) returned: Vec<usize>,
     /// Every frame that it has read.
     pub(crate) log: Vec<Frame>,
 }
 
-fn requeue(queues: &mut Queues, (queue, content): (String, Content)) {
-    queues.entry(queue).and_modify(|queue| queue.push_front(content));
+/// What a broker's channels share.
+struct Store<'a> {
+    queues: &'a mut Queues,
+    returned: &'a mut Vec<usize>,
+    /// Each consumer's queue, as of the frame before.
+    consumed: Vec<String>,
+    is_full: bool,
+}
+
+impl Store<'_> {
+    fn requeue(&mut self, Taken { queue, content, .. }: Taken) {
+        self.returned.push(id(&content));
+        self.queues.entry(queue).and_modify(|queue| queue.push_front(content));
+    }
 }
 
 impl Broker {
@@ -66,54 +100,73 @@ impl Broker {
         self.queues.values().all(VecDeque::is_empty) && channels.all(|one| one.unacked.is_empty())
     }
 
-    /// The leg and the channel of each consumer.
-    pub(crate) fn consumers(&self) -> Vec<(LegId, u16)> {
+    /// The upstream and the channel of each consumer.
+    pub(crate) fn consumers(&self) -> Vec<(UpstreamId, u16)> {
         let all = self
             .links
             .iter()
-            .flat_map(|(leg, link)| link.channels.iter().map(move |one| (*leg, one)));
-        all.filter(|(_, (_, one))| one.consumer.is_some())
-            .map(|(leg, (number, _))| (leg, *number))
+            .flat_map(|(id, link)| link.channels.iter().map(move |one| (*id, one)));
+        all.flat_map(|(id, (number, one))| one.consumers.keys().map(move |_| (id, *number)))
             .collect()
+    }
+
+    /// How many deliveries have not been settled.
+    pub(crate) fn unacked(&self) -> usize {
+        self.links.values().flat_map(|link| link.channels.values()).map(|it| it.unacked.len()).sum()
+    }
+
+    fn open(&mut self, upstream: UpstreamId) -> (&mut Link, Store<'_>) {
+        let channels = self.links.values().flat_map(|link| link.channels.values());
+        let consumed =
+            channels.flat_map(|it| it.consumers.values()).map(|it| it.0.queue.to_string());
+        let (consumed, is_full) = (consumed.collect(), self.is_full);
+        let store =
+            Store { queues: &mut self.queues, returned: &mut self.returned, consumed, is_full };
+        (self.links.get_mut(&upstream).unwrap(), store)
     }
 
     /// Sends each consumer a cancel. One that has timed out stays, as on RabbitMQ 4.3.
     pub(crate) fn cancel_consumers(&mut self, has_timed_out: bool) {
-        for (leg, number) in self.consumers() {
-            let link = self.links.get_mut(&leg).unwrap();
+        for (upstream, number) in self.consumers() {
+            let (link, mut store) = self.open(upstream);
             let channel = link.channels.get_mut(&number).unwrap();
-            let consumer_tag = channel.consumer.as_ref().unwrap().consumer_tag.clone();
-            channel.consumer.take_if(|_| !has_timed_out);
+            let consumer_tag = channel.consumers.keys().next().unwrap().as_str().into();
+            channel.consumers.retain(|_, _| has_timed_out);
             channel.released.extend(channel.unacked.keys());
-            channel.release(&mut self.queues);
+            channel.release(&mut store);
             link.say(number, method!(Basic basic::Cancel { consumer_tag, nowait: true }));
         }
     }
 
     /// Ends the connection. What it has already sent may still arrive.
-    pub(crate) fn cut(&mut self, leg: LegId) {
-        let Some(link) = self.links.get_mut(&leg).filter(|link| !link.is_lost) else { return };
-        for channel in std::mem::take(&mut link.channels).into_values() {
-            channel.unacked.into_values().for_each(|taken| requeue(&mut self.queues, taken));
+    pub(crate) fn cut(&mut self, upstream: UpstreamId) {
+        if self.links.get(&upstream).is_some_and(|link| !link.is_lost) {
+            let (link, mut store) = self.open(upstream);
+            std::mem::take(&mut link.channels).values_mut().for_each(|it| it.release(&mut store));
+            link.is_lost = true;
+            link.events.push_back(Event::Lost);
         }
-        link.is_lost = true;
-        link.events.push_back(Event::Lost);
     }
 
     /// Reads up to `most` frames of a connection, and then confirms and delivers.
-    pub(crate) fn serve(&mut self, leg: LegId, most: usize) -> Verdict {
-        let link = self.links.get_mut(&leg).filter(|link| !link.is_lost && !self.is_frozen);
+    pub(crate) fn serve(&mut self, upstream: UpstreamId, most: usize) -> Verdict {
+        let (has_alarm, is_slow) = (self.has_alarm, self.is_slow);
+        let link = self
+            .links
+            .get_mut(&upstream)
+            .filter(|it| !it.is_lost && !it.is_stalled && !self.is_frozen);
         let Some(link) = link else { return Ok(()) };
         if !std::mem::replace(&mut link.is_open, true) {
             link.events.push_back(Event::Opened);
         }
-        if !self.has_alarm && std::mem::take(&mut link.is_blocked) {
+        if !has_alarm && std::mem::take(&mut link.is_blocked) {
             link.say(0, method!(Connection connection::Unblocked));
         }
         for _ in 0..most {
+            let link = self.links.get_mut(&upstream).unwrap();
             let Some(frame) = link.unread.front() else { break };
             // A connection hears of an alarm only when it publishes, and is then read no more.
-            if self.has_alarm && frame.content.is_some() {
+            if has_alarm && frame.content.is_some() {
                 if !std::mem::replace(&mut link.is_blocked, true) {
                     link.say(0, method!(Connection connection::Blocked));
                 }
@@ -121,15 +174,16 @@ impl Broker {
             }
             let frame = link.unread.pop_front().unwrap();
             if matches!(frame.method, AMQPClass::Connection(connection::AMQPMethod::Close(_))) {
-                self.cut(leg);
+                self.cut(upstream);
                 return Ok(());
             }
             self.log.push(frame.clone());
-            link.take(frame, &mut self.queues)?;
+            let (link, mut store) = self.open(upstream);
+            link.take(frame, &mut store)?;
+            link.push(&mut store, false);
         }
-        for (number, channel) in link.channels.iter_mut().filter(|(_, one)| !one.is_closing) {
-            channel.push(*number, &mut self.queues, &mut link.events);
-        }
+        let (link, mut store) = self.open(upstream);
+        link.push(&mut store, !is_slow);
         Ok(())
     }
 }
@@ -139,17 +193,33 @@ impl Link {
         self.events.push_back(Event::Frame(Frame::new(number, method)));
     }
 
-    fn take(&mut self, frame: Frame, queues: &mut Queues) -> Verdict {
-        use channel::AMQPMethod::{Close, CloseOk, Open};
+    fn push(&mut self, store: &mut Store<'_>, confirms: bool) {
+        for (number, channel) in self.channels.iter_mut().filter(|(_, one)| !one.is_closing) {
+            if confirms && !channel.unconfirmed.is_empty() {
+                let (delivery_tag, multiple) = (channel.published, channel.unconfirmed.len() > 1);
+                let ack = Frame::new(*number, method!(Basic basic::Ack { delivery_tag, multiple }));
+                self.events
+                    .push_back(Event::Confirm(ack, std::mem::take(&mut channel.unconfirmed)));
+            }
+            self.events.extend(channel.deliver(*number, store).into_iter().map(Event::Frame));
+        }
+    }
+
+    fn take(&mut self, frame: Frame, store: &mut Store<'_>) -> Verdict {
+        use channel::AMQPMethod::{Close, CloseOk, Flow, Open};
 
         let number = frame.channel;
         match (&frame.method, self.channels.get_mut(&number)) {
+            (AMQPClass::Connection(_), _) => {
+                self.say(0, method!(Connection connection::UpdateSecretOk))
+            }
             (AMQPClass::Channel(Open(_)), None) => {
                 self.channels.insert(number, Channel::default());
                 self.say(number, method!(Channel channel::OpenOk));
             }
             (AMQPClass::Channel(Close(_)), Some(channel)) => {
-                channel.release(queues);
+                channel.release(store);
+                channel.consumers.clear();
                 // If both sides close at once, each still waits for its answer.
                 if !channel.is_closing {
                     self.channels.remove(&number);
@@ -159,24 +229,38 @@ impl Link {
             (AMQPClass::Channel(CloseOk(_)), Some(Channel { is_closing: true, .. })) => {
                 self.channels.remove(&number);
             }
+            (_, Some(Channel { is_closing: true, .. })) => {}
+            (AMQPClass::Channel(Flow(_)), Some(_)) => {
+                self.say(number, method!(Channel channel::FlowOk))
+            }
             (AMQPClass::Channel(_), _) | (_, None) => {
                 return Err(format!("a broker did not expect {frame:?}"));
             }
-            (_, Some(Channel { is_closing: true, .. })) => {}
-            (_, Some(channel)) if lacks(&frame.method, queues) => {
-                channel.release(queues);
+            (AMQPClass::Basic(basic::AMQPMethod::Consume(_)), Some(channel))
+                if self.refuses_consumers =>
+            {
+                channel.is_closing = true;
+                self.say(number, method!(Channel channel::Close { reply_code: 403, class_id: 60, method_id: 20 }));
+            }
+            (_, Some(channel)) if lacks(&frame.method, store.queues) => {
+                channel.release(store);
+                channel.consumers.clear();
                 channel.is_closing = true;
                 let reply_text = match &frame.method {
                     AMQPClass::Basic(basic::AMQPMethod::Publish(publish)) => {
                         format!("NOT_FOUND - no exchange '{}' in vhost '/'", publish.exchange)
                     }
-                    _ if queues.contains_key(STOPPED) => "NOT_FOUND - home node is down".into(),
+                    _ if store.queues.contains_key(STOPPED) => {
+                        "NOT_FOUND - home node is down".into()
+                    }
                     _ => "NOT_FOUND - no queue of that name".into(),
                 };
                 let reply_text = reply_text.as_str().into();
-                self.say(number, method!(Channel channel::Close { reply_code: 404, reply_text }));
+                let (class_id, method_id) =
+                    (frame.method.get_amqp_class_id(), frame.method.get_amqp_method_id());
+                self.say(number, method!(Channel channel::Close { reply_code: 404, reply_text, class_id, method_id }));
             }
-            (_, Some(channel)) => self.events.extend(channel.run(frame, queues)?.map(Event::Frame)),
+            (_, Some(channel)) => channel.run(frame, store, &mut self.events)?,
         }
         Ok(())
     }
@@ -207,53 +291,102 @@ fn is_for_replies(consume: &basic::Consume) -> bool {
     consume.queue.as_str() == "amq.rabbitmq.reply-to"
 }
 
-/// The answer to a method that changes nothing here.
-fn plain_reply(method: AMQPClass) -> Result<Option<AMQPClass>, String> {
-    use AMQPClass::{Confirm, Exchange, Queue};
+fn declare(method: AMQPClass, store: &mut Store<'_>) -> Result<AMQPClass, String> {
+    use AMQPClass::{Exchange, Queue};
     use {exchange::AMQPMethod as E, queue::AMQPMethod as Q};
 
     Ok(match method {
-        Queue(Q::Purge(_)) => Some(method!(Queue queue::PurgeOk)),
-        Queue(Q::Bind(_)) => Some(method!(Queue queue::BindOk)),
-        Queue(Q::Unbind(_)) => Some(method!(Queue queue::UnbindOk)),
-        Exchange(E::Declare(_)) => Some(method!(Exchange exchange::DeclareOk)),
-        Exchange(E::Delete(_)) => Some(method!(Exchange exchange::DeleteOk)),
-        Exchange(E::Bind(_)) => Some(method!(Exchange exchange::BindOk)),
-        Exchange(E::Unbind(_)) => Some(method!(Exchange exchange::UnbindOk)),
-        Confirm(_) => None,
+        Queue(Q::Declare(queue::Declare { queue, .. })) => {
+            let message_count = store.queues.entry(queue.to_string()).or_default().len() as u32;
+            let consumer_count =
+                store.consumed.iter().filter(|it| *it == queue.as_str()).count() as u32;
+            method!(Queue queue::DeclareOk { queue, message_count, consumer_count })
+        }
+        Queue(Q::Delete(delete)) => {
+            store.queues.remove(delete.queue.as_str());
+            method!(Queue queue::DeleteOk)
+        }
+        Queue(Q::Purge(purge)) => {
+            let message_count =
+                store.queues.get_mut(purge.queue.as_str()).unwrap().drain(..).count() as u32;
+            method!(Queue queue::PurgeOk { message_count })
+        }
+        Queue(Q::Bind(_)) => method!(Queue queue::BindOk),
+        Queue(Q::Unbind(_)) => method!(Queue queue::UnbindOk),
+        Exchange(E::Declare(_)) => method!(Exchange exchange::DeclareOk),
+        Exchange(E::Delete(_)) => method!(Exchange exchange::DeleteOk),
+        Exchange(E::Bind(_)) => method!(Exchange exchange::BindOk),
+        Exchange(E::Unbind(_)) => method!(Exchange exchange::UnbindOk),
         other => return Err(format!("a broker did not expect {other:?}")),
     })
 }
 
+/// Gives the return, if the message matches no queue and is mandatory.
+fn route(frame: &Frame, store: &mut Store<'_>) -> Option<Event> {
+    let AMQPClass::Basic(basic::AMQPMethod::Publish(publish)) = &frame.method else { panic!() };
+    let name = if publish.exchange.is_empty() { &publish.routing_key } else { &publish.exchange };
+    let queue = store.queues.get_mut(name.as_str());
+    let is_returned = queue.is_none() && publish.mandatory;
+    queue.into_iter().for_each(|queue| queue.extend(frame.content.clone()));
+    is_returned
+        .then(|| Event::Frame(Frame { method: method!(Basic basic::Return), ..frame.clone() }))
+}
+
 impl Channel {
-    fn release(&mut self, queues: &mut Queues) {
-        std::mem::take(&mut self.unacked).into_values().for_each(|taken| requeue(queues, taken));
+    fn release(&mut self, store: &mut Store<'_>) {
+        std::mem::take(&mut self.unacked)
+            .into_values()
+            .rev()
+            .for_each(|taken| store.requeue(taken));
     }
 
-    fn settle(&mut self, tag: u64) -> Result<(String, Content), String> {
+    fn settle(&mut self, tag: u64) -> Result<Taken, String> {
         self.unacked.remove(&tag).ok_or_else(|| format!("a broker was sent the unknown tag {tag}"))
     }
 
-    fn run(&mut self, frame: Frame, queues: &mut Queues) -> Result<Option<Frame>, String> {
-        use AMQPClass::{Basic, Queue};
-        use {basic::AMQPMethod as B, queue::AMQPMethod as Q};
+    fn publish(&mut self, frame: Frame, store: &mut Store<'_>, events: &mut VecDeque<Event>) {
+        self.published += 1;
+        match &mut self.transaction {
+            Some(waiting) => waiting.push(frame),
+            None if store.is_full => {
+                let nack = method!(Basic basic::Nack { delivery_tag: self.published });
+                events.push_back(Event::Frame(Frame::new(frame.channel, nack)));
+            }
+            // It is confirmed even if it matches no queue.
+            None => {
+                events.extend(route(&frame, store));
+                self.unconfirmed.extend(frame.content);
+            }
+        }
+    }
 
-        let mut content = None;
+    fn run(
+        &mut self,
+        frame: Frame,
+        store: &mut Store<'_>,
+        events: &mut VecDeque<Event>,
+    ) -> Verdict {
+        use AMQPClass::{Basic, Confirm, Tx};
+        use basic::AMQPMethod as B;
+
+        let (number, mut content) = (frame.channel, None);
         let reply = match frame.method {
-            Basic(B::Publish(publish)) => {
-                // It is confirmed even if it matches no queue.
-                self.published += 1;
-                self.unconfirmed.extend(frame.content.clone());
-                let name = if publish.exchange.is_empty() {
-                    publish.routing_key
-                } else {
-                    publish.exchange
-                };
-                let queue = queues.get_mut(name.as_str());
-                let is_returned = queue.is_none() && publish.mandatory;
-                queue.into_iter().for_each(|queue| queue.extend(frame.content.clone()));
-                content = frame.content;
-                is_returned.then(|| method!(Basic basic::Return))
+            Basic(B::Publish(_)) => {
+                self.publish(frame, store, events);
+                None
+            }
+            Tx(tx::AMQPMethod::Commit(_)) => {
+                let frames = self.transaction.replace(Vec::new()).ok_or("a commit came alone")?;
+                events.extend(frames.iter().filter_map(|frame| route(frame, store)));
+                let contents = frames.into_iter().flat_map(|frame| frame.content).collect();
+                events.push_back(Event::Confirm(
+                    Frame::new(number, method!(Tx tx::CommitOk)),
+                    contents,
+                ));
+                None
+            }
+            Tx(_) => {
+                self.transaction.replace(Vec::new()).is_none().then(|| method!(Tx tx::SelectOk))
             }
             Basic(
                 B::Ack(basic::Ack { delivery_tag, .. }) | B::Nack(basic::Nack { delivery_tag, .. }),
@@ -264,78 +397,84 @@ impl Channel {
                 None
             }
             Basic(
-                B::Reject(basic::Reject { delivery_tag, requeue: again })
-                | B::Nack(basic::Nack { delivery_tag, requeue: again, multiple: false }),
+                B::Reject(basic::Reject { delivery_tag, requeue })
+                | B::Nack(basic::Nack { delivery_tag, requeue, multiple: false }),
             ) => {
-                let taken = Some(self.settle(delivery_tag)?).filter(|_| again);
-                taken.into_iter().for_each(|taken| requeue(queues, taken));
+                Some(self.settle(delivery_tag)?)
+                    .filter(|_| requeue)
+                    .into_iter()
+                    .for_each(|it| store.requeue(it));
                 None
             }
-            Basic(B::Qos(qos)) => {
-                self.prefetch = qos.prefetch_count.into();
+            Basic(B::Qos(basic::Qos { prefetch_count, global })) => {
+                let count = prefetch_count.into();
+                self.prefetch = if global { (self.prefetch.0, count) } else { (count, 0) };
                 Some(method!(Basic basic::QosOk))
             }
             Basic(B::Consume(consume)) => {
                 let (consumer_tag, nowait) = (consume.consumer_tag.clone(), consume.nowait);
-                let before = self.consumer.replace(consume);
-                ensure(before.is_none(), || "a lane was given two consumers".into())?;
+                let before =
+                    self.consumers.insert(consumer_tag.to_string(), (consume, self.prefetch.0));
+                ensure(before.is_none(), || "a consumer tag was used twice".into())?;
                 (!nowait).then(|| method!(Basic basic::ConsumeOk { consumer_tag }))
             }
             Basic(B::Cancel(basic::Cancel { consumer_tag, nowait })) => {
-                self.consumer = None;
+                self.consumers.remove(consumer_tag.as_str());
                 (!nowait).then(|| method!(Basic basic::CancelOk { consumer_tag }))
             }
             Basic(B::Get(get)) => {
-                content = queues.get_mut(get.queue.as_str()).and_then(VecDeque::pop_front);
+                content = store.queues.get_mut(get.queue.as_str()).and_then(VecDeque::pop_front);
                 Some(content.clone().map_or(method!(Basic basic::GetEmpty), |content| {
                     self.last_tag += 1;
-                    self.unacked.insert(self.last_tag, (get.queue.to_string(), content));
+                    let (queue, consumer) = (get.queue.to_string(), String::new());
+                    self.unacked.insert(self.last_tag, Taken { queue, consumer, content });
                     method!(Basic basic::GetOk { delivery_tag: self.last_tag, routing_key: get.queue })
                 }))
             }
-            Queue(Q::Declare(queue::Declare { queue, .. })) => {
-                queues.entry(queue.to_string()).or_default();
-                Some(method!(Queue queue::DeclareOk { queue }))
-            }
-            Queue(Q::Delete(delete)) => {
-                queues.remove(delete.queue.as_str());
-                Some(method!(Queue queue::DeleteOk))
-            }
-            other => plain_reply(other)?,
+            Confirm(_) => None,
+            other => Some(declare(other, store)?),
         };
-        Ok(reply.map(|method| Frame { channel: frame.channel, method, content }))
+        events.extend(reply.map(|method| Event::Frame(Frame { channel: number, method, content })));
+        Ok(())
     }
 
-    fn push(&mut self, number: u16, queues: &mut Queues, events: &mut VecDeque<Event>) {
-        if !self.unconfirmed.is_empty() {
-            let (delivery_tag, multiple) = (self.published, self.unconfirmed.len() > 1);
-            let ack = Frame::new(number, method!(Basic basic::Ack { delivery_tag, multiple }));
-            events.push_back(Event::Confirm(ack, std::mem::take(&mut self.unconfirmed)));
-        }
-        let Some(consume) = self.consumer.as_ref().filter(|one| !is_for_replies(one)) else {
-            return;
+    fn deliver(&mut self, number: u16, store: &mut Store<'_>) -> Vec<Frame> {
+        let is_deleted = |it: &basic::Consume| {
+            !is_for_replies(it) && !store.queues.contains_key(it.queue.as_str())
         };
-        let Some(queue) = queues.get_mut(consume.queue.as_str()) else {
-            let consumer_tag = self.consumer.take().unwrap().consumer_tag;
-            let cancel = method!(Basic basic::Cancel { consumer_tag, nowait: true });
-            return events.push_back(Event::Frame(Frame::new(number, cancel)));
-        };
-        while self.released.is_empty()
-            && (self.prefetch == 0 || self.unacked.len() < self.prefetch)
-            && let Some(content) = queue.pop_front()
+        let cancels = self.consumers.extract_if(.., |_, (consume, _)| is_deleted(consume));
+        let cancels = cancels.map(|(_, (it, _))| method!(Basic basic::Cancel { consumer_tag: it.consumer_tag, nowait: true }));
+        let mut frames: Vec<Frame> = cancels.map(|cancel| Frame::new(number, cancel)).collect();
+        for (tag, (consume, prefetch)) in
+            self.consumers.iter().filter(|(_, it)| !is_for_replies(&it.0))
         {
-            self.last_tag += 1;
-            if !consume.no_ack {
-                self.unacked.insert(self.last_tag, (consume.queue.to_string(), content.clone()));
+            let has_room =
+                |limit: usize, taken: usize| consume.no_ack || limit == 0 || taken < limit;
+            while self.released.is_empty()
+                && has_room(
+                    *prefetch,
+                    self.unacked.values().filter(|it| it.consumer == *tag).count(),
+                )
+                && has_room(
+                    self.prefetch.1,
+                    self.unacked.values().filter(|it| !it.consumer.is_empty()).count(),
+                )
+                && let Some(content) =
+                    store.queues.get_mut(consume.queue.as_str()).unwrap().pop_front()
+            {
+                self.last_tag += 1;
+                if !consume.no_ack {
+                    let (queue, consumer) = (consume.queue.to_string(), tag.clone());
+                    self.unacked
+                        .insert(self.last_tag, Taken { queue, consumer, content: content.clone() });
+                }
+                let (consumer_tag, delivery_tag) = (consume.consumer_tag.clone(), self.last_tag);
+                let (routing_key, redelivered) =
+                    (consume.queue.clone(), store.returned.contains(&id(&content)));
+                let method = method!(Basic basic::Deliver { consumer_tag, delivery_tag, routing_key, redelivered });
+                frames.push(Frame { channel: number, method, content: Some(content) });
             }
-            let (consumer_tag, delivery_tag) = (consume.consumer_tag.clone(), self.last_tag);
-            let routing_key = consume.queue.clone();
-            let method = method!(Basic basic::Deliver { consumer_tag, delivery_tag, routing_key });
-            events.push_back(Event::Frame(Frame {
-                channel: number,
-                method,
-                content: Some(content),
-            }));
         }
+        frames
     }
 }

@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use amq_protocol::protocol::{AMQPClass, basic, channel, connection};
-use bytes::{Buf, Bytes};
+use amq_protocol::protocol::{AMQPClass, basic, channel, connection, queue};
+use bytes::Buf;
 use rand::prelude::*;
-use tandem_edge::{Content, Frame};
+use tandem_edge::{Content, Frame, Refusal};
 
 use crate::methods::method;
+use crate::script::message;
+use crate::world::TOPICS;
 use crate::{Verdict, ensure};
 
 /// The number of a message.
@@ -19,10 +21,11 @@ pub(crate) fn id(content: &Content) -> usize {
 struct Channel {
     /// The methods to send, each after the answer to the one before.
     script: VecDeque<AMQPClass>,
-    is_waiting: bool,
+    asked: Option<AMQPClass>,
     /// Those whose declaration has been sent. Each has a consumer of the same name.
     queues: Vec<String>,
     consumers: BTreeSet<String>,
+    no_ack: bool,
     confirms: bool,
     published: u64,
     unconfirmed: BTreeMap<u64, usize>,
@@ -30,56 +33,74 @@ struct Channel {
     is_global: bool,
     last_tag: u64,
     unsettled: BTreeMap<u64, (String, usize)>,
+    /// Whether it has been closed over a purge, and has yet to answer that.
+    is_closed: bool,
+}
+
+pub(crate) struct Sent {
+    queue: String,
+    /// How often it has been consumed and acknowledged.
+    pub(crate) consumed: usize,
+    /// Whether it has been refused or purged, and so may never come.
+    is_excused: bool,
 }
 
 pub(crate) struct Client {
     channels: Vec<Channel>,
-    /// For each message, how often it has been consumed and acknowledged.
-    pub(crate) consumed: Vec<usize>,
-}
-
-fn consume(queue: &str) -> AMQPClass {
-    method!(Basic basic::Consume { queue: queue.into(), consumer_tag: queue.into() })
+    pub(crate) messages: Vec<Sent>,
+    has_key: bool,
+    /// Whether brokers fail. A message is then safe only if it is confirmed and acknowledged.
+    has_faults: bool,
 }
 
 impl Channel {
-    fn new(rng: &mut StdRng) -> Self {
-        let (prefetch_count, global, confirms) =
-            (rng.random_range(1..5), rng.random_ratio(1, 4), rng.random_ratio(3, 4));
-        let mut script = VecDeque::from([
-            method!(Channel channel::Open),
-            method!(Basic basic::Qos { prefetch_count, global }),
-        ]);
-        script.extend(confirms.then(|| method!(Confirm confirm::Select)));
-        let prefetch = prefetch_count.into();
-        let mut this = Self { script, confirms, prefetch, is_global: global, ..Self::default() };
-        this.add_queue(rng);
+    fn new(topic: Option<&str>, rng: &mut StdRng) -> Self {
+        let (prefetch, is_global) = (rng.random_range(1..5), rng.random_ratio(1, 4));
+        let (confirms, no_ack) = (rng.random_ratio(3, 4), rng.random_ratio(1, 4));
+        let mut this = Self { confirms, no_ack, prefetch, is_global, ..Self::default() };
+        this.open();
+        this.add_queue(
+            &topic.map_or_else(|| format!("q{}", rng.random::<u32>()), str::to_owned),
+            rng,
+        );
         this
     }
 
-    fn add_queue(&mut self, rng: &mut StdRng) {
-        let name = format!("q{}", rng.random::<u32>());
-        let declare =
-            method!(Queue queue::Declare { queue: name.as_str().into(), durable: rng.random() });
-        self.script.extend([declare, consume(&name)]);
+    fn open(&mut self) {
+        self.script.push_back(method!(Channel channel::Open));
+        self.script.push_back(method!(Basic basic::Qos { prefetch_count: self.prefetch as u16, global: self.is_global }));
+        self.script.extend(self.confirms.then(|| method!(Confirm confirm::Select)));
+    }
+
+    fn consume(&self, queue: &str) -> AMQPClass {
+        method!(Basic basic::Consume { queue: queue.into(), consumer_tag: queue.into(), no_ack: self.no_ack })
+    }
+
+    fn add_queue(&mut self, name: &str, rng: &mut StdRng) {
+        let declare = method!(Queue queue::Declare { queue: name.into(), durable: rng.random() });
+        self.script.extend([declare, self.consume(name)]);
     }
 
     fn ask(&mut self) -> Option<AMQPClass> {
-        use amq_protocol::protocol::queue::AMQPMethod::Declare;
-
-        let method = if self.is_waiting { None } else { self.script.pop_front() }?;
-        self.is_waiting = true;
-        if let AMQPClass::Queue(Declare(declare)) = &method {
+        let method = if self.asked.is_some() { None } else { self.script.pop_front() }?;
+        if let AMQPClass::Queue(queue::AMQPMethod::Declare(declare)) = &method {
             self.queues.push(declare.queue.to_string());
         }
-        Some(method)
+        Some(self.asked.insert(method).clone())
     }
 
-    fn settle(&mut self, consumed: &mut [usize], rng: &mut StdRng) -> Option<AMQPClass> {
+    fn purged(&self) -> Option<&str> {
+        match &self.asked {
+            Some(AMQPClass::Queue(queue::AMQPMethod::Purge(purge))) => Some(purge.queue.as_str()),
+            _ => None,
+        }
+    }
+
+    fn settle(&mut self, messages: &mut [Sent], rng: &mut StdRng) -> Option<AMQPClass> {
         let (delivery_tag, multiple) = (*self.unsettled.keys().choose(rng)?, rng.random());
         let (first, is_ack) = (if multiple { 0 } else { delivery_tag }, rng.random_ratio(7, 8));
         for (_, (_, id)) in self.unsettled.extract_if(first..=delivery_tag, |_, _| true) {
-            consumed[id] += usize::from(is_ack);
+            messages[id].consumed += usize::from(is_ack);
         }
         Some(match is_ack {
             true => method!(Basic basic::Ack { delivery_tag, multiple }),
@@ -87,31 +108,82 @@ impl Channel {
         })
     }
 
-    fn on_delivery(&mut self, deliver: basic::Deliver, id: usize) -> Verdict {
+    fn on_delivery(
+        &mut self,
+        deliver: basic::Deliver,
+        id: usize,
+        messages: &mut [Sent],
+    ) -> Verdict {
         let consumer = deliver.consumer_tag.to_string();
         ensure(self.consumers.contains(&consumer), || format!("there is no consumer {consumer}"))?;
+        ensure(messages[id].queue == consumer, || format!("message {id} went to {consumer}"))?;
         self.last_tag += 1;
         ensure(deliver.delivery_tag == self.last_tag, || "a delivery tag is out of turn".into())?;
+        if self.no_ack {
+            messages[id].consumed += 1;
+            return Ok(());
+        }
         let taken = self.unsettled.values().filter(|(by, _)| self.is_global || *by == consumer);
         ensure(taken.count() < self.prefetch, || "the prefetch was exceeded".into())?;
         self.unsettled.insert(self.last_tag, (consumer, id));
         Ok(())
     }
+
+    fn on_answer(&mut self, method: AMQPClass) -> Verdict {
+        ensure(self.asked.take().is_some(), || format!("unasked: {method:?}"))?;
+        match method {
+            AMQPClass::Basic(basic::AMQPMethod::ConsumeOk(ok)) => {
+                _ = self.consumers.insert(ok.consumer_tag.into())
+            }
+            AMQPClass::Basic(basic::AMQPMethod::CancelOk(ok)) => {
+                let tag = ok.consumer_tag.as_str();
+                self.consumers.remove(tag);
+                // The next consumer of that name has a prefetch of its own.
+                self.unsettled
+                    .values_mut()
+                    .filter(|(by, _)| by == tag)
+                    .for_each(|(by, _)| by.clear());
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// It begins again, as a client's library would have it do.
+    fn reopen(&mut self) {
+        let Self { no_ack, confirms, prefetch, is_global, .. } = *self;
+        let queues = std::mem::take(&mut self.queues);
+        *self = Self {
+            no_ack,
+            confirms,
+            prefetch,
+            is_global,
+            queues,
+            is_closed: true,
+            ..Self::default()
+        };
+        self.open();
+        self.script.extend(Vec::from_iter(self.queues.iter().map(|queue| self.consume(queue))));
+    }
 }
 
 impl Client {
-    pub(crate) fn new(rng: &mut StdRng) -> Self {
-        let channels = (0..rng.random_range(1..4)).map(|_| Channel::new(rng)).collect();
-        Self { channels, consumed: Vec::new() }
+    pub(crate) fn new(rng: &mut StdRng, has_key: bool, has_faults: bool) -> Self {
+        let topics = match has_key {
+            true => TOPICS.map(Some).to_vec(),
+            false => vec![None; rng.random_range(1..4)],
+        };
+        let channels = topics.into_iter().map(|topic| Channel::new(topic, rng)).collect();
+        Self { channels, messages: Vec::new(), has_key, has_faults }
     }
 
     /// What it still waits for.
     pub(crate) fn outstanding(&self) -> Option<String> {
-        if self.channels.iter().any(|one| one.is_waiting || !one.script.is_empty()) {
+        if self.channels.iter().any(|one| one.asked.is_some() || !one.script.is_empty()) {
             return Some("a method was never answered".into());
         }
         let unconfirmed = self.channels.iter().flat_map(|one| one.unconfirmed.values()).next();
-        let lost = self.consumed.iter().position(|count| *count == 0);
+        let lost = self.messages.iter().position(|it| it.consumed == 0 && !it.is_excused);
         let unconfirmed = unconfirmed.map(|id| format!("message {id} was never confirmed"));
         unconfirmed.or(lost.map(|id| format!("message {id} was never delivered")))
     }
@@ -120,29 +192,54 @@ impl Client {
     pub(crate) fn next(&mut self, is_busy: bool, rng: &mut StdRng) -> Option<Frame> {
         let at = rng.random_range(0..self.channels.len());
         let (number, channel) = (at as u16 + 1, &mut self.channels[at]);
-        match rng.random_range(0..40) {
-            0..2 if is_busy && channel.script.is_empty() => channel.add_queue(rng),
-            2 if is_busy && channel.script.is_empty() => {
+        if std::mem::take(&mut channel.is_closed) {
+            return Some(Frame::new(number, method!(Channel channel::CloseOk)));
+        }
+        let is_free = is_busy && channel.script.is_empty();
+        let is_set_up = !channel.script.iter().chain(&channel.asked).any(|it| {
+            matches!(
+                it,
+                AMQPClass::Channel(_)
+                    | AMQPClass::Confirm(_)
+                    | AMQPClass::Basic(basic::AMQPMethod::Qos(_))
+            )
+        });
+        match rng.random_range(0..80) {
+            0..4 if is_free && !self.has_key => {
+                channel.add_queue(&format!("q{}", rng.random::<u32>()), rng)
+            }
+            4..6 if is_free => {
                 let queue = channel.queues.choose(rng)?.as_str();
                 let cancel = method!(Basic basic::Cancel { consumer_tag: queue.into() });
-                channel.script.extend([cancel, consume(queue)]);
+                channel.script.extend([cancel, channel.consume(queue)]);
             }
-            3..18 if is_busy => {
+            6 if is_free => {
+                let queue = channel.queues.choose(rng)?.as_str().into();
+                channel.script.push_back(method!(Queue queue::Purge { queue }));
+            }
+            7..37 if is_busy && is_set_up => {
                 let queue =
-                    if rng.random() { channel.queues.last() } else { channel.queues.choose(rng) };
-                let method = method!(Basic basic::Publish { routing_key: queue?.as_str().into() });
-                let id = self.consumed.len();
-                self.consumed.push(0);
+                    if rng.random() { channel.queues.last() } else { channel.queues.choose(rng) }?
+                        .clone();
+                let exchange = if self.has_key { queue.as_str() } else { "" }.into();
+                let method =
+                    method!(Basic basic::Publish { exchange, routing_key: queue.as_str().into() });
+                let (id, is_excused) =
+                    (self.messages.len(), self.has_faults && (channel.no_ack || !channel.confirms));
+                self.messages.push(Sent { queue, consumed: 0, is_excused });
                 channel.published += 1;
                 channel.unconfirmed.extend(channel.confirms.then_some((channel.published, id)));
-                let body = Bytes::copy_from_slice(&(id as u64).to_be_bytes());
-                let content = Content { properties: Bytes::from_static(&[0, 0]), body };
-                return Some(Frame { channel: number, method, content: Some(content) });
+                return Some(Frame { channel: number, method, content: Some(message(id as u64)) });
             }
             _ => {}
         }
-        let method = channel.ask().or_else(|| channel.settle(&mut self.consumed, rng))?;
-        Some(Frame::new(number, method))
+        let asked = channel.ask();
+        let purged = asked.as_ref().and(channel.purged());
+        self.messages
+            .iter_mut()
+            .filter(|it| Some(it.queue.as_str()) == purged)
+            .for_each(|it| it.is_excused = true);
+        Some(Frame::new(number, asked.or_else(|| channel.settle(&mut self.messages, rng))?))
     }
 
     /// Gives the message that the frame confirms, if it is a confirm.
@@ -151,36 +248,44 @@ impl Client {
         use basic::AMQPMethod as B;
         use connection::AMQPMethod::{Blocked, OpenOk, Unblocked};
 
-        let at = usize::from(frame.channel).wrapping_sub(1);
+        let (at, refusal) =
+            (usize::from(frame.channel).wrapping_sub(1), Refusal::in_close(&frame.method));
         match (frame.method, self.channels.get_mut(at)) {
             (Connection(OpenOk(_) | Blocked(_) | Unblocked(_)), None) => {}
             (Basic(B::Ack(basic::Ack { delivery_tag, multiple: false })), Some(channel)) => {
                 let id = channel.unconfirmed.remove(&delivery_tag);
                 return id.map(Some).ok_or(format!("confirm {delivery_tag} was not due"));
             }
+            (Basic(B::Nack(nack)), Some(channel)) if self.has_faults => {
+                let id =
+                    channel.unconfirmed.remove(&nack.delivery_tag).ok_or("a nack was not due")?;
+                self.messages[id].is_excused = true;
+            }
             (Basic(B::Deliver(deliver)), Some(channel)) => {
-                channel.on_delivery(deliver, id(&frame.content.unwrap()))?;
+                channel.on_delivery(deliver, id(&frame.content.unwrap()), &mut self.messages)?;
+            }
+            // It may yet be done, and so may take what is published from now on.
+            (_, Some(channel))
+                if refusal.is_some() && self.has_faults && channel.purged().is_some() =>
+            {
+                channel.unconfirmed.values().for_each(|id| self.messages[*id].is_excused = true);
+                let purged = channel.purged().map(str::to_owned);
+                channel.reopen();
+                channel.queues.retain(|queue| Some(queue) != purged.as_ref());
+                self.messages
+                    .iter_mut()
+                    .filter(|it| Some(&it.queue) == purged.as_ref())
+                    .for_each(|it| it.is_excused = true);
             }
             (method, None)
             | (
                 method @ (AMQPClass::Channel(channel::AMQPMethod::Close(_))
                 | Basic(B::Nack(_) | B::Cancel(_) | B::Return(_))),
                 _,
-            ) => return Err(format!("the client was sent {method:?}")),
-            (method, Some(channel)) => {
-                ensure(std::mem::take(&mut channel.is_waiting), || format!("unasked: {method:?}"))?;
-                match method {
-                    Basic(B::ConsumeOk(ok)) => _ = channel.consumers.insert(ok.consumer_tag.into()),
-                    Basic(B::CancelOk(ok)) => {
-                        let tag = ok.consumer_tag.as_str();
-                        channel.consumers.remove(tag);
-                        // The next consumer of that name has a prefetch of its own.
-                        let old = channel.unsettled.values_mut().filter(|(by, _)| by == tag);
-                        old.for_each(|(by, _)| by.clear());
-                    }
-                    _ => {}
-                }
+            ) => {
+                return Err(format!("the client was sent {method:?}"));
             }
+            (method, Some(channel)) => channel.on_answer(method)?,
         }
         Ok(None)
     }

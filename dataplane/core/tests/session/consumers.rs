@@ -8,7 +8,7 @@ use tandem_edge::{Content, Frame, Refusal, Session};
 use crate::broker::{Event, STOPPED};
 use crate::methods::method;
 use crate::script::message;
-use crate::world::{PATIENCE, World, course};
+use crate::world::{CONFIRM_TIMEOUT, World, routes};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
@@ -65,7 +65,7 @@ fn last_given(world: &mut World) -> (String, Content) {
 }
 
 fn given(content: &Content) -> (String, Content) {
-    let mut world = World::scripted(false, "4.2.5", true);
+    let mut world = World::scripted(false, (4, 2), true);
     world.fill(0, [content.clone(), content.clone()]);
     world.say(method!(Basic basic::Get { queue: "q".into() }));
     let got = last_given(&mut world);
@@ -129,19 +129,20 @@ fn refusals(world: &World, at: usize) -> Vec<(&'static str, bool)> {
 
 #[test]
 fn on_the_far_cluster_a_crossed_message_is_delivered_and_a_copy_is_nacked() {
-    let (mut world, mut course) = (World::scripted(false, "4.3.4", true), course(0, false));
-    (course.places[1].consume, course.places[1].has_copies) = (false, true);
-    world.direct(course);
+    let (mut world, mut routes) = (World::scripted(false, (4, 3), true), routes(0, false));
+    (routes.clusters[1].consume, routes.clusters[1].has_copies) = (false, true);
+    world.direct(routes);
     let crossed = with_headers(&[&link_headers(&["q"], b"k")]);
     world.fill(1, [crossed.clone()]);
     consume(&mut world, 5);
+    world.pass(CONFIRM_TIMEOUT);
     assert_eq!(last_given(&mut world).0, "orders/k");
 
     // It has the same headers, but came through an exchange.
     world.fill(1, [crossed]);
-    let (leg, _) = world.brokers[1].consumers()[0];
-    world.brokers[1].serve(leg, 0).unwrap();
-    let event = world.brokers[1].links.get_mut(&leg).unwrap().events.back_mut();
+    let (upstream, _) = world.brokers[1].consumers()[0];
+    world.brokers[1].serve(upstream, 0).unwrap();
+    let event = world.brokers[1].links.get_mut(&upstream).unwrap().events.back_mut();
     let Some(Event::Frame(Frame {
         method: AMQPClass::Basic(basic::AMQPMethod::Deliver(deliver)),
         ..
@@ -164,7 +165,7 @@ fn a_broker_gets_the_clients_own_verb() {
         (method!(Basic basic::Reject { delivery_tag: 1 }), ("reject", false)),
         (method!(Basic basic::Recover { requeue: true }), ("nack", true)),
     ] {
-        let mut world = World::scripted(false, "4.3.4", true);
+        let mut world = World::scripted(false, (4, 3), true);
         world.fill(0, [message(1)]);
         consume(&mut world, 1);
         world.say(method);
@@ -172,12 +173,16 @@ fn a_broker_gets_the_clients_own_verb() {
     }
 }
 
-/// The client has a message from a, and one from b waits in the edge.
-fn busy(version: &'static str, notify_cancel: bool) -> World {
+/// The client has a message from a, and one from b waits in the edge. Nobody knows its queue's kind, so
+/// it stays on both.
+fn busy(version: (u32, u32), notify_cancel: bool) -> World {
     let mut world = World::scripted(false, version, notify_cancel);
-    world.fill(0, [message(1)]);
+    world.description = None;
     consume(&mut world, 1);
+    world.pass(CONFIRM_TIMEOUT);
+    world.fill(0, [message(1)]);
     world.fill(1, [message(2)]);
+    world.upstreams().into_iter().for_each(|(at, id)| world.brokers[at].serve(id, 0).unwrap());
     world.flush().unwrap();
     world.told();
     world
@@ -185,14 +190,14 @@ fn busy(version: &'static str, notify_cancel: bool) -> World {
 
 #[test]
 fn what_the_edge_gives_back_is_nacked() {
-    let mut world = busy("4.3.4", true);
+    let mut world = busy((4, 3), true);
     world.say(method!(Basic basic::Cancel { consumer_tag: "c".into() }));
     assert_eq!(refusals(&world, 1), [("nack", true)]);
 
     world.fill(0, [message(3)]);
     world.brokers[0].is_frozen = true;
     world.say(method!(Basic basic::Get { queue: "q".into() }));
-    world.pass(PATIENCE * 2);
+    world.pass(CONFIRM_TIMEOUT * 2);
     world.brokers[0].is_frozen = false;
     world.flush().unwrap();
     assert_eq!(refusals(&world, 0), [("nack", true)]);
@@ -204,7 +209,7 @@ fn consumers(world: &World) -> [usize; 2] {
 
 #[test]
 fn a_timeout_ends_the_consumer_on_both_clusters() {
-    for version in ["4.3.0-rc.1", "4.10.1", "5.0.0"] {
+    for version in [(4, 3), (4, 10), (5, 0)] {
         let mut world = busy(version, true);
         world.pass(Duration::from_secs(1));
         world.brokers[0].cancel_consumers(true);
@@ -216,14 +221,14 @@ fn a_timeout_ends_the_consumer_on_both_clusters() {
         assert_eq!((world.told(), consumers(&world)), (vec![], [0, 0]));
         assert_eq!(world.ready("q"), [[1], [2]]);
         consume(&mut world, 1);
-        assert_eq!(consumers(&world), [1, 1]);
+        assert_eq!(world.told().len(), 3, "its tag is free, and it gets a message");
     }
 }
 
 #[test]
 fn a_timeout_closes_the_channel_of_a_client_that_takes_no_cancel() {
     for is_sdk in [false, true] {
-        let mut world = busy("4.3.4", is_sdk);
+        let mut world = busy((4, 3), is_sdk);
         if is_sdk {
             world.with(Session::close_on_timeout).unwrap();
         }
@@ -240,20 +245,20 @@ fn a_timeout_closes_the_channel_of_a_client_that_takes_no_cancel() {
 fn other_cancels_are_hidden() {
     // An older broker; a delivery that is new; and one that timed out in the edge.
     for (version, time, at) in
-        [("4.2.5", MINUTE, 0), ("4.3.4", Duration::ZERO, 0), ("4.3.4", MINUTE, 1)]
+        [((4, 2), MINUTE, 0), ((4, 3), Duration::ZERO, 0), ((4, 3), MINUTE, 1)]
     {
         let mut world = busy(version, true);
         world.pass(time);
         world.brokers[at].cancel_consumers(at == 1);
         world.pass(MINUTE);
-        assert_eq!((world.told(), consumers(&world)), (vec![], [1, 1]), "{version} {time:?}");
+        assert_eq!((world.told(), consumers(&world)), (vec![], [1, 1]), "{version:?} {time:?}");
     }
 }
 
 #[test]
 fn a_queue_whose_broker_stops_is_no_timeout() {
     for is_answer_late in [false, true] {
-        let mut world = busy("4.3.4", true);
+        let mut world = busy((4, 3), true);
         world.pass(MINUTE);
         world.brokers[0].cancel_consumers(false);
         world.brokers[0].queues = [(STOPPED.into(), [].into())].into();
@@ -261,6 +266,9 @@ fn a_queue_whose_broker_stops_is_no_timeout() {
         world.pass(Duration::from_secs(5));
         world.brokers[0].queues = [("q".into(), [].into())].into();
         world.brokers[0].is_frozen = false;
+        world.say(method!(Basic basic::Nack { delivery_tag: 1 }));
+        world.say(method!(Basic basic::Ack { delivery_tag: 2 }));
+        assert_eq!(last_given(&mut world).1, message(2));
         world.pass(MINUTE);
         assert_eq!((world.told(), consumers(&world)), (vec![], [1, 1]));
     }
@@ -268,7 +276,7 @@ fn a_queue_whose_broker_stops_is_no_timeout() {
 
 #[test]
 fn a_deleted_queue_is_no_timeout() {
-    let mut world = busy("4.3.4", true);
+    let mut world = busy((4, 3), true);
     world.with(Session::close_on_timeout).unwrap();
     world.pass(MINUTE);
     world.brokers[0].queues.remove("q");

@@ -9,11 +9,11 @@ use tandem_edge::{Access, Content, Frame, Session, Topic};
 use crate::broker::Event;
 use crate::methods::method;
 use crate::script::message;
-use crate::world::{PATIENCE, World, course};
+use crate::world::{CONFIRM_TIMEOUT, World, routes};
 use crate::{Verdict, ensure, for_seeds};
 
 fn confirming(is_leased: bool) -> World {
-    let mut world = World::scripted(is_leased, "4.2.5", true);
+    let mut world = World::scripted(is_leased, (4, 2), true);
     world.say(method!(Confirm confirm::Select { nowait: true }));
     world
 }
@@ -27,7 +27,7 @@ fn acks(tags: impl IntoIterator<Item = u64>) -> Vec<AMQPClass> {
     tags.into_iter().map(|delivery_tag| method!(Basic basic::Ack { delivery_tag })).collect()
 }
 
-/// One whose legs are open, and which has had message 1 confirmed.
+/// One whose upstreams are open, and which has had message 1 confirmed.
 fn warm(is_leased: bool) -> World {
     let mut world = confirming(is_leased);
     publish(&mut world, "inner", 1);
@@ -36,21 +36,23 @@ fn warm(is_leased: bool) -> World {
     world
 }
 
-/// Lets a cluster read what it has been sent, and gives the leg on which it then has a confirm.
+/// Lets a cluster read what it has been sent, and gives the upstream on which it then has a confirm.
 fn serve(world: &mut World, at: usize) -> u64 {
     let broker = &mut world.brokers[at];
-    let leg = *broker.links.iter().find(|(_, link)| !link.unread.is_empty()).unwrap().0;
-    broker.serve(leg, usize::MAX).unwrap();
-    leg
+    let upstream = *broker.links.iter().find(|(_, link)| !link.unread.is_empty()).unwrap().0;
+    broker.serve(upstream, usize::MAX).unwrap();
+    upstream
 }
 
 /// Replaces the confirms that a cluster is about to send.
 fn answer(world: &mut World, at: usize, methods: Vec<AMQPClass>) {
-    let leg = serve(world, at);
-    let events = &mut world.brokers[at].links.get_mut(&leg).unwrap().events;
+    let upstream = serve(world, at);
+    let events = &mut world.brokers[at].links.get_mut(&upstream).unwrap().events;
     let Some(Event::Confirm(Frame { channel, .. }, _)) = events.pop_back() else { panic!() };
     for method in methods {
-        world.with(|session| session.from_leg(leg, Frame::new(channel, method))).unwrap();
+        world
+            .with(|session| session.handle_upstream_frame(upstream, Frame::new(channel, method)))
+            .unwrap();
         world.flush().unwrap();
     }
 }
@@ -67,7 +69,7 @@ fn a_message_is_left_to_a_link_that_runs_and_kept_off_one_that_is_changing() {
     let content = Some(Content { properties, ..message(3) });
     world.send(Frame { channel: 1, method, content }).unwrap();
     // It has the header by now, so no link will carry it.
-    let mut later = course(0, false);
+    let mut later = routes(0, false);
     later.exchange_links.values_mut().for_each(|links| links.linked.append(&mut links.changing));
     world.direct(later);
     publish(&mut world, "new", 4);
@@ -96,8 +98,8 @@ fn each_cluster_gets_one_copy_and_only_the_first_is_mandatory() {
     assert!(!world.brokers[1].log.iter().any(|frame| {
         matches!(&frame.method, AMQPClass::Basic(basic::AMQPMethod::Publish(it)) if it.mandatory)
     }));
-    let figures = world.session.figures();
-    assert_eq!((figures.published, figures.uncopied), (3, 0));
+    let counters = world.session.poll_counters();
+    assert_eq!((counters.published, counters.uncopied), (3, 0));
 }
 
 #[test]
@@ -121,32 +123,36 @@ fn the_clients_answer_is_the_first_clusters() {
     world.flush().unwrap();
     world.brokers[1].is_frozen = false;
     answer(&mut world, 1, vec![nack(3)]);
-    assert_eq!((world.told(), world.session.figures().uncopied), (acks([3]), 1));
+    assert_eq!((world.told(), world.session.poll_counters().uncopied), (acks([3]), 1));
 }
 
 #[test]
 fn trouble_on_the_other_cluster_holds_a_confirm_once_at_most() {
     for trouble in ["alarm", "frozen", "down", "blocked", "missing", "maintenance"] {
-        let (mut world, mut directions) = (warm(false), course(0, false));
+        let (mut world, mut directions) = (warm(false), routes(0, false));
         match trouble {
             "alarm" => world.brokers[1].has_alarm = true,
             "frozen" => world.brokers[1].is_frozen = true,
-            "down" => directions.places[1].endpoints.clear(),
-            "blocked" => directions.places[1].blocked = true,
+            "down" => directions.clusters[1].endpoints.clear(),
+            "blocked" => directions.clusters[1].blocked = true,
             "missing" => _ = world.brokers[1].queues.remove("inner"),
-            _ => (world.brokers[1].is_frozen, _) = (true, directions.ways[0].clusters.pop()),
+            _ => (world.brokers[1].is_frozen, _) = (true, directions.publish[0].clusters.pop()),
         }
         world.direct(directions);
         for id in 2..12 {
             publish(&mut world, "inner", id);
-            world.pass(if trouble == "frozen" && id == 2 { PATIENCE } else { Duration::ZERO });
+            world.pass(if trouble == "frozen" && id == 2 {
+                CONFIRM_TIMEOUT
+            } else {
+                Duration::ZERO
+            });
             assert_eq!(world.told(), acks([id]), "{trouble}");
             world.pass(Duration::from_secs(3));
         }
-        assert_eq!(world.session.figures().uncopied, 10, "{trouble}");
+        assert_eq!(world.session.poll_counters().uncopied, 10, "{trouble}");
         world.brokers[1].queues.insert("inner".into(), [].into());
         world.heal().unwrap();
-        world.direct(course(0, false));
+        world.direct(routes(0, false));
         publish(&mut world, "inner", 12);
         world.flush().unwrap();
         assert_eq!((world.told(), &world.ready("inner")[1]), (acks([12]), &vec![12]), "{trouble}");
@@ -165,7 +171,7 @@ fn a_refused_copy_costs_no_later_one_for_another_exchange() {
 #[test]
 fn a_commit_and_a_close_see_the_copies_through() {
     for is_leased in [false, true] {
-        let mut world = World::scripted(is_leased, "4.2.5", true);
+        let mut world = World::scripted(is_leased, (4, 2), true);
         world.say(method!(Tx tx::Select));
         publish(&mut world, "inner", 1);
         world.say(method!(Tx tx::Rollback));
@@ -175,7 +181,7 @@ fn a_commit_and_a_close_see_the_copies_through() {
         publish(&mut world, "inner", 4);
         world.send(Frame::new(1, method!(Tx tx::Commit))).unwrap();
         world.send(Frame::new(1, method!(Channel channel::Close))).unwrap();
-        world.with(Session::client_gone).and_then(|()| world.flush()).unwrap();
+        world.with(Session::handle_client_gone).and_then(|()| world.flush()).unwrap();
         assert!(world.session.is_done());
         assert_eq!(world.ready("inner"), [[2, 3, 4], [2, 3, 4]]);
     }
@@ -183,15 +189,18 @@ fn a_commit_and_a_close_see_the_copies_through() {
 
 #[test]
 fn a_keys_message_is_copied_once_its_rate_allows() {
-    let (mut world, mut directions) = (confirming(false), course(0, false));
+    let (mut world, mut directions) = (confirming(false), routes(0, false));
     let topic = Topic { split: directions.split.clone(), produces: true, ..Topic::default() };
     directions.access =
         Some(Access { topics: [("inner".into(), topic)].into(), ..Access::default() });
     world.direct(directions);
     (1..3).for_each(|id| publish(&mut world, "inner", id));
-    world.with(|session| session.admit("inner", 1)).and_then(|()| world.flush()).unwrap();
+    world
+        .with(|session| session.handle_allowance("inner", 1))
+        .and_then(|()| world.flush())
+        .unwrap();
     assert_eq!((world.told(), world.ready("inner")), (acks([1]), [vec![1], vec![1]]));
-    assert_eq!(world.session.usage()["inner"].published, 1);
+    assert_eq!(world.session.poll_usage()["inner"].published, 1);
 }
 
 #[test]
@@ -200,9 +209,10 @@ fn the_copy_of_a_direct_request_can_be_answered() {
     world.say(method!(Basic basic::Consume { queue: "amq.rabbitmq.reply-to".into(), no_ack: true, nowait: true }));
     publish(&mut world, "inner", 1);
     world.flush().unwrap();
-    let ((leg, channel), method) = (world.brokers[1].consumers()[0], method!(Basic basic::Deliver));
+    let ((upstream, channel), method) =
+        (world.brokers[1].consumers()[0], method!(Basic basic::Deliver));
     let reply = Frame { channel, method, content: Some(message(2)) };
-    world.with(|session| session.from_leg(leg, reply)).unwrap();
+    world.with(|session| session.handle_upstream_frame(upstream, reply)).unwrap();
     assert_eq!(world.heard.pop().unwrap().content, Some(message(2)));
 }
 
@@ -211,10 +221,10 @@ fn a_single_active_pair_confirms_only_from_the_leased_cluster() {
     let mut world = warm(true);
     publish(&mut world, "inner", 2);
     world.lease = None;
-    world.pass(PATIENCE);
+    world.pass(CONFIRM_TIMEOUT);
     assert_eq!((world.told(), world.ready("inner")), (vec![], [vec![1, 2], vec![1]]));
     world.lease = Some(1);
-    world.direct(course(1, true));
+    world.direct(routes(1, true));
     world.pass(Duration::ZERO);
     assert_eq!((world.told(), world.ready("inner")), (acks([2]), [vec![1, 2], vec![1, 2]]));
 }
@@ -238,12 +248,14 @@ fn traffic(
     world.pass(Duration::from_secs(60));
     let told = world.told();
     ensure(acks(1..=60).iter().all(|ack| told.contains(ack)), || format!("it was told {told:?}"))?;
-    world.with(Session::client_gone).and_then(|()| world.flush())?;
+    world.with(Session::handle_client_gone).and_then(|()| world.flush())?;
     ensure(world.session.is_done(), || "a copy was never given up".into())?;
     let mut ready = world.ready("inner");
     ready.iter_mut().for_each(|ids| ids.sort_unstable());
     let lacking = (1..=60).filter(|id| ready.iter().any(|ids| !ids.contains(id))).count();
-    ensure(lacking as u64 <= world.session.figures().uncopied, || "a miss was not counted".into())?;
+    ensure(lacking as u64 <= world.session.poll_counters().uncopied, || {
+        "a miss was not counted".into()
+    })?;
     Ok(ready)
 }
 
@@ -252,11 +264,11 @@ fn switches_and_resets_leave_each_cluster_exactly_one_copy() {
     for_seeds(40, |rng| {
         let ready = traffic(rng, |world, is_leased| {
             if world.rng.random_ratio(1, 4) {
-                return world.with(Session::reset);
+                return world.with(Session::handle_reset);
             }
             let first = world.rng.random_range(0..2);
             world.lease = Some(first);
-            world.with(|session| session.follow(course(first, is_leased)))?;
+            world.with(|session| session.handle_routes(routes(first, is_leased)))?;
             // A lease does not come back while what was sent under it is still in flight.
             if is_leased {
                 world.pass(Duration::ZERO);
@@ -270,7 +282,12 @@ fn switches_and_resets_leave_each_cluster_exactly_one_copy() {
 #[test]
 fn under_faults_all_is_confirmed_and_each_missed_copy_is_counted() {
     for_seeds(40, |rng| {
-        let ready = traffic(rng, |world, _| world.fault().and_then(|()| world.wait(PATIENCE / 2)))?;
+        let ready = traffic(rng, |world, _| {
+            world.fault()?;
+            // A queue that refuses a message is no fault that an edge could hide.
+            world.brokers.iter_mut().for_each(|broker| broker.is_full = false);
+            world.wait(CONFIRM_TIMEOUT / 2)
+        })?;
         ensure((1..=60).all(|id| ready.iter().any(|ids| ids.contains(&id))), || {
             format!("{ready:?}")
         })

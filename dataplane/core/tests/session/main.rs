@@ -10,6 +10,8 @@ mod consumers;
 mod decoder;
 mod inner;
 mod methods;
+mod no_loss;
+mod overload;
 mod promises;
 mod script;
 mod world;

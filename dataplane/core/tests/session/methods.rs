@@ -107,7 +107,7 @@ pub(crate) fn framed(channel: u16, method: AMQPClass, rng: &mut StdRng) -> Frame
             || {
                 let properties = match rng.random() {
                     true => b"\x02\x00\x15amq.rabbitmq.reply-to".to_vec(),
-                    false => noise(rng.random_range(2..20), rng),
+                    false => [b"\x80\x00\x09".to_vec(), noise(9, rng)].concat(),
                 };
                 let size = rng.random_range(0..700_usize).saturating_sub(100);
                 Content { properties: properties.into(), body: noise(size, rng).into() }

@@ -5,32 +5,43 @@ use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, channel};
 use rand::prelude::*;
-use tandem_edge::{Content, Frame, Session};
+use tandem_edge::{CHANNELS, Content, Frame, Session};
 
 use crate::broker::Broker;
 use crate::client::Client;
 use crate::methods::{any_method, client_method, framed, method};
-use crate::world::{Sabotage, World};
+use crate::world::{Sabotage, TOPICS, World};
 use crate::{Verdict, ensure, for_seeds};
 
-/// Time passes only with faults, since a slow broker is one. It stays well under an operation's limit.
-fn disturb(world: &mut World) -> Verdict {
-    match world.rng.random_range(0..100) {
-        0..3 => world.fault(),
-        3..9 => {
-            let time = Duration::from_millis(world.rng.random_range(0..250));
-            world.wait(time)
-        }
+#[derive(Clone, Copy, PartialEq)]
+enum Conditions {
+    Calm,
+    /// Resets, switches, maintenance and slow reading.
+    Planned,
+    Faults,
+}
+
+/// A slow broker is a fault, so without those the brokers keep up with the time. It stays well under a
+/// method's limit.
+fn disturb(world: &mut World, conditions: Conditions) -> Verdict {
+    let time = Duration::from_millis(world.rng.random_range(0..250));
+    match (conditions, world.rng.random_range(0..100)) {
+        (Conditions::Faults, 0..3) => world.fault(),
+        (Conditions::Faults, 3..9) => world.wait(time),
+        (Conditions::Planned, 0..3) => world.planned_act(),
+        (_, 3..6) if !world.is_backed_up => world.flush().and_then(|()| world.wait(time)),
         _ => Ok(()),
     }
 }
 
 /// The client goes, and the session must end whatever state the brokers are in.
 fn end(world: &mut World) -> Verdict {
-    world.with(Session::client_gone)?;
+    world.with(Session::handle_client_gone)?;
+    // It would wait out a pause for much longer.
+    world.with(Session::handle_shutdown)?;
     for _ in 0..40 {
         if world.session.is_done() {
-            return ensure(world.legs().is_empty(), || "a leg was left open".into());
+            return ensure(world.upstreams().is_empty(), || "an upstream was left open".into());
         }
         world.flush()?;
         world.wait(Duration::from_secs(1))?;
@@ -56,24 +67,33 @@ fn converge(world: &mut World) -> Verdict {
     Err(outstanding.unwrap_or("a message was left behind".into()))
 }
 
-fn traffic(rng: StdRng, is_leased: bool, has_faults: bool, sabotage: Option<Sabotage>) -> Verdict {
-    let mut world = World::new(rng, is_leased);
-    (world.client, world.sabotage) = (Some(Client::new(&mut world.rng)), sabotage);
+fn traffic(
+    rng: StdRng,
+    is_leased: bool,
+    conditions: Conditions,
+    sabotage: Option<Sabotage>,
+) -> Verdict {
+    let (mut world, has_faults) = (World::new(rng, is_leased), conditions == Conditions::Faults);
+    world.has_key = world.rng.random_ratio(1, 4);
+    world.channel_max = *[CHANNELS, 12].choose(&mut world.rng).unwrap();
+    world
+        .brokers
+        .iter_mut()
+        .for_each(|it| it.queues.extend(TOPICS.map(|name| (name.into(), [].into()))));
+    world.heal()?;
+    (world.client, world.sabotage) =
+        (Some(Client::new(&mut world.rng, world.has_key, has_faults)), sabotage);
     for _ in 0..400 {
         if world.rng.random_ratio(1, 3) {
             world.let_client(true)?;
         }
         world.step()?;
-        if has_faults {
-            disturb(&mut world)?;
-        }
+        disturb(&mut world, conditions)?;
     }
     world.heal()?;
     converge(&mut world)?;
-    let consumed = &world.client.as_ref().unwrap().consumed;
-    ensure(has_faults || consumed.iter().all(|count| *count == 1), || {
-        "a message came twice".into()
-    })?;
+    let twice = world.client.as_ref().unwrap().messages.iter().position(|it| it.consumed > 1);
+    ensure(has_faults || twice.is_none(), || format!("message {twice:?} came twice"))?;
     end(&mut world)
 }
 
@@ -81,32 +101,40 @@ fn traffic(rng: StdRng, is_leased: bool, has_faults: bool, sabotage: Option<Sabo
 fn without_faults_each_message_comes_exactly_once() {
     for_seeds(10, |mut rng| {
         let is_leased = rng.random();
-        traffic(rng, is_leased, false, None)
+        traffic(rng, is_leased, Conditions::Calm, None)
     });
 }
 
 #[test]
-fn faults_lose_nothing_and_close_nothing() {
-    for_seeds(55, |rng| traffic(rng, false, true, None));
+fn planned_acts_lose_nothing_and_repeat_nothing() {
+    for_seeds(55, |mut rng| {
+        let is_leased = rng.random();
+        traffic(rng, is_leased, Conditions::Planned, None)
+    });
+}
+
+#[test]
+fn faults_lose_nothing_and_close_only_a_channel_whose_purge_is_in_doubt() {
+    for_seeds(55, |rng| traffic(rng, false, Conditions::Faults, None));
 }
 
 #[test]
 fn a_single_active_pair_confirms_only_under_its_lease() {
-    for_seeds(55, |rng| traffic(rng, true, true, None));
+    for_seeds(55, |rng| traffic(rng, true, Conditions::Faults, None));
 }
 
 #[test]
 fn the_checks_notice_sabotage() {
-    for (sabotage, has_faults, complaint) in [
-        (Sabotage::LoseMessages, false, "never delivered"),
-        (Sabotage::CopyMessages, false, "came twice"),
-        (Sabotage::ForgeConfirms, false, "by no broker"),
-        (Sabotage::ForgeLease, true, "without the lease"),
-        (Sabotage::ForgeTags, false, "unknown tag"),
-        (Sabotage::WidenPrefetch, false, "prefetch was exceeded"),
+    for (sabotage, conditions, complaint) in [
+        (Sabotage::LoseMessages, Conditions::Calm, "never delivered"),
+        (Sabotage::CopyMessages, Conditions::Calm, "came twice"),
+        (Sabotage::ForgeConfirms, Conditions::Calm, "by no broker"),
+        (Sabotage::ForgeLease, Conditions::Faults, "without the lease"),
+        (Sabotage::ForgeTags, Conditions::Calm, "unknown tag"),
+        (Sabotage::WidenPrefetch, Conditions::Calm, "prefetch was exceeded"),
     ] {
         let run =
-            |seed| traffic(StdRng::seed_from_u64(seed), true, has_faults, Some(sabotage)).err();
+            |seed| traffic(StdRng::seed_from_u64(seed), true, conditions, Some(sabotage)).err();
         assert!((0..30).filter_map(run).any(|broken| broken.contains(complaint)), "{sabotage:?}");
     }
 }
@@ -121,13 +149,13 @@ fn a_client_is_not_read_for_ever_while_no_broker_confirms() {
         world.send(publish.clone()).and_then(|()| world.flush()).unwrap();
         world.brokers.iter_mut().for_each(|broker| broker.is_frozen = true);
         for _ in 0..most {
-            if world.session.wants_frames() {
+            if world.session.wants_publishes() {
                 world.send(publish.clone()).unwrap();
             }
         }
-        assert!(!world.session.wants_frames(), "with bodies of {size} bytes");
+        assert!(!world.session.wants_publishes(), "with bodies of {size} bytes");
         world.heal().and_then(|()| world.flush()).unwrap();
-        assert!(world.session.wants_frames() && world.session.unconfirmed() == 0);
+        assert!(world.session.wants_publishes() && world.session.unconfirmed() == 0);
     }
 }
 
@@ -161,13 +189,13 @@ fn any_methods_in_any_order_end_in_order() {
             } else {
                 Some(client_method(rng))
             };
-            if let Some(method) = method.filter(|_| world.session.wants_frames()) {
+            if let Some(method) = method.filter(|_| world.session.wants_publishes()) {
                 closing.extend(matches!(method, AMQPClass::Channel(Close(_))).then_some(number));
                 let frame = framed(number, method, &mut world.rng);
                 world.send(frame)?;
             }
             world.step()?;
-            disturb(&mut world)?;
+            disturb(&mut world, Conditions::Faults)?;
         }
         end(&mut world)
     });

@@ -4,21 +4,21 @@ use std::time::Duration;
 
 use amq_protocol::protocol::AMQPClass;
 use rand::prelude::*;
-use tandem_edge::{Content, Course, Frame};
+use tandem_edge::{Content, Frame, RouteTable};
 
 use crate::client::id;
 use crate::methods::method;
-use crate::world::{World, course};
+use crate::world::{World, routes};
 
 pub(crate) fn message(id: u64) -> Content {
     Content { properties: vec![0, 0].into(), body: id.to_be_bytes().to_vec().into() }
 }
 
 impl World {
-    pub(crate) fn scripted(is_leased: bool, version: &'static str, notify_cancel: bool) -> Self {
+    pub(crate) fn scripted(is_leased: bool, version: (u32, u32), notify_cancel: bool) -> Self {
         let mut this = Self::of(StdRng::seed_from_u64(0), is_leased, version, notify_cancel);
         this.lease = Some(0);
-        this.direct(course(0, is_leased));
+        this.direct(routes(0, is_leased));
         for broker in &mut this.brokers {
             broker.queues = ["q", "inner", "inner2"].map(|name| (name.into(), [].into())).into();
         }
@@ -27,8 +27,8 @@ impl World {
         this
     }
 
-    pub(crate) fn direct(&mut self, course: Course) {
-        self.with(|session| session.follow(course)).and_then(|()| self.flush()).unwrap();
+    pub(crate) fn direct(&mut self, routes: RouteTable) {
+        self.with(|session| session.handle_routes(routes)).and_then(|()| self.flush()).unwrap();
     }
 
     pub(crate) fn say(&mut self, method: AMQPClass) {

@@ -4,15 +4,20 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rand::prelude::*;
-use tandem_edge::{Action, Course, ExchangeLinks, Frame, LegId, Place, Session, Split, Terms, Way};
+use tandem_edge::{
+    Access, Action, BrokerInfo, CHANNELS, Cluster, ExchangeLinks, Frame, Health, Loss,
+    PublishOrder, QueueInfo, Role, RouteTable, Session, SessionConfig, Split, Topic, UpstreamId,
+};
 
-use crate::broker::{Broker, Event, Link};
+use crate::broker::{Broker, Event};
 use crate::client::{Client, id};
 use crate::methods::method;
 use crate::{Verdict, ensure, variable};
 
 const CLUSTERS: [&str; 2] = ["a", "b"];
-pub(crate) const PATIENCE: Duration = Duration::from_millis(400);
+/// Each has one queue, of the same name.
+pub(crate) const TOPICS: [&str; 2] = ["linked", "linked2"];
+pub(crate) const CONFIRM_TIMEOUT: Duration = Duration::from_millis(400);
 
 /// A flaw in the model, which the checks must notice.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,49 +44,72 @@ pub(crate) struct World {
     first: usize,
     pub(crate) lease: Option<usize>,
     /// What the brokers say that they are.
-    pub(crate) version: &'static str,
+    pub(crate) version: (u32, u32),
+    pub(crate) channel_max: u16,
+    /// What the control plane says of any queue.
+    pub(crate) description: Option<QueueInfo>,
+    undescribed: Vec<String>,
+    /// Whether the client reads so slowly that its deliveries are left in their sockets.
+    pub(crate) is_backed_up: bool,
+    /// Whether it has a key, for the topics in [`TOPICS`].
+    pub(crate) has_key: bool,
     /// Each message and cluster for which the session has been given a confirm.
     confirmed: BTreeSet<(usize, usize)>,
     is_traced: bool,
 }
 
-pub(crate) fn course(first: usize, leased: bool) -> Course {
+pub(crate) fn routes(first: usize, leased: bool) -> RouteTable {
     let order = [first, 1 - first].into_iter().take(if leased { 1 } else { 2 });
     let clusters = order.map(|at| CLUSTERS[at].into()).collect();
-    let place = |name: &str| {
+    let cluster = |name: &str| {
         let endpoints = vec![format!("{name}1"), format!("{name}2")];
-        Place {
+        Cluster {
             name: name.into(),
             pair: "pair".into(),
             endpoints,
             consume: true,
-            ..Place::default()
+            health: Health::Up,
+            ..Cluster::default()
         }
     };
-    let ways = vec![Way { pair: "pair".into(), leased, clusters }];
+    let publish = vec![PublishOrder { pair: "pair".into(), leased, clusters }];
     let split = Split { weights: [("pair".into(), 1)].into(), by_key: false };
-    let links = ExchangeLinks { linked: ["linked".into()].into(), changing: ["new".into()].into() };
+    let links =
+        ExchangeLinks { linked: TOPICS.map(String::from).into(), changing: ["new".into()].into() };
     let exchange_links = [("pair".into(), links)].into();
-    Course { ways, split, exchange_links, places: CLUSTERS.map(place).into(), ..Course::default() }
+    RouteTable {
+        publish,
+        split,
+        exchange_links,
+        clusters: CLUSTERS.map(cluster).into(),
+        ..RouteTable::default()
+    }
 }
 
 impl World {
     /// One whose session has been let in.
     pub(crate) fn new(rng: StdRng, is_leased: bool) -> Self {
-        Self::of(rng, is_leased, "3.10.8", true)
+        Self::of(rng, is_leased, (3, 10), true)
     }
 
     pub(crate) fn of(
         mut rng: StdRng,
         is_leased: bool,
-        version: &'static str,
+        version: (u32, u32),
         notify_cancel: bool,
     ) -> Self {
-        let (first, lot) = (rng.random_range(0..2), rng.random());
-        let terms = Terms { patience: PATIENCE, notify_blocked: true, notify_cancel, lot };
+        let (first, seed) = (rng.random_range(0..2), rng.random());
+        let config = SessionConfig {
+            confirm_timeout: CONFIRM_TIMEOUT,
+            notify_blocked: true,
+            notify_cancel,
+            channel_max: CHANNELS,
+            seed,
+            started_at: Duration::from_secs(1_000),
+        };
         let mut this = Self {
             rng,
-            session: Session::new(terms, course(first, is_leased), Duration::ZERO),
+            session: Session::new(config, routes(first, is_leased), Duration::ZERO),
             brokers: Default::default(),
             client: None,
             heard: Vec::new(),
@@ -91,12 +119,37 @@ impl World {
             first,
             lease: Some(first),
             version,
+            channel_max: CHANNELS,
+            description: Some(QueueInfo::default()),
+            undescribed: Vec::new(),
+            is_backed_up: false,
+            has_key: false,
             confirmed: BTreeSet::new(),
             is_traced: variable("SEED").is_some(),
         };
         this.wait(Duration::ZERO).and_then(|()| this.flush()).unwrap();
         assert_eq!(this.heard, [Frame::new(0, method!(Connection connection::OpenOk))]);
         this
+    }
+
+    pub(crate) fn follow(&mut self, mut routes: RouteTable) -> Verdict {
+        let topic = |name: &str| {
+            let (split, queues) = (routes.split.clone(), vec![name.to_owned()]);
+            (
+                name.into(),
+                Topic {
+                    split,
+                    produces: true,
+                    consumes: queues.clone(),
+                    queues,
+                    ..Topic::default()
+                },
+            )
+        };
+        routes.access =
+            self.has_key.then(|| Access { topics: TOPICS.map(topic).into(), ..Access::default() });
+        self.trace(format_args!("{routes:?}"));
+        self.with(|session| session.handle_routes(routes))
     }
 
     fn trace(&self, what: std::fmt::Arguments<'_>) {
@@ -106,32 +159,54 @@ impl World {
     }
 
     pub(crate) fn with(&mut self, change: impl FnOnce(&mut Session)) -> Verdict {
+        self.with_boxed(Box::new(change))
+    }
+
+    fn with_boxed(&mut self, change: Box<dyn FnOnce(&mut Session) + '_>) -> Verdict {
         self.session.at(self.now);
         let is_forged = self.sabotage == Some(Sabotage::ForgeLease);
-        self.session.set_leased(|_, cluster| {
+        self.session.handle_leases(|_, cluster| {
             is_forged || self.lease.is_some_and(|at| CLUSTERS[at] == cluster)
         });
         change(&mut self.session);
-        self.session.actions().collect::<Vec<_>>().into_iter().try_for_each(|one| self.act(one))
+        if self.client.is_some() && self.rng.random() {
+            self.session
+                .throttled()
+                .iter()
+                .for_each(|(topic, _)| self.session.handle_allowance(topic, 3));
+        }
+        self.session.check_invariants();
+        while let Some(action) = self.session.poll_action() {
+            self.act(action)?;
+        }
+        match self.undescribed.pop().zip(Some(self.description)) {
+            Some((queue, info)) => {
+                self.with_boxed(Box::new(move |it| it.handle_description(&queue, info)))
+            }
+            None => Ok(()),
+        }
     }
 
     fn act(&mut self, action: Action) -> Verdict {
         self.trace(format_args!("    {action:?}"));
         match action {
             Action::Client(frame) => return self.tell(frame),
-            Action::Connect { leg, endpoint, .. } => {
+            Action::Connect { upstream, endpoint, role, .. } => {
                 let at = CLUSTERS.iter().position(|name| endpoint.starts_with(name)).unwrap();
-                self.brokers[at].links.insert(leg, Link::default());
+                self.brokers[at].links.entry(upstream).or_default().is_consuming =
+                    role == Role::Consuming;
             }
-            Action::Leg(leg, frame) => {
-                let link = self.brokers.iter_mut().find_map(|broker| broker.links.get_mut(&leg));
-                link.ok_or(format!("there is no leg {leg}"))?.unread.push_back(frame);
+            Action::Upstream(upstream, frame) => {
+                let link =
+                    self.brokers.iter_mut().find_map(|broker| broker.links.get_mut(&upstream));
+                link.ok_or(format!("there is no upstream {upstream}"))?.unread.push_back(frame);
             }
-            Action::Reset(leg) => self.brokers.iter_mut().for_each(|broker| {
-                broker.cut(leg);
-                broker.links.remove(&leg);
+            Action::Reset(upstream) => self.brokers.iter_mut().for_each(|broker| {
+                broker.cut(upstream);
+                broker.links.remove(&upstream);
             }),
-            Action::Trouble { .. } => {}
+            Action::ReportFailure { .. } => {}
+            Action::Describe { queue } => self.undescribed.push(queue),
         }
         Ok(())
     }
@@ -151,7 +226,7 @@ impl World {
 
     pub(crate) fn wait(&mut self, time: Duration) -> Verdict {
         self.now += time;
-        self.with(Session::tick)
+        self.with(Session::handle_timeout)
     }
 
     pub(crate) fn send(&mut self, mut frame: Frame) -> Verdict {
@@ -162,25 +237,28 @@ impl World {
             qos.prefetch_count += 1;
         }
         self.trace(format_args!("client: {frame:?}"));
-        self.with(|session| session.from_client(frame))
+        self.with(|session| session.handle_client_frame(frame))
     }
 
     /// Gives the client a turn.
     pub(crate) fn let_client(&mut self, is_busy: bool) -> Verdict {
-        let client = self.client.as_mut().filter(|_| self.session.wants_frames());
+        let client = self.client.as_mut().filter(|_| self.session.wants_publishes());
         let frame = client.and_then(|client| client.next(is_busy, &mut self.rng));
         frame.map_or(Ok(()), |frame| self.send(frame))
     }
 
-    pub(crate) fn legs(&self) -> Vec<(usize, LegId)> {
-        (0..2).flat_map(|at| self.brokers[at].links.keys().map(move |leg| (at, *leg))).collect()
+    pub(crate) fn upstreams(&self) -> Vec<(usize, UpstreamId)> {
+        (0..2)
+            .flat_map(|at| self.brokers[at].links.keys().map(move |upstream| (at, *upstream)))
+            .collect()
     }
 
-    /// Passes on the leg's next event, and says whether there was one.
-    fn hear(&mut self, at: usize, leg: LegId) -> Result<bool, String> {
+    /// Passes on the upstream's next event, and says whether there was one.
+    fn hear(&mut self, at: usize, upstream: UpstreamId) -> Result<bool, String> {
         use amq_protocol::protocol::{AMQPClass::Basic, basic::AMQPMethod::Deliver};
 
-        let link = self.brokers[at].links.get_mut(&leg);
+        let link = self.brokers[at].links.get_mut(&upstream);
+        let link = link.filter(|link| !(link.is_stalled || link.is_consuming && self.is_backed_up));
         let Some(mut event) = link.and_then(|link| link.events.pop_front()) else {
             return Ok(false);
         };
@@ -190,10 +268,10 @@ impl World {
                 self.brokers[at].queues.values_mut().for_each(|queue| queue.clear());
             }
             (Event::Confirm(_, messages), Some(Sabotage::CopyMessages)) => {
-                self.brokers[at]
-                    .queues
-                    .values_mut()
-                    .for_each(|queue| queue.extend(messages.clone()));
+                let queues = self.brokers[at].queues.values_mut();
+                queues.for_each(|queue| {
+                    queue.extend(queue.back().cloned().filter(|it| messages.contains(it)))
+                });
             }
             (
                 Event::Frame(Frame { method: Basic(Deliver(deliver)), .. }),
@@ -203,33 +281,37 @@ impl World {
             }
             _ => {}
         }
-        self.trace(format_args!("leg {leg} of {}: {event:?}", CLUSTERS[at]));
+        self.trace(format_args!("upstream {upstream} of {}: {event:?}", CLUSTERS[at]));
         if let Event::Confirm(_, messages) = &event {
             self.confirmed.extend(messages.iter().map(|content| (id(content), at)));
         }
-        let version = self.version;
+        let (version, channel_max) = (self.version, self.channel_max);
         self.with(|session| match event {
-            Event::Opened => session.leg_opened(leg, version),
-            Event::Frame(frame) | Event::Confirm(frame, _) => session.from_leg(leg, frame),
-            Event::Lost => session.leg_lost(leg, "it was reset", None),
+            Event::Opened => {
+                session.handle_upstream_opened(upstream, BrokerInfo { version, channel_max })
+            }
+            Event::Frame(frame) | Event::Confirm(frame, _) => {
+                session.handle_upstream_frame(upstream, frame)
+            }
+            Event::Lost => session.handle_upstream_lost(upstream, &Loss::default()),
         })?;
         Ok(true)
     }
 
-    /// One leg gets a little further, in either direction.
+    /// One upstream gets a little further, in either direction.
     pub(crate) fn step(&mut self) -> Verdict {
-        let Some(&(at, leg)) = self.legs().choose(&mut self.rng) else { return Ok(()) };
-        self.brokers[at].serve(leg, self.rng.random_range(0..5))?;
-        (0..self.rng.random_range(0..5)).try_for_each(|_| self.hear(at, leg).map(drop))
+        let Some(&(at, upstream)) = self.upstreams().choose(&mut self.rng) else { return Ok(()) };
+        self.brokers[at].serve(upstream, self.rng.random_range(0..5))?;
+        (0..self.rng.random_range(0..5)).try_for_each(|_| self.hear(at, upstream).map(drop))
     }
 
-    /// Every leg gets as far as it can while no time passes.
+    /// Every upstream gets as far as it can while no time passes.
     pub(crate) fn flush(&mut self) -> Verdict {
         for _ in 0..1_000 {
             let mut has_moved = false;
-            for (at, leg) in self.legs() {
-                self.brokers[at].serve(leg, usize::MAX)?;
-                while self.hear(at, leg)? {
+            for (at, upstream) in self.upstreams() {
+                self.brokers[at].serve(upstream, usize::MAX)?;
+                while self.hear(at, upstream)? {
                     has_moved = true;
                 }
             }
@@ -240,21 +322,36 @@ impl World {
         Err("the session and the brokers never stop talking".into())
     }
 
-    pub(crate) fn fault(&mut self) -> Verdict {
-        let (kind, at) = (self.rng.random_range(0..12), self.rng.random_range(0..2));
-        self.trace(format_args!("fault {kind} on {}", CLUSTERS[at]));
+    /// What an operator does on purpose, or a client that reads slowly.
+    pub(crate) fn planned_act(&mut self) -> Verdict {
+        let (kind, at) = (self.rng.random_range(0..5), self.rng.random_range(0..2));
+        self.trace(format_args!("act {kind} on {}", CLUSTERS[at]));
+        let mut routes = routes(self.first, self.is_leased);
         match kind {
-            0..3 => {
-                let broker = &mut self.brokers[at];
-                if let Some(&leg) = broker.links.keys().choose(&mut self.rng) {
-                    broker.cut(leg);
-                }
-            }
-            3 => self.brokers[at].has_alarm ^= true,
-            4 | 5 => self.brokers[at].is_frozen ^= true,
-            6 => self.lease = self.rng.random::<bool>().then_some(at),
-            7 => return self.with(Session::reset),
-            8 | 9 => return self.redirect(at),
+            0 => return self.with(Session::handle_reset),
+            1 => self.is_backed_up ^= true,
+            2 => _ = routes.clusters[at].endpoints.remove(self.rng.random_range(0..2)),
+            3 if !self.is_leased => (self.first, routes) = (at, self::routes(at, false)),
+            _ => routes.clusters[at].consume = false,
+        }
+        self.follow(routes)
+    }
+
+    pub(crate) fn fault(&mut self) -> Verdict {
+        let (kind, at) = (self.rng.random_range(0..16), self.rng.random_range(0..2));
+        self.trace(format_args!("fault {kind} on {}", CLUSTERS[at]));
+        let broker = &mut self.brokers[at];
+        let upstream = broker.links.keys().choose(&mut self.rng).copied();
+        match (kind, upstream) {
+            (0..3, Some(upstream)) => broker.cut(upstream),
+            (3, _) => broker.has_alarm ^= true,
+            (4 | 5, _) => broker.is_frozen ^= true,
+            (6, _) => self.lease = self.rng.random::<bool>().then_some(at),
+            (7 | 8, _) => return self.planned_act(),
+            (9 | 10, _) => return self.redirect(at),
+            (11, Some(upstream)) => broker.links.get_mut(&upstream).unwrap().is_stalled ^= true,
+            (12, _) => broker.is_full ^= true,
+            (13, _) => broker.is_slow ^= true,
             _ => return self.heal(),
         }
         Ok(())
@@ -262,28 +359,31 @@ impl World {
 
     fn redirect(&mut self, first: usize) -> Verdict {
         self.first = first;
-        let mut course = course(first, self.is_leased);
-        let place = course.places.choose_mut(&mut self.rng).unwrap();
+        let mut routes = routes(first, self.is_leased);
+        let cluster = routes.clusters.choose_mut(&mut self.rng).unwrap();
         match self.rng.random_range(0..8) {
-            0 => place.endpoints.clear(),
-            1 => _ = place.endpoints.remove(self.rng.random_range(0..2)),
-            2 => place.consume = false,
-            3 => place.blocked = true,
-            4 => course.ways.clear(),
-            5 => course.places.reverse(),
+            0 => {
+                (cluster.endpoints, cluster.health, cluster.consume) =
+                    (Vec::new(), Health::Failing, false)
+            }
+            1 => cluster.failing.push(cluster.endpoints.remove(self.rng.random_range(0..2))),
+            2 => cluster.health = Health::Failing,
+            3 => cluster.blocked = true,
+            4 => routes.publish.clear(),
+            5 => routes.clusters.reverse(),
             _ => {}
         }
-        course.overlay = self.rng.random_ratio(1, 5);
-        self.trace(format_args!("{course:?}"));
-        self.with(|session| session.follow(course))
+        routes.overlay = self.rng.random_ratio(1, 5);
+        self.follow(routes)
     }
 
     pub(crate) fn heal(&mut self) -> Verdict {
         for broker in &mut self.brokers {
-            (broker.has_alarm, broker.is_frozen) = (false, false);
+            (broker.has_alarm, broker.is_frozen, broker.is_full, broker.is_slow) =
+                Default::default();
+            broker.links.values_mut().for_each(|link| link.is_stalled = false);
         }
-        self.lease = Some(self.first);
-        let course = course(self.first, self.is_leased);
-        self.with(|session| session.follow(course))
+        (self.lease, self.is_backed_up) = (Some(self.first), false);
+        self.follow(routes(self.first, self.is_leased))
     }
 }

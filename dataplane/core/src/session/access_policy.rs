@@ -1,0 +1,77 @@
+//! What a session under an application's key has been granted, and what it has used.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use amq_protocol::protocol::{AMQPClass, basic, queue};
+
+use super::Counters;
+use crate::{Access, Cluster, Refusal, RouteTable};
+
+/// Without a key it allows everything, and leaves the checking to the brokers.
+#[derive(Debug, Default)]
+pub(super) struct AccessPolicy {
+    /// Whether the client has done more than publish, and so needs more than its publishing upstreams.
+    is_used: bool,
+    /// The queues that a key has used. It needs only the clusters that have them.
+    queues: BTreeSet<String>,
+    /// What a key has done with each topic since it was last asked.
+    usage: BTreeMap<String, Counters>,
+}
+
+/// The queue that a method looks at or takes from.
+pub(super) fn queue_of(method: &AMQPClass) -> Option<&str> {
+    use {basic::AMQPMethod as B, queue::AMQPMethod as Q};
+    match method {
+        AMQPClass::Basic(
+            B::Consume(basic::Consume { queue, .. }) | B::Get(basic::Get { queue, .. }),
+        )
+        | AMQPClass::Queue(
+            Q::Declare(queue::Declare { queue, .. }) | Q::Purge(queue::Purge { queue, .. }),
+        ) => Some(queue.as_str()),
+        _ => None,
+    }
+}
+
+impl AccessPolicy {
+    /// Refuses a method that is not granted. Gives its answer if that needs no broker.
+    pub(super) fn admit(
+        &mut self,
+        access: Option<&Access>,
+        method: &mut AMQPClass,
+    ) -> Result<Option<AMQPClass>, Refusal> {
+        self.is_used = true;
+        let Some(access) = access else { return Ok(None) };
+        let answer = access.check(method)?;
+        self.queues.extend(queue_of(method).map(str::to_owned));
+        // Tandem has made the queue, so the brokers are asked only for its counts.
+        if let AMQPClass::Queue(queue::AMQPMethod::Declare(declare)) = method {
+            let queue = declare.queue.clone();
+            *declare = queue::Declare { queue, passive: true, ..Default::default() };
+        }
+        Ok(answer)
+    }
+
+    /// Whether the session needs a consuming upstream to `cluster`.
+    pub(super) fn needs(&self, routes: &RouteTable, cluster: &Cluster) -> bool {
+        match routes.access {
+            Some(_) => self.queues.iter().any(|queue| routes.has_queue(cluster, queue)),
+            None => self.is_used,
+        }
+    }
+
+    pub(super) fn count_published(&mut self, access: Option<&Access>, topic: &str) {
+        if access.is_some() {
+            self.usage.entry(topic.to_owned()).or_default().published += 1;
+        }
+    }
+
+    pub(super) fn count_consumed(&mut self, access: Option<&Access>, queue: &str, count: u64) {
+        if let Some((topic, _)) = access.and_then(|access| access.topic_of(queue)) {
+            self.usage.entry(topic.clone()).or_default().consumed += count;
+        }
+    }
+
+    pub(super) fn take_usage(&mut self) -> BTreeMap<String, Counters> {
+        std::mem::take(&mut self.usage)
+    }
+}

@@ -1,0 +1,575 @@
+//! The client's channels. Each takes its frames in order, and gives each to the part that it is for.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use amq_protocol::protocol::{AMQPClass, access, basic, channel, confirm, exchange, queue, tx};
+use amq_protocol::types::ShortString;
+
+use super::Role;
+use super::consumers::{Consumers, Settlement};
+use super::context::Context;
+use super::declarations::Declarations;
+use super::publisher::{Publisher, REPLY_TO};
+use super::upstreams::State;
+use crate::frame::method_bytes;
+use crate::{Content, Frame, Refusal};
+
+/// What a connection's transactions may hold.
+const TRANSACTION_BYTES: usize = 128 << 20;
+
+/// The parts that do a channel's work.
+#[derive(Debug, Default)]
+pub(super) struct Parts {
+    pub(super) publisher: Publisher,
+    pub(super) consumers: Consumers,
+    pub(super) declarations: Declarations,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct ClientChannels {
+    all: BTreeMap<u16, ClientChannel>,
+    /// The size of the frames that wait, and that of the open transactions.
+    waiting_bytes: usize,
+    transaction_bytes: usize,
+}
+
+#[derive(Debug, Default)]
+struct ClientChannel {
+    /// The frames that wait for an earlier method, or for the publishes before them.
+    waiting: VecDeque<Frame>,
+    /// Each waits for that many of the channel's publishes. A broker that refuses one of those ignores
+    /// what follows, so a job whose result is lost must not have been acknowledged.
+    settlements: VecDeque<(u64, Settlement)>,
+    transaction: Option<Transaction>,
+    /// What an empty queue name stands for.
+    last_queue: String,
+    closing: Option<Closing>,
+}
+
+/// The brokers see none of it until the commit, which can then fail over as any publish does.
+#[derive(Debug, Default)]
+struct Transaction {
+    publishes: Vec<Frame>,
+    settlements: Vec<Settlement>,
+    is_committing: bool,
+}
+
+#[derive(Debug)]
+enum Closing {
+    /// The client is told when its earlier publishes are safe.
+    Due(Refusal),
+    /// It has been told, and has yet to answer.
+    Told,
+}
+
+/// Roughly what a frame that waits takes up.
+fn weight(frame: &Frame) -> usize {
+    256 + frame.content.as_ref().map_or_else(|| method_bytes(&frame.method), Content::size)
+}
+
+/// On one broker a channel's methods take effect in order. Here they use different connections.
+fn follows_publishes(method: &AMQPClass) -> bool {
+    use basic::AMQPMethod::{Ack, Nack, Publish, Reject};
+    !matches!(method, AMQPClass::Basic(Publish(_) | Ack(_) | Nack(_) | Reject(_)))
+}
+
+fn is_close(frame: &Frame) -> bool {
+    matches!(frame.method, AMQPClass::Channel(channel::AMQPMethod::Close(_)))
+}
+
+fn precondition(text: &str) -> Refusal {
+    Refusal::new(406, format!("PRECONDITION_FAILED - {text}"))
+}
+
+fn not_implemented(what: &str) -> Refusal {
+    Refusal::new(540, format!("NOT_IMPLEMENTED - {what}"))
+}
+
+/// A method's `nowait`, and the name of the queue that it is about, where it has them.
+fn parts_of(method: &mut AMQPClass) -> Option<(Option<&mut bool>, Option<&mut ShortString>)> {
+    use AMQPClass::{Basic, Exchange, Queue};
+    use {basic::AMQPMethod as B, exchange::AMQPMethod as E, queue::AMQPMethod as Q};
+
+    Some(match method {
+        Exchange(E::Declare(declare)) => (Some(&mut declare.nowait), None),
+        Exchange(E::Delete(delete)) => (Some(&mut delete.nowait), None),
+        Exchange(E::Bind(bind)) => (Some(&mut bind.nowait), None),
+        Exchange(E::Unbind(unbind)) => (Some(&mut unbind.nowait), None),
+        Queue(Q::Declare(declare)) => {
+            (Some(&mut declare.nowait), declare.passive.then_some(&mut declare.queue))
+        }
+        Queue(Q::Bind(bind)) => (Some(&mut bind.nowait), Some(&mut bind.queue)),
+        Queue(Q::Unbind(unbind)) => (None, Some(&mut unbind.queue)),
+        Queue(Q::Purge(purge)) => (Some(&mut purge.nowait), Some(&mut purge.queue)),
+        Queue(Q::Delete(delete)) => (Some(&mut delete.nowait), Some(&mut delete.queue)),
+        Basic(B::Consume(consume)) => (Some(&mut consume.nowait), Some(&mut consume.queue)),
+        Basic(B::Cancel(cancel)) => (Some(&mut cancel.nowait), None),
+        Basic(B::Get(get)) => (None, Some(&mut get.queue)),
+        _ => return None,
+    })
+}
+
+/// Fills in the names that a broker would, and gives whether the client wants no reply. An empty
+/// queue name stands for the channel's last queue, and so does an empty key beside it.
+fn complete(cx: &mut Context, method: &mut AMQPClass, last_queue: &str) -> Result<bool, Refusal> {
+    use queue::AMQPMethod::{Bind, Declare, Unbind};
+
+    let unexpected = Refusal::new(503, "COMMAND_INVALID - only a broker sends that method");
+    let (nowait, queue) = parts_of(method).ok_or(unexpected)?;
+    let (is_quiet, unnamed) =
+        (nowait.is_some_and(std::mem::take), queue.filter(|it| it.is_empty()));
+    let is_unnamed = unnamed.map(|queue| *queue = ShortString::truncated(last_queue)).is_some();
+    match method {
+        _ if is_unnamed && last_queue.is_empty() => {
+            return Err(Refusal::new(404, "NOT_FOUND - no previously declared queue"));
+        }
+        AMQPClass::Queue(
+            Bind(queue::Bind { routing_key, .. }) | Unbind(queue::Unbind { routing_key, .. }),
+        ) if is_unnamed && routing_key.is_empty() => {
+            *routing_key = ShortString::truncated(last_queue);
+        }
+        // Brokers keep `amq.` for themselves.
+        AMQPClass::Queue(Declare(declare)) if declare.queue.is_empty() => {
+            declare.queue = cx.new_name("tandem.gen")
+        }
+        AMQPClass::Basic(basic::AMQPMethod::Consume(consume))
+            if consume.consumer_tag.is_empty() =>
+        {
+            consume.consumer_tag = cx.new_name("amq.ctag");
+        }
+        _ => {}
+    }
+    Ok(is_quiet)
+}
+
+/// Begins the consuming upstreams that the session needs, and gives them its declarations.
+pub(super) fn connect_everywhere(cx: &mut Context, parts: &mut Parts) {
+    for cluster in cx.routes.clusters.iter().filter(|cluster| cx.access.needs(&cx.routes, cluster))
+    {
+        // The old connection must let go of its exclusive queues first.
+        let is_closing = cx.upstreams.iter().any(|(_, it)| {
+            (&it.cluster, it.role, it.state) == (&cluster.name, Role::Consuming, State::Closing)
+        });
+        if !is_closing {
+            cx.upstreams.connect(&cx.routes, &cluster.name, Role::Consuming);
+        }
+    }
+    parts.declarations.log.replay(cx);
+}
+
+impl ClientChannels {
+    pub(super) fn numbers(&self) -> impl Iterator<Item = u16> {
+        self.all.keys().copied()
+    }
+
+    pub(super) fn waiting_bytes(&self) -> usize {
+        self.waiting_bytes
+    }
+
+    /// Whether none has anything left to do.
+    pub(super) fn are_idle(&self, parts: &Parts) -> bool {
+        self.all.iter().all(|(number, channel)| {
+            channel.waiting.is_empty() && channel.settlements.is_empty() && !parts.is_busy(*number)
+        })
+    }
+
+    pub(super) fn have_open_transactions(&self) -> bool {
+        let mut open = self.all.values().flat_map(|channel| &channel.transaction);
+        open.any(|it| !it.publishes.is_empty() || !it.settlements.is_empty())
+    }
+
+    fn channel(&mut self, number: u16) -> &mut ClientChannel {
+        self.all.get_mut(&number).expect("the channel is open")
+    }
+
+    pub(super) fn handle_frame(&mut self, cx: &mut Context, parts: &mut Parts, frame: Frame) {
+        use AMQPClass::Channel;
+        use channel::AMQPMethod::{Close, CloseOk, Open, OpenOk};
+
+        let (number, method) = (frame.channel, &frame.method);
+        let mut refuse =
+            |code: u16, text: &str| cx.out.refuse(0, Refusal::new(code, text).of(method));
+        let channel = self.all.get_mut(&number);
+        let is_told = matches!(channel, Some(ClientChannel { closing: Some(Closing::Told), .. }));
+        match (method, channel) {
+            _ if number > cx.config.channel_max => {
+                refuse(530, "NOT_ALLOWED - that is above the negotiated channel_max")
+            }
+            (Channel(Open(_)), None) => {
+                self.all.insert(number, ClientChannel::default());
+                parts.consumers.open_channel(number);
+                cx.out.tell(number, Channel(OpenOk(channel::OpenOk {})));
+            }
+            // Both sides closed it at once.
+            (Channel(CloseOk(_)), None) => {}
+            (_, None) => refuse(504, "CHANNEL_ERROR - expected 'channel.open'"),
+            (Channel(CloseOk(_)), _) if is_told => _ = self.all.remove(&number),
+            (Channel(Close(_)), _) if is_told => {
+                self.all.remove(&number);
+                cx.out.tell(number, Channel(CloseOk(channel::CloseOk {})));
+            }
+            _ if is_told => {}
+            (Channel(Open(_)), Some(_)) => {
+                refuse(504, "CHANNEL_ERROR - second 'channel.open' seen")
+            }
+            (_, Some(channel)) => {
+                self.waiting_bytes += weight(&frame);
+                channel.waiting.push_back(frame);
+                cx.out.woken.insert(number);
+            }
+        }
+    }
+
+    /// Takes the channel one step on. Gives whether it may be able to take another.
+    pub(super) fn step(&mut self, cx: &mut Context, parts: &mut Parts, number: u16) -> bool {
+        // It may have closed since it was woken.
+        let Some(channel) = self.all.get_mut(&number) else { return false };
+        let is_due = |(count, _): &(u64, Settlement)| parts.publisher.has_finished(number, *count);
+        if channel.settlements.front().is_some_and(is_due)
+            && let Some((_, settlement)) = channel.settlements.pop_front()
+        {
+            parts.consumers.settle(cx, number, settlement);
+            return true;
+        }
+        if parts.is_busy(number) {
+            parts.advance(cx, number, &mut channel.last_queue);
+            return !parts.is_busy(number);
+        }
+        let is_committing = channel.transaction.as_ref().is_some_and(|it| it.is_committing);
+        let is_next_in_order =
+            channel.waiting.front().is_some_and(|it| !follows_publishes(&it.method));
+        let is_held = is_committing || channel.closing.is_some() || !is_next_in_order;
+        if is_held && !parts.publisher.has_finished(number, u64::MAX) {
+            return false;
+        }
+        if let Some(Closing::Due(refusal)) =
+            channel.closing.take_if(|it| matches!(it, Closing::Due(_)))
+        {
+            self.close_with(cx, parts, number, &refusal);
+        } else if is_committing {
+            self.finish_commit(cx, parts, number);
+        } else if let Some(frame) = channel.waiting.pop_front() {
+            self.waiting_bytes -= weight(&frame);
+            let cause = (frame.method.get_amqp_class_id(), frame.method.get_amqp_method_id());
+            match self.run(cx, parts, frame) {
+                Ok(reply) => reply.into_iter().for_each(|reply| cx.out.tell(number, reply)),
+                Err(refusal) => cx.out.refuse(number, Refusal { cause, ..refusal }),
+            }
+        } else {
+            return false;
+        }
+        true
+    }
+
+    /// Gives the reply, if there is one at once.
+    fn run(
+        &mut self,
+        cx: &mut Context,
+        parts: &mut Parts,
+        frame: Frame,
+    ) -> Result<Option<AMQPClass>, Refusal> {
+        use AMQPClass::{Access, Basic, Channel, Confirm, Tx};
+        use {basic::AMQPMethod as B, channel::AMQPMethod as C};
+
+        let number = frame.channel;
+        let channel = self.all.get_mut(&number).expect("the channel is open");
+        Ok(match &frame.method {
+            Basic(B::Publish(publish)) if publish.immediate => {
+                return Err(not_implemented("immediate=true"));
+            }
+            Basic(B::Publish(publish)) => {
+                cx.routes
+                    .access
+                    .iter()
+                    .try_for_each(|it| it.check_publish(publish.exchange.as_str()))?;
+                self.publish(cx, &mut parts.publisher, frame)?;
+                None
+            }
+            Basic(method @ (B::Ack(_) | B::Nack(_) | B::Reject(_))) => {
+                let settlement = parts
+                    .consumers
+                    .take_settlement(number, method)
+                    .map_err(|text| precondition(&text))?;
+                match &mut channel.transaction {
+                    Some(transaction) => transaction.settlements.push(settlement),
+                    None => {
+                        channel.settlements.push_back((parts.publisher.count(number), settlement))
+                    }
+                }
+                None
+            }
+            Basic(
+                B::Recover(basic::Recover { requeue: false })
+                | B::RecoverAsync(basic::RecoverAsync { requeue: false }),
+            ) => {
+                return Err(not_implemented("requeue=false"));
+            }
+            Basic(method @ (B::Recover(_) | B::RecoverAsync(_))) => {
+                let all = parts.consumers.take_settlement(number, method).expect("it names no tag");
+                channel.settlements.push_back((0, all));
+                matches!(method, B::Recover(_)).then_some(Basic(B::RecoverOk(basic::RecoverOk {})))
+            }
+            Basic(B::Qos(qos)) => {
+                parts.consumers.set_prefetch(cx, number, qos);
+                None
+            }
+            Confirm(confirm::AMQPMethod::Select(_)) if channel.transaction.is_some() => {
+                return Err(precondition("cannot switch from tx to confirm mode"));
+            }
+            Confirm(confirm::AMQPMethod::Select(select)) => {
+                parts.publisher.select_confirms(number);
+                (!select.nowait)
+                    .then_some(Confirm(confirm::AMQPMethod::SelectOk(confirm::SelectOk {})))
+            }
+            Tx(method) => self.transact(cx, parts, number, method)?.map(Tx),
+            Channel(C::Flow(flow)) if !flow.active => return Err(not_implemented("active=false")),
+            Channel(C::Flow(_)) => Some(Channel(C::FlowOk(channel::FlowOk { active: true }))),
+            Channel(C::Close(_)) => {
+                self.clear(cx, parts, number);
+                Some(Channel(C::CloseOk(channel::CloseOk {})))
+            }
+            Access(access::AMQPMethod::Request(_)) => {
+                Some(Access(access::AMQPMethod::RequestOk(access::RequestOk {})))
+            }
+            // Some clients answer a cancel notice.
+            Basic(B::CancelOk(_)) => None,
+            _ => parts.start(cx, number, frame.method, &channel.last_queue)?,
+        })
+    }
+
+    fn publish(
+        &mut self,
+        cx: &mut Context,
+        publisher: &mut Publisher,
+        frame: Frame,
+    ) -> Result<(), Refusal> {
+        let channel = self.all.get_mut(&frame.channel).expect("the channel is open");
+        match &mut channel.transaction {
+            Some(_) if self.transaction_bytes > TRANSACTION_BYTES => {
+                return Err(precondition("the transaction is too large"));
+            }
+            Some(transaction) => {
+                self.transaction_bytes += weight(&frame);
+                transaction.publishes.push(frame);
+            }
+            None => publisher.add(cx, frame, false),
+        }
+        Ok(())
+    }
+
+    fn take_publishes(&mut self, number: u16) -> Vec<Frame> {
+        let open = self.channel(number).transaction.as_mut();
+        let publishes = open.map(|it| std::mem::take(&mut it.publishes)).unwrap_or_default();
+        self.transaction_bytes -= publishes.iter().map(weight).sum::<usize>();
+        publishes
+    }
+
+    fn transact(
+        &mut self,
+        cx: &mut Context,
+        parts: &mut Parts,
+        number: u16,
+        method: &tx::AMQPMethod,
+    ) -> Result<Option<tx::AMQPMethod>, Refusal> {
+        use tx::AMQPMethod::{Commit, Rollback, RollbackOk, Select, SelectOk};
+
+        match (method, &mut self.channel(number).transaction) {
+            (Select(_), _) if parts.publisher.has_confirms(number) => {
+                Err(precondition("cannot switch from confirm to tx mode"))
+            }
+            (Select(_), transaction) => {
+                transaction.get_or_insert_default();
+                Ok(Some(SelectOk(tx::SelectOk {})))
+            }
+            (Rollback(_), Some(transaction)) => {
+                transaction
+                    .settlements
+                    .drain(..)
+                    .for_each(|it| parts.consumers.put_back(number, it));
+                self.take_publishes(number);
+                Ok(Some(RollbackOk(tx::RollbackOk {})))
+            }
+            (Commit(_), Some(transaction)) => {
+                // Its grants may have gone since its messages came.
+                let publishes = transaction.publishes.iter();
+                let checks = publishes
+                    .flat_map(|it| cx.routes.access.iter().map(|access| access.check(&it.method)));
+                checks.into_iter().try_for_each(|check| check.map(drop))?;
+                transaction.is_committing = true;
+                parts.publisher.take_refused(number);
+                self.take_publishes(number)
+                    .into_iter()
+                    .for_each(|it| parts.publisher.add(cx, it, true));
+                Ok(None)
+            }
+            _ => Err(precondition("channel is not transactional")),
+        }
+    }
+
+    fn finish_commit(&mut self, cx: &mut Context, parts: &mut Parts, number: u16) {
+        let transaction = self.channel(number).transaction.replace(Transaction::default());
+        if parts.publisher.take_refused(number) {
+            let commit = AMQPClass::Tx(tx::AMQPMethod::Commit(tx::Commit {}));
+            return cx.out.refuse(number, precondition("partial tx completion").of(&commit));
+        }
+        cx.out.tell(number, AMQPClass::Tx(tx::AMQPMethod::CommitOk(tx::CommitOk {})));
+        for settlement in transaction.expect("it is committing").settlements {
+            parts.consumers.settle(cx, number, settlement);
+        }
+    }
+
+    /// Closes the channel with an error. If that was a publish's, what came after goes with it.
+    pub(super) fn fail(
+        &mut self,
+        cx: &mut Context,
+        parts: &mut Parts,
+        number: u16,
+        refusal: Refusal,
+        is_publish: bool,
+    ) {
+        // The client may have closed it meanwhile.
+        let Some(channel) = self.all.get_mut(&number) else { return };
+        channel.closing.get_or_insert(Closing::Due(refusal));
+        parts.abandon(cx, number);
+        if is_publish {
+            channel.settlements.clear();
+            parts.publisher.discard(number);
+        }
+        cx.out.woken.insert(number);
+    }
+
+    fn close_with(&mut self, cx: &mut Context, parts: &mut Parts, number: u16, refusal: &Refusal) {
+        let close = self.channel(number).waiting.iter().find(|frame| is_close(frame)).cloned();
+        self.clear(cx, parts, number);
+        self.all
+            .insert(number, ClientChannel { closing: Some(Closing::Told), ..Default::default() });
+        cx.out.tell(number, refusal.close_channel());
+        close.into_iter().for_each(|close| self.handle_frame(cx, parts, close));
+    }
+
+    /// Forgets what the channel has yet to do.
+    pub(super) fn abandon(&mut self, cx: &mut Context, parts: &mut Parts, number: u16) {
+        self.forget_waiting(number);
+        let channel = self.channel(number);
+        channel.settlements.clear();
+        channel.transaction.iter_mut().for_each(|transaction| transaction.is_committing = false);
+        parts.abandon(cx, number);
+        parts.publisher.discard(number);
+    }
+
+    /// Forgets the frames that the channel has not begun on.
+    pub(super) fn forget_waiting(&mut self, number: u16) {
+        let waiting = std::mem::take(&mut self.channel(number).waiting);
+        self.waiting_bytes -= waiting.iter().map(weight).sum::<usize>();
+    }
+
+    fn clear(&mut self, cx: &mut Context, parts: &mut Parts, number: u16) {
+        self.abandon(cx, parts, number);
+        self.take_publishes(number);
+        parts.consumers.close_channel(cx, &mut parts.declarations.log, number);
+        parts.publisher.close_channel(cx, number);
+        self.all.remove(&number);
+    }
+
+    pub(super) fn check_invariants(&self) {
+        let waiting = self.all.values().flat_map(|channel| &channel.waiting);
+        assert_eq!(self.waiting_bytes, waiting.map(weight).sum::<usize>());
+        let open = self.all.values().flat_map(|channel| &channel.transaction);
+        assert_eq!(
+            self.transaction_bytes,
+            open.flat_map(|it| &it.publishes).map(weight).sum::<usize>()
+        );
+    }
+}
+
+impl Parts {
+    fn is_busy(&self, channel: u16) -> bool {
+        self.declarations.is_busy(channel) || self.consumers.is_busy(channel)
+    }
+
+    fn abandon(&mut self, cx: &mut Context, channel: u16) {
+        self.declarations.abandon(cx, channel);
+        self.consumers.abandon(cx, &mut self.declarations.log, channel);
+    }
+
+    /// Begins a method that the brokers answer. Gives the reply, if there is one at once.
+    fn start(
+        &mut self,
+        cx: &mut Context,
+        channel: u16,
+        mut method: AMQPClass,
+        last_queue: &str,
+    ) -> Result<Option<AMQPClass>, Refusal> {
+        use basic::AMQPMethod::{Cancel, CancelOk, Consume, ConsumeOk, Get};
+
+        let is_quiet = complete(cx, &mut method, last_queue)?;
+        let known = cx.access.admit(cx.routes.access.as_ref(), &mut method)?;
+        let is_reply_tag = |tag: &ShortString| self.publisher.reply_tag(channel) == Some(tag);
+        let reply = match method {
+            AMQPClass::Basic(Consume(basic::Consume { consumer_tag: tag, .. }))
+                if is_reply_tag(&tag) || self.consumers.has_tag(channel, tag.as_str()) =>
+            {
+                return Err(Refusal::new(
+                    530,
+                    format!("NOT_ALLOWED - attempt to reuse consumer tag '{tag}'"),
+                ));
+            }
+            AMQPClass::Basic(Consume(consume)) if consume.queue.as_str() == REPLY_TO => {
+                self.publisher.consume_replies(cx, channel, &consume)?;
+                Some(AMQPClass::Basic(ConsumeOk(basic::ConsumeOk {
+                    consumer_tag: consume.consumer_tag,
+                })))
+            }
+            AMQPClass::Basic(Consume(consume)) => {
+                self.consumers.start(cx, &self.declarations.log, channel, consume, is_quiet);
+                None
+            }
+            AMQPClass::Basic(Cancel(cancel))
+                if self.consumers.has_tag(channel, cancel.consumer_tag.as_str()) =>
+            {
+                self.consumers.cancel(cx, channel, cancel.consumer_tag.as_str(), is_quiet);
+                None
+            }
+            AMQPClass::Basic(Cancel(basic::Cancel { consumer_tag, .. })) => {
+                if is_reply_tag(&consumer_tag) {
+                    self.publisher.cancel_replies(cx, channel);
+                }
+                Some(AMQPClass::Basic(CancelOk(basic::CancelOk { consumer_tag })))
+            }
+            AMQPClass::Basic(Get(get)) => {
+                self.consumers.start_get(cx, channel, get);
+                None
+            }
+            // A key's declaration of a queue is answered even if no cluster gives its counts.
+            method
+                if known.is_none()
+                    || matches!(method, AMQPClass::Queue(queue::AMQPMethod::Declare(_))) =>
+            {
+                self.declarations.start(cx, channel, method, is_quiet, known);
+                None
+            }
+            _ => known,
+        };
+        connect_everywhere(cx, self);
+        Ok(reply.filter(|_| !is_quiet))
+    }
+
+    /// Gets on with the method that the channel has begun.
+    fn advance(&mut self, cx: &mut Context, channel: u16, last_queue: &mut String) {
+        use queue::AMQPMethod::{Bind, Declare, Delete, Purge};
+
+        self.consumers.advance_channel(cx, &mut self.declarations.log, channel);
+        let Some(done) = self.declarations.advance(cx, channel) else { return };
+        match &done {
+            AMQPClass::Queue(Declare(declare)) => *last_queue = declare.queue.to_string(),
+            AMQPClass::Queue(Bind(bind)) => self.consumers.note_bound(cx, bind.queue.as_str()),
+            AMQPClass::Queue(
+                Purge(queue::Purge { queue, .. }) | Delete(queue::Delete { queue, .. }),
+            ) => {
+                self.declarations.temporary.handle_emptied(queue.as_str());
+            }
+            _ => {}
+        }
+        self.publisher.handle_declared(cx, &self.declarations.log);
+    }
+}

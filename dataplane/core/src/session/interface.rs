@@ -1,0 +1,146 @@
+//! What passes between a session and its driver.
+
+use std::time::Duration;
+
+use amq_protocol::protocol::queue;
+use amq_protocol::types::AMQPValue;
+
+use crate::{Frame, Refusal};
+
+/// The channels that a client may open, unless its brokers allow fewer. It is RabbitMQ's default.
+pub const CHANNELS: u16 = 2_047;
+
+/// Names an upstream. One is never used again.
+pub type UpstreamId = u64;
+
+/// What an upstream is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It declares, gets and consumes.
+    Consuming,
+    /// It publishes.
+    Publishing,
+}
+
+/// What the driver is to do.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    /// Send this to the client.
+    Client(Frame),
+    /// Connect and log in. Frames for the upstream may follow at once, and wait for that.
+    Connect {
+        /// The new upstream.
+        upstream: UpstreamId,
+        /// The cluster.
+        cluster: String,
+        /// The broker's URL.
+        endpoint: String,
+        /// What it is for.
+        role: Role,
+    },
+    /// Send this to a broker. After a close of the connection, wait for the answer and hang up.
+    Upstream(UpstreamId, Frame),
+    /// Reset an upstream's socket. An ordinary close would let a blocked broker read what is in it later.
+    Reset(UpstreamId),
+    /// Tell the control plane that a cluster has failed this edge.
+    ReportFailure {
+        /// The cluster.
+        cluster: String,
+        /// What happened.
+        detail: String,
+    },
+    /// Find out what kind of queue that is. AMQP tells it only to whoever declares it.
+    Describe {
+        /// Its name.
+        queue: String,
+    },
+}
+
+/// What a session is started with.
+#[derive(Clone, Copy, Debug)]
+pub struct SessionConfig {
+    /// How long a broker may be silent while a publish or a declaration waits, if there is another.
+    pub confirm_timeout: Duration,
+    /// Whether the client wants to be told that it is blocked.
+    pub notify_blocked: bool,
+    /// Whether it wants to be told that a consumer has been cancelled.
+    pub notify_cancel: bool,
+    /// The highest channel that it may open.
+    pub channel_max: u16,
+    /// A random number, which names its queues and spreads it over brokers.
+    pub seed: u64,
+    /// The Unix time at which the session's clock reads zero.
+    pub started_at: Duration,
+}
+
+/// What a broker tells when it lets an upstream in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BrokerInfo {
+    /// Its major and minor version.
+    pub version: (u32, u32),
+    /// The highest channel that it allows.
+    pub channel_max: u16,
+}
+
+/// When an upstream's broker last showed signs of life that the session does not see itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Activity {
+    /// It sent anything to any of the edge's sessions.
+    pub heard: Duration,
+    /// It confirmed a message of any of them.
+    pub confirmed: Duration,
+    /// It took bytes from this upstream's socket, which had been full.
+    pub written: Duration,
+}
+
+/// How an upstream ended, or failed to begin.
+#[derive(Clone, Debug, Default)]
+pub struct Loss {
+    /// The cause, for people.
+    pub detail: String,
+    /// The broker's reason, if it gave one.
+    pub refusal: Option<Refusal>,
+    /// Whether it was given up because nothing came by it.
+    pub was_silent: bool,
+}
+
+/// What kind of queue a consumer reads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct QueueInfo {
+    /// Whether it is a quorum queue.
+    pub is_quorum: bool,
+    /// Whether it is a stream.
+    pub is_stream: bool,
+    /// Whether it is exclusive or auto-delete.
+    pub is_temporary: bool,
+    /// Whether only one of its consumers is active at a time.
+    pub is_single_active: bool,
+}
+
+impl QueueInfo {
+    pub(super) fn of(declare: &queue::Declare) -> Self {
+        let argument = |name: &str| declare.arguments.inner().get(name);
+        let kind = argument("x-queue-type").and_then(AMQPValue::as_long_string);
+        let is = |wanted: &[u8]| kind.is_some_and(|kind| kind.as_bytes() == wanted);
+        Self {
+            is_quorum: is(b"quorum"),
+            is_stream: is(b"stream"),
+            is_temporary: declare.exclusive || declare.auto_delete,
+            is_single_active: argument("x-single-active-consumer")
+                == Some(&AMQPValue::Boolean(true)),
+        }
+    }
+}
+
+/// What a session has done since it was last asked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// Messages that a broker confirmed.
+    pub published: u64,
+    /// Messages that were sent again.
+    pub resent: u64,
+    /// Messages handed to the client.
+    pub consumed: u64,
+    /// Messages for an exchange without a link, whose copy the other cluster did not confirm.
+    pub uncopied: u64,
+}

@@ -1,0 +1,364 @@
+//! Chooses the upstream that takes the client's messages: by the routes, and by what it sees itself.
+//!
+//! To send a message again makes a duplicate if its broker was only slow, and adds to the load that
+//! slowed it. So late confirms alone are no failure: the broker must also be silent, be failing in the
+//! control plane's eyes, or confirm nothing for anybody.
+
+use std::time::Duration;
+
+use amq_protocol::protocol::{AMQPClass, connection};
+use amq_protocol::types::ShortString;
+
+use super::{Publisher, Use};
+use crate::Refusal;
+use crate::session::backoff::RETRY_PAUSE;
+use crate::session::context::Context;
+use crate::session::declarations::DeclarationLog;
+use crate::session::upstreams::State;
+use crate::session::{Action, Role, UpstreamId};
+
+/// How long a cluster that has blocked or stalled is passed over at first. The routes have caught up
+/// by then, if there is a control plane.
+const SUSPICION: Duration = Duration::from_secs(2);
+/// How many times the confirm timeout a broker that answers may confirm nothing for any client.
+const STALLED: u32 = 5;
+/// How many times the confirm timeout one message may wait while others are confirmed, if its own
+/// upstream gets nowhere or its own queue is stuck.
+const STUCK: u32 = 30;
+/// With this much unconfirmed, in messages or in bytes, a broker may be too busy with it to answer.
+const BACKLOG: (usize, usize) = (100, 256 << 10);
+/// How often a message is sent again for lateness alone.
+const LATE_RESENDS: u32 = 3;
+
+impl Publisher {
+    /// Gives whether any lease has been won or lost.
+    pub(in crate::session) fn handle_leases(
+        &mut self,
+        mut is_held: impl FnMut(&str, &str) -> bool,
+    ) -> bool {
+        let mut has_changed = false;
+        for (pair, queue) in &mut self.outbox.queues {
+            if let Some((cluster, was)) = &mut queue.lease {
+                has_changed |= std::mem::replace(was, is_held(pair, cluster)) != *was;
+            }
+        }
+        has_changed
+    }
+
+    pub(in crate::session) fn handle_routes(&mut self, cx: &mut Context) {
+        self.enforce_grants(cx);
+        self.outbox.sort_unsent(cx);
+        self.give_up_replies(cx);
+    }
+
+    /// The upstreams that take its messages, one for each pair.
+    pub(in crate::session) fn upstreams(&self) -> impl Iterator<Item = UpstreamId> {
+        self.outbox.queues.values().filter_map(|queue| queue.upstream)
+    }
+
+    /// Whether messages wait for a single-active pair to open.
+    pub(in crate::session) fn is_paused(&self, cx: &Context) -> bool {
+        let mut queues = self.outbox.queues.iter();
+        !self.outbox.unleased.is_empty()
+            || queues.any(|(pair, queue)| {
+                let lacks_lease = queue.lease.as_ref().is_some_and(|(_, is_held)| !is_held);
+                !queue.unsent.is_empty() && (lacks_lease || cx.routes.publish_order(pair).is_none())
+            })
+    }
+
+    /// The clusters of `pair` that it may publish to, the best first.
+    fn candidates(&self, cx: &Context, pair: &str) -> Vec<String> {
+        let Some(order) = cx.routes.publish_order(pair) else { return Vec::new() };
+        let mut clusters = order.clusters.clone();
+        let current = self.outbox.queues.get(pair).and_then(|queue| queue.upstream);
+        let works = |id: &UpstreamId| {
+            let at = self.progress.get(id).map_or(cx.upstreams[*id].since, |progress| progress.at);
+            !cx.has_passed(at, cx.config.confirm_timeout)
+        };
+        if let Some(id) = current.filter(|id| cx.routes.overlay && !order.leased && works(id)) {
+            clusters.insert(0, cx.upstreams[id].cluster.clone());
+        }
+        clusters
+    }
+
+    /// A broker has refused a publish that the routes or the grants allow. It may not have its
+    /// permissions yet, or be fenced by a move that this edge has not heard of.
+    pub(super) fn put_off(
+        &mut self,
+        cx: &mut Context,
+        upstream: UpstreamId,
+        refusal: &Refusal,
+    ) -> bool {
+        let (pair, cluster) =
+            (&cx.upstreams[upstream].pair, cx.upstreams[upstream].cluster.clone());
+        let is_left = cx.routes.split.weights.get(pair) == Some(&0);
+        if ![403, 404].contains(&refusal.code) || cx.routes.access.is_none() && !is_left {
+            return false;
+        }
+        self.outbox.queues.entry(pair.clone()).or_default().backoff.add(cx.now, RETRY_PAUSE);
+        self.suspect(cx, &cluster, &refusal.text);
+        true
+    }
+
+    pub(super) fn is_suspect(&self, cx: &Context, cluster: &str) -> bool {
+        self.suspects.get(cluster).is_some_and(|backoff| backoff.holds(cx.now))
+    }
+
+    pub(super) fn is_usable(&self, cx: &Context, cluster: &str) -> bool {
+        !self.is_suspect(cx, cluster)
+            && (cx.upstreams.active(cluster, Role::Publishing).is_some()
+                || cx.upstreams.endpoint(&cx.routes, cluster).is_some())
+    }
+
+    fn suspect(&mut self, cx: &mut Context, cluster: &str, detail: &str) {
+        self.suspects.entry(cluster.to_owned()).or_default().add(cx.now, SUSPICION);
+        let (cluster, detail) = (cluster.to_owned(), detail.to_owned());
+        cx.out.actions.push_back(Action::ReportFailure { cluster, detail });
+    }
+
+    /// Whether the upstream's confirms are late for a reason other than load. Asks its broker for a
+    /// sign of life while that is in doubt.
+    pub(super) fn has_failed(&self, cx: &mut Context, id: UpstreamId) -> bool {
+        let Some(progress) = self.progress.get(&id).filter(|it| it.unconfirmed > 0) else {
+            return false;
+        };
+        let (upstream, timeout) = (&cx.upstreams[id], cx.config.confirm_timeout);
+        let moved = progress.at.max(upstream.activity.written);
+        let heard = moved.max(cx.upstreams.broker_heard(id));
+        let is_loaded = progress.unconfirmed >= BACKLOG.0 || self.size().1 >= BACKLOG.1;
+        let channels = self
+            .channels
+            .iter()
+            .filter(|(own, it)| own.upstream == id && matches!(it.used_for, Use::Messages { .. }));
+        let oldest = channels
+            .filter_map(|(_, it)| self.outbox.messages.get(it.unconfirmed.values().next()?));
+        let (sent, resends) = oldest.fold((progress.at, 0), |(sent, resends), message| {
+            (sent.min(message.sent), resends.max(message.resends))
+        });
+        let is_failing = cx
+            .routes
+            .cluster(&upstream.cluster)
+            .is_some_and(|it| it.is_failing(&upstream.endpoint));
+        let is_late = cx.has_passed(heard, timeout * if is_loaded { STALLED } else { 1 })
+            || cx.has_passed(moved.max(upstream.activity.confirmed), timeout * STALLED)
+            || cx.has_passed(moved, timeout * STUCK)
+            || !is_loaded && cx.has_passed(sent.max(upstream.activity.written), timeout * STUCK);
+        let has_failed =
+            is_failing && cx.has_passed(sent, timeout) || is_late && resends < LATE_RESENDS;
+        if !has_failed && cx.has_passed(heard, timeout / 4) {
+            let cluster = upstream.cluster.clone();
+            let other =
+                is_loaded.then(|| cx.upstreams.connect(&cx.routes, &cluster, Role::Consuming));
+            other.flatten().into_iter().chain([id]).for_each(|id| cx.upstreams.ping(id));
+        }
+        has_failed
+    }
+
+    /// Gives up each upstream that is blocked or has failed, if its messages have a better place, and
+    /// closes those that have finished retiring.
+    pub(in crate::session) fn leave_upstreams(&mut self, cx: &mut Context) {
+        self.follow_leases(cx);
+        for id in cx.upstreams.ids(|it| it.role == Role::Publishing && it.state != State::Closing) {
+            if cx.upstreams[id].departure.is_some() {
+                cx.upstreams.retire(id);
+                self.outbox.leave(id);
+            }
+            let is_retiring = cx.upstreams[id].state == State::Retiring;
+            if is_retiring && !self.is_sending(id) && !self.awaits_replies(cx, id) {
+                cx.upstreams.close(id);
+                continue;
+            }
+            let late = self.has_failed(cx, id).then(|| "it does not confirm".to_owned());
+            let upstream = &cx.upstreams[id];
+            let Some(detail) = upstream.blocked.clone().or(late) else { continue };
+            let (cluster, is_blocked) = (upstream.cluster.clone(), upstream.blocked.is_some());
+            let has_brokers = cx.routes.cluster(&cluster).is_some_and(|it| it.endpoints.len() > 1);
+            let since = self.progress.get(&id).map_or(cx.now, |progress| progress.at);
+            let others = self.candidates(cx, &upstream.pair);
+            if others.iter().any(|other| *other != cluster && self.is_usable(cx, other)) {
+                self.suspect(cx, &cluster, &detail);
+            } else if is_retiring
+                || cx.routes.cluster(&cluster).is_some_and(|it| it.endpoints.is_empty())
+                || !is_blocked
+                    && has_brokers
+                    && cx.has_passed(since, cx.config.confirm_timeout * STALLED)
+            {
+                cx.upstreams.avoid(id, &detail);
+            } else {
+                continue;
+            }
+            cx.upstreams.abort(id);
+        }
+    }
+
+    /// Whether the upstream owes a confirm.
+    pub(in crate::session) fn is_sending(&self, upstream: UpstreamId) -> bool {
+        self.progress.get(&upstream).is_some_and(|progress| progress.unconfirmed > 0)
+    }
+
+    /// A paused pair keeps the lease that it had, which is no longer renewed.
+    fn follow_leases(&mut self, cx: &Context) {
+        self.outbox.queues.retain(|pair, queue| {
+            !queue.unsent.is_empty()
+                || cx.upstreams.iter().any(|(_, upstream)| upstream.pair == *pair)
+                || cx.routes.clusters.iter().any(|cluster| cluster.pair == *pair)
+        });
+        for (pair, queue) in &mut self.outbox.queues {
+            let Some(order) = cx.routes.publish_order(pair) else { continue };
+            let open = order.clusters.first().filter(|_| order.leased);
+            if queue.lease.as_ref().map(|(cluster, _)| cluster) != open {
+                queue.lease = open.map(|open| (open.clone(), false));
+            }
+        }
+    }
+
+    /// Passes on the confirms that have a lease again, and sends again those that never will.
+    fn release_unleased(&mut self, cx: &mut Context) {
+        for (id, (pair, cluster)) in self.outbox.unleased.clone() {
+            let queue = self.outbox.queues.get(&pair);
+            if queue.is_some_and(|queue| queue.permits(&cluster)) {
+                self.outbox.unleased.remove(&id);
+                self.finish_or_twin(cx, id, &cluster, true);
+            } else if queue
+                .and_then(|it| it.lease.as_ref())
+                .is_none_or(|(open, _)| *open != cluster)
+            {
+                self.outbox.unleased.remove(&id);
+                self.outbox.messages.entry(id).and_modify(|own| _ = own.taken_by.insert(cluster));
+                self.outbox.enqueue(cx, id);
+                cx.out.counters.resent += 1;
+            }
+        }
+    }
+
+    pub(super) fn ready_upstream(
+        cx: &Context,
+        log: &DeclarationLog,
+        cluster: &str,
+    ) -> Option<UpstreamId> {
+        let id = cx.upstreams.active(cluster, Role::Publishing)?;
+        (cx.upstreams[id].is_open() && log.is_applied(cx, cluster)).then_some(id)
+    }
+
+    /// Chooses each pair's upstream, and sends what waits.
+    pub(in crate::session) fn route(&mut self, cx: &mut Context, log: &DeclarationLog) {
+        self.follow_leases(cx);
+        self.release_unleased(cx);
+        // A message that was taken back may have begun a queue.
+        self.follow_leases(cx);
+        for pair in Vec::from_iter(self.outbox.queues.keys().cloned()) {
+            self.choose_upstream(cx, log, &pair);
+        }
+        self.dispatch(cx);
+        let mut spills = false;
+        for queue in self.outbox.queues.values_mut() {
+            queue.stuck_since =
+                (!queue.unsent.is_empty()).then(|| queue.stuck_since.unwrap_or(cx.now));
+            let upstream = queue.upstream.map(|id| &cx.upstreams[id]);
+            let is_blocked = upstream.is_some_and(|it| it.blocked.is_some());
+            let flows = !is_blocked && upstream.is_some_and(|it| queue.permits(&it.cluster));
+            let is_stuck = queue
+                .stuck_since
+                .is_some_and(|since| cx.has_passed(since, cx.config.confirm_timeout * 2));
+            let is_spilling = !flows && (queue.is_spilling || is_stuck || is_blocked);
+            spills |= std::mem::replace(&mut queue.is_spilling, is_spilling) != is_spilling;
+        }
+        if spills {
+            self.outbox.sort_unsent(cx);
+        }
+        self.send_twins(cx, log);
+        // That a broker has been sent the messages does not show that it will take them.
+        let reason = self.block_reason(cx);
+        if reason.is_some() || self.outbox.is_empty() {
+            self.set_blocked(cx, reason);
+        }
+    }
+
+    /// Whether messages that have had no upstream since that time have waited long enough for `cluster`.
+    /// Load slows a login as it slows a confirm.
+    fn is_too_slow(&self, cx: &mut Context, cluster: &str, since: Duration) -> bool {
+        let (timeout, (messages, bytes)) = (cx.config.confirm_timeout, self.size());
+        let opening = cx.upstreams.active(cluster, Role::Publishing).filter(|id| {
+            let endpoint = &cx.upstreams[*id].endpoint;
+            cx.routes.cluster(cluster).is_some_and(|it| !it.is_failing(endpoint))
+        });
+        let Some(id) = opening.filter(|_| messages >= BACKLOG.0 || bytes >= BACKLOG.1) else {
+            return cx.has_passed(since, timeout);
+        };
+        let heard = since.max(cx.upstreams.broker_heard(id));
+        if cx.has_passed(heard, timeout)
+            && let Some(other) = cx.upstreams.active(cluster, Role::Consuming)
+        {
+            cx.upstreams.ping(other);
+        }
+        cx.has_passed(heard, timeout * STALLED) || cx.has_passed(since, timeout * STUCK)
+    }
+
+    fn choose_upstream(&mut self, cx: &mut Context, log: &DeclarationLog, pair: &str) {
+        let (candidates, queue) = (self.candidates(cx, pair), &self.outbox.queues[pair]);
+        let last = candidates.iter().find(|cluster| queue.last_cluster.as_ref() == Some(cluster));
+        let mut usable: Vec<&String> =
+            candidates.iter().filter(|it| self.is_usable(cx, it)).collect();
+        let gives_up = usable.len() > 1
+            && queue.stuck_since.is_some_and(|since| self.is_too_slow(cx, usable[0], since));
+        if gives_up {
+            self.suspect(cx, usable.remove(0), "it does not answer");
+        }
+        // With nothing better, a suspect is as good as any.
+        let wanted = usable.first().copied().or(last).or(candidates.first());
+        // The next is connected too, so that a failover does not wait for a login.
+        for cluster in wanted.into_iter().chain(usable.get(1).copied()) {
+            cx.upstreams.connect(&cx.routes, cluster, Role::Publishing);
+        }
+        // The old upstream goes on until the new one is ready.
+        let meanwhile = last.filter(|last| usable.contains(last));
+        let mut choices = wanted.into_iter().chain(meanwhile);
+        let ready = choices.find_map(|it| Some((Self::ready_upstream(cx, log, it)?, it)));
+        let queue = self.outbox.queues.get_mut(pair).expect("it was there above");
+        queue.upstream = ready.map(|(id, _)| id);
+        queue.stuck_since.take_if(|_| gives_up);
+        if let Some((_, cluster)) = ready {
+            queue.last_cluster = Some(cluster.clone());
+        }
+    }
+
+    /// A cluster that lacks a queue would confirm the next message, and drop it.
+    pub(in crate::session) fn handle_declared(&mut self, cx: &Context, log: &DeclarationLog) {
+        for queue in self.outbox.queues.values_mut() {
+            queue.upstream.take_if(|id| !log.is_applied(cx, &cx.upstreams[*id].cluster));
+        }
+    }
+
+    pub(super) fn block_reason(&self, cx: &Context) -> Option<String> {
+        let alarm = self.upstreams().find_map(|id| cx.upstreams[id].blocked.clone());
+        let waiting = self.outbox.queues.values().filter(|queue| !queue.unsent.is_empty());
+        let is_stuck = waiting
+            .filter_map(|queue| queue.stuck_since)
+            .any(|since| self.is_blocked || cx.has_passed(since, cx.config.confirm_timeout * 2));
+        let is_stuck = is_stuck || self.has_unread && cx.routes.has_nowhere_to_publish();
+        let stopped = || {
+            let access = cx.routes.access.as_ref()?;
+            let mut topics = self.outbox.throttled.keys();
+            let topic = topics.find(|it| access.topics.get(*it).is_some_and(|it| it.is_stopped))?;
+            Some(format!("application '{}' is stopped on exchange '{topic}'", access.application))
+        };
+        alarm.or(is_stuck.then(|| cx.routes.reason.clone())).or_else(stopped)
+    }
+
+    /// With nowhere to go, the client is blocked as a broker would block it.
+    pub(super) fn set_blocked(&mut self, cx: &mut Context, reason: Option<String>) {
+        use connection::AMQPMethod::{Blocked, Unblocked};
+
+        let has_changed =
+            std::mem::replace(&mut self.is_blocked, reason.is_some()) != reason.is_some();
+        if has_changed && cx.config.notify_blocked {
+            let method = match reason {
+                Some(reason) => {
+                    Blocked(connection::Blocked { reason: ShortString::truncated(reason) })
+                }
+                None => Unblocked(connection::Unblocked {}),
+            };
+            cx.out.tell(0, AMQPClass::Connection(method));
+        }
+    }
+}

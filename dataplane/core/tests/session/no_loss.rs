@@ -1,0 +1,428 @@
+//! Nothing is lost, repeated or put out of order unless something has failed.
+
+use std::time::Duration;
+
+use amq_protocol::protocol::{AMQPClass, basic};
+use amq_protocol::types::{AMQPValue, FieldTable};
+use tandem_edge::{Content, Frame, Health, QueueInfo, Refusal, RouteTable, Session};
+
+use crate::client::id;
+use crate::methods::method;
+use crate::script::message;
+use crate::world::{CONFIRM_TIMEOUT, TOPICS, World, routes};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+fn world() -> World {
+    World::scripted(false, (3, 10), true)
+}
+
+impl World {
+    fn consume(&mut self, prefetch_count: u16) {
+        self.say(method!(Basic basic::Qos { prefetch_count }));
+        self.say(method!(Basic basic::Consume { queue: "q".into(), consumer_tag: "t".into() }));
+    }
+
+    /// The tag and the number of each message that has been delivered since the last call.
+    fn delivered(&mut self) -> Vec<(u64, usize)> {
+        let deliveries = self.heard.drain(..).filter_map(|frame| match frame.method {
+            AMQPClass::Basic(basic::AMQPMethod::Deliver(it)) => {
+                Some((it.delivery_tag, id(&frame.content?)))
+            }
+            _ => None,
+        });
+        deliveries.collect()
+    }
+
+    /// Acknowledges each delivery after `job`, until none comes. It checks that none waits in the edge.
+    fn work(&mut self, prefetch: usize, job: Duration) -> Vec<usize> {
+        let (mut done, mut jobs) = (Vec::new(), std::collections::VecDeque::new());
+        loop {
+            self.pass(job);
+            jobs.extend(self.delivered());
+            assert_eq!(self.brokers[0].unacked() + self.brokers[1].unacked(), jobs.len());
+            assert!(jobs.len() <= prefetch);
+            let Some((delivery_tag, id)) = jobs.pop_front() else { return done };
+            self.say(method!(Basic basic::Ack { delivery_tag }));
+            done.push(id);
+        }
+    }
+
+    fn codes(&mut self) -> Vec<u16> {
+        self.told().iter().filter_map(|method| Some(Refusal::in_close(method)?.code)).collect()
+    }
+}
+
+#[test]
+fn with_a_backlog_on_both_clusters_nothing_waits_in_the_edge_and_each_gets_its_turns() {
+    for (prefetch, job) in [(1, SECOND * 6), (1, SECOND / 4), (3, SECOND * 2), (20, SECOND / 4)] {
+        let mut world = world();
+        world.fill(0, (0..60).map(message));
+        world.fill(1, (100..160).map(message));
+        world.consume(prefetch);
+        let done = world.work(prefetch.into(), job);
+        assert_eq!(done.len(), 120, "with a prefetch of {prefetch}");
+        assert!(done[..45].contains(&100), "b has waited: {done:?}");
+        assert!(world.brokers.iter().all(|broker| broker.returned.is_empty()));
+    }
+}
+
+#[test]
+fn a_worker_that_comes_for_one_job_costs_the_other_clusters_nothing() {
+    let mut world = world();
+    world.fill(0, (0..5).map(message));
+    world.fill(1, [message(9)]);
+    for _ in 0..4 {
+        world.consume(1);
+        world.pass(SECOND * 3);
+        let [(delivery_tag, _)] = world.delivered()[..] else { panic!() };
+        world.say(method!(Basic basic::Ack { delivery_tag }));
+        world.pass(SECOND / 2);
+        world.say(method!(Channel channel::Close));
+        world.say(method!(Channel channel::Open));
+        world.told();
+    }
+    assert_eq!(world.brokers[1].returned, [0; 0]);
+}
+
+#[test]
+fn a_delivery_that_loses_a_race_is_given_back_once_and_an_auto_delete_queue_is_never_left() {
+    for is_temporary in [false, true] {
+        let mut world = world();
+        world.description = Some(QueueInfo { is_temporary, ..QueueInfo::default() });
+        world.consume(1);
+        world.pass(SECOND);
+        [0, 1].into_iter().for_each(|at| world.fill(at, [message(at as u64)]));
+        world.upstreams().into_iter().for_each(|(at, id)| world.brokers[at].serve(id, 0).unwrap());
+        world.pass(SECOND * 20);
+        let far = &world.brokers[1];
+        assert_eq!(
+            (far.consumers().len(), far.returned.len()),
+            if is_temporary { (1, 0) } else { (0, 1) }
+        );
+    }
+}
+
+#[test]
+fn a_purge_is_answered_only_when_every_cluster_has_done_it() {
+    for is_cut in [false, true] {
+        let mut world = world();
+        world.say(method!(Queue queue::Declare { queue: "q".into(), passive: true }));
+        world.told();
+        world.fill(1, [message(1)]);
+        world.brokers[1].is_frozen = true;
+        world.say(method!(Queue queue::Purge { queue: "q".into() }));
+        world.pass(SECOND * 6);
+        assert_eq!(world.told(), []);
+        let (_, far) = world.upstreams().into_iter().find(|(at, _)| *at == 1).unwrap();
+        is_cut.then(|| world.brokers[1].cut(far));
+        world.brokers[1].is_frozen = false;
+        world.flush().unwrap();
+        match is_cut {
+            true => assert_eq!(world.codes(), [406]),
+            false => assert_eq!(world.told(), [method!(Queue queue::PurgeOk { message_count: 1 })]),
+        }
+    }
+}
+
+#[test]
+fn nothing_overtakes_a_publish_that_is_refused() {
+    let mut world = world();
+    world.fill(0, [message(1)]);
+    world.consume(1);
+    world.told();
+    let method = method!(Basic basic::Publish { exchange: "missing".into() });
+    world.send(Frame { channel: 1, method, content: Some(message(2)) }).unwrap();
+    world.send(Frame::new(1, method!(Basic basic::Ack { delivery_tag: 1 }))).unwrap();
+    world.say(method!(Basic basic::Qos));
+    assert_eq!(
+        (world.heard.len(), world.codes(), world.ready("q")),
+        (1, vec![404], [vec![1], vec![]])
+    );
+}
+
+#[test]
+fn a_transaction_that_is_refused_publishes_nothing() {
+    let mut world = world();
+    world.say(method!(Tx tx::Select));
+    for (id, exchange) in [(1, ""), (2, "missing")] {
+        let method =
+            method!(Basic basic::Publish { exchange: exchange.into(), routing_key: "q".into() });
+        world.send(Frame { channel: 1, method, content: Some(message(id)) }).unwrap();
+    }
+    world.say(method!(Tx tx::Commit));
+    assert_eq!((world.codes(), world.ready("q")), (vec![404], [vec![], vec![]]));
+}
+
+#[test]
+fn a_tag_that_is_used_again_gets_nothing_of_its_last_queue() {
+    let mut world = world();
+    world.consume(0);
+    world.brokers[1].is_frozen = true;
+    world.fill(1, [message(1)]);
+    world.say(method!(Basic basic::Cancel { consumer_tag: "t".into() }));
+    world.pass(CONFIRM_TIMEOUT * 2);
+    world.say(method!(Basic basic::Consume { queue: "inner".into(), consumer_tag: "t".into() }));
+    let (_, far) = world.upstreams().into_iter().find(|(at, _)| *at == 1).unwrap();
+    world.brokers[1].is_frozen = false;
+    world.brokers[1].serve(far, 0).unwrap();
+    world.pass(SECOND);
+    assert_eq!((world.delivered(), world.ready("q")), (vec![], [vec![], vec![1]]));
+}
+
+#[test]
+fn after_a_switch_a_single_active_pairs_queue_is_read_on_the_old_cluster_first() {
+    for (is_temporary, prefetch) in [(false, 1), (false, 0), (true, 2)] {
+        let mut world = World::scripted(true, (3, 10), true);
+        world.description = Some(QueueInfo { is_temporary, ..QueueInfo::default() });
+        world.consume(prefetch);
+        world.pass(SECOND);
+        world.lease = Some(1);
+        world.with(|session| session.handle_routes(routes(1, true))).unwrap();
+        world.fill(0, (0..20).map(message));
+        world.fill(1, (20..40).map(message));
+        let mut order = Vec::new();
+        for _ in 0..100 {
+            world.pass(SECOND / 2);
+            for (delivery_tag, id) in world.delivered() {
+                world.say(method!(Basic basic::Ack { delivery_tag }));
+                order.push(id);
+            }
+        }
+        assert_eq!(order, Vec::from_iter(0..40), "with a prefetch of {prefetch}");
+    }
+}
+
+#[test]
+fn a_pause_discards_nothing_of_a_client_that_has_gone() {
+    let mut world = World::scripted(true, (3, 10), true);
+    world.lease = None;
+    let method = method!(Basic basic::Publish { routing_key: "q".into() });
+    world.send(Frame { channel: 1, method, content: Some(message(1)) }).unwrap();
+    world.with(Session::handle_client_gone).unwrap();
+    world.pass(SECOND * 300);
+    world.lease = Some(0);
+    world.pass(SECOND);
+    assert_eq!((world.ready("q"), world.session.is_done()), ([vec![1], vec![]], true));
+}
+
+/// The client has an exclusive queue, with a message on a.
+fn with_an_exclusive_queue() -> (World, u64) {
+    let mut world = world();
+    world.say(method!(Queue queue::Declare { queue: "q".into(), exclusive: true }));
+    world.fill(0, [message(1)]);
+    world.pass(SECOND);
+    world.told();
+    let (_, owner) = world.upstreams()[0];
+    (world, owner)
+}
+
+#[test]
+fn an_exclusive_queue_outlasts_a_stall_and_a_reset_and_moves_only_when_it_is_empty() {
+    let (mut world, owner) = with_an_exclusive_queue();
+    let (mut down, mut in_maintenance) = (routes(1, false), routes(0, false));
+    (down.clusters[0].endpoints, down.clusters[0].health) = (Vec::new(), Health::Failing);
+    in_maintenance.clusters[0].endpoints = vec!["a3".into()];
+    world.with(Session::handle_reset).unwrap();
+    for routes in [down, in_maintenance] {
+        world.direct(routes);
+        world.pass(SECOND * 100);
+        assert!(world.upstreams().contains(&(0, owner)));
+    }
+    world.say(method!(Basic basic::Get { queue: "q".into(), no_ack: true }));
+    world.pass(SECOND);
+    assert!(!world.upstreams().contains(&(0, owner)) && world.brokers[0].queues.contains_key("q"));
+    assert!(matches!(world.told()[..], [AMQPClass::Basic(basic::AMQPMethod::GetOk(_))]));
+}
+
+#[test]
+fn a_client_is_told_if_its_exclusive_queue_goes_with_messages() {
+    for has_messages in [true, false] {
+        let (mut world, owner) = with_an_exclusive_queue();
+        world.brokers[0].queues.get_mut("q").unwrap().retain(|_| has_messages);
+        world.pass(SECOND);
+        world.brokers[0].cut(owner);
+        world.pass(SECOND);
+        assert_eq!(world.codes(), Vec::from_iter(has_messages.then_some(320)));
+    }
+}
+
+/// Where each cluster's last subscription began.
+fn stream_starts(world: &World) -> [Option<AMQPValue>; 2] {
+    world.brokers.each_ref().map(|broker| {
+        broker.log.iter().rev().find_map(|frame| match &frame.method {
+            AMQPClass::Basic(basic::AMQPMethod::Consume(it)) => {
+                Some(it.arguments.inner().get("x-stream-offset").cloned())
+            }
+            _ => None,
+        })?
+    })
+}
+
+fn at_offset(offset: u8) -> Content {
+    let properties =
+        [&b"\x20\0\0\0\0\x19\x0fx-stream-offsetl\0\0\0\0\0\0\0"[..], &[offset]].concat();
+    Content { properties: properties.into(), ..message(0) }
+}
+
+#[test]
+fn a_stream_goes_on_where_it_was_on_each_cluster() {
+    let mut world = world();
+    world.description = Some(QueueInfo { is_stream: true, ..QueueInfo::default() });
+    world.consume(5);
+    world.fill(0, [at_offset(7)]);
+    world.pass(SECOND);
+    world.with(Session::handle_reset).unwrap();
+    world.pass(SECOND);
+    assert_eq!(stream_starts(&world), [Some(AMQPValue::LongLongInt(8)), None]);
+    let (far, _) = world.brokers[1].consumers()[0];
+    world.brokers[1].cut(far);
+    world.pass(SECOND);
+    assert_eq!(stream_starts(&world)[1], Some(AMQPValue::Timestamp(1_000)));
+}
+
+#[test]
+fn an_offsets_number_is_used_only_on_the_one_cluster_that_has_messages() {
+    let (number, first) = (AMQPValue::LongLongInt(50), AMQPValue::LongString("first".into()));
+    for filled in [&[1][..], &[0, 1]] {
+        let (mut world, mut arguments) = (world(), FieldTable::default());
+        world.description = None;
+        arguments.insert("x-stream-offset".into(), number.clone());
+        filled.iter().for_each(|at| world.fill(*at, [at_offset(50)]));
+        world.say(method!(Basic basic::Consume { queue: "q".into(), arguments }));
+        match filled {
+            [_] => assert_eq!(stream_starts(&world), [Some(first.clone()), Some(number.clone())]),
+            _ => assert_eq!(world.codes(), [406]),
+        }
+    }
+}
+
+#[test]
+fn an_auto_delete_queue_of_another_connection_is_left_by_no_planned_act() {
+    let mut world = world();
+    world.description = Some(QueueInfo { is_temporary: true, ..QueueInfo::default() });
+    world.consume(1);
+    let (consumers, mut in_maintenance) = (world.brokers[0].consumers(), routes(0, false));
+    in_maintenance.clusters[0].endpoints = vec!["a3".into()];
+    world.with(Session::handle_reset).unwrap();
+    world.pass(SECOND * 100);
+    world.direct(in_maintenance);
+    world.pass(SECOND * 100);
+    assert_eq!(world.brokers[0].consumers(), consumers);
+
+    world.fill(0, (0..3).map(message));
+    world.pass(SECOND);
+    world.brokers[0].cut(consumers[0].0);
+    world.pass(SECOND);
+    assert_eq!(world.codes(), [320]);
+}
+
+#[test]
+fn maintenance_waits_for_an_exclusive_queue_that_would_expire() {
+    let (mut world, mut arguments) = (world(), FieldTable::default());
+    arguments.insert("x-expires".into(), AMQPValue::LongLongInt(600_000));
+    world.say(method!(Queue queue::Declare { queue: "q".into(), exclusive: true, arguments }));
+    world.fill(0, [message(1)]);
+    world.pass(SECOND);
+    let mut in_maintenance = routes(0, false);
+    in_maintenance.clusters[0].endpoints = vec!["a3".into()];
+    world.direct(in_maintenance);
+    world.pass(SECOND * 10);
+    assert_eq!(world.ready("q"), [vec![1], vec![]]);
+}
+
+#[test]
+fn an_exclusive_consumer_that_one_cluster_refuses_takes_nothing_from_the_other() {
+    let mut world = world();
+    world.fill(0, [message(1)]);
+    world.say(method!(Queue queue::Declare { queue: "q".into(), passive: true }));
+    world.brokers[1].is_frozen = true;
+    world.say(method!(Basic basic::Consume { queue: "q".into(), exclusive: true, no_ack: true }));
+    world.say(method!(Channel channel::Close));
+    let (_, far) = world.upstreams().into_iter().find(|(at, _)| *at == 1).unwrap();
+    world.brokers[1].links.get_mut(&far).unwrap().refuses_consumers = true;
+    world.brokers[1].is_frozen = false;
+    world.pass(SECOND);
+    assert_eq!((world.codes(), world.ready("q")), (vec![403], [vec![1], vec![]]));
+}
+
+#[test]
+fn a_reset_waits_for_a_reader_without_acknowledgements_however_slow() {
+    let mut world = world();
+    world.say(method!(Basic basic::Consume { queue: "q".into(), no_ack: true }));
+    world.is_backed_up = true;
+    world.fill(0, (0..5).map(message));
+    world.flush().unwrap();
+    world.with(Session::handle_reset).unwrap();
+    world.pass(SECOND * 100);
+    world.is_backed_up = false;
+    world.pass(SECOND);
+    assert_eq!(world.delivered().len(), 5);
+}
+
+#[test]
+fn a_client_that_waits_to_close_is_given_no_more() {
+    let mut world = World::scripted(true, (3, 10), true);
+    world.say(method!(Basic basic::Consume { queue: "q".into(), no_ack: true }));
+    world.lease = None;
+    let method = method!(Basic basic::Publish { routing_key: "inner".into() });
+    world.send(Frame { channel: 1, method, content: Some(message(1)) }).unwrap();
+    world.send(Frame::new(0, method!(Connection connection::Close))).unwrap();
+    world.pass(SECOND);
+    world.fill(0, [message(2)]);
+    world.pass(SECOND);
+    assert_eq!(world.ready("q"), [vec![2], vec![]]);
+}
+
+#[test]
+fn a_keys_transaction_is_one_though_it_has_two_topics_and_a_rate_limit() {
+    let mut world = world();
+    world.has_key = true;
+    world.follow(routes(0, false)).unwrap();
+    world.say(method!(Tx tx::Select));
+    for (id, topic) in (0..4).zip(TOPICS.iter().cycle()) {
+        world.brokers[0].queues.entry(topic.to_string()).or_default();
+        let method = method!(Basic basic::Publish { exchange: (*topic).into() });
+        world.send(Frame { channel: 1, method, content: Some(message(id)) }).unwrap();
+    }
+    world.say(method!(Tx tx::Commit));
+    for topic in TOPICS.iter().cycle().take(4) {
+        world.with(|session| session.handle_allowance(topic, 1)).unwrap();
+        world.pass(SECOND / 10);
+    }
+    let commit = method!(Tx tx::Commit);
+    assert_eq!(world.brokers[0].log.iter().filter(|it| it.method == commit).count(), 1);
+    assert_eq!(world.told().last(), Some(&method!(Tx tx::CommitOk)));
+}
+
+/// The client's second consumer of a queue with a single active one, whose kind is told as given.
+fn with_a_standby(description: Option<QueueInfo>) -> World {
+    let (mut world, info) = (world(), QueueInfo { is_single_active: true, ..QueueInfo::default() });
+    world.direct(RouteTable { exchange_links: Default::default(), ..routes(0, false) });
+    world.description = Some(info);
+    world.consume(1);
+    world.pass(SECOND);
+    world.description = description;
+    world.say(method!(Basic basic::Consume { queue: "q".into(), consumer_tag: "standby".into() }));
+    world.pass(SECOND);
+    world.with(|session| session.handle_description("q", Some(info))).unwrap();
+    world.pass(SECOND * 2);
+    world.told();
+    world
+}
+
+#[test]
+fn a_consumer_stands_by_however_late_it_learns_that_it_must() {
+    let world = with_a_standby(None);
+    assert_eq!(world.brokers.each_ref().map(|broker| broker.consumers().len()), [1, 1]);
+}
+
+#[test]
+fn a_standby_is_told_that_its_queue_is_deleted() {
+    let mut world =
+        with_a_standby(Some(QueueInfo { is_single_active: true, ..Default::default() }));
+    world.brokers.iter_mut().for_each(|broker| _ = broker.queues.remove("q"));
+    world.pass(SECOND * 5);
+    let cancel = method!(Basic basic::Cancel { consumer_tag: "standby".into(), nowait: true });
+    assert!(world.told().contains(&cancel));
+}

@@ -1,0 +1,127 @@
+//! A broker that is busy has not failed.
+
+use std::time::Duration;
+
+use tandem_edge::{Activity, Content, Frame, Health, Session};
+
+use crate::methods::method;
+use crate::script::message;
+use crate::world::{CONFIRM_TIMEOUT, World, routes};
+
+fn publish(world: &mut World, content: Content) {
+    let method = method!(Basic basic::Publish { routing_key: "q".into() });
+    world.send(Frame { channel: 1, method, content: Some(content) }).unwrap();
+}
+
+/// Cluster a has a message, and does not confirm it.
+fn slow() -> World {
+    let mut world = World::scripted(false, (3, 10), true);
+    world.brokers[0].is_slow = true;
+    publish(&mut world, message(1));
+    world.flush().unwrap();
+    world
+}
+
+fn is_resent(world: &World) -> bool {
+    !world.ready("q")[1].is_empty()
+}
+
+#[test]
+fn a_broker_that_answers_is_left_only_when_it_has_confirmed_nothing_for_long() {
+    let mut world = slow();
+    world.pass(CONFIRM_TIMEOUT * 4);
+    assert!(!is_resent(&world));
+    world.pass(CONFIRM_TIMEOUT * 2);
+    assert!(is_resent(&world));
+}
+
+#[test]
+fn a_broker_that_is_silent_or_failing_is_left_at_the_confirm_timeout() {
+    for is_silent in [true, false] {
+        let (mut world, mut routes) = (slow(), routes(0, false));
+        world.brokers[0].is_frozen = is_silent;
+        routes.clusters[0].health = if is_silent { Health::Up } else { Health::Failing };
+        world.direct(routes);
+        world.pass(CONFIRM_TIMEOUT.mul_f32(0.9));
+        assert!(!is_resent(&world));
+        world.pass(CONFIRM_TIMEOUT.mul_f32(0.2));
+        assert!(is_resent(&world));
+    }
+}
+
+#[test]
+fn a_broker_that_confirms_for_others_or_takes_bytes_is_waited_for() {
+    for (is_reading, rounds) in [(false, 25), (true, 100)] {
+        let mut world = slow();
+        world.brokers[0].is_frozen = true;
+        for round in 0..rounds {
+            let now = CONFIRM_TIMEOUT * round;
+            let activity = match is_reading {
+                true => Activity { written: now + CONFIRM_TIMEOUT, ..Activity::default() },
+                false => {
+                    Activity { heard: now + CONFIRM_TIMEOUT, confirmed: now, ..Activity::default() }
+                }
+            };
+            world.wait(CONFIRM_TIMEOUT / 2).unwrap();
+            for (_, id) in world.upstreams().into_iter().filter(|(at, _)| *at == 0) {
+                world.with(|session| session.handle_upstream_activity(id, activity)).unwrap();
+            }
+            world.wait(CONFIRM_TIMEOUT / 2).and_then(|()| world.flush()).unwrap();
+        }
+        assert!(!is_resent(&world));
+    }
+}
+
+#[test]
+fn a_message_is_sent_again_for_lateness_three_times_at_most() {
+    let mut world = slow();
+    world.brokers[1].is_slow = true;
+    (0..20).for_each(|_| world.pass(Duration::from_secs(10)));
+    assert_eq!((world.ready("q").concat().len(), world.session.poll_counters().resent), (4, 3));
+}
+
+/// Both clusters are blocked, and the client has published until it is no longer read.
+fn blocked(is_consuming: bool) -> (World, usize) {
+    let (mut world, mut routes) = (World::scripted(false, (3, 10), true), routes(0, false));
+    world.brokers.iter_mut().for_each(|broker| broker.has_alarm = true);
+    routes.clusters.iter_mut().for_each(|cluster| cluster.blocked = true);
+    world.direct(routes);
+    is_consuming.then(|| world.say(method!(Basic basic::Consume { queue: "q".into() })));
+    let mut count = 0;
+    while world.session.wants_publishes() {
+        publish(&mut world, Content { body: vec![0; 1 << 20].into(), ..message(0) });
+        count += 1;
+    }
+    (world, count)
+}
+
+#[test]
+fn a_blocked_client_that_consumes_is_read_for_longer_and_always_up_to_its_next_publish() {
+    let [(world, plain), (_, consuming)] = [false, true].map(blocked);
+    assert_eq!((plain, consuming, world.session.wants_frames()), (4, 64, true));
+}
+
+#[test]
+fn while_memory_is_short_a_blocked_client_that_has_gone_is_let_go() {
+    let (mut world, _) = blocked(false);
+    world.with(Session::handle_client_deaf).unwrap();
+    world.pass(CONFIRM_TIMEOUT);
+    assert!(!world.session.is_done());
+    world.session.handle_memory(true);
+    world.pass(CONFIRM_TIMEOUT * 2);
+    assert!(world.session.is_done());
+}
+
+#[test]
+fn a_slow_login_moves_a_backlog_only_when_its_broker_has_long_been_silent() {
+    for (messages, is_heard, patience) in [(1, true, 1), (100, false, 5), (100, true, 30)] {
+        let mut world = World::scripted(false, (3, 10), true);
+        (0..messages).for_each(|id| publish(&mut world, message(id)));
+        let links = world.brokers[0].links.values_mut();
+        links.for_each(|link| link.is_stalled = !(is_heard && link.is_consuming));
+        world.pass((CONFIRM_TIMEOUT * patience).mul_f32(0.9));
+        assert!(!is_resent(&world), "within {patience} timeouts");
+        world.pass((CONFIRM_TIMEOUT * patience).mul_f32(0.2));
+        assert!(is_resent(&world), "after {patience} timeouts");
+    }
+}

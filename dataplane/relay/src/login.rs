@@ -1,0 +1,120 @@
+//! Logging in to a broker, in three steps: its greeting, the password, and the vhost.
+
+use std::sync::Arc;
+
+use amq_protocol::protocol::{AMQPClass, connection};
+use amq_protocol::types::{FieldTable, ShortString};
+use bytes::BytesMut;
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
+use tandem_edge::{CHANNELS, Decoder, FRAME_BYTES, Frame, Loss};
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use url::Url;
+
+use crate::upstream::{HEARTBEAT_SECONDS, PROTOCOL_HEADER, Stream, loss, next_frame, read_some};
+
+pub(crate) struct Login {
+    pub(crate) stream: Box<dyn Stream>,
+    pub(crate) unread: BytesMut,
+    /// What the broker says of itself.
+    pub(crate) server: FieldTable,
+    /// The limits that both sides can keep, once the password has been taken.
+    pub(crate) tuning: connection::TuneOk,
+}
+
+fn unknown_step() -> Loss {
+    loss("its login takes steps that an edge does not know")
+}
+
+async fn dial(endpoint: &str, tls: &Arc<ClientConfig>) -> Result<Box<dyn Stream>, Loss> {
+    let url = Url::parse(endpoint).map_err(loss)?;
+    let (host, is_secure) =
+        (url.host_str().unwrap_or_default().trim_matches(['[', ']']), url.scheme() == "amqps");
+    let port = url.port().unwrap_or(if is_secure { 5671 } else { 5672 });
+    let socket = TcpStream::connect((host, port)).await.map_err(loss)?;
+    socket.set_nodelay(true).and_then(|()| socket.set_zero_linger()).map_err(loss)?;
+    if !is_secure {
+        return Ok(Box::new(socket));
+    }
+    let name = ServerName::try_from(host.to_owned()).map_err(loss)?;
+    Ok(Box::new(TlsConnector::from(Arc::clone(tls)).connect(name, socket).await.map_err(loss)?))
+}
+
+impl Login {
+    pub(crate) async fn begin(endpoint: &str, tls: &Arc<ClientConfig>) -> Result<Self, Loss> {
+        let (stream, (unread, server, tuning)) = (dial(endpoint, tls).await?, Default::default());
+        let mut this = Self { stream, unread, server, tuning };
+        let connection::AMQPMethod::Start(start) =
+            this.call(BytesMut::from(&PROTOCOL_HEADER[..])).await?
+        else {
+            return Err(unknown_step());
+        };
+        this.server = start.server_properties;
+        Ok(this)
+    }
+
+    pub(crate) async fn authenticate(&mut self, login: connection::StartOk) -> Result<(), Loss> {
+        let out = encode([connection::AMQPMethod::StartOk(login)])?;
+        let connection::AMQPMethod::Tune(offer) = self.call(out).await? else {
+            return Err(unknown_step());
+        };
+        // Zero is no limit.
+        self.tuning = connection::TuneOk {
+            channel_max: if offer.channel_max == 0 {
+                CHANNELS
+            } else {
+                offer.channel_max.min(CHANNELS)
+            },
+            frame_max: if offer.frame_max == 0 {
+                FRAME_BYTES
+            } else {
+                offer.frame_max.min(FRAME_BYTES)
+            },
+            heartbeat: HEARTBEAT_SECONDS,
+        };
+        Ok(())
+    }
+
+    pub(crate) async fn open(&mut self, vhost: &str) -> Result<(), Loss> {
+        use connection::AMQPMethod::{Open, OpenOk, TuneOk};
+
+        let open = connection::Open { virtual_host: ShortString::truncated(vhost) };
+        match self.call(encode([TuneOk(self.tuning.clone()), Open(open)])?).await? {
+            OpenOk(_) => Ok(()),
+            _ => Err(unknown_step()),
+        }
+    }
+
+    /// Ends a login that has got past the password, in the way that a broker logs no warning for.
+    pub(crate) async fn abandon(mut self) {
+        use connection::AMQPMethod::{Close, TuneOk};
+
+        let close = connection::Close { reply_code: 200, ..Default::default() };
+        if let Ok(out) = encode([TuneOk(self.tuning.clone()), Close(close)]) {
+            let _ = self.call(out).await;
+        }
+    }
+
+    async fn call(&mut self, mut out: BytesMut) -> Result<connection::AMQPMethod, Loss> {
+        self.stream.write_all_buf(&mut out).await.map_err(loss)?;
+        self.stream.flush().await.map_err(loss)?;
+        let mut decoder = Decoder::default();
+        loop {
+            match next_frame(&mut decoder, &mut self.unread)?.map(|frame| frame.method) {
+                Some(AMQPClass::Connection(method)) => return Ok(method),
+                Some(_) => return Err(unknown_step()),
+                None => read_some(&mut self.stream, &mut self.unread).await.map_err(loss)?,
+            }
+        }
+    }
+}
+
+fn encode<const N: usize>(methods: [connection::AMQPMethod; N]) -> Result<BytesMut, Loss> {
+    let mut out = BytesMut::new();
+    for method in methods {
+        Frame::new(0, AMQPClass::Connection(method)).encode(FRAME_BYTES, &mut out).map_err(loss)?;
+    }
+    Ok(out)
+}
