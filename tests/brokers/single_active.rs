@@ -1,15 +1,15 @@
 //! Leases and switchovers.
 
 use amq_protocol::protocol::{AMQPClass, connection};
-use tandem_lab::{Application, Layout, Proxy, Queue, Stand, Traffic, eventually};
+use tandem_lab::{Application, Layout, Proxy, Queue, Stand, Traffic, connect, eventually};
 
 use super::release;
+use super::tools::{consume, holds, next};
 use crate::support::*;
-use crate::wire::{USUAL, Wire};
+use crate::wire::{USUAL, Wire, message};
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_planned_switch_drains_first_a_failure_waits_out_the_leases_and_no_quorum_means_no_lease()
-{
+async fn a_switch_keeps_order_and_waits_only_for_the_leases_and_no_quorum_means_no_lease() {
     let mut stand = Stand::start(lab(), Layout::SMALL, release(), [1, 1]).await.unwrap();
     let plane = &stand.plane;
     plane
@@ -24,16 +24,36 @@ async fn a_planned_switch_drains_first_a_failure_waits_out_the_leases_and_no_quo
     let client = Application::with_client(&proxy.amqp(), &Queue::new("quorum")).await.unwrap();
     proxy.flows_to("a").await.unwrap();
 
+    // Nobody reads these until the switch is over.
+    let (_connection, channel) = connect(&proxy.amqp(), "ordered", "classic").await.unwrap();
+    let mut sender = Wire::open(&proxy.address()).await;
+    let mut send = async |numbers: std::ops::Range<u8>| {
+        for number in numbers {
+            sender.send(message("", "ordered", vec![number])).await;
+            while !matches!(sender.next().await, AMQPClass::Basic(_)) {}
+        }
+    };
+    send(0..50).await;
+
     plane.ok(&["switch", "main", "--to", "b"]).await.unwrap();
     let paused = plane.json(&["route", "get", "orders", "--site", "dc2"]).await.unwrap();
     assert_eq!(
         (paused["publish"].as_array().unwrap().len(), paused["consume"].as_array().unwrap().len()),
         (0, 1)
     );
-    traffic.set_consuming(true);
     traffic.flows_to("b").await.unwrap();
-    assert_eq!(traffic.waiting_on("a"), 0);
     proxy.flows_to("b").await.unwrap();
+    assert!(traffic.waiting_on("a") > 0, "publishers have waited for consumers");
+    traffic.set_consuming(true);
+    send(50..100).await;
+    holds(&[&stand.b.brokers[0]], "ordered", 50).await;
+    channel.basic_qos(3, Default::default()).await.unwrap();
+    let mut consumer = consume(&channel, "ordered", false).await;
+    for number in 0..100 {
+        let delivery = next(&mut consumer).await;
+        assert_eq!(delivery.data, [number]);
+        delivery.ack(Default::default()).await.unwrap();
+    }
 
     stand.b.brokers[0].process().unwrap().kill();
     traffic.flows_to("a").await.unwrap();
@@ -43,7 +63,7 @@ async fn a_planned_switch_drains_first_a_failure_waits_out_the_leases_and_no_quo
     assert_has(
         switches,
         &[
-            "on a have run out, and it has drained",
+            "on a have run out, and each of its queues is read first",
             "on b have run out, and what it holds waits there",
         ],
     );

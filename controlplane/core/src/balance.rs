@@ -49,7 +49,7 @@ impl State {
             }
         }
         let pair = pair?;
-        pair.gate.pause().or(pair.drill.as_ref().map(|_| "a drill is running".to_owned()))
+        pair.gate.pause(false).or(pair.drill.as_ref().map(|_| "a drill is running".to_owned()))
     }
 
     /// Records a rebalancing, which whoever proposed it then asks of the brokers.

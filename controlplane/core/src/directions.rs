@@ -123,15 +123,19 @@ impl Heading {
         if consume.is_empty() {
             consume.extend(publish);
         }
+        let kind = outlook.sides.first().map(|side| side.cluster.spec.kind).unwrap_or_default();
         Self {
             publish: publish.map(target),
             fallback: fallback.into_iter().map(target).collect(),
             consume: consume.into_iter().map(source).collect(),
             consume_uncopied: uncopied.into_iter().map(target).collect(),
             clusters: outlook.sides.iter().map(view).collect(),
-            reason: gate.pause().map(|pause| format!("{pause}; {reason}")).unwrap_or(reason),
+            reason: gate
+                .pause(kind == ClusterKind::Rocketmq)
+                .map(|pause| format!("{pause}; {reason}"))
+                .unwrap_or(reason),
             leased,
-            kind: outlook.sides.first().map(|side| side.cluster.spec.kind).unwrap_or_default(),
+            kind,
         }
     }
 }

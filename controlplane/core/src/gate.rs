@@ -19,9 +19,10 @@ use crate::verdict::Health;
 pub const LEASE: Duration = Duration::from_secs(3);
 /// How long a closed gate waits. The margin lets an edge's clock run 10 % slower than a node's.
 const LEASE_WAIT: Duration = Duration::from_millis(3_300);
-/// How old a count of a quorum queue can be. It is not one of the statistics, whose interval may be long.
+/// How long after its leases a RocketMQ cluster must be found empty, for the last sends to show.
 const COUNT_LAG: Duration = Duration::from_millis(5_500);
-/// How long publishing stays paused for the old cluster's consumers.
+/// How long publishing to RocketMQ stays paused for the old cluster's consumers. An edge reads each
+/// RabbitMQ queue on the old cluster first, so there nothing waits for them.
 const DRAIN_LIMIT: Duration = Duration::from_secs(60);
 
 /// Which cluster of a single-active pair may be published to.
@@ -107,13 +108,15 @@ impl Gate {
     }
 
     /// Why publishing is paused, if it is.
-    pub fn pause(&self) -> Option<String> {
+    pub fn pause(&self, is_rocketmq: bool) -> Option<String> {
         let closing = self.closing.as_ref()?;
         let until = match closing {
             Closing { needs_operator: true, .. } => {
                 "an operator records that the old side is fenced".to_owned()
             }
-            Closing { drain: true, .. } => format!("{} and it has drained", closing.leases_end()),
+            Closing { drain: true, .. } if is_rocketmq => {
+                format!("{} and it has drained", closing.leases_end())
+            }
             _ => closing.leases_end(),
         };
         Some(format!("publishing is paused until {until}"))
@@ -127,6 +130,7 @@ impl State {
     }
 
     pub(crate) fn open_gate(&mut self, opening: &Opening, journal: &mut Journal) {
+        let is_rocketmq = self.is_rocketmq(&opening.pair);
         let Some(pair) = self.pairs.get_mut(&opening.pair) else { return };
         let Some(closing) = pair
             .gate
@@ -137,7 +141,8 @@ impl State {
         };
         let backlog = match (opening.drained, closing.drain) {
             (true, _) => "it has drained",
-            (false, true) => "it has not drained in time, so order is not kept",
+            (false, true) if is_rocketmq => "it has not drained in time, so order is not kept",
+            (false, true) => "each of its queues is read first",
             (false, false) => "what it holds waits there",
         };
         journal.record(
@@ -185,8 +190,8 @@ impl Switchovers {
             self.seen.insert(name.clone(), (closing.since, closed));
             let drained = closing.drain
                 && empty_at(name).is_some_and(|at| at >= closed + LEASE_WAIT + COUNT_LAG);
-            if now >= closed + LEASE_WAIT
-                && (drained || !closing.drain || now >= closed + DRAIN_LIMIT)
+            let must_drain = closing.drain && state.is_rocketmq(name);
+            if now >= closed + LEASE_WAIT && (drained || !must_drain || now >= closed + DRAIN_LIMIT)
             {
                 due.push(Opening { pair: name.clone(), since: closing.since, drained });
             }

@@ -1,12 +1,12 @@
 //! What a cluster holds and carries, and who uses it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use serde_json::Value;
 use tandem_core::balance::Leaders;
 use tandem_core::load::Load;
 use tandem_core::moves::{Consumer, QueueUse, Usage};
-use tandem_core::topology::{Client, Inspection, is_own_queue};
+use tandem_core::topology::{Client, Inspection};
 
 use crate::api::{Api, Trouble, text};
 use crate::printable;
@@ -23,21 +23,6 @@ pub(crate) fn live_count(queue: &Value) -> Option<u64> {
 }
 
 impl Api {
-    /// The messages, ready or unacknowledged, in the queues of `vhosts` but Tandem's own and streams,
-    /// which reading does not empty. `None` if that cannot be told yet.
-    pub async fn backlog(&self, vhosts: &BTreeSet<String>) -> Result<Option<u64>, Trouble> {
-        let mut sum = Some(0);
-        for vhost in vhosts {
-            let (queues, shifted) = self.pages(&["queues", vhost], LIVE_COUNTS).await?;
-            let counted = queues
-                .iter()
-                .filter(|queue| queue["type"] != "stream" && !is_own_queue(text(queue, "name")));
-            let messages = counted.map(live_count);
-            sum = messages.chain([sum]).sum::<Option<u64>>().filter(|_| !shifted);
-        }
-        Ok(sum)
-    }
-
     /// The name of the node that answers.
     pub async fn node(&self) -> Result<String, Trouble> {
         Ok(printable(text(&self.get(&["overview"], "columns=node").await?, "node")))

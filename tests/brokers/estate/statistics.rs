@@ -22,7 +22,7 @@ async fn without_statistics_an_empty_pair_switches_at_once_and_drops_are_not_zer
     stand.plane.publishes_to("dc1", "b").await.unwrap();
     assert_has(
         stand.plane.events("switch").await.unwrap().concat(),
-        &["on a have run out, and it has drained"],
+        &["on a have run out, and each of its queues is read first"],
     );
 
     let bounded = stand.write_fleet("federation = \"exchange\"\nlink_backlog = 100").unwrap();

@@ -62,7 +62,7 @@ impl State {
         if self.drills().count() >= limits::DRILLS {
             return Err(refuse(format!("the limit is {} drills at once", limits::DRILLS)));
         }
-        if let Some(pause) = pair.gate.pause() {
+        if let Some(pause) = pair.gate.pause(false) {
             return Err(refuse(pause));
         }
         let rounds = self.rounds(pair).map_err(refuse)?;

@@ -86,17 +86,16 @@ fn a_single_active_pair_is_drilled_through_its_gate() {
     let mut fleet = fleet();
     fleet.pairs[0].mode = Mode::SingleActive;
     let mut world = World::with(fleet);
-    world.empty = true;
     let id = start(&mut world, false).unwrap();
     assert_eq!(conduct(&mut world, id, ""), "");
     let switches = world.messages(EventKind::Switch);
-    assert_eq!(switches.iter().filter(|message| message.ends_with("it has drained")).count(), 2);
+    assert_eq!(switches.iter().filter(|message| message.ends_with("is read first")).count(), 2);
     assert_eq!(world.publishing(), "aa");
 
-    world.empty = false;
-    let (id, began) = (start(&mut world, false).unwrap(), world.now);
-    assert!(conduct(&mut world, id, "").starts_with("aborted: publishing has stopped"));
-    assert_eq!((world.publishing().as_str(), (world.now - began).as_secs()), ("aa", 21));
+    let id = start(&mut world, false).unwrap();
+    assert!(conduct(&mut world, id, "b").starts_with("aborted: publishing has stopped"));
+    world.pass(4.0);
+    assert_eq!(world.publishing(), "aa");
 }
 
 #[test]

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use tandem_core::command::{Command, Outcome, Refusal};
-use tandem_core::fleet::{ClusterKind, ClusterSpec, FleetSpec, Sync, check_fleet};
+use tandem_core::event::EventKind;
+use tandem_core::fleet::{ClusterKind, ClusterSpec, FleetSpec, Mode, Sync, check_fleet};
 use tandem_core::readiness::FindingKind;
 use tandem_core::scaling::*;
 use tandem_core::verdict::{BrokerState, Health};
@@ -351,4 +352,39 @@ fn a_broker_without_topics_is_new_unless_they_are_being_copied_to_it() {
         census.weigh(&inventories, rolls);
         assert_eq!(census.found["two"].is_open, Some(is_open));
     }
+}
+
+fn single_active() -> World {
+    let mut fleet = rocketmq();
+    fleet.pairs[0].mode = Mode::SingleActive;
+    let mut world = World::with(fleet);
+    world.find("a", "x");
+    world.find("b", "p");
+    world
+}
+
+#[test]
+fn a_planned_switch_lets_the_old_cluster_drain_and_can_be_taken_back() {
+    let mut world = single_active();
+    world.run(switch(Some("b"), true)).unwrap();
+    world.pass(20.0);
+    assert_eq!((world.publishing().as_str(), world.consuming("dc2").as_str()), ("--", "a"));
+    world.run(switch(None, true)).unwrap();
+    assert_eq!(world.publishing(), "aa");
+
+    world.empty = true;
+    world.run(switch(Some("b"), true)).unwrap();
+    world.pass(8.0);
+    assert_eq!(world.publishing(), "--", "a count can be older than the last publish");
+    world.pass(1.0);
+    assert_eq!(world.publishing(), "bb");
+}
+
+#[test]
+fn a_cluster_that_never_drains_is_given_up_and_that_is_recorded() {
+    let mut world = single_active();
+    world.run(maintenance("a", None, true, true)).unwrap();
+    world.pass(60.0);
+    assert_eq!(world.publishing(), "bb");
+    assert!(world.messages(EventKind::Switch)[0].contains("order is not kept"));
 }

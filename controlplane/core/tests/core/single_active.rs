@@ -1,5 +1,4 @@
 use tandem_core::command::{Command, Refusal, SwitchOrder};
-use tandem_core::event::EventKind;
 use tandem_core::fleet::{ApplyOptions, Mode};
 use tandem_core::gate::LEASE;
 use tandem_core::overlay::{Evidence, Overlay};
@@ -45,29 +44,19 @@ fn one_sites_view_does_not_split_the_pair() {
 }
 
 #[test]
-fn a_planned_switch_lets_the_old_cluster_drain_and_can_be_taken_back() {
+fn a_planned_switch_waits_only_for_the_leases_and_can_be_taken_back() {
     let mut world = world();
     world.run(switch(Some("b"), false)).unwrap();
-    world.pass(20.0);
+    world.pass(LEASE.as_secs_f64());
     assert_eq!((world.publishing().as_str(), world.consuming("dc2").as_str()), ("--", "a"));
     world.run(switch(None, false)).unwrap();
     assert_eq!(world.publishing(), "aa");
 
-    world.empty = true;
     world.run(switch(Some("b"), false)).unwrap();
-    world.pass(8.0);
-    assert_eq!(world.publishing(), "--", "a count can be older than the last publish");
-    world.pass(1.0);
-    assert_eq!(world.publishing(), "bb");
-}
-
-#[test]
-fn a_cluster_that_never_drains_is_given_up_and_that_is_recorded() {
-    let mut world = world();
-    world.run(maintenance("a", None, true, false)).unwrap();
-    world.pass(60.0);
-    assert_eq!(world.publishing(), "bb");
-    assert!(world.messages(EventKind::Switch)[0].contains("order is not kept"));
+    world.pass(LEASE.as_secs_f64());
+    assert_eq!(world.publishing(), "--");
+    world.pass(0.5);
+    assert_eq!((world.publishing().as_str(), world.consuming("dc2").as_str()), ("bb", "ab"));
 }
 
 #[test]

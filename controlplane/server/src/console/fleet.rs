@@ -205,8 +205,9 @@ pub(super) async fn operations(visit: Visit, Query(Seen { seen }): Query<Seen>) 
             format!("drill {}: {} of {} moves made", drill.id, drill.moves, drill.rounds.len() * 2),
         )
     });
-    let pauses =
-        state.pairs.iter().filter_map(|(name, pair)| Some((name.to_string(), pair.gate.pause()?)));
+    let pauses = state.pairs.iter().filter_map(|(name, pair)| {
+        Some((name.to_string(), pair.gate.pause(state.is_rocketmq(name))?))
+    });
     let others = drills.chain(pauses).collect();
     drop(state);
     Ok(visit.show_live("Operations", &Operations { moves, brokers, others }, "/operations", &seen))

@@ -1,17 +1,16 @@
 //! On the leader, ends the switchovers of single-active pairs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tandem_core::command::Command;
 use tandem_core::gate::Switchovers;
-use tandem_core::names::{ClusterName, PairName};
-use tandem_core::state::State;
+use tandem_core::names::PairName;
+use tandem_core::state::{Cluster, State};
 use tandem_core::time::Tick;
 
-use crate::brokers::ask;
 use crate::clock;
 use crate::node::Node;
 
@@ -20,7 +19,7 @@ const COUNT_INTERVAL: Duration = Duration::from_millis(500);
 
 type EmptyAt = Mutex<BTreeMap<PairName, Tick>>;
 
-/// Counting has a loop of its own, so that a management API that hangs delays no opening.
+/// Counting has a loop of its own, so that a broker that hangs delays no opening.
 pub(super) async fn run(node: Arc<Node>) {
     let empty_at = EmptyAt::default();
     tokio::join!(open(&node, &empty_at), count(&node, &empty_at));
@@ -48,33 +47,20 @@ async fn count(node: &Node, empty_at: &EmptyAt) {
         let draining =
             if node.consensus.is_leader() { draining(&node.store.state()) } else { Vec::new() };
         let mut empty = BTreeMap::new();
-        for (pair, cluster, vhosts) in draining {
+        for (pair, cluster) in draining {
             let asked = clock::tick();
-            let rocketmq =
-                node.store.state().clusters.get(&cluster).filter(|it| it.is_rocketmq()).cloned();
-            let is_empty = match rocketmq {
-                Some(cluster) => node.lag(&cluster).await == Some(0),
-                None => {
-                    ask(node.accesses_of(&cluster), async |api| api.backlog(&vhosts).await).await
-                        == Ok(Some(0))
-                }
-            };
-            empty.extend(is_empty.then_some((pair, asked)));
+            empty.extend((node.lag(&cluster).await == Some(0)).then_some((pair, asked)));
         }
         *empty_at.lock() = empty;
     }
 }
 
-/// Each pair that waits for a cluster to drain, with that cluster and the vhosts of its routes.
-fn draining(state: &State) -> Vec<(PairName, ClusterName, BTreeSet<String>)> {
+/// Each RocketMQ pair that waits for a cluster to drain, with that cluster.
+fn draining(state: &State) -> Vec<(PairName, Cluster)> {
     let pairs = state.pairs.iter().filter_map(|(name, pair)| {
         let closing = pair.gate.closing.as_ref().filter(|closing| closing.drain)?;
-        let routes = state.routes.values().filter(|route| route.spec.pairs.contains_key(name));
-        Some((
-            name.clone(),
-            closing.from.clone(),
-            routes.map(|route| route.spec.vhost.clone()).collect(),
-        ))
+        let cluster = state.clusters.get(&closing.from).filter(|cluster| cluster.is_rocketmq())?;
+        Some((name.clone(), cluster.clone()))
     });
     pairs.collect()
 }
