@@ -1,7 +1,7 @@
 //! Real faults, with traffic that follows the directions.
 
 use serde_json::{Value, json};
-use tandem_lab::{Alarm, Layout, Stand, Traffic};
+use tandem_lab::{Alarm, Layout, Stand, Traffic, connect};
 
 use super::{QUICK_RETURN, release};
 use crate::support::*;
@@ -75,6 +75,10 @@ async fn each_fault_has_its_verdict_and_loses_nothing() {
 
 /// After a rolling restart, the broker that was restarted last leads nothing.
 async fn rebalances(stand: &Stand) {
+    // With fewer queues, the other two may each lead no more than their share.
+    for number in 0..5 {
+        connect(&stand.a.brokers[0].amqp(), &format!("led-{number}"), "quorum").await.unwrap();
+    }
     let balance = ["balance", "a"];
     let is_even = |even: bool| move |all: &Value| all["clusters"][0]["even"] == even;
     let before = stand.plane.until(&balance, is_even(false)).await.unwrap();

@@ -23,11 +23,13 @@ pub struct Leaders {
     pub fixed: u64,
 }
 
-/// Whether no broker leads more than one queue, or a tenth, above another.
+/// Whether no broker leads more than a tenth above another, or more than its share rounded up. RabbitMQ's
+/// rebalancing stops at that share, so it leaves 2, 2 and 0 as they are.
 pub fn is_even(spread: &BTreeMap<String, Leaders>) -> bool {
     let counts = || spread.values().map(|leaders| leaders.replicated);
     let (least, most) = (counts().min().unwrap_or_default(), counts().max().unwrap_or_default());
-    most - least <= (most / 10).max(1)
+    let share = counts().sum::<u64>().div_ceil(spread.len().max(1) as u64);
+    most - least <= most / 10 || most <= share
 }
 
 impl State {

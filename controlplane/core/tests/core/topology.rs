@@ -274,7 +274,7 @@ fn too_little_room_makes_a_pair_unready() {
 
 #[test]
 fn leaders_are_rebalanced_unasked_only_in_a_calm_and_never_during_a_fault() {
-    let spread = |counts: [u64; 2]| {
+    let spread = |counts: &[u64]| {
         counts
             .iter()
             .enumerate()
@@ -282,9 +282,10 @@ fn leaders_are_rebalanced_unasked_only_in_a_calm_and_never_during_a_fault() {
             .collect()
     };
     assert_eq!(
-        [[1, 0], [2, 0], [100, 90], [100, 89]].map(|counts| is_even(&spread(counts))),
+        [[1, 0], [2, 0], [100, 90], [100, 89]].map(|counts| is_even(&spread(&counts))),
         [true, false, true, false]
     );
+    assert!(is_even(&spread(&[2, 2, 0])) && !is_even(&spread(&[3, 1, 0])));
 
     let mut fleet = fleet();
     fleet.clusters[0].auto_balance = true;
