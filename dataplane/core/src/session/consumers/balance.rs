@@ -66,8 +66,7 @@ pub(super) fn readable(reaches: &[Reach]) -> impl Iterator<Item = (&str, Upstrea
 impl Consumer {
     /// Whether a subscription can end at no cost. The last one to end deletes an auto-delete queue.
     fn can_unsubscribe(&self) -> bool {
-        !self.consume.exclusive
-            && self.info.is_some_and(|it| !(it.is_temporary || it.is_single_active))
+        self.info.is_some() && !self.is_pinned()
     }
 
     /// Whether it reads every cluster all the time.
