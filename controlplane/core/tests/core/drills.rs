@@ -92,8 +92,10 @@ fn a_single_active_pair_is_drilled_through_its_gate() {
     assert_eq!(switches.iter().filter(|message| message.ends_with("is read first")).count(), 2);
     assert_eq!(world.publishing(), "aa");
 
-    let id = start(&mut world, false).unwrap();
+    let (id, began) = (start(&mut world, false).unwrap(), world.now);
     assert!(conduct(&mut world, id, "b").starts_with("aborted: publishing has stopped"));
+    assert_eq!((world.now - began).as_secs(), 21);
+    // The way back has a lease to wait out too.
     world.pass(4.0);
     assert_eq!(world.publishing(), "aa");
 }

@@ -222,6 +222,7 @@ fn a_timeout_ends_the_consumer_on_both_clusters() {
         assert_eq!(world.ready("q"), [[1], [2]]);
         consume(&mut world, 1);
         assert_eq!(world.told().len(), 3, "its tag is free, and it gets a message");
+        assert_eq!(consumers(&world), [1, 0], "a busy consumer reads one cluster");
     }
 }
 
