@@ -26,6 +26,10 @@ impl Api {
         links: Federation,
         survey: &mut Survey,
     ) -> Result<(), Trouble> {
+        // Before the clients, so that each publisher that is still there is among them.
+        if links == Federation::Exchange && survey.has_statistics {
+            self.read_published(survey).await?;
+        }
         let has_limits =
             survey.all(Kind::VhostLimit).chain(survey.all(Kind::UserLimit)).count() > 0;
         if has_limits || links != Federation::None {
@@ -34,7 +38,6 @@ impl Api {
         let used = survey.clients.iter().filter(|client| !client.is_link());
         let used: BTreeSet<String> = used.map(|client| client.vhost.clone()).collect();
         match (links, survey.has_statistics) {
-            (Federation::Exchange, true) => self.read_published(survey).await?,
             (Federation::Queue, true) if !used.is_disjoint(vhosts) => {
                 self.read_consumers(survey).await?
             }

@@ -7,15 +7,17 @@ use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 
 use super::*;
 
+/// Asks the management API, since a connection of this test's own would be a direct client.
 async fn each_site_has(stand: &Stand, queue: &str, count: u32) {
-    let brokers = [&stand.a.brokers[0], &stand.b.brokers[0]];
+    let (brokers, path) =
+        ([&stand.a.brokers[0], &stand.b.brokers[0]], format!("queues/%2F/{queue}"));
     for broker in brokers {
-        holds(&[broker], queue, count).await;
+        shows(broker, &path, |queue| queue["messages"] == count).await;
     }
     // A second copy would be on its way.
     a_whole_pass(stand).await;
     for broker in brokers {
-        assert_eq!(depth(broker, queue).await.unwrap(), count, "in {queue}");
+        assert_eq!(broker.get(&path).await.unwrap()["messages"], count, "in {queue}");
     }
 }
 

@@ -234,6 +234,7 @@ impl Brief {
             .extend(clients.filter(|it| it.is_direct()).map(|it| (it.vhost.clone(), now)));
         demand.connected.retain(|_, at| now < *at + LATELY);
         let (before, name) = (std::mem::take(&mut demand.published), sides[0].name());
+        let uncopied = std::mem::take(&mut demand.uncopied);
         let is_blind = sides.iter().any(|side| !side.survey.has_rates());
         let has_clients = |vhost: &String| {
             let mut clients = sides.iter().flat_map(|side| &side.survey.clients);
@@ -248,7 +249,10 @@ impl Brief {
             if self.edges.is_empty() && before.get(key).is_some_and(|before| count > *before) {
                 demand.connected.insert(vhost.clone(), now);
             }
-            if count > 0 && demand.connected.contains_key(vhost) {
+            // A broker does not tell who published, only that somebody has since the last pass.
+            let has_publishes = count > 0 && before.get(key) != Some(&count);
+            if (has_publishes || uncopied.contains(key)) && demand.connected.contains_key(vhost) {
+                demand.uncopied.insert(key.clone());
                 plan.note(FindingKind::Uncopied, name, format!("{key}, by direct clients"));
             } else if count > 0 && !old_edges.is_empty() {
                 let edges = crate::some(&old_edges);

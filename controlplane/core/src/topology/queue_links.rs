@@ -33,6 +33,8 @@ pub struct Demand {
     pub(super) connected: BTreeMap<String, Tick>,
     /// The publishes to each exchange without a link, as of the last pass.
     pub(super) published: BTreeMap<Key, u64>,
+    /// Those of them that have had publishes while their vhost had a direct client.
+    pub(super) uncopied: BTreeSet<Key>,
 }
 
 fn is_linked(survey: &Survey, queue: &Key) -> bool {

@@ -434,6 +434,24 @@ fn an_inner_exchange_is_ready_only_while_new_edges_alone_publish_to_it() {
     assert!(brokers.obstacles().ends_with("by the old edges old"));
 }
 
+#[test]
+fn a_direct_client_is_not_blamed_for_what_was_published_before_it_came() {
+    let mut brokers = Brokers::linked(Federation::Exchange);
+    brokers.add(0, exchange("endpoint"), json!({ "type": "fanout" }));
+    brokers.bind(("event", "fanout"), &exchange("endpoint"), "");
+    brokers.edges = vec![("p".into(), 2)];
+    brokers.sides[0].published.insert(exchange("endpoint"), 100);
+    brokers.settle();
+    brokers.sides[0].clients = vec![client("billing")];
+    brokers.settle();
+    assert_eq!(brokers.obstacles(), "");
+    // Also where a restart has set the count back.
+    brokers.sides[0].published.insert(exchange("endpoint"), 1);
+    brokers.settle();
+    brokers.settle_after(3600);
+    assert!(brokers.obstacles().ends_with(r#""endpoint" in "/", by direct clients"#));
+}
+
 /// The plugin's exchange and queue on a, for b's link of `name`.
 pub(crate) fn buffer(brokers: &mut Brokers, name: &str, ready: u64) {
     let (front, name) =
