@@ -40,7 +40,7 @@ async fn connect_as(plane: &Plane, node: usize, bearer: &str) -> Connection {
 }
 
 const FOLLOW: &str = "resolve find_routes watch describe_queue";
-const REPORT: &str = "report lease check_key share";
+const REPORT: &str = "report lease check_key share check_broker";
 const READ: &str = "status explain list_events export check get_balance list_edges list_moves list_pairs list_brokers plan_broker";
 const REVIEW: &str = "list_applications list_requests list_keys get_usage";
 const REQUEST: &str = "create_application request_access issue_key revoke_key";
@@ -68,6 +68,7 @@ pub(crate) async fn assert_may_call(plane: &Plane, bearer: &str, expected: &[&st
     }
     call!(routing: resolve ResolveRequest, find_routes FindRoutesRequest, watch WatchRequest, report ReportRequest);
     call!(routing: lease LeaseRequest, check_key CheckKeyRequest, share ShareRequest, describe_queue DescribeQueueRequest);
+    call!(routing: check_broker CheckBrokerRequest);
     call!(admin: status StatusRequest, explain ExplainRequest, list_events ListEventsRequest, export ExportRequest);
     call!(admin: check CheckRequest, get_balance GetBalanceRequest, list_edges ListEdgesRequest);
     call!(admin: switch SwitchRequest, set_maintenance SetMaintenanceRequest, set_freeze SetFreezeRequest);

@@ -159,6 +159,13 @@ fn stall_limit(seen: &BTreeMap<&BrokerName, &Observation>) -> Duration {
     }
 }
 
+/// Whether what one node sees of a cluster's brokers is halfway to a verdict that `broker` is cut off.
+pub fn may_be_cut_off(seen: &BTreeMap<BrokerName, Observation>, broker: &BrokerName) -> bool {
+    let limit = stall_limit(&seen.iter().collect());
+    let own = seen.get(broker).filter(|own| own.finding.state == BrokerState::Stalled);
+    limit == STALL_LIMIT && own.is_some_and(|own| own.lasted >= limit / 2)
+}
+
 /// Weighs an observation against what the broker was before.
 fn settle(seen: &Observation, before: Option<&Finding>, stall_limit: Duration) -> Finding {
     let before = before.cloned().unwrap_or_default();

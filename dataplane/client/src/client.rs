@@ -7,7 +7,8 @@ use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
 use tandem_proto::v1::{
-    CheckKeyRequest, DescribeQueueRequest, DescribeQueueResponse, Directions, FindRoutesRequest,
+    CheckBrokerRequest, CheckKeyRequest, DescribeQueueRequest, DescribeQueueResponse, Directions,
+    FindRoutesRequest,
 };
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -163,11 +164,23 @@ impl Client {
         route: &str,
         queue: &str,
     ) -> Result<DescribeQueueResponse, Error> {
-        let node = self.shared.node.lock().clone();
-        let mut node = node.ok_or_else(|| Error::Unreachable("none has been reached".into()))?;
+        let mut node = self.current_node()?;
         let (route, site, queue) = (route.to_owned(), self.shared.site.clone(), queue.to_owned());
         let answer = node.routing.describe_queue(DescribeQueueRequest { route, site, queue });
         Ok(promptly(&node.address, answer).await?.into_inner())
+    }
+
+    /// Whether the node's probe suggests that a broker is cut off from its cluster. It waits for no node.
+    pub async fn may_be_cut_off(&self, cluster: &str, endpoint: &str) -> Result<bool, Error> {
+        let mut node = self.current_node()?;
+        let (cluster, endpoint) = (cluster.to_owned(), endpoint.to_owned());
+        let answer = node.routing.check_broker(CheckBrokerRequest { cluster, endpoint });
+        Ok(promptly(&node.address, answer).await?.into_inner().may_be_cut_off)
+    }
+
+    fn current_node(&self) -> Result<Found, Error> {
+        let node = self.shared.node.lock().clone();
+        node.ok_or_else(|| Error::Unreachable("none has been reached".into()))
     }
 
     /// The routes that a vhost may stand for: the one of that name, or else up to ten that are in

@@ -29,6 +29,9 @@ impl Stamp {
 pub(crate) struct Broker {
     pub(crate) heard: Stamp,
     pub(crate) confirmed: Stamp,
+    pub(crate) doubted: Stamp,
+    /// Held while the control plane is asked about it.
+    pub(crate) check: Arc<tokio::sync::Mutex<()>>,
     /// What it last said of itself.
     pub(crate) properties: Mutex<Option<FieldTable>>,
 }

@@ -18,6 +18,8 @@ use crate::descriptions::Descriptions;
 
 /// With this much unconfirmed in all its sessions, those that have nowhere to publish take no more.
 const HELD_BYTES: usize = 64 << 20;
+/// The least time between two questions about one broker.
+const CHECK_PAUSE: Duration = Duration::from_millis(50);
 
 /// How long a broker may be silent while a publish waits, unless an edge is told otherwise.
 pub const DEFAULT_CONFIRM_TIMEOUT: Duration = Duration::from_secs(1);
@@ -88,6 +90,20 @@ impl Edge {
     /// Whether its sessions together hold more than they should.
     pub fn is_memory_short(&self) -> bool {
         self.held_bytes.load(Ordering::Relaxed) >= HELD_BYTES
+    }
+
+    /// Asks the control plane whether a broker may be cut off. One call serves every session.
+    pub(crate) fn check_broker(self: &Arc<Self>, cluster: &str, endpoint: String) {
+        let broker = self.brokers.get(&endpoint);
+        let Ok(turn) = Arc::clone(&broker.check).try_lock_owned() else { return };
+        let (edge, cluster) = (Arc::clone(self), cluster.to_owned());
+        tokio::spawn(async move {
+            if edge.client.may_be_cut_off(&cluster, &endpoint).await == Ok(true) {
+                broker.doubted.set(edge.now());
+            }
+            tokio::time::sleep(CHECK_PAUSE).await;
+            drop(turn);
+        });
     }
 
     /// One lease serves every session on the pair.

@@ -184,10 +184,9 @@ impl Relay {
         self.session.at(self.edge.now()).handle_memory(self.edge.is_memory_short());
         for (id, Socket { broker, written, .. }) in &self.sockets {
             let (heard, confirmed) = (broker.heard.get(), broker.confirmed.get());
-            self.session.handle_upstream_activity(
-                *id,
-                Activity { heard, confirmed, written: written.get() },
-            );
+            let (written, doubted) = (written.get(), broker.doubted.get());
+            let activity = Activity { heard, confirmed, written, doubted };
+            self.session.handle_upstream_activity(*id, activity);
         }
         let mut before = std::mem::take(&mut self.leases);
         self.session.handle_leases(|pair, cluster| {
@@ -264,6 +263,9 @@ impl Relay {
                 Action::ReportFailure { cluster, detail } => {
                     tracing::debug!(cluster, detail, "a cluster has failed a session");
                     self.edge.client.report_trouble(parts(&cluster).0, &detail);
+                }
+                Action::CheckBroker { cluster, endpoint } => {
+                    self.edge.check_broker(parts(&cluster).0, endpoint)
                 }
                 Action::Describe { queue } => self.describe(queue),
             }

@@ -126,3 +126,19 @@ fn an_alarm_does_not_bring_a_stalled_broker_back() {
     world.see("a1", Blocked);
     assert_eq!(world.heading("dc1").consume[0].endpoints, ["amqp://a1", "amqp://a2"]);
 }
+
+#[test]
+fn a_late_probe_suggests_a_partition_before_its_verdict_but_not_during_a_restart() {
+    let may_be_cut_off = |world: &World, broker: &str| {
+        tandem_core::judge::may_be_cut_off(&world.observations("dc1-1")["a"], &broker.into())
+    };
+    let mut world = World::new();
+    world.see("a1", Stalled);
+    world.pass(0.5);
+    assert!(!may_be_cut_off(&world, "a1"));
+    world.pass(0.5);
+    assert!(may_be_cut_off(&world, "a1") && !may_be_cut_off(&world, "a2"));
+    assert_eq!(world.health("a", "dc1"), Health::Healthy);
+    world.see("a3", Stopped);
+    assert!(!may_be_cut_off(&world, "a1"));
+}

@@ -220,6 +220,22 @@ impl routing_server::Routing for Routing {
         Err(Status::not_found("no cluster that answers has that queue"))
     }
 
+    async fn check_broker(
+        &self,
+        request: Request<api::CheckBrokerRequest>,
+    ) -> Result<Response<api::CheckBrokerResponse>, Status> {
+        let (_, api::CheckBrokerRequest { cluster, endpoint }) =
+            authorize_edge(request, Right::Report)?;
+        self.check_serving()?;
+        let broker = self.node.store.state().clusters.get(cluster.as_str()).and_then(|found| {
+            let broker = found.spec.brokers.iter().find(|broker| broker.amqp == endpoint);
+            broker.map(|broker| broker.name.clone())
+        });
+        let may_be_cut_off =
+            broker.is_some_and(|broker| self.node.lookout.may_be_cut_off(&cluster, &broker));
+        Ok(Response::new(api::CheckBrokerResponse { may_be_cut_off }))
+    }
+
     async fn find_routes(
         &self,
         request: Request<api::FindRoutesRequest>,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tandem_core::judge::REPORT_INTERVAL;
+use tandem_core::judge::{REPORT_INTERVAL, may_be_cut_off};
 use tandem_core::names::{BrokerName, ClusterName};
 use tandem_core::overlay::Evidence;
 use tandem_core::state::{Cluster, State};
@@ -86,13 +86,12 @@ impl Lookout {
             .for_each(|(_, watch)| watch.nudge());
     }
 
+    pub(crate) fn may_be_cut_off(&self, cluster: &str, broker: &BrokerName) -> bool {
+        let seen = self.watches.lock().get(cluster).map(observe);
+        seen.is_some_and(|seen| may_be_cut_off(&seen, broker))
+    }
+
     pub(crate) fn observations(&self) -> Observations {
-        let observe = |brokers: &Watches| {
-            let brokers = brokers.iter();
-            brokers
-                .filter_map(|(name, (_, watch))| Some((name.clone(), watch.observation()?)))
-                .collect()
-        };
         self.watches
             .lock()
             .iter()
@@ -145,6 +144,11 @@ pub(super) async fn run(node: Arc<Node>) {
             () = node.consensus.leader_changed() => {}
         }
     }
+}
+
+fn observe(brokers: &Watches) -> BTreeMap<BrokerName, Observation> {
+    let brokers = brokers.iter();
+    brokers.filter_map(|(name, (_, watch))| Some((name.clone(), watch.observation()?))).collect()
 }
 
 fn update_overlay(node: &Node, observations: Observations) {

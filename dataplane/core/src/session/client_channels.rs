@@ -1,6 +1,6 @@
 //! The client's channels. Each takes its frames in order, and gives each to the part that it is for.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use amq_protocol::protocol::{AMQPClass, access, basic, channel, confirm, exchange, queue, tx};
 use amq_protocol::types::ShortString;
@@ -16,6 +16,8 @@ use crate::{Content, Frame, Refusal};
 
 /// What a connection's transactions may hold.
 const TRANSACTION_BYTES: usize = 128 << 20;
+/// How many of the exchanges that a channel has published to are remembered.
+const KNOWN_EXCHANGES: usize = 100;
 
 /// The parts that do a channel's work.
 #[derive(Debug, Default)]
@@ -40,6 +42,8 @@ struct ClientChannel {
     /// Each waits for that many of the channel's publishes. A broker that refuses one of those ignores
     /// what follows, so a job whose result is lost must not have been acknowledged.
     settlements: VecDeque<(u64, Settlement)>,
+    /// The exchanges that it has published to.
+    exchanges: BTreeSet<String>,
     transaction: Option<Transaction>,
     /// What an empty queue name stands for.
     last_queue: String,
@@ -67,10 +71,27 @@ fn weight(frame: &Frame) -> usize {
     256 + frame.content.as_ref().map_or_else(|| method_bytes(&frame.method), Content::size)
 }
 
-/// On one broker a channel's methods take effect in order. Here they use different connections.
-fn follows_publishes(method: &AMQPClass) -> bool {
-    use basic::AMQPMethod::{Ack, Nack, Publish, Reject};
-    !matches!(method, AMQPClass::Basic(Publish(_) | Ack(_) | Nack(_) | Reject(_)))
+impl ClientChannel {
+    /// On one broker a channel's methods take effect in order. Here they use different connections.
+    fn follows_publishes(&self, method: &AMQPClass) -> bool {
+        use basic::AMQPMethod::{Ack, Nack, Publish, Reject};
+
+        match method {
+            // A first publish to an exchange may be refused. The confirms that an earlier settlement
+            // waits for would then never come.
+            AMQPClass::Basic(Publish(publish)) => {
+                !self.settlements.is_empty() && !self.exchanges.contains(publish.exchange.as_str())
+            }
+            AMQPClass::Basic(Ack(_) | Nack(_) | Reject(_)) => false,
+            _ => true,
+        }
+    }
+
+    fn note_exchange(&mut self, exchange: &str) {
+        if self.exchanges.len() < KNOWN_EXCHANGES && !self.exchanges.contains(exchange) {
+            self.exchanges.insert(exchange.to_owned());
+        }
+    }
 }
 
 fn is_close(frame: &Frame) -> bool {
@@ -237,7 +258,7 @@ impl ClientChannels {
         }
         let is_committing = channel.transaction.as_ref().is_some_and(|it| it.is_committing);
         let is_next_in_order =
-            channel.waiting.front().is_some_and(|it| !follows_publishes(&it.method));
+            channel.waiting.front().is_some_and(|it| !channel.follows_publishes(&it.method));
         let is_held = is_committing || channel.closing.is_some() || !is_next_in_order;
         if is_held && !parts.publisher.has_finished(number, u64::MAX) {
             return false;
@@ -282,6 +303,7 @@ impl ClientChannels {
                     .access
                     .iter()
                     .try_for_each(|it| it.check_publish(publish.exchange.as_str()))?;
+                channel.note_exchange(publish.exchange.as_str());
                 self.publish(cx, &mut parts.publisher, frame)?;
                 None
             }

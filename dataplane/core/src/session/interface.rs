@@ -49,6 +49,14 @@ pub enum Action {
         /// What happened.
         detail: String,
     },
+    /// Ask the control plane whether a broker may be cut off, for [`Activity::doubted`]. It is repeated
+    /// while a confirm is late.
+    CheckBroker {
+        /// The cluster.
+        cluster: String,
+        /// The broker's URL.
+        endpoint: String,
+    },
     /// Find out what kind of queue that is. AMQP tells it only to whoever declares it.
     Describe {
         /// Its name.
@@ -82,7 +90,7 @@ pub struct BrokerInfo {
     pub channel_max: u16,
 }
 
-/// When an upstream's broker last showed signs of life that the session does not see itself.
+/// What the driver knows of an upstream's broker, and the session does not: when each last happened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Activity {
     /// It sent anything to any of the edge's sessions.
@@ -91,6 +99,8 @@ pub struct Activity {
     pub confirmed: Duration,
     /// It took bytes from this upstream's socket, which had been full.
     pub written: Duration,
+    /// The control plane said that it may be cut off from its cluster.
+    pub doubted: Duration,
 }
 
 /// How an upstream ended, or failed to begin.

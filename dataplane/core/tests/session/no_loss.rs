@@ -68,6 +68,22 @@ fn with_a_backlog_on_both_clusters_nothing_waits_in_the_edge_and_each_gets_its_t
 }
 
 #[test]
+fn a_refused_publish_does_not_undo_the_acknowledgement_before_it() {
+    let mut world = world();
+    world.fill(0, (0..2).map(message));
+    world.consume(2);
+    world.pass(SECOND);
+    for (delivery_tag, exchange) in [(1, ""), (2, "missing")] {
+        let (exchange, routing_key) = (exchange.into(), "inner".into());
+        let method = method!(Basic basic::Publish { exchange, routing_key });
+        world.send(Frame { channel: 1, method, content: Some(message(delivery_tag)) }).unwrap();
+        world.send(Frame::new(1, method!(Basic basic::Ack { delivery_tag }))).unwrap();
+    }
+    world.pass(SECOND);
+    assert_eq!((world.codes(), world.ready("q")), (vec![404], [vec![1], vec![]]));
+}
+
+#[test]
 fn a_worker_that_comes_for_one_job_costs_the_other_clusters_nothing() {
     let mut world = world();
     world.fill(0, (0..5).map(message));

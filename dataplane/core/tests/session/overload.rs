@@ -50,6 +50,24 @@ fn a_broker_that_is_silent_or_failing_is_left_at_the_confirm_timeout() {
 }
 
 #[test]
+fn a_broker_that_the_probe_waits_for_too_is_left_at_the_confirm_timeout_but_not_with_a_backlog() {
+    for (backlog, is_left) in [(0, true), (100, false)] {
+        let mut world = slow();
+        (0..backlog).for_each(|id| publish(&mut world, message(id + 2)));
+        world.pass(CONFIRM_TIMEOUT.mul_f32(0.9));
+        assert_eq!(world.is_broker_checked, is_left);
+        let activity = Activity { doubted: CONFIRM_TIMEOUT.mul_f32(0.9), ..Activity::default() };
+        for (_, id) in world.upstreams().into_iter().filter(|(at, _)| *at == 0) {
+            world.with(|session| session.handle_upstream_activity(id, activity)).unwrap();
+        }
+        world.pass(CONFIRM_TIMEOUT.mul_f32(0.05));
+        assert!(!is_resent(&world));
+        world.pass(CONFIRM_TIMEOUT.mul_f32(0.15));
+        assert_eq!(is_resent(&world), is_left);
+    }
+}
+
+#[test]
 fn a_broker_that_confirms_for_others_or_takes_bytes_is_waited_for() {
     for (is_reading, rounds) in [(false, 25), (true, 100)] {
         let mut world = slow();

@@ -49,6 +49,8 @@ pub(crate) struct World {
     /// What the control plane says of any queue.
     pub(crate) description: Option<QueueInfo>,
     undescribed: Vec<String>,
+    /// Whether the control plane has been asked about a broker.
+    pub(crate) is_broker_checked: bool,
     /// Whether the client reads so slowly that its deliveries are left in their sockets.
     pub(crate) is_backed_up: bool,
     /// Whether it has a key, for the topics in [`TOPICS`].
@@ -122,6 +124,7 @@ impl World {
             channel_max: CHANNELS,
             description: Some(QueueInfo::default()),
             undescribed: Vec::new(),
+            is_broker_checked: false,
             is_backed_up: false,
             has_key: false,
             confirmed: BTreeSet::new(),
@@ -206,6 +209,7 @@ impl World {
                 broker.links.remove(&upstream);
             }),
             Action::ReportFailure { .. } => {}
+            Action::CheckBroker { .. } => self.is_broker_checked = true,
             Action::Describe { queue } => self.undescribed.push(queue),
         }
         Ok(())

@@ -135,16 +135,23 @@ impl Publisher {
         let (sent, resends) = oldest.fold((progress.at, 0), |(sent, resends), message| {
             (sent.min(message.sent), resends.max(message.resends))
         });
-        let is_failing = cx
-            .routes
-            .cluster(&upstream.cluster)
-            .is_some_and(|it| it.is_failing(&upstream.endpoint));
+        let cluster = cx.routes.cluster(&upstream.cluster);
+        let is_failing = cluster.is_some_and(|it| it.is_failing(&upstream.endpoint));
+        // A broker in a minority answers, as one with a busy queue does. The probe's queue is not busy.
+        let may_be_cut_off = !is_loaded && cluster.is_some_and(|it| it.endpoints.len() > 1);
+        let doubted = upstream.activity.doubted;
+        let is_doubted = may_be_cut_off && doubted > moved && !cx.has_passed(doubted, timeout / 2);
         let is_late = cx.has_passed(heard, timeout * if is_loaded { STALLED } else { 1 })
+            || is_doubted && cx.has_passed(moved, timeout)
             || cx.has_passed(moved.max(upstream.activity.confirmed), timeout * STALLED)
             || cx.has_passed(moved, timeout * STUCK)
             || !is_loaded && cx.has_passed(sent.max(upstream.activity.written), timeout * STUCK);
         let has_failed =
             is_failing && cx.has_passed(sent, timeout) || is_late && resends < LATE_RESENDS;
+        if !has_failed && may_be_cut_off && cx.has_passed(moved, timeout * 3 / 4) {
+            let (cluster, endpoint) = (upstream.cluster.clone(), upstream.endpoint.clone());
+            cx.out.actions.push_back(Action::CheckBroker { cluster, endpoint });
+        }
         if !has_failed && cx.has_passed(heard, timeout / 4) {
             let cluster = upstream.cluster.clone();
             let other =
