@@ -190,7 +190,10 @@ impl ClientChannels {
     /// Whether none has anything left to do.
     pub(super) fn are_idle(&self, parts: &Parts) -> bool {
         self.all.iter().all(|(number, channel)| {
-            channel.waiting.is_empty() && channel.settlements.is_empty() && !parts.is_busy(*number)
+            channel.waiting.is_empty()
+                && channel.settlements.is_empty()
+                && !matches!(channel.closing, Some(Closing::Due(_)))
+                && !parts.is_busy(*number)
         })
     }
 
@@ -263,6 +266,11 @@ impl ClientChannels {
         if is_held && !parts.publisher.has_finished(number, u64::MAX) {
             return false;
         }
+        if matches!(channel.closing, Some(Closing::Due(_)))
+            && !parts.consumers.flush_channel(cx, number)
+        {
+            return false;
+        }
         if let Some(Closing::Due(refusal)) =
             channel.closing.take_if(|it| matches!(it, Closing::Due(_)))
         {
@@ -313,6 +321,7 @@ impl ClientChannels {
                     .take_settlement(number, method)
                     .map_err(|text| precondition(&text))?;
                 match &mut channel.transaction {
+                    _ if settlement.is_empty() => {}
                     Some(transaction) => transaction.settlements.push(settlement),
                     None => {
                         channel.settlements.push_back((parts.publisher.count(number), settlement))
@@ -328,7 +337,7 @@ impl ClientChannels {
             }
             Basic(method @ (B::Recover(_) | B::RecoverAsync(_))) => {
                 let all = parts.consumers.take_settlement(number, method).expect("it names no tag");
-                channel.settlements.push_back((0, all));
+                channel.settlements.extend((!all.is_empty()).then_some((0, all)));
                 matches!(method, B::Recover(_)).then_some(Basic(B::RecoverOk(basic::RecoverOk {})))
             }
             Basic(B::Qos(qos)) => {

@@ -156,7 +156,10 @@ impl Lifecycle {
             }
             Phase::Flushing(since, last_word) => {
                 let is_flushed = parts.publisher.is_empty() && channels.are_idle(parts);
-                if !(is_flushed && parts.publisher.is_idle()
+                // A broker's answer to a fatal mistake comes after all that it had delivered.
+                let is_delivering =
+                    is_mistake(last_word) && parts.consumers.await_last_deliveries();
+                if !(is_flushed && parts.publisher.is_idle() && !is_delivering
                     || self.is_over(cx, parts, *since, FLUSH_LIMIT))
                 {
                     return false;
@@ -186,6 +189,11 @@ impl Lifecycle {
         }
         true
     }
+}
+
+/// Whether the connection closes over one of the client's methods.
+fn is_mistake(last_word: &Option<AMQPClass>) -> bool {
+    last_word.as_ref().and_then(Refusal::in_close).is_some_and(|it| it.cause != (0, 0))
 }
 
 /// Tries one cluster after another, each for the confirm timeout. Gives whether there is still hope.

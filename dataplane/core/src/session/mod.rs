@@ -504,6 +504,7 @@ impl Session {
         }
         self.lifecycle.end(self.cx.now, Some(refusal.close_connection()));
         self.lifecycle.report_failure(refusal);
+        self.parts.consumers.wind_down(&mut self.cx);
     }
 
     fn handle_event(&mut self, event: Event) -> bool {

@@ -10,10 +10,13 @@ mod consumers;
 mod decoder;
 mod inner;
 mod methods;
+mod no_ack;
 mod no_loss;
 mod overload;
 mod promises;
 mod script;
+mod streams;
+mod temporary;
 mod world;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -2,38 +2,13 @@
 
 use std::time::Duration;
 
-use amq_protocol::protocol::{AMQPClass, basic};
-use amq_protocol::types::{AMQPValue, FieldTable};
-use tandem_edge::{Content, Frame, Health, QueueInfo, Refusal, RouteTable, Session};
+use tandem_edge::{Content, Frame, Loss, QueueInfo, Refusal, RouteTable, Session};
 
-use crate::client::id;
 use crate::methods::method;
-use crate::script::message;
+use crate::script::{SECOND, message, world};
 use crate::world::{CONFIRM_TIMEOUT, TOPICS, World, routes};
 
-const SECOND: Duration = Duration::from_secs(1);
-
-fn world() -> World {
-    World::scripted(false, (3, 10), true)
-}
-
 impl World {
-    fn consume(&mut self, prefetch_count: u16) {
-        self.say(method!(Basic basic::Qos { prefetch_count }));
-        self.say(method!(Basic basic::Consume { queue: "q".into(), consumer_tag: "t".into() }));
-    }
-
-    /// The tag and the number of each message that has been delivered since the last call.
-    fn delivered(&mut self) -> Vec<(u64, usize)> {
-        let deliveries = self.heard.drain(..).filter_map(|frame| match frame.method {
-            AMQPClass::Basic(basic::AMQPMethod::Deliver(it)) => {
-                Some((it.delivery_tag, id(&frame.content?)))
-            }
-            _ => None,
-        });
-        deliveries.collect()
-    }
-
     /// Acknowledges each delivery after `job`, until none comes. It checks that none waits in the edge.
     fn work(&mut self, prefetch: usize, job: Duration) -> Vec<usize> {
         let (mut done, mut jobs) = (Vec::new(), std::collections::VecDeque::new());
@@ -46,10 +21,6 @@ impl World {
             self.say(method!(Basic basic::Ack { delivery_tag }));
             done.push(id);
         }
-    }
-
-    fn codes(&mut self) -> Vec<u16> {
-        self.told().iter().filter_map(|method| Some(Refusal::in_close(method)?.code)).collect()
     }
 }
 
@@ -222,131 +193,6 @@ fn a_pause_discards_nothing_of_a_client_that_has_gone() {
     assert_eq!((world.ready("q"), world.session.is_done()), ([vec![1], vec![]], true));
 }
 
-/// The client has an exclusive queue, with a message on a.
-fn with_an_exclusive_queue() -> (World, u64) {
-    let mut world = world();
-    world.say(method!(Queue queue::Declare { queue: "q".into(), exclusive: true }));
-    world.fill(0, [message(1)]);
-    world.pass(SECOND);
-    world.told();
-    let (_, owner) = world.upstreams()[0];
-    (world, owner)
-}
-
-#[test]
-fn an_exclusive_queue_outlasts_a_stall_and_a_reset_and_moves_only_when_it_is_empty() {
-    let (mut world, owner) = with_an_exclusive_queue();
-    let (mut down, mut in_maintenance) = (routes(1, false), routes(0, false));
-    (down.clusters[0].endpoints, down.clusters[0].health) = (Vec::new(), Health::Failing);
-    in_maintenance.clusters[0].endpoints = vec!["a3".into()];
-    world.with(Session::handle_reset).unwrap();
-    for routes in [down, in_maintenance] {
-        world.direct(routes);
-        world.pass(SECOND * 100);
-        assert!(world.upstreams().contains(&(0, owner)));
-    }
-    world.say(method!(Basic basic::Get { queue: "q".into(), no_ack: true }));
-    world.pass(SECOND);
-    assert!(!world.upstreams().contains(&(0, owner)) && world.brokers[0].queues.contains_key("q"));
-    assert!(matches!(world.told()[..], [AMQPClass::Basic(basic::AMQPMethod::GetOk(_))]));
-}
-
-#[test]
-fn a_client_is_told_if_its_exclusive_queue_goes_with_messages() {
-    for has_messages in [true, false] {
-        let (mut world, owner) = with_an_exclusive_queue();
-        world.brokers[0].queues.get_mut("q").unwrap().retain(|_| has_messages);
-        world.pass(SECOND);
-        world.brokers[0].cut(owner);
-        world.pass(SECOND);
-        assert_eq!(world.codes(), Vec::from_iter(has_messages.then_some(320)));
-    }
-}
-
-/// Where each cluster's last subscription began.
-fn stream_starts(world: &World) -> [Option<AMQPValue>; 2] {
-    world.brokers.each_ref().map(|broker| {
-        broker.log.iter().rev().find_map(|frame| match &frame.method {
-            AMQPClass::Basic(basic::AMQPMethod::Consume(it)) => {
-                Some(it.arguments.inner().get("x-stream-offset").cloned())
-            }
-            _ => None,
-        })?
-    })
-}
-
-fn at_offset(offset: u8) -> Content {
-    let properties =
-        [&b"\x20\0\0\0\0\x19\x0fx-stream-offsetl\0\0\0\0\0\0\0"[..], &[offset]].concat();
-    Content { properties: properties.into(), ..message(0) }
-}
-
-#[test]
-fn a_stream_goes_on_where_it_was_on_each_cluster() {
-    let mut world = world();
-    world.description = Some(QueueInfo { is_stream: true, ..QueueInfo::default() });
-    world.consume(5);
-    world.fill(0, [at_offset(7)]);
-    world.pass(SECOND);
-    world.with(Session::handle_reset).unwrap();
-    world.pass(SECOND);
-    assert_eq!(stream_starts(&world), [Some(AMQPValue::LongLongInt(8)), None]);
-    let (far, _) = world.brokers[1].consumers()[0];
-    world.brokers[1].cut(far);
-    world.pass(SECOND);
-    assert_eq!(stream_starts(&world)[1], Some(AMQPValue::Timestamp(1_000)));
-}
-
-#[test]
-fn an_offsets_number_is_used_only_on_the_one_cluster_that_has_messages() {
-    let (number, first) = (AMQPValue::LongLongInt(50), AMQPValue::LongString("first".into()));
-    for filled in [&[1][..], &[0, 1]] {
-        let (mut world, mut arguments) = (world(), FieldTable::default());
-        world.description = None;
-        arguments.insert("x-stream-offset".into(), number.clone());
-        filled.iter().for_each(|at| world.fill(*at, [at_offset(50)]));
-        world.say(method!(Basic basic::Consume { queue: "q".into(), arguments }));
-        match filled {
-            [_] => assert_eq!(stream_starts(&world), [Some(first.clone()), Some(number.clone())]),
-            _ => assert_eq!(world.codes(), [406]),
-        }
-    }
-}
-
-#[test]
-fn an_auto_delete_queue_of_another_connection_is_left_by_no_planned_act() {
-    let mut world = world();
-    world.description = Some(QueueInfo { is_temporary: true, ..QueueInfo::default() });
-    world.consume(1);
-    let (consumers, mut in_maintenance) = (world.brokers[0].consumers(), routes(0, false));
-    in_maintenance.clusters[0].endpoints = vec!["a3".into()];
-    world.with(Session::handle_reset).unwrap();
-    world.pass(SECOND * 100);
-    world.direct(in_maintenance);
-    world.pass(SECOND * 100);
-    assert_eq!(world.brokers[0].consumers(), consumers);
-
-    world.fill(0, (0..3).map(message));
-    world.pass(SECOND);
-    world.brokers[0].cut(consumers[0].0);
-    world.pass(SECOND);
-    assert_eq!(world.codes(), [320]);
-}
-
-#[test]
-fn maintenance_waits_for_an_exclusive_queue_that_would_expire() {
-    let (mut world, mut arguments) = (world(), FieldTable::default());
-    arguments.insert("x-expires".into(), AMQPValue::LongLongInt(600_000));
-    world.say(method!(Queue queue::Declare { queue: "q".into(), exclusive: true, arguments }));
-    world.fill(0, [message(1)]);
-    world.pass(SECOND);
-    let mut in_maintenance = routes(0, false);
-    in_maintenance.clusters[0].endpoints = vec!["a3".into()];
-    world.direct(in_maintenance);
-    world.pass(SECOND * 10);
-    assert_eq!(world.ready("q"), [vec![1], vec![]]);
-}
-
 #[test]
 fn an_exclusive_consumer_that_one_cluster_refuses_takes_nothing_from_the_other() {
     let mut world = world();
@@ -360,34 +206,6 @@ fn an_exclusive_consumer_that_one_cluster_refuses_takes_nothing_from_the_other()
     world.brokers[1].is_frozen = false;
     world.pass(SECOND);
     assert_eq!((world.codes(), world.ready("q")), (vec![403], [vec![1], vec![]]));
-}
-
-#[test]
-fn a_reset_waits_for_a_reader_without_acknowledgements_however_slow() {
-    let mut world = world();
-    world.say(method!(Basic basic::Consume { queue: "q".into(), no_ack: true }));
-    world.is_backed_up = true;
-    world.fill(0, (0..5).map(message));
-    world.flush().unwrap();
-    world.with(Session::handle_reset).unwrap();
-    world.pass(SECOND * 100);
-    world.is_backed_up = false;
-    world.pass(SECOND);
-    assert_eq!(world.delivered().len(), 5);
-}
-
-#[test]
-fn a_client_that_waits_to_close_is_given_no_more() {
-    let mut world = World::scripted(true, (3, 10), true);
-    world.say(method!(Basic basic::Consume { queue: "q".into(), no_ack: true }));
-    world.lease = None;
-    let method = method!(Basic basic::Publish { routing_key: "inner".into() });
-    world.send(Frame { channel: 1, method, content: Some(message(1)) }).unwrap();
-    world.send(Frame::new(0, method!(Connection connection::Close))).unwrap();
-    world.pass(SECOND);
-    world.fill(0, [message(2)]);
-    world.pass(SECOND);
-    assert_eq!(world.ready("q"), [vec![2], vec![]]);
 }
 
 #[test]
@@ -441,4 +259,119 @@ fn a_standby_is_told_that_its_queue_is_deleted() {
     world.pass(SECOND * 5);
     let cancel = method!(Basic basic::Cancel { consumer_tag: "standby".into(), nowait: true });
     assert!(world.told().contains(&cancel));
+}
+
+#[test]
+fn under_a_channels_prefetch_one_queue_does_not_wait_for_anothers_backlog() {
+    for at in [0, 1] {
+        let mut world = world();
+        world.say(method!(Basic basic::Qos { prefetch_count: 2, global: true }));
+        // The model serves a channel's consumers in the order of their tags.
+        for (queue, tag) in [("q", "z"), ("inner", "a")] {
+            world.say(
+                method!(Basic basic::Consume { queue: queue.into(), consumer_tag: tag.into() }),
+            );
+        }
+        world.pass(SECOND);
+        world.fill(0, (0..100).map(message));
+        let (mut jobs, mut done) = (std::collections::VecDeque::new(), Vec::new());
+        for round in 0..40 {
+            if round % 20 == 5 {
+                world.brokers[at].queues.get_mut("inner").unwrap().push_back(message(900 + round));
+            }
+            world.pass(SECOND / 2);
+            jobs.extend(world.delivered());
+            let (delivery_tag, id) = jobs.pop_front().unwrap();
+            world.say(method!(Basic basic::Ack { delivery_tag }));
+            done.push(id);
+        }
+        assert!(done.contains(&905) && done.contains(&925), "on cluster {at}: {done:?}");
+    }
+}
+
+#[test]
+fn a_reset_keeps_the_order_of_a_channels_publishes() {
+    let mut world = world();
+    let publish = |world: &mut World, id| {
+        let method = method!(Basic basic::Publish { routing_key: "q".into() });
+        world.send(Frame { channel: 1, method, content: Some(message(id)) }).unwrap();
+    };
+    publish(&mut world, 1);
+    world.pass(SECOND);
+    let old = *world.brokers[0].links.iter().find(|(_, it)| !it.is_consuming).unwrap().0;
+    world.brokers[0].links.get_mut(&old).unwrap().is_stalled = true;
+    publish(&mut world, 2);
+    world.with(Session::handle_reset).unwrap();
+    publish(&mut world, 3);
+    world.pass(CONFIRM_TIMEOUT / 2);
+    world.brokers[0].links.get_mut(&old).unwrap().is_stalled = false;
+    world.flush().unwrap();
+    assert_eq!(world.ready("q"), [vec![1, 2, 3], vec![]]);
+}
+
+#[test]
+fn a_reset_waits_for_a_requests_late_reply_and_for_its_second() {
+    for waits in [&[600][..], &[1, 30]] {
+        let mut world = world();
+        let queue = "amq.rabbitmq.reply-to".into();
+        world.say(method!(Basic basic::Consume { queue, no_ack: true, nowait: true }));
+        let properties = b"\x02\0\x15amq.rabbitmq.reply-to".to_vec().into();
+        let method = method!(Basic basic::Publish { routing_key: "q".into() });
+        let content = Some(Content { properties, ..message(1) });
+        world.send(Frame { channel: 1, method, content }).and_then(|()| world.flush()).unwrap();
+        let (upstream, channel) = world.brokers[0].consumers()[0];
+        world.with(Session::handle_reset).unwrap();
+        for seconds in waits {
+            world.pass(SECOND * *seconds);
+            let reply =
+                Frame { channel, method: method!(Basic basic::Deliver), content: Some(message(2)) };
+            world.with(|session| session.handle_upstream_frame(upstream, reply)).unwrap();
+        }
+        assert_eq!(world.delivered().len(), waits.len());
+    }
+}
+
+#[test]
+fn a_consumer_that_is_on_no_cluster_is_told_that_its_durable_queue_is_deleted() {
+    let mut world = world();
+    world.say(method!(Queue queue::Declare { queue: "q".into(), durable: true }));
+    world.consume(1);
+    world.pass(SECOND);
+    world.fill(1, [message(1)]);
+    world.pass(SECOND);
+    let [(delivery_tag, _)] = world.delivered()[..] else { panic!() };
+    for at in [1, 0] {
+        world.brokers[at].queues.remove("q");
+        world.pass(SECOND / 10);
+    }
+    world.say(method!(Basic basic::Ack { delivery_tag }));
+    world.pass(SECOND * 10);
+    assert_eq!(
+        world.told(),
+        [method!(Basic basic::Cancel { consumer_tag: "t".into(), nowait: true })]
+    );
+}
+
+#[test]
+fn a_denied_feature_is_the_clients_error_and_not_a_brokers_fault() {
+    let mut world = world();
+    let declare = method!(Queue queue::Declare { queue: "transient".into() });
+    world.send(Frame::new(1, declare)).unwrap();
+    let text = "INTERNAL_ERROR - Feature `transient_nonexcl_queues` is deprecated.";
+    let refusal = Refusal { cause: (50, 10), ..Refusal::new(541, text) };
+    let (loss, (_, upstream)) =
+        (Loss { refusal: Some(refusal), ..Loss::default() }, world.upstreams()[0]);
+    world.with(|session| session.handle_upstream_lost(upstream, &loss)).unwrap();
+    world.flush().unwrap();
+    assert_eq!(world.codes(), [541]);
+}
+
+#[test]
+fn acknowledgements_of_nothing_do_not_pile_up() {
+    let mut world = world();
+    world.say(method!(Tx tx::Select));
+    let size = |world: &World| format!("{:?}", world.session).len();
+    let before = size(&world);
+    (0..100).for_each(|_| world.say(method!(Basic basic::Ack { multiple: true })));
+    assert_eq!(size(&world), before);
 }

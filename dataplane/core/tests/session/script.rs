@@ -2,13 +2,20 @@
 
 use std::time::Duration;
 
-use amq_protocol::protocol::AMQPClass;
+use amq_protocol::protocol::{AMQPClass, basic};
 use rand::prelude::*;
-use tandem_edge::{Content, Frame, RouteTable};
+use tandem_edge::{Content, Frame, Refusal, RouteTable};
 
 use crate::client::id;
 use crate::methods::method;
 use crate::world::{World, routes};
+
+pub(crate) const SECOND: Duration = Duration::from_secs(1);
+
+/// An active-active pair of RabbitMQ 3.10.
+pub(crate) fn world() -> World {
+    World::scripted(false, (3, 10), true)
+}
 
 pub(crate) fn message(id: u64) -> Content {
     Content { properties: vec![0, 0].into(), body: id.to_be_bytes().to_vec().into() }
@@ -46,6 +53,26 @@ impl World {
     /// What the client has been told since the last call.
     pub(crate) fn told(&mut self) -> Vec<AMQPClass> {
         self.heard.drain(..).map(|frame| frame.method).collect()
+    }
+
+    pub(crate) fn consume(&mut self, prefetch_count: u16) {
+        self.say(method!(Basic basic::Qos { prefetch_count }));
+        self.say(method!(Basic basic::Consume { queue: "q".into(), consumer_tag: "t".into() }));
+    }
+
+    /// The tag and the number of each message that has been delivered since the last call.
+    pub(crate) fn delivered(&mut self) -> Vec<(u64, usize)> {
+        let deliveries = self.heard.drain(..).filter_map(|frame| match frame.method {
+            AMQPClass::Basic(basic::AMQPMethod::Deliver(it)) => {
+                Some((it.delivery_tag, id(&frame.content?)))
+            }
+            _ => None,
+        });
+        deliveries.collect()
+    }
+
+    pub(crate) fn codes(&mut self) -> Vec<u16> {
+        self.told().iter().filter_map(|method| Some(Refusal::in_close(method)?.code)).collect()
     }
 
     pub(crate) fn fill(&mut self, at: usize, messages: impl IntoIterator<Item = Content>) {

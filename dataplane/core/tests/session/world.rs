@@ -258,7 +258,7 @@ impl World {
     }
 
     /// Passes on the upstream's next event, and says whether there was one.
-    fn hear(&mut self, at: usize, upstream: UpstreamId) -> Result<bool, String> {
+    pub(crate) fn hear(&mut self, at: usize, upstream: UpstreamId) -> Result<bool, String> {
         use amq_protocol::protocol::{AMQPClass::Basic, basic::AMQPMethod::Deliver};
 
         let link = self.brokers[at].links.get_mut(&upstream);

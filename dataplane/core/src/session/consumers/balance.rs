@@ -87,6 +87,12 @@ impl Consumer {
         self.can_unsubscribe() && !self.is_fixed(inbox)
     }
 
+    /// Whether the channel's other consumers take up its whole prefetch. Nothing that this one settles
+    /// can then make room for a turn.
+    fn is_crowded_out(&self, inbox: &Inbox) -> bool {
+        self.unsettled == 0 && self.held.is_empty() && self.room(inbox) == 0
+    }
+
     fn credit(&self, cluster: &str) -> usize {
         self.on(cluster).map(|it| it.credit()).fold(0, usize::saturating_add)
     }
@@ -192,6 +198,10 @@ impl Consumer {
         (cluster, upstream): (&str, UpstreamId),
     ) -> Option<u16> {
         let (room, is_unread) = (self.room(inbox), !self.is_reading(cluster));
+        // What the old upstream still brings comes first, however slowly the client reads.
+        if self.on(cluster).any(|it| cx.upstreams.is_retiring_by_plan(it.channel.upstream)) {
+            return None;
+        }
         if self.is_fixed(inbox) {
             // An earlier one must have sent all that it has, and let go of an exclusive queue.
             let is_clear = self.on(cluster).all(|it| cx.upstreams.is_stalled(it.channel.upstream));
@@ -199,7 +209,7 @@ impl Consumer {
         }
         let has_waited = self.has_waited(cx, cluster, upstream);
         let can_grow = self.takes_turns(inbox) && self.prefetch > 0 && self.credit(cluster) == 0;
-        if has_waited && !self.takes_turns(inbox) {
+        if has_waited && (!self.takes_turns(inbox) || self.is_crowded_out(inbox)) {
             return Some(self.prefetch);
         }
         if room == 0 || !(is_unread || can_grow) {
@@ -343,8 +353,10 @@ impl Consumers {
         let active =
             || consumer.subscriptions.iter().filter(|(_, it)| it.state != State::Cancelling);
         let first = active().next().map(|(_, it)| &it.cluster);
+        let inbox = &self.inboxes[&consumer.channel];
         if active().all(|(_, it)| Some(&it.cluster) == first)
-            || !consumer.takes_turns(&self.inboxes[&consumer.channel])
+            || !consumer.takes_turns(inbox)
+            || consumer.is_crowded_out(inbox)
         {
             return;
         }

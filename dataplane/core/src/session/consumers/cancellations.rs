@@ -100,9 +100,9 @@ impl Consumers {
     /// Whether a consumer that has no subscription, and so gets no cancel, has lost its queue everywhere.
     fn is_queue_gone(&mut self, cx: &mut Context, log: &DeclarationLog, id: u64) -> bool {
         let consumer = &self.all[&id];
-        // The session declares the client's own queue again, and Tandem a topic's.
+        // The session declares the client's transient queue again, and Tandem a topic's.
         let is_refused = consumer.replicas.values().any(|it| it.refused_since.is_some())
-            && log.queue_info(consumer.consume.queue.as_str()).is_none();
+            && !log.would_declare(consumer.consume.queue.as_str());
         let is_waiting = is_refused || matches!(consumer.seat, Seat::Standby { .. });
         if !is_waiting || !consumer.subscriptions.is_empty() || cx.routes.access.is_some() {
             return false;

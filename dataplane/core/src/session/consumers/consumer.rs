@@ -22,6 +22,9 @@ use crate::session::round::Round;
 use crate::session::upstreams::{Answer, ChannelId, Requester, Upstreams};
 use crate::session::{QueueInfo, UpstreamId};
 
+/// The prefetch with which the edge acknowledges for a client that does not.
+const NO_ACK_PREFETCH: u16 = 1_000;
+
 /// What a consumer asks of a broker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::session) enum Request {
@@ -79,6 +82,7 @@ pub(super) struct Subscription {
     pub(super) unsettled: usize,
     /// Whether its broker waits for acknowledgements, as it may though the client sends none.
     pub(super) has_acks: bool,
+    pub(super) last_delivery: Option<Duration>,
 }
 
 impl Subscription {
@@ -231,10 +235,14 @@ impl Consumer {
             };
         let (is_far, id, mut consume) =
             (cx.is_far(&cluster), cx.next_serial(), self.consume.clone());
+        // After a switch, a single-active pair's deliveries wait here for the old cluster's.
+        let may_wait = !self.is_stream()
+            && cx.routes.publish_order(&cx.upstreams[upstream].pair).is_none_or(|it| it.leased);
+        let prefetch = if consume.no_ack && may_wait { NO_ACK_PREFETCH } else { prefetch };
         let limits = [prefetch, folded, if is_far { TRIAL_PREFETCH } else { 0 }];
         let prefetch = limits.into_iter().filter(|limit| *limit > 0).min().unwrap_or_default();
         // These may have to be given back: as copies, or because another cluster refuses the consumer.
-        consume.no_ack &= !is_far && !consume.exclusive;
+        consume.no_ack &= !is_far && !consume.exclusive && !may_wait;
         let (has_acks, wanted) = (!consume.no_ack, consume.consumer_tag.as_str());
         let tag = pool.add_tag(channel, wanted, (self.id, id), !has_acks || self.is_stream());
         consume.consumer_tag = ShortString::truncated(&tag);
@@ -247,8 +255,17 @@ impl Consumer {
         cx.upstreams.request(channel, by, AMQPClass::Basic(basic::AMQPMethod::Consume(consume)));
         self.replica(&cluster).unread_since = None;
         let (state, prefetch) = (State::Starting, if has_acks { prefetch } else { 0 });
-        let subscription =
-            Subscription { cluster, channel, tag, state, prefetch, unsettled: 0, has_acks };
+        let (unsettled, last_delivery) = (0, None);
+        let subscription = Subscription {
+            cluster,
+            channel,
+            tag,
+            state,
+            prefetch,
+            unsettled,
+            has_acks,
+            last_delivery,
+        };
         self.subscriptions.insert(id, subscription);
     }
 

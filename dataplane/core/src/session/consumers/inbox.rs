@@ -39,6 +39,12 @@ pub(in crate::session) struct Settlement {
     pub(super) verb: Verb,
 }
 
+impl Settlement {
+    pub(in crate::session) fn is_empty(&self) -> bool {
+        self.deliveries.is_empty()
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Inbox {
     last_tag: u64,
@@ -55,6 +61,8 @@ pub(super) struct Inbox {
     /// The consumer that is starting or ending.
     pub(super) busy_with: Option<u64>,
     pub(super) get: Option<Get>,
+    /// Whether it is about to close with an error, and so gets no new subscription.
+    pub(super) is_closing: bool,
 }
 
 impl Inbox {

@@ -20,7 +20,7 @@ use std::time::Duration;
 use amq_protocol::protocol::{AMQPClass, basic};
 use channel_pool::{ChannelPool, User};
 pub(super) use consumer::Request;
-use consumer::{Consumer, Held, Phase};
+use consumer::{Consumer, Held, Phase, State};
 use copies::{BoundQueues, Fate};
 pub(super) use inbox::Settlement;
 use inbox::{GIVE_BACK, Inbox, Verb};
@@ -77,6 +77,26 @@ impl Consumers {
         subscriptions.any(|it| !it.has_acks && by(it.channel.upstream))
     }
 
+    /// Whether a subscription that has been cancelled may still bring such messages.
+    pub(super) fn await_last_deliveries(&self) -> bool {
+        let mut subscriptions = self.all.values().flat_map(|it| it.subscriptions.values());
+        subscriptions.any(|it| !it.has_acks && it.state == State::Cancelling)
+    }
+
+    /// The channel is to close with an error, which a broker would send after all that it had
+    /// delivered. Gives whether nothing that a broker has forgotten is on its way any more.
+    pub(super) fn flush_channel(&mut self, cx: &mut Context, channel: u16) -> bool {
+        let inbox = self.inboxes.get_mut(&channel).expect("an open channel has an inbox");
+        inbox.is_closing = true;
+        let mut is_flushed = true;
+        for id in inbox.consumers.values() {
+            let consumer = self.all.get_mut(id).expect("an inbox names its consumers");
+            consumer.cancel_where(cx, |it| !it.has_acks);
+            is_flushed &= consumer.subscriptions.values().all(|it| it.has_acks);
+        }
+        is_flushed
+    }
+
     /// Whether any consumer has something to decide before long.
     pub(super) fn need_attention(&self) -> bool {
         self.all.values().any(|consumer| consumer.needs_attention)
@@ -100,6 +120,8 @@ impl Consumers {
             reading.has_room |= consumer.room(&self.inboxes[&consumer.channel]) > 0
                 && own().any(|subscription| subscription.credit() > 0);
             reading.has_unsettled |= own().any(|subscription| subscription.unsettled > 0);
+            reading.last_delivery =
+                own().map(|it| it.last_delivery).fold(reading.last_delivery, Option::max);
         }
         reading
     }
@@ -249,7 +271,7 @@ impl Consumers {
         self.advance_start(cx, log, id);
         let Some(consumer) = self.all.get(&id) else { return };
         match consumer.phase {
-            Phase::Running if !self.is_draining => {
+            Phase::Running if !self.is_draining && !self.inboxes[&consumer.channel].is_closing => {
                 let goes_on = self.check_cancellations(cx, log, id);
                 if goes_on {
                     self.balance(cx, log, id);
@@ -348,6 +370,7 @@ impl Consumers {
         // By the address that it came with: a queue link moves a message, and leaves no copy.
         let fate = copies::fate(cx, log, &own.cluster, consumer.consume.queue.as_str(), &deliver);
         let has_acks = own.has_acks;
+        own.last_delivery = Some(cx.now);
         self.pool.note_delivered(channel, has_acks);
         match fate {
             Fate::GivenBack if has_acks => {
@@ -410,9 +433,10 @@ impl Consumers {
     }
 
     fn hand_over_all(&mut self, cx: &mut Context, channel: u16) {
-        for id in Vec::from_iter(self.inboxes[&channel].consumers.values().copied()) {
-            self.hand_over(cx, id);
-        }
+        let mut ids = Vec::from_iter(self.inboxes[&channel].consumers.values().copied());
+        // The delivery that has waited longest gets the room.
+        ids.sort_by_key(|id| self.all[id].held.front().map(|held| held.at));
+        ids.into_iter().for_each(|id| self.hand_over(cx, id));
     }
 
     /// Gives a direct reply its tag, and sends it.

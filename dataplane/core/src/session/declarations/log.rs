@@ -183,6 +183,20 @@ impl DeclarationLog {
         self.queues.get(queue).copied()
     }
 
+    /// Whether the queue is declared again on a cluster that has lost it.
+    pub(in crate::session) fn would_declare(&self, queue: &str) -> bool {
+        self.entries.values().any(|entry| names(&entry.method) == [Name::Queue(queue)])
+    }
+
+    /// The queues whose bindings it remembers, as it does those of every temporary queue.
+    pub(super) fn bound_queues(&self) -> BTreeSet<&str> {
+        let bound = self.entries.values().filter_map(|entry| match &entry.method {
+            AMQPClass::Queue(queue::AMQPMethod::Bind(bind)) => Some(bind.queue.as_str()),
+            _ => None,
+        });
+        bound.collect()
+    }
+
     /// The client's exclusive and auto-delete queues.
     pub(super) fn temporary_queues(&self) -> impl Iterator<Item = &queue::Declare> {
         self.entries.values().filter_map(|entry| match &entry.method {

@@ -20,10 +20,11 @@ pub(in crate::session) const COUNT_INTERVAL: Duration = Duration::from_millis(25
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(in crate::session) struct Reading {
     pub(in crate::session) is_consumed: bool,
-    /// Whether the broker may send more, and so has nothing waiting.
+    /// Whether the broker may send more, and so has nothing waiting once its deliveries have stopped.
     pub(in crate::session) has_room: bool,
     /// Whether the client has yet to answer for some of its messages.
     pub(in crate::session) has_unsettled: bool,
+    pub(in crate::session) last_delivery: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,7 +32,23 @@ struct Count {
     /// When the count was asked for.
     at: Duration,
     ready: u32,
+    /// When the next was asked for, until that is answered.
+    asked: Option<Duration>,
     reading: Reading,
+    /// Whether its messages may be copies of the near cluster's, whose loss costs the client nothing.
+    may_be_copies: bool,
+}
+
+impl Count {
+    fn is_kept_empty(&self) -> bool {
+        self.reading.has_room && self.ready == 0 && self.reading.last_delivery < Some(self.at)
+    }
+
+    /// A count that a slow reader's deliveries hold up shows a backlog too.
+    fn has_messages(&self) -> bool {
+        let overdue = self.asked.map(|asked| asked + COUNT_INTERVAL);
+        self.ready > 0 || overdue.is_some() && self.reading.last_delivery > overdue
+    }
 }
 
 #[derive(Debug, Default)]
@@ -58,27 +75,35 @@ impl TemporaryQueues {
                 continue;
             }
             let cluster = &cx.upstreams[id].cluster;
-            // The far cluster's messages are copies.
-            let is_counted = !cx.is_far(cluster) && cx.upstreams[id].is_open();
+            let (is_open, is_far) = (cx.upstreams[id].is_open(), cx.is_far(cluster));
+            let bound = if is_far { log.bound_queues() } else { BTreeSet::new() };
             let is_free = log.is_applied(cx, cluster)
                 && cx.upstreams.requesters(id, Purpose::Inspect).next().is_none();
             let before = self.counts.remove(&id).unwrap_or_default();
             let own = log.temporary_queues().map(|declare| (declare.queue.as_str(), Some(declare)));
             let all = own.chain(foreign.iter().map(|name| (*name, None)));
-            for (name, declare) in all.filter(|_| is_counted) {
-                let reading = reading(name, id);
-                if !declare.is_some_and(|it| it.exclusive) && !reading.is_consumed {
+            for (name, declare) in all.filter(|_| is_open) {
+                let (reading, is_exclusive) =
+                    (reading(name, id), declare.is_some_and(|it| it.exclusive));
+                let may_be_copies = is_far && (declare.is_none() || bound.contains(name));
+                // Copies are taken only from an exclusive queue, so any other's would never run out.
+                let is_counted = match may_be_copies {
+                    true => is_exclusive && reading.is_consumed,
+                    false => is_exclusive || reading.is_consumed,
+                };
+                if !is_counted {
                     continue;
                 }
-                let mut count = Count { reading, ..before.get(name).copied().unwrap_or_default() };
+                let before = before.get(name).copied().unwrap_or_default();
+                let mut count = Count { reading, may_be_copies, ..before };
                 // A count would keep a queue from expiring.
                 let would_expire = !reading.is_consumed
                     && declare.is_some_and(|it| it.arguments.contains_key("x-expires"));
-                if (would_expire || reading.has_room) && departure.is_none() {
+                if (would_expire || count.is_kept_empty()) && departure.is_none() {
                     count.ready = 0;
                 } else if is_free && (is_due || Some(count.at) < departure) {
                     cx.upstreams.inspect(id, Requester::Backlog(name.to_owned(), cx.now), name);
-                    asked += 1;
+                    (count.asked, asked) = (Some(cx.now), asked + 1);
                 }
                 self.counts.entry(id).or_default().insert(name.to_owned(), count);
             }
@@ -90,7 +115,7 @@ impl TemporaryQueues {
 
     /// Whether any queue is counted by asking for it.
     pub(in crate::session) fn is_counting(&self) -> bool {
-        self.counts.values().flat_map(BTreeMap::values).any(|count| !count.reading.has_room)
+        self.counts.values().flat_map(BTreeMap::values).any(|count| !count.is_kept_empty())
     }
 
     pub(in crate::session) fn handle_count(
@@ -107,10 +132,10 @@ impl TemporaryQueues {
         match answer {
             Answer::Reply(reply) => {
                 if let AMQPClass::Queue(queue::AMQPMethod::DeclareOk(ok)) = &reply.method {
-                    (count.at, count.ready) = (at, ok.message_count);
+                    (count.at, count.ready, count.asked) = (at, ok.message_count, None);
                 }
             }
-            Answer::Refused(_) => (count.at, count.ready) = (at, 0),
+            Answer::Refused(_) => (count.at, count.ready, count.asked) = (at, 0, None),
             Answer::Ended(_) | Answer::Lost => {}
         }
     }
@@ -162,7 +187,9 @@ impl TemporaryQueues {
         was_cut_off: bool,
     ) -> Option<Refusal> {
         let counts = self.counts.remove(&upstream)?;
-        let (queue, _) = counts.iter().find(|(_, count)| count.ready > 0 || was_cut_off)?;
+        let (queue, _) = counts
+            .iter()
+            .find(|(_, it)| !it.may_be_copies && (it.has_messages() || was_cut_off))?;
         let text = format!(
             "CONNECTION_FORCED - queue '{queue}' has gone from cluster {cluster}, with its messages"
         );

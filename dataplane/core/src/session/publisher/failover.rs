@@ -259,8 +259,8 @@ impl Publisher {
         self.dispatch(cx);
         let mut spills = false;
         for queue in self.outbox.queues.values_mut() {
-            queue.stuck_since =
-                (!queue.unsent.is_empty()).then(|| queue.stuck_since.unwrap_or(cx.now));
+            let is_waiting = !queue.unsent.is_empty() && !queue.is_behind;
+            queue.stuck_since = is_waiting.then(|| queue.stuck_since.unwrap_or(cx.now));
             let upstream = queue.upstream.map(|id| &cx.upstreams[id]);
             let is_blocked = upstream.is_some_and(|it| it.blocked.is_some());
             let flows = !is_blocked && upstream.is_some_and(|it| queue.permits(&it.cluster));
@@ -301,6 +301,13 @@ impl Publisher {
         cx.has_passed(heard, timeout * STALLED) || cx.has_passed(since, timeout * STUCK)
     }
 
+    /// Whether a message on a new upstream could overtake one on the upstream that it replaces.
+    fn is_finishing_on(&self, cx: &Context, cluster: &str) -> bool {
+        cx.upstreams.iter().any(|(id, it)| {
+            it.cluster == cluster && cx.upstreams.is_retiring_by_plan(id) && self.is_sending(id)
+        })
+    }
+
     fn choose_upstream(&mut self, cx: &mut Context, log: &DeclarationLog, pair: &str) {
         let (candidates, queue) = (self.candidates(cx, pair), &self.outbox.queues[pair]);
         let last = candidates.iter().find(|cluster| queue.last_cluster.as_ref() == Some(cluster));
@@ -321,8 +328,10 @@ impl Publisher {
         let meanwhile = last.filter(|last| usable.contains(last));
         let mut choices = wanted.into_iter().chain(meanwhile);
         let ready = choices.find_map(|it| Some((Self::ready_upstream(cx, log, it)?, it)));
+        let is_behind = ready.is_some_and(|(_, cluster)| self.is_finishing_on(cx, cluster));
         let queue = self.outbox.queues.get_mut(pair).expect("it was there above");
-        queue.upstream = ready.map(|(id, _)| id);
+        queue.upstream = ready.map(|(id, _)| id).filter(|_| !is_behind);
+        queue.is_behind = is_behind;
         queue.stuck_since.take_if(|_| gives_up);
         if let Some((_, cluster)) = ready {
             queue.last_cluster = Some(cluster.clone());

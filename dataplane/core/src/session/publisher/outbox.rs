@@ -58,6 +58,8 @@ pub(super) struct PairQueue {
     /// The upstream that takes new messages, and the cluster that last did.
     pub(super) upstream: Option<UpstreamId>,
     pub(super) last_cluster: Option<String>,
+    /// Whether they wait only for the confirms of the upstream that is being replaced.
+    pub(super) is_behind: bool,
     /// Since when messages have waited with no upstream to take them.
     pub(super) stuck_since: Option<Duration>,
     /// Whether those that may go to another pair do, until it has an upstream again.

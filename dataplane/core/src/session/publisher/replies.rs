@@ -18,16 +18,24 @@ use crate::{Content, Frame, Refusal, RouteTable};
 
 /// The pseudo-queue of direct reply-to.
 pub(in crate::session) const REPLY_TO: &str = "amq.rabbitmq.reply-to";
-/// After this long, nobody is taken to wait for a reply any more.
+/// After this long, a reply that can no longer come is no reason to close the channel.
 const REPLY_LIMIT: Duration = Duration::from_secs(60);
+/// How long an upstream that has been replaced is kept for a request that has had no reply.
+const LATE_REPLY_LIMIT: Duration = Duration::from_secs(1_800);
 const REQUESTS: usize = 10_000;
 
 /// A channel's consumer of direct replies.
 #[derive(Debug)]
 pub(super) struct Replies {
     tag: ShortString,
-    /// When each request was sent whose reply is to come by each upstream.
-    requests: BTreeMap<UpstreamId, VecDeque<Duration>>,
+    requests: BTreeMap<UpstreamId, Requests>,
+}
+
+/// When the requests were sent whose replies come by one upstream.
+#[derive(Debug, Default)]
+struct Requests {
+    unanswered: VecDeque<Duration>,
+    last: Duration,
 }
 
 fn is_reply_address(name: &str) -> bool {
@@ -107,21 +115,22 @@ impl Replies {
     pub(super) fn note_sent(&mut self, upstream: UpstreamId, frame: &Frame, now: Duration) {
         let properties = frame.content.as_ref().and_then(|it| Properties::read(&it.properties));
         if properties.is_some_and(|it| it.reply_to() == Some(REPLY_TO)) {
-            let sent = self.requests.entry(upstream).or_default();
-            if sent.len() == REQUESTS {
-                sent.pop_front();
+            let Requests { unanswered, last } = self.requests.entry(upstream).or_default();
+            if unanswered.len() == REQUESTS {
+                unanswered.pop_front();
             }
-            sent.push_back(now);
+            unanswered.push_back(now);
+            *last = now;
         }
     }
 
     /// A reply is taken for the newest request's, so that one which never comes grows old.
     pub(super) fn note_answered(&mut self, upstream: UpstreamId) {
-        self.requests.entry(upstream).and_modify(|sent| _ = sent.pop_back());
+        self.requests.entry(upstream).and_modify(|it| _ = it.unanswered.pop_back());
     }
 
     fn awaited(&self, upstream: UpstreamId, now: Duration) -> usize {
-        let sent = self.requests.get(&upstream).into_iter().flatten();
+        let sent = self.requests.get(&upstream).into_iter().flat_map(|it| &it.unanswered);
         sent.filter(|sent| now < **sent + REPLY_LIMIT).count()
     }
 }
@@ -172,9 +181,16 @@ impl Publisher {
         (cx.upstreams[upstream].is_open() || !cx.upstreams.is_stalled(upstream)).then_some(upstream)
     }
 
+    /// A request that has had a reply may get more.
     pub(super) fn awaits_replies(&self, cx: &Context, upstream: UpstreamId) -> bool {
-        let mut all = self.senders.values().flat_map(|sender| &sender.replies);
-        all.any(|replies| replies.awaited(upstream, cx.now) > 0)
+        let all = self.senders.values().flat_map(|sender| &sender.replies);
+        all.filter_map(|replies| replies.requests.get(&upstream)).any(|requests| {
+            !cx.has_passed(requests.last, REPLY_LIMIT)
+                || requests
+                    .unanswered
+                    .back()
+                    .is_some_and(|at| !cx.has_passed(*at, LATE_REPLY_LIMIT))
+        })
     }
 
     /// No reply can come by that upstream. Requests that are `repeated` will get theirs by another.

@@ -290,6 +290,14 @@ impl Upstreams {
         self.get_mut(id).state = State::Retiring;
     }
 
+    /// Whether it is finishing its work after a reset or for maintenance, with nothing wrong with it.
+    pub(super) fn is_retiring_by_plan(&self, id: UpstreamId) -> bool {
+        self.get(id).is_some_and(|it| {
+            it.state == State::Retiring
+                && it.departure.is_some_and(|(_, why)| why != Departure::Failure)
+        })
+    }
+
     pub(super) fn set_departure(&mut self, id: UpstreamId, why: Option<Departure>) {
         let now = self.now;
         let departure = &mut self.get_mut(id).departure;
