@@ -1,5 +1,6 @@
 //! A running member of the group.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use crate::peer::client::{Lane, Peer, Peers};
-use crate::peer::door::{Porter, find_identity};
+use crate::peer::door::{KNOCK_BYTES, Porter, find_identity};
 use crate::peer::gate::Gate;
 use crate::peer::network::Network;
 use crate::quorum::Quorum;
@@ -22,7 +23,7 @@ use crate::recovery::force_membership;
 use crate::storage::{Folder, IdentityFile, LogStore};
 use crate::types::{Metrics, Opaque, Raft, Types};
 use crate::{
-    DoorService, Fault, Fence, Machine, Member, PeerService, Settings, Tuning, duties, pb,
+    DoorService, Fault, Fence, Machine, Member, NodeId, PeerService, Settings, Tuning, duties, pb,
 };
 
 /// How long a change may take, elections and a large fleet included.
@@ -71,6 +72,15 @@ pub struct MemberStatus {
     pub machine_version: Option<u32>,
 }
 
+/// What this node has had of the others since it started.
+#[derive(Default)]
+pub(crate) struct Contact {
+    /// Whether it has caught up with a leader, as a voter.
+    pub(crate) has_rejoined: bool,
+    /// The peers that answered their last greeting.
+    pub(crate) answering: BTreeSet<NodeId>,
+}
+
 /// A running member of the group.
 #[derive(Clone)]
 pub struct Consensus {
@@ -86,6 +96,7 @@ pub struct Consensus {
     pub(crate) replay: Arc<Mutex<Duration>>,
     /// When a leader last sent entries or a heartbeat.
     pub(crate) last_append: Arc<Mutex<Instant>>,
+    pub(crate) contact: Arc<Mutex<Contact>>,
     inbox: mpsc::Sender<Told>,
     started: Instant,
     _lock: Arc<std::fs::File>,
@@ -106,7 +117,7 @@ impl Consensus {
             },
             false => find_identity(&settings, machine.version()).await?,
         };
-        let Settings { dir, me, group, tls, tuning, .. } = settings;
+        let Settings { dir, me, group, mut seeds, tls, tuning } = settings;
         let Folder { lock, identity, mut log, state } =
             Folder::open(&dir, fresh, Arc::clone(&machine))?;
         let pb::Identity { id, epoch, fenced, .. } = identity.get().clone();
@@ -115,7 +126,8 @@ impl Consensus {
         }
         force_membership(&identity, &mut log).await.map_err(Fault::stopped)?;
 
-        let gate = Arc::new(Gate::new(me, identity, Arc::clone(&machine)));
+        seeds.extend(group.members.values().cloned());
+        let gate = Arc::new(Gate::new(me, identity, Arc::clone(&machine), seeds));
         let peers = Arc::new(Peers::new(Arc::clone(&gate), tls));
         let quorum = Arc::new(Quorum::new(tuning.quorum_lost_after()));
         let network = Network { peers: Arc::clone(&peers), quorum: Arc::clone(&quorum) };
@@ -127,7 +139,8 @@ impl Consensus {
             .map_err(Fault::stopped)?;
         // Every founder proposes the same first entry, so none has to go first.
         let is_founder = epoch == group.epoch && group.members.contains_key(&id);
-        if is_founder && !raft.is_initialized().await.map_err(Fault::stopped)? {
+        // Its answer also shows that the metrics have the log's members.
+        if !raft.is_initialized().await.map_err(Fault::stopped)? && is_founder {
             raft.initialize(group.members).await.map_err(Fault::stopped)?;
         }
 
@@ -145,6 +158,7 @@ impl Consensus {
             machine,
             replay,
             last_append: Arc::new(Mutex::new(started)),
+            contact: Arc::default(),
             inbox,
             started,
             _lock: Arc::new(lock),
@@ -160,7 +174,7 @@ impl Consensus {
 
     /// The gRPC service for nodes that have yet to join.
     pub fn door(&self) -> DoorService {
-        DoorService::new(Porter(self.clone(), Arc::clone(&self.peers.gate)))
+        DoorService::new(Porter(Arc::clone(&self.peers.gate))).max_decoding_message_size(KNOCK_BYTES)
     }
 
     /// Whether this node has lately had word of a majority.

@@ -9,6 +9,8 @@ use openraft::async_runtime::WatchReceiver;
 use tokio::net::TcpStream;
 use tokio::time::{sleep, sleep_until, timeout};
 
+use crate::peer::door::ask_for_members;
+use crate::peer::roster::Members;
 use crate::types::Metrics;
 use crate::{Consensus, Fault, NodeId};
 
@@ -20,6 +22,8 @@ const LOG_BYTES: u64 = 256 << 20;
 const REPLAY: Duration = Duration::from_secs(2);
 
 pub(crate) fn start(node: &Consensus) {
+    // Before any peer is served.
+    note_members(node, &node.metrics.borrow_watched());
     let (node, stopping) = (node.clone(), node.stopping.clone());
     let duties = async move {
         tokio::join!(
@@ -28,7 +32,9 @@ pub(crate) fn start(node: &Consensus) {
             greet_peers(&node),
             decline_leadership(&node),
             replace_dead_leader(&node),
-            promote(&node)
+            promote(&node),
+            learn_members(&node),
+            rejoin(&node)
         );
     };
     tokio::spawn(stopping.run_until_cancelled_owned(duties));
@@ -36,22 +42,51 @@ pub(crate) fn start(node: &Consensus) {
 
 /// The leader learns of its quorum here. Followers hear of it with each append.
 async fn track_quorum(node: &Consensus) {
-    let (mut metrics, mut roster) = (node.metrics.clone(), None);
+    let (mut metrics, mut noted) = (node.metrics.clone(), None);
     loop {
-        let (age, members) = {
+        {
             let now = metrics.borrow_watched();
-            (quorum_age(&now), now.committed_membership_config.clone())
-        };
-        if let Some(age) = age {
-            node.quorum.seen(age);
-        }
-        if let Some(id) = members.log_id().filter(|id| roster.replace(*id) != Some(*id)) {
-            node.peers.gate.set_roster(id.index, members.nodes().map(|(id, _)| *id).collect());
+            if let Some(age) = quorum_age(&now) {
+                node.quorum.seen(age);
+            }
+            let ids = [&now.committed_membership_config, &now.membership_config].map(|it| *it.log_id());
+            if noted.replace(ids) != Some(ids) {
+                note_members(node, &now);
+            }
         }
         if metrics.changed().await.is_err() {
             return;
         }
     }
+}
+
+fn note_members(node: &Consensus, metrics: &Metrics) {
+    let [committed, latest] =
+        [&metrics.committed_membership_config, &metrics.membership_config].map(|stored| Members {
+            index: stored.log_id().map_or(0, |id| id.index),
+            all: stored.nodes().map(|(id, member)| (*id, member.clone())).collect(),
+        });
+    node.peers.gate.set_members(committed, latest);
+}
+
+/// Asks who the members are when a stranger has called, and then until this node's log has them.
+async fn learn_members(node: &Consensus) {
+    let gate = &node.peers.gate;
+    loop {
+        if !gate.roster.lock().is_behind() {
+            gate.stranger.notified().await;
+        }
+        let told = ask_for_members(node).await;
+        gate.roster.lock().told = told;
+        sleep(ROUND / 2).await;
+    }
+}
+
+async fn rejoin(node: &Consensus) {
+    while !(node.catch_up().await && node.is_voter(*node.raft.node_id())) {
+        sleep(node.tuning.heartbeat).await;
+    }
+    node.contact.lock().has_rejoined = true;
 }
 
 /// How long ago a majority answered this node, if it leads.
@@ -104,6 +139,8 @@ async fn greet_peers(node: &Consensus) {
         let greetings =
             futures::future::join_all(peers.iter().map(|peer| node.peers.greet(peer, ROUND * 2)))
                 .await;
+        let answering = peers.iter().zip(&greetings).filter(|(_, greeting)| greeting.is_ok());
+        node.contact.lock().answering = answering.map(|(peer, _)| peer.id).collect();
         for (peer, greeting) in peers.iter().zip(greetings) {
             let trouble = greeting.err().map(|status| describe(&status));
             match (trouble, troubles.remove(&peer.id)) {

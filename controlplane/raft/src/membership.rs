@@ -93,6 +93,21 @@ impl Consensus {
         sets.all(|voters| voters.contains(&id))
     }
 
+    /// Whether this node has caught up with a leader since it started, and votes.
+    pub fn has_rejoined(&self) -> bool {
+        self.contact.lock().has_rejoined
+    }
+
+    /// The voters that do not answer, if the rest would have no majority without this node.
+    pub fn needed_in_place_of(&self) -> Option<Vec<String>> {
+        let (mut voters, answering) = (self.all_peers(), self.contact.lock().answering.clone());
+        voters.retain(|peer| self.is_voter(peer.id));
+        let (total, others) = (voters.len(), voters.iter().filter(|peer| !self.is_me(peer)));
+        let (present, missing): (Vec<_>, Vec<_>) = others.partition(|it| answering.contains(&it.id));
+        let is_needed = self.has_quorum() && present.len() * 2 <= total && !missing.is_empty();
+        is_needed.then(|| missing.iter().map(|peer| peer.member.name.clone()).collect())
+    }
+
     fn named(&self, name: &str) -> Result<Peer, Status> {
         let peer = self.all_peers().into_iter().find(|peer| peer.member.name == name);
         peer.ok_or_else(|| Status::not_found(format!("no node is named {name:?}")))

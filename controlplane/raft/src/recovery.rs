@@ -120,7 +120,7 @@ impl Consensus {
     /// Restarts the freshest survivor as the only voter of a new epoch, and gives that epoch. The
     /// other survivors follow it as learners, and get their votes back as they catch up.
     pub async fn recover(&self, plan: &RecoveryPlan, above: u64) -> Result<u64, Status> {
-        let next = self.expect_epoch(&plan.peers, above).await?;
+        let next = self.expect_epoch(&plan.peers, above, false).await?;
         let freshest = &plan.peers[0];
         let members: BTreeMap<_, _> =
             plan.peers.iter().map(|peer| (peer.id, peer.member.clone())).collect();
@@ -134,8 +134,9 @@ impl Consensus {
         Ok(next.epoch)
     }
 
-    /// Takes the members that answer into a new epoch, above `above`. Any other is fenced.
-    pub async fn begin_epoch(&self, above: u64) -> Result<(), Status> {
+    /// Takes the members that answer into a new epoch, above `above`. Any other is fenced. Gives the
+    /// epoch's number and id.
+    pub async fn begin_epoch(&self, above: u64) -> Result<(u64, String), Status> {
         let members = self.members().await;
         let mut answering = self.all_peers();
         answering.retain(|peer| {
@@ -150,18 +151,22 @@ impl Consensus {
         if voting(true) <= voting(false) {
             return Err(Status::unavailable(crate::WriteError::NoQuorum.to_string()));
         }
-        let next = self.expect_epoch(&answering, above).await?;
-        self.take_epoch(pb::NextEpoch { begin: true, ..next })
+        let next = self.expect_epoch(&answering, above, true).await?;
+        self.take_epoch(pb::NextEpoch { begin: true, ..next.clone() })?;
+        Ok((next.epoch, next.epoch_id))
     }
 
-    async fn expect_epoch(&self, peers: &[Peer], above: u64) -> Result<pb::NextEpoch, Status> {
+    async fn expect_epoch(&self, peers: &[Peer], above: u64, restore: bool) -> Result<pb::NextEpoch, Status> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        let epoch = now.max(above.max(self.epoch().0).saturating_add(1));
+        let me = self.peers.gate.identity();
+        let highest = me.expected_restores.into_keys().fold(above.max(me.epoch), u64::max);
+        let epoch = now.max(highest.saturating_add(1));
         let next = pb::NextEpoch {
             epoch,
             epoch_id: format!("{:032x}", rand::random::<u128>()),
             begin: false,
             membership: None,
+            restore,
         };
         futures::future::try_join_all(peers.iter().map(|peer| self.tell_epoch(peer, next.clone())))
             .await?;
@@ -182,18 +187,31 @@ impl Consensus {
 
     pub(crate) fn take_epoch(&self, next: pb::NextEpoch) -> Result<(), Status> {
         let restart = next.membership.is_some();
-        self.peers.gate.update(|me| {
-            if next.begin {
-                (me.epoch, me.epoch_id, me.forced) = (next.epoch, next.epoch_id, next.membership);
-            } else {
-                me.expected_epoch_id = next.epoch_id;
-            }
-        })?;
+        if !self.peers.gate.update(|me| take(me, next))? {
+            return Err(Status::aborted("another restore or recovery is under way; try again"));
+        }
         if restart {
             self.peers.gate.fail(Fault::Restart);
         }
         Ok(())
     }
+}
+
+/// Gives false if another epoch has that number, or has begun with a higher one. Of restores that overlap,
+/// the nodes so end in the highest. A recovery is followed only if it was the last to be announced.
+fn take(me: &mut pb::Identity, next: pb::NextEpoch) -> bool {
+    let pb::NextEpoch { epoch, epoch_id, begin, membership, restore } = next;
+    if epoch <= me.epoch || me.expected_restores.get(&epoch).is_some_and(|id| *id != epoch_id) {
+        return false;
+    }
+    match (begin, restore) {
+        (true, _) => (me.epoch, me.epoch_id, me.forced) = (epoch, epoch_id, membership),
+        (false, true) => _ = me.expected_restores.insert(epoch, epoch_id),
+        (false, false) => (me.expected_epoch_id, me.expected_restores) = (epoch_id, Default::default()),
+    }
+    let own = me.epoch;
+    me.expected_restores.retain(|number, _| *number > own);
+    true
 }
 
 /// openraft has no call that forces a membership, so it is appended before openraft starts.

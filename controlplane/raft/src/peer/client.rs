@@ -34,7 +34,7 @@ pub(crate) struct Peer {
 
 pub(crate) struct Peers {
     pub(crate) gate: Arc<Gate>,
-    tls: ClientTlsConfig,
+    pub(crate) tls: ClientTlsConfig,
     channels: Mutex<HashMap<(String, String, Lane), Channel>>,
     /// Connections run here, whichever runtime is the first to need one.
     runtime: Handle,

@@ -1,26 +1,32 @@
-//! How a node with a blank data folder finds out who it is.
+//! How a node with a blank data folder finds out who it is, and one that lags who the members are.
 //!
 //! The leader gives out ids, when a node is added or replaced. A blank node asks its peers for its
 //! own, and takes it only if none of them has met another data folder under that id.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tonic::transport::ClientTlsConfig;
 use tonic::{Request, Response, Status};
 
 use super::client::{Lane, endpoint};
 use super::gate::{Gate, check_certificate};
+use super::roster::Members;
 use crate::pb::door_client::DoorClient;
 use crate::pb::door_server::{Door, DoorServer};
-use crate::{Consensus, Fault, Fence, Settings, pb};
+use crate::types::Formed;
+use crate::{Consensus, Fault, Fence, Member, Settings, pb};
 
 const KNOCK_LIMIT: Duration = Duration::from_secs(2);
+/// Anyone can send a knock, and it is read before its certificate is checked.
+pub(crate) const KNOCK_BYTES: usize = 1 << 10;
 
 /// The gRPC service for nodes that have no identity yet.
 pub type DoorService = DoorServer<Porter>;
 
 /// Answers them.
-pub struct Porter(pub(crate) Consensus, pub(crate) Arc<Gate>);
+pub struct Porter(pub(crate) Arc<Gate>);
 
 #[tonic::async_trait]
 impl Door for Porter {
@@ -30,15 +36,18 @@ impl Door for Porter {
     ) -> Result<Response<pb::KnockResponse>, Status> {
         check_certificate(&request, &request.get_ref().name)?;
         let pb::KnockRequest { control_plane, name, machine_version } = request.into_inner();
-        self.1.check_version(&name, machine_version).inspect_err(|refusal| {
+        self.0.check_version(&name, machine_version).inspect_err(|refusal| {
             tracing::warn!(trouble = refusal.message(), "a new node is turned away");
         })?;
-        let members = self.0.all_peers();
-        if members.is_empty() {
+        let (latest, roster) = {
+            let roster = self.0.roster.lock();
+            (roster.latest.clone(), roster.committed.index)
+        };
+        if latest.all.is_empty() {
             return Err(Status::unavailable("this node is new too, and knows no members yet"));
         }
-        let id = members.into_iter().find(|peer| peer.member.name == name).map(|peer| peer.id);
-        let me = self.1.identity();
+        let id = latest.all.iter().find(|(_, member)| member.name == name).map(|(id, _)| *id);
+        let me = self.0.identity();
         if control_plane != me.control_plane {
             return Err(Status::failed_precondition(format!(
                 "{} belongs to another control plane",
@@ -46,12 +55,15 @@ impl Door for Porter {
             )));
         }
         let met = id.is_some_and(|id| me.peers.contains_key(&id));
+        let members = latest.all.iter().filter(|_| id.is_some());
         Ok(Response::new(pb::KnockResponse {
             epoch: me.epoch,
             epoch_id: me.epoch_id,
-            roster: self.1.roster_index(),
+            roster,
             id,
             met,
+            members: members.map(|(id, member)| (*id, member.to_form())).collect(),
+            members_index: latest.index,
         }))
     }
 }
@@ -61,7 +73,7 @@ pub(crate) async fn find_identity(
     settings: &Settings,
     machine_version: u32,
 ) -> Result<pb::Identity, Fault> {
-    let Settings { me, group, .. } = settings;
+    let Settings { me, group, seeds, tls, .. } = settings;
     let founder =
         group.members.iter().find(|(_, member)| member.name == me.name).map(|(id, _)| *id);
     let fresh = |id: u64, epoch: u64, epoch_id: &str| pb::Identity {
@@ -74,7 +86,9 @@ pub(crate) async fn find_identity(
         ..pb::Identity::default()
     };
     loop {
-        let answers = knock_on_all(settings, machine_version).await;
+        let request =
+            pb::KnockRequest { control_plane: group.id.clone(), name: me.name.clone(), machine_version };
+        let answers = knock(group.members.values().chain(seeds), tls, &request).await;
         match (answers.iter().max_by_key(|answer| (answer.epoch, answer.roster)), founder) {
             (Some(pb::KnockResponse { id: Some(id), epoch, epoch_id, .. }), _) => {
                 if answers.iter().any(|answer| answer.id == Some(*id) && answer.met) {
@@ -91,15 +105,30 @@ pub(crate) async fn find_identity(
     }
 }
 
-async fn knock_on_all(settings: &Settings, machine_version: u32) -> Vec<pb::KnockResponse> {
-    let Settings { me, group, seeds, tls, .. } = settings;
-    let others = group.members.values().chain(seeds).filter(|member| member.name != me.name);
-    let knocks = others.map(async |member| {
-        let request = pb::KnockRequest {
-            control_plane: group.id.clone(),
-            name: me.name.clone(),
-            machine_version,
-        };
+/// The latest members that any of those which this node knows has.
+pub(crate) async fn ask_for_members(node: &Consensus) -> Members {
+    let gate = &node.peers.gate;
+    let known: BTreeMap<String, Member> = {
+        let roster = gate.roster.lock();
+        roster.members().map(|(_, member)| (member.name.clone(), member.clone())).collect()
+    };
+    let (name, machine_version) = (gate.me.name.clone(), node.machine.version());
+    let request = pb::KnockRequest { control_plane: gate.identity().control_plane, name, machine_version };
+    let answers = knock(known.values(), &node.peers.tls, &request).await.into_iter();
+    let latest = answers.filter(|it| !it.members.is_empty()).max_by_key(|it| (it.epoch, it.members_index));
+    let pb::KnockResponse { members, members_index: index, .. } = latest.unwrap_or_default();
+    let all = members.into_iter().filter_map(|(id, form)| Some((id, Member::from_form(form).ok()?)));
+    Members { index, all: all.collect() }
+}
+
+async fn knock(
+    members: impl Iterator<Item = &Member>,
+    tls: &ClientTlsConfig,
+    request: &pb::KnockRequest,
+) -> Vec<pb::KnockResponse> {
+    let others: Vec<&Member> = members.filter(|member| member.name != request.name).collect();
+    let knocks = others.into_iter().map(async |member| {
+        let request = request.clone();
         let mut door = DoorClient::new(endpoint(member, tls, Lane::Control).ok()?.connect_lazy());
         Some(tokio::time::timeout(KNOCK_LIMIT, door.knock(request)).await.ok()?.ok()?.into_inner())
     });

@@ -1,21 +1,21 @@
 //! Decides which peers may talk to this node, before openraft sees a word.
 //!
-//! openraft trusts whoever calls. It would take a peer of another control plane or of an old
-//! epoch, and one that has lost its disk and with it the votes and entries that it promised to
+//! openraft trusts whoever calls. It would take a node that is no member, one of another control plane or
+//! of an old epoch, and one that has lost its disk and with it the votes and entries that it promised to
 //! keep. So every data folder has a random incarnation, nodes write down each other's when they
 //! first meet, and every call names both ends'.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use prost::Message;
 use rustls::pki_types::ServerName;
 use rustls::server::ParsedCertificate;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tonic::metadata::MetadataValue;
 use tonic::{Code, Request, Status};
 
+use super::roster::{Members, Roster};
 use crate::storage::IdentityFile;
 use crate::{Fault, Fence, Machine, Member, NodeId, pb};
 
@@ -23,24 +23,25 @@ const HEADER: &str = "tandem-peer-bin";
 /// The version of the peer protocol.
 const FORMAT: u32 = 1;
 
-/// The last committed membership that this node knows.
-#[derive(Default)]
-struct Roster {
-    index: u64,
-    ids: BTreeSet<NodeId>,
-}
-
 pub(crate) struct Gate {
     pub(crate) me: Member,
     identity: IdentityFile,
     machine: Arc<dyn Machine>,
-    roster: Mutex<Roster>,
+    pub(crate) roster: Mutex<Roster>,
+    /// Notified when a caller is not in the roster.
+    pub(crate) stranger: Notify,
     fault: watch::Sender<Option<Fault>>,
 }
 
 impl Gate {
-    pub(crate) fn new(me: Member, identity: IdentityFile, machine: Arc<dyn Machine>) -> Self {
-        Self { me, identity, machine, roster: Mutex::default(), fault: watch::Sender::new(None) }
+    pub(crate) fn new(
+        me: Member,
+        identity: IdentityFile,
+        machine: Arc<dyn Machine>,
+        seeds: Vec<Member>,
+    ) -> Self {
+        let roster = Mutex::new(Roster { me: identity.get().id, seeds, ..Roster::default() });
+        Self { me, identity, machine, roster, stranger: Notify::new(), fault: watch::Sender::new(None) }
     }
 
     pub(crate) fn identity(&self) -> pb::Identity {
@@ -55,17 +56,16 @@ impl Gate {
         self.identity.get().peers.contains_key(&peer)
     }
 
-    pub(crate) fn roster_index(&self) -> u64 {
-        self.roster.lock().index
-    }
-
-    /// Takes the committed membership. A node that was in the last one and is not in this stops.
-    pub(crate) fn set_roster(&self, index: u64, ids: BTreeSet<NodeId>) {
-        let me = self.identity.get().id;
-        let is_member = ids.contains(&me);
-        if std::mem::replace(&mut *self.roster.lock(), Roster { index, ids }).ids.contains(&me)
-            && !is_member
-        {
+    /// Takes the members of this node's log. One that was committed as a member, and no longer is, stops.
+    pub(crate) fn set_members(&self, committed: Members, latest: Members) {
+        let is_removed = {
+            let mut roster = self.roster.lock();
+            let me = roster.me;
+            let is_removed = roster.committed.all.contains_key(&me) && !committed.all.contains_key(&me);
+            (roster.committed, roster.latest) = (committed, latest);
+            is_removed
+        };
+        if is_removed {
             self.fence(Fence::NoMember);
         }
     }
@@ -106,6 +106,7 @@ impl Gate {
     /// A request to `peer`, with this node's header.
     pub(crate) fn request<T>(&self, peer: NodeId, message: T) -> Request<T> {
         let (identity, roster) = (self.identity.get(), self.roster.lock());
+        let committed = &roster.committed;
         let header = pb::Header {
             format: FORMAT,
             control_plane: identity.control_plane.clone(),
@@ -117,7 +118,7 @@ impl Gate {
             from_incarnation: identity.incarnation,
             to_id: peer,
             to_incarnation: identity.peers.get(&peer).copied().unwrap_or_default(),
-            member_at: roster.ids.contains(&identity.id).then_some(roster.index),
+            member_at: committed.all.contains_key(&identity.id).then_some(committed.index),
             machine_version: self.machine.version(),
         };
         let mut request = Request::new(message);
@@ -130,14 +131,19 @@ impl Gate {
     /// Checks a call, and gives its header.
     pub(crate) fn admit(&self, request: &Request<()>) -> Result<pb::Header, Status> {
         let bytes = request.metadata().get_bin(HEADER).and_then(|value| value.to_bytes().ok());
-        let header = bytes.and_then(|bytes| pb::Header::decode(bytes).ok()).unwrap_or_default();
+        let mut header = bytes.and_then(|bytes| pb::Header::decode(bytes).ok()).unwrap_or_default();
         check_certificate(request, &header.from_name)?;
         if self.fault.borrow().is_some() {
             return Err(Status::unavailable("this node is stopping"));
         }
         self.check_group(&header)?;
+        // Nothing that the caller says may change this node before that.
+        let site = self.check_member(&header)?;
+        self.learn_epoch(header.epoch, &header.epoch_id);
+        self.check_epoch(&header)?;
         self.check_version(&header.from_name, header.machine_version)?;
-        self.check_ends(&header)?;
+        self.check_recipient(&header)?;
+        header.from_site = site;
         self.meet(header.from_id, header.from_incarnation)?;
         Ok(header)
     }
@@ -166,8 +172,34 @@ impl Gate {
                 "{name} belongs to another control plane"
             )));
         }
-        self.learn_epoch(header.epoch, &header.epoch_id);
-        let me = self.identity.get();
+        Ok(())
+    }
+
+    /// Gives the caller's site. One that is turned away is told why, so that it can fence itself.
+    fn check_member(&self, header: &pb::Header) -> Result<String, Status> {
+        let known = self.identity.get().peers.get(&header.from_id).copied();
+        let (site, is_removed) = {
+            let roster = self.roster.lock();
+            let (member, now) = (roster.find(header.from_id, &header.from_name), &roster.committed);
+            let is_left_out = |since: u64| now.index > since && !now.all.contains_key(&header.from_id);
+            (member.map(|it| it.site.clone()), header.member_at.is_some_and(is_left_out))
+        };
+        let refusal = match site {
+            _ if is_removed => fence_with(Fence::NoMember, "the caller has been removed"),
+            Some(site) if known.is_none_or(|known| known == header.from_incarnation) => {
+                return Ok(site);
+            }
+            Some(_) => wiped(),
+            None => {
+                self.stranger.notify_one();
+                Status::unavailable(format!("{} does not know the caller as a member", self.me.name))
+            }
+        };
+        self.check_epoch(header).and(Err(refusal))
+    }
+
+    fn check_epoch(&self, header: &pb::Header) -> Result<(), Status> {
+        let (me, name) = (self.identity.get(), &self.me.name);
         if (header.epoch, &header.epoch_id) == (me.epoch, &me.epoch_id) {
             return Ok(());
         }
@@ -181,15 +213,8 @@ impl Gate {
         ))
     }
 
-    fn check_ends(&self, header: &pb::Header) -> Result<(), Status> {
+    fn check_recipient(&self, header: &pb::Header) -> Result<(), Status> {
         let (id, name) = (self.identity.get().id, &self.me.name);
-        let left_out = |since: u64| {
-            let roster = self.roster.lock();
-            roster.index > since && !roster.ids.contains(&header.from_id)
-        };
-        if header.member_at.is_some_and(left_out) {
-            return Err(fence_with(Fence::NoMember, "the caller has been removed"));
-        }
         if header.to_id != id {
             return Err(Status::failed_precondition(format!(
                 "{name} is at this address, and does not have the id {}",
@@ -207,7 +232,8 @@ impl Gate {
     fn learn_epoch(&self, epoch: u64, epoch_id: &str) {
         let (is_higher, is_expected) = {
             let me = self.identity.get();
-            (epoch > me.epoch, epoch_id == me.expected_epoch_id)
+            let is_restore = me.expected_restores.get(&epoch).is_some_and(|id| id == epoch_id);
+            (epoch > me.epoch, is_restore || epoch_id == me.expected_epoch_id)
         };
         if is_higher && is_expected {
             let _ = self.update(|me| (me.epoch, me.epoch_id) = (epoch, epoch_id.to_owned()));
@@ -221,11 +247,7 @@ impl Gate {
         let known = self.identity.get().peers.get(&peer).copied();
         let known = known
             .map_or_else(|| self.update(|me| *me.peers.entry(peer).or_insert(incarnation)), Ok)?;
-        if known == incarnation {
-            Ok(())
-        } else {
-            Err(fence_with(Fence::Wiped, "that id is known with another data folder"))
-        }
+        if known == incarnation { Ok(()) } else { Err(wiped()) }
     }
 
     /// Acts on what a peer's refusal says of this node.
@@ -244,6 +266,10 @@ fn rebuff_with(rebuff: pb::Rebuff, message: String) -> Status {
 
 fn fence_with(why: Fence, message: &str) -> Status {
     rebuff_with(pb::Rebuff { fence: why.into(), ..pb::Rebuff::default() }, message.to_owned())
+}
+
+fn wiped() -> Status {
+    fence_with(Fence::Wiped, "that id is known with another data folder")
 }
 
 /// TLS has checked that the certificate is from the CA. This checks that it is the caller's own.

@@ -10,6 +10,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use atomic_write_file::AtomicWriteFile;
+use atomic_write_file::unix::OpenOptionsExt;
 use bytes::{Buf, Bytes};
 use prost::Message;
 
@@ -60,7 +61,8 @@ pub(crate) fn read<M: Message + Default>(path: &Path) -> Result<Option<M>, Stora
 /// Writes a copy, syncs it, renames it and syncs the folder.
 pub(crate) fn write(path: &Path, message: &impl Message) -> Result<(), StorageError> {
     let write = || {
-        let mut file = AtomicWriteFile::open(path)?;
+        // A confined service may not call `fchown`.
+        let mut file = AtomicWriteFile::options().preserve_owner(false).open(path)?;
         file.write_all(&encode(message))?;
         file.commit()
     };

@@ -17,7 +17,7 @@ use tonic::service::Routes;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Certificate, ClientTlsConfig, Identity, Server, ServerTlsConfig};
 
-use crate::{Consensus, Machine, Member, Settings, Tuning, pb};
+use crate::{Consensus, Machine, Member, MemberChange, Settings, Tuning, pb};
 
 /// A machine that lists its commands.
 #[derive(Default)]
@@ -127,6 +127,23 @@ impl TestGroup {
         group
     }
 
+    /// The same, of which only the first `founders` are members and run.
+    pub(crate) fn founded_by(founders: usize, size: usize) -> Self {
+        let mut group = Self::new(size, None);
+        for settings in &mut group.settings {
+            settings.group.members.retain(|id, _| *id <= founders as u64);
+        }
+        (0..founders).for_each(|i| group.start(i));
+        group
+    }
+
+    /// Makes the change through node `i`.
+    pub(crate) fn change(&self, i: usize, change: &MemberChange) {
+        until("the members change", || {
+            self.on(i, async |node| node.change_members(change.clone()).await.ok())
+        });
+    }
+
     pub(crate) fn client_tls(&self) -> ClientTlsConfig {
         ClientTlsConfig::new().ca_certificate(Certificate::from_pem(self.authority.pem()))
     }
@@ -173,7 +190,8 @@ impl TestGroup {
                 next.run(request).await
             }
         });
-        let routes = Routes::from(Routes::new(consensus.service()).into_axum_router().layer(link));
+        let routes = Routes::new(consensus.service()).add_service(consensus.door());
+        let routes = Routes::from(routes.into_axum_router().layer(link));
         runtime.spawn(server.add_routes(routes).serve_with_incoming(incoming));
         self.running[i] = Some(Running { consensus, tape, runtime });
     }

@@ -1,5 +1,6 @@
 //! Each of openraft's known hazards, against a real group.
 
+mod admission;
 pub(crate) mod group;
 
 use std::time::Duration;
@@ -150,8 +151,9 @@ fn a_wiped_node_stops_instead_of_forming_a_majority_that_has_lost_a_write() {
     group.kill(0);
     group.kill(1);
     std::fs::remove_dir_all(&group.settings[1].dir).unwrap();
-    group.start(2);
+    // First, or it would be told before it starts.
     group.start(1);
+    group.start(2);
 
     assert!(matches!(
         group.on(1, async |node| node.failed().await),
@@ -167,7 +169,10 @@ fn only_this_control_planes_nodes_are_let_in() {
     let mut group = TestGroup::new(4, None);
     group.settings[1].group.id = "another".into();
     group.settings[2].group.epoch_id = "another".into();
-    (0..4).for_each(|i| group.start(i));
+    // Alone, or it would take the others' epoch.
+    group.start(2);
+    group.kill(2);
+    [0, 1, 3, 2].into_iter().for_each(|i| group.start(i));
     let first = Peer { id: 1, member: group.settings[0].me.clone() };
     let greet = |from: usize, tls| {
         let gate = group.node(from).consensus.peers.gate.clone();
