@@ -34,7 +34,7 @@ check: lint test-quick ## Run the lint, and the tests that need no broker
 test: test-quick test-rabbitmq test-rocketmq ## Run every test
 
 test-quick: built
-	@scripts/install python promtool helm systemd
+	@scripts/install python promtool prometheus helm systemd
 	cargo test --locked --workspace -- --test-threads=2 --skip=brokers:: --skip=rocketmq::
 
 # Tests with brokers mostly wait, so two run at a time. One that keeps both cores busy has `heavy_` in its
@@ -74,10 +74,11 @@ dist: ## Build the release archive, in target/dist
 		cd $(DIST) && tar --create --gzip --owner=0 --group=0 --remove-files --file $$name.tar.gz $$name && \
 		sha256sum $$name.tar.gz | tee $$name.tar.gz.sha256
 
-lint: ## Check the format, clippy, the .proto files, the scripts and the test clients
-	@scripts/install cc buf linters clients
+lint: ## Check the format, clippy, the licences, the .proto files, the scripts and the test clients
+	@scripts/install cc buf cargo-deny linters clients
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+	.tools/cargo-deny/bin/cargo-deny --locked check bans licenses sources
 	cd proto && ../.tools/buf/bin/buf lint
 	scripts/check-protos
 	.tools/linters/bin/shellcheck scripts/* .ci/run tests/clients/run
@@ -97,7 +98,7 @@ soak: brokers ## Make faults for 30 minutes, and see that nothing grows (SOAK_SE
 	@$(RELEASE)/tandem-lab --tandem $(RELEASE)/tandem bench --parts soak --json $(dir $(RELEASE))soak.json
 
 chaos: brokers ## Break sites, links and disks, as root (about 10 minutes; SCENARIOS picks some)
-	@scripts/install network
+	@scripts/install network systemd
 	cargo build --locked --workspace --all-targets
 	@$(DEBUG)/tandem-lab --tandem $(DEBUG)/tandem chaos --json $(dir $(DEBUG))chaos.json $(SCENARIOS)
 

@@ -5,7 +5,7 @@ COPY . .
 RUN cargo install --locked --path controlplane/cli --root /out
 
 FROM debian:bookworm-slim
-RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates && rm -rf /var/lib/apt/lists/* \
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates curl && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --home-dir /var/lib/tandem --create-home tandem
 COPY --from=build /out/bin/tandem /usr/local/bin/
 USER 10001

@@ -179,45 +179,21 @@ async fn only_upstreams_to_the_other_cluster_are_the_pairs_federation() {
 }
 
 #[tokio::test]
-async fn brokers_are_not_guessed_from_an_outside_upstream() {
+async fn a_files_brokers_are_never_guessed() {
     let desk = Desk::new().await;
-    let import = async |a: &Value, b: &Value| {
-        desk.import(&[&desk.file("dc1", a, ""), &desk.file("dc2", b, "")]).await
+    let own = [upstream("tandem.link", &["a1.dc1"])];
+    let linked = federated(&own, &[policy("tandem.link.default", "exchanges", "tandem.link")]);
+    let linked = with(linked, json!({ "original_cluster_name": "rabbit@a1" }));
+    let files = |hosts: [&str; 2]| {
+        [desk.file("dc1", &linked, hosts[0]), desk.file("dc2", &linked, hosts[1])]
     };
-    let cluster = |name: &str, peer: &[&str], own: &str| {
-        let upstreams = [upstream(name, peer), upstream("partner", &["partner.example"])];
-        federated(&upstreams, &[policy("in", "exchanges", "partner"), policy(own, "queues", name)])
-    };
-    let named = |export, name| with(export, json!({ "original_cluster_name": name }));
-    let (a, b) = (["a1.dc1", "a2.dc1"], ["b1.dc2", "b2.dc2"]);
-    for (first, second, ground) in [
-        (cluster("tandem.link", &b, "tandem.x"), cluster("tandem.link", &a, "tandem.y"), "link"),
-        (
-            named(cluster("b", &b, "p"), "rabbit@a1"),
-            named(cluster("a", &a, "q"), "rabbit@b2"),
-            "has its name",
-        ),
-    ] {
-        let imported = import(&first, &second).await;
-        assert_eq!(imported.brokers(0, "amqp"), ["amqp://a1.dc1:5672", "amqp://a2.dc1:5672"]);
-        assert_eq!(imported.brokers(1, "amqp"), ["amqp://b1.dc2:5672", "amqp://b2.dc2:5672"]);
-        assert_eq!(imported.federation(), "queue");
-        assert_has(imported.1, &["is a guess", ground]);
-    }
-    let own = [upstream("tandem.link", &a)];
-    let by_exchange = federated(&own, &[policy("tandem.link.default", "exchanges", "tandem.link")]);
-    assert_eq!(import(&by_exchange, &by_exchange).await.federation(), "exchange");
-
-    let outside = federated(&[upstream("x", &["partner.example"])], &[policy("in", "all", "x")]);
-    let files = ["dc1", "dc2"].map(|site| desk.file(site, &outside, ""));
-    assert_has(desk.refused(&[&files[0], &files[1]]).await, &["cannot be told", ",HOST,HOST"]);
-    // Each may have an outside broker of its own, to which `apply` would send the password.
-    let files = [("dc1", "eu.partner"), ("dc2", "us.partner")]
-        .map(|(site, partner)| desk.file(site, &cluster("regional", &[partner], "p"), ""));
-    assert_has(desk.refused(&[&files[0], &files[1]]).await, &["cannot be told", "us.partner"]);
-    let imported = import(&named(outside.clone(), "rabbit@a1"), &named(outside, "rabbit@b1")).await;
-    assert_eq!(imported.brokers(1, "amqp"), ["amqp://b1:5672"]);
-    assert_eq!(imported.federation(), "none");
+    let [a, b] = files(["", ",b1"]);
+    assert_has(
+        desk.refused(&[&a, &b]).await,
+        &["does not say where its brokers are", ",HOST,HOST"],
+    );
+    let [a, b] = files([",a1", ",b1"]);
+    assert_eq!(desk.import(&[&a, &b]).await.federation(), "exchange");
 }
 
 #[tokio::test]

@@ -3,6 +3,8 @@
 use serde_json::{Value, json};
 use tandem_client::Client;
 use tandem_lab::{Layout, Plane, eventually};
+use tandem_proto::v1::ListTokensRequest;
+use tandem_proto::v1::admin_client::AdminClient;
 
 use crate::client::directed_to;
 use crate::support::*;
@@ -219,4 +221,40 @@ async fn a_survivor_that_has_missed_a_change_of_members_plans_no_recovery() {
     assert_has(plan.await.unwrap()["lost"].to_string(), &["dc1-3"]);
     let behind = ["recover", "--yes", "--endpoint", &idle.plane.nodes[2].address()];
     assert_has(idle.plane.refused(&behind).await.unwrap(), &["missed a change", "ask dc2-2"]);
+}
+
+#[tokio::test]
+async fn a_restore_keeps_a_token_revoked_and_lists_it_first_where_no_node_knows() {
+    let mut idle = Idle::start(LONE).await;
+    let (token, backup) =
+        (idle.plane.token("former", "admin").await.unwrap(), idle.lab.dir().join("backup"));
+    let backup = backup.to_str().unwrap();
+    idle.plane.ok(&["backup", "-f", backup]).await.unwrap();
+    idle.plane.ok(&["token", "revoke", "former"]).await.unwrap();
+    let works = async |plane: &Plane| {
+        let connection = plane.connect_as(0, &token).await.unwrap();
+        AdminClient::new(connection).list_tokens(ListTokensRequest {}).await.is_ok()
+    };
+    // The second is in another epoch than the revocation.
+    for _ in 0..2 {
+        let restore = idle.plane.run(&["restore", "-f", backup, "--yes"]).await.unwrap();
+        assert!(restore.ok && !works(&idle.plane).await, "{restore:?}");
+        assert_has(restore.stderr, &["stay revoked:\n  admin token former"]);
+    }
+
+    let node = &mut idle.plane.nodes[0];
+    node.process().unwrap().kill();
+    std::fs::remove_dir_all(node.dir.join("data")).unwrap();
+    idle.plane.start_all().await.unwrap();
+    // Past the backup's revision, in the same epoch.
+    for i in 0..20 {
+        idle.plane.token(&format!("since-{i}"), "viewer").await.unwrap();
+    }
+    let asked = idle.plane.json(&["restore", "-f", backup, "--dry-run"]).await;
+    assert_eq!(asked.unwrap()["brought_back"], json!(["admin token former"]));
+    let asked = idle.plane.run(&["restore", "-f", backup]).await.unwrap();
+    assert!(!asked.ok && !works(&idle.plane).await);
+    assert_has(asked.stdout + &asked.stderr, &["brings these back", "former", "add --yes"]);
+    idle.plane.ok(&["restore", "-f", backup, "--yes"]).await.unwrap();
+    assert!(works(&idle.plane).await);
 }

@@ -12,6 +12,7 @@ mod fleet;
 mod import;
 mod life_cycle;
 mod nodes;
+mod quotas;
 mod rocketmq;
 mod support;
 mod tokens;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use tandem_client::Connection;
-use tandem_lab::{Layout, Plane, Process, eventually};
+use tandem_lab::{Layout, Plane, Process, call_raw, eventually};
 use tandem_proto::v1::access_client::AccessClient;
 use tandem_proto::v1::admin_client::AdminClient;
 use tandem_proto::v1::brokers_client::BrokersClient;
@@ -32,26 +32,35 @@ async fn context(idle: &Idle, role: &str) -> String {
         .unwrap()
 }
 
-async fn connect_as(plane: &Plane, node: usize, bearer: &str) -> Connection {
-    let (address, ca) =
-        (plane.nodes[node].address(), std::fs::read_to_string(plane.dir.join("ca.pem")).unwrap());
-    let context = tandem_client::Context::new(vec![address.clone()], &ca, bearer).unwrap();
-    context.connect(&address).await.unwrap()
-}
-
 const FOLLOW: &str = "resolve find_routes watch describe_queue";
 const REPORT: &str = "report lease check_key share check_broker";
 const READ: &str = "status explain list_events export check get_balance list_edges list_moves list_pairs list_brokers plan_broker";
 const REVIEW: &str = "list_applications list_requests list_keys get_usage";
 const REQUEST: &str = "create_application request_access issue_key revoke_key";
 const OPERATE: &str = "switch set_maintenance set_freeze start_drill abort_drill rebalance reset delete_application approve reject withdraw set_limit start_move cancel_move drain_pair open_pair add_broker drain_broker retire_broker relocate_broker cancel_broker";
-const ADMINISTER: &str = "apply detach set_route delete_route create_token revoke_token list_tokens change_node backup restore recover set_webhook";
+const ADMINISTER: &str = "apply detach set_route delete_route create_token revoke_token list_tokens change_node backup restore plan_restore recover set_webhook";
 /// What an edge's token may call, and so an application's key.
 pub(crate) const EDGE: [&str; 2] = [FOLLOW, REPORT];
 
+/// Each service and method of the .proto files.
+fn all_calls() -> Vec<(String, String)> {
+    let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../proto/tandem/v1"));
+    let (mut calls, mut service) = (Vec::new(), String::new());
+    for text in files.unwrap().map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()) {
+        for line in text.lines() {
+            match line.trim().split([' ', '(']).collect::<Vec<_>>()[..] {
+                ["service", name, ..] => service = name.to_owned(),
+                ["rpc", name, ..] => calls.push((service.clone(), name.to_owned())),
+                _ => {}
+            }
+        }
+    }
+    calls
+}
+
 /// Makes every call of the API with that bearer, and checks that just the `expected` ones are let in.
 pub(crate) async fn assert_may_call(plane: &Plane, bearer: &str, expected: &[&str]) {
-    let connection = connect_as(plane, 0, bearer).await;
+    let connection = plane.connect_as(0, bearer).await.unwrap();
     let (mut routing, mut admin) =
         (RoutingClient::new(connection.clone()), AdminClient::new(connection.clone()));
     let mut brokers = BrokersClient::new(connection.clone());
@@ -68,6 +77,7 @@ pub(crate) async fn assert_may_call(plane: &Plane, bearer: &str, expected: &[&st
     }
     call!(routing: resolve ResolveRequest, find_routes FindRoutesRequest, watch WatchRequest, report ReportRequest);
     call!(routing: lease LeaseRequest, check_key CheckKeyRequest, share ShareRequest, describe_queue DescribeQueueRequest);
+    call!(admin: plan_restore PlanRestoreRequest);
     call!(routing: check_broker CheckBrokerRequest);
     call!(admin: status StatusRequest, explain ExplainRequest, list_events ListEventsRequest, export ExportRequest);
     call!(admin: check CheckRequest, get_balance GetBalanceRequest, list_edges ListEdgesRequest);
@@ -87,12 +97,20 @@ pub(crate) async fn assert_may_call(plane: &Plane, bearer: &str, expected: &[&st
     call!(brokers: retire_broker RetireBrokerRequest, relocate_broker RelocateBrokerRequest, cancel_broker CancelBrokerRequest);
     assert_eq!(allowed, expected.iter().flat_map(|calls| calls.split(' ')).collect());
 
-    let files =
-        std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../proto/tandem/v1")).unwrap();
-    let defined = files.map(|file| {
-        std::fs::read_to_string(file.unwrap().path()).unwrap().matches("\n  rpc ").count()
-    });
-    assert_eq!(made, defined.sum::<usize>(), "a call is missing from this table");
+    assert_eq!(made, all_calls().len(), "a call is missing from this table");
+
+    // A request that cannot be decoded shows which came first.
+    let connection = plane.connect_as(0, bearer).await.unwrap();
+    let mut decoded = BTreeSet::new();
+    for (service, method) in all_calls() {
+        let path = format!("{service}/{method}");
+        let refusal = call_raw(&connection, &path, vec![0xff].into()).await.unwrap_err();
+        if refusal.code() != Code::PermissionDenied {
+            assert_has(refusal.message(), &["decode"]);
+            decoded.insert(method.to_lowercase());
+        }
+    }
+    assert_eq!(decoded, allowed.iter().map(|name| name.replace('_', "")).collect());
 }
 
 #[tokio::test]
@@ -175,7 +193,7 @@ async fn show_a_new_token_to_a_follower(plane: &mut Plane) -> (Code, u16, u16) {
     let leader = plane.leader_index().await.unwrap();
     let (follower, name) = (1 - leader, format!("t{}", rand::random::<u64>()));
     let (admin, caller) =
-        (plane.connect(leader).await.unwrap(), connect_as(plane, follower, &name).await);
+        (plane.connect(leader).await.unwrap(), plane.connect_as(follower, &name).await.unwrap());
     let (form, pages) = (console_client(plane), console_client(plane));
     for http in [&form, &pages] {
         let answer = http.get(plane.nodes[follower].url("/healthz")).send().await.unwrap();
@@ -218,7 +236,7 @@ async fn a_node_that_lags_takes_a_new_token_and_one_without_a_quorum_does_not_ca
         assert_eq!(outcomes.await.unwrap(), (Code::Ok, 303, 200));
     }
 
-    let (stranger, http) = (connect_as(&plane, 0, "wrong").await, console_client(&plane));
+    let (stranger, http) = (plane.connect_as(0, "wrong").await.unwrap(), console_client(&plane));
     let flood = futures::future::join_all((0..500).map(|_| list_edges(&stranger))).await;
     assert_eq!(flood, [Code::Unauthenticated; 500]);
     assert_eq!(sign_in(&http, &plane.nodes[0], "wrong").send().await.unwrap().status(), 403);

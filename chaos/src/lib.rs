@@ -11,6 +11,7 @@ mod pool;
 mod process;
 mod proxy;
 mod rabbitmq;
+mod raw;
 pub mod rocketmq;
 mod traffic;
 
@@ -26,6 +27,7 @@ pub use plane::{Layout, Node, Plane, Run};
 pub use process::Process;
 pub use proxy::Proxy;
 pub use rabbitmq::{Alarm, Broker, Cluster, ClusterOptions, PASSWORD, Release, USERNAME};
+pub use raw::call_raw;
 pub use tandem_ledger::Counts;
 pub use traffic::{Queue, Traffic, connect};
 

@@ -197,6 +197,23 @@ impl Plane {
         Ok(self.context("admin")?.connect(&self.nodes[node].address()).await?)
     }
 
+    /// The same for the holder of a token or a secret key.
+    pub async fn connect_as(&self, node: usize, bearer: &str) -> anyhow::Result<Connection> {
+        Ok(self.context_as(node, bearer)?.connect(&self.nodes[node].address()).await?)
+    }
+
+    /// A context with that node alone, for the same.
+    pub fn context_as(&self, node: usize, bearer: &str) -> anyhow::Result<Context> {
+        let ca = std::fs::read_to_string(self.dir.join("ca.pem"))?;
+        Ok(Context::new(vec![self.nodes[node].address()], &ca, bearer)?)
+    }
+
+    /// Creates a token of that name and role, and gives its secret.
+    pub async fn token(&self, name: &str, role: &str) -> anyhow::Result<String> {
+        let created = self.json(&["token", "create", name, "--role", role]).await?;
+        created["token"].as_str().map(str::to_owned).context("it gave no token")
+    }
+
     /// The context that `init` wrote as `admin.toml` or `proxy.toml`.
     pub fn context(&self, name: &str) -> anyhow::Result<Context> {
         Ok(Context::load(self.dir.join(format!("{name}.toml")))?)

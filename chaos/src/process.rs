@@ -85,9 +85,14 @@ impl Process {
         let _ = self.child.wait();
     }
 
+    /// Sends it SIGTERM.
+    pub fn ask_to_stop(&mut self) {
+        self.signal(Signal::TERM);
+    }
+
     /// Asks it to stop, and waits until it has.
     pub async fn terminate(&mut self) -> anyhow::Result<ExitStatus> {
-        self.signal(Signal::TERM);
+        self.ask_to_stop();
         self.ended().await
     }
 

@@ -10,7 +10,7 @@ name: tandem
 
 x-tandem: &tandem
   image: tandem
-  build: { context: ../.., dockerfile: deploy/Dockerfile }
+  pull_policy: never
   volumes: [plane:/var/lib/tandem, ./fleet.toml:/fleet.toml:ro]
   depends_on: { init: { condition: service_completed_successfully } }
   restart: on-failure
@@ -23,6 +23,9 @@ x-rabbit: &rabbit
 services:
   init:
     <<: *tandem
+    # The others use the image that this builds.
+    build: { context: ../.., dockerfile: deploy/Dockerfile }
+    pull_policy: build
     depends_on: {}
     restart: "no"
     entrypoint: [sh, -c]

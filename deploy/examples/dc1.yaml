@@ -1,6 +1,12 @@
-# Two nodes and two proxies. The annotations are those of external-dns.
+# Two nodes and two proxies. The annotations are those of external-dns, and of Google Cloud for
+# an internal load balancer. Give your own provider's, or it will be a public one.
 site: dc1
 nodes:
+  serviceType: LoadBalancer
   serviceAnnotations:
-    dc1-1: { external-dns.alpha.kubernetes.io/hostname: dc1-1.tandem.example.com }
-    dc1-2: { external-dns.alpha.kubernetes.io/hostname: dc1-2.tandem.example.com }
+    dc1-1:
+      external-dns.alpha.kubernetes.io/hostname: dc1-1.tandem.example.com
+      networking.gke.io/load-balancer-type: Internal
+    dc1-2:
+      external-dns.alpha.kubernetes.io/hostname: dc1-2.tandem.example.com
+      networking.gke.io/load-balancer-type: Internal

@@ -10,6 +10,16 @@ groups:
         annotations:
           summary: "Node {{ $labels.instance }} does not answer"
           runbook: docs/runbook.md#nodes-and-sites
+      # A pod that has gone is no target, and so is never down.
+      - alert: TandemTargetsGone
+        expr: |
+          count by (job, site, node_site) (last_over_time(up{job=~"tandem-node|tandem-proxy"}[1d]))
+          unless count by (job, site, node_site) (up{job=~"tandem-node|tandem-proxy"})
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "Site {{ $labels.site }}{{ $labels.node_site }} has no {{ $labels.job }} any more"
+          runbook: docs/runbook.md#nodes-and-sites
       - alert: TandemNoQuorum
         expr: tandem_quorum == 0
         for: 30s

@@ -3,6 +3,21 @@ rule_files: [alerts.yaml]
 tests:
   - interval: 1m
     input_series:
+      - { series: 'up{job="tandem-node",node_site="dc1"}', values: 1 1 stale }
+      - { series: 'up{job="tandem-node",node_site="dc2"}', values: 1x9 }
+      - { series: 'up{job="tandem-proxy",site="dc1"}', values: 1 1 stale }
+      - { series: 'up{job="tandem-proxy",site="dc2"}', values: 1x9 }
+    alert_rule_test:
+      - { alertname: TandemTargetsGone, eval_time: 1m }
+      - alertname: TandemTargetsGone
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: { job: tandem-node, node_site: dc1, severity: critical }
+            exp_annotations: { summary: Site dc1 has no tandem-node any more, runbook: "docs/runbook.md#nodes-and-sites" }
+          - exp_labels: { job: tandem-proxy, site: dc1, severity: critical }
+            exp_annotations: { summary: Site dc1 has no tandem-proxy any more, runbook: "docs/runbook.md#nodes-and-sites" }
+  - interval: 1m
+    input_series:
       - { series: 'up{job="tandem-node",instance="n"}', values: 1 0x9 }
     alert_rule_test:
       - { alertname: TandemNodeDown, eval_time: 1m }

@@ -138,6 +138,20 @@ async fn drains_across(stand: &Stand) {
     a.clear(Alarm::Memory).await.unwrap();
 }
 
+/// A policymaker of a vhost can see that user's password.
+async fn a_links_user_reads_one_vhost(a: &Broker, b: &Broker) {
+    let upstream =
+        a.get(&format!("parameters/federation-upstream/{SHOP}/tandem.link")).await.unwrap();
+    let uri = reqwest::Url::parse(upstream["value"]["uri"][0].as_str().unwrap()).unwrap();
+    let rights = json!({ "user": uri.username(), "vhost": "shop/eu", "configure": "^$", "write": "^$", "read": ".*" });
+    assert_eq!(
+        b.get(&format!("users/{}/permissions", uri.username())).await.unwrap(),
+        json!([rights])
+    );
+    let other = a.get("parameters/federation-upstream/%2F/tandem.link").await.unwrap();
+    assert!(!other.to_string().contains(uri.password().unwrap()));
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_pair_is_adopted_linked_kept_equal_and_refilled() {
     let mut stand = Stand::start(lab(), Layout::SMALL, release(), [1, 1]).await.unwrap();
@@ -148,7 +162,7 @@ async fn a_pair_is_adopted_linked_kept_equal_and_refilled() {
     is_furnished(b).await;
     let _reader = read_directly(a).await;
     has_ttl_and_link(a, 60_000).await;
-    assert_eq!(b.get(&format!("permissions/{SHOP}/tandem.link")).await.unwrap()["write"], "^$");
+    a_links_user_reads_one_vhost(a, b).await;
     drains_across(&stand).await;
 
     // All at once, since each waits for a pass: drift, a later policy, a deletion and a conflict.

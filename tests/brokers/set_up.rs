@@ -190,3 +190,23 @@ async fn the_plugin_is_found_in_a_list_of_scripts() {
         &["rabbitmq_federation_management is not enabled"],
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_link_gives_its_password_only_to_a_certificate_that_it_can_verify() {
+    let a = ClusterOptions { tls: true, ..ClusterOptions::new(release(), 1) };
+    let b = ClusterOptions::new(release(), 1);
+    let stand = Stand::start_with(lab(), Layout::SMALL, &a, &b).await.unwrap();
+    let (broker, ca) = (&stand.a.brokers[0], &stand.a.certificate);
+    let fleet = fleet_file(&[&stand.a, &stand.b], "")
+        .replace(&broker.amqp(), &broker.tls_urls().0)
+        .replace(r#"name = "a""#, &format!("name = \"a\"\nca_file = {ca:?}"));
+    let applied =
+        stand.plane.run(&["apply", "-f", &stand.lab.write("fleet.toml", &fleet).unwrap()]).await;
+    assert_has(format!("{applied:?}"), &["give b link_options"]);
+    let has_failed = |links: &serde_json::Value| links[0]["status"] == "error";
+    shows(&stand.b.brokers[0], "federation-links", has_failed).await;
+
+    let options = format!("name = \"b\"\nlink_options = \"cacertfile={}\"", ca.display());
+    apply(&stand, &fleet.replace(r#"name = "b""#, &options)).await;
+    stand.ready().await.unwrap();
+}

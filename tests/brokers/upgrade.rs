@@ -66,6 +66,12 @@ async fn two_releases_work_together(stand: &mut Stand, proxy: &Proxy) {
     assert!(stand.plane.nodes.iter_mut().all(|node| node.process().unwrap().is_running()));
 }
 
+async fn backup_has(stand: &Stand, text: &str) -> bool {
+    let file = stand.lab.dir().join(format!("backup-{}", rand::random::<u64>()));
+    stand.plane.ok(&["backup", "-f", file.to_str().unwrap()]).await.unwrap();
+    String::from_utf8_lossy(&std::fs::read(file).unwrap()).contains(text)
+}
+
 async fn an_old_binary_cannot_join(stand: &mut Stand) {
     stand.plane.add_node(&stand.lab, "dc2-2", "dc2").await.unwrap();
     let node = stand.plane.node("dc2-2").unwrap();
@@ -99,6 +105,9 @@ async fn a_rolling_upgrade_loses_nothing_and_narrows_the_links() {
     let mut reader = consume(&channel, "read", true).await;
     assert!(linked(&stand.b.brokers[0]).await.unwrap().contains(&"idle".into()));
     let fleet = stand.plane.json(&["export"]).await.unwrap();
+    let hook = format!("http://{}:21999/s3cret-path", stand.lab.host().ip);
+    stand.plane.ok(&["access", "webhook", "--url", &hook]).await.unwrap();
+    assert!(backup_has(&stand, "s3cret-path").await);
 
     two_releases_work_together(&mut stand, &proxy).await;
     // An old leader after a new one.
@@ -116,6 +125,8 @@ async fn a_rolling_upgrade_loses_nothing_and_narrows_the_links() {
         };
         shows(broker, "queues/%2F?disable_stats=true&columns=name", names).await;
     }
+    shows(a, "users", |all| !all.to_string().contains(r#""tandem.link""#)).await;
+    assert!(!backup_has(&stand, "s3cret-path").await);
     publish(a, "", "read", 1).await;
     next(&mut reader).await;
     shows(b, "operator-policies", |all| all[0]["name"] == "cap").await;

@@ -82,4 +82,6 @@ pub struct Token {
     pub spec: TokenSpec,
     /// Who created it, and when.
     pub created: Order,
+    /// How often it has signed out of the console. Each time ends all its sessions.
+    pub sign_outs: u64,
 }

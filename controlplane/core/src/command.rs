@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::access::TokenSpec;
-use crate::apps::{AppOrder, Approval};
+use crate::access::{TokenHash, TokenSpec};
+use crate::apps::{AppOrder, Approval, Issue};
 use crate::drill::DrillOrder;
 use crate::event::Event;
 use crate::fleet::{ApplyOptions, Change, FleetSpec, Problem, RouteSpec};
@@ -85,6 +85,8 @@ pub enum Command {
     CreateToken(TokenSpec),
     /// Revokes a token.
     RevokeToken(TokenName),
+    /// Ends a token's sessions in the console.
+    SignOut(TokenHash),
     /// Adds to the history what a node did outside the log.
     Record(Vec<Event>),
     /// Follows the nodes into a new epoch.
@@ -107,8 +109,8 @@ pub enum Command {
 }
 
 impl Command {
-    /// What the caller asked for, if the proposing node has added what it measured. A retry through
-    /// another node measures again, and is still the same change.
+    /// What the caller asked for, if the proposing node has added what it measured or drew. A retry
+    /// does that again, and is still the same change.
     pub fn as_asked(&self) -> Option<Self> {
         match self {
             Self::Apps(AppOrder::Approve(approval)) => {
@@ -116,6 +118,9 @@ impl Command {
                     id: approval.id,
                     ..Approval::default()
                 })))
+            }
+            Self::Apps(AppOrder::Issue(issue)) => {
+                Some(Self::Apps(AppOrder::Issue(Issue { hash: [0; 36], ..issue.clone() })))
             }
             Self::Move(order) => {
                 let mut order = order.clone();

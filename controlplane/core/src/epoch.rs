@@ -33,6 +33,10 @@ impl State {
             "restored the backup of epoch {}, revision {}",
             backup.epoch.number, backup.revision
         );
+        // Again, for what has been revoked since the node that proposed this looked.
+        if self.is_upgraded() {
+            self.keep_revoked(&mut backup);
+        }
         // Whoever restores must not lock themselves out.
         let caller =
             self.tokens.values().filter(|token| token.spec.name.as_str() == journal.order.by);
@@ -56,6 +60,7 @@ impl State {
             pair.finish_drill(Vec::new(), journal);
         }
         backup.migrate(self.machine_version);
+        backup.revoked.merge(&self.revoked);
         // The backup's revisions are those of another log.
         backup.resets.clear();
         backup.cleanups.values_mut().for_each(|cleanup| cleanup.since = journal.revision);

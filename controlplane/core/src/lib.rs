@@ -37,6 +37,7 @@ pub mod readiness;
 pub mod receipts;
 pub mod reset;
 pub mod returns;
+pub mod revoked;
 pub mod scaling;
 pub mod state;
 pub mod time;

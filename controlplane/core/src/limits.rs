@@ -66,6 +66,8 @@ pub const RESETS: usize = 100;
 pub const APPLICATIONS: usize = 100_000;
 /// The topics of one application.
 pub const GRANTS: usize = 256;
+/// The ended tokens and secret keys that are remembered, so that no restore brings them back.
+pub const REVOKED: usize = 100_000;
 /// The secrets of one key that work at once.
 pub const SECRETS: usize = 4;
 /// The longest that an old secret works beside a new one.

@@ -75,6 +75,7 @@ impl State {
                 | Command::DeleteRoute(_)
                 | Command::CreateToken(_)
                 | Command::RevokeToken(_)
+                | Command::SignOut(_)
                 | Command::Apps(_)
                 | Command::Move(_)
         );
@@ -104,6 +105,9 @@ impl State {
             Command::Scale(order) => outcome.warnings = self.scale(*order, journal)?,
             Command::CreateToken(spec) => self.create_token(spec, journal)?,
             Command::RevokeToken(name) => self.revoke_token(&name, journal)?,
+            Command::SignOut(hash) => {
+                _ = self.tokens.entry(hash).and_modify(|it| it.sign_outs += 1)
+            }
             Command::BeginEpoch(epoch) => self.begin_epoch(epoch, journal),
             Command::Restore(restore) => self.restore(*restore, journal),
             Command::RaiseVersion(version) => self.raise_version(version, journal),
@@ -127,7 +131,8 @@ impl State {
         (self.epoch, self.sites) = (founding.epoch, founding.sites);
         self.machine_version = founding.machine_version;
         for spec in founding.tokens {
-            self.tokens.insert(spec.hash, Token { spec, created: journal.order.clone() });
+            self.tokens
+                .insert(spec.hash, Token { spec, created: journal.order.clone(), sign_outs: 0 });
         }
         let message = format!("founded in sites {}", list(self.sites.keys()));
         journal.record(EventKind::ControlPlane, Subject::default(), message);
@@ -193,7 +198,7 @@ impl State {
             message += &format!(", for {}", some(&spec.applications));
         }
         journal.record_order(EventKind::Token, Subject::default(), message);
-        self.tokens.insert(spec.hash, Token { spec, created: journal.order.clone() });
+        self.tokens.insert(spec.hash, Token { spec, created: journal.order.clone(), sign_outs: 0 });
         Ok(())
     }
 
@@ -209,6 +214,7 @@ impl State {
             )));
         }
         self.tokens.remove(&hash);
+        self.note_revoked([hash]);
         journal.record_order(EventKind::Token, Subject::default(), format!("revoked token {name}"));
         Ok(())
     }

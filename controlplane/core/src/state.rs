@@ -16,6 +16,7 @@ use crate::names::{BrokerName, ClusterName, PairName, RouteName, SiteName};
 use crate::readiness::Readiness;
 use crate::receipts::Receipts;
 use crate::reset::ResetScope;
+use crate::revoked::Revoked;
 use crate::scaling::Roll;
 use crate::time::{Epoch, Revision, Timestamp};
 use crate::topology::{ExchangeLinks, Record};
@@ -51,6 +52,8 @@ pub struct State {
     pub resets: BTreeMap<Revision, ResetScope>,
     /// The tokens.
     pub tokens: BTreeMap<TokenHash, Token>,
+    /// The tokens and secret keys that have ended.
+    pub revoked: Revoked,
     /// Set while automation is frozen for every pair.
     pub freeze: Option<Order>,
     /// The latest changes, so that a retry is applied once.

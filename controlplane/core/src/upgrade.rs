@@ -3,6 +3,7 @@
 //! The state has a machine version, which the leader raises once every member has a higher one.
 //! Until then nothing is proposed that an older node could not read.
 
+use crate::apps::AppOrder;
 use crate::command::Command;
 use crate::event::{EventKind, Journal, Subject};
 use crate::fleet::PairSpec;
@@ -22,6 +23,8 @@ impl Command {
             Self::RaiseVersion(version) => *version,
             Self::Restore(restore) => restore.state.machine_version,
             Self::Detach(_) | Self::EndCleanup { .. } | Self::SetRoute { as_move: true, .. } => 2,
+            Self::SignOut(_) => 2,
+            Self::Apps(AppOrder::SetWebhook(Some(webhook))) if webhook.url.is_empty() => 2,
             Self::Pass(pass) => pass.machine_version(),
             _ => 1,
         }

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 use tandem_core::topology::{
-    Key, Kind, LINK, LinkQueue, LinkStatus, OVERFLOW_QUEUE, OWN_VHOST, Objects, PLUGIN_PREFIX,
-    Survey,
+    Key, Kind, LinkQueue, LinkStatus, OVERFLOW_QUEUE, OWN_VHOST, Objects, PLUGIN_PREFIX, Survey,
+    is_link_name,
 };
 use url::form_urlencoded;
 
@@ -278,7 +278,8 @@ impl Api {
                 pick(exchange, &["type", "durable", "auto_delete", "internal", "arguments"]);
             let key = Key::new(Kind::Exchange, vhost, text(exchange, "name"));
             note_policy(&key, exchange, survey);
-            if exchange["user_who_performed_action"] == LINK && key.name.starts_with(PLUGIN_PREFIX)
+            if is_link_name(text(exchange, "user_who_performed_action"))
+                && key.name.starts_with(PLUGIN_PREFIX)
             {
                 survey.link_exchanges.insert(key.clone());
             }

@@ -117,7 +117,8 @@ impl Consensus {
             },
             false => find_identity(&settings, machine.version()).await?,
         };
-        let Settings { dir, me, group, mut seeds, tls, tuning } = settings;
+        let seeds = settings.first_contacts();
+        let Settings { dir, me, group, tls, tuning, .. } = settings;
         let Folder { lock, identity, mut log, state } =
             Folder::open(&dir, fresh, Arc::clone(&machine))?;
         let pb::Identity { id, epoch, fenced, .. } = identity.get().clone();
@@ -126,7 +127,6 @@ impl Consensus {
         }
         force_membership(&identity, &mut log).await.map_err(Fault::stopped)?;
 
-        seeds.extend(group.members.values().cloned());
         let gate = Arc::new(Gate::new(me, identity, Arc::clone(&machine), seeds));
         let peers = Arc::new(Peers::new(Arc::clone(&gate), tls));
         let quorum = Arc::new(Quorum::new(tuning.quorum_lost_after()));
@@ -174,7 +174,8 @@ impl Consensus {
 
     /// The gRPC service for nodes that have yet to join.
     pub fn door(&self) -> DoorService {
-        DoorService::new(Porter(Arc::clone(&self.peers.gate))).max_decoding_message_size(KNOCK_BYTES)
+        DoorService::new(Porter(Arc::clone(&self.peers.gate)))
+            .max_decoding_message_size(KNOCK_BYTES)
     }
 
     /// Whether this node has lately had word of a majority.

@@ -49,7 +49,8 @@ async fn track_quorum(node: &Consensus) {
             if let Some(age) = quorum_age(&now) {
                 node.quorum.seen(age);
             }
-            let ids = [&now.committed_membership_config, &now.membership_config].map(|it| *it.log_id());
+            let ids =
+                [&now.committed_membership_config, &now.membership_config].map(|it| *it.log_id());
             if noted.replace(ids) != Some(ids) {
                 note_members(node, &now);
             }
@@ -61,24 +62,24 @@ async fn track_quorum(node: &Consensus) {
 }
 
 fn note_members(node: &Consensus, metrics: &Metrics) {
-    let [committed, latest] =
-        [&metrics.committed_membership_config, &metrics.membership_config].map(|stored| Members {
+    let [committed, latest] = [&metrics.committed_membership_config, &metrics.membership_config]
+        .map(|stored| Members {
             index: stored.log_id().map_or(0, |id| id.index),
             all: stored.nodes().map(|(id, member)| (*id, member.clone())).collect(),
         });
     node.peers.gate.set_members(committed, latest);
 }
 
-/// Asks who the members are when a stranger has called, and then until this node's log has them.
+/// Asks who the members are at the start and when a stranger has called, and then until this node's log
+/// has them.
 async fn learn_members(node: &Consensus) {
     let gate = &node.peers.gate;
     loop {
+        ask_for_members(node).await;
+        sleep(ROUND / 2).await;
         if !gate.roster.lock().is_behind() {
             gate.stranger.notified().await;
         }
-        let told = ask_for_members(node).await;
-        gate.roster.lock().told = told;
-        sleep(ROUND / 2).await;
     }
 }
 

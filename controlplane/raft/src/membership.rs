@@ -103,7 +103,8 @@ impl Consensus {
         let (mut voters, answering) = (self.all_peers(), self.contact.lock().answering.clone());
         voters.retain(|peer| self.is_voter(peer.id));
         let (total, others) = (voters.len(), voters.iter().filter(|peer| !self.is_me(peer)));
-        let (present, missing): (Vec<_>, Vec<_>) = others.partition(|it| answering.contains(&it.id));
+        let (present, missing): (Vec<_>, Vec<_>) =
+            others.partition(|it| answering.contains(&it.id));
         let is_needed = self.has_quorum() && present.len() * 2 <= total && !missing.is_empty();
         is_needed.then(|| missing.iter().map(|peer| peer.member.name.clone()).collect())
     }

@@ -137,7 +137,12 @@ impl Consensus {
     /// Takes the members that answer into a new epoch, above `above`. Any other is fenced. Gives the
     /// epoch's number and id.
     pub async fn begin_epoch(&self, above: u64) -> Result<(u64, String), Status> {
+        let before = self.epoch();
         let members = self.members().await;
+        // A member that has gone on to another epoch does not answer, and must not be fenced for that.
+        if self.epoch() != before {
+            return Err(overlap());
+        }
         let mut answering = self.all_peers();
         answering.retain(|peer| {
             members.iter().any(|status| status.member == peer.member && status.applied.is_some())
@@ -156,7 +161,12 @@ impl Consensus {
         Ok((next.epoch, next.epoch_id))
     }
 
-    async fn expect_epoch(&self, peers: &[Peer], above: u64, restore: bool) -> Result<pb::NextEpoch, Status> {
+    async fn expect_epoch(
+        &self,
+        peers: &[Peer],
+        above: u64,
+        restore: bool,
+    ) -> Result<pb::NextEpoch, Status> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let me = self.peers.gate.identity();
         let highest = me.expected_restores.into_keys().fold(above.max(me.epoch), u64::max);
@@ -188,13 +198,17 @@ impl Consensus {
     pub(crate) fn take_epoch(&self, next: pb::NextEpoch) -> Result<(), Status> {
         let restart = next.membership.is_some();
         if !self.peers.gate.update(|me| take(me, next))? {
-            return Err(Status::aborted("another restore or recovery is under way; try again"));
+            return Err(overlap());
         }
         if restart {
             self.peers.gate.fail(Fault::Restart);
         }
         Ok(())
     }
+}
+
+fn overlap() -> Status {
+    Status::aborted("another restore or recovery is under way; try again")
 }
 
 /// Gives false if another epoch has that number, or has begun with a higher one. Of restores that overlap,
@@ -207,7 +221,9 @@ fn take(me: &mut pb::Identity, next: pb::NextEpoch) -> bool {
     match (begin, restore) {
         (true, _) => (me.epoch, me.epoch_id, me.forced) = (epoch, epoch_id, membership),
         (false, true) => _ = me.expected_restores.insert(epoch, epoch_id),
-        (false, false) => (me.expected_epoch_id, me.expected_restores) = (epoch_id, Default::default()),
+        (false, false) => {
+            (me.expected_epoch_id, me.expected_restores) = (epoch_id, Default::default())
+        }
     }
     let own = me.epoch;
     me.expected_restores.retain(|number, _| *number > own);

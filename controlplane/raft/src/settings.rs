@@ -52,12 +52,22 @@ pub struct Settings {
     pub me: Member,
     /// The group.
     pub group: Group,
-    /// More members to ask for this node's id, since the founders may be gone.
+    /// The members when this node was added, if it is no founder.
     pub seeds: Vec<Member>,
     /// The CA and this node's certificate, for calls to peers.
     pub tls: ClientTlsConfig,
     /// Timing and compaction.
     pub tuning: Tuning,
+}
+
+impl Settings {
+    /// Whom a node asks while its log does not say who the members are.
+    pub(crate) fn first_contacts(&self) -> Vec<Member> {
+        match self.seeds.is_empty() {
+            true => self.group.members.values().cloned().collect(),
+            false => self.seeds.clone(),
+        }
+    }
 }
 
 /// Timing and compaction.

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use base64::Engine;
 use futures::future::join_all;
+use ring::hmac;
 use tandem_core::detach::Cleanup;
 use tandem_core::fleet::{BrokerSpec, Federation};
 use tandem_core::names::{ClusterName, PairName};
 use tandem_core::state::{Cluster, State};
-use tandem_core::topology::{Brief, LinkLogin, Survey};
+use tandem_core::topology::{Brief, LINK, LinkLogin, Survey};
 use tandem_core::verdict::BrokerState;
 use tandem_proto::v1::ListEdgesRequest;
 use tandem_rabbitmq::{Api, BrokerAccess, Trouble};
@@ -50,12 +51,20 @@ impl Node {
     }
 
     /// Derived from the seal key, so that every node has it and no store does.
-    pub(crate) fn link_login(&self, pair: &PairName) -> Option<LinkLogin> {
-        let secret = self.config.seal_key.as_ref()?.derive(&format!("link user of {pair}"))?;
-        let secret = sha256(&secret);
-        let (salt, password) = (&secret[..4], hex::encode(&secret[4..]));
-        let hash = [salt, &sha256(&[salt, password.as_bytes()].concat())].concat();
-        Some(LinkLogin { password, hash: base64::prelude::BASE64_STANDARD.encode(hash) })
+    pub(crate) fn link_logins(
+        &self,
+        pair: &PairName,
+    ) -> Option<impl Fn(&str) -> LinkLogin + use<>> {
+        let root = self.config.seal_key.as_ref()?.derive(&format!("link users of {pair}"))?;
+        let root = hmac::Key::new(hmac::HMAC_SHA256, &root);
+        Some(move |vhost: &str| {
+            let secret = hmac::sign(&root, vhost.as_bytes());
+            let (salt, password) = (&secret.as_ref()[..4], hex::encode(&secret.as_ref()[4..]));
+            let hash = [salt, &sha256(&[salt, password.as_bytes()].concat())].concat();
+            // A vhost's name may be too long for a user's, or hold what a URL cannot.
+            let user = format!("{LINK}.{}", hex::encode(&sha256(vhost.as_bytes())[..10]));
+            LinkLogin { user, password, hash: base64::prelude::BASE64_STANDARD.encode(hash) }
+        })
     }
 
     /// One survey for each of the pair's clusters, with the API that gave it. It also gives `brief`

@@ -7,7 +7,10 @@ use parking_lot::Mutex;
 
 use tandem_core::state::State;
 use tandem_proto::v1 as api;
+use tokio::sync::OwnedSemaphorePermit;
+use tonic::Status;
 
+use crate::api::Limit;
 use crate::questions::Admission;
 
 const EDGES: usize = 100_000;
@@ -19,6 +22,10 @@ const ROUTE_LIFETIME: Duration = Duration::from_secs(3);
 const KEYS_REMEMBERED: Duration = Duration::from_secs(3600);
 /// Three reports.
 const USAGE_LIFETIME: Duration = Duration::from_secs(6);
+/// What an edge counts for in its caller's quota, and what each entry of its report does beside a login's text.
+const EDGE_BYTES: usize = 2 << 10;
+const ENTRY_BYTES: usize = 256;
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 const LAGGING_SHOWN: usize = 10;
 
 struct Edge {
@@ -31,6 +38,9 @@ struct Edge {
     routes: BTreeMap<String, (Instant, api::RouteReport)>,
     usage: Vec<api::UsageReport>,
     logins: Vec<String>,
+    /// What it holds of a quota: for itself, and for its last report.
+    _held: Option<OwnedSemaphorePermit>,
+    reported: Option<OwnedSemaphorePermit>,
 }
 
 impl Edge {
@@ -44,52 +54,95 @@ impl Edge {
 }
 
 #[derive(Default)]
-pub(crate) struct Edges(Mutex<BTreeMap<String, Edge>>);
+pub(crate) struct Edges {
+    all: Mutex<BTreeMap<String, Edge>>,
+    swept: Mutex<Option<Instant>>,
+}
 
 impl Edges {
-    pub(crate) fn connected(&self, name: &str, application: &str, site: &str, version: u32) {
-        let mut edges = self.0.lock();
-        if edges.len() >= EDGES || edges.len().is_power_of_two() {
-            edges.retain(|_, edge| edge.is_listed() || edge.has_keys());
+    /// Forgets those that have long been gone.
+    fn sweep(&self) {
+        let mut swept = self.swept.lock();
+        if swept.is_none_or(|at| at.elapsed() >= SWEEP_INTERVAL) {
+            *swept = Some(Instant::now());
+            self.all.lock().retain(|_, edge| edge.is_listed() || edge.has_keys());
         }
-        if edges.len() < EDGES || edges.contains_key(name) {
-            let (streams, routes, usage, logins) = Default::default();
-            let (site, application, heard) =
-                (site.to_owned(), application.to_owned(), Instant::now());
-            let names = (site.clone(), application.clone());
-            let new = Edge { site, application, version, streams, heard, routes, usage, logins };
-            let edge = edges.entry(name.to_owned()).or_insert(new);
-            (edge.site, edge.application) = names;
-            (edge.streams, edge.heard, edge.version) = (edge.streams + 1, heard, version);
+    }
+
+    /// An edge that the node or its caller's `quota` has no room for is served, but not listed.
+    pub(crate) fn connected(
+        &self,
+        (name, application): (&str, &str),
+        site: &str,
+        version: u32,
+        quota: Option<&Limit>,
+    ) {
+        self.sweep();
+        let mut edges = self.all.lock();
+        if !edges.contains_key(name)
+            && edges.len() < EDGES
+            && let Ok(_held) = quota.map(|quota| quota.enter_many(EDGE_BYTES)).transpose()
+        {
+            let (site, application, streams, routes, usage, logins, reported) = Default::default();
+            let heard = Instant::now();
+            let new = Edge {
+                site,
+                application,
+                version,
+                streams,
+                heard,
+                routes,
+                usage,
+                logins,
+                _held,
+                reported,
+            };
+            edges.insert(name.to_owned(), new);
+        }
+        if let Some(edge) = edges.get_mut(name) {
+            (edge.site, edge.application) = (site.to_owned(), application.to_owned());
+            (edge.streams, edge.heard, edge.version) = (edge.streams + 1, Instant::now(), version);
         }
     }
 
     /// Whether that name is another application's, or a proxy's.
     pub(crate) fn is_foreign(&self, name: &str, application: &str) -> bool {
-        self.0.lock().get(name).is_some_and(|edge| edge.application != application)
+        self.all.lock().get(name).is_some_and(|edge| edge.application != application)
     }
 
     pub(crate) fn disconnected(&self, name: &str) {
-        if let Some(edge) = self.0.lock().get_mut(name) {
+        if let Some(edge) = self.all.lock().get_mut(name) {
             edge.streams = edge.streams.saturating_sub(1);
         }
     }
 
-    pub(crate) fn reported(&self, report: &api::ReportRequest, state: &State) {
-        let mut edges = self.0.lock();
-        let Some(edge) = edges.get_mut(&report.edge) else { return };
-        edge.heard = Instant::now();
-        (edge.usage, edge.logins) = (report.usage.clone(), report.logins.clone());
+    /// A report that its caller's `quota` has no room for is refused, and the edge's last one stands.
+    pub(crate) fn reported(
+        &self,
+        report: &api::ReportRequest,
+        state: &State,
+        quota: Option<&Limit>,
+    ) -> Result<(), Status> {
+        self.sweep();
+        let mut edges = self.all.lock();
+        let Some(edge) = edges.get_mut(&report.edge) else { return Ok(()) };
         edge.routes.retain(|_, (named, _)| named.elapsed() < ROUTE_LIFETIME);
         let known =
             report.routes.iter().filter(|route| state.routes.contains_key(route.route.as_str()));
+        let new = known.clone().filter(|route| !edge.routes.contains_key(&route.route)).count();
+        let entries = edge.routes.len() + new + report.usage.len() + report.logins.len();
+        let bytes = entries * ENTRY_BYTES + report.logins.iter().map(String::len).sum::<usize>();
+        edge.reported = quota.map(|quota| quota.enter_many(bytes)).transpose()?;
+        edge.heard = Instant::now();
+        (edge.usage, edge.logins) = (report.usage.clone(), report.logins.clone());
         edge.routes.extend(known.map(|route| (route.route.clone(), (edge.heard, route.clone()))));
+        Ok(())
     }
 
     /// An edge that has fallen silent shows what it has used, with no connections.
     pub(crate) fn instances(&self, request: &api::GetUsageRequest) -> Vec<api::Instance> {
         let is = |wanted: &str, name: &str| wanted.is_empty() || wanted == name;
-        let (edges, mut instances) = (self.0.lock(), Vec::new());
+        let (edges, mut instances) = (self.all.lock(), Vec::new());
         for (name, edge) in edges.iter().filter(|(_, edge)| edge.is_listed()) {
             let wanted = edge.usage.iter().filter(|one| {
                 is(&request.application, &one.application) && is(&request.topic, &one.topic)
@@ -109,7 +162,7 @@ impl Edges {
     }
 
     pub(crate) fn admissions(&self, state: &State) -> Vec<Admission> {
-        let edges = self.0.lock();
+        let edges = self.all.lock();
         let admissions = edges.iter().filter(|(_, edge)| edge.is_listed() || edge.has_keys()).map(
             |(name, edge)| {
                 let ended = edge.logins.iter().filter(|login| state.login(login).is_none());
@@ -128,7 +181,7 @@ impl Edges {
 
     /// The edge has been told that its own key has ended, and can report no more.
     pub(crate) fn turned_away(&self, name: &str) {
-        self.0.lock().get_mut(name).into_iter().for_each(|edge| edge.logins.clear());
+        self.all.lock().get_mut(name).into_iter().for_each(|edge| edge.logins.clear());
     }
 
     /// This node's part of the answer.
@@ -140,7 +193,7 @@ impl Edges {
                 .is_ok_and(|route| route.spec.pairs.contains_key(request.pair.as_str()));
             is(&request.route, &route.route) && (request.pair.is_empty() || is_on_pair)
         };
-        let edges = self.0.lock();
+        let edges = self.all.lock();
         let rows = edges.iter().filter_map(|(name, edge)| {
             let routes: Vec<&api::RouteReport> =
                 edge.routes.values().map(|(_, route)| route).filter(is_wanted).collect();

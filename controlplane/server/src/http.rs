@@ -1,5 +1,5 @@
-//! HTTPS. `/healthz`, `/readyz` and `/metrics` show no secret, and need no token. A callback is signed.
-//! All else is the console.
+//! HTTPS. `/healthz`, `/readyz`, `/can-stop` and `/metrics` show no secret, and need no token. A callback
+//! is signed. All else is the console.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,20 +23,36 @@ const IDLE_LIMIT: Duration = Duration::from_secs(30);
 pub(crate) async fn serve(desk: Arc<Desk>, telemetry: Telemetry, listener: Listener) {
     let node = Arc::clone(&desk.node);
     let console = if node.me().witness { Router::new() } else { crate::console::router(desk) };
-    let (scraped, called) = (Arc::clone(&node), Arc::clone(&node));
+    let [scraped, called, asked] = [(); 3].map(|()| Arc::clone(&node));
     let callback = move |headers, body| callback::take(Arc::clone(&called), headers, body);
     let metrics = async move || {
         ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], telemetry.render(&scraped))
     };
     let ready = async move || match node.unready() {
         Some(reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("{reason}\n")),
+        // Or a rollout would go on to the next node.
+        None if !node.consensus.has_rejoined() => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            "this node has not rejoined a majority yet\n".to_owned(),
+        ),
         None if node.consensus.has_quorum() => (StatusCode::OK, "ready\n".to_owned()),
         None => (StatusCode::OK, "ready, but without a quorum\n".to_owned()),
+    };
+    let can_stop = async move || match asked.consensus.needed_in_place_of() {
+        Some(missing) => {
+            let text = format!(
+                "the quorum needs this node while {} cannot be reached\n",
+                missing.join(", ")
+            );
+            (StatusCode::CONFLICT, text)
+        }
+        None => (StatusCode::OK, "ok\n".to_owned()),
     };
     // A node whose Raft core has stopped exits, so to answer at all is to be alive.
     let router = console
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
+        .route("/can-stop", get(can_stop))
         .route("/metrics", get(metrics))
         .route("/v1/access/callback", post(callback));
 

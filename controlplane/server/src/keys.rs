@@ -33,15 +33,18 @@ fn salted(salt: &[u8], secret: &str) -> SecretHash {
     hash
 }
 
-/// It follows from `occasion`, so that a call which is retried on another node gets the same one.
-pub(crate) fn new_secret(
+/// It follows from `occasion` and the salt, so that a call which is retried on another node can find the
+/// one that was stored. Once that has ended its salt is gone, and nothing gives it again.
+pub(crate) fn derive_secret(
     seal: &SealKey,
     id: &KeyId,
     occasion: &str,
+    salt: &[u8],
 ) -> Option<(String, SecretHash)> {
-    let random = seal.derive(&format!("secret of {id} for {occasion}"))?;
+    let random =
+        seal.derive(&format!("secret of {id} for {occasion} {}", hex::encode(&salt[..4])))?;
     let secret = format!("{SECRET_PREFIX}{}{}", hex::encode(id.0), hex::encode(sha256(&random)));
-    let hash = salted(&seal.derive(&format!("salt of {id} for {occasion}"))?, &secret);
+    let hash = salted(salt, &secret);
     Some((secret, hash))
 }
 

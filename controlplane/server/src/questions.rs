@@ -91,20 +91,28 @@ impl Store {
             Some((&BROKER_PROGRESS, body)) => reply(body, |()| self.broker_progress()),
             Some((&ALERT_SENT, body)) => reply(body, |id: String| self.alerts.has_sent(&id)),
             Some((&SHARES, body)) => reply(body, |api::ShareRequest { edge, claims }| {
-                let (state, mut shares, now) = (self.state(), self.shares.lock(), clock::tick());
-                let shares =
-                    claims.into_iter().map(|api::Claim { application, topic, wanted, held }| {
-                        if state.grant(&application, &topic).is_err() {
-                            return api::LimitShare::default();
-                        }
-                        let (fraction, edges) = shares.claim(
-                            (application.into(), topic.into()),
-                            &edge,
-                            Claim { wanted, held },
-                            now,
-                        );
-                        api::LimitShare { fraction, edges: edges as u32 }
-                    });
+                // The state is let go of first, since entries cannot be applied while it is read.
+                let are_granted: Vec<bool> = {
+                    let state = self.state();
+                    claims
+                        .iter()
+                        .map(|it| state.grant(&it.application, &it.topic).is_ok())
+                        .collect()
+                };
+                let (mut shares, now) = (self.shares.lock(), clock::tick());
+                let shares = claims.into_iter().zip(are_granted).map(|(claim, is_granted)| {
+                    let api::Claim { application, topic, wanted, held } = claim;
+                    if !is_granted {
+                        return api::LimitShare::default();
+                    }
+                    let (fraction, edges) = shares.claim(
+                        (application.into(), topic.into()),
+                        &edge,
+                        Claim { wanted, held },
+                        now,
+                    );
+                    api::LimitShare { fraction, edges: edges as u32 }
+                });
                 api::ShareResponse { shares: shares.collect() }
             }),
             _ => Vec::new(),

@@ -25,7 +25,7 @@ wire_struct!(Grant as store::Grant: produces, queues, promised, key, granted, us
 wire_struct!(Request as store::Request: revision, notified, decision; wish, asked);
 wire_struct!(AppKey as store::AppKey: application, topic, secrets, issued, changed);
 wire_struct!(Secret as store::Secret: number, hash, until);
-wire_struct!(Webhook as store::Webhook: url, secret);
+wire_struct!(Webhook as store::Webhook: url, sealed_url, secret);
 wire_struct!(Approval as store::Approval: id, pair, placement, loads, adoption);
 wire_struct!(Measured as store::Measured: rate, topic_rate, queues);
 wire_struct!(Adoption as store::Adoption: exchange_type, bindings, leaks);

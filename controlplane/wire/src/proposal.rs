@@ -109,6 +109,7 @@ impl Wire for Command {
                 ),
             }),
             Self::RaiseVersion(version) => Stored::RaiseVersion(*version),
+            Self::SignOut(hash) => Stored::SignOut(hash.to_wire()),
             Self::Detach(pair) => Stored::Detach(pair.to_string()),
             Self::EndCleanup { pair, since, left } => {
                 let (pair, since, left) = (pair.to_string(), *since, left.clone());
@@ -169,6 +170,7 @@ impl Wire for Command {
                 }))
             }
             Stored::RaiseVersion(version) => Self::RaiseVersion(version),
+            Stored::SignOut(hash) => Self::SignOut(Wire::from_wire(hash)?),
             Stored::Detach(pair) => Self::Detach(pair.into()),
             Stored::EndCleanup(store::EndCleanup { pair, since, left }) => {
                 Self::EndCleanup { pair: pair.into(), since, left }
@@ -286,6 +288,7 @@ impl Wire for TokenSpec {
 
     fn to_wire(&self) -> store::Token {
         store::Token {
+            sign_outs: 0,
             name: self.name.to_string(),
             role: self.role.to_wire(),
             hash: self.hash.to_vec(),

@@ -6,6 +6,7 @@ use tandem_core::detach::Cleanup;
 use tandem_core::failover::{Stable, Steering, Switch};
 use tandem_core::gate::{Closing, Gate};
 use tandem_core::receipts::{Receipt, Receipts};
+use tandem_core::revoked::Revoked;
 use tandem_core::state::{Cluster, Pair, Route, State};
 use tandem_core::time::{Epoch, Timestamp};
 use tandem_proto::v1 as api;
@@ -39,6 +40,7 @@ pub fn encode_snapshot(state: &State, history: Vec<PackedEvent>) -> Vec<u8> {
         records,
         resets,
         tokens,
+        revoked,
         freeze,
         receipts,
     } = state;
@@ -52,6 +54,7 @@ pub fn encode_snapshot(state: &State, history: Vec<PackedEvent>) -> Vec<u8> {
         pairs: pairs.values().map(Wire::to_wire).collect(),
         routes: routes.values().map(crate::packed).collect(),
         tokens: tokens.values().map(Wire::to_wire).collect(),
+        revoked: revoked.0.iter().copied().collect(),
         freeze: freeze.to_wire(),
         receipts: receipts.iter().map(Wire::to_wire).collect(),
         history: history.into_iter().map(|event| event.0).collect(),
@@ -87,6 +90,7 @@ pub fn decode_snapshot(bytes: &[u8]) -> Result<(State, Vec<api::Event>), WireErr
         pairs: keyed(form.pairs, |pair: &Pair| pair.spec.name.clone())?,
         routes,
         tokens: keyed(form.tokens, |token: &Token| token.spec.hash)?,
+        revoked: Revoked(form.revoked.into()),
         freeze: Wire::from_wire(form.freeze)?,
         receipts,
         records: Wire::from_wire(form.records)?,
@@ -310,12 +314,14 @@ impl Wire for Token {
     type Form = store::Token;
 
     fn to_wire(&self) -> store::Token {
-        store::Token { created: Some(self.created.to_wire()), ..self.spec.to_wire() }
+        let (created, sign_outs) = (Some(self.created.to_wire()), self.sign_outs);
+        store::Token { created, sign_outs, ..self.spec.to_wire() }
     }
 
     fn from_wire(mut form: store::Token) -> Result<Self, WireError> {
         Ok(Self {
             created: required(form.created.take(), "a token's creation")?,
+            sign_outs: form.sign_outs,
             spec: Wire::from_wire(form)?,
         })
     }

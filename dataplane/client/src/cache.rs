@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use atomic_write_file::AtomicWriteFile;
+use atomic_write_file::unix::OpenOptionsExt;
 use prost::Message;
 use tandem_proto::v1::{KeyAccess, WatchResponse};
 
@@ -45,7 +46,8 @@ pub(crate) fn read(path: &Path) -> io::Result<Cache> {
 pub(crate) fn write(path: &Path, held: &Cache) -> io::Result<()> {
     let body = held.encode_to_vec();
     std::fs::create_dir_all(path.parent().unwrap_or(Path::new("")))?;
-    let mut file = AtomicWriteFile::open(path)?;
+    // A confined service may not call `fchown`.
+    let mut file = AtomicWriteFile::options().preserve_owner(false).open(path)?;
     file.write_all(&[MAGIC_AND_FORMAT, &crc32fast::hash(&body).to_be_bytes(), &body].concat())?;
     file.commit()
 }

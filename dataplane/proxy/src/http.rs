@@ -21,7 +21,7 @@ const CONNECTION_LIMIT: Duration = Duration::from_secs(10);
 
 pub(crate) async fn serve(proxy: Arc<Proxy>, metrics: PrometheusHandle, listener: TcpListener) {
     let (probed, listed) = (Arc::clone(&proxy), Arc::clone(&proxy));
-    let ready = async move || match (probed.stopping.is_cancelled(), probed.routes.are_ready()) {
+    let ready = async move || match (probed.leaving.is_cancelled(), probed.routes.are_ready()) {
         (true, _) => (StatusCode::SERVICE_UNAVAILABLE, "this proxy is stopping\n"),
         (_, false) => (StatusCode::SERVICE_UNAVAILABLE, "this proxy has no directions\n"),
         _ => (StatusCode::OK, "ready\n"),

@@ -68,6 +68,8 @@ pub struct Settings {
     pub confirm_timeout: Duration,
     /// The most clients at once.
     pub most_connections: usize,
+    /// How long it goes on serving once it is to stop, so that a load balancer can take it out first.
+    pub stop_delay: Duration,
 }
 
 struct Proxy {
@@ -78,6 +80,8 @@ struct Proxy {
     rocketmq: Option<rocketmq::Desk>,
     roster: Roster,
     most_connections: usize,
+    /// Cancelled when it is told to stop, and `stopping` when it does.
+    leaving: CancellationToken,
     stopping: CancellationToken,
 }
 
@@ -118,6 +122,7 @@ pub async fn serve(
         rocketmq,
         roster: Roster::default(),
         most_connections,
+        leaving: CancellationToken::new(),
         stopping: CancellationToken::new(),
     });
 
@@ -130,6 +135,11 @@ pub async fn serve(
         AbortOnDropHandle::new(tokio::spawn(http::serve(Arc::clone(&proxy), metrics, http)));
 
     let clients = TaskTracker::new();
+    let stop = async {
+        stop.await;
+        proxy.leaving.cancel();
+        tokio::time::sleep(settings.stop_delay).await;
+    };
     tokio::select! {
         () = admit(&proxy, listener, tls, &clients) => {}
         never = proxy.routes.look_ahead() => match never {},

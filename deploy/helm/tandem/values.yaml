@@ -17,8 +17,9 @@ nodes:
   count: 2
   # The port of the addresses that `tandem init` was given. HTTPS is 100 higher.
   port: 7400
-  # Each node has a Service of its own, at which every other node must reach it.
-  serviceType: LoadBalancer
+  # Each node has a Service of its own, at which every other node must reach it. By default it is a
+  # ClusterIP. With LoadBalancer, see that it is an internal one.
+  serviceType: ""
   # By node, the annotations of its Service, such as those that fix its address or its DNS name.
   serviceAnnotations: {}
   # The files in its Secret. A witness has no seal.key.
@@ -33,6 +34,8 @@ proxies:
   # A Secret with proxy.toml and ca.pem.
   secret: tandem-proxy
   port: 5672
+  # How long a proxy that is stopping still takes clients, until the Service sends it no more.
+  stopDelaySeconds: 10
   # More flags, such as [--route, orders].
   flags: []
   resources:

@@ -230,3 +230,44 @@ pub(super) async fn outlast_the_control_plane(company: &mut Company) {
     let (wrong, revoked) = tokio::join!(wrong.connect(&address), revoked.connect(&address));
     assert!(wrong.is_err() && revoked.is_err());
 }
+
+pub(super) async fn a_repeated_request_never_brings_one_back(company: &Company) {
+    use tandem_proto::v1::access_client::AccessClient;
+    use tandem_proto::v1::admin_client::AdminClient;
+    use tandem_proto::v1::{ChangeOptions, CreateTokenRequest, IssueKeyRequest, Role};
+
+    let plane = &company.stand.plane;
+    company.say("key revoke --app shop --topic sales").await;
+    let secret = plane.token("first", "operator").await.unwrap();
+    let issue = async || {
+        let options = Some(ChangeOptions { request_id: "once".into(), ..Default::default() });
+        let request = IssueKeyRequest {
+            options,
+            application: "shop".into(),
+            topic: "sales".into(),
+            overlap_ms: None,
+        };
+        let mut access = AccessClient::new(plane.connect_as(0, &secret).await.unwrap());
+        access.issue_key(request).await.map(|answer| answer.into_inner().secret_key)
+    };
+    let issued = issue().await.unwrap();
+    assert_eq!(issue().await.unwrap(), issued);
+    let connection = plane.connect_as(0, &issued).await.unwrap();
+    let large = tandem_lab::call_raw(&connection, "Routing/Watch", vec![0; 1 << 20].into()).await;
+    assert_has(large.unwrap_err().message(), &["may have 262144 bytes"]);
+    company.say("key revoke --app shop --topic sales").await;
+    assert_has(issue().await.unwrap_err().message(), &["has ended"]);
+
+    // Receipts go by a token's name, so this is as if 100,000 changes had pushed that one out.
+    company.say("token revoke first").await;
+    let (name, secret_sha256) = ("second".into(), tandem_server::token_hash(&secret).into());
+    let request = CreateTokenRequest {
+        name,
+        role: Role::Operator.into(),
+        secret_sha256,
+        ..Default::default()
+    };
+    AdminClient::new(plane.connect(0).await.unwrap()).create_token(request).await.unwrap();
+    assert_ne!(issue().await.unwrap(), issued);
+    company.say("key revoke --app shop --topic sales").await;
+}

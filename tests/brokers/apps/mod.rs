@@ -82,6 +82,7 @@ async fn applications_get_access_limits_and_moves() {
     keys::follow_their_applications_grants(&company, &key).await;
     keys::serve_spring_boot(&company, &key).await;
     keys::are_rotated_and_revoked(&company, &key).await;
+    keys::a_repeated_request_never_brings_one_back(&company).await;
     tickets::decide_requests(&company).await;
     limits::slow_and_stop_one_application(&company).await;
     moves::messages_follow_the_weights(&company).await;

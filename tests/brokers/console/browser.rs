@@ -53,6 +53,10 @@ impl Browser {
         self.post("/execute/sync", json!({ "script": script, "args": [] })).await
     }
 
+    pub(super) async fn reload(&self) {
+        self.post("/refresh", json!({})).await.unwrap();
+    }
+
     pub(super) async fn go_to(&self, url: &str) {
         self.post("/url", json!({ "url": url })).await.unwrap();
     }
@@ -87,7 +91,7 @@ impl Browser {
         for (name, value) in fields {
             self.type_into(&format!("{form} [name={name}]"), value).await;
         }
-        self.press(&format!("{form} button")).await;
+        self.press(&format!("{form} button:enabled")).await;
     }
 
     pub(super) async fn open(&self, path: &str, title: &str) {

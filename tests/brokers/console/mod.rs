@@ -173,6 +173,8 @@ async fn portal(browser: &Browser, stand: &Stand) {
     for (form, result) in [("#reject-2", "rejected"), ("#approve-1", "approved")] {
         browser.open("/access", "Requests").await;
         browser.photograph("access").await;
+        // Enter in the field beside Approve does nothing.
+        browser.press("#approve-1 [name=reason]").await;
         browser.fill(form, &[("reason", MARKUP)]).await;
         browser.shows(&["Done", result]).await;
     }
@@ -190,6 +192,8 @@ async fn portal(browser: &Browser, stand: &Stand) {
         user: after("Topic key"),
         secret: after("Secret key"),
     };
+    browser.reload().await;
+    assert!(!browser.shows(&["shown only once"]).await.contains(&key.secret));
     let proxy = Proxy::start(&stand.lab, &stand.plane, stand.lab.host(), "dc1", &[]).await.unwrap();
     let application = Application::with_key(&proxy.address(), &key).await.unwrap();
     application.flows().await.unwrap();
@@ -243,6 +247,8 @@ async fn other_sites_and_lesser_roles_are_refused(plane: &Plane) {
     assert_eq!(resume(&own, &cookies[0]).await, 200);
     assert_eq!(resume("https://elsewhere.example", &cookies[0]).await, 403);
     assert_eq!(resume(&own, &cookies[1]).await, 403);
+    assert_eq!(post(1, "/sign-out", &own, &cookies[1], String::new()).await.status(), 303);
+    assert_eq!(resume(&own, &cookies[1]).await, 303);
     plane.say(&format!("token revoke bo --endpoint {}", plane.nodes[1].address())).await.unwrap();
     assert_eq!(resume(&own, &cookies[0]).await, 303);
     assert_eq!(plane.https(&plane.nodes[4], "/sign-in").await.unwrap().0, 404);

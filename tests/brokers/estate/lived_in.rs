@@ -179,7 +179,7 @@ async fn an_estate_ends_as_it_would_have_without_tandem() {
         preview,
         &[
             r#"on a: delete vhost "tandem.probe""#,
-            r#"on b: delete user "tandem.link""#,
+            r#"on b: delete user "tandem.link."#,
             "tandem.link.queues.",
         ],
     );

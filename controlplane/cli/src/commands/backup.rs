@@ -54,16 +54,31 @@ pub(crate) struct Restore {
     /// The backup
     #[arg(short, long, value_name = "FILE")]
     file: PathBuf,
+    /// Say which tokens and keys would work again, and change nothing
+    #[arg(long, conflicts_with = "yes")]
+    dry_run: bool,
     /// Replace the fleet, the orders and the tokens with the backup's
-    #[arg(long, required = true)]
+    #[arg(long)]
     yes: bool,
     #[command(flatten)]
     terms: Terms,
 }
 
+fn describe(credentials: &api::RestoredCredentials) -> String {
+    let lists = [
+        ("These stay revoked:", &credentials.still_revoked),
+        (
+            "The backup brings these back. No node knows whether they were revoked after it was taken:",
+            &credentials.brought_back,
+        ),
+    ];
+    let lists = lists.into_iter().filter(|(_, names)| !names.is_empty());
+    lists.map(|(title, names)| format!("{title}\n  {}\n", names.join("\n  "))).collect()
+}
+
 pub(crate) async fn restore(
     remote: &Remote,
-    Restore { file, terms, .. }: Restore,
+    Restore { file, dry_run, yes, terms }: Restore,
     out: Output,
 ) -> anyhow::Result<()> {
     let unreadable = || format!("cannot read {}", file.display());
@@ -74,15 +89,25 @@ pub(crate) async fn restore(
         file.display(),
         BACKUP_BYTES >> 20
     );
-    let request = api::RestoreRequest {
-        options: terms.options(),
-        backup: std::fs::read(&file).with_context(unreadable)?,
-    };
-    let mut outcome = remote
-        .call(async |node| node.admin().restore(request.clone()).await)
-        .await?
-        .outcome
-        .unwrap_or_default();
+    let backup = std::fs::read(&file).with_context(unreadable)?;
+    if !yes {
+        let request = api::PlanRestoreRequest { backup };
+        let plan =
+            remote.call(async |node| node.admin().plan_restore(request.clone()).await).await?;
+        let credentials = plan.credentials.unwrap_or_default();
+        let text = describe(&credentials) + "Nothing was changed.";
+        let api::RestoredCredentials { brought_back, still_revoked } = credentials;
+        out.print(json!({ "brought_back": brought_back, "still_revoked": still_revoked }), text)?;
+        ensure!(
+            dry_run,
+            "to replace the fleet, the orders and the tokens with the backup's, add --yes"
+        );
+        return Ok(());
+    }
+    let request = api::RestoreRequest { options: terms.options(), backup };
+    let answer = remote.call(async |node| node.admin().restore(request.clone()).await).await?;
+    eprint!("{}", describe(&answer.credentials.unwrap_or_default()));
+    let mut outcome = answer.outcome.unwrap_or_default();
     // The rest are the backup's own.
     outcome.events.drain(
         ..outcome

@@ -64,11 +64,14 @@ pub(crate) struct Proxy {
     /// The most clients at once. Each can take five file descriptors, which may make it fewer
     #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     max_connections: u32,
+    /// How long after SIGTERM it fails /readyz and still takes clients, for a load balancer to notice
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = humantime::parse_duration)]
+    stop_delay: Duration,
 }
 
 pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::Result<()> {
     let stop = super::termination()?;
-    let Proxy { site, listen, route, confirm_timeout, .. } = command;
+    let Proxy { site, listen, route, confirm_timeout, stop_delay, .. } = command;
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let name = command.name.unwrap_or_else(|| format!("{host}/{listen}"));
     check_site_name(&site).map_err(|message| anyhow!("--site {message}"))?;
@@ -80,6 +83,7 @@ pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::
         .map_err(|message| anyhow!("--route {message}"))?;
     let allowed = Duration::from_millis(100)..=Duration::from_secs(60);
     ensure!(allowed.contains(&confirm_timeout), "--confirm-timeout must be from 100ms to 1m");
+    ensure!(stop_delay <= Duration::from_secs(600), "--stop-delay must be at most 10m");
     let protocol = match (command.protocol, command.advertise) {
         (Protocol::Amqp, None) => tandem_proxy::Protocol::Amqp,
         (Protocol::Amqp, Some(_)) => anyhow::bail!("--advertise is for --protocol rocketmq"),
@@ -117,6 +121,7 @@ pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::
         broker_ca,
         confirm_timeout,
         most_connections,
+        stop_delay,
     };
     tandem_proxy::serve(client, settings, stop).await
 }

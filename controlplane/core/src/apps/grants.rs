@@ -158,7 +158,7 @@ impl State {
             return Err(Refusal::Unsafe(message));
         }
         let grants = self.apps.applications.remove(name).into_iter().flat_map(|gone| gone.grants);
-        grants.filter_map(|(_, grant)| grant.key).for_each(|id| _ = self.apps.keys.remove(&id));
+        grants.filter_map(|(_, grant)| grant.key).for_each(|id| self.remove_key(&id));
         journal.record_access(EventKind::Access, None, format!("deleted application {name}"));
         Ok(())
     }

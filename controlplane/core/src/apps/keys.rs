@@ -122,10 +122,11 @@ impl State {
         let (key, now) = (self.apps.keys.entry(id).or_insert(new), journal.order.at);
         let end = now.plus(overlap.unwrap_or_default());
         key.secrets.iter_mut().for_each(|old| old.until = Some(old.until.unwrap_or(end).min(end)));
-        key.secrets.retain(|old| old.is_valid(now));
+        let ended = Vec::from_iter(key.secrets.extract_if(.., |old| !old.is_valid(now)));
         (key.issued, key.changed) = (key.issued.saturating_add(1), journal.revision);
         key.secrets.reserve_exact(1);
         key.secrets.push(Secret { number: key.issued, hash, until: None });
+        self.note_revoked(ended.into_iter().map(|secret| secret.hash));
         Ok(())
     }
 
@@ -137,11 +138,17 @@ impl State {
         journal: &Journal,
     ) -> Option<(AppName, RouteName)> {
         let key = self.apps.keys.get_mut(id).filter(|key| key.secrets.iter().any(&goes))?;
-        key.secrets.retain(|secret| !goes(secret));
+        let ended = Vec::from_iter(key.secrets.extract_if(.., |secret| goes(secret)));
         key.changed = journal.revision;
         let (application, topic) = (key.application.clone(), key.topic.clone());
+        self.note_revoked(ended.into_iter().map(|secret| secret.hash));
         self.touch_logins_of(&application, journal.revision);
         Some((application, topic))
+    }
+
+    pub(super) fn remove_key(&mut self, id: &KeyId) {
+        let secrets = self.apps.keys.remove(id).into_iter().flat_map(|key| key.secrets);
+        self.note_revoked(secrets.map(|secret| secret.hash));
     }
 
     pub(super) fn revoke_key(

@@ -75,7 +75,9 @@ pub struct Adoption {
 /// A ticket system that is told of requests, and may decide them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Webhook {
-    /// Where they are sent.
+    /// Where they are sent, which may hold a secret too.
+    pub sealed_url: Sealed,
+    /// The same as the first release stored it, until the leader has sealed it. Otherwise empty.
     pub url: String,
     /// What signs them, and its callbacks.
     pub secret: Sealed,

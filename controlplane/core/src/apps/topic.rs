@@ -190,7 +190,7 @@ impl State {
             .filter_map(|(app, own)| Some((app.clone(), own.grants.remove(name)?)))
             .collect();
         for (application, grant) in held {
-            grant.key.into_iter().for_each(|id| _ = self.apps.keys.remove(&id));
+            grant.key.into_iter().for_each(|id| self.remove_key(&id));
             self.touch_logins_of(&application, journal.revision);
         }
         self.touch_logins_on(name, journal.revision);

@@ -425,6 +425,20 @@ impl<'a> Draft<'a> {
         (!change.fields.is_empty()).then_some(change)
     }
 
+    /// The clusters of `pair` whose links use TLS, and are given no CA.
+    fn links_without_ca(&self, pair: &PairSpec) -> Vec<&ClusterName> {
+        let own = || self.file.clusters.iter().filter(|it| pair.clusters.contains(&it.name));
+        let has_tls = |it: &ClusterSpec| it.brokers.iter().any(|it| it.amqp.starts_with("amqps:"));
+        let lacking = own().filter(|cluster| {
+            pair.is_linked()
+                && !["cacertfile=", "verify_none"]
+                    .iter()
+                    .any(|it| cluster.link_options.contains(it))
+                && own().any(|other| other.name != cluster.name && has_tls(other))
+        });
+        lacking.map(|cluster| &cluster.name).collect()
+    }
+
     fn warnings(&self) -> Problems {
         let mut warnings = Problems::default();
         let mut owners: BTreeMap<String, &ClusterName> = BTreeMap::new();
@@ -463,6 +477,12 @@ impl<'a> Draft<'a> {
                     "clusters",
                     format!("{} has no standby, so it cannot fail over", spec.name),
                 );
+            }
+            for name in self.links_without_ca(spec) {
+                let message = format!(
+                    r#"the links of {name} verify the other cluster's certificate, and its brokers may not know the CA; give {name} link_options = "cacertfile=PATH", with a path on its brokers"#
+                );
+                warnings.add(&at, "federation", message);
             }
         }
         for (name, pair) in &self.state.pairs {

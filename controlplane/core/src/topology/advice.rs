@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::plan::{Plan, Side};
-use super::{Brief, Dialect, Key, Kind, LINK, Survey};
+use super::{Brief, Dialect, Key, Kind, Survey, is_link_name};
 use crate::fleet::Mode;
 use crate::names::BrokerName;
 use crate::readiness::{Finding, FindingKind};
@@ -68,7 +68,7 @@ impl Client {
 
     /// Whether it is a federation link's.
     pub fn is_link(&self) -> bool {
-        self.user == LINK || self.own_name().starts_with("Federation link")
+        is_link_name(&self.user) || self.own_name().starts_with("Federation link")
     }
 
     /// Whether it is known to be an application's own.

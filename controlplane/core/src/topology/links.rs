@@ -19,7 +19,7 @@ use crate::limits;
 use crate::readiness::{FindingKind, LinkState};
 use crate::time::Tick;
 
-/// The link's user and upstream, and the start of every other name here.
+/// The links' upstream, and the start of every other name here.
 pub const LINK: &str = "tandem.link";
 /// Keeps the last messages that overflowed a link's queue.
 pub const OVERFLOW_QUEUE: &str = "tandem.link.overflow";
@@ -32,13 +32,23 @@ pub(super) const RESTART_COMMENT: &str = "(?#restart)";
 /// Far from the priorities that people give, so that a new policy seldom moves Tandem's.
 const FAR: i64 = 1_000_000;
 
-/// What the link's user logs in with. It has no `Debug`.
+/// What the links of one vhost log in with, which its policymakers can see. It has no `Debug`.
 #[derive(Clone)]
 pub struct LinkLogin {
+    /// It begins with [`LINK`] and a dot.
+    pub user: String,
     /// The password, in characters that a URL can hold.
     pub password: String,
     /// RabbitMQ's salted SHA-256 of it. It must be the same each time, or it would seem to drift.
     pub hash: String,
+}
+
+/// Gives each vhost's.
+pub type LinkLogins<'a> = &'a dyn Fn(&str) -> LinkLogin;
+
+/// Whether it is a name of the links' users, or of their other objects.
+pub fn is_link_name(name: &str) -> bool {
+    name.strip_prefix(LINK).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
 /// The queue or exchange that carries the test messages which leave `cluster`.
@@ -53,7 +63,7 @@ pub(super) fn no_links() -> Value {
 
 /// Whether it is one of the objects that this module makes.
 pub(super) fn is_of_links(key: &Key) -> bool {
-    key.name.strip_prefix(LINK).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+    is_link_name(&key.name)
 }
 
 impl Brief {
@@ -72,7 +82,7 @@ impl Brief {
     pub(super) fn link(
         &self,
         sides: &[Side<'_>],
-        login: &LinkLogin,
+        logins: LinkLogins<'_>,
         (demand, now): (&mut Demand, Tick),
         plan: &mut Plan,
     ) {
@@ -103,7 +113,8 @@ impl Brief {
             for (i, wanted) in wanted.iter_mut().enumerate() {
                 let (side, peer) = (both[i], both[1 - i]);
                 for vhost in self.vhosts.iter().map(String::as_str).chain([OWN_VHOST]) {
-                    Linking { brief: self, side, peer, vhost, wanted }.all(login, &linked[i]);
+                    Linking { brief: self, side, peer, vhost, wanted }
+                        .all(&logins(vhost), &linked[i]);
                 }
             }
         }
@@ -212,7 +223,7 @@ impl Linking<'_> {
         let algorithm = "rabbit_password_hashing_sha256";
         let user =
             json!({ "password_hash": login.hash, "hashing_algorithm": algorithm, "tags": "" });
-        self.want(Kind::User, LINK, user);
+        self.want(Kind::User, &login.user, user);
         // A link whose upstream lacks this deletes its queue, backlog and all, when it is restarted.
         // Putting that right restarts it, so until then it has no right to delete.
         let peers = self.peer.survey.objects.get(&Key::new(Kind::Upstream, self.vhost, LINK));
@@ -220,11 +231,13 @@ impl Linking<'_> {
         // Without the right to declare, a link cannot bring back a queue that was deleted.
         let own = if self.by_exchange() { "^federation:" } else { "^$" };
         let configure = if would_delete { "^$" } else { own };
-        self.want(
-            Kind::Permission,
-            LINK,
-            json!({ "configure": configure, "write": own, "read": ".*" }),
-        );
+        let rights = json!({ "configure": configure, "write": own, "read": ".*" });
+        // The first release's links share one user, which goes after they have been restarted.
+        let shared = Key::new(Kind::Permission, self.vhost, LINK);
+        if would_delete && self.side.survey.objects.contains_key(&shared) {
+            self.wanted.insert(shared, rights.clone());
+        }
+        self.want(Kind::Permission, &login.user, rights);
         let brokers = self.peer.cluster.spec.brokers.iter();
         let uris: Vec<String> =
             brokers.filter_map(|broker| self.uri(&broker.amqp, login)).collect();
@@ -268,11 +281,15 @@ impl Linking<'_> {
 
     fn uri(&self, endpoint: &str, login: &LinkLogin) -> Option<String> {
         let mut uri = Url::parse(endpoint).ok()?;
-        uri.set_username(LINK).ok()?;
+        uri.set_username(&login.user).ok()?;
         uri.set_password(Some(&login.password)).ok()?;
         uri.path_segments_mut().ok()?.pop_if_empty().push(self.vhost);
         let options = &self.side.cluster.spec.link_options;
         uri.set_query(Some(options.as_str()).filter(|options| !options.is_empty()));
+        // Unless it is told to, RabbitMQ 3.10 gives the password to whoever shows a certificate.
+        if uri.scheme() == "amqps" && uri.query_pairs().all(|(name, _)| name != "verify") {
+            uri.query_pairs_mut().append_pair("verify", "verify_peer");
+        }
         Some(uri.into())
     }
 

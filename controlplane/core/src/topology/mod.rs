@@ -29,7 +29,7 @@ pub(crate) use dialect::Dialect;
 pub use equal::{Mark, Record, Stage};
 pub use exchange_links::{Carried, ExchangeLinks};
 pub use link_health::{Canary, Crossing, LinkWatch};
-pub use links::{LINK, LinkLogin, OVERFLOW_QUEUE};
+pub use links::{LINK, LinkLogin, LinkLogins, OVERFLOW_QUEUE, is_link_name};
 pub use object::{Key, Kind, OWN_PREFIX, Objects, PLUGIN_PREFIX};
 pub(crate) use pattern::{PATTERN_BYTES, any_of, names_in};
 pub(crate) use plan::granted_rights;

@@ -10,7 +10,7 @@ use super::declared::{exchange, policy};
 use super::links::{LINK, no_links};
 use super::pattern::escape;
 use super::{
-    Demand, ExchangeLinks, Key, Kind, LinkLogin, Mark, OWN_VHOST, Objects, Record, Survey,
+    Demand, ExchangeLinks, Key, Kind, LinkLogins, Mark, OWN_VHOST, Objects, Record, Survey,
     TRIAL_QUEUE_PREFIX,
 };
 use crate::apps::Topic;
@@ -327,7 +327,7 @@ impl Brief {
     pub fn plan(
         &self,
         surveys: &[Result<Survey, String>],
-        login: &LinkLogin,
+        logins: LinkLogins<'_>,
         demand: &mut Demand,
         now: Tick,
     ) -> Plan {
@@ -344,7 +344,7 @@ impl Brief {
         }
         self.equalise(&sides, &mut plan);
         if self.is_upgraded() {
-            self.link(&sides, login, (demand, now), &mut plan);
+            self.link(&sides, logins, (demand, now), &mut plan);
         }
         for side in &sides {
             if self.pair.sync == Sync::Full {

@@ -234,3 +234,30 @@ fn a_callback_is_taken_once() {
     world.order(AppOrder::Callback("one".into())).unwrap();
     assert!(matches!(world.order(AppOrder::Callback("one".into())), Err(Refusal::Exists(_))));
 }
+
+#[test]
+fn no_restore_brings_back_a_secret_that_has_ended_or_lengthens_an_overlap() {
+    use tandem_core::command::Restore;
+    use tandem_core::time::Epoch;
+
+    let mut world = company();
+    for (topic, secret) in [("gone", 1), ("rotated", 2), ("overlapping", 3), ("kept", 4)] {
+        let approval = world.ask(wish(topic, 1), loads(0, 0)).unwrap();
+        world.order(AppOrder::Approve(approval)).unwrap();
+        world.issue(topic, secret, None).unwrap();
+    }
+    let backup = world.state.clone();
+    world.order(AppOrder::Revoke("shop".into(), "gone".into())).unwrap();
+    world.issue("rotated", 5, Some(0)).unwrap();
+    world.issue("overlapping", 6, Some(60)).unwrap();
+    for number in [20, 21] {
+        let epoch = Epoch { number, id: number.to_string() };
+        let restore = Restore { epoch, state: backup.clone(), history: vec![] };
+        world.run(Command::Restore(Box::new(restore))).unwrap();
+        let secrets = world.state.apps.keys.values().flat_map(|key| &key.secrets);
+        let secrets = Vec::from_iter(secrets.map(|it| (it.hash[0], it.until.is_some())));
+        assert_eq!(secrets, [(4, false), (3, true)]);
+    }
+    let credentials = World::new().state.keep_revoked(&mut backup.clone());
+    assert_eq!(credentials.brought_back[0], "key of shop for gone, secret 1");
+}

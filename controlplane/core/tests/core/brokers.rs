@@ -128,8 +128,12 @@ impl Brokers {
             None if self.failing != Some(i) => Ok(self.sides[i].clone()),
             cause => Err(cause.unwrap_or("it fails".into())),
         });
-        let login = LinkLogin { password: "pw".into(), hash: "hash".into() };
-        let plan = brief.plan(&surveys, &login, &mut self.demand, self.world.now);
+        let logins = |vhost: &str| LinkLogin {
+            user: format!("{LINK}.{}", vhost.replace('/', "root")),
+            password: "pw".into(),
+            hash: "hash".into(),
+        };
+        let plan = brief.plan(&surveys, &logins, &mut self.demand, self.world.now);
         let commit = |world: &mut World, part| {
             let pass = Command::Pass(Pass { pair: "main".into(), as_of: brief.as_of, part });
             assert!(!world.state.is_too_new(&pass), "{pass:?}");

@@ -102,6 +102,23 @@ fn a_restart_of_a_link_cannot_delete_its_backlog() {
     let upstream = brokers.sides[1].objects.get_mut(&Key::new(Kind::Upstream, "/", LINK)).unwrap();
     upstream["value"].as_object_mut().unwrap().remove("resource-cleanup-mode");
     let steps = brokers.settle();
-    let rights = r#"a: update permission "tandem.link" in "/""#;
+    let rights = r#"a: update permission "tandem.link.root" in "/""#;
     assert_eq!(steps, [rights, r#"b: update upstream "tandem.link" in "/""#, rights]);
+}
+
+#[test]
+fn the_shared_user_of_links_goes_last_and_cannot_delete_a_backlog_meanwhile() {
+    let mut brokers = Brokers::linked(Federation::Exchange);
+    let upstream = brokers.sides[1].objects.get_mut(&Key::new(Kind::Upstream, "/", LINK)).unwrap();
+    upstream["value"].as_object_mut().unwrap().remove("resource-cleanup-mode");
+    brokers.add(0, Key::new(Kind::User, "", LINK), json!({}));
+    brokers.add(0, Key::new(Kind::Permission, "/", LINK), json!({ "configure": "^federation:" }));
+    let mut steps = brokers.settle();
+    steps.retain(|step| step.contains(r#""tandem.link""#));
+    let expected = [
+        r#"a: update permission "tandem.link" in "/""#,
+        r#"b: update upstream "tandem.link" in "/""#,
+        r#"a: delete user "tandem.link""#,
+    ];
+    assert_eq!(steps[..3], expected);
 }

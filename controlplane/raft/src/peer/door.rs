@@ -3,7 +3,6 @@
 //! The leader gives out ids, when a node is added or replaced. A blank node asks its peers for its
 //! own, and takes it only if none of them has met another data folder under that id.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -73,7 +72,7 @@ pub(crate) async fn find_identity(
     settings: &Settings,
     machine_version: u32,
 ) -> Result<pb::Identity, Fault> {
-    let Settings { me, group, seeds, tls, .. } = settings;
+    let Settings { me, group, tls, .. } = settings;
     let founder =
         group.members.iter().find(|(_, member)| member.name == me.name).map(|(id, _)| *id);
     let fresh = |id: u64, epoch: u64, epoch_id: &str| pb::Identity {
@@ -86,9 +85,12 @@ pub(crate) async fn find_identity(
         ..pb::Identity::default()
     };
     loop {
-        let request =
-            pb::KnockRequest { control_plane: group.id.clone(), name: me.name.clone(), machine_version };
-        let answers = knock(group.members.values().chain(seeds), tls, &request).await;
+        let request = pb::KnockRequest {
+            control_plane: group.id.clone(),
+            name: me.name.clone(),
+            machine_version,
+        };
+        let answers = knock(settings.first_contacts().iter(), tls, &request).await;
         match (answers.iter().max_by_key(|answer| (answer.epoch, answer.roster)), founder) {
             (Some(pb::KnockResponse { id: Some(id), epoch, epoch_id, .. }), _) => {
                 if answers.iter().any(|answer| answer.id == Some(*id) && answer.met) {
@@ -105,20 +107,23 @@ pub(crate) async fn find_identity(
     }
 }
 
-/// The latest members that any of those which this node knows has.
-pub(crate) async fn ask_for_members(node: &Consensus) -> Members {
+/// Asks those that this node knows who the members are, and takes the latest.
+pub(crate) async fn ask_for_members(node: &Consensus) {
     let gate = &node.peers.gate;
-    let known: BTreeMap<String, Member> = {
-        let roster = gate.roster.lock();
-        roster.members().map(|(_, member)| (member.name.clone(), member.clone())).collect()
+    let (sources, pb::Identity { control_plane, name, .. }) = {
+        let sources = gate.roster.lock().sources();
+        (sources, gate.identity())
     };
-    let (name, machine_version) = (gate.me.name.clone(), node.machine.version());
-    let request = pb::KnockRequest { control_plane: gate.identity().control_plane, name, machine_version };
-    let answers = knock(known.values(), &node.peers.tls, &request).await.into_iter();
-    let latest = answers.filter(|it| !it.members.is_empty()).max_by_key(|it| (it.epoch, it.members_index));
+    let request = pb::KnockRequest { control_plane, name, machine_version: node.machine.version() };
+    let mut answers = knock(sources.values(), &node.peers.tls, &request).await;
+    answers.retain(|answer| answer.id.is_some());
+    let is_untold = !answers.is_empty() && answers.iter().all(|it| it.members.is_empty());
+    let latest = answers.into_iter().max_by_key(|it| (it.epoch, it.members_index));
     let pb::KnockResponse { members, members_index: index, .. } = latest.unwrap_or_default();
-    let all = members.into_iter().filter_map(|(id, form)| Some((id, Member::from_form(form).ok()?)));
-    Members { index, all: all.collect() }
+    let all =
+        members.into_iter().filter_map(|(id, form)| Some((id, Member::from_form(form).ok()?)));
+    let mut roster = gate.roster.lock();
+    (roster.told, roster.is_untold) = (Members { index, all: all.collect() }, is_untold);
 }
 
 async fn knock(

@@ -41,7 +41,14 @@ impl Gate {
         seeds: Vec<Member>,
     ) -> Self {
         let roster = Mutex::new(Roster { me: identity.get().id, seeds, ..Roster::default() });
-        Self { me, identity, machine, roster, stranger: Notify::new(), fault: watch::Sender::new(None) }
+        Self {
+            me,
+            identity,
+            machine,
+            roster,
+            stranger: Notify::new(),
+            fault: watch::Sender::new(None),
+        }
     }
 
     pub(crate) fn identity(&self) -> pb::Identity {
@@ -61,7 +68,8 @@ impl Gate {
         let is_removed = {
             let mut roster = self.roster.lock();
             let me = roster.me;
-            let is_removed = roster.committed.all.contains_key(&me) && !committed.all.contains_key(&me);
+            let is_removed =
+                roster.committed.all.contains_key(&me) && !committed.all.contains_key(&me);
             (roster.committed, roster.latest) = (committed, latest);
             is_removed
         };
@@ -181,7 +189,8 @@ impl Gate {
         let (site, is_removed) = {
             let roster = self.roster.lock();
             let (member, now) = (roster.find(header.from_id, &header.from_name), &roster.committed);
-            let is_left_out = |since: u64| now.index > since && !now.all.contains_key(&header.from_id);
+            let is_left_out =
+                |since: u64| now.index > since && !now.all.contains_key(&header.from_id);
             (member.map(|it| it.site.clone()), header.member_at.is_some_and(is_left_out))
         };
         let refusal = match site {
@@ -192,7 +201,10 @@ impl Gate {
             Some(_) => wiped(),
             None => {
                 self.stranger.notify_one();
-                Status::unavailable(format!("{} does not know the caller as a member", self.me.name))
+                Status::unavailable(format!(
+                    "{} does not know the caller as a member",
+                    self.me.name
+                ))
             }
         };
         self.check_epoch(header).and(Err(refusal))

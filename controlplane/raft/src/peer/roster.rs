@@ -22,30 +22,43 @@ pub(crate) struct Roster {
     pub(crate) latest: Members,
     /// What other members last said that they have.
     pub(crate) told: Members,
-    /// The nodes of the settings, which are all that a new node has to go by.
+    /// The nodes of the settings, whom a new node asks at first. Some may have been removed since.
     pub(crate) seeds: Vec<Member>,
+    /// Set if all that answer are of the first release, which does not say who the members are.
+    pub(crate) is_untold: bool,
 }
 
 impl Roster {
-    pub(crate) fn is_behind(&self) -> bool {
-        self.told.index > self.latest.index
+    /// A new node's log begins with members of long ago.
+    fn has_joined(&self) -> bool {
+        self.latest.all.contains_key(&self.me)
     }
 
-    /// Each with its id, which a seed does not have.
-    pub(crate) fn members(&self) -> impl Iterator<Item = (Option<NodeId>, &Member)> {
-        let (known, seeds) = match self.is_behind() {
-            true => (vec![&self.told], &[][..]),
-            false if self.latest.all.contains_key(&self.me) => {
-                (vec![&self.latest, &self.committed], &[][..])
-            }
-            false => (vec![&self.latest, &self.committed], &self.seeds[..]),
+    /// Whether it goes by what it is told, rather than by its own log.
+    pub(crate) fn is_behind(&self) -> bool {
+        !self.has_joined() || self.told.index > self.latest.index
+    }
+
+    fn members(&self) -> impl Iterator<Item = (&NodeId, &Member)> {
+        let known = match self.is_behind() {
+            true => vec![&self.told],
+            false => vec![&self.latest, &self.committed],
         };
-        let known = known.into_iter().flat_map(|members| &members.all);
-        known.map(|(id, member)| (Some(*id), member)).chain(seeds.iter().map(|seed| (None, seed)))
+        known.into_iter().flat_map(|members| &members.all)
+    }
+
+    /// Those that are asked who the members are, by name.
+    pub(crate) fn sources(&self) -> BTreeMap<String, Member> {
+        let mut all = Vec::from_iter(self.members().map(|(_, member)| member));
+        if all.is_empty() {
+            all.extend(&self.seeds);
+        }
+        all.into_iter().map(|member| (member.name.clone(), member.clone())).collect()
     }
 
     pub(crate) fn find(&self, id: NodeId, name: &str) -> Option<&Member> {
-        let mut members = self.members();
-        members.find(|(own, member)| own.is_none_or(|own| own == id) && member.name == name).map(|it| it.1)
+        let known = self.members().filter(|(own, _)| **own == id).map(|(_, member)| member);
+        let seeds = self.seeds.iter().filter(|_| self.is_untold && !self.has_joined());
+        known.chain(seeds).find(|member| member.name == name)
     }
 }

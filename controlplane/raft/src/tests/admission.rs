@@ -16,7 +16,9 @@ fn propose(group: &TestGroup, from: usize, to: usize, header: &Header) -> Result
     let header = MetadataValue::from_bytes(&header.encode_to_vec());
     request.metadata_mut().insert_bin("tandem-peer-bin", header);
     let endpoint = endpoint(&group.settings[to].me, &group.settings[from].tls, Lane::Control)?;
-    group.on(to, async |_| PeerClient::new(endpoint.connect_lazy()).propose(request).await).map(drop)
+    group
+        .on(to, async |_| PeerClient::new(endpoint.connect_lazy()).propose(request).await)
+        .map(drop)
 }
 
 #[test]
@@ -82,15 +84,44 @@ fn a_node_that_lags_or_joins_catches_up_from_a_leader_that_it_has_never_heard_of
 }
 
 #[test]
+fn a_node_that_joins_does_not_believe_a_founder_that_has_been_removed() {
+    let mut group = TestGroup::founded_by(3, 4);
+    group.write(0, "a");
+    group.change(0, &MemberChange::Remove("n2".into()));
+    group.kill(2);
+    group.change(0, &MemberChange::Add(group.settings[3].me.clone()));
+    let added = group.node(0).consensus.all_peers().into_iter().find(|it| it.member.name == "n3");
+    // So that its log stays empty.
+    group.cut(&[3], &[0, 1]);
+    group.start(3);
+    let header = Header {
+        format: 1,
+        control_plane: "plane".into(),
+        epoch: u64::MAX,
+        from_id: 3,
+        from_name: "n2".into(),
+        to_id: added.unwrap().id,
+        ..Header::default()
+    };
+    assert!(propose(&group, 2, 3, &header).is_err());
+    assert_eq!(group.node(3).consensus.peers.gate.identity().fenced, 0);
+    group.heal();
+    group.applied(&[3], "a");
+}
+
+#[test]
 fn restores_that_overlap_fence_nobody() {
     let group = TestGroup::started(3, None);
     group.write(0, "a");
-    for round in 0..5 {
+    for round in 0..8 {
         let (one, other) = (&group.node(0).consensus, &group.node(1).consensus);
         // In one round they want the same number, and in the next each its own.
         let above = (round + 1) << 40;
         let both = async |_: &_| {
-            tokio::join!(one.begin_epoch(above), other.begin_epoch(above + round % 2))
+            let [first, second] = [(one, above), (other, above + round % 2)]
+                .map(|(node, above)| node.begin_epoch(above));
+            // Or the second comes before its node has heard that the first has begun.
+            if round < 4 { tokio::join!(first, second) } else { (first.await, second.await) }
         };
         let _ = group.on(0, both);
         until("all are in one epoch", || {

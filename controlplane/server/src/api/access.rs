@@ -139,8 +139,8 @@ impl access_server::Access for Desk {
     ) -> Answer<api::SetWebhookResponse> {
         let (caller, request) = authorize(request, Right::Administer)?;
         let seal = inspect::seal_key(&self.node)?;
-        let webhook =
-            (!request.url.is_empty()).then(|| tickets::webhook(seal, request.url, &request.secret));
+        let webhook = (!request.url.is_empty())
+            .then(|| tickets::webhook(seal, &request.url, &request.secret));
         let order = AppOrder::SetWebhook(webhook.transpose().map_err(refuse)?);
         let outcome = self.commit(caller, request.options, Command::Apps(order)).await?;
         Ok(Response::new(api::SetWebhookResponse { outcome }))

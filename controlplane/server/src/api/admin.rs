@@ -270,9 +270,16 @@ impl admin_server::Admin for Desk {
     async fn restore(&self, request: Request<api::RestoreRequest>) -> Answer<api::RestoreResponse> {
         let (caller, request) = authorize(request, Right::Administer)?;
         let _permit = self.changes.enter()?;
-        Ok(Response::new(api::RestoreResponse {
-            outcome: Some(life_cycle::restore(&self.node, &caller, request).await?),
-        }))
+        life_cycle::restore(&self.node, &caller, request).await.map(Response::new)
+    }
+
+    async fn plan_restore(
+        &self,
+        request: Request<api::PlanRestoreRequest>,
+    ) -> Answer<api::PlanRestoreResponse> {
+        let (caller, request) = authorize(request, Right::Administer)?;
+        let _permit = self.reads.enter()?;
+        life_cycle::plan_restore(&self.node, &caller, request).await.map(Response::new)
     }
 
     async fn recover(&self, request: Request<api::RecoverRequest>) -> Answer<api::RecoverResponse> {

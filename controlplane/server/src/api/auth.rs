@@ -33,6 +33,25 @@ pub(super) enum Caller {
 }
 
 impl Caller {
+    pub(super) fn check(&self, right: Right) -> Result<(), Status> {
+        match self {
+            Self::Token(token) if token.role.has(right) => Ok(()),
+            Self::Key(_) if matches!(right, Right::Follow | Right::Report) => Ok(()),
+            _ => Err(self.refusal()),
+        }
+    }
+
+    fn refusal(&self) -> Status {
+        Status::permission_denied(match self {
+            Self::Token(token) => {
+                format!("token {} has the role {}, which may not do this", token.name, token.role)
+            }
+            Self::Key(key) => {
+                format!("the key of application {} only follows its topics", key.application)
+            }
+        })
+    }
+
     pub(super) fn application(&self) -> Option<&AppName> {
         match self {
             Self::Token(_) => None,
@@ -131,22 +150,15 @@ pub(super) fn authorize_edge<T>(
     mut request: Request<T>,
     right: Right,
 ) -> Result<(Caller, T), Status> {
-    match request.extensions_mut().remove().ok_or_else(unknown_token)? {
-        Caller::Token(token) if !token.role.has(right) => Err(Status::permission_denied(format!(
-            "token {} has the role {}, which may not do this",
-            token.name, token.role
-        ))),
-        caller => Ok((caller, request.into_inner())),
-    }
+    let caller: Caller = request.extensions_mut().remove().ok_or_else(unknown_token)?;
+    caller.check(right).map(|()| (caller, request.into_inner()))
 }
 
 /// The same for the calls that no key may make.
 pub(super) fn authorize<T>(request: Request<T>, right: Right) -> Result<(TokenSpec, T), Status> {
     match authorize_edge(request, right)? {
         (Caller::Token(token), message) => Ok((token, message)),
-        (Caller::Key(Holder { application, .. }), _) => Err(Status::permission_denied(format!(
-            "the key of application {application} only follows its topics"
-        ))),
+        (key, _) => Err(key.refusal()),
     }
 }
 

@@ -21,7 +21,7 @@ use crate::node::Node;
 /// How long a change waits for nodes that have just been started to form their group.
 const FOUNDING_LIMIT: Duration = Duration::from_millis(1_500);
 
-pub(super) async fn commit(
+pub(crate) async fn commit(
     node: &Node,
     caller: &TokenSpec,
     options: Option<api::ChangeOptions>,

@@ -35,14 +35,16 @@ pub(super) struct Origin {
     pub(super) serial: u64,
 }
 
+/// A call from within this node has none, and gets a blank one.
+impl Default for Origin {
+    fn default() -> Self {
+        Self { ip: Ipv4Addr::UNSPECIFIED.into(), serial: 0 }
+    }
+}
+
 impl Origin {
-    /// A call from within this node has none, and gets a blank one.
     pub(super) fn of<T>(request: &tonic::Request<T>) -> Self {
-        request
-            .extensions()
-            .get()
-            .copied()
-            .unwrap_or(Self { ip: Ipv4Addr::UNSPECIFIED.into(), serial: 0 })
+        request.extensions().get().copied().unwrap_or_default()
     }
 }
 

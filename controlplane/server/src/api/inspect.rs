@@ -49,9 +49,9 @@ async fn look(
     let late = |_| vec![Err("its management API takes too long".to_owned()); count];
     let surveys =
         timeout_at(deadline, node.survey(brief)).await.map_or_else(late, |(surveys, _)| surveys);
-    let login = node.link_login(&brief.pair.name);
-    let plan = login.map(|login| {
-        block_in_place(|| brief.plan(&surveys, &login, &mut Demand::default(), clock::tick()))
+    let logins = node.link_logins(&brief.pair.name);
+    let plan = logins.map(|logins| {
+        block_in_place(|| brief.plan(&surveys, &logins, &mut Demand::default(), clock::tick()))
     });
     (surveys, plan.unwrap_or_default())
 }

@@ -14,7 +14,7 @@ use super::auth::covered;
 use super::change::commit;
 use super::{ROWS, check_name, inspect, until, usage};
 use crate::brokers::reachable;
-use crate::keys::{key_id, new_secret};
+use crate::keys::{derive_secret, key_id};
 use crate::node::Node;
 
 /// How long a change of a key waits for the brokers, and then for the edges' next reports.
@@ -44,14 +44,23 @@ pub(super) async fn issue(
     }
     // By the token's hash, since its name may be another's one day.
     let occasion = format!("{} {}", hex::encode(caller.hash), options.request_id);
-    let secret = new_secret(inspect::seal_key(node)?, &id, &occasion);
-    let (secret_key, hash) = secret.ok_or_else(|| Status::internal("no secret can be made"))?;
+    let seal = inspect::seal_key(node)?;
+    let secret = derive_secret(seal, &id, &occasion, &rand::random::<[u8; 4]>());
+    let (mut secret_key, hash) = secret.ok_or_else(|| Status::internal("no secret can be made"))?;
     let overlap = request.overlap_ms.map(Duration::from_millis);
     let order = AppOrder::Issue(Issue { application, topic: topic.clone(), id, hash, overlap });
     let outcome = commit(node, caller, Some(options), Command::Apps(order)).await?;
     await_brokers(node, &id, outcome.revision).await;
 
     let state = node.store.state();
+    if outcome.repeated {
+        let mut stored = state.apps.keys.get(&id).into_iter().flat_map(|key| &key.secrets);
+        let first = stored.find_map(|known| {
+            derive_secret(seal, &id, &occasion, &known.hash).filter(|(_, hash)| *hash == known.hash)
+        });
+        let ended = || Status::failed_precondition("the secret that this request made has ended");
+        secret_key = first.ok_or_else(ended)?.0;
+    }
     let pending = state.apps.keys.get(&id).map(|key| state.pending_on(key));
     Ok(api::IssueKeyResponse {
         outcome: Some(outcome),

@@ -4,6 +4,8 @@ use tandem_core::access::TokenSpec;
 use tandem_core::command::{Command, Restore};
 use tandem_core::event::{Event, EventKind, Subject};
 use tandem_core::names::check_site_name;
+use tandem_core::revoked::Credentials;
+use tandem_core::state::State;
 use tandem_core::time::Epoch;
 use tandem_proto::v1::change_node_request::Change;
 use tandem_proto::v1::{self as api};
@@ -88,15 +90,20 @@ pub(super) async fn backup(node: &Node) -> Result<api::BackupResponse, Status> {
     })?
 }
 
-pub(super) async fn restore(
+/// A backup that has been checked, and is without what has been revoked since.
+struct Restorable {
+    state: State,
+    history: Vec<api::Event>,
+    credentials: api::RestoredCredentials,
+}
+
+async fn read_backup(
     node: &Node,
     caller: &TokenSpec,
-    request: api::RestoreRequest,
-) -> Result<api::Outcome, Status> {
-    check_options(&request.options)?;
-    let read = tokio::task::block_in_place(|| tandem_wire::decode_backup(&request.backup));
-    drop(request.backup);
-    let (state, mut history) = read.map_err(|error| invalid("backup", error.to_string()))?;
+    backup: Vec<u8>,
+) -> Result<Restorable, Status> {
+    let read = tokio::task::block_in_place(move || tandem_wire::decode_backup(&backup));
+    let (mut state, history) = read.map_err(|error| invalid("backup", error.to_string()))?;
     let key = node.config.seal_key.as_ref().ok_or_else(|| {
         Status::unavailable("the witness cannot check a backup; ask another node")
     })?;
@@ -122,6 +129,39 @@ pub(super) async fn restore(
     if state.machine_version > node.store.state().machine_version {
         return Err(await_upgrade(node).await);
     }
+    let Credentials { mut brought_back, still_revoked } =
+        tokio::task::block_in_place(|| node.store.state().keep_revoked(&mut state));
+    if state.revoked.has(&caller.hash) {
+        brought_back.push(format!(
+            "admin token {}, which was revoked, but is the one in use here",
+            caller.name
+        ));
+    }
+    Ok(Restorable {
+        state,
+        history,
+        credentials: api::RestoredCredentials { brought_back, still_revoked },
+    })
+}
+
+pub(super) async fn plan_restore(
+    node: &Node,
+    caller: &TokenSpec,
+    request: api::PlanRestoreRequest,
+) -> Result<api::PlanRestoreResponse, Status> {
+    Ok(api::PlanRestoreResponse {
+        credentials: Some(read_backup(node, caller, request.backup).await?.credentials),
+    })
+}
+
+pub(super) async fn restore(
+    node: &Node,
+    caller: &TokenSpec,
+    request: api::RestoreRequest,
+) -> Result<api::RestoreResponse, Status> {
+    check_options(&request.options)?;
+    let Restorable { state, mut history, credentials } =
+        read_backup(node, caller, request.backup).await?;
     let mut options = request.options.unwrap_or_default();
     node.store.state().check_revision(options.if_revision.take()).map_err(super::refuse)?;
     // What the history still holds stays, and the backup adds only what came before that.
@@ -132,17 +172,12 @@ pub(super) async fn restore(
     let history = Wire::from_wire(history).map_err(|error| invalid("backup", error.to_string()))?;
 
     let above = state.epoch.number.max(node.store.state().epoch.number);
-    node.consensus.begin_epoch(above).await?;
-    let (number, id) = node.consensus.epoch();
+    let (number, id) = node.consensus.begin_epoch(above).await?;
     // Each attempt has an epoch of its own, so a retry is a new change, and a harmless one.
     options.request_id.clear();
-    commit(
-        node,
-        caller,
-        Some(options),
-        Command::Restore(Box::new(Restore { epoch: Epoch { number, id }, state, history })),
-    )
-    .await
+    let restore = Restore { epoch: Epoch { number, id }, state, history };
+    let outcome = commit(node, caller, Some(options), Command::Restore(Box::new(restore))).await?;
+    Ok(api::RestoreResponse { outcome: Some(outcome), credentials: Some(credentials) })
 }
 
 pub(super) async fn recover(

@@ -6,15 +6,17 @@ mod approval;
 pub(crate) mod auth;
 mod brokers;
 pub(crate) mod callback;
-mod change;
+pub(crate) mod change;
 mod connection;
 mod desk;
 mod detach;
+mod guard;
 mod inspect;
 mod keys;
 mod life_cycle;
 mod placement;
 pub(crate) mod queries;
+mod quota;
 mod routing;
 mod server;
 mod usage;
@@ -60,7 +62,12 @@ impl Limit {
     }
 
     pub(crate) fn enter(&self) -> Result<OwnedSemaphorePermit, Status> {
-        Arc::clone(&self.room).try_acquire_owned().map_err(|_| {
+        self.enter_many(1)
+    }
+
+    pub(crate) fn enter_many(&self, count: usize) -> Result<OwnedSemaphorePermit, Status> {
+        let count = u32::try_from(count).unwrap_or(u32::MAX);
+        Arc::clone(&self.room).try_acquire_many_owned(count).map_err(|_| {
             metrics::counter!("tandem_refused_total", "limit" => self.what).increment(1);
             Status::resource_exhausted(format!(
                 "this node is at its limit of {} {}",

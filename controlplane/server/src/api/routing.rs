@@ -1,5 +1,6 @@
 //! `tandem.v1.Routing`: what edges call.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::stream::BoxStream;
@@ -14,6 +15,7 @@ use tonic::{Request, Response, Status};
 
 use super::auth::{Caller, authorize_edge};
 use super::connection::Origin;
+use super::quota::{ENTRY_BYTES, Quota};
 use super::watch::{self, Watcher};
 use super::{Limit, check_count, check_given_names, check_name, invalid, refuse};
 use crate::brokers::ask;
@@ -107,6 +109,7 @@ impl routing_server::Routing for Routing {
         request: Request<api::WatchRequest>,
     ) -> Result<Response<Self::WatchStream>, Status> {
         let connection = Origin::of(&request).serial;
+        let quota: Option<Arc<Quota>> = request.extensions().get().cloned();
         let (caller, mut request) = authorize_edge(request, Right::Follow)?;
         self.check_serving()?;
         let api::WatchRequest { route, site, routes, edge, application, logins, .. } = &mut request;
@@ -135,13 +138,13 @@ impl routing_server::Routing for Routing {
             self.node.store.state().route(route).map_err(refuse)?;
             routes.push(route.clone());
         }
-        let watcher = Watcher::new(
-            Arc::clone(&self.node),
-            caller,
-            request,
-            connection,
-            self.watches.enter()?,
-        );
+        let mut held = vec![self.watches.enter()?];
+        if let Some(quota) = &quota {
+            let bytes = routes.iter().chain(&*logins).map(|name| name.len() + ENTRY_BYTES).sum();
+            held.extend([quota.watches.enter()?, quota.watch_bytes.enter_many(bytes)?]);
+        }
+        let watcher =
+            Watcher::new(Arc::clone(&self.node), caller, request, connection, (quota, held));
         Ok(Response::new(watcher.into_stream()))
     }
 
@@ -171,7 +174,11 @@ impl routing_server::Routing for Routing {
         self.check_serving()?;
         check_name("edge", &request.edge)?;
         check_count("claims", request.claims.len(), ROUTES_PER_REPORT)?;
+        let mut claimed = BTreeSet::new();
         for claim in &request.claims {
+            if !claimed.insert((&claim.application, &claim.topic)) {
+                return Err(invalid("claims", "names one limit twice"));
+            }
             caller.check_application(&claim.application)?;
             check_name("topic", &claim.topic)?;
         }
@@ -301,6 +308,7 @@ impl routing_server::Routing for Routing {
         &self,
         request: Request<api::ReportRequest>,
     ) -> Result<Response<api::ReportResponse>, Status> {
+        let quota: Option<Arc<Quota>> = request.extensions().get().cloned();
         let (caller, mut report) = authorize_edge(request, Right::Report)?;
         self.check_serving()?;
         check_name("edge", &report.edge)?;
@@ -337,7 +345,7 @@ impl routing_server::Routing for Routing {
             .increment(1);
             self.node.lookout.nudge(&trouble.cluster);
         }
-        self.node.store.edges.reported(&report, &state);
+        self.node.store.edges.reported(&report, &state, quota.as_ref().map(|it| &it.edge_bytes))?;
         let lagging = report.routes.iter().any(|route| {
             let current = state.directions(&route.route, &report.site);
             current.is_ok_and(|current| {

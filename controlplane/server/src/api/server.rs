@@ -1,11 +1,12 @@
 //! Hands each gRPC connection to its runtime, and each call to its service.
 
-use std::net::IpAddr;
+use std::convert::Infallible;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
 use futures::{FutureExt, StreamExt};
-use hyper::Request;
 use hyper::body::Incoming;
+use hyper::{Request, Response};
 use tandem_proto::v1::access_server::{self, AccessServer};
 use tandem_proto::v1::admin_server::{self, AdminServer};
 use tandem_proto::v1::brokers_server::{self, BrokersServer};
@@ -15,28 +16,29 @@ use tokio::runtime::Handle;
 use tokio_rustls::server::TlsStream;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tonic::Status;
+use tonic::body::Body;
 use tonic::codegen::Service;
 use tonic::service::Routes;
 use tonic::transport::server::Connected;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
-use super::auth::authenticate;
 use super::connection::{self, Answer, Origin};
+use super::guard::Guard;
 use super::routing::Routing;
 use super::{Desk, founded};
 use crate::listener::{Counted, Listener};
 use crate::node::Node;
 
-/// How the path of each call that needs a token or a key begins.
-const API_PATH: &str = "/tandem.v1.";
 const ADMIN_MESSAGE_BYTES: usize = 100 << 20;
 const ROUTING_MESSAGE_BYTES: usize = 8 << 20;
+/// For health and reflection, which anyone may call.
+const OPEN_MESSAGE_BYTES: usize = 1 << 10;
 
+#[derive(Clone)]
 struct Services {
-    node: Arc<Node>,
     routing: RoutingServer<Routing>,
-    others: Routes,
+    others: Arc<Routes>,
 }
 
 impl Services {
@@ -60,60 +62,58 @@ impl Services {
             .add_service(placement)
             .add_service(brokers)
             .add_service(admin)
-            .add_service(health)
-            .add_service(reflection().build_v1()?)
-            .add_service(reflection().build_v1alpha()?)
+            .add_service(health.max_decoding_message_size(OPEN_MESSAGE_BYTES))
+            .add_service(reflection().build_v1()?.max_decoding_message_size(OPEN_MESSAGE_BYTES))
+            .add_service(
+                reflection().build_v1alpha()?.max_decoding_message_size(OPEN_MESSAGE_BYTES),
+            )
             .prepare();
-        Ok((Self { node, routing, others }, reporter))
+        Ok((Self { routing, others: Arc::new(others) }, reporter))
+    }
+}
+
+impl Service<Request<Body>> for Services {
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = Answer;
+
+    /// tonic's services are always ready.
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
     }
 
-    fn answer(self: &Arc<Self>, source: IpAddr, mut request: Request<Incoming>) -> Answer {
-        if !request.uri().path().starts_with(API_PATH) {
-            return self.dispatch(request);
-        }
-        let this = Arc::clone(self);
-        Box::pin(async move {
-            match authenticate(&this.node, source, request.headers()).await {
-                Ok(caller) => request.extensions_mut().insert(caller),
-                Err(refusal) => return Ok(refusal.into_http()),
-            };
-            this.dispatch(request).await
-        })
-    }
-
-    /// tonic's services are always ready, and so are not asked.
-    fn dispatch(&self, request: Request<Incoming>) -> Answer {
+    fn call(&mut self, request: Request<Body>) -> Answer {
         if request.uri().path().split('/').nth(1) == Some(routing_server::SERVICE_NAME) {
-            return self.routing.clone().call(request);
+            return self.routing.call(request);
         }
         // These may block, and so get a task of their own.
-        let call = AbortOnDropHandle::new(tokio::spawn(self.others.clone().call(request)));
+        let call = AbortOnDropHandle::new(tokio::spawn(Routes::clone(&self.others).call(request)));
         call.map(|ended| {
             ended.unwrap_or_else(|_| Ok(Status::internal("the call has failed").into_http()))
         })
         .boxed()
     }
+}
 
-    async fn converse(
-        self: Arc<Self>,
-        mut socket: TlsStream<Counted>,
-        serial: u64,
-        is_peer: bool,
-    ) -> anyhow::Result<()> {
-        if is_peer {
-            socket.get_mut().0.move_here()?;
-        }
-        let certificates = is_peer.then(|| socket.connect_info());
-        let origin = Origin { ip: socket.get_ref().0.peer()?.ip(), serial };
-        let answer = |mut request: Request<Incoming>| {
-            request.extensions_mut().insert(origin);
-            if let Some(certificates) = &certificates {
-                request.extensions_mut().insert(certificates.clone());
-            }
-            self.answer(origin.ip, request)
-        };
-        connection::serve(socket, answer, self.node.stopped.cancelled()).await
+async fn converse(
+    (node, services): (Arc<Node>, Guard<Services>),
+    mut socket: TlsStream<Counted>,
+    serial: u64,
+    is_peer: bool,
+) -> anyhow::Result<()> {
+    if is_peer {
+        socket.get_mut().0.move_here()?;
     }
+    let certificates = is_peer.then(|| socket.connect_info());
+    let origin = Origin { ip: socket.get_ref().0.peer()?.ip(), serial };
+    let answer = |mut request: Request<Incoming>| {
+        request.extensions_mut().insert(origin);
+        if let Some(certificates) = &certificates {
+            request.extensions_mut().insert(certificates.clone());
+        }
+        services.clone().call(request.map(Body::new))
+    };
+    connection::serve(socket, answer, node.stopped.cancelled()).await
 }
 
 /// Peers are served on the runtime `control`, where no caller can keep them waiting.
@@ -122,12 +122,12 @@ pub(crate) async fn serve(
     listener: Listener,
     control: Handle,
 ) -> anyhow::Result<()> {
+    let (node, tasks) = (Arc::clone(&desk.node), TaskTracker::new());
     let (services, reporter) = Services::new(desk)?;
-    let (node, services, tasks) =
-        (Arc::clone(&services.node), Arc::new(services), TaskTracker::new());
+    let shared = (Arc::clone(&node), Guard::new(Arc::clone(&node), services));
     let accept = listener.connections().enumerate().for_each(|(serial, socket)| {
         let is_peer = socket.get_ref().1.peer_certificates().is_some();
-        let connection = Box::pin(Arc::clone(&services).converse(socket, serial as u64, is_peer));
+        let connection = Box::pin(converse(shared.clone(), socket, serial as u64, is_peer));
         let connection = connection
             .map(|ended| ended.inspect_err(|error| tracing::debug!(%error, "a connection failed")));
         tasks.spawn_on(connection, &if is_peer { control.clone() } else { Handle::current() });

@@ -19,6 +19,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tonic::Status;
 
 use super::auth::{Caller, sha256, unknown_token};
+use super::quota::Quota;
 use crate::audience::{Bell, Due, Seat};
 use crate::node::Node;
 
@@ -50,6 +51,9 @@ pub(super) fn versioned(access: KeyAccess, state: &State) -> KeyAccess {
     }
 }
 
+/// Its part of the node's limit, and of its caller's quota, which is kept while anything holds it.
+type Held = (Option<Arc<Quota>>, Vec<OwnedSemaphorePermit>);
+
 pub(super) struct Watcher {
     node: Arc<Node>,
     caller: Caller,
@@ -72,7 +76,7 @@ pub(super) struct Watcher {
     basis: Option<(u64, bool, u64)>,
     seat: Seat,
     bell: Arc<Bell>,
-    _permit: OwnedSemaphorePermit,
+    _held: Held,
 }
 
 impl Watcher {
@@ -81,14 +85,15 @@ impl Watcher {
         caller: Caller,
         request: WatchRequest,
         connection: u64,
-        permit: OwnedSemaphorePermit,
+        held: Held,
     ) -> Self {
         let WatchRequest { site, mut routes, edge, application, logins, edge_version, .. } =
             request;
         let (edge, logins) =
             ((edge, application), logins.into_iter().map(|login| (login, [0; 32])).collect());
         if !edge.0.is_empty() {
-            node.store.edges.connected(&edge.0, &edge.1, &site, edge_version.max(1));
+            let quota = held.0.as_ref().map(|quota| &quota.edge_bytes);
+            node.store.edges.connected((&edge.0, &edge.1), &site, edge_version.max(1), quota);
         }
         metrics::gauge!("tandem_watches").increment(1);
         routes.sort();
@@ -112,7 +117,7 @@ impl Watcher {
             basis: None,
             seat,
             bell,
-            _permit: permit,
+            _held: held,
         }
     }
 

@@ -144,6 +144,12 @@ impl Told {
 
     fn issued(&mut self, key: api::IssueKeyResponse) -> Option<api::Outcome> {
         self.pending(&key.pending_clusters);
+        // A browser sends the form again when its page is reloaded, whoever sits at it by then.
+        if key.outcome.as_ref().is_some_and(|outcome| outcome.repeated) {
+            self.lines
+                .push("A secret is shown only once. If it was not kept, rotate the key.".into());
+            return key.outcome;
+        }
         self.secrets = vec![
             ("Topic key, the user name", key.topic_key),
             ("Secret key, the password", key.secret_key),

@@ -1,5 +1,5 @@
-//! Signing in. The cookie is a token's hash and an expiry, sealed: no node stores it, any can open it,
-//! and it is of no use to the API.
+//! Signing in. The cookie is a token's hash, its count of sign-outs and an expiry, sealed: no node stores
+//! it, any can open it, and it is of no use to the API.
 
 use std::sync::Arc;
 
@@ -7,21 +7,23 @@ use askama::Template;
 use axum::Form;
 use axum::extract::{FromRequestParts, State};
 use axum::http::request::Parts;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderName, StatusCode, header};
 use axum::response::{Html, IntoResponse, Redirect, Response};
 use serde::Deserialize;
 use tandem_core::access::{Right, TokenHash, TokenSpec};
+use tandem_core::command::Command;
 use tandem_core::fleet::Sealed;
 use tonic::{Code, Status};
 
 use super::{Console, Failure, Frame, rendered};
 use crate::api::auth::{call_as, token_hash};
+use crate::api::change;
 use crate::clock;
 use crate::node::Node;
 
 const COOKIE: &str = "__Host-tandem";
 /// What it is sealed for. No cluster has the name.
-const PURPOSE: &str = "console session 1";
+const PURPOSE: &str = "console session 2";
 const LIFETIME_SECONDS: u64 = 12 * 3600;
 const LINKS: [(&str, &str, Right); 9] = [
     ("/", "Overview", Right::Read),
@@ -86,13 +88,19 @@ impl Visit {
     }
 }
 
-/// The hash of the cookie's token, unless the cookie is forged or has expired.
-fn open(node: &Node, cookie: &str) -> Option<TokenHash> {
+fn sign_outs(node: &Node, hash: &TokenHash) -> u64 {
+    node.store.state().tokens.get(hash).map_or(0, |token| token.sign_outs)
+}
+
+/// The cookie's token, unless the cookie is forged, has expired or has been signed out.
+async fn open(node: &Node, cookie: &str) -> Option<TokenSpec> {
     let text =
         node.config.seal_key.as_ref()?.open(&PURPOSE.into(), &Sealed(hex::decode(cookie).ok()?))?;
-    let (hash, until) = text.split_once(' ')?;
-    let is_live = until.parse().is_ok_and(|until: u64| clock::timestamp().0 < until);
-    hex::FromHex::from_hex(hash).ok().filter(|_| is_live)
+    let [hash, count, until] = Vec::from_iter(text.split(' ')).try_into().ok()?;
+    let token = node.token(&hex::FromHex::from_hex(hash).ok()?).await.ok()?;
+    let is_live = clock::timestamp().0 < until.parse().ok()?
+        && sign_outs(node, &token.hash) <= count.parse().ok()?;
+    is_live.then_some(token)
 }
 
 impl FromRequestParts<Arc<Console>> for Visit {
@@ -108,8 +116,8 @@ impl FromRequestParts<Arc<Console>> for Visit {
             .flat_map(|line| line.split("; "))
             .filter_map(|one| one.strip_prefix(COOKIE)?.strip_prefix('='));
         let node = &console.desk.node;
-        let token = match values.next().and_then(|cookie| open(node, cookie)) {
-            Some(hash) => node.token(&hash).await.ok(),
+        let token = match values.next() {
+            Some(cookie) => open(node, cookie).await,
             None => None,
         };
         match token {
@@ -132,10 +140,14 @@ fn page(node: &Node, error: Option<String>) -> Html<String> {
     Html(rendered(&frame(node, "Sign in", rendered(&SignIn { error }))))
 }
 
-fn with_cookie(value: &str, seconds: u64, to: &str) -> Response {
+fn set_cookie(value: &str, seconds: u64) -> [(HeaderName, String); 1] {
     let cookie =
         format!("{COOKIE}={value}; Max-Age={seconds}; Path=/; Secure; HttpOnly; SameSite=Strict");
-    ([(header::SET_COOKIE, cookie)], Redirect::to(to)).into_response()
+    [(header::SET_COOKIE, cookie)]
+}
+
+fn with_cookie(value: &str, seconds: u64, to: &str) -> Response {
+    (set_cookie(value, seconds), Redirect::to(to)).into_response()
 }
 
 pub(super) async fn form(State(console): State<Arc<Console>>) -> Html<String> {
@@ -162,7 +174,10 @@ pub(super) async fn sign_in(
         Err(unknown) => return refuse(StatusCode::FORBIDDEN, unknown.message()),
     };
     let first = LINKS.into_iter().find(|(.., right)| token.role.has(*right));
-    let text = format!("{} {}", hex::encode(hash), clock::timestamp().0 + LIFETIME_SECONDS * 1_000);
+    // It may have signed out on another node a moment ago.
+    node.catch_up_shared().await;
+    let until = clock::timestamp().0 + LIFETIME_SECONDS * 1_000;
+    let text = format!("{} {} {until}", hex::encode(hash), sign_outs(node, &hash));
     let sealed =
         node.config.seal_key.as_ref().and_then(|key| key.seal(&PURPOSE.into(), &text).ok());
     match first.zip(sealed) {
@@ -171,6 +186,14 @@ pub(super) async fn sign_in(
     }
 }
 
-pub(super) async fn sign_out() -> Response {
-    with_cookie("", 0, "/sign-in")
+pub(super) async fn sign_out(visit: Visit) -> Response {
+    let (node, command) = (visit.node(), Command::SignOut(visit.token.hash));
+    let Err(refusal) = change::commit(node, &visit.token, None, command).await else {
+        return with_cookie("", 0, "/sign-in");
+    };
+    let why = format!(
+        "this browser is signed out, but a copy of its cookie would work until it expires: {}",
+        refusal.message()
+    );
+    (StatusCode::SERVICE_UNAVAILABLE, set_cookie("", 0), page(node, Some(why))).into_response()
 }

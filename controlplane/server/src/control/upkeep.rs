@@ -127,10 +127,10 @@ impl Keeper {
         if brief.is_rocketmq() {
             return super::twins::pass(node, &brief).await;
         }
-        let login = node.link_login(pair)?;
+        let logins = node.link_logins(pair)?;
         let (surveys, apis) = node.survey(&mut brief).await;
         let mut plan =
-            block_in_place(|| brief.plan(&surveys, &login, &mut self.demand, clock::tick()));
+            block_in_place(|| brief.plan(&surveys, &logins, &mut self.demand, clock::tick()));
         let commit = async |part: PassPart| {
             node.decide(Command::Pass(Pass { pair: pair.clone(), as_of: brief.as_of, part })).await
         };

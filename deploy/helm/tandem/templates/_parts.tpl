@@ -26,6 +26,13 @@ affinity:
           matchLabels: {{- include "tandem.labels" . | nindent 12 }}
 {{- end }}
 
+{{- /* The label is not called `site`, since it would hide the metrics' own where labels are copied. */ -}}
+{{- define "tandem.metadata" -}}
+labels: {{- include "tandem.labels" . | nindent 2 }}
+  tandem-site: {{ include "tandem.site" (first .) | quote }}
+annotations: {{ toJson (first .).Values.podAnnotations }}
+{{- end }}
+
 {{- define "tandem.container" -}}
 {{- $root := first . -}}
 name: {{ last . }}
@@ -33,9 +40,6 @@ image: {{ printf "%s:%s" $root.Values.image.repository (default $root.Chart.AppV
 env:
   - name: POD
     valueFrom: { fieldRef: { fieldPath: metadata.name } }
-volumeMounts:
-  - { name: files, mountPath: /etc/tandem, readOnly: true }
-  - { name: state, mountPath: /var/lib/tandem }
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true

@@ -10,25 +10,27 @@ spec:
   replicas: {{ .Values.nodes.count }}
   ordinals: { start: 1 }
   serviceName: {{ $site }}
-  # A node is not ready before it has met a majority.
+  # A node is not ready before it has met a majority, which may need the next one. A rollout then does not
+  # wait for a node that is down already, so the hook in can-stop.yaml looks first.
   podManagementPolicy: Parallel
   minReadySeconds: 10
   selector:
     matchLabels: {{- include "tandem.labels" $me | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "tandem.labels" $me | nindent 8 }}
-        site: {{ quote $site }}
-      annotations: {{ toJson .Values.podAnnotations }}
+    metadata: {{- include "tandem.metadata" $me | nindent 6 }}
     spec:
       {{- include "tandem.pod" $me | nindent 6 }}
       containers:
         - {{- include "tandem.container" $me | nindent 10 }}
           args:
             - serve
-            - --config=/etc/tandem/$(POD)/node.toml
+            - --config=/etc/tandem/node.toml
             - --data-dir=/var/lib/tandem/data
             - --listen=0.0.0.0:{{ .Values.nodes.port }}
+          volumeMounts:
+            # The pods of a StatefulSet have the same volumes. Each mounts its own folder alone.
+            - { name: files, mountPath: /etc/tandem, subPathExpr: $(POD), readOnly: true }
+            - { name: state, mountPath: /var/lib/tandem }
           ports:
             - { name: grpc, containerPort: {{ .Values.nodes.port }} }
             - { name: https, containerPort: {{ add .Values.nodes.port 100 }} }
@@ -52,6 +54,7 @@ spec:
               {{- range $numbers }}
               - secret:
                   name: {{ $site }}-{{ . }}
+                  optional: true
                   items:
                     {{- $node := printf "%s-%d" $site . }}
                     {{- range $file := $.Values.nodes.files }}
@@ -72,6 +75,10 @@ spec:
   ports: [{ name: https, port: {{ add .Values.nodes.port 100 }} }]
 {{- range $numbers }}
 {{- $node := printf "%s-%d" $site . }}
+{{- $type := dig "spec" "type" "ClusterIP" (lookup "v1" "Service" $.Release.Namespace $node) }}
+{{- if and (not $.Values.nodes.serviceType) (ne $type "ClusterIP") }}
+{{- fail (printf "the other sites may reach %s by its %s; set nodes.serviceType" $node $type) }}
+{{- end }}
 ---
 apiVersion: v1
 kind: Service
@@ -79,7 +86,7 @@ metadata:
   name: {{ $node }}
   annotations: {{ get $.Values.nodes.serviceAnnotations $node | default dict | toJson }}
 spec:
-  type: {{ $.Values.nodes.serviceType }}
+  type: {{ default "ClusterIP" $.Values.nodes.serviceType }}
   publishNotReadyAddresses: true
   selector: { statefulset.kubernetes.io/pod-name: {{ $node }} }
   ports:

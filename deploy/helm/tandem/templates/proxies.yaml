@@ -14,16 +14,17 @@ spec:
   replicas: {{ .Values.proxies.count }}
   ordinals: { start: 1 }
   serviceName: {{ $site }}-proxy
-  podManagementPolicy: Parallel
+  # With Parallel, a rollout would stop one proxy while the other is down.
+  podManagementPolicy: OrderedReady
+  minReadySeconds: 10
   selector:
     matchLabels: {{- include "tandem.labels" $me | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "tandem.labels" $me | nindent 8 }}
-        site: {{ quote $site }}
-      annotations: {{ toJson .Values.podAnnotations }}
+    metadata: {{- include "tandem.metadata" $me | nindent 6 }}
     spec:
       {{- include "tandem.pod" $me | nindent 6 }}
+      # The delay, and then up to 35 s for what is in flight.
+      terminationGracePeriodSeconds: {{ add .Values.proxies.stopDelaySeconds 45 }}
       containers:
         - {{- include "tandem.container" $me | nindent 10 }}
           args:
@@ -34,9 +35,13 @@ spec:
             - --cache-file=/var/lib/tandem/directions
             - --listen=0.0.0.0:{{ .Values.proxies.port }}
             - --http-listen=0.0.0.0:{{ add .Values.proxies.port 100 }}
+            - --stop-delay={{ .Values.proxies.stopDelaySeconds }}s
             {{- range .Values.proxies.flags }}
             - {{ quote . }}
             {{- end }}
+          volumeMounts:
+            - { name: files, mountPath: /etc/tandem, readOnly: true }
+            - { name: state, mountPath: /var/lib/tandem }
           ports:
             - { name: clients, containerPort: {{ .Values.proxies.port }} }
             - { name: http, containerPort: {{ add .Values.proxies.port 100 }} }

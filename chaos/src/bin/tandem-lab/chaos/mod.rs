@@ -1,11 +1,14 @@
 //! Real nodes and brokers in network namespaces, with a ledger of messages and a history of changes.
 
+mod cgroup;
 mod edges;
 mod faults;
+mod flood;
 mod leases;
 mod power_cut;
 mod register;
 mod splits;
+mod systemd;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -81,7 +84,7 @@ pub(crate) async fn run(tandem: &Path, release: Release, options: &Chaos) -> any
         .iter()
         .flat_map(|set| &set.scenarios)
         .map(|(name, _)| name.as_str())
-        .chain(["power-cut"])
+        .chain(["power-cut", "flood", "systemd"])
         .collect();
     if let Some(unknown) = options.scenarios.iter().find(|name| !known.contains(&name.as_str())) {
         bail!("there is no scenario {unknown:?}; there are {}", known.join(", "));
@@ -120,6 +123,12 @@ pub(crate) async fn run(tandem: &Path, release: Release, options: &Chaos) -> any
             "power-cut",
             result.map(|operations| json!({ "operations": operations, "notes": notes })),
         ));
+    }
+    if wanted("flood") {
+        rows.push(report("flood", flood::run(&Lab::new(tandem)?).await));
+    }
+    if wanted("systemd") {
+        rows.push(report("systemd", systemd::run(Lab::new(tandem)?, release).await));
     }
     std::fs::write(
         &options.json,

@@ -28,7 +28,7 @@ The first cluster of one site is paired with the first of the other, and so on. 
 route. The pairs start as report-only. It changes nothing, and needs no control plane.")]
 pub(crate) struct Import {
     /// A cluster: SITE=URL of a broker's management API, or SITE=FILE of its definitions.json.
-    /// Its brokers' AMQP addresses may follow, after commas: HOST, HOST:PORT or amqps://HOST:PORT
+    /// Its brokers' AMQP addresses follow after commas, and a file needs them: HOST, HOST:PORT or amqps://HOST:PORT
     #[arg(required = true, value_name = "SITE=SOURCE")]
     clusters: Vec<String>,
     /// The brokers' user for Tandem. It needs the administrator tag
@@ -66,8 +66,7 @@ pub(crate) async fn run(command: Import, out: Output) -> anyhow::Result<()> {
     let mut sites: Vec<_> = sites.into_iter().map(Vec::into_iter).collect();
     for i in 0..pairs {
         let name = if pairs == 1 { "main".to_owned() } else { format!("pair-{}", i + 1) };
-        let mut clusters: Vec<Found> = sites.iter_mut().filter_map(Iterator::next).collect();
-        place(&mut clusters)?;
+        let clusters: Vec<Found> = sites.iter_mut().filter_map(Iterator::next).collect();
         let base = api::Cluster {
             username: command.username.clone(),
             ca_pem: ca_pem.clone(),
@@ -96,21 +95,6 @@ const HEADER: &str = "\
 # Check each cluster's brokers and split_brain, which no export shows. Once `tandem check` finds
 # nothing that you do not expect, set sync = \"full\", and Tandem keeps the pair equal and linked.
 ";
-
-/// Guesses the brokers of each cluster that came without any.
-fn place(pair: &mut [Found]) -> anyhow::Result<()> {
-    let guess = |found: &Found| {
-        let peer = pair.iter().find(|peer| peer.site != found.site);
-        found.whereabouts.brokers.is_empty().then(|| peers::guess_brokers(found, peer)).transpose()
-    };
-    let guesses: Vec<_> = pair.iter().map(guess).collect::<anyhow::Result<_>>()?;
-    for (found, guess) in pair.iter_mut().zip(guesses) {
-        if let Some(guess) = guess {
-            found.whereabouts = guess;
-        }
-    }
-    Ok(())
-}
 
 /// No API shows the setting, so this is the one that suits so many brokers.
 fn split_brain(brokers: usize) -> SplitBrain {

@@ -4,11 +4,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::bail;
 use tandem_core::fleet::Federation;
 use tandem_core::some;
 use tandem_core::topology::OWN_PREFIX;
-use tandem_rabbitmq::{Endpoint, Feed, Whereabouts};
+use tandem_rabbitmq::{Endpoint, Feed};
 
 use super::source::Found;
 
@@ -42,11 +41,6 @@ impl Found {
         })
     }
 
-    /// Unless it was given another, a cluster has the name of its first node.
-    fn first_node(&self) -> Option<Endpoint> {
-        Endpoint::parse(self.definitions.cluster_name()?.split_once('@')?.1)
-    }
-
     /// The user's feeds, but for those from this very cluster.
     fn users_feeds(&self) -> Vec<Feed<'_>> {
         let mut feeds = self.definitions.feeds();
@@ -55,49 +49,6 @@ impl Found {
         });
         feeds
     }
-}
-
-/// Where the brokers of `found` are, which came as a file without them.
-pub(super) fn guess_brokers(found: &Found, peer: Option<&Found>) -> anyhow::Result<Whereabouts> {
-    let linked = peer.map(|peer| peer.definitions.upstreams(LINK)).unwrap_or_default();
-    let feeds = peer.map(Found::users_feeds).unwrap_or_default();
-    let first_node = found.first_node();
-    let name = first_node.as_ref().map(|node| node.host.as_str());
-    let name = name.or(found.definitions.cluster_name()).unwrap_or_default().to_lowercase();
-    let named = feeds.iter().filter(|feed| feed.endpoints.iter().any(|it| alike(&it.host, &name)));
-    let guesses = [
-        (linked, "from Tandem's link in the other cluster"),
-        (agreed(named), "from the other cluster's upstream that has its name"),
-        (first_node.into_iter().collect(), "from its name, which tells of one broker only"),
-    ];
-    let Found { site, source, .. } = found;
-    let remedy = format!("give them as {site}={source},HOST,HOST");
-    let Some((endpoints, ground)) = guesses.into_iter().find(|(all, _)| !all.is_empty()) else {
-        let upstreams: BTreeSet<&Endpoint> = feeds.iter().flat_map(|it| &it.endpoints).collect();
-        let doubt = format!(
-            ", and it cannot be told whether the other cluster's upstreams ({}) are those or outside brokers",
-            listed(upstreams.iter().copied())
-        );
-        let doubt = if upstreams.is_empty() { "" } else { &doubt };
-        bail!("{source} does not say where its brokers are{doubt}; {remedy}");
-    };
-    found.warn(&format!(
-        "it does not list its brokers, so {} is a guess, {ground}. Check that, or {remedy}",
-        listed(&endpoints)
-    ));
-    Ok(Whereabouts::at(endpoints))
-}
-
-/// Where those feeds come from, unless they come from unrelated places.
-fn agreed<'a>(feeds: impl Iterator<Item = &'a Feed<'a>>) -> BTreeSet<Endpoint> {
-    let mut all = BTreeSet::new();
-    for feed in feeds.filter(|feed| !feed.endpoints.is_empty()) {
-        if !all.is_empty() && all.is_disjoint(&feed.endpoints) {
-            return BTreeSet::new();
-        }
-        all.extend(feed.endpoints.iter().cloned());
-    }
-    all
 }
 
 /// How the clusters of the pair `name` are linked with each other.

@@ -48,7 +48,13 @@ pub(super) async fn read(argument: &str, command: &Import, ca_pem: &str) -> anyh
         let live = live(&url, &hosts, command, ca_pem).await.with_context(|| url.clone())?;
         (url, live)
     } else {
-        (source.to_owned(), (export(Path::new(source))?, Whereabouts::at(endpoints)))
+        let definitions = export(Path::new(source))?;
+        // An upstream or a cluster's name could be anybody's host, and `apply` would send it the password.
+        ensure!(
+            !endpoints.is_empty(),
+            "{source} does not say where its brokers are; give them as {site}={source},HOST,HOST"
+        );
+        (source.to_owned(), (definitions, Whereabouts::at(endpoints)))
     };
     let mut vhosts: BTreeSet<String> = definitions.vhosts().into_iter().map(Into::into).collect();
     if definitions.hides_its_vhost() {

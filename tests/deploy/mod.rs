@@ -1,12 +1,15 @@
 //! What can be checked of `deploy/` without a container engine.
 
+mod chart;
+mod prometheus;
+
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Command;
 
 use serde::Deserialize;
 use serde_json::Value;
-use tandem_lab::{Application, Host, Lab, Layout, Plane, Process, Proxy, Queue, Stand, eventually};
+use tandem_lab::{Application, Layout, Plane, Process, Proxy, Queue, Stand, eventually};
 
 use crate::support::*;
 
@@ -114,135 +117,11 @@ pub(crate) async fn assert_metrics_are_exported(stand: &Stand) {
     );
 }
 
-/// Does a kubelet's part for one pod: mounts its Secrets, and starts its container on `host`.
-fn start_pod(lab: &Lab, plane: &Plane, set: &Value, pod: &str, host: &Host) -> Process {
-    let (spec, root) = (&set["spec"]["template"]["spec"], lab.dir().join(format!("pod-{pod}")));
-    let mounts = spec["containers"][0]["volumeMounts"].as_array().unwrap();
-    let mount = |name: &str| {
-        format!(
-            "{}{}",
-            root.display(),
-            mounts.iter().find(|mount| mount["name"] == name).unwrap()["mountPath"]
-                .as_str()
-                .unwrap()
-        )
-    };
-    let place = |from: &Path, to: &str| {
-        let to = Path::new(&mount("files")).join(to);
-        std::fs::create_dir_all(to.parent().unwrap()).unwrap();
-        std::fs::copy(from, to).unwrap();
-    };
-    std::fs::create_dir_all(mount(
-        set["spec"]["volumeClaimTemplates"][0]["metadata"]["name"].as_str().unwrap(),
-    ))
-    .unwrap();
-    for secret in spec["volumes"][0]["projected"]["sources"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .map(|source| &source["secret"])
-    {
-        for item in secret["items"].as_array().unwrap() {
-            place(
-                &plane
-                    .dir
-                    .join(secret["name"].as_str().unwrap())
-                    .join(item["key"].as_str().unwrap()),
-                item["path"].as_str().unwrap(),
-            );
-        }
-    }
-    if spec["volumes"][0]["secret"].is_object() {
-        ["proxy.toml", "ca.pem"].into_iter().for_each(|file| place(&plane.dir.join(file), file));
-    }
-    let args = spec["containers"][0]["args"].as_array().unwrap().iter().map(|arg| {
-        arg.as_str()
-            .unwrap()
-            .replace("$(POD)", pod)
-            .replace("=/", &format!("={}/", root.display()))
-            .replace("0.0.0.0", &host.ip.to_string())
-    });
-    let mut command = host.command(TANDEM);
-    command.args(args);
-    Process::spawn(command, &root.with_extension("log")).unwrap()
-}
-
-async fn is_ready(plane: &Plane, set: &Value, host: &Host) {
-    let container = &set["spec"]["template"]["spec"]["containers"][0];
-    let probe = &container["readinessProbe"]["httpGet"];
-    let port = &container["ports"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .find(|port| port["name"] == probe["port"])
-        .unwrap()["containerPort"];
-    let url = format!(
-        "{}://{}:{port}{}",
-        probe["scheme"].as_str().unwrap_or("http"),
-        host.ip,
-        probe["path"].as_str().unwrap()
-    );
-    let http = tandem_lab::http_client([reqwest::Certificate::from_pem(
-        &std::fs::read(plane.dir.join("ca.pem")).unwrap(),
-    )
-    .unwrap()])
-    .unwrap();
-    eventually(&url, async || Ok(http.get(&url).send().await?.error_for_status()?)).await.unwrap();
-}
-
-#[tokio::test]
-async fn what_the_chart_renders_for_each_example_forms_a_control_plane() {
-    const HELM: &str = ".tools/helm/bin/helm";
-    assert_has(
-        run(&format!("{HELM} template deploy/helm/tandem --set site=dc1,proxies.count=1")).1,
-        &["at least 2"],
-    );
-    for (layout, sites) in
-        [(Layout::RECOMMENDED, &["dc1", "dc2", "dc3"][..]), (Layout(2, 2, false), &["dc1", "dc2"])]
-    {
-        let lab = lab();
-        let (plane, mut pods) = (Plane::init(&lab, layout).await.unwrap(), Vec::new());
-        for site in sites {
-            let chart =
-                format!("deploy/helm/tandem -f deploy/examples/{site}.yaml --set nodes.port=21400");
-            ok(&format!("{HELM} lint --strict {chart}"));
-            for set in documents(&ok(&format!("{HELM} template {site} {chart}")))
-                .into_iter()
-                .filter(|it| it["kind"] == "StatefulSet")
-            {
-                for n in 0..set["spec"]["replicas"].as_u64().unwrap() {
-                    let pod = format!(
-                        "{}-{}",
-                        set["metadata"]["name"].as_str().unwrap(),
-                        n + set["spec"]["ordinals"]["start"].as_u64().unwrap()
-                    );
-                    let host = plane
-                        .nodes
-                        .iter()
-                        .find(|node| node.name == pod)
-                        .map_or_else(|| lab.host(), |node| node.host.clone());
-                    pods.push((start_pod(&lab, &plane, &set, &pod, &host), set.clone(), host));
-                }
-            }
-        }
-        assert_eq!(pods.len(), plane.nodes.len() + 4);
-        for (_, set, host) in &pods {
-            is_ready(&plane, set, host).await;
-        }
-        plane
-            .ok(&["apply", "-f", &lab.write("fleet.toml", idle_fleet(&lab)).unwrap()])
-            .await
-            .unwrap();
-        plane
-            .until(&["status"], |status| status.to_string().contains("dc2-proxy-2"))
-            .await
-            .unwrap();
-    }
-}
-
 #[tokio::test]
 async fn the_commands_and_the_fleet_of_the_compose_file_are_valid() {
     let services = documents(&read("deploy/compose/compose.yaml"))[0]["services"].clone();
+    let builders = services.as_object().unwrap().values().filter(|it| it["build"].is_object());
+    assert!(builders.count() == 1 && services["dc1-1"]["<<"]["build"].is_null());
     let commands =
         services.as_object().unwrap().values().filter_map(|service| service["command"].as_array());
     let lines: Vec<String> = commands

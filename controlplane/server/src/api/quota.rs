@@ -1,0 +1,113 @@
+//! What one caller may have of a node at once, so that the rest is left for the others.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tandem_core::access::{Role, TokenHash};
+use tandem_core::limits;
+use tandem_core::names::AppName;
+use tokio::time::Instant;
+use tonic::Status;
+
+use super::Limit;
+use super::auth::Caller;
+
+/// Roughly what an entry of a list takes up once it is decoded and kept, beside its own bytes.
+pub(super) const ENTRY_BYTES: usize = 128;
+/// For how long a caller may send ahead of its rate.
+const BURST: Duration = Duration::from_secs(2);
+/// With more than there can be at once, those that have nothing under way are forgotten.
+const CALLERS: usize = limits::TOKENS + limits::APPLICATIONS + 1_000;
+
+pub(super) struct Quota {
+    /// Calls of `Routing`, which many edges may make with one token.
+    pub(super) edge_calls: Limit,
+    pub(super) other_calls: Limit,
+    /// Each of these is at most half of what the node does at once.
+    checks: Limit,
+    long_reads: Limit,
+    descriptions: Limit,
+    pub(super) request_bytes: Limit,
+    pub(super) watches: Limit,
+    pub(super) watch_bytes: Limit,
+    /// What the node remembers of its edges and their reports.
+    pub(super) edge_bytes: Limit,
+    bytes_per_second: usize,
+    /// Until when the bytes that it has sent use up its rate.
+    paid_until: Mutex<Instant>,
+}
+
+impl Quota {
+    /// An application has at most 256 topics, so it gets less than a token, which may serve every proxy.
+    fn new(is_key: bool) -> Self {
+        let either = |key: usize, token: usize| if is_key { key } else { token };
+        Self {
+            edge_calls: Limit::new("calls at once for one caller's edges", either(2_000, 10_000)),
+            other_calls: Limit::new("calls at once for one caller", 64),
+            checks: Limit::new("checks at once for one caller", 2),
+            long_reads: Limit::new("long reads at once for one caller", 8),
+            descriptions: Limit::new("descriptions at once for one caller", 32),
+            request_bytes: Limit::new("bytes of requests for one caller", either(4, 32) << 20),
+            watches: Limit::new("watches for one caller", either(5_000, 25_000)),
+            watch_bytes: Limit::new("bytes of watches for one caller", either(64, 128) << 20),
+            edge_bytes: Limit::new("bytes of reports for one caller", either(64, 128) << 20),
+            bytes_per_second: either(8, 32) << 20,
+            paid_until: Mutex::new(Instant::now()),
+        }
+    }
+
+    /// The further limit on `method`, if a node does only few such calls at once.
+    pub(super) fn limit_of(&self, method: &str) -> Option<&Limit> {
+        match method {
+            "Check" | "GetBalance" | "ListEdges" | "ListPairs" | "PlanBroker" => Some(&self.checks),
+            "Export" | "Explain" | "ListEvents" => Some(&self.long_reads),
+            "DescribeQueue" => Some(&self.descriptions),
+            _ => None,
+        }
+    }
+
+    /// Counts those bytes against its rate.
+    pub(super) fn spend(&self, bytes: usize) -> Result<(), Status> {
+        let (mut paid_until, now) = (self.paid_until.lock(), Instant::now());
+        if *paid_until > now + BURST {
+            metrics::counter!("tandem_refused_total", "limit" => "rate for one caller")
+                .increment(1);
+            let most = self.bytes_per_second >> 20;
+            return Err(Status::resource_exhausted(format!(
+                "one caller may send {most} MiB a second"
+            )));
+        }
+        let time = Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
+        *paid_until = now.max(*paid_until) + time;
+        Ok(())
+    }
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Holder {
+    Token(TokenHash),
+    /// All its keys share one.
+    Application(AppName),
+}
+
+#[derive(Default)]
+pub(super) struct Quotas(Mutex<BTreeMap<Holder, Arc<Quota>>>);
+
+impl Quotas {
+    /// An admin has none, since it can do worse.
+    pub(super) fn of(&self, caller: &Caller) -> Option<Arc<Quota>> {
+        let holder = match caller {
+            Caller::Token(token) if token.role == Role::Admin => return None,
+            Caller::Token(token) => Holder::Token(token.hash),
+            Caller::Key(key) => Holder::Application(key.application.clone()),
+        };
+        let mut all = self.0.lock();
+        if all.len() >= CALLERS {
+            all.retain(|_, quota| Arc::strong_count(quota) > 1);
+        }
+        let is_key = matches!(holder, Holder::Application(_));
+        Some(Arc::clone(all.entry(holder).or_insert_with(|| Arc::new(Quota::new(is_key)))))
+    }
+}
