@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, ensure};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tandem_lab::{Application, Lab, Layout, Node, Process, Queue, Release, Stand, eventually};
 
@@ -85,16 +86,20 @@ impl Container {
         Ok(this)
     }
 
-    /// Runs a shell script as its root, and gives what that prints.
-    async fn run(&self, script: &str) -> anyhow::Result<String> {
+    /// The id of its systemd.
+    fn init(&self) -> anyhow::Result<i32> {
         let id = self.nspawn.id();
         let children = std::fs::read_to_string(format!("/proc/{id}/task/{id}/children"))?;
         let init = children.split_whitespace().next().with_context(|| self.nspawn.output())?;
-        // Until then its child may still be in this machine's namespaces.
-        ensure!(
-            std::fs::read_to_string(format!("/proc/{init}/comm"))? == "systemd\n",
-            "it is starting"
-        );
+        // Until then the child may still be in this machine's namespaces.
+        let is_systemd = std::fs::read_to_string(format!("/proc/{init}/comm"))? == "systemd\n";
+        ensure!(is_systemd, "it is starting");
+        Ok(init.parse()?)
+    }
+
+    /// Runs a shell script as its root, and gives what that prints.
+    async fn run(&self, script: &str) -> anyhow::Result<String> {
+        let init = &self.init()?.to_string();
         let mut command = tokio::process::Command::new("nsenter");
         command.args(["--target", init, "--all", "sh", "-ec", script]).envs(self.variables.clone());
         let output = command.env("PATH", "/usr/sbin:/usr/bin").output().await?;
@@ -112,6 +117,19 @@ impl Container {
             "a unit has failed:\n{journal}"
         );
         Ok(())
+    }
+}
+
+/// A container outlasts an nspawn that is killed. If its systemd is, all in it ends, and nspawn cleans up.
+impl Drop for Container {
+    fn drop(&mut self) {
+        if let Some(init) = self.init().ok().and_then(Pid::from_raw)
+            && kill_process(init, Signal::KILL).is_ok()
+        {
+            while self.nspawn.is_running() {
+                std::thread::sleep(std::time::Duration::from_millis(10));
+            }
+        }
     }
 }
 
