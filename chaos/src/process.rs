@@ -7,7 +7,7 @@ use std::process::{Child, Command, ExitStatus};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 use crate::eventually;
 
@@ -72,6 +72,11 @@ impl Process {
     /// Stops it where it is, with its sockets open.
     pub fn freeze(&mut self) {
         self.signal(Signal::STOP);
+        // Its other threads go on until the one that takes the signal has had its turn.
+        let stopped = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        if self.is_running() {
+            let _ = waitid(WaitId::Pid(Pid::from_child(&self.child)), stopped);
+        }
     }
 
     /// Lets it go on.

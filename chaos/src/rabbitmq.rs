@@ -127,7 +127,7 @@ pub struct Cluster {
     pub site: String,
     /// Its brokers.
     pub brokers: Vec<Broker>,
-    /// The certificate that its TLS listeners have, which is its own CA.
+    /// The certificate that its TLS listeners have, followed by that of its CA.
     pub certificate: PathBuf,
     pub(crate) epmds: Vec<Process>,
     /// If it is the pool's.
@@ -263,11 +263,15 @@ fn write_secrets(home: &Path, hosts: &[Host]) -> anyhow::Result<()> {
         .mode(0o400)
         .open(home.join(".erlang.cookie"))?;
     std::io::Write::write_all(&mut cookie, format!("{:032x}", rand::random::<u128>()).as_bytes())?;
-    let certified = rcgen::generate_simple_self_signed(
-        hosts.iter().map(|host| host.ip.to_string()).collect::<Vec<_>>(),
-    )?;
-    std::fs::write(home.join("tls.pem"), certified.cert.pem())?;
-    Ok(std::fs::write(home.join("tls.key"), certified.signing_key.serialize_pem())?)
+    // Erlang takes no self-signed certificate, even if it is told to trust it.
+    let mut params = rcgen::CertificateParams::default();
+    params.distinguished_name.push(rcgen::DnType::CommonName, "lab CA");
+    params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    let authority = rcgen::CertifiedIssuer::self_signed(params, rcgen::KeyPair::generate()?)?;
+    let (key, names) = (rcgen::KeyPair::generate()?, hosts.iter().map(|host| host.ip.to_string()));
+    let own = rcgen::CertificateParams::new(Vec::from_iter(names))?.signed_by(&key, &authority)?;
+    std::fs::write(home.join("tls.pem"), own.pem() + &authority.pem())?;
+    Ok(std::fs::write(home.join("tls.key"), key.serialize_pem())?)
 }
 
 fn configuration(home: &Path, host: &Host, members: &[Host], options: &ClusterOptions) -> String {

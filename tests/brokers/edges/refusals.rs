@@ -116,7 +116,7 @@ pub(super) async fn of_all_but_tls(stand: &Stand) {
     let proxy =
         Proxy::start(&stand.lab, &stand.plane, broker.host.clone(), "dc1", &flags).await.unwrap();
     let mut roots = rustls::RootCertStore::empty();
-    roots.add(CertificateDer::from_pem_file(&pem).unwrap()).unwrap();
+    roots.add_parsable_certificates(CertificateDer::pem_file_iter(&pem).unwrap().flatten());
     let config = rustls::ClientConfig::builder_with_provider(tandem_relay::crypto())
         .with_safe_default_protocol_versions();
     let connector = tokio_rustls::TlsConnector::from(Arc::new(
