@@ -60,7 +60,7 @@ async fn what_a_node_remembers_of_a_tokens_edges_is_bounded() {
         let report = ReportRequest { edge, site, logins, ..Default::default() };
         match call_raw(&greedy, "Routing/Report", report.encode_to_vec().into()).await {
             Err(refusal) if refusal.message().contains("bytes of reports") => return Ok(()),
-            answer => taken += usize::from(answer.is_ok()),
+            answer => taken += answer.map(|_| 1)?,
         }
         assert!(taken < 20, "it keeps {taken} reports of 8 MB");
         anyhow::bail!("it is not refused yet")

@@ -125,13 +125,14 @@ async fn read(
             "this request may have {most} bytes, and has {length}"
         )));
     }
-    quota.spend(length)?;
+    quota.check_rate()?;
     held.push(quota.request_bytes.enter_many(length)?);
+    quota.spend(length);
     bytes.reserve(length);
     fill(body, &mut bytes, PREFIX_BYTES + length).await?;
     bytes.truncate(PREFIX_BYTES + length);
     let entries = count_entries(&bytes[PREFIX_BYTES..]);
-    quota.spend(entries * ENTRY_BYTES)?;
+    quota.spend(entries * ENTRY_BYTES);
     if entries > ENTRIES {
         return Err(Status::out_of_range(format!("a request may have {ENTRIES} entries")));
     }

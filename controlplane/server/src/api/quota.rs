@@ -68,20 +68,22 @@ impl Quota {
         }
     }
 
-    /// Counts those bytes against its rate.
-    pub(super) fn spend(&self, bytes: usize) -> Result<(), Status> {
-        let (mut paid_until, now) = (self.paid_until.lock(), Instant::now());
-        if *paid_until > now + BURST {
-            metrics::counter!("tandem_refused_total", "limit" => "rate for one caller")
-                .increment(1);
-            let most = self.bytes_per_second >> 20;
-            return Err(Status::resource_exhausted(format!(
-                "one caller may send {most} MiB a second"
-            )));
+    /// Refuses a caller that is too far ahead of its rate. Ask once for each request, or one that is sent
+    /// again and again would pay for a part each time, and never pass.
+    pub(super) fn check_rate(&self) -> Result<(), Status> {
+        if *self.paid_until.lock() <= Instant::now() + BURST {
+            return Ok(());
         }
+        metrics::counter!("tandem_refused_total", "limit" => "rate for one caller").increment(1);
+        let most = self.bytes_per_second >> 20;
+        Err(Status::resource_exhausted(format!("one caller may send {most} MiB a second")))
+    }
+
+    /// Counts those bytes against its rate.
+    pub(super) fn spend(&self, bytes: usize) {
         let time = Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
-        *paid_until = now.max(*paid_until) + time;
-        Ok(())
+        let mut paid_until = self.paid_until.lock();
+        *paid_until = Instant::now().max(*paid_until) + time;
     }
 }
 
