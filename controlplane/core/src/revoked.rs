@@ -59,7 +59,7 @@ impl State {
     /// Takes out of `backup` the tokens and secret keys that have ended since it was taken.
     pub fn keep_revoked(&self, backup: &mut Self) -> Credentials {
         let revoked: BTreeSet<u64> = self.revoked.0.iter().copied().collect();
-        // Nodes that have lost their data found the same epoch again, but make its tokens at another time.
+        // The epoch alone is not enough: wiped nodes start with it again, but their first tokens are newer.
         let is_same_log = self.epoch == backup.epoch
             && backup.tokens.iter().any(|(hash, old)| {
                 self.tokens.get(hash).is_some_and(|now| now.created == old.created)

@@ -60,7 +60,7 @@ impl Node {
         Some(move |vhost: &str| {
             let secret = hmac::sign(&root, vhost.as_bytes());
             let (salt, password) = (&secret.as_ref()[..4], hex::encode(&secret.as_ref()[4..]));
-            let hash = [salt, &sha256(&[salt, password.as_bytes()].concat())].concat();
+            let hash = crate::keys::salted(salt, &password);
             // A vhost's name may be too long for a user's, or hold what a URL cannot.
             let user = format!("{LINK}.{}", hex::encode(&sha256(vhost.as_bytes())[..10]));
             LinkLogin { user, password, hash: base64::prelude::BASE64_STANDARD.encode(hash) }

@@ -22,7 +22,7 @@ const ROUTE_LIFETIME: Duration = Duration::from_secs(3);
 const KEYS_REMEMBERED: Duration = Duration::from_secs(3600);
 /// Three reports.
 const USAGE_LIFETIME: Duration = Duration::from_secs(6);
-/// What an edge counts for in its caller's quota, and what each entry of its report does beside a login's text.
+/// What a caller's quota is charged for an edge, and for each entry in its report. A login adds its length.
 const EDGE_BYTES: usize = 2 << 10;
 const ENTRY_BYTES: usize = 256;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);

@@ -26,7 +26,8 @@ pub(crate) fn key_id(application: &AppName, topic: &RouteName) -> KeyId {
     KeyId(std::array::from_fn(|i| hash[i]))
 }
 
-fn salted(salt: &[u8], secret: &str) -> SecretHash {
+/// A password's hash, as RabbitMQ stores it.
+pub(crate) fn salted(salt: &[u8], secret: &str) -> SecretHash {
     let mut hash = [0; 36];
     hash[..4].copy_from_slice(&salt[..4]);
     hash[4..].copy_from_slice(&sha256(&[&salt[..4], secret.as_bytes()].concat()));

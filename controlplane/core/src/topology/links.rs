@@ -61,11 +61,6 @@ pub(super) fn no_links() -> Value {
     json!({ "federation-upstream-set": "tandem.none" })
 }
 
-/// Whether it is one of the objects that this module makes.
-pub(super) fn is_of_links(key: &Key) -> bool {
-    is_link_name(&key.name)
-}
-
 impl Brief {
     /// The user's policies that leave the pair to links of the user's own: any that federates, if
     /// the pair is only reported on, and otherwise those that would take in Tandem's upstream too.
@@ -134,7 +129,7 @@ impl Brief {
                 let overflow = side.survey.link_queues.get(key);
                 let holds_messages = overflow.is_some_and(|queue| queue.messages != Some(0));
                 key.kind <= Kind::Queue
-                    && is_of_links(key)
+                    && is_link_name(&key.name)
                     && !holds_messages
                     && !wanted.contains_key(key)
             });

@@ -1,8 +1,7 @@
 //! The steps that take Tandem's objects off clusters which it has left.
 
-use super::links::is_of_links;
 use super::plan::{GRANTED, MARK};
-use super::{Key, Kind, OWN_VHOST, Step, Survey, is_probe_queue};
+use super::{Key, Kind, OWN_VHOST, Step, Survey, is_link_name, is_probe_queue};
 use crate::apps::KEY_PREFIX;
 use crate::detach::{Cleanup, Use};
 use crate::moves::Fence;
@@ -88,14 +87,14 @@ fn holds_messages(cluster: &Cluster, queue: &Key) -> String {
 fn is_tandems(cluster: &Cluster, survey: &Survey, key: &Key, used: Use) -> bool {
     match key.kind {
         Kind::Vhost => key.vhost == OWN_VHOST && used == Use::None,
-        Kind::User => is_of_links(key) || key.name.starts_with(KEY_PREFIX),
+        Kind::User => is_link_name(&key.name) || key.name.starts_with(KEY_PREFIX),
         Kind::Permission => {
             let is_granted = survey.objects.get(key).is_some_and(|it| it["configure"] == GRANTED);
             key.name == cluster.spec.username && key.vhost != OWN_VHOST && is_granted
         }
-        Kind::Upstream | Kind::Policy => is_of_links(key),
-        Kind::Exchange => is_of_links(key) || key.name == MARK,
-        Kind::Queue => is_of_links(key) || is_probe_queue(&key.name) && used == Use::None,
+        Kind::Upstream | Kind::Policy => is_link_name(&key.name),
+        Kind::Exchange => is_link_name(&key.name) || key.name == MARK,
+        Kind::Queue => is_link_name(&key.name) || is_probe_queue(&key.name) && used == Use::None,
         _ => false,
     }
 }

@@ -84,13 +84,14 @@ pub(crate) async fn find_identity(
         incarnation: rand::random_range(1..=u64::MAX),
         ..pb::Identity::default()
     };
+    let request = pb::KnockRequest {
+        control_plane: group.id.clone(),
+        name: me.name.clone(),
+        machine_version,
+    };
+    let contacts = settings.first_contacts();
     loop {
-        let request = pb::KnockRequest {
-            control_plane: group.id.clone(),
-            name: me.name.clone(),
-            machine_version,
-        };
-        let answers = knock(settings.first_contacts().iter(), tls, &request).await;
+        let answers = knock(contacts.iter(), tls, &request).await;
         match (answers.iter().max_by_key(|answer| (answer.epoch, answer.roster)), founder) {
             (Some(pb::KnockResponse { id: Some(id), epoch, epoch_id, .. }), _) => {
                 if answers.iter().any(|answer| answer.id == Some(*id) && answer.met) {
@@ -110,10 +111,8 @@ pub(crate) async fn find_identity(
 /// Asks those that this node knows who the members are, and takes the latest.
 pub(crate) async fn ask_for_members(node: &Consensus) {
     let gate = &node.peers.gate;
-    let (sources, pb::Identity { control_plane, name, .. }) = {
-        let sources = gate.roster.lock().sources();
-        (sources, gate.identity())
-    };
+    let sources = gate.roster.lock().sources();
+    let pb::Identity { control_plane, name, .. } = gate.identity();
     let request = pb::KnockRequest { control_plane, name, machine_version: node.machine.version() };
     let mut answers = knock(sources.values(), &node.peers.tls, &request).await;
     answers.retain(|answer| answer.id.is_some());

@@ -10,7 +10,6 @@ use tandem_core::names::check_text;
 use tandem_core::state::Route;
 use tandem_proto::v1::{self as api, routing_server};
 use tandem_rabbitmq::Api;
-use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status};
 
 use super::auth::{Caller, authorize_edge};
@@ -35,7 +34,7 @@ const TROUBLES_PER_REPORT: usize = 100;
 pub(super) struct Routing {
     node: Arc<Node>,
     watches: Limit,
-    descriptions: Semaphore,
+    descriptions: Limit,
     resolves: metrics::Counter,
 }
 
@@ -44,7 +43,7 @@ impl Routing {
         Self {
             node,
             watches: Limit::new("watches", WATCHES),
-            descriptions: Semaphore::new(DESCRIPTIONS),
+            descriptions: Limit::new("descriptions of queues", DESCRIPTIONS),
             resolves: metrics::counter!("tandem_resolves_total"),
         }
     }
@@ -196,10 +195,7 @@ impl routing_server::Routing for Routing {
         check_name("route", &route)?;
         check_name("site", &site)?;
         check_count("bytes in a queue's name", queue.len(), QUEUE_NAME_BYTES)?;
-        let _turn = self
-            .descriptions
-            .try_acquire()
-            .map_err(|_| Status::resource_exhausted("too many queues are being described"))?;
+        let _turn = self.descriptions.enter()?;
         let (vhost, clusters) = {
             let state = self.node.store.state();
             caller.check_route(&state, &route)?;
