@@ -25,7 +25,7 @@ pub use nodes::NodeStanding;
 pub use refusal::Refusal;
 pub use route_table::{Cluster, ExchangeLinks, Health, PublishOrder, RouteTable, Split};
 pub use session::{
-    Action, Activity, BrokerInfo, CHANNELS, Counters, Loss, QueueInfo, Role, Session,
+    Action, Activity, BrokerInfo, CHANNELS, Counters, Loss, QueueInfo, QueueType, Role, Session,
     SessionConfig, UpstreamId,
 };
 pub use version::Version;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tandem_client::Client;
-use tandem_edge::QueueInfo;
+use tandem_edge::{QueueInfo, QueueType};
 use tokio::sync::{OnceCell, Semaphore};
 use tokio::time::Instant;
 
@@ -38,8 +38,7 @@ impl Descriptions {
         let ask = async || {
             let _turn = self.turns.acquire().await;
             client.describe_queue(route, queue).await.map(|found| QueueInfo {
-                is_quorum: found.queue_type == "quorum",
-                is_stream: found.queue_type == "stream",
+                queue_type: QueueType::named(found.queue_type.as_bytes()),
                 is_temporary: found.temporary,
                 is_single_active: found.single_active_consumer,
             })

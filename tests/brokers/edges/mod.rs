@@ -9,6 +9,7 @@ mod one_broker;
 mod overload;
 mod refusals;
 mod sdk;
+mod workers;
 
 use tandem_lab::{ClusterOptions, Layout, Proxy, Stand};
 

@@ -2,9 +2,9 @@
 
 use amq_protocol::protocol::{AMQPClass, basic, connection};
 use futures::StreamExt;
-use lapin::options::{BasicConsumeOptions, QueueDeclareOptions};
+use lapin::BasicProperties;
+use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
-use lapin::{BasicProperties, Channel};
 use serde_json::{Value, json};
 use tandem_edge::Frame;
 use tandem_lab::{
@@ -12,22 +12,22 @@ use tandem_lab::{
 };
 
 use super::super::tools::*;
-use super::{QUICK_RETURN, differential, proxy, release};
+use super::{QUICK_RETURN, differential, proxy, release, workers};
 use crate::support::*;
 use crate::wire::{Wire, message, method};
 
-struct Pair {
-    stand: Stand,
-    proxies: [Proxy; 2],
+pub(super) struct Pair {
+    pub(super) stand: Stand,
+    pub(super) proxies: [Proxy; 2],
 }
 
 impl Pair {
-    fn brokers(&self) -> [&Broker; 2] {
+    pub(super) fn brokers(&self) -> [&Broker; 2] {
         [&self.stand.a.brokers[0], &self.stand.b.brokers[0]]
     }
 
     /// On both clusters, and not through an edge, so that no edge has seen its declaration.
-    async fn declare(&self, queue: &str, arguments: Value) {
+    pub(super) async fn declare(&self, queue: &str, arguments: Value) {
         for broker in self.brokers() {
             put(
                 broker,
@@ -38,7 +38,7 @@ impl Pair {
         }
     }
 
-    async fn reset(&self) {
+    pub(super) async fn reset(&self) {
         self.stand.plane.ok(&["reset", "--route", "orders"]).await.unwrap();
     }
 }
@@ -86,65 +86,6 @@ async fn a_job_whose_result_is_refused_is_kept(pair: &Pair) {
         assert_has(wire.call(1, method!(Basic basic::Qos)).await.unwrap_err(), &["404 NOT_FOUND"]);
     }
     holds(&pair.brokers(), "jobs", 20).await;
-}
-
-async fn workers_that_come_for_one_job_get_every_job(pair: &Pair) {
-    pair.declare("limited", json!({ "x-queue-type": "quorum", "x-delivery-limit": 3 })).await;
-    for broker in pair.brokers() {
-        publish(broker, "", "limited", 40).await;
-    }
-    for left in (0..80).rev() {
-        let (connection, channel) = open(&pair.proxies[0].address()).await;
-        channel.basic_qos(1, Default::default()).await.unwrap();
-        let mut consumer = consume(&channel, "limited", false).await;
-        let job = next(&mut consumer).await;
-        assert!(!job.redelivered);
-        // None waits in the edge, where a consumer timeout would find it.
-        if left % 10 == 0 {
-            holds(&pair.brokers(), "limited", left).await;
-        }
-        channel.basic_cancel(consumer.tag(), Default::default()).await.unwrap();
-        job.ack(Default::default()).await.unwrap();
-        connection.close(200, "".into()).await.unwrap();
-    }
-}
-
-async fn of_two_replicas_that_start_together_one_is_active(pair: &Pair) {
-    for (round, kind) in ["classic", "quorum", "exclusive"].repeat(2).into_iter().enumerate() {
-        let (queue, exclusive) = (format!("single-{round}"), kind == "exclusive");
-        let arguments = json!({ "x-queue-type": kind, "x-single-active-consumer": true });
-        pair.declare(&queue, if exclusive { json!({}) } else { arguments }).await;
-        let [one, other] =
-            [open(&pair.proxies[0].address()).await, open(&pair.proxies[1].address()).await];
-        let options = BasicConsumeOptions { no_ack: true, exclusive, ..Default::default() };
-        let start = async |channel: &Channel| {
-            channel
-                .basic_consume(queue.as_str().into(), "".into(), options, Default::default())
-                .await
-                .ok()
-        };
-        let started = <[_; 2]>::from(tokio::join!(start(&one.1), start(&other.1)));
-        let replicas =
-            started.into_iter().enumerate().filter_map(|(i, it)| Some(it?.map(move |_| i)));
-        let mut deliveries = futures::stream::select_all(replicas);
-        assert_eq!(deliveries.len(), if exclusive { 1 } else { 2 });
-        let mut readers = async || {
-            for broker in pair.brokers() {
-                publish(broker, "", &queue, 5).await;
-            }
-            let mut all: Vec<usize> =
-                tokio::time::timeout(PATIENCE, deliveries.by_ref().take(10).collect())
-                    .await
-                    .unwrap();
-            all.dedup();
-            all
-        };
-        let [active] = readers().await[..] else { panic!("both are active on a {kind} queue") };
-        if !exclusive {
-            [&one, &other][active].0.close(200, "".into()).await.unwrap();
-            assert_eq!(readers().await, [1 - active]);
-        }
-    }
 }
 
 async fn direct_replies_outlast_a_switch_and_a_reset(pair: &Pair) {
@@ -325,8 +266,11 @@ async fn with_nothing_broken_a_client_gets_what_one_broker_gives() {
     a_slow_reader_without_acknowledgements_misses_nothing(&pair).await;
     a_job_whose_result_is_refused_is_kept(&pair).await;
     a_get_is_not_limited_by_a_channels_prefetch(&pair).await;
-    workers_that_come_for_one_job_get_every_job(&pair).await;
-    of_two_replicas_that_start_together_one_is_active(&pair).await;
+    workers::that_come_for_one_job_get_every_job(&pair).await;
+    workers::that_are_slow_are_not_timed_out(&pair).await;
+    workers::of_two_that_start_together_one_is_active(&pair).await;
+    workers::a_standby_gets_nothing_while_the_active_one_takes_turns(&pair).await;
+    workers::a_direct_client_is_not_active_beside_an_edges(&pair).await;
     a_stream_goes_on_where_it_was(&pair).await;
     one_channel_has_more_consumers_than_a_broker_has_channels(&pair).await;
     direct_replies_outlast_a_switch_and_a_reset(&pair).await;

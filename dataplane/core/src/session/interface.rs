@@ -114,13 +114,37 @@ pub struct Loss {
     pub was_silent: bool,
 }
 
+/// A queue's `x-queue-type`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum QueueType {
+    /// It has no delivery limit, and a message that is given back keeps its place.
+    #[default]
+    Classic,
+    /// It counts a message's deliveries.
+    Quorum,
+    /// It keeps what it has delivered.
+    Stream,
+    /// A plugin's, or whatever the broker's default is.
+    Unknown,
+}
+
+impl QueueType {
+    /// The type that a broker knows by that name.
+    pub fn named(name: &[u8]) -> Self {
+        match name {
+            b"classic" => Self::Classic,
+            b"quorum" => Self::Quorum,
+            b"stream" => Self::Stream,
+            _ => Self::Unknown,
+        }
+    }
+}
+
 /// What kind of queue a consumer reads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct QueueInfo {
-    /// Whether it is a quorum queue.
-    pub is_quorum: bool,
-    /// Whether it is a stream.
-    pub is_stream: bool,
+    /// Its type.
+    pub queue_type: QueueType,
     /// Whether it is exclusive or auto-delete.
     pub is_temporary: bool,
     /// Whether only one of its consumers is active at a time.
@@ -130,12 +154,14 @@ pub struct QueueInfo {
 impl QueueInfo {
     pub(super) fn of(declare: &queue::Declare) -> Self {
         let argument = |name: &str| declare.arguments.inner().get(name);
-        let kind = argument("x-queue-type").and_then(AMQPValue::as_long_string);
-        let is = |wanted: &[u8]| kind.is_some_and(|kind| kind.as_bytes() == wanted);
+        let is_temporary = declare.exclusive || declare.auto_delete;
         Self {
-            is_quorum: is(b"quorum"),
-            is_stream: is(b"stream"),
-            is_temporary: declare.exclusive || declare.auto_delete,
+            queue_type: match argument("x-queue-type").and_then(AMQPValue::as_long_string) {
+                Some(name) => QueueType::named(name.as_bytes()),
+                None if is_temporary || !declare.durable => QueueType::Classic,
+                None => QueueType::Unknown,
+            },
+            is_temporary,
             is_single_active: argument("x-single-active-consumer")
                 == Some(&AMQPValue::Boolean(true)),
         }

@@ -5,8 +5,9 @@ use std::time::Duration;
 use amq_protocol::protocol::{AMQPClass, connection};
 
 use super::Role;
-use super::client_channels::{ClientChannels, Parts};
+use super::client_channels::ClientChannels;
 use super::context::Context;
+use super::parts::Parts;
 use super::upstreams::State;
 use crate::Refusal;
 

@@ -20,6 +20,7 @@ mod context;
 mod declarations;
 mod interface;
 mod lifecycle;
+mod parts;
 mod publisher;
 mod retirement;
 mod round;
@@ -29,15 +30,16 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, connection};
-use client_channels::{ClientChannels, Parts, connect_everywhere};
+use client_channels::ClientChannels;
 use consumers::Consumers;
 use context::{Context, Failure};
 use declarations::Declarations;
 pub use interface::{
-    Action, Activity, BrokerInfo, CHANNELS, Counters, Loss, QueueInfo, Role, SessionConfig,
-    UpstreamId,
+    Action, Activity, BrokerInfo, CHANNELS, Counters, Loss, QueueInfo, QueueType, Role,
+    SessionConfig, UpstreamId,
 };
 use lifecycle::Lifecycle;
+use parts::{Parts, connect_everywhere};
 use upstreams::{Answer, ChannelId, Departure, Event, Purpose, Requester, State, Upstreams};
 
 use crate::{Frame, Health, Refusal, RouteTable};

@@ -6,8 +6,8 @@
 use std::time::Duration;
 
 use super::Role;
-use super::client_channels::Parts;
 use super::context::Context;
+use super::parts::Parts;
 use super::upstreams::{Departure, State};
 
 /// How long that may take, by the reason. The last is a broker's default consumer timeout.

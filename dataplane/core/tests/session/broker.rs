@@ -71,6 +71,13 @@ pub(crate) struct Broker {
     pub(crate) is_slow: bool,
     /// Whether its queues refuse messages.
     pub(crate) is_full: bool,
+    /// Whether its queues are quorum queues of RabbitMQ 3. They put a nacked message last, and count a
+    /// cancelled consumer until its messages are settled.
+    pub(crate) is_quorum: bool,
+    /// The consumers of `q` that are not the session's.
+    pub(crate) others: usize,
+    /// The messages that are dropped if they go back to their queue.
+    pub(crate) expired: Vec<usize>,
     /// Each message that has gone back to its queue, once for each time.
     pub(crate) returned: Vec<usize>,
     /// Every frame that it has read.
@@ -81,15 +88,22 @@ pub(crate) struct Broker {
 struct Store<'a> {
     queues: &'a mut Queues,
     returned: &'a mut Vec<usize>,
+    expired: &'a [usize],
     /// Each consumer's queue, as of the frame before.
     consumed: Vec<String>,
     is_full: bool,
+    is_quorum: bool,
 }
 
 impl Store<'_> {
-    fn requeue(&mut self, Taken { queue, content, .. }: Taken) {
+    fn requeue(&mut self, Taken { queue, content, .. }: Taken, is_nacked: bool) {
         self.returned.push(id(&content));
-        self.queues.entry(queue).and_modify(|queue| queue.push_front(content));
+        let queue = self.queues.get_mut(&queue).filter(|_| !self.expired.contains(&id(&content)));
+        let Some(queue) = queue else { return };
+        let is_ahead = |it: &&Content| {
+            is_nacked && self.is_quorum || id(it) < id(&content) && self.returned.contains(&id(it))
+        };
+        queue.insert(queue.iter().take_while(is_ahead).count(), content);
     }
 }
 
@@ -110,18 +124,27 @@ impl Broker {
             .collect()
     }
 
-    /// How many deliveries have not been settled.
-    pub(crate) fn unacked(&self) -> usize {
-        self.links.values().flat_map(|link| link.channels.values()).map(|it| it.unacked.len()).sum()
+    /// The deliveries that have not been settled, each by its upstream, channel and tag.
+    pub(crate) fn unacked(&self) -> Vec<(UpstreamId, u16, u64)> {
+        let links = self.links.iter();
+        let channels = links.flat_map(|(id, link)| link.channels.iter().map(move |it| (*id, it)));
+        channels
+            .flat_map(|(id, (number, it))| it.unacked.keys().map(move |tag| (id, *number, *tag)))
+            .collect()
     }
 
     fn open(&mut self, upstream: UpstreamId) -> (&mut Link, Store<'_>) {
-        let channels = self.links.values().flat_map(|link| link.channels.values());
-        let consumed =
-            channels.flat_map(|it| it.consumers.values()).map(|it| it.0.queue.to_string());
-        let (consumed, is_full) = (consumed.collect(), self.is_full);
-        let store =
-            Store { queues: &mut self.queues, returned: &mut self.returned, consumed, is_full };
+        let (mut consumed, is_full, is_quorum) =
+            (vec!["q".to_owned(); self.others], self.is_full, self.is_quorum);
+        for channel in self.links.values().flat_map(|link| link.channels.values()) {
+            let active = channel.consumers.iter().map(|(tag, it)| (tag, it.0.queue.as_str()));
+            let unsettled =
+                channel.unacked.values().filter(|it| is_quorum && !it.consumer.is_empty());
+            let all = active.chain(unsettled.map(|it| (&it.consumer, it.queue.as_str())));
+            consumed.extend(BTreeSet::from_iter(all).into_iter().map(|(_, queue)| queue.into()));
+        }
+        let (queues, returned, expired) = (&mut self.queues, &mut self.returned, &self.expired);
+        let store = Store { queues, returned, expired, consumed, is_full, is_quorum };
         (self.links.get_mut(&upstream).unwrap(), store)
     }
 
@@ -337,7 +360,7 @@ impl Channel {
         std::mem::take(&mut self.unacked)
             .into_values()
             .rev()
-            .for_each(|taken| store.requeue(taken));
+            .for_each(|taken| store.requeue(taken, false));
     }
 
     fn settle(&mut self, tag: u64) -> Result<Taken, String> {
@@ -403,7 +426,7 @@ impl Channel {
                 Some(self.settle(delivery_tag)?)
                     .filter(|_| requeue)
                     .into_iter()
-                    .for_each(|it| store.requeue(it));
+                    .for_each(|it| store.requeue(it, true));
                 None
             }
             Basic(B::Qos(basic::Qos { prefetch_count, global })) => {

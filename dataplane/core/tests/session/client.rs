@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use amq_protocol::protocol::{AMQPClass, basic, channel, connection, queue};
+use amq_protocol::types::{AMQPValue, FieldTable};
 use bytes::Buf;
 use rand::prelude::*;
 use tandem_edge::{Content, Frame, Refusal};
@@ -25,6 +26,7 @@ struct Channel {
     /// Those whose declaration has been sent. Each has a consumer of the same name.
     queues: Vec<String>,
     consumers: BTreeSet<String>,
+    is_quorum: bool,
     no_ack: bool,
     confirms: bool,
     published: u64,
@@ -54,10 +56,10 @@ pub(crate) struct Client {
 }
 
 impl Channel {
-    fn new(topic: Option<&str>, rng: &mut StdRng) -> Self {
+    fn new(topic: Option<&str>, is_quorum: bool, rng: &mut StdRng) -> Self {
         let (prefetch, is_global) = (rng.random_range(1..5), rng.random_ratio(1, 4));
         let (confirms, no_ack) = (rng.random_ratio(3, 4), rng.random_ratio(1, 4));
-        let mut this = Self { confirms, no_ack, prefetch, is_global, ..Self::default() };
+        let mut this = Self { is_quorum, confirms, no_ack, prefetch, is_global, ..Self::default() };
         this.open();
         this.add_queue(
             &topic.map_or_else(|| format!("q{}", rng.random::<u32>()), str::to_owned),
@@ -77,7 +79,12 @@ impl Channel {
     }
 
     fn add_queue(&mut self, name: &str, rng: &mut StdRng) {
-        let declare = method!(Queue queue::Declare { queue: name.into(), durable: rng.random() });
+        let (mut arguments, durable) = (FieldTable::default(), self.is_quorum || rng.random());
+        arguments.insert("x-single-active-consumer".into(), rng.random_ratio(1, 3).into());
+        if self.is_quorum {
+            arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
+        }
+        let declare = method!(Queue queue::Declare { queue: name.into(), durable, arguments });
         self.script.extend([declare, self.consume(name)]);
     }
 
@@ -151,9 +158,10 @@ impl Channel {
 
     /// It begins again, as a client's library would have it do.
     fn reopen(&mut self) {
-        let Self { no_ack, confirms, prefetch, is_global, .. } = *self;
+        let Self { is_quorum, no_ack, confirms, prefetch, is_global, .. } = *self;
         let queues = std::mem::take(&mut self.queues);
         *self = Self {
+            is_quorum,
             no_ack,
             confirms,
             prefetch,
@@ -168,12 +176,13 @@ impl Channel {
 }
 
 impl Client {
-    pub(crate) fn new(rng: &mut StdRng, has_key: bool, has_faults: bool) -> Self {
+    pub(crate) fn new(rng: &mut StdRng, has_key: bool, has_faults: bool, is_quorum: bool) -> Self {
         let topics = match has_key {
             true => TOPICS.map(Some).to_vec(),
             false => vec![None; rng.random_range(1..4)],
         };
-        let channels = topics.into_iter().map(|topic| Channel::new(topic, rng)).collect();
+        let channels =
+            topics.into_iter().map(|topic| Channel::new(topic, is_quorum, rng)).collect();
         Self { channels, messages: Vec::new(), has_key, has_faults }
     }
 

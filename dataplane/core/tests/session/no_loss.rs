@@ -1,42 +1,10 @@
 //! Nothing is lost, repeated or put out of order unless something has failed.
 
-use std::time::Duration;
-
-use tandem_edge::{Content, Frame, Loss, QueueInfo, Refusal, RouteTable, Session};
+use tandem_edge::{Content, Frame, Loss, QueueInfo, Refusal, Session};
 
 use crate::methods::method;
 use crate::script::{SECOND, message, world};
 use crate::world::{CONFIRM_TIMEOUT, TOPICS, World, routes};
-
-impl World {
-    /// Acknowledges each delivery after `job`, until none comes. It checks that none waits in the edge.
-    fn work(&mut self, prefetch: usize, job: Duration) -> Vec<usize> {
-        let (mut done, mut jobs) = (Vec::new(), std::collections::VecDeque::new());
-        loop {
-            self.pass(job);
-            jobs.extend(self.delivered());
-            assert_eq!(self.brokers[0].unacked() + self.brokers[1].unacked(), jobs.len());
-            assert!(jobs.len() <= prefetch);
-            let Some((delivery_tag, id)) = jobs.pop_front() else { return done };
-            self.say(method!(Basic basic::Ack { delivery_tag }));
-            done.push(id);
-        }
-    }
-}
-
-#[test]
-fn with_a_backlog_on_both_clusters_nothing_waits_in_the_edge_and_each_gets_its_turns() {
-    for (prefetch, job) in [(1, SECOND * 6), (1, SECOND / 4), (3, SECOND * 2), (20, SECOND / 4)] {
-        let mut world = world();
-        world.fill(0, (0..60).map(message));
-        world.fill(1, (100..160).map(message));
-        world.consume(prefetch);
-        let done = world.work(prefetch.into(), job);
-        assert_eq!(done.len(), 120, "with a prefetch of {prefetch}");
-        assert!(done[..45].contains(&100), "b has waited: {done:?}");
-        assert!(world.brokers.iter().all(|broker| broker.returned.is_empty()));
-    }
-}
 
 #[test]
 fn a_refused_publish_does_not_undo_the_acknowledgement_before_it() {
@@ -52,42 +20,6 @@ fn a_refused_publish_does_not_undo_the_acknowledgement_before_it() {
     }
     world.pass(SECOND);
     assert_eq!((world.codes(), world.ready("q")), (vec![404], [vec![1], vec![]]));
-}
-
-#[test]
-fn a_worker_that_comes_for_one_job_costs_the_other_clusters_nothing() {
-    let mut world = world();
-    world.fill(0, (0..5).map(message));
-    world.fill(1, [message(9)]);
-    for _ in 0..4 {
-        world.consume(1);
-        world.pass(SECOND * 3);
-        let [(delivery_tag, _)] = world.delivered()[..] else { panic!() };
-        world.say(method!(Basic basic::Ack { delivery_tag }));
-        world.pass(SECOND / 2);
-        world.say(method!(Channel channel::Close));
-        world.say(method!(Channel channel::Open));
-        world.told();
-    }
-    assert_eq!(world.brokers[1].returned, [0; 0]);
-}
-
-#[test]
-fn a_delivery_that_loses_a_race_is_given_back_once_and_an_auto_delete_queue_is_never_left() {
-    for is_temporary in [false, true] {
-        let mut world = world();
-        world.description = Some(QueueInfo { is_temporary, ..QueueInfo::default() });
-        world.consume(1);
-        world.pass(SECOND);
-        [0, 1].into_iter().for_each(|at| world.fill(at, [message(at as u64)]));
-        world.upstreams().into_iter().for_each(|(at, id)| world.brokers[at].serve(id, 0).unwrap());
-        world.pass(SECOND * 20);
-        let far = &world.brokers[1];
-        assert_eq!(
-            (far.consumers().len(), far.returned.len()),
-            if is_temporary { (1, 0) } else { (0, 1) }
-        );
-    }
 }
 
 #[test]
@@ -227,38 +159,6 @@ fn a_keys_transaction_is_one_though_it_has_two_topics_and_a_rate_limit() {
     let commit = method!(Tx tx::Commit);
     assert_eq!(world.brokers[0].log.iter().filter(|it| it.method == commit).count(), 1);
     assert_eq!(world.told().last(), Some(&method!(Tx tx::CommitOk)));
-}
-
-/// The client's second consumer of a queue with a single active one, whose kind is told as given.
-fn with_a_standby(description: Option<QueueInfo>) -> World {
-    let (mut world, info) = (world(), QueueInfo { is_single_active: true, ..QueueInfo::default() });
-    world.direct(RouteTable { exchange_links: Default::default(), ..routes(0, false) });
-    world.description = Some(info);
-    world.consume(1);
-    world.pass(SECOND);
-    world.description = description;
-    world.say(method!(Basic basic::Consume { queue: "q".into(), consumer_tag: "standby".into() }));
-    world.pass(SECOND);
-    world.with(|session| session.handle_description("q", Some(info))).unwrap();
-    world.pass(SECOND * 2);
-    world.told();
-    world
-}
-
-#[test]
-fn a_consumer_stands_by_however_late_it_learns_that_it_must() {
-    let world = with_a_standby(None);
-    assert_eq!(world.brokers.each_ref().map(|broker| broker.consumers().len()), [1, 1]);
-}
-
-#[test]
-fn a_standby_is_told_that_its_queue_is_deleted() {
-    let mut world =
-        with_a_standby(Some(QueueInfo { is_single_active: true, ..Default::default() }));
-    world.brokers.iter_mut().for_each(|broker| _ = broker.queues.remove("q"));
-    world.pass(SECOND * 5);
-    let cancel = method!(Basic basic::Cancel { consumer_tag: "standby".into(), nowait: true });
-    assert!(world.told().contains(&cancel));
 }
 
 #[test]

@@ -75,6 +75,9 @@ fn traffic(
 ) -> Verdict {
     let (mut world, has_faults) = (World::new(rng, is_leased), conditions == Conditions::Faults);
     world.has_key = world.rng.random_ratio(1, 4);
+    world.has_exchange_links = world.rng.random();
+    let is_quorum = world.rng.random();
+    world.brokers.iter_mut().for_each(|broker| broker.is_quorum = is_quorum);
     world.channel_max = *[CHANNELS, 12].choose(&mut world.rng).unwrap();
     world
         .brokers
@@ -82,7 +85,7 @@ fn traffic(
         .for_each(|it| it.queues.extend(TOPICS.map(|name| (name.into(), [].into()))));
     world.heal()?;
     (world.client, world.sabotage) =
-        (Some(Client::new(&mut world.rng, world.has_key, has_faults)), sabotage);
+        (Some(Client::new(&mut world.rng, world.has_key, has_faults, is_quorum)), sabotage);
     for _ in 0..400 {
         if world.rng.random_ratio(1, 3) {
             world.let_client(true)?;

@@ -2,7 +2,7 @@
 
 use amq_protocol::protocol::{AMQPClass, basic};
 use amq_protocol::types::{AMQPValue, FieldTable};
-use tandem_edge::{Content, QueueInfo, Session};
+use tandem_edge::{Content, QueueInfo, QueueType, Session};
 
 use crate::methods::method;
 use crate::script::{SECOND, message, world};
@@ -29,7 +29,7 @@ fn at_offset(offset: u8) -> Content {
 #[test]
 fn a_stream_goes_on_where_it_was_on_each_cluster() {
     let mut world = world();
-    world.description = Some(QueueInfo { is_stream: true, ..QueueInfo::default() });
+    world.description = Some(QueueInfo { queue_type: QueueType::Stream, ..QueueInfo::default() });
     world.consume(5);
     world.fill(0, [at_offset(7)]);
     world.pass(SECOND);
@@ -61,7 +61,7 @@ fn an_offsets_number_is_used_only_on_the_one_cluster_that_has_messages() {
 #[test]
 fn after_a_reset_a_slow_reader_resumes_behind_all_that_was_on_its_way() {
     let mut world = world();
-    world.description = Some(QueueInfo { is_stream: true, ..QueueInfo::default() });
+    world.description = Some(QueueInfo { queue_type: QueueType::Stream, ..QueueInfo::default() });
     world.consume(50);
     world.fill(0, [at_offset(1)]);
     world.pass(SECOND);

@@ -55,6 +55,8 @@ pub(crate) struct World {
     pub(crate) is_backed_up: bool,
     /// Whether it has a key, for the topics in [`TOPICS`].
     pub(crate) has_key: bool,
+    /// Whether the directions that it follows are for exchange federation.
+    pub(crate) has_exchange_links: bool,
     /// Each message and cluster for which the session has been given a confirm.
     confirmed: BTreeSet<(usize, usize)>,
     is_traced: bool,
@@ -127,6 +129,7 @@ impl World {
             is_broker_checked: false,
             is_backed_up: false,
             has_key: false,
+            has_exchange_links: true,
             confirmed: BTreeSet::new(),
             is_traced: variable("SEED").is_some(),
         };
@@ -151,6 +154,7 @@ impl World {
         };
         routes.access =
             self.has_key.then(|| Access { topics: TOPICS.map(topic).into(), ..Access::default() });
+        routes.exchange_links.retain(|_, _| self.has_exchange_links);
         self.trace(format_args!("{routes:?}"));
         self.with(|session| session.handle_routes(routes))
     }

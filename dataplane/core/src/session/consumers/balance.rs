@@ -11,6 +11,7 @@ use super::Consumers;
 use super::channel_pool::User;
 use super::consumer::{Consumer, State};
 use super::inbox::Inbox;
+use super::renewal::HOLD_LIMIT;
 use super::single_active::Seat;
 use crate::session::context::Context;
 use crate::session::declarations::DeclarationLog;
@@ -29,8 +30,6 @@ const SLOW: Duration = Duration::from_millis(100);
 const TURN: Duration = Duration::from_secs(1);
 /// The same for a queue of unknown kind, which is then read on both.
 const UNKNOWN_TURN: Duration = Duration::from_secs(30);
-/// How long a delivery waits for a client that settles nothing, before another consumer may have it.
-const HOLD_LIMIT: Duration = Duration::from_secs(1);
 /// The subscriptions of one consumer on one cluster.
 const SUBSCRIPTIONS: usize = 8;
 
@@ -45,6 +44,13 @@ pub(super) struct Pace {
     has_settled: bool,
     /// The cluster that gets the room which the client makes next.
     turn: Option<String>,
+}
+
+impl Pace {
+    /// Room from before a subscription began does not show that its cluster is empty.
+    pub(super) fn handle_subscribed(&mut self, now: Duration) {
+        self.room_since = self.room_since.and(Some(now));
+    }
 }
 
 /// How one of the queue's clusters can be read now.
@@ -66,7 +72,7 @@ pub(super) fn readable(reaches: &[Reach]) -> impl Iterator<Item = (&str, Upstrea
 impl Consumer {
     /// Whether a subscription can end at no cost. The last one to end deletes an auto-delete queue.
     fn can_unsubscribe(&self) -> bool {
-        self.info.is_some() && !self.is_pinned()
+        self.info.is_some() && !self.is_pinned() && !self.would_lose_seat()
     }
 
     /// Whether it reads every cluster all the time.
@@ -74,8 +80,12 @@ impl Consumer {
         self.free_slots(inbox) == usize::MAX || self.is_stream() || self.is_pinned()
     }
 
+    /// Whether it must be on every cluster, to keep its queue or to keep others out. A quorum queue
+    /// ignores `exclusive`.
     fn is_pinned(&self) -> bool {
-        self.consume.exclusive || self.info.is_some_and(|it| it.is_temporary || it.is_single_active)
+        self.is_temporary()
+            || self.consume.exclusive && !self.is_quorum()
+            || self.is_single_active() && !self.keeps_lock()
     }
 
     pub(super) fn starts_everywhere(&self, inbox: &Inbox) -> bool {
@@ -90,7 +100,7 @@ impl Consumer {
     /// Whether the channel's other consumers take up its whole prefetch. Nothing that this one settles
     /// can then make room for a turn.
     fn is_crowded_out(&self, inbox: &Inbox) -> bool {
-        self.unsettled == 0 && self.held.is_empty() && self.room(inbox) == 0
+        self.unsettled == 0 && self.held.in_turn().is_empty() && self.room(inbox) == 0
     }
 
     fn credit(&self, cluster: &str) -> usize {
@@ -119,9 +129,13 @@ impl Consumer {
         if !self.takes_turns(inbox) {
             return;
         }
-        let held = self.held.front().map(|held| held.source.0.upstream);
-        let next = held.and_then(|id| cx.upstreams.get(id)).map(|it| it.cluster.clone());
-        if let Some(next) = next.or(self.pace.turn.clone().filter(|_| is_staying)) {
+        let held = self.held.in_turn().front();
+        let since = held.map_or(Duration::ZERO, |held| held.at);
+        let next = held.and_then(|held| cx.upstreams.get(held.source.0.upstream));
+        let next = next.map(|upstream| upstream.cluster.clone());
+        if let Some(next) = next.or(self.pace.turn.clone().filter(|_| is_staying))
+            && self.is_alone_since(cx, since)
+        {
             self.cancel_where(cx, |subscription| subscription.cluster != next);
         }
     }
@@ -135,7 +149,7 @@ impl Consumer {
                 closed.and_then(|it| reaches.iter().find(|reach| reach.cluster == it.name));
             // A stream is never empty, and a standby reads nothing.
             let is_ordered =
-                !self.is_stream() && matches!(self.seat, Seat::Unneeded | Seat::Active { .. });
+                !self.is_stream() && matches!(self.seat, Seat::Unneeded | Seat::Active);
             let (closed, replica) = (closed.filter(|_| is_ordered), self.replica(&reach.cluster));
             replica.is_out_of_turn |= closed.is_some() && replica.open_since.is_none();
             replica.open_since = closed.map(|_| replica.open_since.unwrap_or(cx.now));
@@ -156,7 +170,7 @@ impl Consumer {
             self.needs_attention |= !is_read && has_room;
             if was_out_of_turn && is_read {
                 self.replica(&reach.cluster).is_out_of_turn = false;
-                self.release_out_of_turn();
+                self.held.release_out_of_turn();
             }
         }
     }
@@ -217,10 +231,20 @@ impl Consumer {
         }
         self.needs_attention = true;
         let active = || self.on(cluster).filter(|it| it.state != State::Cancelling);
-        // By doubling, so that a slow client does not get a subscription for each message.
-        let is_due = room >= active().map(|it| usize::from(it.prefetch)).sum()
-            || self.pace.room_since.is_some_and(|since| cx.has_passed(since, SLOW * 2));
-        let least = active().nth(SUBSCRIPTIONS - 1).and(active().min_by_key(|it| it.prefetch));
+        let taken: usize = active().map(|it| usize::from(it.prefetch)).sum();
+        let has_paused = |since: Duration| cx.has_passed(since, SLOW * 2);
+        let (is_due, most) = if self.keeps_lock() {
+            // Only one subscription gets messages, so a larger one must replace it. A client that is
+            // settling soon has room for a whole one.
+            let wanted = if is_unread { self.prefetch.into() } else { taken + 1 };
+            let last = self.pace.room_since.unwrap_or(cx.now).max(self.pace.last_settled);
+            let is_due = room >= wanted || has_paused(last);
+            (is_due, if is_due { 1 } else { SUBSCRIPTIONS })
+        } else {
+            // By doubling, so that a slow client does not get a subscription for each message.
+            (room >= taken || self.pace.room_since.is_some_and(has_paused), SUBSCRIPTIONS)
+        };
+        let least = active().nth(most - 1).and(active().min_by_key(|it| it.prefetch));
         if let Some(tag) = least.map(|least| least.tag.clone()) {
             self.cancel_where(cx, |it| it.tag == tag && it.cluster == cluster);
         }
@@ -298,15 +322,9 @@ impl Consumers {
         consumer.follow_order(cx, &reaches, consumer.room(inbox) > 0);
         consumer.merge_subscriptions(cx, inbox);
         if consumer.takes_turns(inbox) && cx.has_passed(consumer.pace.last_settled, HOLD_LIMIT) {
-            let (late, reading) = (
-                cx.now.saturating_sub(HOLD_LIMIT),
-                Vec::from_iter(consumer.subscriptions.keys().copied()),
-            );
-            // Only once, so that it costs a message no more than one attempt.
-            consumer.give_back(cx, &mut self.pool, |held| {
-                held.at < late && !held.deliver.redelivered && !reading.contains(&held.subscription)
-            });
+            consumer.give_back_stranded(cx, &mut self.pool);
         }
+        consumer.advance_renewals(cx, &mut self.pool, inbox, &reaches);
         self.hand_over(cx, id);
         self.shed(cx, id);
         self.add_subscriptions(cx, &reaches, id);
@@ -360,13 +378,21 @@ impl Consumers {
         {
             return;
         }
-        if consumer.held.is_empty() && consumer.pace.is_fast && !cx.has_passed(since, SLOW) {
+        if consumer.held.in_turn().is_empty()
+            && consumer.pace.is_fast
+            && !cx.has_passed(since, SLOW)
+        {
             consumer.needs_attention = true;
             return;
         }
-        let held = |id: u64| consumer.held.iter().filter(|held| held.subscription == id).count();
+        let held = |id: u64| {
+            let in_turn = consumer.held.in_turn().iter();
+            in_turn.filter(|held| held.subscription == id && held.is_unsettled()).count()
+        };
         let busiest = active().max_by_key(|(id, it)| it.unsettled - held(**id));
         let kept = busiest.expect("it has several").1.cluster.clone();
-        consumer.cancel_where(cx, |subscription| subscription.cluster != kept);
+        if consumer.is_alone_since(cx, since) {
+            consumer.cancel_where(cx, |subscription| subscription.cluster != kept);
+        }
     }
 }

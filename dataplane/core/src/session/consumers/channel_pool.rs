@@ -124,6 +124,22 @@ impl ChannelPool {
         }
     }
 
+    /// Closes a channel that has nothing but `count` unsettled deliveries. Gives whether it did.
+    pub(super) fn close_if_left_with(
+        &mut self,
+        cx: &mut Context,
+        id: ChannelId,
+        count: usize,
+    ) -> bool {
+        let channel = &self.channels[&id];
+        let is_left = channel.users <= 1 && channel.tags.is_empty() && channel.unsettled == count;
+        if is_left && cx.upstreams.is_idle(id) {
+            self.handle_closed(id);
+            cx.upstreams.close_channel(id);
+        }
+        !self.channels.contains_key(&id)
+    }
+
     pub(super) fn close_all(&mut self, cx: &mut Context, client: u16) {
         self.by_user.retain(|key, _| key.1 != client);
         for (id, _) in self.channels.extract_if(.., |_, channel| channel.client == client) {

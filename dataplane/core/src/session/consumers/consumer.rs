@@ -1,7 +1,6 @@
-//! One consumer of the client's: its subscriptions, what it knows of its queue on each cluster, and the
-//! deliveries that wait for it.
+//! One consumer of the client's: its subscriptions, and what it knows of its queue on each cluster.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic, queue};
@@ -11,16 +10,17 @@ use super::balance::Pace;
 use super::cancellations::Cancellation;
 use super::channel_pool::{ChannelPool, User};
 use super::copies::TRIAL_PREFETCH;
-use super::inbox::{GIVE_BACK, Inbox, Source, Verb};
+use super::held::HeldDeliveries;
+use super::inbox::Inbox;
 use super::priority;
-use super::single_active::Seat;
-use crate::Content;
+use super::rivals::Rivals;
+use super::single_active::{Lock, Seat};
 use crate::session::backoff::Backoff;
 use crate::session::context::{Context, Failure};
 use crate::session::declarations::DeclarationLog;
 use crate::session::round::Round;
 use crate::session::upstreams::{Answer, ChannelId, Requester, Upstreams};
-use crate::session::{QueueInfo, UpstreamId};
+use crate::session::{QueueInfo, QueueType, UpstreamId};
 
 /// The prefetch with which the edge acknowledges for a client that does not.
 const NO_ACK_PREFETCH: u16 = 1_000;
@@ -113,17 +113,7 @@ pub(super) struct Replica {
     pub(super) cancellation: Option<Cancellation>,
     /// Where the next subscription to a stream begins, if not where the client said.
     pub(super) stream_start: Option<AMQPValue>,
-}
-
-/// A delivery that the client has not been given.
-#[derive(Debug)]
-pub(super) struct Held {
-    pub(super) source: Source,
-    pub(super) subscription: u64,
-    pub(super) has_acks: bool,
-    pub(super) deliver: basic::Deliver,
-    pub(super) content: Content,
-    pub(super) at: Duration,
+    pub(super) rivals: Rivals,
 }
 
 #[derive(Debug)]
@@ -132,6 +122,7 @@ pub(super) struct Consumer {
     pub(super) channel: u16,
     pub(super) consume: basic::Consume,
     pub(super) info: Option<QueueInfo>,
+    pub(super) has_asked_for_kind: bool,
     pub(super) prefetch: u16,
     pub(super) began: Duration,
     pub(super) phase: Phase,
@@ -139,17 +130,17 @@ pub(super) struct Consumer {
     pub(super) is_announced: bool,
     pub(super) is_quiet: bool,
     pub(super) subscriptions: BTreeMap<u64, Subscription>,
+    /// Those that have ended with deliveries unsettled. A quorum queue still counts them as consumers.
+    pub(super) ended: BTreeMap<u64, Subscription>,
     /// By cluster.
     pub(super) replicas: BTreeMap<String, Replica>,
     /// The deliveries that the client has and has not settled.
     pub(super) unsettled: usize,
-    /// Those that wait for its prefetch, and those that wait for older ones on another cluster.
-    pub(super) held: VecDeque<Held>,
-    out_of_turn: VecDeque<Held>,
-    pub(super) held_bytes: usize,
+    pub(super) held: HeldDeliveries,
     pub(super) has_had_delivery: bool,
     pub(super) pace: Pace,
     pub(super) seat: Seat,
+    pub(super) lock: Lock,
     pub(super) needs_attention: bool,
 }
 
@@ -166,26 +157,39 @@ impl Consumer {
             channel,
             consume,
             info: None,
+            has_asked_for_kind: false,
             prefetch,
             began: cx.now,
             phase: Phase::Describing,
             is_announced: false,
             is_quiet,
             subscriptions: BTreeMap::new(),
+            ended: BTreeMap::new(),
             replicas: BTreeMap::new(),
             unsettled: 0,
-            held: VecDeque::new(),
-            out_of_turn: VecDeque::new(),
-            held_bytes: 0,
+            held: HeldDeliveries::default(),
             has_had_delivery: false,
             pace: Pace::default(),
             seat: Seat::Unneeded,
+            lock: Lock::Free { until: Duration::ZERO },
             needs_attention: false,
         }
     }
 
     pub(super) fn replica(&mut self, cluster: &str) -> &mut Replica {
         self.replicas.entry(cluster.to_owned()).or_default()
+    }
+
+    pub(super) fn queue_type(&self) -> QueueType {
+        self.info.map_or(QueueType::Unknown, |info| info.queue_type)
+    }
+
+    pub(super) fn is_quorum(&self) -> bool {
+        self.queue_type() == QueueType::Quorum
+    }
+
+    pub(super) fn is_single_active(&self) -> bool {
+        self.info.is_some_and(|info| info.is_single_active)
     }
 
     pub(super) fn is_temporary(&self) -> bool {
@@ -211,7 +215,7 @@ impl Consumer {
 
     /// How many more the brokers may send before one has to wait here.
     pub(super) fn room(&self, inbox: &Inbox) -> usize {
-        self.free_slots(inbox).saturating_sub(self.held.len())
+        self.free_slots(inbox).saturating_sub(self.held.in_turn().len())
     }
 
     pub(super) fn subscribe(
@@ -224,8 +228,7 @@ impl Consumer {
     ) {
         let cluster = cx.upstreams[upstream].cluster.clone();
         // A broker refuses to serve a quorum queue under a channel's limit. A topic's queue is one.
-        let is_folded = cx.routes.access.is_some()
-            || self.is_announced && self.info.is_some_and(|it| it.is_quorum);
+        let is_folded = cx.routes.access.is_some() || self.is_announced && self.is_quorum();
         let (folded, shared) =
             if is_folded { (inbox.shared_prefetch, 0) } else { (0, inbox.shared_prefetch) };
         let channel =
@@ -248,7 +251,7 @@ impl Consumer {
         consume.consumer_tag = ShortString::truncated(&tag);
         match self.is_stream() {
             true => self.resume_stream(cx, &cluster, &mut consume),
-            false => priority::adjust(cx, upstream, self.info, &mut consume),
+            false => priority::adjust(cx, upstream, self.is_quorum(), &mut consume),
         }
         pool.set_prefetch(cx, channel, prefetch, shared);
         let by = Requester::Consumer(self.id, Request::Subscribe(id));
@@ -287,71 +290,43 @@ impl Consumer {
     }
 
     /// It may have ended already, with its channel.
-    pub(super) fn end_subscription(&mut self, pool: &mut ChannelPool, id: u64) {
-        if let Some(Subscription { channel, tag, .. }) = self.subscriptions.remove(&id) {
-            pool.remove_tag(channel, &tag);
+    pub(super) fn end_subscription(&mut self, cx: &mut Context, pool: &mut ChannelPool, id: u64) {
+        self.give_up_renewals(cx, pool, id);
+        if let Some(subscription) = self.subscriptions.remove(&id) {
+            pool.remove_tag(subscription.channel, &subscription.tag);
+            self.replica(&subscription.cluster).rivals.handle_new_place(cx.now);
+            if subscription.unsettled > 0 {
+                self.ended.insert(id, subscription);
+            }
         }
         self.needs_attention = true;
     }
 
     /// The broker delivers again what came by that channel, unless it is a stream's, its queue has
     /// gone with it, or it has forgotten it.
-    pub(super) fn handle_channel_closed(&mut self, channel: ChannelId) {
-        self.subscriptions.retain(|_, subscription| subscription.channel != channel);
-        if !self.is_stream() && !self.is_temporary() {
-            self.take_held_where(|held| held.source.0 == channel && held.has_acks);
+    pub(super) fn handle_channel_closed(&mut self, now: Duration, channel: ChannelId) {
+        for all in [&mut self.subscriptions, &mut self.ended] {
+            for (_, closed) in all.extract_if(.., |_, it| it.channel == channel) {
+                self.replicas.entry(closed.cluster).or_default().rivals.handle_new_place(now);
+            }
+        }
+        if self.is_stream() || self.is_temporary() {
+            self.held.keep_renewals(channel);
+        } else {
+            self.held.take_where(|held| held.source.0 == channel && held.has_acks);
         }
         self.needs_attention = true;
     }
 
-    /// Keeps a delivery for the client, and gives whether others wait too.
-    pub(super) fn hold(&mut self, cx: &Context, held: Held) -> bool {
-        let cluster = &cx.upstreams[held.source.0.upstream].cluster;
-        self.note_stream_offset(cluster, &held.content);
-        self.held_bytes += held.content.size();
-        match self.replicas.get(cluster).is_some_and(|replica| replica.is_out_of_turn) {
-            true => self.out_of_turn.push_back(held),
-            false => self.held.push_back(held),
+    /// The subscription may have ended since it delivered, or gone with its channel.
+    pub(super) fn note_settled(&mut self, now: Duration, subscription: u64) {
+        for all in [&mut self.subscriptions, &mut self.ended] {
+            all.entry(subscription).and_modify(|it| it.unsettled -= 1);
         }
-        self.held.len() + self.out_of_turn.len() > 1
-    }
-
-    pub(super) fn take_held(&mut self) -> Option<Held> {
-        self.held.pop_front().inspect(|held| self.held_bytes -= held.content.size())
-    }
-
-    pub(super) fn release_out_of_turn(&mut self) {
-        self.held.append(&mut self.out_of_turn);
-    }
-
-    fn take_held_where(&mut self, is_taken: impl Fn(&Held) -> bool) -> Vec<Held> {
-        let mut all = Vec::new();
-        for waiting in [&mut self.held, &mut self.out_of_turn] {
-            let taken: VecDeque<Held>;
-            (taken, *waiting) = std::mem::take(waiting).into_iter().partition(&is_taken);
-            all.extend(taken);
+        let only = subscription..=subscription;
+        for (_, spent) in self.ended.extract_if(only, |_, it| it.unsettled == 0) {
+            self.replicas.entry(spent.cluster).or_default().rivals.handle_change(now);
         }
-        self.held_bytes -= all.iter().map(|held| held.content.size()).sum::<usize>();
-        all
-    }
-
-    pub(super) fn give_back(
-        &mut self,
-        cx: &mut Context,
-        pool: &mut ChannelPool,
-        is_given: impl Fn(&Held) -> bool,
-    ) {
-        // A stream keeps its messages, and takes an acknowledgement only as credit.
-        let verb = if self.is_stream() { Verb::Ack } else { GIVE_BACK };
-        for held in self.take_held_where(is_given).into_iter().filter(|held| held.has_acks) {
-            self.note_settled(held.subscription);
-            pool.answer(cx, held.source, verb);
-        }
-    }
-
-    /// The subscription may have ended since it delivered.
-    pub(super) fn note_settled(&mut self, subscription: u64) {
-        self.subscriptions.entry(subscription).and_modify(|it| it.unsettled -= 1);
     }
 
     /// The upstream's count, if one has been asked for since that time. Otherwise it asks.
@@ -405,15 +380,17 @@ impl Consumer {
 
     pub(super) fn check_invariants(&self, pool: &ChannelPool) {
         assert!(self.prefetch == 0 || self.unsettled <= self.prefetch.into(), "over its prefetch");
-        let waiting = || self.held.iter().chain(&self.out_of_turn);
-        assert_eq!(self.held_bytes, waiting().map(|held| held.content.size()).sum::<usize>());
+        self.held.check_invariants();
         for (id, subscription) in &self.subscriptions {
             assert_eq!(
                 pool.subscription(subscription.channel, &subscription.tag),
                 Some((self.id, *id))
             );
-            let held = waiting().filter(|held| held.subscription == *id && held.has_acks);
+            let held = self.held.iter().filter(|it| it.subscription == *id && it.is_unsettled());
             assert!(held.count() <= subscription.unsettled);
         }
+        assert!(self.ended.values().all(|it| it.unsettled > 0));
+        let mut renewing = self.held.iter().filter(|held| held.is_renewing);
+        assert!(renewing.all(|held| self.subscriptions.contains_key(&held.subscription)));
     }
 }

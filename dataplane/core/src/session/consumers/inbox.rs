@@ -70,7 +70,12 @@ impl Inbox {
         self.unsettled.is_empty()
     }
 
-    /// When the client was given the oldest delivery that it still has from that subscription.
+    /// When the client was given the oldest delivery that it still has.
+    pub(super) fn oldest(&self) -> Option<Duration> {
+        self.unsettled.values().next().map(|it| it.at)
+    }
+
+    /// The same among those of that subscription.
     pub(super) fn oldest_from(&self, subscription: (u64, u64)) -> Option<Duration> {
         self.unsettled.values().find(|it| it.consumer == Some(subscription)).map(|it| it.at)
     }

@@ -8,8 +8,11 @@ mod consumer;
 mod copies;
 mod crossed;
 mod gets;
+mod held;
 mod inbox;
 mod priority;
+mod renewal;
+mod rivals;
 mod single_active;
 mod start;
 mod streams;
@@ -20,8 +23,9 @@ use std::time::Duration;
 use amq_protocol::protocol::{AMQPClass, basic};
 use channel_pool::{ChannelPool, User};
 pub(super) use consumer::Request;
-use consumer::{Consumer, Held, Phase, State};
+use consumer::{Consumer, Phase, State};
 use copies::{BoundQueues, Fate};
+use held::Held;
 pub(super) use inbox::Settlement;
 use inbox::{GIVE_BACK, Inbox, Verb};
 
@@ -284,7 +288,7 @@ impl Consumers {
                     .values()
                     .all(|it| it.has_acks && cx.upstreams.is_stalled(it.channel.upstream)) =>
             {
-                self.consumer(id).release_out_of_turn();
+                self.consumer(id).held.release_out_of_turn();
                 self.hand_over(cx, id);
                 let Consumer { channel, consume, is_quiet, .. } = self.remove(cx, log, id);
                 let ok = basic::CancelOk { consumer_tag: consume.consumer_tag };
@@ -315,12 +319,12 @@ impl Consumers {
                     self.handle_subscribed(cx, log, (id, subscription), channel.upstream, answer);
                 }
                 Request::Cancel(subscription) => {
-                    consumer.end_subscription(&mut self.pool, subscription)
+                    consumer.end_subscription(cx, &mut self.pool, subscription)
                 }
                 Request::Count { .. } | Request::Flush(_) => {
                     consumer.handle_count(cx, channel.upstream, request, &answer)
                 }
-                Request::Lock => consumer.handle_lock(cx, &answer),
+                Request::Lock => consumer.handle_lock(cx, channel.upstream, &answer),
             }
             self.advance(cx, log, id);
         }
@@ -385,12 +389,19 @@ impl Consumers {
         }
         name_reply_cluster(cx, &own.cluster, &mut content);
         crossed::restore(&mut deliver.exchange, &mut deliver.routing_key, &mut content);
-        let is_held = consumer
-            .hold(cx, Held { source, subscription, has_acks, deliver, content, at: cx.now });
-        let number = consumer.channel;
+        let cluster = &cx.upstreams[channel.upstream].cluster;
+        consumer.note_stream_offset(cluster, &content);
+        let is_out_of_turn = consumer.replicas.get(cluster).is_some_and(|it| it.is_out_of_turn);
+        let (at, is_renewing) = (cx.now, false);
+        let held = Held { source, subscription, has_acks, deliver, content, at, is_renewing };
+        let is_renewed = consumer.held.insert(held, is_out_of_turn);
+        let (number, is_held) = (consumer.channel, consumer.held.len() > 1);
         self.hand_over(cx, id);
+        if is_renewed {
+            self.hand_over_all(cx, number);
+        }
         self.shed(cx, id);
-        if is_held && self.all.values().map(|it| it.held_bytes).sum::<usize>() > HELD_BYTES {
+        if is_held && self.all.values().map(|it| it.held.bytes()).sum::<usize>() > HELD_BYTES {
             let text = "PRECONDITION_FAILED - over 512 MiB wait for this connection's consumers; lower the prefetch";
             cx.out.fail(Failure::Channel(number, Refusal::new(406, text)));
         }
@@ -398,13 +409,17 @@ impl Consumers {
 
     /// Gives the client what the consumer's prefetch has room for.
     fn hand_over(&mut self, cx: &mut Context, id: u64) {
+        let is_open = !self.is_draining && !self.is_room_kept_for_another(id);
         let consumer = self.all.get_mut(&id).expect("the consumer exists");
         let inbox = self.inboxes.get_mut(&consumer.channel).expect("its channel is open");
         let (no_ack, mut count) = (consumer.consume.no_ack, 0);
+        if consumer.is_announced && is_open {
+            consumer.renew_next(cx, &mut self.pool, inbox);
+        }
         while consumer.is_announced
-            && (no_ack || !self.is_draining && consumer.free_slots(inbox) > 0)
+            && (no_ack || is_open && consumer.free_slots(inbox) > 0)
             && let Some(Held { source, subscription, has_acks, deliver, content, .. }) =
-                consumer.take_held()
+                consumer.held.take_next()
         {
             let delivery_tag = match no_ack {
                 true => inbox.next_tag(),
@@ -412,7 +427,7 @@ impl Consumers {
             };
             consumer.unsettled += usize::from(!no_ack);
             if no_ack && has_acks {
-                consumer.note_settled(subscription);
+                consumer.note_settled(cx.now, subscription);
                 self.pool.answer(cx, source, Verb::Ack);
             }
             let consumer_tag = consumer.consume.consumer_tag.clone();
@@ -432,10 +447,20 @@ impl Consumers {
         }
     }
 
+    /// Under a channel's prefetch, a renewal would otherwise lose its room to the nearer cluster.
+    fn is_room_kept_for_another(&self, id: u64) -> bool {
+        let consumer = &self.all[&id];
+        let inbox = &self.inboxes[&consumer.channel];
+        let others = inbox.consumers.values().filter(|other| **other != id);
+        inbox.shared_prefetch > 0
+            && consumer.free_slots(inbox)
+                <= others.filter(|other| self.all[other].held.await_renewal()).count()
+    }
+
     fn hand_over_all(&mut self, cx: &mut Context, channel: u16) {
         let mut ids = Vec::from_iter(self.inboxes[&channel].consumers.values().copied());
         // The delivery that has waited longest gets the room.
-        ids.sort_by_key(|id| self.all[id].held.front().map(|held| held.at));
+        ids.sort_by_key(|id| self.all[id].held.in_turn().front().map(|held| held.at));
         ids.into_iter().for_each(|id| self.hand_over(cx, id));
     }
 
@@ -472,7 +497,7 @@ impl Consumers {
             inbox.consumed -= 1;
             if let Some(consumer) = self.all.get_mut(&id) {
                 consumer.unsettled -= 1;
-                consumer.note_settled(subscription);
+                consumer.note_settled(cx.now, subscription);
                 if ids.last() != Some(&id) {
                     consumer.make_way(cx, inbox);
                     ids.push(id);
@@ -498,7 +523,8 @@ impl Consumers {
         // The session forgets a channel when it closes it.
         let Some(channel) = self.pool.handle_closed(id) else { return };
         for own in self.inboxes[&channel].consumers.values() {
-            self.all.get_mut(own).expect("an inbox names its consumers").handle_channel_closed(id);
+            let consumer = self.all.get_mut(own).expect("an inbox names its consumers");
+            consumer.handle_channel_closed(cx.now, id);
         }
         refusal.into_iter().for_each(|refusal| cx.out.fail(Failure::Channel(channel, refusal)));
     }

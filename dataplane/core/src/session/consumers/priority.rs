@@ -4,8 +4,8 @@
 use amq_protocol::protocol::basic;
 use amq_protocol::types::AMQPValue;
 
+use crate::session::UpstreamId;
 use crate::session::context::Context;
-use crate::session::{QueueInfo, UpstreamId};
 
 /// An argument that a broker takes as a whole number.
 pub(super) fn integer(value: &AMQPValue) -> Option<i64> {
@@ -25,7 +25,7 @@ pub(super) fn integer(value: &AMQPValue) -> Option<i64> {
 pub(super) fn adjust(
     cx: &Context,
     upstream: UpstreamId,
-    info: Option<QueueInfo>,
+    is_quorum: bool,
     consume: &mut basic::Consume,
 ) {
     // The broker refuses any other value.
@@ -33,8 +33,7 @@ pub(super) fn adjust(
         return;
     };
     let upstream = &cx.upstreams[upstream];
-    let is_reversed =
-        upstream.is_open() && !upstream.is_at_least((4, 0)) && info.is_some_and(|it| it.is_quorum);
+    let is_reversed = upstream.is_open() && !upstream.is_at_least((4, 0)) && is_quorum;
     let shift = i64::from(cx.routes.is_near(&upstream.cluster)) + if is_reversed { 1 } else { -2 };
     let priority = given.saturating_mul(2).saturating_add(shift);
     consume.arguments.insert("x-priority".into(), AMQPValue::LongLongInt(priority));

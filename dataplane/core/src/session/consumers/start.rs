@@ -14,7 +14,7 @@ use crate::session::context::Context;
 use crate::session::declarations::DeclarationLog;
 use crate::session::round::{Round, Turn};
 use crate::session::upstreams::Answer;
-use crate::session::{Action, QueueInfo, UpstreamId};
+use crate::session::{Action, QueueInfo, QueueType, UpstreamId};
 use crate::{Cluster, Refusal};
 
 /// How long an exclusive consumer is refused by the first cluster before it gives way. Its own last
@@ -31,6 +31,13 @@ pub(super) fn reading_order(cx: &Context, queue: &str) -> VecDeque<String> {
 }
 
 impl Consumer {
+    /// Asks the control plane what kind of queue it has, once.
+    pub(super) fn describe(&mut self, cx: &mut Context) {
+        if !std::mem::replace(&mut self.has_asked_for_kind, true) {
+            cx.out.actions.push_back(Action::Describe { queue: self.consume.queue.to_string() });
+        }
+    }
+
     fn round_order(&self, cx: &Context) -> VecDeque<String> {
         let mut order = reading_order(cx, self.consume.queue.as_str());
         // Of two rivals, one is refused by the first cluster and never gets to the second.
@@ -54,20 +61,24 @@ impl Consumers {
         let inbox = self.inbox(channel);
         let mut consumer = Consumer::new(cx, channel, consume, inbox.prefetch, is_quiet);
         inbox.consumers.insert(tag, *inbox.busy_with.insert(consumer.id));
-        let topic = QueueInfo { is_quorum: true, ..QueueInfo::default() };
+        let topic = QueueInfo { queue_type: QueueType::Quorum, ..QueueInfo::default() };
         consumer.info = log.queue_info(&queue).or(cx.routes.access.as_ref().map(|_| topic));
         cx.access.count_consumed(cx.routes.access.as_ref(), &queue, 0);
-        if consumer.info.is_some() {
-            consumer.phase = Phase::Preparing;
+        // Where a consumer that excludes others may subscribe depends on its queue's type.
+        let excludes = consumer.consume.exclusive || consumer.is_single_active();
+        if consumer.info.is_none() || excludes && consumer.queue_type() == QueueType::Unknown {
+            consumer.describe(cx);
         } else {
-            cx.out.actions.push_back(Action::Describe { queue });
+            consumer.phase = Phase::Preparing;
         }
         self.all.insert(consumer.id, consumer);
     }
 
     pub(in crate::session) fn handle_description(&mut self, queue: &str, info: Option<QueueInfo>) {
         for consumer in self.all.values_mut().filter(|it| it.consume.queue.as_str() == queue) {
-            consumer.info = consumer.info.or(info);
+            if consumer.queue_type() == QueueType::Unknown {
+                consumer.info = info.or(consumer.info);
+            }
             if matches!(consumer.phase, Phase::Describing) {
                 consumer.phase = Phase::Preparing;
             }
@@ -101,7 +112,7 @@ impl Consumers {
         }
         consumer.compete(cx, &reaches, is_locked_here);
         match consumer.seat {
-            Seat::Unneeded | Seat::Active { .. } => {
+            Seat::Unneeded | Seat::Active => {
                 consumer.follow_order(cx, &reaches, true);
                 let order = consumer.round_order(cx);
                 consumer.phase = Phase::Subscribing(Round::new(cx, order));
@@ -184,19 +195,22 @@ impl Consumers {
                 own.state = if own.state == State::Starting { State::Active } else { own.state };
                 let replica = consumer.replica(&cluster);
                 (replica.backoff, replica.refused_since) = (Backoff::default(), None);
+                replica.rivals.handle_new_place(cx.now);
+                consumer.pace.handle_subscribed(cx.now);
                 if !consumer.consume.exclusive {
                     self.announce(cx, id);
                 }
                 return;
             }
-            Answer::Lost => return consumer.end_subscription(&mut self.pool, subscription),
+            Answer::Lost => return consumer.end_subscription(cx, &mut self.pool, subscription),
             Answer::Refused(refusal) | Answer::Ended(refusal) => refusal,
         };
-        consumer.end_subscription(&mut self.pool, subscription);
+        consumer.end_subscription(cx, &mut self.pool, subscription);
         // Only a refusal shows that an unknown queue on RabbitMQ 3 is a stream.
         let has_priority = consumer.consume.arguments.contains_key("x-priority");
         if refusal.text.contains("x-priority") && !has_priority && !consumer.is_stream() {
-            consumer.info = Some(QueueInfo { is_stream: true, ..QueueInfo::default() });
+            consumer.info =
+                Some(QueueInfo { queue_type: QueueType::Stream, ..QueueInfo::default() });
             if let Phase::Subscribing(round) = &mut consumer.phase {
                 round.next.push_front(cluster);
             }

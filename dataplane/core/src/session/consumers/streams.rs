@@ -8,7 +8,7 @@ use super::consumer::{Consumer, Phase};
 use super::priority::integer;
 use crate::properties::Properties;
 use crate::session::context::Context;
-use crate::session::{QueueInfo, UpstreamId};
+use crate::session::{QueueInfo, QueueType, UpstreamId};
 use crate::{Content, Refusal};
 
 const OFFSET: &str = "x-stream-offset";
@@ -19,7 +19,10 @@ fn first() -> AMQPValue {
 
 impl Consumer {
     pub(super) fn is_stream(&self) -> bool {
-        self.info.map_or_else(|| self.consume.arguments.contains_key(OFFSET), |info| info.is_stream)
+        match self.queue_type() {
+            QueueType::Unknown => self.consume.arguments.contains_key(OFFSET),
+            known => known == QueueType::Stream,
+        }
     }
 
     /// Whether the client begins with that word. With none, it begins with "next".
@@ -38,7 +41,7 @@ impl Consumer {
             && let Some(offset) =
                 Properties::read(&content.properties).and_then(|it| it.stream_offset())
         {
-            self.info = Some(QueueInfo { is_stream: true, ..QueueInfo::default() });
+            self.info = Some(QueueInfo { queue_type: QueueType::Stream, ..QueueInfo::default() });
             self.replica(cluster).stream_start =
                 Some(AMQPValue::LongLongInt(offset.saturating_add(1)));
         }
