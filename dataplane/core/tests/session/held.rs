@@ -163,25 +163,28 @@ fn a_queue_that_is_quorum_by_the_brokers_default_is_not_taken_for_a_classic_one(
 
 #[test]
 fn after_a_switch_nothing_times_out_while_the_old_cluster_is_read() {
-    for kind in KINDS {
-        let mut world = World::of_kind(kind, true);
+    for (kind, job) in KINDS.into_iter().flat_map(|it| [(it, SECOND * 6), (it, SECOND / 4)]) {
+        let (mut world, count) = (World::of_kind(kind, true), if job > SECOND { 6 } else { 60 });
         world.consume_as(kind.0, 1);
         world.pass(SECOND);
         world.lease = Some(1);
         world.follow(routes(1, true)).unwrap();
-        world.fill_both(10);
-        let work = world.work(SECOND * 6);
-        assert!(work.done.len() == 20 && work.done.is_sorted(), "{kind:?}: {work:?}");
+        world.fill_both(count);
+        world.race();
+        let work = world.work(job);
+        assert!(work.done.len() as u64 == count * 2 && work.done.is_sorted(), "{kind:?}: {work:?}");
         assert!(work.longest <= SECOND * 6 + ALLOWANCE, "{kind:?}: {work:?}");
     }
 }
 
 #[test]
 fn a_worker_that_comes_for_one_job_costs_the_other_clusters_nothing() {
-    for kind in KINDS.into_iter().filter(|it| it.0 == Kind::Plain || it.1 == QueueType::Quorum) {
-        let mut world = World::of_kind(kind, false);
-        world.fill(0, (0..5).map(message));
-        world.fill(1, [message(9)]);
+    let kinds = KINDS.into_iter().filter(|it| it.0 == Kind::Plain || it.1 == QueueType::Quorum);
+    // A single-active pair's closed cluster is read first.
+    for (kind, first) in kinds.flat_map(|kind| [(kind, 0), (kind, 1)]) {
+        let mut world = World::of_kind(kind, first == 1);
+        world.fill(first, (0..5).map(message));
+        world.fill(1 - first, [message(9)]);
         for _ in 0..4 {
             world.consume_as(kind.0, 1);
             world.pass(SECOND * 3);
@@ -192,7 +195,7 @@ fn a_worker_that_comes_for_one_job_costs_the_other_clusters_nothing() {
             world.say(method!(Channel channel::Open));
             world.told();
         }
-        assert_eq!(world.brokers[1].returned, [0; 0], "{kind:?}");
+        assert_eq!(world.brokers[1 - first].returned, [0; 0], "{kind:?}");
     }
 }
 
@@ -208,6 +211,24 @@ fn a_delivery_that_loses_a_race_keeps_its_place_and_its_timeout_and_loses_one_at
         assert!(work.done.len() == 6 && work.is_in_order(), "{kind:?}: {work:?}");
         assert!(work.longest <= SECOND * 6 + ALLOWANCE, "{kind:?}: {work:?}");
         assert!(kind.1 == QueueType::Classic || world.returned() == [100], "{kind:?}");
+    }
+}
+
+#[test]
+fn those_that_lose_a_race_go_back_together_and_keep_their_order() {
+    for version in [(3, 10), (4, 2)] {
+        let mut world = World::of_kind((Kind::Plain, QueueType::Quorum), false);
+        world.version = version;
+        world.consume_as(Kind::Plain, 2);
+        world.pass(SECOND * 2);
+        world.fill_both(1);
+        world.fill(0, [message(1)]);
+        world.race();
+        world.fill(1, [message(101)]);
+        world.upstreams().into_iter().for_each(|(at, id)| world.brokers[at].serve(id, 0).unwrap());
+        world.fill(1, [message(102)]);
+        world.pass(SECOND * 2);
+        assert_eq!(world.ready("q")[1], [100, 101, 102], "{version:?}");
     }
 }
 

@@ -145,3 +145,17 @@ fn a_standby_that_takes_over_a_backlog_takes_no_more_than_its_prefetch() {
     world.pass(SECOND * 2);
     assert_eq!(world.brokers.iter().flat_map(|it| it.unacked()).count(), 1);
 }
+
+#[test]
+fn one_that_stands_by_hands_over_nothing_more() {
+    let mut world = World::of_kind((Kind::SingleActive, QueueType::Quorum), false);
+    world.version = (4, 2);
+    world.consume(1);
+    world.pass(SECOND * 2);
+    world.brokers[1].others = 1;
+    [0, 1].into_iter().for_each(|at| world.fill(at, [message(at as u64)]));
+    world.upstreams().into_iter().for_each(|(at, id)| world.brokers[at].serve(id, 0).unwrap());
+    world.pass(SECOND * 3);
+    world.say(method!(Basic basic::Ack { delivery_tag: 1 }));
+    assert_eq!((world.delivered(), world.ready("q")), (vec![(1, 0)], [vec![], vec![1]]));
+}

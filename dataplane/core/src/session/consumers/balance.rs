@@ -321,8 +321,13 @@ impl Consumers {
         consumer.compete(cx, &reaches, is_locked_here);
         consumer.follow_order(cx, &reaches, consumer.room(inbox) > 0);
         consumer.merge_subscriptions(cx, inbox);
-        if consumer.takes_turns(inbox) && cx.has_passed(consumer.pace.last_settled, HOLD_LIMIT) {
-            consumer.give_back_stranded(cx, &mut self.pool);
+        if !consumer.is_stream() && !consumer.is_temporary() {
+            let has_paused = cx.has_passed(consumer.pace.last_settled, HOLD_LIMIT);
+            consumer.give_back_stranded(
+                cx,
+                &mut self.pool,
+                has_paused && consumer.takes_turns(inbox),
+            );
         }
         consumer.advance_renewals(cx, &mut self.pool, inbox, &reaches);
         self.hand_over(cx, id);

@@ -3,7 +3,7 @@
 //! A classic queue counts no deliveries, and puts a message back in its place. So one that has waited is
 //! **renewed**: given back and delivered again, just before the client gets it, with its whole timeout.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::balance::Reach;
@@ -38,25 +38,37 @@ impl Consumer {
     }
 
     /// Lets other consumers have what has waited, and came by a subscription that has ended.
-    pub(super) fn give_back_stranded(&mut self, cx: &mut Context, pool: &mut ChannelPool) {
-        let (now, is_classic) = (cx.now, self.queue_type() == QueueType::Classic);
-        let ended = BTreeSet::from_iter(self.ended.keys().copied());
-        // Only once where that is counted, so that it costs a message no more than one attempt.
-        let is_stranded = |held: &Held| {
-            now > held.at + HOLD_LIMIT
-                && ended.contains(&held.subscription)
-                && (is_classic || !held.deliver.redelivered)
-        };
-        let mut counts = BTreeMap::<ChannelId, usize>::new();
-        for held in self.held.iter().filter(|held| is_stranded(held)) {
-            *counts.entry(held.source.0).or_default() += 1;
+    pub(super) fn give_back_stranded(
+        &mut self,
+        cx: &mut Context,
+        pool: &mut ChannelPool,
+        has_paused: bool,
+    ) {
+        let (is_classic, is_standby) = (self.queue_type() == QueueType::Classic, self.is_standby());
+        let in_turn = self.held.in_turn().len();
+        // By channel: the first delivery that goes back, and how many do. None may overtake it.
+        let mut stranded = BTreeMap::<ChannelId, (u64, usize)>::new();
+        for (place, held) in self.held.iter().enumerate() {
+            // Only once where that is counted, so that a race costs a message no more than one attempt.
+            let is_due =
+                place >= in_turn || has_paused && (is_classic || !held.deliver.redelivered);
+            let is_first = self.ended.contains_key(&held.subscription)
+                && (is_standby || is_due && cx.now > held.at + HOLD_LIMIT);
+            if is_first || stranded.contains_key(&held.source.0) {
+                stranded.entry(held.source.0).or_insert((held.source.1, 0)).1 += 1;
+            }
         }
-        for (channel, count) in counts {
-            // A quorum queue on RabbitMQ 3 puts a nacked message last, but a closed channel's first.
-            if is_classic || cx.upstreams[channel.upstream].is_at_least((4, 0)) {
-                self.give_back(cx, pool, |held| held.source.0 == channel && is_stranded(held));
+        for (channel, (first, count)) in stranded {
+            // Before 4.3 a quorum queue with no delivery limit puts a nacked message last, but a closed
+            // channel's first.
+            if is_classic || cx.upstreams[channel.upstream].is_at_least((4, 3)) {
+                let mut is_behind = false;
+                self.give_back(cx, pool, |held| {
+                    is_behind |= held.source == (channel, first);
+                    is_behind && held.source.0 == channel
+                });
             } else if pool.close_if_left_with(cx, channel, count) {
-                self.handle_channel_closed(now, channel);
+                self.handle_channel_closed(cx.now, channel);
             }
         }
     }

@@ -58,6 +58,10 @@ fn is_usable(cx: &Context, upstream: UpstreamId) -> bool {
 }
 
 impl Consumer {
+    pub(super) fn is_standby(&self) -> bool {
+        !matches!(self.seat, Seat::Unneeded | Seat::Active)
+    }
+
     pub(super) fn keeps_lock(&self) -> bool {
         self.seat != Seat::Unneeded && self.is_quorum()
     }

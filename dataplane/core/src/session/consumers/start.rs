@@ -41,7 +41,7 @@ impl Consumer {
     fn round_order(&self, cx: &Context) -> VecDeque<String> {
         let mut order = reading_order(cx, self.consume.queue.as_str());
         // Of two rivals, one is refused by the first cluster and never gets to the second.
-        if self.consume.exclusive {
+        if self.consume.exclusive && !self.is_quorum() {
             order.make_contiguous().sort();
         }
         order
