@@ -221,6 +221,30 @@ async fn metrics_show_the_fleet_and_what_edges_report() {
 }
 
 #[tokio::test]
+async fn a_proxy_waits_for_its_monitoring_port_and_fails_if_that_was_asked_for() {
+    let idle = Idle::start(LONE).await;
+    let host = idle.lab.host();
+    let taken = std::net::TcpListener::bind((host.ip, 21_600)).unwrap();
+    let asked = format!("--http-listen={}", taken.local_addr().unwrap());
+    let refusal = idle
+        .plane
+        .refused(&[
+            "proxy",
+            "--site=dc1",
+            &format!("--listen={}:21400", host.ip),
+            &asked,
+            "--cache-file=/dev/null",
+        ])
+        .await;
+    assert_has(refusal.unwrap(), &["cannot listen on", ":21600"]);
+    let mut proxy =
+        tandem_lab::Proxy::start(&idle.lab, &idle.plane, host, "dc1", &[]).await.unwrap();
+    proxy.process.prints("waiting for the monitoring port").await.unwrap();
+    drop(taken);
+    tandem_lab::eventually("it has its port", || proxy.http("/healthz")).await.unwrap();
+}
+
+#[tokio::test]
 async fn the_python_example_follows_a_switch() {
     let idle = Idle::start(LONE).await;
     let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");

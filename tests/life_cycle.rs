@@ -201,6 +201,47 @@ async fn the_survivors_of_a_lost_majority_are_promoted_and_it_cannot_undo_that()
         .unwrap();
     idle.plane.nodes[0].start().await.unwrap();
     members(&idle.plane, "dc1-1 dc2-1 dc2-2").await;
+    idle.plane.ok(&["node", "remove", "dc1-3"]).await.unwrap();
+    let to_do = idle.plane.json(&["status"]).await.unwrap()["to_do"].to_string();
+    assert_eq!(["dc1-1", "dc1-2", "dc1-3"].map(|name| to_do.contains(name)), [false, true, false]);
+}
+
+#[tokio::test]
+async fn the_history_is_filtered_by_time_and_kind_and_names_what_a_restore_fenced() {
+    let mut idle = Idle::start(Layout(2, 1, false)).await;
+    let file = idle.lab.dir().join("backup").display().to_string();
+    idle.plane.ok(&["backup", "-f", &file]).await.unwrap();
+    idle.force("b").await;
+    idle.plane.node("dc2-1").unwrap().process().unwrap().kill();
+    idle.plane
+        .until(&["status"], |it| it["quorum"] == true && it["leader"] != "dc2-1")
+        .await
+        .unwrap();
+    idle.plane.ok(&["restore", "-f", &file, "--yes", "--reason", "a bad apply"]).await.unwrap();
+    let events = async |flags: &[&str]| {
+        let history = idle.plane.json(&[&["events"], flags].concat()).await.unwrap();
+        history["events"].as_array().unwrap().clone()
+    };
+    let [switch] = &events(&["--kind", "Switch"]).await[..] else { panic!() };
+    let time = switch["time"].as_str().unwrap();
+    let since = events(&["--kind", "control-plane,token", "--since", time]).await;
+    let own = since.iter().filter(|it| it["actor"] == "admin").map(|it| it["message"].to_string());
+    assert_has(own.collect::<String>(), &["restored the backup", "a bad apply", "fenced dc2-1"]);
+    assert!(
+        since.iter().all(|it| it["kind"] == "control-plane" && it["time"].as_str() >= Some(time))
+    );
+    let before = events(&["--until", time, "--since", "2020-01-01"]).await;
+    assert!(!before.is_empty() && before.iter().all(|it| it["time"].as_str() < Some(time)));
+    for (flags, cause) in [
+        (["--kind", "moves"], "must be one of"),
+        (["--since", "yesterday"], "or an age"),
+        (["--since=1h", "--until=2h"], "earlier than"),
+    ] {
+        assert_has(
+            idle.plane.refused(&[&["events"], &flags[..]].concat()).await.unwrap(),
+            &[cause],
+        );
+    }
 }
 
 #[tokio::test]

@@ -62,7 +62,7 @@ struct SetAside(RefCell<Vec<Cluster>>);
 
 pub(crate) fn can_share(options: &ClusterOptions) -> bool {
     // A reset is checked through the management API, and would not load a file of definitions again.
-    options.brokers == 1
+    options.brokers + options.spare == 1
         && options.plugins.contains("management")
         && !options.settings.contains("definitions")
 }
@@ -91,6 +91,7 @@ pub(crate) fn give_back(cluster: &mut Cluster) {
             name: String::new(),
             site: String::new(),
             brokers: std::mem::take(&mut cluster.brokers),
+            spare: Vec::new(),
             certificate: cluster.certificate.clone(),
             epmds: std::mem::take(&mut cluster.epmds),
             loan: Some(loan),

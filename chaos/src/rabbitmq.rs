@@ -95,6 +95,8 @@ pub struct ClusterOptions {
     pub release: Release,
     /// How many brokers.
     pub brokers: usize,
+    /// How many more can join it later.
+    pub spare: usize,
     /// Whether it also listens with TLS.
     pub tls: bool,
     /// The plugins to enable.
@@ -111,6 +113,7 @@ impl ClusterOptions {
         Self {
             release,
             brokers,
+            spare: 0,
             tls: false,
             plugins: "rabbitmq_management,rabbitmq_federation_management",
             partition_handling: "pause_minority",
@@ -127,6 +130,7 @@ pub struct Cluster {
     pub site: String,
     /// Its brokers.
     pub brokers: Vec<Broker>,
+    pub(crate) spare: Vec<Broker>,
     /// The certificate that its TLS listeners have, followed by that of its CA.
     pub certificate: PathBuf,
     pub(crate) epmds: Vec<Process>,
@@ -146,7 +150,8 @@ impl Cluster {
         let mut cluster = if lab.shares_brokers && pool::can_share(options) {
             pool::borrow(options, home).await?
         } else {
-            let hosts: Vec<Host> = (0..options.brokers).map(|_| lab.host()).collect();
+            let hosts: Vec<Host> =
+                (0..options.brokers + options.spare).map(|_| lab.host()).collect();
             Self::boot(&home, &hosts, options).await?
         };
         (cluster.name, cluster.site) = (name.to_owned(), site.to_owned());
@@ -184,12 +189,14 @@ impl Cluster {
                 is_altered: AtomicBool::new(false),
             });
         }
+        let spare = brokers.split_off(options.brokers);
         let (first, others) = brokers.split_first_mut().context("a cluster needs a broker")?;
         first.start().await?;
         try_join_all(others.iter_mut().map(Broker::start)).await?;
         if !others.is_empty() {
             ensure!(
-                first.eval("length(rabbit_nodes:all_running()).").await? == hosts.len().to_string(),
+                first.eval("length(rabbit_nodes:all_running()).").await?
+                    == options.brokers.to_string(),
                 "the brokers in {} did not form a cluster",
                 home.display()
             );
@@ -198,10 +205,31 @@ impl Cluster {
             name: String::new(),
             site: String::new(),
             brokers,
+            spare,
             certificate: home.join("tls.pem"),
             epmds,
             loan: None,
         })
+    }
+
+    /// Has its spare brokers join it.
+    pub async fn grow(&mut self) -> anyhow::Result<()> {
+        for mut broker in std::mem::take(&mut self.spare) {
+            broker.start().await?;
+            self.brokers.push(broker);
+        }
+        let running = self.brokers[0].eval("length(rabbit_nodes:all_running()).").await?;
+        ensure!(running == self.brokers.len().to_string(), "only {running} brokers have joined");
+        Ok(())
+    }
+
+    /// Takes a broker out for good, as RabbitMQ's manual says to.
+    pub async fn forget(&self, broker: Broker) -> anyhow::Result<()> {
+        let first = &self.brokers[0];
+        first.eval(&format!("rabbit_quorum_queue:shrink_all('{}').", broker.node)).await?;
+        // If it were stopped instead, the last broker would pause as a minority.
+        broker.ctl(&["stop_app"]).await?;
+        broker.ctl(&["reset"]).await.map(drop)
     }
 }
 
@@ -404,6 +432,12 @@ impl Broker {
     /// Its process, to freeze, kill or stop.
     pub fn process(&mut self) -> anyhow::Result<&mut Process> {
         self.process.as_mut().context("the broker has not been started")
+    }
+
+    /// Adds a line to its `rabbitmq.conf`, for its next start. It outweighs an earlier one.
+    pub fn configure(&self, line: &str) -> anyhow::Result<()> {
+        let path = self.dir.join("rabbitmq.conf");
+        Ok(std::fs::write(&path, format!("{}{line}\n", std::fs::read_to_string(&path)?))?)
     }
 
     /// Kills it, and deletes its data.

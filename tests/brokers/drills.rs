@@ -93,6 +93,13 @@ async fn a_drill_passes_fails_and_restores_the_traffic_whatever_happens() {
         };
         stand.plane.until(&["drill", "list", "main", "-n", "1"], wanted).await.unwrap();
     }
+    let list = stand.plane.json(&["drill", "list", "main"]).await.unwrap();
+    let (drills, due) =
+        (list["drills"].as_array().unwrap(), list["next"][0]["due"].as_str().unwrap());
+    let last = drills.last().unwrap();
+    assert!(drills[0]["scheduled"] == false && last["scheduled"] == true && due.starts_with("20"));
+    let text = stand.plane.ok(&["drill", "list"]).await.unwrap();
+    assert_has(text, &[&format!("{} ", last["id"]), "schedule", "admin", "NEXT DRILL"]);
     let export = stand.lab.write("export.toml", stand.plane.ok(&["export"]).await.unwrap());
     assert_has(stand.plane.ok(&["apply", "-f", &export.unwrap()]).await.unwrap(), &["No changes"]);
 }

@@ -8,9 +8,12 @@ mod edges;
 mod estate;
 mod failover;
 mod federation;
+mod lost_site;
 mod pool;
+mod python;
 mod set_up;
 mod single_active;
+mod three_brokers;
 mod tools;
 mod upgrade;
 

@@ -14,6 +14,7 @@ use crate::readiness::Pass;
 use crate::receipts::Ticket;
 use crate::reset::ResetScope;
 use crate::scaling::ScaleOrder;
+use crate::state::LostNode;
 use crate::state::{SiteRole, State};
 use crate::time::{Epoch, Revision, Timestamp};
 use crate::verdict::Verdict;
@@ -91,6 +92,8 @@ pub enum Command {
     Record(Vec<Event>),
     /// Follows the nodes into a new epoch.
     BeginEpoch(Epoch),
+    /// Says which nodes a recovery has removed, and nobody has replaced.
+    SetLostNodes(Vec<LostNode>),
     /// Replaces the state with a backup's.
     Restore(Box<Restore>),
     /// Puts a machine version in force that every member has.

@@ -33,6 +33,10 @@ pub struct ClusterView {
     pub health: Health,
     /// Whether an operator took it out.
     pub maintenance: bool,
+    /// Whether it has come back, and is not yet known to hold what the pair has.
+    pub unchecked: bool,
+    /// Whether it is known to lack something that the other has.
+    pub incomplete: bool,
     /// All its brokers.
     pub brokers: Vec<BrokerView>,
     /// Its name servers, if it is RocketMQ.
@@ -101,7 +105,7 @@ impl Heading {
         let leased = outlook.spec.mode == Mode::SingleActive;
         let publish = publish.filter(|side| !leased || gate.open.as_ref() == Some(side.name()));
         let fallback = publish
-            .and_then(|side| outlook.other(side))
+            .and_then(|side| outlook.other(side).filter(|it| !it.is_unchecked || side.is_unchecked))
             .filter(|side| !leased && side.fitness > Fitness::Bad);
         // Consumers stay on a blocked cluster, since only they can clear its alarm, and on one in
         // maintenance, so that it drains.
@@ -110,8 +114,10 @@ impl Heading {
         let mut uncopied = Vec::new();
         if outlook.spec.federation == Federation::Exchange {
             // Each cluster has a copy of each message, so reading both would deliver it twice.
-            let reading =
-                consume.iter().find(|side| side.fitness != Fitness::Closed).or(consume.first());
+            let reading = consume
+                .iter()
+                .find(|it| it.fitness != Fitness::Closed && !it.is_unfilled)
+                .or(consume.first());
             let reading = reading.map(|side| side.name());
             (consume, uncopied) =
                 consume.into_iter().partition(|side| Some(side.name()) == reading);
@@ -213,6 +219,8 @@ fn view(side: &Side<'_>) -> ClusterView {
         site: side.cluster.spec.site.clone(),
         health: side.verdict.health,
         maintenance: side.fitness == Fitness::Closed,
+        unchecked: side.is_unchecked,
+        incomplete: side.is_incomplete,
         brokers: brokers.collect(),
         name_servers: side.cluster.spec.name_servers.clone(),
     }

@@ -3,17 +3,26 @@
 use crate::command::Restore;
 use crate::event::{EventKind, Journal, Subject};
 use crate::readiness::Readiness;
-use crate::state::{SiteRole, State};
+use crate::state::{LostNode, SiteRole, State};
 use crate::time::Epoch;
 
 impl State {
+    /// The lost nodes, without the one that `name` stands for: that of the same name, or else one in
+    /// the site of a new node. `None` if there is none.
+    pub fn lost_nodes_without(&self, name: &str, site: Option<&str>) -> Option<Vec<LostNode>> {
+        let mut nodes = self.lost_nodes.clone();
+        let named = nodes.iter().position(|node| node.name == name);
+        nodes.remove(named.or_else(|| nodes.iter().position(|node| Some(&*node.site) == site))?);
+        Some(nodes)
+    }
+
     pub(crate) fn begin_epoch(&mut self, epoch: Epoch, journal: &mut Journal) {
         // Each leader proposes this until it sees it applied.
         if epoch.number > self.epoch.number {
-            journal.record(
+            journal.record_order(
                 EventKind::ControlPlane,
                 Subject::default(),
-                format!("began epoch {}, after a recovery or for a restore", epoch.number),
+                format!("began epoch {}", epoch.number),
             );
             self.epoch = epoch;
             for pair in self.pairs.values_mut() {
@@ -71,7 +80,8 @@ impl State {
         }
         let (receipts, current) =
             (std::mem::take(&mut self.receipts), std::mem::take(&mut self.epoch));
-        *self = Self { epoch: current, receipts, revision: self.revision, ..backup };
+        let lost_nodes = std::mem::take(&mut self.lost_nodes);
+        *self = Self { epoch: current, receipts, lost_nodes, revision: self.revision, ..backup };
         self.begin_epoch(epoch, journal);
         self.shut_gates(journal.revision);
         journal.record_order(EventKind::ControlPlane, Subject::default(), message);

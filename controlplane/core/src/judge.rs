@@ -1,9 +1,10 @@
 //! Turns the nodes' observations into one verdict per cluster and observing site.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::command::Ruling;
+use crate::fleet::Sync;
 use crate::names::{BrokerName, NodeName, SiteName};
 use crate::state::{Cluster, SiteRole, State};
 use crate::time::Tick;
@@ -17,7 +18,7 @@ const REPORT_LIFETIME: Duration = Duration::from_millis(1_000);
 /// How long a site may go without any report before it counts as unobserved.
 const UNOBSERVED_AFTER: Duration = Duration::from_millis(1_500);
 /// The same for its first report to a new leader, which the nodes must first find.
-const FIRST_REPORT_LIMIT: Duration = Duration::from_secs(3);
+pub(crate) const FIRST_REPORT_LIMIT: Duration = Duration::from_secs(3);
 /// How long a confirm may take where the delay could be a partition.
 const STALL_LIMIT: Duration = Duration::from_millis(1_500);
 /// The same for a single broker, where the delay can only be load or a stuck disk.
@@ -37,12 +38,14 @@ struct Report {
 pub struct Judge {
     reports: BTreeMap<NodeName, Report>,
     listening_since: Tick,
+    /// The sites whose nodes have all been removed, as by a recovery. They share the others' verdicts.
+    pub without_nodes: BTreeSet<SiteName>,
 }
 
 impl Judge {
     /// A judge that has heard nothing yet.
     pub fn new(now: Tick) -> Self {
-        Self { reports: BTreeMap::new(), listening_since: now }
+        Self { reports: BTreeMap::new(), listening_since: now, without_nodes: BTreeSet::new() }
     }
 
     /// Takes all that `node` sees, in place of what it said before.
@@ -54,8 +57,16 @@ impl Judge {
     pub fn verdicts(&self, state: &State, now: Tick) -> Vec<Ruling> {
         let mut rulings = Vec::new();
         for cluster in state.watched() {
+            let pair = state
+                .pair_of(&cluster.spec.name)
+                .filter(|pair| pair.spec.sync != Sync::Off && state.is_upgraded());
+            let may_be_wiped = pair.is_some_and(|pair| {
+                cluster.is_down() || !pair.readiness.admits_return(&cluster.spec.name)
+            });
             for (site, role) in state.traffic_sites() {
-                let verdict = self.verdict(cluster, site, role, now);
+                let role =
+                    if self.without_nodes.contains(site) { SiteRole::Declared } else { role };
+                let verdict = self.verdict(cluster, (site, role), may_be_wiped, now);
                 if let Some(verdict) = verdict.filter(|new| new != cluster.verdict(site)) {
                     let (cluster, site) = (cluster.spec.name.clone(), site.clone());
                     rulings.push(Ruling { cluster, site, verdict });
@@ -69,8 +80,8 @@ impl Judge {
     fn verdict(
         &self,
         cluster: &Cluster,
-        site: &SiteName,
-        role: SiteRole,
+        (site, role): (&SiteName, SiteRole),
+        may_be_wiped: bool,
         now: Tick,
     ) -> Option<Verdict> {
         let fresh = || {
@@ -91,7 +102,9 @@ impl Judge {
         // Other sites can vouch for an alarm or a confirm. They cannot tell that a cluster is
         // dead for this site: more likely they are cut off from the site, nodes and all.
         let borrowed = conclude(cluster, site, &fresh().collect::<Vec<_>>())?;
-        Some(if role == SiteRole::Nodes && borrowed.health == Health::Down {
+        // The log has not moved that site's publishers, and only the overlay keeps them away.
+        let is_too_soon = may_be_wiped && cluster.verdict(site).is_unobserved();
+        Some(if role == SiteRole::Nodes && (borrowed.health == Health::Down || is_too_soon) {
             Verdict::unobserved(site)
         } else {
             borrowed

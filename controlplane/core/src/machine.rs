@@ -48,8 +48,9 @@ impl State {
     pub fn rehearse(&self, proposal: Proposal) -> Result<Outcome, Refusal> {
         let (sites, clusters, pairs, freeze) =
             (self.sites.clone(), self.clusters.clone(), self.pairs.clone(), self.freeze.clone());
+        let (revision, machine_version) = (self.revision, self.machine_version);
         let mut copy =
-            Self { revision: self.revision, sites, clusters, pairs, freeze, ..Self::default() };
+            Self { revision, machine_version, sites, clusters, pairs, freeze, ..Self::default() };
         if let Command::Move(_) = proposal.command {
             (copy.routes, copy.moves, copy.apps) =
                 (self.routes.clone(), self.moves.clone(), self.apps.clone());
@@ -109,6 +110,9 @@ impl State {
                 _ = self.tokens.entry(hash).and_modify(|it| it.sign_outs += 1)
             }
             Command::BeginEpoch(epoch) => self.begin_epoch(epoch, journal),
+            Command::SetLostNodes(nodes) => {
+                journal.changed |= std::mem::replace(&mut self.lost_nodes, nodes) != self.lost_nodes
+            }
             Command::Restore(restore) => self.restore(*restore, journal),
             Command::RaiseVersion(version) => self.raise_version(version, journal),
             Command::Detach(pair) => self.detach(&pair, journal)?,
@@ -175,6 +179,14 @@ impl State {
             (Health::Degraded, now) => now == Health::Healthy,
             (before, now) => before != now,
         };
+        // Without Tandem's user, no pass could find out.
+        let is_refusing = cluster.headline().health == Health::Unknown
+            && cluster.headline().config_errors().any(|error| error.contains("ACCESS_REFUSED"));
+        let was_lost = headline == Health::Down
+            || self.lost_nodes.iter().any(|node| node.site == cluster.spec.site.as_str());
+        if is_refusing && was_lost {
+            self.take_for_wiped(&name, journal);
+        }
         if came_back {
             self.needs_check(&name, journal.revision);
         }

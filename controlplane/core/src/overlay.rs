@@ -11,18 +11,18 @@ use std::time::Duration;
 use crate::command::{Command, Proposal, Refusal};
 use crate::directions::{Directions, Heading};
 use crate::event::{Event, EventKind, Subject};
-use crate::fleet::Mode;
-use crate::judge::Judge;
+use crate::fleet::{Mode, Sync};
+use crate::judge::{FIRST_REPORT_LIMIT, Judge};
 use crate::limits;
 use crate::names::{NodeName, PairName, SiteName};
 use crate::returns::Returns;
-use crate::state::State;
+use crate::state::{Cluster, State};
 use crate::time::{Revision, Tick, Timestamp};
-use crate::verdict::Observations;
+use crate::verdict::{Observations, Verdict};
 
 /// How long findings outlast the lack of a quorum, so that the leader can commit them first.
 /// Without this, edges would go back to a bad cluster for a moment.
-const LINGER: Duration = Duration::from_secs(2);
+const LINGER: Duration = FIRST_REPORT_LIMIT.saturating_add(Duration::from_secs(2));
 
 /// What a node knows by itself.
 #[derive(Clone, Debug, Default)]
@@ -52,6 +52,7 @@ pub struct Overlay {
     evidence: Evidence,
     /// Until when every site is covered.
     everywhere_until: Tick,
+    has_looked: bool,
     copy: Option<Copy>,
     /// The committed revision that `headings` was compared with.
     revision: Revision,
@@ -69,12 +70,18 @@ impl Overlay {
             node,
             evidence,
             everywhere_until,
+            has_looked: false,
             copy,
             revision: 0,
             headings,
             generation: 0,
             unrecorded,
         }
+    }
+
+    /// Whether the node's probes have seen every broker since it started.
+    pub fn has_looked(&self) -> bool {
+        self.has_looked
     }
 
     /// Rises whenever the overlay changes.
@@ -94,11 +101,17 @@ impl Overlay {
 
     /// Takes the node's latest evidence.
     pub fn update(&mut self, state: &State, evidence: Evidence) {
-        if !evidence.quorum {
+        // A node that starts has not seen what it saw before, and may be about to lead.
+        if !evidence.quorum || !self.has_looked {
             self.everywhere_until = evidence.now + LINGER;
         } else if self.headings.is_empty() {
             self.everywhere_until = Tick::ZERO;
         }
+        self.has_looked |= state.is_founded()
+            && state.watched().all(|cluster| {
+                let seen = evidence.observations.get(&cluster.spec.name);
+                cluster.brokers().all(|broker| seen.is_some_and(|seen| seen.contains_key(broker)))
+            });
         self.evidence = evidence;
         self.conclude(state);
     }
@@ -137,6 +150,14 @@ impl Overlay {
         self.copy.as_ref().filter(|_| !self.evidence.quorum).map_or(state, |copy| &copy.state)
     }
 
+    /// What this node's own probes make of `cluster`, if it lacks a quorum and has seen all its brokers.
+    pub fn own_verdict(&self, cluster: &Cluster, site: &SiteName) -> Option<&Verdict> {
+        let seen = self.evidence.observations.get(&cluster.spec.name)?;
+        let copy = self.copy.as_ref().filter(|_| !self.evidence.quorum)?;
+        let own = copy.state.clusters.get(&cluster.spec.name)?.verdict(site);
+        cluster.brokers().all(|broker| seen.contains_key(broker)).then_some(own)
+    }
+
     fn conclude(&mut self, state: &State) {
         let everywhere = self.evidence.now < self.everywhere_until;
         let unobserved = |site: &SiteName| {
@@ -171,13 +192,24 @@ impl Overlay {
     }
 
     fn judge(&mut self, state: &State, sites: &[&SiteName]) -> Copy {
-        let base = State {
+        let mut base = State {
+            machine_version: state.machine_version,
             sites: state.sites.clone(),
             clusters: state.clusters.clone(),
             pairs: state.pairs.clone(),
             freeze: state.freeze.clone(),
             ..State::default()
         };
+        // The log has not moved a quiet site's publishers, so no return would wait for the check.
+        for pair in base.pairs.values_mut() {
+            let unchecked = state.clusters_of([&pair.spec.name]).filter(|cluster| {
+                let is_quiet = cluster.verdicts.values().any(|it| it.verdict.is_unobserved());
+                let is_back = !pair.readiness.admits_return(&cluster.spec.name);
+                is_quiet && (is_back || cluster.is_down() && pair.spec.sync != Sync::Off)
+            });
+            let unchecked = Vec::from_iter(unchecked.map(|cluster| cluster.spec.name.clone()));
+            pair.readiness.unfilled.extend(unchecked);
+        }
         let mut copy = self.copy.take().filter(|copy| copy.base == base).unwrap_or_else(|| Copy {
             state: State { revision: state.revision, ..base.clone() },
             base,

@@ -20,7 +20,7 @@ use crate::revoked::Revoked;
 use crate::scaling::Roll;
 use crate::time::{Epoch, Revision, Timestamp};
 use crate::topology::{ExchangeLinks, Record};
-use crate::verdict::{Committed, Health, Verdict};
+use crate::verdict::{BrokerState, Committed, Health, Verdict};
 use crate::words::{list, words};
 
 /// All that the control plane stores, but for its history. Only [`State::apply`] changes it.
@@ -56,6 +56,8 @@ pub struct State {
     pub revoked: Revoked,
     /// Set while automation is frozen for every pair.
     pub freeze: Option<Order>,
+    /// The nodes that a recovery has removed, and that nobody has replaced.
+    pub lost_nodes: Vec<LostNode>,
     /// The latest changes, so that a retry is applied once.
     pub receipts: Receipts,
 }
@@ -70,6 +72,19 @@ words! {
         /// A fleet file declared it. It has no nodes, and so shares the other sites' verdicts.
         Declared = "declared",
     }
+}
+
+/// A node that a recovery has removed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LostNode {
+    /// Its name.
+    pub name: String,
+    /// Its site.
+    pub site: String,
+    /// Where its peers reached it.
+    pub address: String,
+    /// Whether it only voted.
+    pub witness: bool,
 }
 
 /// Who ordered something, when and why.
@@ -125,6 +140,12 @@ impl Cluster {
     /// Whether that verdict is that no broker works.
     pub fn is_down(&self) -> bool {
         self.headline().health == Health::Down
+    }
+
+    /// Whether that verdict has a broker that is stopped or silent.
+    pub(crate) fn has_broker_out(&self) -> bool {
+        let mut states = self.headline().brokers.values().map(|finding| finding.state);
+        states.any(|state| matches!(state, BrokerState::Stopped | BrokerState::Silent))
     }
 
     /// Whether the cluster, or every one of its brokers, is in maintenance.

@@ -23,7 +23,7 @@ impl Command {
             Self::RaiseVersion(version) => *version,
             Self::Restore(restore) => restore.state.machine_version,
             Self::Detach(_) | Self::EndCleanup { .. } | Self::SetRoute { as_move: true, .. } => 2,
-            Self::SignOut(_) => 2,
+            Self::SignOut(_) | Self::SetLostNodes(_) => 2,
             Self::Apps(AppOrder::SetWebhook(Some(webhook))) if webhook.url.is_empty() => 2,
             Self::Pass(pass) => pass.machine_version(),
             _ => 1,

@@ -1,10 +1,11 @@
-//! Makes Tandem's own vhost, and lists the probe's queues so that they can be repaired.
+//! Makes Tandem's own vhost, and lists its own queues so that they can be repaired.
 
 use reqwest::Method;
 use serde_json::{Value, json};
-use tandem_core::topology::{Key, Kind, OWN_VHOST, Objects, is_probe_queue};
+use tandem_core::topology::{Key, Kind, OVERFLOW_QUEUE, OWN_VHOST, Objects, spans_cluster};
 
 use crate::api::{Api, Trouble, pick, text};
+use crate::usage::{LIVE_COUNTS, live_count};
 
 impl Api {
     /// It needs the administrator tag, and is safe to repeat.
@@ -16,16 +17,22 @@ impl Api {
         self.call(Method::PUT, &path, "", Some(&all)).await.map(drop)
     }
 
-    /// The queues of probes and drills in any vhost, each with its `arguments` and `members`.
-    pub async fn probe_queues(&self) -> Result<Objects, Trouble> {
+    /// Tandem's own quorum queues in any vhost, each with its `arguments` and `members`. An overflow
+    /// queue has its `messages` too.
+    pub async fn own_queues(&self) -> Result<Objects, Trouble> {
         let query = "disable_stats=true&name=tandem.&columns=vhost,name,arguments,members";
         let (queues, _) = self.pages(&["queues"], query).await?;
-        let own = queues.iter().filter(|queue| is_probe_queue(text(queue, "name")));
-        let objects = own.map(|queue| {
-            let key = Key::new(Kind::Queue, text(queue, "vhost"), text(queue, "name"));
-            (key, pick(queue, &["arguments", "members"]).into())
-        });
-        Ok(objects.collect())
+        let key = |queue: &Value| Key::new(Kind::Queue, text(queue, "vhost"), text(queue, "name"));
+        let own = queues.iter().filter(|it| spans_cluster(text(it, "vhost"), text(it, "name")));
+        let own = own.map(|queue| (key(queue), pick(queue, &["arguments", "members"]).into()));
+        let mut objects: Objects = own.collect();
+        for (key, queue) in objects.iter_mut().filter(|(key, _)| key.name == OVERFLOW_QUEUE) {
+            let query = format!("name={OVERFLOW_QUEUE}&{LIVE_COUNTS}");
+            let (counted, _) = self.pages(&["queues", &key.vhost], &query).await?;
+            let own = counted.iter().find(|it| it["name"] == OVERFLOW_QUEUE);
+            queue["messages"] = own.and_then(live_count).into();
+        }
+        Ok(objects)
     }
 
     /// For each of the cluster's brokers, whether it runs.

@@ -2,7 +2,7 @@
 
 use reqwest::Method;
 use serde_json::{Value, json};
-use tandem_core::topology::{Client, Key, Kind, Step};
+use tandem_core::topology::{Client, Key, Kind, LinkStatus, Step};
 
 use crate::api::{Api, Trouble, pick, text};
 
@@ -48,6 +48,20 @@ impl Api {
             Err(Trouble::Refused(reason)) if body.is_none() && reason == "Not Found" => Ok(()),
             answer => answer.map(drop),
         }
+    }
+
+    /// Sets what all the cluster's brokers call it.
+    pub async fn name_cluster(&self, name: &str) -> Result<(), Trouble> {
+        self.call(Method::PUT, &["cluster-name"], "", Some(&json!({ "name": name })))
+            .await
+            .map(drop)
+    }
+
+    /// Stops a federation link, and starts it again.
+    pub async fn restart_link(&self, link: &LinkStatus) -> Result<(), Trouble> {
+        let path =
+            ["federation-links", "vhost", &link.object.vhost, &link.id, &link.node, "restart"];
+        self.call(Method::DELETE, &path, "", None).await.map(drop)
     }
 
     /// Closes the connections that `goes` picks.

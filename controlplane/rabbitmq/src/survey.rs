@@ -13,7 +13,7 @@ use crate::api::{Api, Trouble, pick, text};
 use crate::printable;
 use crate::usage::{LIVE_COUNTS, live_count};
 
-const QUEUE_COLUMNS: &str = "name,type,durable,auto_delete,exclusive,arguments,policy";
+const QUEUE_COLUMNS: &str = "name,type,state,durable,auto_delete,exclusive,arguments,policy";
 
 /// A kind, its path, and the fields that are compared.
 type List = (Kind, &'static [&'static str], &'static [&'static str]);
@@ -91,6 +91,7 @@ impl Api {
         let nodes: Vec<Value> = self.get(&["nodes"], "columns=enabled_plugins").await?;
         let plugins: BTreeSet<String> =
             nodes.iter().flat_map(|node| texts(&node["enabled_plugins"], "")).collect();
+        let parameters = self.optional_list(&["global-parameters"], "columns=name").await?;
         let deprecated = self.optional_list(&["deprecated-features"], "").await?;
         // The state of a feature that is denied by default is told only from 4.1 on.
         let denied = deprecated.iter().filter(|feature| match text(feature, "state") {
@@ -102,6 +103,8 @@ impl Api {
         Ok(Survey {
             version: version.ok_or(Trouble::NotTheApi)?,
             cluster_name: text(&overview, "cluster_name").to_owned(),
+            is_named: parameters.iter().any(|it| it["name"] == "cluster_name"),
+            brokers: nodes.len(),
             has_statistics: overview["disable_stats"] != true,
             exchange_types: texts(&overview["exchange_types"], "name").collect(),
             // It has one at least, or this API would not answer.
@@ -193,6 +196,8 @@ impl Api {
             }
             if queue["type"] == "classic" && !mirrored {
                 survey.unreplicated_queues.push(key.clone());
+                let is_down = ["down", "stopped", "crashed"].contains(&text(queue, "state"));
+                survey.down_queues.extend(is_down.then(|| key.clone()));
             }
             // Some versions add this argument by themselves, and some do not.
             let mut arguments = queue["arguments"].as_object().cloned().unwrap_or_default();
@@ -289,7 +294,7 @@ impl Api {
     }
 
     async fn links(&self) -> Result<Vec<LinkStatus>, Trouble> {
-        let query = "columns=vhost,type,queue,exchange,upstream,status,error";
+        let query = "columns=node,id,vhost,type,queue,exchange,upstream,status,error";
         // The probe reports a missing plugin, if it is needed.
         let links = self.optional_list(&["federation-links"], query).await?;
         let links = links.iter().map(|link| {
@@ -297,6 +302,8 @@ impl Api {
             let (status, error) = (text(link, "status"), text(link, "error"));
             LinkStatus {
                 object: Key::new(kind, text(link, "vhost"), text(link, kind.word())),
+                node: text(link, "node").to_owned(),
+                id: text(link, "id").to_owned(),
                 upstream: text(link, "upstream").to_owned(),
                 is_running: status == "running",
                 error: (!["running", "starting"].contains(&status))

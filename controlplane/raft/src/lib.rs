@@ -27,7 +27,7 @@ pub use fault::{Fault, Fence};
 pub use membership::{MEMBERS, MemberChange};
 pub use peer::door::DoorService;
 pub use peer::server::PeerService;
-pub use recovery::RecoveryPlan;
+pub use recovery::{RecoveryOrder, RecoveryPlan};
 pub use settings::{Group, Member, NodeId, Settings, Tuning};
 pub use storage::StorageError;
 

@@ -30,7 +30,30 @@ pub struct RecoveryPlan {
     peers: Vec<Peer>,
 }
 
+/// Who ordered a forced recovery, and why.
+#[derive(Clone, Debug)]
+pub struct RecoveryOrder {
+    /// The caller's name.
+    pub by: String,
+    /// Their reason, or empty.
+    pub reason: String,
+}
+
 impl Consensus {
+    /// If this node's epoch began with a forced recovery: its order, and the members that it removed.
+    pub fn recovery(&self) -> Option<(RecoveryOrder, Vec<Member>)> {
+        let me = self.peers.gate.identity();
+        let pb::Recovery { by, reason, lost, .. } =
+            me.recovery.filter(|it| it.epoch_id == me.epoch_id)?;
+        let lost = lost.into_iter().filter_map(|form| Member::from_form(form).ok());
+        Some((RecoveryOrder { by, reason }, lost.collect()))
+    }
+
+    /// The sites that have a member.
+    pub fn sites(&self) -> BTreeSet<String> {
+        self.all_peers().into_iter().map(|peer| peer.member.site).collect()
+    }
+
     /// The number and id of the epoch that this node is in.
     pub fn epoch(&self) -> (u64, String) {
         let me = self.peers.gate.identity();
@@ -119,8 +142,15 @@ impl Consensus {
 
     /// Restarts the freshest survivor as the only voter of a new epoch, and gives that epoch. The
     /// other survivors follow it as learners, and get their votes back as they catch up.
-    pub async fn recover(&self, plan: &RecoveryPlan, above: u64) -> Result<u64, Status> {
-        let next = self.expect_epoch(&plan.peers, above, false).await?;
+    pub async fn recover(
+        &self,
+        plan: &RecoveryPlan,
+        above: u64,
+        RecoveryOrder { by, reason }: RecoveryOrder,
+    ) -> Result<u64, Status> {
+        let lost = plan.lost.iter().map(Formed::to_form).collect();
+        let recovery = pb::Recovery { epoch_id: String::new(), by, reason, lost };
+        let next = self.expect_epoch(&plan.peers, above, Some(recovery)).await?;
         let freshest = &plan.peers[0];
         let members: BTreeMap<_, _> =
             plan.peers.iter().map(|peer| (peer.id, peer.member.clone())).collect();
@@ -135,8 +165,8 @@ impl Consensus {
     }
 
     /// Takes the members that answer into a new epoch, above `above`. Any other is fenced. Gives the
-    /// epoch's number and id.
-    pub async fn begin_epoch(&self, above: u64) -> Result<(u64, String), Status> {
+    /// epoch's number and id, and the names of the others.
+    pub async fn begin_epoch(&self, above: u64) -> Result<(u64, String, Vec<String>), Status> {
         let before = self.epoch();
         let members = self.members().await;
         // A member that has gone on to another epoch does not answer, and must not be fenced for that.
@@ -156,28 +186,26 @@ impl Consensus {
         if voting(true) <= voting(false) {
             return Err(Status::unavailable(crate::WriteError::NoQuorum.to_string()));
         }
-        let next = self.expect_epoch(&answering, above, true).await?;
+        let next = self.expect_epoch(&answering, above, None).await?;
         self.take_epoch(pb::NextEpoch { begin: true, ..next.clone() })?;
-        Ok((next.epoch, next.epoch_id))
+        let silent = members.into_iter().filter(|status| status.applied.is_none());
+        Ok((next.epoch, next.epoch_id, silent.map(|status| status.member.name).collect()))
     }
 
     async fn expect_epoch(
         &self,
         peers: &[Peer],
         above: u64,
-        restore: bool,
+        recovery: Option<pb::Recovery>,
     ) -> Result<pb::NextEpoch, Status> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let me = self.peers.gate.identity();
         let highest = me.expected_restores.into_keys().fold(above.max(me.epoch), u64::max);
         let epoch = now.max(highest.saturating_add(1));
-        let next = pb::NextEpoch {
-            epoch,
-            epoch_id: format!("{:032x}", rand::random::<u128>()),
-            begin: false,
-            membership: None,
-            restore,
-        };
+        let epoch_id = format!("{:032x}", rand::random::<u128>());
+        let recovery = recovery.map(|it| pb::Recovery { epoch_id: epoch_id.clone(), ..it });
+        let (begin, membership, restore) = (false, None, recovery.is_none());
+        let next = pb::NextEpoch { epoch, epoch_id, begin, membership, restore, recovery };
         futures::future::try_join_all(peers.iter().map(|peer| self.tell_epoch(peer, next.clone())))
             .await?;
         Ok(next)
@@ -214,10 +242,11 @@ fn overlap() -> Status {
 /// Gives false if another epoch has that number, or has begun with a higher one. Of restores that overlap,
 /// the nodes so end in the highest. A recovery is followed only if it was the last to be announced.
 fn take(me: &mut pb::Identity, next: pb::NextEpoch) -> bool {
-    let pb::NextEpoch { epoch, epoch_id, begin, membership, restore } = next;
+    let pb::NextEpoch { epoch, epoch_id, begin, membership, restore, recovery } = next;
     if epoch <= me.epoch || me.expected_restores.get(&epoch).is_some_and(|id| *id != epoch_id) {
         return false;
     }
+    me.recovery = recovery.or(me.recovery.take());
     match (begin, restore) {
         (true, _) => (me.epoch, me.epoch_id, me.forced) = (epoch, epoch_id, membership),
         (false, true) => _ = me.expected_restores.insert(epoch, epoch_id),

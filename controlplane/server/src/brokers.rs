@@ -91,7 +91,7 @@ impl Node {
         let survey = async |api: Api| match api.survey_where(|_| true).await {
             // A user that may only probe has made nothing else.
             Err(Trouble::Denied(_)) => {
-                Ok((Survey { objects: api.probe_queues().await?, ..Survey::default() }, api))
+                Ok((Survey { objects: api.own_queues().await?, ..Survey::default() }, api))
             }
             surveyed => Ok((surveyed?, api)),
         };

@@ -121,13 +121,14 @@ impl History {
     }
 
     pub(crate) fn all<T: From<Event>>(&self) -> io::Result<Vec<T>> {
-        self.latest(&[], u64::MAX, usize::MAX)
+        self.latest(&[], |_| true, u64::MAX, usize::MAX)
     }
 
-    /// The last `limit` events below `before`, oldest first: those of any of `topics`, or all.
+    /// The last `limit` events below `before` that `is_picked` takes, oldest first: of any of `topics`, or of all.
     pub(crate) fn latest<T: From<Event>>(
         &self,
         topics: &[Topic<'_>],
+        is_picked: impl Fn(&Event) -> bool,
         before: u64,
         limit: usize,
     ) -> io::Result<Vec<T>> {
@@ -140,6 +141,7 @@ impl History {
             ..tail.first().map_or(last + 1, |first| first.sequence).min(before).to_be_bytes();
         let is_wanted = |event: &Event| {
             (last.saturating_sub(self.retention) + 1..before).contains(&event.sequence)
+                && is_picked(event)
                 && (topics.is_empty() || topics_of(event).any(|topic| topics.contains(&topic)))
         };
         let wanted: Vec<[u8; 8]> = topics.iter().map(|topic| self.hash(*topic)).collect();
@@ -193,12 +195,21 @@ mod tests {
                     });
                     wanted.drain(..wanted.len().saturating_sub(limit));
                     let topics: Vec<_> = pairs.iter().map(|pair| Topic::Pair(pair)).collect();
-                    assert_eq!(history.latest::<Event>(&topics, before, limit).unwrap(), wanted);
-                    assert_eq!(restored.latest::<Event>(&topics, before, limit).unwrap(), wanted);
+                    assert_eq!(
+                        history.latest::<Event>(&topics, |_| true, before, limit).unwrap(),
+                        wanted
+                    );
+                    assert_eq!(
+                        restored.latest::<Event>(&topics, |_| true, before, limit).unwrap(),
+                        wanted
+                    );
                 }
             }
         }
-        assert_eq!(history.latest::<Event>(&[Topic::Route("p")], u64::MAX, 10).unwrap(), []);
+        assert_eq!(
+            history.latest::<Event>(&[Topic::Route("p")], |_| true, u64::MAX, 10).unwrap(),
+            []
+        );
         assert_eq!((history.blocks.len(), history.index.len()), (3, 3));
     }
 }

@@ -77,7 +77,12 @@ impl Node {
     /// Commits a decision that this node took as the leader. Gives whether the state machine accepted
     /// it, or `None` if it may not have been committed.
     pub(crate) async fn decide(&self, command: Command) -> Option<bool> {
-        let entry = tandem_wire::encode_proposal(&self.proposal(command));
+        self.propose_as_leader(&self.proposal(command)).await
+    }
+
+    /// The same for what somebody else has ordered.
+    pub(crate) async fn propose_as_leader(&self, proposal: &Proposal) -> Option<bool> {
+        let entry = tandem_wire::encode_proposal(proposal);
         let result = self.consensus.write_as_leader(entry.into()).await;
         let reply =
             result.inspect_err(|error| tracing::debug!(%error, "a decision was not committed"));

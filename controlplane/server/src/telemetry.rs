@@ -75,7 +75,7 @@ impl Telemetry {
             let (state, overlay) = (node.store.state(), node.overlay.lock());
             fleet_gauges(&state);
             cluster_gauges(overlay.seen(&state));
-            pair_gauges(&state, &overlay);
+            pair_gauges(&state, &overlay, node.consensus.has_quorum());
         });
         self.0.render() + &recorder.handle().render()
     }
@@ -158,8 +158,7 @@ fn cluster_gauges(state: &State) {
     }
 }
 
-fn pair_gauges(state: &State, overlay: &Overlay) {
-    let seen = overlay.seen(state);
+fn pair_gauges(state: &State, overlay: &Overlay, has_quorum: bool) {
     for (name, pair) in &state.pairs {
         let name = ("pair", name.as_str());
         for link in &pair.readiness.links {
@@ -168,7 +167,7 @@ fn pair_gauges(state: &State, overlay: &Overlay) {
                 "tandem_link_up",
                 "Whether messages are known to cross the link.",
                 &labels,
-                link.state == LinkState::Up,
+                link.state == LinkState::Up && has_quorum,
             );
             set(
                 "tandem_link_dropped_messages",
@@ -197,7 +196,7 @@ fn pair_gauges(state: &State, overlay: &Overlay) {
             "tandem_pair_ready",
             "Whether the pair could fail over now.",
             &[name],
-            seen.obstacles(seen.pairs.get(name.1).unwrap_or(pair)).is_empty(),
+            has_quorum && state.obstacles(pair).is_empty(),
         );
         for (site, steering) in &pair.steering {
             for cluster in &pair.spec.clusters {

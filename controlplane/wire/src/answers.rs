@@ -83,6 +83,8 @@ fn view(leg: &Leg<'_>, view: &ClusterView) -> api::ClusterView {
         health: view.health.to_wire(),
         maintenance: view.maintenance,
         name_servers: view.name_servers.clone(),
+        unchecked: view.unchecked,
+        incomplete: view.incomplete,
         brokers: brokers.collect(),
     }
 }
@@ -170,6 +172,7 @@ pub fn cluster_status(cluster: &Cluster) -> api::ClusterStatus {
         broker_maintenance: cluster.broker_maintenance.to_wire(),
         split_brain: cluster.spec.split_brain.to_wire(),
         kind: cluster.spec.kind.to_wire(),
+        username: cluster.spec.username.clone(),
         census_trouble: cluster.roll.trouble.clone().unwrap_or_default(),
     }
 }
@@ -199,6 +202,8 @@ pub fn pair_status(state: &State, overlay: &Overlay, pair: &Pair) -> api::PairSt
         drill: pair.drill.as_ref().map_or(0, |drill| drill.id),
         next_drill_unix_ms: pair.next_drill.map(|at| at.0),
         detached: pair.detached.to_wire(),
+        unfilled: pair.readiness.unfilled.to_wire(),
+        awaits_fencing: pair.gate.closing.as_ref().is_some_and(|closing| closing.needs_operator),
     }
 }
 

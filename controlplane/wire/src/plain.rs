@@ -83,14 +83,14 @@ macro_rules! wire_word {
 }
 pub(crate) use wire_word;
 
-impl Wire for std::collections::BTreeSet<String> {
-    type Form = Vec<String>;
+impl<T: Wire + Ord> Wire for std::collections::BTreeSet<T> {
+    type Form = Vec<T::Form>;
 
-    fn to_wire(&self) -> Vec<String> {
-        self.iter().cloned().collect()
+    fn to_wire(&self) -> Self::Form {
+        self.iter().map(Wire::to_wire).collect()
     }
 
-    fn from_wire(form: Vec<String>) -> Result<Self, WireError> {
-        Ok(form.into_iter().collect())
+    fn from_wire(form: Self::Form) -> Result<Self, WireError> {
+        form.into_iter().map(T::from_wire).collect()
     }
 }

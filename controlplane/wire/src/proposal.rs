@@ -100,6 +100,9 @@ impl Wire for Command {
             Self::Scale(order) => Stored::Scale(order.to_wire()),
             Self::CreateToken(spec) => Stored::CreateToken(spec.to_wire()),
             Self::RevokeToken(name) => Stored::RevokeToken(name.to_string()),
+            Self::SetLostNodes(nodes) => {
+                Stored::SetLostNodes(store::LostNodes { nodes: nodes.to_wire() })
+            }
             Self::BeginEpoch(epoch) => Stored::BeginEpoch(epoch.to_wire()),
             Self::Restore(restore) => Stored::Restore(store::Restore {
                 epoch: Some(restore.epoch.to_wire()),
@@ -160,6 +163,7 @@ impl Wire for Command {
             Stored::Scale(form) => Self::Scale(Box::new(Wire::from_wire(form)?)),
             Stored::CreateToken(form) => Self::CreateToken(Wire::from_wire(form)?),
             Stored::RevokeToken(name) => Self::RevokeToken(name.into()),
+            Stored::SetLostNodes(form) => Self::SetLostNodes(Wire::from_wire(form.nodes)?),
             Stored::BeginEpoch(form) => Self::BeginEpoch(Wire::from_wire(form)?),
             Stored::Restore(form) => {
                 let (state, history) = crate::decode_snapshot(&form.snapshot)?;

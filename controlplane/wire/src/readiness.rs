@@ -207,6 +207,7 @@ impl Wire for Readiness {
         let unchecked = self.unchecked.iter().map(|(name, since)| (name.to_string(), *since));
         store::Readiness {
             unchecked: unchecked.collect(),
+            unfilled: self.unfilled.to_wire(),
             findings: self.findings.to_wire(),
             links: self.links.to_wire(),
         }
@@ -219,6 +220,7 @@ impl Wire for Readiness {
                 .into_iter()
                 .map(|(name, since)| (name.into(), since))
                 .collect(),
+            unfilled: Wire::from_wire(form.unfilled)?,
             findings: Wire::from_wire(form.findings)?,
             links: Wire::from_wire(form.links)?,
         })
@@ -246,7 +248,8 @@ impl Wire for Pass {
 
     fn to_wire(&self) -> store::Pass {
         let part = match &self.part {
-            PassPart::Planned { marks, wiped } => Part::Planned(Planned {
+            PassPart::Planned { marks, wiped, unfilled } => Part::Planned(Planned {
+                unfilled: unfilled.to_wire(),
                 marks: marks.to_wire(),
                 wiped: wiped.iter().map(ToString::to_string).collect(),
             }),
@@ -266,7 +269,8 @@ impl Wire for Pass {
 
     fn from_wire(form: store::Pass) -> Result<Self, WireError> {
         let part = match form.part.ok_or(WireError::Field("a pass's part"))? {
-            Part::Planned(Planned { marks, wiped }) => PassPart::Planned {
+            Part::Planned(Planned { marks, wiped, unfilled }) => PassPart::Planned {
+                unfilled: Wire::from_wire(unfilled)?,
                 marks: Wire::from_wire(marks)?,
                 wiped: wiped.into_iter().map(Into::into).collect(),
             },

@@ -7,7 +7,7 @@ use tandem_core::failover::{Stable, Steering, Switch};
 use tandem_core::gate::{Closing, Gate};
 use tandem_core::receipts::{Receipt, Receipts};
 use tandem_core::revoked::Revoked;
-use tandem_core::state::{Cluster, Pair, Route, State};
+use tandem_core::state::{Cluster, LostNode, Pair, Route, State};
 use tandem_core::time::{Epoch, Timestamp};
 use tandem_proto::v1 as api;
 
@@ -42,6 +42,7 @@ pub fn encode_snapshot(state: &State, history: Vec<PackedEvent>) -> Vec<u8> {
         tokens,
         revoked,
         freeze,
+        lost_nodes,
         receipts,
     } = state;
     let form = store::Snapshot {
@@ -56,6 +57,7 @@ pub fn encode_snapshot(state: &State, history: Vec<PackedEvent>) -> Vec<u8> {
         tokens: tokens.values().map(Wire::to_wire).collect(),
         revoked: revoked.0.iter().copied().collect(),
         freeze: freeze.to_wire(),
+        lost_nodes: lost_nodes.to_wire(),
         receipts: receipts.iter().map(Wire::to_wire).collect(),
         history: history.into_iter().map(|event| event.0).collect(),
         records: records.to_wire(),
@@ -92,6 +94,7 @@ pub fn decode_snapshot(bytes: &[u8]) -> Result<(State, Vec<api::Event>), WireErr
         tokens: keyed(form.tokens, |token: &Token| token.spec.hash)?,
         revoked: Revoked(form.revoked.into()),
         freeze: Wire::from_wire(form.freeze)?,
+        lost_nodes: Wire::from_wire(form.lost_nodes)?,
         receipts,
         records: Wire::from_wire(form.records)?,
         moves: Wire::from_wire(form.moves)?,
@@ -161,6 +164,7 @@ impl Wire for Cluster {
     }
 }
 
+wire_struct!(LostNode as api::NewNode: name, site, address, witness);
 wire_struct!(Cleanup as store::Cleanup: since, at, clusters);
 
 impl Wire for Pair {

@@ -1,6 +1,7 @@
 //! A route's directions, as a session follows them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use siphasher::sip::SipHasher13;
 
@@ -43,6 +44,8 @@ pub struct PublishOrder {
     pub leased: bool,
     /// The cluster to use, and then those to fall back on.
     pub clusters: Vec<String>,
+    /// When the edge saw the first of those take the other's place.
+    pub moved_at: Option<Duration>,
 }
 
 /// A cluster.
@@ -64,6 +67,14 @@ pub struct Cluster {
     pub health: Health,
     /// Its brokers that the control plane has found stalled, stopped or silent.
     pub failing: Vec<String>,
+    /// Whether it works with a broker out, whose own queues then take nothing.
+    pub is_degraded: bool,
+    /// Whether an operator has taken it out.
+    pub is_in_maintenance: bool,
+    /// Whether it has come back, and is not yet known to hold what the pair has.
+    pub is_unchecked: bool,
+    /// Whether it is known to lack something that the other has.
+    pub is_incomplete: bool,
 }
 
 /// What the control plane knows of a cluster.
@@ -141,6 +152,22 @@ impl RouteTable {
         self.clusters.iter().find(|cluster| cluster.name == name)
     }
 
+    /// The pair's other cluster.
+    pub(crate) fn other(&self, cluster: &Cluster) -> Option<&Cluster> {
+        self.clusters.iter().find(|other| other.pair == cluster.pair && other.name != cluster.name)
+    }
+
+    /// Whether its word on a login counts. One that was wiped refuses good logins, and takes its default
+    /// user's. So only the cluster that is least in doubt is asked, unless both are alike.
+    pub fn decides_logins(&self, cluster: &Cluster) -> bool {
+        let doubt = |it: &Cluster| {
+            let is_down = it.endpoints.iter().all(|endpoint| it.failing.contains(endpoint));
+            let is_wiped = it.is_unchecked && it.is_incomplete;
+            (is_down, is_wiped, it.is_unchecked, it.is_in_maintenance, it.health != Health::Up)
+        };
+        self.other(cluster).is_none_or(|other| doubt(cluster) <= doubt(other))
+    }
+
     /// The clusters in an order that is the same in every site.
     pub(crate) fn by_name(&self) -> Vec<&Cluster> {
         let mut all: Vec<&Cluster> = self.clusters.iter().collect();
@@ -158,7 +185,7 @@ impl RouteTable {
     pub(crate) fn closed_before(&self, cluster: &Cluster) -> Option<&Cluster> {
         self.publish_order(&cluster.pair)
             .filter(|it| it.leased && it.clusters[0] == cluster.name)?;
-        self.clusters.iter().find(|other| other.pair == cluster.pair && other.name != cluster.name)
+        self.other(cluster)
     }
 
     pub(crate) fn split_for(&self, exchange: &str) -> Option<&Split> {

@@ -1,5 +1,7 @@
 //! HTTP: `/healthz`, `/readyz`, `/metrics` and, from this host alone, `/connections`.
 
+use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +20,26 @@ use crate::Proxy;
 const CONNECTIONS: usize = 64;
 /// How long one of them lasts.
 const CONNECTION_LIMIT: Duration = Duration::from_secs(10);
+
+/// How often a port that is taken is tried again.
+const BIND_PAUSE: Duration = Duration::from_millis(250);
+
+/// Monitoring expects that very port, and clients must not wait for it.
+pub(crate) async fn await_port(
+    mut bound: io::Result<TcpListener>,
+    address: SocketAddr,
+) -> TcpListener {
+    if let Err(error) = &bound {
+        tracing::warn!(%address, %error, "waiting for the monitoring port; --http-listen gives another");
+    }
+    loop {
+        match bound {
+            Ok(listener) => return listener,
+            Err(_) => tokio::time::sleep(BIND_PAUSE).await,
+        }
+        bound = TcpListener::bind(address).await;
+    }
+}
 
 pub(crate) async fn serve(proxy: Arc<Proxy>, metrics: PrometheusHandle, listener: TcpListener) {
     let (probed, listed) = (Arc::clone(&proxy), Arc::clone(&proxy));

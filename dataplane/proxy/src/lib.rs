@@ -129,10 +129,25 @@ pub async fn serve(
     let listener = TcpListener::bind(&settings.listen)
         .await
         .with_context(|| format!("cannot listen on {}", settings.listen))?;
-    let http = bind_http(settings.http_listen, listener.local_addr()?).await?;
-    tracing::info!(listen =  %listener.local_addr()?, http = %http.local_addr()?, most_connections, "serving");
-    let _http =
-        AbortOnDropHandle::new(tokio::spawn(http::serve(Arc::clone(&proxy), metrics, http)));
+    let address = listener.local_addr()?;
+    let asked = match &settings.http_listen {
+        Some(asked) => Some(
+            TcpListener::bind(asked).await.with_context(|| format!("cannot listen on {asked}"))?,
+        ),
+        None => None,
+    };
+    let port = address.port().checked_add(100).unwrap_or_default();
+    let usual = SocketAddr::new(address.ip(), port);
+    let http = match asked {
+        Some(listener) => Ok(listener),
+        None => TcpListener::bind(usual).await,
+    };
+    let shown = http.as_ref().map_or(Ok(usual), TcpListener::local_addr)?;
+    tracing::info!(listen = %address, http = %shown, most_connections, "serving");
+    let monitored = Arc::clone(&proxy);
+    let _http = AbortOnDropHandle::new(tokio::spawn(async move {
+        http::serve(monitored, metrics, http::await_port(http, usual).await).await;
+    }));
 
     let clients = TaskTracker::new();
     let stop = async {
@@ -175,17 +190,6 @@ fn acceptor(chain: &str, key: &str) -> anyhow::Result<TlsAcceptor> {
         .with_single_cert(chain, key)
         .context("the certificate and key cannot be used")?;
     Ok(Arc::new(config).into())
-}
-
-/// A port that was not asked for must not keep a proxy from starting.
-async fn bind_http(given: Option<String>, amqp: SocketAddr) -> anyhow::Result<TcpListener> {
-    if let Some(address) = given {
-        return TcpListener::bind(&address)
-            .await
-            .with_context(|| format!("cannot listen on {address}"));
-    }
-    let ports = [amqp.port().checked_add(100).unwrap_or_default(), 0];
-    Ok(TcpListener::bind(&ports.map(|port| SocketAddr::new(amqp.ip(), port))[..]).await?)
 }
 
 async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {

@@ -40,7 +40,9 @@ impl Drop for EarlyLogin {
 
 /// The broker that a session with that seed tries first.
 fn first_endpoint(directions: &Directions, seed: u64) -> Option<String> {
-    route_table(directions).clusters.iter().find_map(|it| it.endpoints_from(seed).next().cloned())
+    let routes = route_table(directions);
+    let mut clusters = routes.clusters.iter().filter(|cluster| routes.decides_logins(cluster));
+    clusters.find_map(|it| it.endpoints_from(seed).next().cloned())
 }
 
 impl Edge {

@@ -11,6 +11,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 use tandem_client::{Client, Lease};
+use tandem_edge::RouteTable;
 use tokio::time::Instant;
 
 use crate::brokers::Brokers;
@@ -40,6 +41,8 @@ pub struct Edge {
     pub(crate) confirm_timeout: Duration,
     pub(crate) tls: Arc<ClientConfig>,
     leases: Mutex<BTreeMap<String, Weak<Lease>>>,
+    /// By pair: the cluster that takes its messages, and when that took the other's place.
+    targets: Mutex<BTreeMap<String, (String, Option<Duration>)>>,
     began: Instant,
     pub(crate) brokers: Brokers,
     pub(crate) descriptions: Descriptions,
@@ -75,6 +78,7 @@ impl Edge {
             confirm_timeout,
             tls: tls.into(),
             leases: Mutex::default(),
+            targets: Mutex::default(),
             began: Instant::now(),
             brokers: Brokers::default(),
             descriptions: Descriptions::new(),
@@ -85,6 +89,22 @@ impl Edge {
     /// The clock of all its sessions.
     pub(crate) fn now(&self) -> Duration {
         self.began.elapsed()
+    }
+
+    /// Says in `routes` when each pair's messages moved, which a new session could not know. A move
+    /// counts from when a session first sees it.
+    pub(crate) fn date_moves(&self, mut routes: RouteTable) -> RouteTable {
+        let (mut targets, now) = (self.targets.lock(), self.now());
+        for order in &mut routes.publish {
+            let usual = routes.clusters.iter().find(|cluster| cluster.pair == order.pair);
+            let Some((usual, target)) = usual.zip(order.clusters.first()) else { continue };
+            let known = targets.entry(order.pair.clone()).or_insert((usual.name.clone(), None));
+            if known.0 != *target {
+                *known = (target.clone(), Some(now));
+            }
+            order.moved_at = known.1;
+        }
+        routes
     }
 
     /// Whether its sessions together hold more than they should.

@@ -143,6 +143,7 @@ impl Relay {
         mut subscription: RouteSubscription,
         peer: Peer,
     ) -> Result<Self, Refusal> {
+        let routes = edge.date_moves(subscription.route_table()?);
         let (now, unix_time) = (edge.now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
         let config = SessionConfig {
             confirm_timeout: edge.confirm_timeout,
@@ -154,7 +155,7 @@ impl Relay {
         };
         let mut this = Self {
             edge,
-            session: Session::new(config, subscription.route_table()?, now),
+            session: Session::new(config, routes, now),
             next_timeout: Instant::now(),
             was_late: false,
             peer,
@@ -235,7 +236,10 @@ impl Relay {
 
     fn handle_news(&mut self) {
         match self.subscription.route_table() {
-            Ok(routes) => self.with(|session| session.handle_routes(routes)),
+            Ok(routes) => {
+                let routes = self.edge.date_moves(routes);
+                self.with(|session| session.handle_routes(routes))
+            }
             Err(refusal) if refusal.code == 403 => {
                 self.with(|session| session.handle_fatal_error(refusal))
             }

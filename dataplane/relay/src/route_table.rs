@@ -65,18 +65,20 @@ pub(crate) fn route_table(directions: &Directions) -> RouteTable {
     named_route_table(directions, "")
 }
 
-fn named_route_table(directions: &Directions, suffix: &str) -> RouteTable {
-    let name = |name: &String| format!("{name}{suffix}");
-    let Directions { publish, fallback, consume, consume_uncopied, clusters, .. } = directions;
-    // With nobody to say that a cluster has recovered, the edge must be able to find that out.
-    let is_spare = |view: &&ClusterView| !directions.quorum && !view.maintenance;
+/// With nobody to say that a cluster has recovered, the edge must be able to find that out.
+fn is_spare(directions: &Directions, view: &ClusterView) -> bool {
+    !directions.quorum && !view.maintenance
+}
+
+fn publish_orders(directions: &Directions, name: impl Fn(&String) -> String) -> Vec<PublishOrder> {
+    let Directions { publish, fallback, clusters, .. } = directions;
     let orders = publish.iter().map(|target| {
         let fallback = fallback.iter().filter(|other| other.pair == target.pair);
         let mut order: Vec<String> =
             std::iter::once(target).chain(fallback).map(|target| target.cluster.clone()).collect();
         for view in clusters
             .iter()
-            .filter(is_spare)
+            .filter(|view| is_spare(directions, view))
             .filter(|view| view.pair == target.pair && !target.leased)
         {
             order.extend((!order.contains(&view.name)).then(|| view.name.clone()));
@@ -84,9 +86,16 @@ fn named_route_table(directions: &Directions, suffix: &str) -> RouteTable {
         PublishOrder {
             pair: name(&target.pair),
             leased: target.leased,
-            clusters: order.iter().map(name).collect(),
+            clusters: order.iter().map(&name).collect(),
+            moved_at: None,
         }
     });
+    orders.collect()
+}
+
+fn named_route_table(directions: &Directions, suffix: &str) -> RouteTable {
+    let name = |name: &String| format!("{name}{suffix}");
+    let Directions { publish, fallback, consume, consume_uncopied, clusters, .. } = directions;
     // A pair that the route is leaving may refuse a declaration, and so is asked last.
     let mut views: Vec<&ClusterView> = clusters.iter().collect();
     views.sort_by_key(|view| directions.weights.get(&view.pair) == Some(&0));
@@ -97,7 +106,7 @@ fn named_route_table(directions: &Directions, suffix: &str) -> RouteTable {
             .chain(consume)
             .chain(consume_uncopied)
             .find(|target| target.cluster == view.name);
-        let is_in_reach = view.health() != Health::Down || is_spare(&view);
+        let is_in_reach = view.health() != Health::Down || is_spare(directions, view);
         let brokers = view.brokers.iter().filter(|broker| is_in_reach && !broker.maintenance);
         let is_current = directions.quorum || directions.overlay;
         let failing = view.brokers.iter().filter(|broker| {
@@ -124,6 +133,10 @@ fn named_route_table(directions: &Directions, suffix: &str) -> RouteTable {
                 }
                 _ => tandem_edge::Health::Unknown,
             },
+            is_degraded: is_current && view.health() == Health::Degraded,
+            is_in_maintenance: view.maintenance,
+            is_unchecked: view.unchecked,
+            is_incomplete: view.incomplete,
             failing: failing.map(|broker| broker.endpoint.clone()).collect(),
         }
     });
@@ -134,7 +147,7 @@ fn named_route_table(directions: &Directions, suffix: &str) -> RouteTable {
     });
     RouteTable {
         exchange_links: exchange_links.collect(),
-        publish: orders.collect(),
+        publish: publish_orders(directions, name),
         clusters: clusters.collect(),
         split: Split {
             weights: directions

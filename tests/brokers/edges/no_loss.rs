@@ -252,6 +252,25 @@ async fn a_stall_costs_an_exclusive_queue_nothing_and_holds_up_a_purge(pair: &mu
     eventually("the queue has its messages", is_whole).await.unwrap();
 }
 
+/// This pair has no sync, so b never gets the binding.
+async fn a_binding_that_only_a_frozen_cluster_has_keeps_its_messages(pair: &mut Pair) {
+    let (_connection, channel) = open(&pair.proxies[0].address()).await;
+    send(&channel, "amq.topic", "nobody", 1).await;
+    put(pair.brokers()[0], "queues/%2F/late", json!({ "durable": true })).await;
+    let bind = json!({ "routing_key": "late" });
+    pair.brokers()[0].api("POST", "bindings/%2F/e/amq.direct/q/late", bind).await.unwrap();
+    pair.stand.a.brokers[0].process().unwrap().freeze();
+    let (_connection, late) = open(&pair.proxies[0].address()).await;
+    let thaw = async {
+        pair.stand.plane.publishes_to("dc1", "b").await.unwrap();
+        // These match no queue on either cluster, and wait for nothing.
+        send(&channel, "amq.topic", "nobody", 100).await;
+        pair.stand.a.brokers[0].process().unwrap().thaw();
+    };
+    tokio::join!(send(&late, "amq.direct", "late", 100), thaw);
+    holds(&pair.brokers()[..1], "late", 100).await;
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn with_nothing_broken_a_client_gets_what_one_broker_gives() {
     let options =
@@ -275,4 +294,6 @@ async fn with_nothing_broken_a_client_gets_what_one_broker_gives() {
     one_channel_has_more_consumers_than_a_broker_has_channels(&pair).await;
     direct_replies_outlast_a_switch_and_a_reset(&pair).await;
     a_stall_costs_an_exclusive_queue_nothing_and_holds_up_a_purge(&mut pair).await;
+    pair.stand.settled().await.unwrap();
+    a_binding_that_only_a_frozen_cluster_has_keeps_its_messages(&mut pair).await;
 }

@@ -131,11 +131,14 @@ pub(crate) struct Recover {
     /// Go ahead
     #[arg(long)]
     yes: bool,
+    /// Your reason, for the history
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
 }
 
 pub(crate) async fn recover(
     remote: &Remote,
-    Recover { dry_run, .. }: Recover,
+    Recover { dry_run, reason, .. }: Recover,
     out: Output,
 ) -> anyhow::Result<()> {
     // The node that is asked knows only its own side of a cut. This host may reach the other.
@@ -144,9 +147,8 @@ pub(crate) async fn recover(
         .read(has_quorum, async |node| node.admin().status(api::StatusRequest {}).await)
         .await?;
     anyhow::ensure!(!status.quorum, "{} has a quorum, so there is nothing to recover", status.node);
-    let plan = remote
-        .call(async |node| node.admin().recover(api::RecoverRequest { dry_run }).await)
-        .await?;
+    let request = api::RecoverRequest { dry_run, note: reason.unwrap_or_default() };
+    let plan = remote.call(async |node| node.admin().recover(request.clone()).await).await?;
     let survivors = plan.survivors.iter().enumerate().map(|(i, node)| {
         [
             node.name.clone(),
@@ -165,7 +167,7 @@ pub(crate) async fn recover(
     let result = if dry_run {
         "Dry run: nothing was changed.".to_owned()
     } else {
-        format!("Began epoch {}.", plan.epoch)
+        format!("Began epoch {}. `tandem status` says what is left to do.", plan.epoch)
     };
     let text = format!(
         "{}\n\n{risk}\n{result}",

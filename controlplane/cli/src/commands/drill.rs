@@ -82,7 +82,12 @@ pub(crate) async fn run(remote: &Remote, command: Drill, out: Output) -> anyhow:
             let answer = super::reads::list_events(remote, &request).await?;
             show::warn_without_quorum(answer.quorum);
             let results: Vec<_> = answer.events.iter().map(drills::json).collect();
-            out.print(serde_json::json!({ "drills": results }), drills::table(&answer.events))
+            let status = remote.call(async |node| node.admin().status(api::StatusRequest {}).await);
+            let mut pairs = status.await?.pairs;
+            pairs.retain(|pair| request.pair.is_empty() || pair.name == request.pair);
+            let (next, dates) = drills::next(&pairs);
+            let json = serde_json::json!({ "drills": results, "next": next });
+            out.print(json, drills::table(&answer.events) + &dates)
         }
     }
 }

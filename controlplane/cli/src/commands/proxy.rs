@@ -43,7 +43,7 @@ pub(crate) struct Proxy {
     #[arg(long)]
     name: Option<String>,
     /// Where /healthz, /readyz, /metrics and /connections are served [default: 100 ports above
-    /// --listen, or else any that is free]
+    /// --listen, once that is free]
     #[arg(long, value_name = "HOST:PORT")]
     http_listen: Option<String>,
     /// Where the last directions are kept [default: under $XDG_STATE_HOME or ~/.local/state]

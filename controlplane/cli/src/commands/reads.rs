@@ -1,7 +1,10 @@
 //! `tandem status`, `tandem explain`, `tandem events` and `tandem broker-conf`.
 
+use std::time::SystemTime;
+
 use anyhow::Context;
 use serde_json::json;
+use tandem_core::event::EventKind;
 use tandem_core::fleet::SplitBrain;
 use tandem_proto::v1 as api;
 use tandem_wire::Wire;
@@ -19,7 +22,10 @@ pub(crate) async fn status(remote: &Remote, out: Output) -> anyhow::Result<()> {
     let (status, edges) = tokio::try_join!(status, super::reset::list_edges(remote, &all))?;
     let mut json = show::status::json(&status);
     json["edges"] = show::edges::json(&edges);
-    out.print(json, show::status::text(&status) + &show::edges::text(&edges))
+    let to_do = show::to_do::list(&status, &edges);
+    json["to_do"] = show::to_do::json(&to_do);
+    let text = [show::status::text(&status), show::edges::text(&edges), show::to_do::text(&to_do)];
+    out.print(json, text.concat())
 }
 
 #[derive(clap::Args)]
@@ -72,6 +78,29 @@ pub(crate) struct Events {
     /// Only this route's, with its pairs'
     #[arg(long)]
     route: Option<String>,
+    /// Only from this time on: one in UTC, such as 2026-03-01 or 2026-03-01T04:12:00Z, or an age, such as 2h
+    #[arg(long, value_name = "TIME", value_parser = unix_ms)]
+    since: Option<u64>,
+    /// Only before this time
+    #[arg(long, value_name = "TIME", value_parser = unix_ms)]
+    until: Option<u64>,
+    /// Only of these kinds, such as moved,switch
+    #[arg(long, value_name = "KIND", value_delimiter = ',')]
+    kind: Vec<EventKind>,
+}
+
+fn unix_ms(text: &str) -> Result<u64, &'static str> {
+    let text = text.trim();
+    // A date stands for its midnight, and a minute for its first second.
+    let mut whole =
+        ["", ":00", "T00:00:00"].iter().map(|end| text.trim_end_matches('Z').to_owned() + end);
+    let time = whole.find_map(|it| humantime::parse_rfc3339_weak(&it).ok());
+    let time =
+        time.or_else(|| SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?));
+    let time =
+        time.ok_or("give a time in UTC, such as 2026-03-01T04:12:00Z, or an age, such as 2h")?;
+    // Zero would be no bound.
+    Ok(time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |it| it.as_millis() as u64).max(1))
 }
 
 pub(super) async fn list_events(
@@ -90,7 +119,14 @@ pub(crate) async fn events(remote: &Remote, command: Events, out: Output) -> any
         pair: command.pair.unwrap_or_default(),
         route: command.route.unwrap_or_default(),
         drill_results: false,
+        since_unix_ms: command.since.unwrap_or_default(),
+        until_unix_ms: command.until.unwrap_or_default(),
+        kinds: command.kind.iter().map(ToString::to_string).collect(),
     };
+    anyhow::ensure!(
+        command.since.zip(command.until).is_none_or(|(since, until)| since < until),
+        "--since must be earlier than --until"
+    );
     let answer = list_events(remote, &request).await?;
     show::warn_without_quorum(answer.quorum);
     out.print(

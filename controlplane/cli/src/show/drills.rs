@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use tandem_core::time::Timestamp;
-use tandem_proto::v1::{DrillTally, Event};
+use tandem_proto::v1::{DrillReport, DrillTally, Event, PairStatus};
 
 use super::{name, order_json};
 
@@ -21,6 +21,11 @@ fn with_counts(mut object: Value, tally: Option<DrillTally>) -> Value {
     object
 }
 
+/// No token's name has a space.
+fn is_scheduled(report: &DrillReport) -> bool {
+    report.order.as_ref().is_some_and(|order| order.by.starts_with("node "))
+}
+
 pub(crate) fn json(event: &Event) -> Value {
     let report = event.drill.clone().unwrap_or_default();
     let rounds = report.rounds.iter().map(|round| {
@@ -30,6 +35,7 @@ pub(crate) fn json(event: &Event) -> Value {
     let object = json!({
         "id": report.id,
         "pair": event.pair,
+        "scheduled": is_scheduled(&report),
         "passed": report.passed,
         "failures": report.failures,
         "started": order_json(&report.order),
@@ -60,12 +66,37 @@ pub(crate) fn text(event: &Event) -> String {
 pub(crate) fn table(events: &[Event]) -> String {
     let rows = events.iter().map(|event| {
         let report = event.drill.clone().unwrap_or_default();
-        let [confirmed, lost, _, stranded, gap] = counts(report.total);
+        let [confirmed, lost, _, stranded, gap] = counts(report.total.clone());
         let moved = if report.own_messages_only { "own messages" } else { "routes" }.to_owned();
         let result = if report.passed { "passed".to_owned() } else { report.failures.join("; ") };
         let ended = Timestamp(event.unix_ms).to_string();
-        [ended, event.pair.clone(), moved, confirmed, lost, stranded, gap, result]
+        let by = match &report.order {
+            Some(order) if !is_scheduled(&report) => order.by.clone(),
+            _ => "schedule".to_owned(),
+        };
+        let (id, pair) = (report.id.to_string(), event.pair.clone());
+        [id, ended, pair, by, moved, confirmed, lost, stranded, gap, result]
     });
-    let header = ["ENDED", "PAIR", "MOVED", "CONFIRMED", "LOST", "STRANDED", "GAP MS", "RESULT"];
+    let header = [
+        "ID",
+        "ENDED",
+        "PAIR",
+        "STARTED BY",
+        "MOVED",
+        "CONFIRMED",
+        "LOST",
+        "STRANDED",
+        "GAP MS",
+        "RESULT",
+    ];
     crate::output::table(header, rows)
+}
+
+/// When each pair's next scheduled drill is due, as JSON and as text.
+pub(crate) fn next(pairs: &[PairStatus]) -> (Value, String) {
+    let due = |pair: &PairStatus| pair.next_drill_unix_ms.map(|at| Timestamp(at).to_string());
+    let rows =
+        pairs.iter().map(|pair| [pair.name.clone(), due(pair).unwrap_or("not scheduled".into())]);
+    let json = pairs.iter().map(|pair| json!({ "pair": pair.name, "due": due(pair) }));
+    (json.collect(), format!("\n\n{}", crate::output::table(["PAIR", "NEXT DRILL"], rows)))
 }

@@ -10,6 +10,7 @@ pub(crate) mod events;
 pub(crate) mod moves;
 pub(crate) mod outcome;
 pub(crate) mod status;
+pub(crate) mod to_do;
 
 use serde_json::{Value, json};
 use tandem_core::state::Order;

@@ -11,12 +11,12 @@ use tandem_wire::Wire;
 use super::{bullets, name, order, order_json, word};
 use crate::output::table;
 
-fn verdict(form: Option<&api::Verdict>) -> Verdict {
+pub(super) fn verdict(form: Option<&api::Verdict>) -> Verdict {
     form.and_then(|form| Verdict::from_wire(form.clone()).ok()).unwrap_or_default()
 }
 
 /// Those that any site finds.
-fn config_errors(cluster: &ClusterStatus) -> Vec<String> {
+pub(super) fn config_errors(cluster: &ClusterStatus) -> Vec<String> {
     let all = cluster
         .verdicts
         .values()
@@ -183,7 +183,10 @@ fn cluster_row(cluster: &ClusterStatus) -> [String; 4] {
         .filter(|(_, seen)| seen.health != headline.health);
     let dissent: String =
         dissent.map(|(site, seen)| format!("; from {site}: {}", seen.summary())).collect();
-    let brokers = format!("{} of {} up", up.count(), headline.brokers.len());
+    let brokers = match headline.health {
+        Health::Unknown => "unknown".to_owned(),
+        _ => format!("{} of {} up", up.count(), headline.brokers.len()),
+    };
     [cluster.name.clone(), cluster.site.clone(), brokers, headline.summary() + &dissent]
 }
 

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::Steering;
 use crate::fleet::{Mode, PairSpec, SplitBrain};
 use crate::names::{BrokerName, ClusterName, SiteName};
+use crate::readiness::{FindingKind, Readiness};
 use crate::state::{Cluster, Pair, State};
 use crate::verdict::{BrokerState, Finding, Health, Verdict};
 
@@ -29,6 +30,12 @@ pub(crate) struct Side<'a> {
     pub(crate) cluster: &'a Cluster,
     pub(crate) verdict: &'a Verdict,
     pub(crate) fitness: Fitness,
+    /// Whether it has come back, and is not yet known to hold what the pair has.
+    pub(crate) is_unchecked: bool,
+    /// Whether it was found wiped, and does not have all back.
+    pub(crate) is_unfilled: bool,
+    /// Whether it is known to lack something.
+    pub(crate) is_incomplete: bool,
 }
 
 impl<'a> Side<'a> {
@@ -39,7 +46,9 @@ impl<'a> Side<'a> {
         } else {
             cluster.verdict(site)
         };
-        let mut side = Self { cluster, verdict, fitness: Fitness::Unknown };
+        let (is_unchecked, is_unfilled, is_incomplete) = Default::default();
+        let fitness = Fitness::Unknown;
+        let mut side = Self { cluster, verdict, fitness, is_unchecked, is_unfilled, is_incomplete };
         let confirms = side
             .brokers_in_service()
             .any(|broker| side.verdict.broker(broker) == BrokerState::Confirming);
@@ -61,6 +70,22 @@ impl<'a> Side<'a> {
             Health::Healthy | Health::Degraded | Health::Partitioned => Fitness::Good,
         };
         side
+    }
+
+    /// A broker confirms what matches no queue, so its health alone does not make a cluster fit.
+    fn with(mut self, readiness: &Readiness) -> Self {
+        let has = |kind: FindingKind| readiness.has(self.name(), kind);
+        let drops = self.cluster.has_broker_out() && has(FindingKind::PartlyRouted);
+        let is_unfilled = readiness.unfilled.contains(self.name());
+        self.is_incomplete = is_unfilled || has(FindingKind::Lost) || has(FindingKind::Missing);
+        (self.is_unchecked, self.is_unfilled) =
+            (!readiness.admits_return(self.name()), is_unfilled);
+        self.fitness = match self.fitness {
+            fitness if is_unfilled => fitness.min(Fitness::Bad),
+            fitness if drops => fitness.min(Fitness::Split),
+            fitness => fitness,
+        };
+        self
     }
 
     pub(crate) fn name(&self) -> &'a ClusterName {
@@ -98,6 +123,9 @@ impl<'a> Side<'a> {
     pub(crate) fn condition(&self) -> String {
         match self.fitness {
             Fitness::Closed => format!("{} is in maintenance", self.name()),
+            _ if self.is_unfilled && self.verdict.health != Health::Down => {
+                format!("{} has come back, and is not filled and checked yet", self.name())
+            }
             _ => format!("{} is {}", self.name(), self.verdict.summary()),
         }
     }
@@ -113,8 +141,10 @@ pub(crate) struct Outlook<'a> {
 }
 
 impl<'a> Outlook<'a> {
+    /// `readiness` is `None` while there are nodes that would not heed it.
     pub(crate) fn new(
         spec: &'a PairSpec,
+        readiness: Option<&Readiness>,
         site: &'a SiteName,
         frozen: bool,
         clusters: &'a BTreeMap<ClusterName, Cluster>,
@@ -122,6 +152,9 @@ impl<'a> Outlook<'a> {
         let clusters = spec.clusters.iter().filter_map(|name| clusters.get(name));
         let mut sides: Vec<Side<'a>> =
             clusters.map(|cluster| Side::in_pair(cluster, spec, site)).collect();
+        if let Some(readiness) = readiness {
+            sides.iter_mut().for_each(|side| *side = side.with(readiness));
+        }
         if spec.mode == Mode::ActiveActive {
             sides.sort_by_key(|side| side.cluster.spec.site != *site);
         }
@@ -131,6 +164,7 @@ impl<'a> Outlook<'a> {
     pub(crate) fn of(state: &'a State, pair: &'a Pair, site: &'a SiteName) -> Self {
         Self::new(
             &pair.spec,
+            state.is_upgraded().then_some(&pair.readiness),
             site,
             state.freeze.is_some() || pair.freeze.is_some(),
             &state.clusters,

@@ -14,6 +14,7 @@ use crate::state::State;
 impl State {
     /// Brings every pair's steering in line with the verdicts and orders.
     pub(crate) fn steer(&mut self, journal: &mut Journal) {
+        let is_upgraded = self.is_upgraded();
         let sites: Vec<SiteName> = self.traffic_sites().map(|(site, _)| site.clone()).collect();
         for pair in self.pairs.values_mut() {
             let frozen = self.freeze.is_some() || pair.freeze.is_some();
@@ -25,7 +26,8 @@ impl State {
                 ..other.clone()
             });
             for site in &sites {
-                let outlook = Outlook::new(&pair.spec, site, frozen, &self.clusters);
+                let readiness = is_upgraded.then_some(&pair.readiness);
+                let outlook = Outlook::new(&pair.spec, readiness, site, frozen, &self.clusters);
                 let steering = pair
                     .steering
                     .entry(site.clone())
@@ -38,7 +40,8 @@ impl State {
         for pair in self.pairs.values_mut() {
             let frozen = self.freeze.is_some() || pair.freeze.is_some();
             for (site, steering) in &mut pair.steering {
-                let outlook = Outlook::new(&pair.spec, site, frozen, &self.clusters);
+                let readiness = is_upgraded.then_some(&pair.readiness);
+                let outlook = Outlook::new(&pair.spec, readiness, site, frozen, &self.clusters);
                 let diversion = pair.drill.as_ref().and_then(|drill| drill.diversion(site));
                 if pair.spec.mode == Mode::SingleActive && Some(site) == sites.first() {
                     let wanted = diversion.or(steering.target.as_ref());
@@ -54,10 +57,12 @@ impl State {
     /// Works out what is derived and not stored, after the rest has been loaded from a snapshot.
     pub fn rebuild(&mut self) {
         self.rebuild_index();
+        let is_upgraded = self.is_upgraded();
         for pair in self.pairs.values_mut() {
             let frozen = self.freeze.is_some() || pair.freeze.is_some();
             for (site, steering) in &mut pair.steering {
-                let outlook = Outlook::new(&pair.spec, site, frozen, &self.clusters);
+                let readiness = is_upgraded.then_some(&pair.readiness);
+                let outlook = Outlook::new(&pair.spec, readiness, site, frozen, &self.clusters);
                 let diversion = pair.drill.as_ref().and_then(|drill| drill.diversion(site));
                 (steering.heading, _) =
                     steering.head(&outlook, &pair.gate, &pair.readiness, diversion);
@@ -109,7 +114,8 @@ impl Steering {
             }
         } else if let Some(stable) = self.stable.take() {
             self.forgive(journal.order.at.since(stable.at), outlook.spec.failback);
-            if matches!(preferred.fitness, Fitness::Bad | Fitness::Split) {
+            if matches!(preferred.fitness, Fitness::Bad | Fitness::Split) && !preferred.is_unfilled
+            {
                 self.failures = self.failures.saturating_add(1);
             }
         }

@@ -86,6 +86,8 @@ words! {
         Balanced = "balanced",
         /// Its management API has no statistics.
         NoStatistics = "no-statistics",
+        /// With a broker out, it would confirm messages that reach only some of their queues.
+        PartlyRouted = "partly-routed",
     }
 }
 
@@ -112,6 +114,7 @@ impl FindingKind {
                 | Self::Leftover
                 | Self::OneSided
                 | Self::Plugin
+                | Self::PartlyRouted
         )
     }
 
@@ -138,7 +141,7 @@ impl FindingKind {
                 "mend the link before the queue fills the broker, or reaches the pair's link_backlog"
             }
             Self::Unlinked => {
-                "put a consumer of it on the proxy or the SDK; or give it a dead-letter-routing-key, or raise the limit"
+                "put a consumer of it on the proxy or the SDK; or give it a dead-letter-routing-key, replicate it, or raise the limit"
             }
             Self::Uncopied => {
                 "put those publishers on this release's proxy or SDK, which publishes to both clusters"
@@ -174,6 +177,7 @@ impl FindingKind {
             Self::FewBrokers => "run three, so that the loss of one is not the loss of the cluster",
             Self::Brokers => "list each of the cluster's brokers once in the fleet file",
             Self::Unreplicated => "use quorum queues",
+            Self::PartlyRouted => "use quorum queues, or publishers leave when a broker stops",
             Self::NameServers => {
                 "check its name_servers and broker_cluster against `mqadmin clusterList`"
             }
@@ -265,6 +269,9 @@ impl fmt::Display for Finding {
             Kind::FewBrokers => "has too few brokers: ",
             Kind::Brokers => "has other brokers than the fleet file says: ",
             Kind::Unreplicated => "does not replicate ",
+            Kind::PartlyRouted => {
+                "would confirm a message without its unreplicated queue while that one's broker is out, for "
+            }
             Kind::NameServers => "cannot be listed whole: ",
             Kind::Crowded => "has crowded hosts: ",
             Kind::Closed => "has brokers that take no writes: ",

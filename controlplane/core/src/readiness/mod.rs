@@ -2,7 +2,7 @@
 
 mod finding;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -57,6 +57,8 @@ impl fmt::Display for Link {
 pub struct Readiness {
     /// The clusters that need a pass which begins at or after that revision.
     pub unchecked: BTreeMap<ClusterName, Revision>,
+    /// Those that were found wiped, and do not have all back.
+    pub unfilled: BTreeSet<ClusterName>,
     /// What the last pass found.
     pub findings: Vec<Finding>,
     /// Its links.
@@ -81,8 +83,10 @@ pub enum PassPart {
     Planned {
         /// The changes to the record.
         marks: Vec<(Key, Option<Mark>)>,
-        /// The clusters that are to be filled anew.
+        /// The clusters that lack a vhost's mark.
         wiped: Vec<ClusterName>,
+        /// Those that have lost the vhost's objects with it, and are to be filled anew.
+        unfilled: Vec<ClusterName>,
     },
     /// Before any step is taken, if what edges are told of the exchanges has changed.
     ExchangeLinks(ExchangeLinks),
@@ -103,6 +107,7 @@ impl Pass {
     /// The machine version that a node needs to apply it.
     pub(crate) fn machine_version(&self) -> u32 {
         let newest = match &self.part {
+            PassPart::Planned { unfilled, .. } if !unfilled.is_empty() => Some(2),
             PassPart::Planned { marks, .. } => {
                 marks.iter().map(|(key, _)| key.kind.machine_version()).max()
             }
@@ -148,7 +153,12 @@ impl Readiness {
         findings.extend(kept.cloned());
         findings.sort();
         let unchecked = if complete { BTreeMap::new() } else { self.unchecked.clone() };
-        Self { unchecked, findings, links }
+        let mut unfilled = self.unfilled.clone();
+        unfilled.retain(|name| {
+            !complete
+                || findings.iter().any(|it| it.kind == FindingKind::Lost && it.cluster == *name)
+        });
+        Self { unchecked, unfilled, findings, links }
     }
 
     /// Every finding, with those that follow from the links and from not having looked.
@@ -198,9 +208,16 @@ impl Readiness {
         self.all().into_iter().find(|finding| finding.cluster == *cluster && is_doubt(finding))
     }
 
+    /// Whether the last comparison found such a thing on `cluster`.
+    pub(crate) fn has(&self, cluster: &ClusterName, kind: FindingKind) -> bool {
+        self.findings.iter().any(|finding| finding.kind == kind && finding.cluster == *cluster)
+    }
+
     /// Whether publishers may return to `cluster` by themselves. They did without the rest before.
     pub(crate) fn admits_return(&self, cluster: &ClusterName) -> bool {
-        self.doubt(cluster).is_none_or(|doubt| doubt.kind > FindingKind::Lost)
+        !(self.unchecked.contains_key(cluster)
+            || self.unfilled.contains(cluster)
+            || self.has(cluster, FindingKind::Lost))
     }
 }
 
@@ -210,6 +227,18 @@ impl State {
         let pair = self.pairs.values_mut().find(|pair| pair.spec.clusters.contains(cluster));
         if let Some(pair) = pair.filter(|pair| pair.spec.sync != Sync::Off) {
             pair.readiness.unchecked.insert(cluster.clone(), revision);
+        }
+    }
+
+    pub(crate) fn take_for_wiped(&mut self, cluster: &ClusterName, journal: &mut Journal) {
+        let (subject, is_upgraded) = (self.about(cluster, None), self.is_upgraded());
+        let pair = self.pairs.values_mut().find(|pair| pair.spec.clusters.contains(cluster));
+        if let Some(pair) = pair.filter(|pair| pair.spec.sync == Sync::Full && is_upgraded)
+            && pair.readiness.unfilled.insert(cluster.clone())
+        {
+            let message =
+                format!("{cluster} has been wiped, it seems: it is back without Tandem's user");
+            journal.record(EventKind::Topology, subject, message);
         }
     }
 
@@ -231,7 +260,7 @@ impl State {
             ..Subject::pair(&name, None)
         };
         match part {
-            PassPart::Planned { marks, wiped } => {
+            PassPart::Planned { marks, wiped, unfilled } => {
                 let record = Arc::make_mut(self.records.entry(name.clone()).or_default());
                 let mut deleted: BTreeMap<ClusterName, Vec<String>> = BTreeMap::new();
                 for (key, mark) in marks {
@@ -247,6 +276,11 @@ impl State {
                     let message =
                         format!("deleted from {cluster}, and so not copied back: {}", some(&keys));
                     journal.record(EventKind::Topology, about(&cluster), message);
+                }
+                for cluster in unfilled.iter().filter(|it| readiness.unfilled.insert((*it).clone()))
+                {
+                    let message = format!("{cluster} has been wiped, and is to be filled again");
+                    journal.record(EventKind::Topology, about(cluster), message);
                 }
                 for cluster in wiped {
                     journal.changed |= readiness.unchecked.insert(cluster, as_of).is_none();
@@ -300,6 +334,9 @@ fn news<'a>(
     }
     for finding in before.findings.iter().filter(|finding| lacks(now, finding)) {
         news.push((EventKind::Readiness, &finding.cluster, format!("no longer so: {finding}")));
+    }
+    for cluster in before.unfilled.difference(&now.unfilled) {
+        news.push((EventKind::Topology, cluster, format!("{cluster} has been filled again")));
     }
     for cluster in before.unchecked.keys().filter(|cluster| !now.unchecked.contains_key(*cluster)) {
         news.push((

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use super::plan::{Plan, Purpose, Side, Step};
+use super::routing::ends;
 use super::{Brief, Dialect, Key, Kind, Objects, QueueKind, Survey, parity};
 use crate::fleet::{BrokerSpec, Sync};
 use crate::names::ClusterName;
@@ -181,7 +182,7 @@ impl Brief {
                 stage.clone()
             }
             None | Some(Stage::Deleted(_)) => Stage::Copying(to.clone()),
-            Some(stage) if lacker.survey.shifted && is_deletion => {
+            Some(stage) if lacker.survey.shifted && is_deletion || lack.is_hidden() => {
                 return Mark { origin, stage: stage.clone() };
             }
             Some(_) if is_deletion => Stage::Deleted(to.clone()),
@@ -199,10 +200,14 @@ impl Brief {
                 let kind = &settings["type"];
                 plan.note(FindingKind::Plugin, to, format!("the type {kind} of {key}"))
             }
-            Stage::Lost(_) => {
-                plan.steps.push(Step::put(lacker, key, settings.clone(), Purpose::Refill))
+            _ => {
+                let is_lost = matches!(stage, Stage::Lost(_));
+                let purpose = if is_lost { Purpose::Refill } else { Purpose::Topology };
+                let mut step = Step::put(lacker, key, settings.clone(), purpose);
+                step.is_last =
+                    key.kind == Kind::Permission && key.name != lacker.cluster.spec.username;
+                plan.steps.push(step);
             }
-            _ => plan.steps.push(Step::put(lacker, key, settings.clone(), Purpose::Topology)),
         }
         Mark { origin, stage }
     }
@@ -240,6 +245,14 @@ struct Lack<'a> {
 }
 
 impl Lack<'_> {
+    /// Whether it is a binding that RabbitMQ 3 does not list, while its queue's broker is out.
+    fn is_hidden(&self) -> bool {
+        let Survey { down_queues, unreplicated_queues, .. } = self.lacker.survey;
+        let queues =
+            if self.lacker.cluster.has_broker_out() { unreplicated_queues } else { down_queues };
+        self.key.kind == Kind::Binding && queues.contains(&ends(self.key, self.settings)[1])
+    }
+
     /// Whether it is an auto-delete exchange, or needs one.
     fn is_passing(&self) -> bool {
         let needs = self.key.needs(self.settings);

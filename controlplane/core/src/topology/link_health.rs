@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::links::{BACKLOG_BYTES, LINK, OVERFLOW_LENGTH, OVERFLOW_QUEUE, canary_name};
 use super::plan::{Plan, Side};
-use super::{Brief, Key, Kind, LinkQueue, OWN_VHOST, Survey};
+use super::{Brief, Key, Kind, LinkQueue, LinkStatus, OWN_VHOST, Survey};
 use crate::fleet::{Federation, Sync};
 use crate::names::ClusterName;
 use crate::readiness::{FindingKind, Link, LinkState};
@@ -18,6 +18,10 @@ use crate::verdict::Health;
 const CROSSING_LIMIT: Duration = Duration::from_secs(6);
 /// How long the API may show trouble. A new queue's link fails until its copy has been made.
 const TROUBLE_LIMIT: Duration = Duration::from_secs(4);
+/// How long a link may be starting before it is restarted. A login to a silent broker ends sooner.
+const START_LIMIT: Duration = Duration::from_secs(15);
+/// By this time after a crash, the quorum queues have new leaders.
+const ELECTION_LIMIT: Duration = Duration::from_secs(2);
 /// The messages in a link's queue at which a pair without a `link_backlog` stops being ready.
 const LARGE_BACKLOG: u64 = 50_000;
 
@@ -101,6 +105,9 @@ impl Brief {
         if let Some(error) = failing.find_map(|link| link.error.as_ref()) {
             return Some(format!("the broker reports {error}"));
         }
+        if let Some(link) = to.starting_links().find(|link| own && matters(&link.object)) {
+            return Some(format!("the link of {} has not started", link.object));
+        }
         if !own {
             return links().next().is_none().then(|| "there is none".to_owned());
         }
@@ -123,6 +130,22 @@ impl Brief {
 }
 
 impl Survey {
+    /// Tandem's links that have not started. A broker keeps listing one that now runs on another.
+    fn starting_links(&self) -> impl Iterator<Item = &LinkStatus> {
+        let own = || self.links.iter().filter(|link| link.upstream == LINK);
+        let running = BTreeSet::from_iter(own().filter(|it| it.is_running).map(|it| &it.object));
+        own().filter(move |link| link.error.is_none() && !running.contains(&link.object))
+    }
+
+    /// Tandem's running exchange links for which messages wait on `upstream`. Test messages always do.
+    fn links_behind(&self, upstream: &Self) -> Vec<&LinkStatus> {
+        let waiting = upstream.link_buffers().filter(|it| it.has_backlog).map(|it| it.source);
+        let waiting = BTreeSet::from_iter(waiting);
+        let is_behind = |it: &Key| it.vhost == OWN_VHOST || waiting.contains(it);
+        let own = self.links.iter().filter(|link| link.upstream == LINK && link.is_running);
+        own.filter(|link| link.object.kind == Kind::Exchange && is_behind(&link.object)).collect()
+    }
+
     /// The queues and exchanges of `vhost` that a policy links to Tandem's upstream, and that have no link.
     pub(super) fn lacking_links(&self, vhost: &str) -> impl Iterator<Item = &Key> + use<'_> {
         let links = self.links.iter().map(|link| &link.object);
@@ -163,9 +186,52 @@ impl Survey {
 #[derive(Debug, Default)]
 pub struct LinkWatch {
     troubled: BTreeMap<ClusterName, Tick>,
+    /// Since when each link has been starting, by its cluster, its broker and its id.
+    starting: BTreeMap<(ClusterName, String, String), Tick>,
+    /// Since when each cluster of RabbitMQ 3 has had a broker out. `None` once its links have been restarted.
+    degraded: BTreeMap<ClusterName, Option<Tick>>,
 }
 
 impl LinkWatch {
+    /// Tandem's links that are to be restarted now, each with the place of its cluster in `surveys`.
+    pub fn stuck<'a>(
+        &mut self,
+        brief: &Brief,
+        surveys: &'a [Result<Survey, String>],
+        now: Tick,
+    ) -> Vec<(usize, &'a LinkStatus)> {
+        let (before, mut stuck) = (std::mem::take(&mut self.starting), Vec::new());
+        // A link cannot start while either cluster is out of reach.
+        let is_own = brief.pair.sync == Sync::Full && brief.is_upgraded();
+        let sides = Some(brief.sides(surveys)).filter(|it| is_own && it.len() == surveys.len());
+        for (i, survey) in surveys.iter().flatten().enumerate().filter(|_| sides.is_some()) {
+            for link in survey.starting_links() {
+                let key = (brief.clusters[i].spec.name.clone(), link.node.clone(), link.id.clone());
+                let since = before.get(&key).copied().unwrap_or(now);
+                let is_stuck = now >= since + START_LIMIT;
+                stuck.extend(is_stuck.then_some((i, link)));
+                self.starting.insert(key, if is_stuck { now } else { since });
+            }
+            if self.has_just_elected(&brief.clusters[i], survey, now) {
+                let upstreams = surveys.iter().enumerate().filter(|(other, _)| *other != i);
+                let upstreams = upstreams.flat_map(|(_, it)| it);
+                stuck.extend(upstreams.flat_map(|it| survey.links_behind(it)).map(|it| (i, it)));
+            }
+        }
+        stuck
+    }
+
+    /// True once in each outage of a broker of RabbitMQ 3, when its quorum queues have new leaders. A channel that
+    /// first published to one during the election is nacked until that broker is back, and each link has one channel.
+    fn has_just_elected(&mut self, cluster: &Cluster, survey: &Survey, now: Tick) -> bool {
+        if cluster.headline().health != Health::Degraded || !survey.is_version_3_cluster() {
+            self.degraded.remove(&cluster.spec.name);
+            return false;
+        }
+        let since = self.degraded.entry(cluster.spec.name.clone()).or_insert(Some(now));
+        since.take_if(|since| now >= *since + ELECTION_LIMIT).is_some()
+    }
+
     /// The state of each direction. `surveys` has one for each of the pair's clusters.
     pub fn judge(
         &mut self,

@@ -98,6 +98,11 @@ impl Brief {
         if let ([one, other], true) = (sides, plan.linked) {
             let both = [one, other];
             let linked = if self.pair.federation == Federation::Exchange {
+                // A link's queue is named for the cluster, as the broker that runs the link knows it.
+                let unnamed =
+                    sides.iter().filter(|it| !it.survey.is_named && it.survey.brokers > 1);
+                plan.names
+                    .extend(unnamed.map(|it| (it.name().clone(), it.survey.cluster_name.clone())));
                 let chosen = self.exchanges(both, plan);
                 self.check_copies(both, &chosen, (demand, now), plan);
                 exchanges = chosen.linked;
@@ -302,6 +307,15 @@ impl Linking<'_> {
         self.priorities().map(|priority| priority.saturating_sub(2)).fold(-FAR, i64::min)
     }
 
+    /// A link's queue is classic. While its broker is out, RabbitMQ 3 would drop the other site's copies.
+    fn mirrored(&self, mut definition: Value) -> Value {
+        if self.side.survey.is_version_3_cluster() {
+            definition["ha-mode"] = "all".into();
+            definition["ha-sync-mode"] = "automatic".into();
+        }
+        definition
+    }
+
     fn canaries(&mut self) {
         let [outgoing, incoming] =
             [self.side, self.peer].map(|side| canary_name(&side.cluster.spec));
@@ -329,8 +343,8 @@ impl Linking<'_> {
             arguments,
         };
         self.wanted.extend([binding.object()]);
-        let small =
-            policy("^federation: ", "queues", self.top_priority(), json!({ "max-length": 16 }));
+        let small = self.mirrored(json!({ "max-length": 16 }));
+        let small = policy("^federation: ", "queues", self.top_priority(), small);
         self.want(Kind::Policy, &format!("{LINK}.backlog"), small);
     }
 
@@ -354,7 +368,8 @@ impl Linking<'_> {
             definition["queue-mode"] = "lazy".into();
         }
         let name = format!(r"^federation: [\s\S]* -> {}", escape(&self.peer.survey.cluster_name));
-        let backlog = policy(&format!(r"{name}\z"), "queues", self.top_priority(), definition);
+        let backlog =
+            policy(&format!(r"{name}\z"), "queues", self.top_priority(), self.mirrored(definition));
         self.want(Kind::Policy, &format!("{LINK}.backlog"), backlog);
         // The exchange in front of such a queue turns away what has crossed already. A policy's
         // alternate exchange would take that to the user's queues.

@@ -15,6 +15,7 @@ mod links;
 mod object;
 mod overrides;
 mod parity;
+mod partial;
 mod pattern;
 mod plan;
 mod probe;
@@ -36,6 +37,7 @@ pub(crate) use plan::granted_rights;
 pub use plan::{Brief, Plan, Step};
 pub use probe::{
     DRILL_QUEUE, NOWHERE, OWN_VHOST, PROBE_QUEUE, TRIAL_QUEUE_PREFIX, is_own_queue, is_probe_queue,
+    spans_cluster,
 };
 pub use queue_links::Demand;
 pub use removal::Removal;

@@ -10,7 +10,7 @@ use super::declared::{exchange, policy};
 use super::links::{LINK, no_links};
 use super::pattern::escape;
 use super::{
-    Demand, ExchangeLinks, Key, Kind, LinkLogins, Mark, OWN_VHOST, Objects, Record, Survey,
+    Demand, ExchangeLinks, Key, Kind, LinkLogins, Mark, OWN_VHOST, Objects, Record, Stage, Survey,
     TRIAL_QUEUE_PREFIX,
 };
 use crate::apps::Topic;
@@ -172,6 +172,8 @@ pub struct Step {
     pub settings: Option<Value>,
     exists: bool,
     purpose: Purpose,
+    /// Whether it lets applications in, and so waits until all that they use is there.
+    pub(super) is_last: bool,
 }
 
 impl Step {
@@ -183,12 +185,26 @@ impl Step {
         held: &Objects,
     ) -> Self {
         let (cluster, exists) = (cluster.clone(), held.contains_key(key));
-        Self { cluster, key: key.clone(), settings, exists, purpose: Purpose::Topology }
+        Self {
+            cluster,
+            key: key.clone(),
+            settings,
+            exists,
+            purpose: Purpose::Topology,
+            is_last: false,
+        }
     }
 
     pub(super) fn put(side: &Side<'_>, key: &Key, settings: Value, purpose: Purpose) -> Self {
         let (cluster, exists) = (side.name().clone(), side.survey.objects.contains_key(key));
-        Self { cluster, key: key.clone(), settings: Some(settings), exists, purpose }
+        Self {
+            cluster,
+            key: key.clone(),
+            settings: Some(settings),
+            exists,
+            purpose,
+            is_last: false,
+        }
     }
 
     pub(super) fn delete(side: &Side<'_>, key: &Key) -> Self {
@@ -208,6 +224,7 @@ impl Step {
             {
                 (1, kind as i8)
             }
+            _ if self.is_last => (0, i8::MAX),
             _ => (0, kind as i8),
         }
     }
@@ -233,6 +250,10 @@ pub struct Plan {
     pub marks: Vec<(Key, Option<Mark>)>,
     /// The clusters that have lost a vhost's mark, or never had it.
     pub wiped: Vec<ClusterName>,
+    /// Those that have lost the vhost's objects with it.
+    pub unfilled: Vec<ClusterName>,
+    /// The clusters that are to be given the name that they show, before any step is taken.
+    pub names: Vec<(ClusterName, String)>,
     /// Whether every cluster was surveyed.
     pub complete: bool,
     /// Whether they have links of Tandem's making.
@@ -339,6 +360,9 @@ impl Brief {
             }
         }
         sides.iter().for_each(|side| self.check_backlog(side, &mut plan));
+        let unfilled = sides.iter().filter(|side| self.is_wiped(side));
+        plan.unfilled.extend(unfilled.map(|side| side.name().clone()));
+        plan.unfilled.retain(|name| !self.readiness.unfilled.contains(name));
         if !plan.complete {
             return plan;
         }
@@ -356,6 +380,7 @@ impl Brief {
             }
             for other in sides.iter().filter(|other| other.name() != side.name()) {
                 self.check_parity(side, other, &mut plan);
+                self.check_partial_routing(side, &mut plan);
                 for shortfall in shortfalls(&side.cluster.spec, side.survey.load, other.survey.load)
                 {
                     // Without the figures, which would change the finding with every pass.
@@ -365,6 +390,21 @@ impl Brief {
         }
         plan.steps.sort_by_key(Step::stage);
         plan
+    }
+
+    /// Whether it has lost a vhost's mark, and something that it had there. It takes no look at the
+    /// other cluster, which may have died.
+    fn is_wiped(&self, side: &Side<'_>) -> bool {
+        let unmarked = BTreeSet::from_iter(self.vhosts.iter().filter(|it| !side.is_marked(it)));
+        let is_lost = |(key, mark): (&Key, &Mark)| {
+            (unmarked.contains(&key.vhost) || key.vhost.is_empty())
+                && (mark.stage == Stage::Shared || mark.stage == Stage::Lost(side.name().clone()))
+                && !side.survey.objects.contains_key(key)
+        };
+        self.is_upgraded()
+            && self.pair.sync == Sync::Full
+            && !unmarked.is_empty()
+            && self.record.iter().any(is_lost)
     }
 
     /// The findings as things stand, before any of the plan's steps is taken.

@@ -47,6 +47,12 @@ fn is_one_way(sides: [&Side<'_>; 2], settings: &Value) -> bool {
         && sides.iter().any(|side| side.survey.version < (4, 0))
 }
 
+/// When a broker crashes, another starts its links. If one finds its queue gone, RabbitMQ 3 stops the
+/// supervisor of all queue links on every broker, and only a restart of those brings it back.
+fn would_stop_federation(side: &Side<'_>, queue: &Key) -> bool {
+    side.survey.is_version_3_cluster() && side.survey.unreplicated_queues.contains(queue)
+}
+
 fn readers(side: &Side<'_>, queue: &Key) -> Readers {
     side.survey.readers.get(queue).copied().unwrap_or_default()
 }
@@ -162,7 +168,14 @@ impl Brief {
                 let latest = usize::from(seen[1] > seen[0]);
                 for (i, queues) in linked.iter_mut().enumerate() {
                     let is_read = i == latest || seen[i].is_some_and(|at| now < at + JUST_NOW);
-                    queues.extend((is_read || !is_one_way(sides, settings)).then(|| queue.clone()));
+                    if !would_stop_federation(sides[i], queue) {
+                        queues.extend(
+                            (is_read || !is_one_way(sides, settings)).then(|| queue.clone()),
+                        );
+                    } else if is_read {
+                        let why = "its link could stop all federation there if its broker crashed";
+                        self.note_unlinked(sides, queue, why, plan);
+                    }
                 }
             }
         }

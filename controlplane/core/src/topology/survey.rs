@@ -14,6 +14,10 @@ pub struct Survey {
     pub version: (u32, u32),
     /// What it calls itself.
     pub cluster_name: String,
+    /// Whether that name is set. Otherwise each broker takes its own for the cluster's.
+    pub is_named: bool,
+    /// How many brokers it has, whatever the fleet lists.
+    pub brokers: usize,
     /// Whether its management API has statistics. Without, it does not say who a client is.
     pub has_statistics: bool,
     /// The types of exchange that it has.
@@ -38,6 +42,8 @@ pub struct Survey {
     pub expiring_queues: BTreeSet<Key>,
     /// The durable queues that live on one broker.
     pub unreplicated_queues: Vec<Key>,
+    /// Those of them that do not run.
+    pub down_queues: Vec<Key>,
     /// The federation links that bring messages to it.
     pub links: Vec<LinkStatus>,
     /// The queues in which messages wait for an exchange link to take them away.
@@ -73,6 +79,10 @@ pub struct Readers {
 pub struct LinkStatus {
     /// The queue or exchange that it feeds.
     pub object: Key,
+    /// The broker that it runs on, and its id there.
+    pub node: String,
+    /// See `node`.
+    pub id: String,
     /// The upstream's name.
     pub upstream: String,
     /// Whether it has started, and so has made its bindings on the upstream.
@@ -122,6 +132,11 @@ impl Survey {
     pub(super) fn every_queue<'a>(&'a self, vhost: &'a str) -> impl Iterator<Item = &'a Key> {
         let passing = self.passing_queues.keys().filter(move |key| key.vhost == vhost);
         self.all_in(Kind::Queue, vhost).map(|(key, _)| key).chain(passing)
+    }
+
+    /// Whether it is RabbitMQ 3 with several brokers, which forgets a queue while its only broker is out.
+    pub(super) fn is_version_3_cluster(&self) -> bool {
+        self.version < (4, 0) && self.brokers > 1
     }
 
     /// Whether it counts what is published, which `rates_mode = none` ends too.

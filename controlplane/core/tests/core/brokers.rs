@@ -22,7 +22,9 @@ pub(crate) struct Brokers {
     pub(crate) starts_links: bool,
     pub(crate) edges: Vec<(String, u32)>,
     pub(crate) demand: Demand,
-    links: LinkWatch,
+    pub(crate) links: LinkWatch,
+    /// The kind of object that cannot be made, if any.
+    pub(crate) refused: Option<Kind>,
 }
 
 pub(crate) fn synced(change: impl FnOnce(&mut PairSpec)) -> FleetSpec {
@@ -82,6 +84,8 @@ fn apply_policies(survey: &mut Survey, starts_links: bool) {
         if starts_links && policy["definition"]["federation-upstream"] == LINK {
             survey.links.push(LinkStatus {
                 object: object.clone(),
+                node: "rabbit@a".into(),
+                id: object.name.clone(),
                 upstream: LINK.into(),
                 is_running: true,
                 error: None,
@@ -99,8 +103,17 @@ impl Brokers {
         let sides = ["a", "b"].map(|name| Survey { cluster_name: name.into(), ..blank() });
         let (edges, demand, links) = Default::default();
         let (crossing, starts_links) = (Crossing::Seen, true);
-        let mut this =
-            Self { world, sides, failing: None, crossing, starts_links, edges, demand, links };
+        let mut this = Self {
+            world,
+            sides,
+            failing: None,
+            crossing,
+            starts_links,
+            edges,
+            demand,
+            links,
+            refused: None,
+        };
         this.pass();
         this
     }
@@ -141,13 +154,19 @@ impl Brokers {
         };
         commit(
             &mut self.world,
-            PassPart::Planned { marks: plan.marks.clone(), wiped: plan.wiped.clone() },
+            PassPart::Planned {
+                marks: plan.marks.clone(),
+                wiped: plan.wiped.clone(),
+                unfilled: plan.unfilled.clone(),
+            },
         );
         plan.exchange_links
             .iter()
             .for_each(|inner| commit(&mut self.world, PassPart::ExchangeLinks(inner.clone())));
-        let (taken, left): (Vec<&Step>, Vec<&Step>) =
-            plan.steps.iter().partition(|_| brief.pair.sync == Sync::Full);
+        let (taken, left): (Vec<&Step>, Vec<&Step>) = plan
+            .steps
+            .iter()
+            .partition(|it| brief.pair.sync == Sync::Full && Some(it.key.kind) != self.refused);
         taken.into_iter().for_each(|step| self.take(step));
         let canaries = brief.canaries().into_iter().filter(|_| plan.linked);
         let crossings = canaries.map(|canary| (canary, self.crossing)).collect();

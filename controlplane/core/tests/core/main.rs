@@ -15,6 +15,7 @@ mod orders;
 mod overlay;
 mod parity;
 mod properties;
+mod refill;
 mod scaling;
 mod single_active;
 mod topology;

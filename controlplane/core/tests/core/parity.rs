@@ -62,7 +62,7 @@ fn operator_policies_are_copied_and_limits_if_both_sites_fit_in_them() {
     let steps = brokers.settle().join(", ");
     assert!(
         steps.ends_with(
-            r#"operator-policy "cap" in "/", b: create user-limit max-channels of "app""#
+            r#"operator-policy "cap" in "/", b: create user-limit max-channels of "app", b: create permission "app" in "/""#
         ),
         "{steps}"
     );
@@ -168,11 +168,18 @@ fn one_address_for_three_brokers_is_named_and_its_probe_repaired() {
         (Key::new(Kind::Queue, vhost, PROBE_QUEUE), queue)
     };
     let deleted = |queues: &[(Key, Value)]| {
-        let steps = spec.repair_probe(&queues.iter().cloned().collect(), 3);
+        let steps = spec.repair_queues(&queues.iter().cloned().collect(), 3);
         Vec::from_iter(steps.into_iter().map(|step| step.key.vhost))
     };
     assert_eq!(deleted(&[probe("/", 1)]), ["/"]);
     assert_eq!(deleted(&[probe("/", 3), probe("theirs", 1)]), [""; 0]);
     assert_eq!(deleted(&[probe("/", 3), probe(OWN_VHOST, 3)]), ["/"]);
     assert_eq!(deleted(&[probe(OWN_VHOST, 1)]), [OWN_VHOST]);
+    assert_eq!(deleted(&[probe(OWN_VHOST, 5)]), [OWN_VHOST]);
+    let own = |vhost: &str, name: &str, members: usize, messages: u64| {
+        let queue = json!({ "members": vec!["r"; members], "messages": messages });
+        deleted(&[(Key::new(Kind::Queue, vhost, name), queue)]).len()
+    };
+    assert_eq!([1, 3].map(|members| own(OWN_VHOST, "tandem.link.a", members, 1)), [1, 0]);
+    assert_eq!([0, 1].map(|messages| own("/", OVERFLOW_QUEUE, 1, messages)), [1, 0]);
 }

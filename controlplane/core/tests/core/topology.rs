@@ -53,7 +53,8 @@ fn a_loss_is_no_deletion_after_a_wipe_or_an_outage_or_in_a_list_that_shifted() {
     brokers.delete_queue(1);
     brokers.sides[1].shifted = true;
     assert_eq!(brokers.pass(), [""; 0]);
-    assert_eq!(brokers.world.messages(EventKind::Topology), [""; 0]);
+    let history = ["a has been wiped, and is to be filled again", "a has been filled again"];
+    assert_eq!(brokers.world.messages(EventKind::Topology), history);
 }
 
 #[test]
@@ -120,8 +121,8 @@ fn only_the_routes_users_and_what_both_versions_know_are_copied() {
     brokers.sides[0].objects.extend([mixed, policy("ha", 0, json!({ "ha-mode": "all" }))]);
     let expected = [
         r#"b: create user "app""#,
-        r#"b: create permission "app" in "/""#,
         r#"b: create policy "mixed" in "/""#,
+        r#"b: create permission "app" in "/""#,
     ];
     assert_eq!(brokers.pass(), expected);
     let (key, copy) = policy("mixed", 0, json!({ "expires": 9 }));

@@ -257,8 +257,8 @@ impl World {
             let well =
                 Sighting { state: BrokerState::Confirming, since: Duration::ZERO, restart: None };
             let seen = self.sightings.get(&(node.to_owned(), broker.to_string())).unwrap_or(&well);
-            let config_error =
-                (seen.state == BrokerState::Unknown).then(|| "wrong password".to_owned());
+            let config_error = (seen.state == BrokerState::Unknown)
+                .then(|| "ACCESS_REFUSED - wrong password".to_owned());
             let detail = if seen.state == BrokerState::Blocked { "memory alarm" } else { "" };
             let finding =
                 Finding { state: seen.state, detail: detail.into(), config_error, version: None };

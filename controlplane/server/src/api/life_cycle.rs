@@ -9,7 +9,7 @@ use tandem_core::state::State;
 use tandem_core::time::Epoch;
 use tandem_proto::v1::change_node_request::Change;
 use tandem_proto::v1::{self as api};
-use tandem_raft::{Member, MemberChange, WriteError};
+use tandem_raft::{Member, MemberChange, RecoveryOrder, WriteError};
 use tandem_wire::Wire;
 use tonic::Status;
 
@@ -55,16 +55,29 @@ pub(super) async fn change_node(
         .state()
         .check_revision(request.options.and_then(|options| options.if_revision))
         .map_err(super::refuse)?;
-    node.consensus.change_members(change).await.map_err(|status| match status.code() {
-        tonic::Code::OutOfRange => Status::failed_precondition(status.message()),
-        _ => status,
-    })?;
-    let message = if note.is_empty() { what } else { format!("{what}: {note}") };
-    let (at, actor) = (crate::clock::timestamp(), caller.name.to_string());
+    let lost = match &change {
+        MemberChange::Add(new) => node.store.state().lost_nodes_without(&new.name, Some(&new.site)),
+        MemberChange::Remove(name) => node.store.state().lost_nodes_without(name, None),
+        _ => None,
+    };
+    // A recovery has removed it already, and the operator says that it is not to come back.
+    if !matches!((&change, &lost), (MemberChange::Remove(_), Some(_))) {
+        node.consensus.change_members(change).await.map_err(|status| match status.code() {
+            tonic::Code::OutOfRange => Status::failed_precondition(status.message()),
+            _ => status,
+        })?;
+    }
+    if let Some(lost) = lost {
+        commit(node, caller, None, Command::SetLostNodes(lost)).await?;
+    }
+    record(node, caller, if note.is_empty() { what } else { format!("{what}: {note}") }).await
+}
+
+async fn record(node: &Node, caller: &TokenSpec, message: String) -> Result<api::Outcome, Status> {
     let event = Event {
         revision: node.store.state().revision,
-        at,
-        actor,
+        at: crate::clock::timestamp(),
+        actor: caller.name.to_string(),
         kind: EventKind::ControlPlane,
         subject: Subject::default(),
         message,
@@ -172,11 +185,19 @@ pub(super) async fn restore(
     let history = Wire::from_wire(history).map_err(|error| invalid("backup", error.to_string()))?;
 
     let above = state.epoch.number.max(node.store.state().epoch.number);
-    let (number, id) = node.consensus.begin_epoch(above).await?;
+    let (number, id, fenced) = node.consensus.begin_epoch(above).await?;
     // Each attempt has an epoch of its own, so a retry is a new change, and a harmless one.
     options.request_id.clear();
     let restore = Restore { epoch: Epoch { number, id }, state, history };
     let outcome = commit(node, caller, Some(options), Command::Restore(Box::new(restore))).await?;
+    if !fenced.is_empty() {
+        record(
+            node,
+            caller,
+            format!("the restore fenced {}, which did not answer", fenced.join(", ")),
+        )
+        .await?;
+    }
     Ok(api::RestoreResponse { outcome: Some(outcome), credentials: Some(credentials) })
 }
 
@@ -185,6 +206,8 @@ pub(super) async fn recover(
     caller: &TokenSpec,
     request: api::RecoverRequest,
 ) -> Result<api::RecoverResponse, Status> {
+    let reason =
+        check_options(&Some(api::ChangeOptions { note: request.note, ..Default::default() }))?;
     let plan = node.consensus.plan_recovery().await?;
     let mut response = api::RecoverResponse {
         survivors: plan
@@ -199,7 +222,10 @@ pub(super) async fn recover(
     if !request.dry_run {
         tracing::warn!(actor = %caller.name, lost = ?response.lost, "recovering by force");
         let above = node.store.state().epoch.number;
-        response.epoch = node.consensus.recover(&plan, above).await?;
+        response.epoch = node
+            .consensus
+            .recover(&plan, above, RecoveryOrder { by: caller.name.to_string(), reason })
+            .await?;
     }
     Ok(response)
 }

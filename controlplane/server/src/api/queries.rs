@@ -1,12 +1,18 @@
 //! The admin service's reads.
 
+use tandem_core::event::EventKind;
 use tandem_core::explain::explain;
+use tandem_core::names::SiteName;
+use tandem_core::overlay::Overlay;
+use tandem_core::readiness::LinkState;
+use tandem_core::state::{Cluster, State};
+use tandem_core::verdict::{Health, Verdict};
 use tandem_proto::v1 as api;
 use tandem_raft::MemberStatus;
 use tandem_wire::Wire;
 use tonic::Status;
 
-use super::{check_count, check_given_names, check_name, refuse};
+use super::{check_count, check_given_names, check_name, invalid, refuse};
 use crate::clock;
 use crate::history::Topic;
 use crate::node::Node;
@@ -41,7 +47,9 @@ pub(crate) fn status_of(
     let state = node.store.state();
     // Whoever waits for a quorum goes on to use it, and that needs the founding too.
     let quorum = quorum && state.is_founded();
-    api::StatusResponse {
+    let overlay = node.overlay.lock();
+    let pairs = state.pairs.values().map(|pair| tandem_wire::pair_status(&state, &overlay, pair));
+    let mut status = api::StatusResponse {
         node: node.me().name.clone(),
         quorum,
         leader: node.consensus.leader().filter(|_| quorum).unwrap_or_default(),
@@ -49,14 +57,43 @@ pub(crate) fn status_of(
         revision: state.revision,
         nodes,
         clusters: state.clusters.values().map(tandem_wire::cluster_status).collect(),
-        pairs: state
-            .pairs
-            .values()
-            .map(|pair| tandem_wire::pair_status(&state, &node.overlay.lock(), pair))
-            .collect(),
+        pairs: pairs.collect(),
         freeze: state.freeze.to_wire(),
         route_count: state.routes.len() as u64,
         machine_version: state.machine_version,
+        lost_nodes: state.lost_nodes.to_wire(),
+    };
+    if !quorum {
+        show_own_view(&mut status, &state, &overlay, &node.me().site.as_str().into());
+    }
+    status
+}
+
+/// Without a quorum nothing is committed, so the stored verdicts and links may be long out of date.
+fn show_own_view(
+    status: &mut api::StatusResponse,
+    state: &State,
+    overlay: &Overlay,
+    site: &SiteName,
+) {
+    let unseen = Verdict { detail: "this node does not see it".into(), ..Verdict::default() };
+    let own = |cluster: &Cluster| overlay.own_verdict(cluster, site).unwrap_or(&unseen);
+    for (row, cluster) in status.clusters.iter_mut().zip(state.clusters.values()) {
+        row.verdict = Some(own(cluster).to_wire());
+        for (seen_from, verdict) in &mut row.verdicts {
+            let other = Verdict { detail: "no quorum".into(), ..Verdict::default() };
+            *verdict = if seen_from == site.as_str() { own(cluster) } else { &other }.to_wire();
+        }
+    }
+    for (row, name) in status.pairs.iter_mut().zip(state.pairs.keys()) {
+        let unwell = state.clusters_of([name]).filter(|it| own(it).health != Health::Healthy);
+        row.obstacles =
+            unwell.map(|it| format!("{} is {}", it.spec.name, own(it).summary())).collect();
+        row.obstacles.push("without a quorum, its topology and links are not checked".into());
+        row.ready = false;
+        for link in &mut row.links {
+            (link.state, link.detail) = (LinkState::Unknown.to_wire(), "there is no quorum".into());
+        }
     }
 }
 
@@ -102,6 +139,14 @@ pub(super) async fn events(
         ("route", &request.route),
     ])?;
     check_count("limit", request.limit as usize, MOST_EVENTS)?;
+    check_count("kinds", request.kinds.len(), EventKind::ALL.len())?;
+    let kinds = request.kinds.iter().map(|kind| kind.parse().map(EventKind::word));
+    let kinds = kinds.collect::<Result<Vec<_>, String>>().map_err(|why| invalid("kinds", why))?;
+    let times =
+        request.since_unix_ms..Some(request.until_unix_ms).filter(|it| *it > 0).unwrap_or(u64::MAX);
+    let is_picked = |event: &api::Event| {
+        times.contains(&event.unix_ms) && (kinds.is_empty() || kinds.contains(&event.kind.as_str()))
+    };
     let quorum = node.consensus.catch_up().await;
 
     let route = node.store.state().route(&request.route).map(|route| route.spec.clone());
@@ -118,8 +163,10 @@ pub(super) async fn events(
 
     let before = if request.before == 0 { u64::MAX } else { request.before };
     let limit = if request.limit == 0 { DEFAULT_EVENTS } else { request.limit as usize };
-    let events =
-        node.store.long_reads.run(|| node.store.history()?.latest(&topics, before, limit))?;
+    let events = node
+        .store
+        .long_reads
+        .run(|| node.store.history()?.latest(&topics, is_picked, before, limit))?;
     let mut events =
         events.map_err(|error| Status::internal(format!("the history cannot be read: {error}")))?;
     if request.before == 0 && !request.drill_results {
@@ -130,7 +177,7 @@ pub(super) async fn events(
                 || pairs.contains(&event.pair.as_str())
                 || event.cluster == request.cluster
         };
-        events.extend(unrecorded.into_iter().filter(wanted));
+        events.extend(unrecorded.into_iter().filter(wanted).filter(is_picked));
         events.drain(..events.len().saturating_sub(limit));
     }
     Ok(api::ListEventsResponse { events, quorum })

@@ -82,6 +82,7 @@ impl routing_server::Routing for Routing {
         self.check_serving()?;
         check_name("route", &request.route)?;
         check_name("site", &request.site)?;
+        self.node.lookout.has_looked().await;
         let consensus = &self.node.consensus;
         let quorum =
             if request.up_to_date { consensus.catch_up().await } else { consensus.has_quorum() };
@@ -111,6 +112,7 @@ impl routing_server::Routing for Routing {
         let quota: Option<Arc<Quota>> = request.extensions().get().cloned();
         let (caller, mut request) = authorize_edge(request, Right::Follow)?;
         self.check_serving()?;
+        self.node.lookout.has_looked().await;
         let api::WatchRequest { route, site, routes, edge, application, logins, .. } = &mut request;
         check_name("site", site)?;
         check_given_names([("edge", edge), ("application", application)])?;

@@ -171,7 +171,7 @@ pub(super) async fn events(visit: Visit, Query(filter): Query<Filter>) -> Page {
         cluster,
         pair,
         route,
-        drill_results: false,
+        ..Default::default()
     };
     let events = visit.take(visit.console.desk.list_events(visit.call(request)).await)?.events;
     Ok(visit.show("Events", &Events { filter, older: older(&events), events }))

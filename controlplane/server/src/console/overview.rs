@@ -206,20 +206,6 @@ pub(super) async fn page(visit: Visit, Query(Seen { seen }): Query<Seen>) -> Pag
     visit.needs(Right::Read)?;
     let (node, members) = (visit.node(), members(&visit).await);
     let mut status = status_of(node, node.consensus.has_quorum(), members);
-    if !status.quorum {
-        let (state, overlay) = (node.store.state(), node.overlay.lock());
-        let seen = overlay.seen(&state);
-        status.clusters = seen.clusters.values().map(tandem_wire::cluster_status).collect();
-        for row in &mut status.pairs {
-            row.obstacles = seen
-                .pairs
-                .get(row.name.as_str())
-                .map(|pair| seen.obstacles(pair))
-                .unwrap_or_default();
-            row.ready &= row.obstacles.is_empty();
-            row.links.iter_mut().for_each(|link| link.state = LinkState::Unknown.to_wire());
-        }
-    }
     status.nodes.sort_by_cached_key(|one| (one.witness, one.site.clone()));
     let sites = status.nodes.chunk_by(|one, next| one.site == next.site).map(|nodes| {
         let row = |one: &api::NodeStatus| {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tandem_core::judge::{REPORT_INTERVAL, may_be_cut_off};
@@ -10,9 +11,14 @@ use tandem_core::overlay::Evidence;
 use tandem_core::state::{Cluster, State};
 use tandem_core::verdict::{Observation, Observations};
 use tokio::sync::Notify;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use crate::clock;
 use crate::node::Node;
+
+/// A little more than a probe takes to find a broker silent.
+const FIRST_LOOK_LIMIT: Duration = Duration::from_millis(2_500);
 
 #[derive(Clone, PartialEq)]
 enum Access {
@@ -73,9 +79,16 @@ type Watches = BTreeMap<BrokerName, (Access, Watch)>;
 pub(crate) struct Lookout {
     watches: Mutex<BTreeMap<ClusterName, Watches>>,
     changed: Arc<Notify>,
+    /// Cancelled once every broker has been seen, or has been waited for long enough.
+    first_look: CancellationToken,
 }
 
 impl Lookout {
+    /// Until then a node that has just started could send edges back to a dead cluster.
+    pub(crate) async fn has_looked(&self) {
+        self.first_look.cancelled().await;
+    }
+
     /// Probes `cluster` now.
     pub(crate) fn nudge(&self, cluster: &str) {
         let watches = self.watches.lock();
@@ -124,7 +137,7 @@ impl Lookout {
 }
 
 pub(super) async fn run(node: Arc<Node>) {
-    let mut fleet = node.store.subscribe();
+    let (mut fleet, began) = (node.store.subscribe(), Instant::now());
     fleet.mark_changed();
     loop {
         // Looked at once a round, and not waited on: a flood of changes must not become one of reports.
@@ -135,6 +148,9 @@ pub(super) async fn run(node: Arc<Node>) {
         let observations = node.lookout.observations();
         let encoded = tandem_wire::encode_observations(&observations);
         update_overlay(&node, observations);
+        if node.overlay.lock().has_looked() || began.elapsed() >= FIRST_LOOK_LIMIT {
+            node.lookout.first_look.cancel();
+        }
         let report = async {
             node.consensus.tell_leader(encoded.into()).await;
             let _ = tokio::time::timeout(REPORT_INTERVAL, node.lookout.changed.notified()).await;

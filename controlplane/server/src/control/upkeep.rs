@@ -13,7 +13,7 @@ use tandem_core::names::{ClusterName, PairName};
 use tandem_core::readiness::{Pass, PassPart};
 use tandem_core::state::State;
 use tandem_core::time::Revision;
-use tandem_core::topology::{Brief, Demand, LinkWatch, Plan, Step};
+use tandem_core::topology::{Brief, Demand, LinkWatch, Plan};
 use tandem_core::verdict::Health;
 use tandem_rabbitmq::{Api, Trouble};
 use tokio::sync::{Semaphore, watch};
@@ -135,8 +135,9 @@ impl Keeper {
             node.decide(Command::Pass(Pass { pair: pair.clone(), as_of: brief.as_of, part })).await
         };
         let (marks, wiped) = (std::mem::take(&mut plan.marks), plan.wiped.clone());
-        if !marks.is_empty() || !wiped.is_empty() {
-            commit(PassPart::Planned { marks, wiped }).await?;
+        let unfilled = plan.unfilled.clone();
+        if !marks.is_empty() || !wiped.is_empty() || !unfilled.is_empty() {
+            commit(PassPart::Planned { marks, wiped, unfilled }).await?;
         }
         if let Some(links) = plan.exchange_links.take().filter(|it| *it != *brief.exchange_links) {
             commit(PassPart::ExchangeLinks(links)).await?;
@@ -146,11 +147,28 @@ impl Keeper {
         let errors: Vec<Option<String>> = (results.iter())
             .map(|result| Some(result.as_ref()?.as_ref().err()?.to_string()))
             .collect();
-        let (mut left, mut done) = (Vec::new(), BTreeMap::<ClusterName, Vec<&Step>>::new());
+        let (mut left, mut done) = (Vec::new(), BTreeMap::<ClusterName, Vec<String>>::new());
         for ((step, result), error) in plan.steps.iter().zip(&results).zip(&errors) {
             match result {
-                Some(Ok(())) => done.entry(step.cluster.clone()).or_default().push(step),
+                Some(Ok(())) => {
+                    done.entry(step.cluster.clone()).or_default().push(step.to_string())
+                }
                 _ => left.push((step, error.as_deref())),
+            }
+        }
+        for (cluster, name) in plan.names.iter().filter(|_| brief.pair.sync == Sync::Full) {
+            done.entry(cluster.clone())
+                .or_default()
+                .push(format!("set the cluster's name to {name:?}"));
+        }
+        for (i, link) in self.links.stuck(&brief, &surveys, clock::tick()) {
+            let (cluster, Some(api)) = (&brief.clusters[i].spec.name, &apis[i]) else { continue };
+            match api.restart_link(link).await {
+                Ok(()) => done
+                    .entry(cluster.clone())
+                    .or_default()
+                    .push(format!("restart the link of {}", link.object)),
+                Err(error) => tracing::warn!(%cluster, %error, "a stuck link cannot be restarted"),
             }
         }
         let changes: BTreeMap<ClusterName, String> =
@@ -163,7 +181,11 @@ impl Keeper {
         let (complete, findings, is_settled) =
             (plan.complete, brief.storable(plan.findings(left)), changes.is_empty());
         let after = brief.readiness.after(complete, findings.clone(), links.clone());
-        if !is_settled || !plan.wiped.is_empty() || after != brief.readiness {
+        if !is_settled
+            || !plan.wiped.is_empty()
+            || !plan.unfilled.is_empty()
+            || after != brief.readiness
+        {
             commit(PassPart::Done { complete, findings, links, changes }).await?;
         }
         metrics::histogram!("tandem_pass_seconds").record(began.elapsed());
@@ -182,16 +204,17 @@ async fn carry_out(
     let mut results = vec![None; plan.steps.len()];
     // The surveys took time, in which another node may have come to lead.
     (plan.steps.is_empty() || node.consensus.catch_up().await).then_some(())?;
-    let api = |step: &Step| {
+    let api = |name: &ClusterName| {
         let mut all = brief.clusters.iter().zip(apis);
-        all.find(|(cluster, _)| cluster.spec.name == step.cluster)?.1.as_ref()
+        all.find(|(cluster, _)| cluster.spec.name == *name)?.1.as_ref()
     };
     let (is_stale, is_hopeless) = (AtomicBool::new(false), AtomicBool::new(false));
     let take_in_turn = async |steps: Vec<usize>| {
         let mut taken = Vec::new();
         for i in steps {
             let step = &plan.steps[i];
-            let api = api(step).filter(|_| node.store.state().is_current(brief, &step.key.vhost));
+            let api = api(&step.cluster)
+                .filter(|_| node.store.state().is_current(brief, &step.key.vhost));
             is_stale.fetch_or(api.is_none(), Relaxed);
             let Some(api) = api.filter(|_| !is_stale.load(Relaxed) && !is_hopeless.load(Relaxed))
             else {
@@ -204,6 +227,16 @@ async fn carry_out(
         }
         taken
     };
+    for (name, shown) in plan.names.iter().filter(|_| brief.pair.sync == Sync::Full) {
+        // Links that began without it would each take their own broker's name.
+        api(name)?
+            .name_cluster(shown)
+            .await
+            .inspect_err(|error| {
+                tracing::warn!(cluster = %name, %error, "the cluster's name cannot be set");
+            })
+            .ok()?;
+    }
     let stages = if brief.pair.sync == Sync::Full { plan.stages() } else { Vec::new() };
     for stage in stages {
         let taken = futures::stream::iter(stage).map(take_in_turn).buffer_unordered(STEPS_AT_ONCE);

@@ -9,7 +9,7 @@ use amq_protocol::types::ShortString;
 use super::access_policy::AccessPolicy;
 use super::upstreams::Upstreams;
 use super::{Action, Counters, Role, SessionConfig};
-use crate::{Cluster, Frame, Refusal, RouteTable};
+use crate::{Cluster, Frame, Health, Refusal, RouteTable};
 
 #[derive(Debug)]
 pub(super) struct Context {
@@ -84,6 +84,20 @@ impl Context {
     pub(super) fn no_cluster(&self) -> Refusal {
         let reason = &self.routes.reason;
         Refusal::new(320, format!("CONNECTION_FORCED - no cluster can be reached; {reason}"))
+    }
+
+    /// Whether the cluster has a say in the client's login. Directions that are not current must not keep
+    /// it out for one that the session cannot reach.
+    pub(super) fn decides_login(&self, cluster: &str) -> bool {
+        let Some(cluster) = self.routes.cluster(cluster) else { return false };
+        let is_out_of_reach =
+            |other: &Cluster| match self.upstreams.active(&other.name, Role::Consuming) {
+                Some(id) => self.upstreams.is_stalled(id),
+                None => self.upstreams.endpoint(&self.routes, &other.name).is_none(),
+            };
+        let other = self.routes.other(cluster).filter(|other| other.health == Health::Unknown);
+        self.routes.decides_logins(cluster)
+            || !cluster.is_incomplete && other.is_some_and(is_out_of_reach)
     }
 
     /// Whether consumers read it. With none of its pair's listed clusters in reach, they read any.

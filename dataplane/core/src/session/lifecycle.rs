@@ -79,14 +79,10 @@ impl Lifecycle {
         self.phase == Phase::Done
     }
 
-    pub(super) fn let_in(&mut self, cx: &mut Context) {
-        if matches!(self.phase, Phase::Opening(_)) {
-            self.phase = Phase::Open;
-            cx.out.tell(
-                0,
-                AMQPClass::Connection(connection::AMQPMethod::OpenOk(connection::OpenOk {})),
-            );
-        }
+    fn let_in(&mut self, cx: &mut Context) {
+        self.phase = Phase::Open;
+        cx.out
+            .tell(0, AMQPClass::Connection(connection::AMQPMethod::OpenOk(connection::OpenOk {})));
     }
 
     pub(super) fn drain(&mut self, now: Duration) {
@@ -139,7 +135,7 @@ impl Lifecycle {
             Phase::Opening(since) if cx.has_passed(*since, OPEN_LIMIT) => {
                 self.end(cx.now, Some(cx.no_cluster().close_connection()))
             }
-            Phase::Opening(_) if cx.routes.access.is_some() => self.let_in(cx),
+            Phase::Opening(_) if cx.routes.access.is_some() || is_logged_in(cx) => self.let_in(cx),
             Phase::Opening(_) if log_in(cx) => return false,
             Phase::Opening(_) => self.end(cx.now, Some(cx.no_cluster().close_connection())),
             &Phase::Draining(since) => {
@@ -197,6 +193,11 @@ fn is_mistake(last_word: &Option<AMQPClass>) -> bool {
     last_word.as_ref().and_then(Refusal::in_close).is_some_and(|it| it.cause != (0, 0))
 }
 
+fn is_logged_in(cx: &Context) -> bool {
+    let mut open = cx.upstreams.iter().filter(|(_, it)| it.is_open() && it.state == State::Active);
+    open.any(|(_, it)| cx.decides_login(&it.cluster))
+}
+
 /// Tries one cluster after another, each for the confirm timeout. Gives whether there is still hope.
 fn log_in(cx: &mut Context) -> bool {
     let mut active = cx.upstreams.iter().filter(|(_, it)| it.state == State::Active);
@@ -205,7 +206,8 @@ fn log_in(cx: &mut Context) -> bool {
     }
     drop(active);
     for cluster in &cx.routes.clusters {
-        if cx.upstreams.active(&cluster.name, Role::Consuming).is_none()
+        if cx.decides_login(&cluster.name)
+            && cx.upstreams.active(&cluster.name, Role::Consuming).is_none()
             && cx.upstreams.connect(&cx.routes, &cluster.name, Role::Consuming).is_some()
         {
             return true;

@@ -220,7 +220,6 @@ impl Session {
         // Here and below, the driver may have read it before the session ended the upstream.
         if self.cx.upstreams.get(id).is_some() {
             self.cx.upstreams.handle_opened(id, broker);
-            self.lifecycle.let_in(&mut self.cx);
             self.handle_timeout();
         }
     }
@@ -259,7 +258,9 @@ impl Session {
             // A key has been verified, and the cluster may yet get its user.
             false => {
                 self.cx.routes.access.is_none()
-                    && self.cx.upstreams.iter().all(|(_, it)| !it.is_open())
+                    && self.cx.decides_login(&upstream.cluster)
+                    && (self.cx.upstreams.iter())
+                        .all(|(_, it)| !it.is_open() || !self.cx.decides_login(&it.cluster))
             }
         });
         // Whatever the broker took offence at must not be sent again.

@@ -56,7 +56,8 @@ struct Taken {
     content: Content,
 }
 
-/// While a broker has a queue of this name, those that it lacks are on a node that has stopped.
+/// While a broker has a queue of this name, those that it lacks are on a node that has stopped. Of those,
+/// `homeless` cannot be declared either.
 pub(crate) const STOPPED: &str = "stopped";
 
 type Queues = BTreeMap<String, VecDeque<Content>>;
@@ -297,7 +298,9 @@ fn lacks(method: &AMQPClass, queues: &Queues) -> bool {
             !publish.exchange.is_empty() && !queues.contains_key(publish.exchange.as_str())
         }
         AMQPClass::Queue(Q::Declare(declare)) => {
-            declare.passive && !queues.contains_key(declare.queue.as_str())
+            (declare.passive
+                || queues.contains_key(STOPPED) && declare.queue.as_str() == "homeless")
+                && !queues.contains_key(declare.queue.as_str())
         }
         AMQPClass::Basic(B::Consume(consume)) if is_for_replies(consume) => false,
         AMQPClass::Basic(
@@ -351,8 +354,9 @@ fn route(frame: &Frame, store: &mut Store<'_>) -> Option<Event> {
     let queue = store.queues.get_mut(name.as_str());
     let is_returned = queue.is_none() && publish.mandatory;
     queue.into_iter().for_each(|queue| queue.extend(frame.content.clone()));
-    is_returned
-        .then(|| Event::Frame(Frame { method: method!(Basic basic::Return), ..frame.clone() }))
+    let (exchange, routing_key) = (publish.exchange.clone(), publish.routing_key.clone());
+    let method = method!(Basic basic::Return { exchange, routing_key });
+    is_returned.then(|| Event::Frame(Frame { method, ..frame.clone() }))
 }
 
 impl Channel {

@@ -116,6 +116,7 @@ fn the_clients_answer_is_the_first_clusters() {
         (warm(false), |delivery_tag| method!(Basic basic::Nack { delivery_tag }));
     publish(&mut world, "inner", 2);
     answer(&mut world, 0, vec![nack(2)]);
+    world.pass(CONFIRM_TIMEOUT / 2);
     assert_eq!(world.told(), [nack(2)]);
 
     world.brokers[1].is_frozen = true;

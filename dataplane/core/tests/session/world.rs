@@ -38,7 +38,7 @@ pub(crate) struct World {
     pub(crate) client: Option<Client>,
     pub(crate) heard: Vec<Frame>,
     pub(crate) sabotage: Option<Sabotage>,
-    now: Duration,
+    pub(crate) now: Duration,
     is_leased: bool,
     /// The cluster that the directions open, and the one that the lease is for.
     first: usize,
@@ -76,7 +76,7 @@ pub(crate) fn routes(first: usize, leased: bool) -> RouteTable {
             ..Cluster::default()
         }
     };
-    let publish = vec![PublishOrder { pair: "pair".into(), leased, clusters }];
+    let publish = vec![PublishOrder { pair: "pair".into(), leased, clusters, moved_at: None }];
     let split = Split { weights: [("pair".into(), 1)].into(), by_key: false };
     let links =
         ExchangeLinks { linked: TOPICS.map(String::from).into(), changing: ["new".into()].into() };

@@ -21,7 +21,8 @@ use rand::SeedableRng;
 use rand::seq::IndexedRandom;
 use register::Register;
 use serde_json::{Value, json};
-use tandem_lab::{Host, Lab, Layout, Queue, Release, Stand, Traffic};
+use tandem_lab::three_brokers::{self, Change, Report};
+use tandem_lab::{Host, Lab, Layout, Queue, Release, Stand, Tally, Traffic};
 
 const RANDOM_FAULTS: usize = 5;
 const QUICK_RETURN: &str = r#"failback_after = "1s""#;
@@ -84,7 +85,7 @@ pub(crate) async fn run(tandem: &Path, release: Release, options: &Chaos) -> any
         .iter()
         .flat_map(|set| &set.scenarios)
         .map(|(name, _)| name.as_str())
-        .chain(["power-cut", "flood", "systemd"])
+        .chain(["three-brokers", "power-cut", "flood", "systemd"])
         .collect();
     if let Some(unknown) = options.scenarios.iter().find(|name| !known.contains(&name.as_str())) {
         bail!("there is no scenario {unknown:?}; there are {}", known.join(", "));
@@ -116,6 +117,9 @@ pub(crate) async fn run(tandem: &Path, release: Release, options: &Chaos) -> any
             rows.push(report(name, result));
         }
     }
+    if wanted("three-brokers") {
+        rows.extend(three_brokers(tandem, release).await?);
+    }
     if wanted("power-cut") {
         let result = power_cut::run(&Lab::isolated(tandem)?, options.power_cuts).await;
         let notes = format!("{} cuts, no acknowledged change lost", options.power_cuts);
@@ -138,6 +142,32 @@ pub(crate) async fn run(tandem: &Path, release: Release, options: &Chaos) -> any
     )?;
     ensure!(rows.iter().all(|row| row["passed"] == true), "a promise was broken");
     Ok(())
+}
+
+/// Each change starts from the one before, so a failure ends them.
+async fn three_brokers(tandem: &Path, release: Release) -> anyhow::Result<Vec<Value>> {
+    let mut scene = three_brokers::Scene::start(Lab::new(tandem)?, release).await?;
+    let mut rows = Vec::new();
+    for (name, change) in [
+        ("grow", Change::Grow),
+        ("rolling-restart", Change::RollingRestart),
+        ("crash", Change::Crash),
+        ("shrink", Change::Shrink),
+    ] {
+        let row = scene.suffer(change).await.map(|Report { proxied, direct }| {
+            let total = |count: fn(&Tally) -> usize| proxied.iter().map(count).sum::<usize>();
+            let Tally { confirmed, lost, nacked, .. } = direct;
+            let notes = format!("directly, {lost} of {confirmed} lost and {nacked} nacked");
+            json!({ "confirmed": total(|it| it.confirmed), "lost": total(|it| it.lost), "notes": notes })
+        });
+        let has_failed = row.is_err();
+        rows.push(report(&format!("three-brokers-{name}"), row));
+        if has_failed {
+            scene.stand.lab.keep();
+            break;
+        }
+    }
+    Ok(rows)
 }
 
 async fn set_up(tandem: &Path, release: Release, set: &Set) -> anyhow::Result<(Stand, [Host; 2])> {

@@ -48,9 +48,9 @@ struct Entry {
     is_transient: bool,
     /// The clusters that have it.
     done: BTreeSet<String>,
-    /// Those that have refused it for now.
-    refused: BTreeSet<String>,
-    /// Those that have closed a connection over it.
+    /// Those that have refused it for now, and whether each lacks it meanwhile.
+    refused: BTreeMap<String, bool>,
+    /// Those that have refused it for good.
     banned: BTreeSet<String>,
 }
 
@@ -127,7 +127,7 @@ impl DeclarationLog {
                         weight: method_bytes(method).div_ceil(1 << 10),
                         is_transient,
                         done,
-                        refused: BTreeSet::new(),
+                        refused: BTreeMap::new(),
                         banned: BTreeSet::new(),
                     },
                 );
@@ -238,7 +238,16 @@ impl DeclarationLog {
 
     /// Whether `cluster` has made or refused each of them.
     pub(in crate::session) fn has_been_put_to(&self, cluster: &str) -> bool {
-        self.lacking(cluster).all(|(_, entry)| entry.refused.contains(cluster))
+        self.lacking(cluster).all(|(_, entry)| entry.refused.contains_key(cluster))
+    }
+
+    /// Whether `cluster` has refused a declaration, and so may drop what another would keep.
+    pub(in crate::session) fn is_refused_by(&self, cluster: &str) -> bool {
+        let is_refused = |it: &Entry| {
+            it.banned.contains(cluster)
+                || it.refused.get(cluster) == Some(&true) && !it.done.contains(cluster)
+        };
+        self.entries.values().any(is_refused)
     }
 
     fn lacking<'a>(&'a self, cluster: &'a str) -> impl Iterator<Item = (&'a u64, &'a Entry)> {
@@ -292,21 +301,24 @@ impl DeclarationLog {
             Answer::Lost => return,
             Answer::Ended(refusal) if refusal.is_brokers_fault() => return,
             // What it needs may yet be copied there, and an old connection may yet let go of its queue.
-            Answer::Refused(Refusal { code: 404 | 405, .. }) => {
-                entry.refused.insert(cluster.to_owned());
+            Answer::Refused(Refusal { code: code @ (404 | 405), .. }) => {
+                entry.refused.insert(cluster.to_owned(), *code == 404);
                 let backoff = self.backoffs.entry(cluster.to_owned()).or_default();
                 if !backoff.holds(cx.now) {
                     backoff.add(cx.now, RETRY_PAUSE);
                 }
                 return;
             }
-            // It would close every new connection in turn.
-            Answer::Ended(_) => _ = entry.banned.insert(cluster.to_owned()),
-            Answer::Reply(_) | Answer::Refused(_) => {}
+            // The cluster has it, with other arguments.
+            Answer::Refused(refusal) if refusal.text.contains("inequivalent arg") => {}
+            // It would close every new channel or connection in turn.
+            Answer::Ended(_) | Answer::Refused(_) => _ = entry.banned.insert(cluster.to_owned()),
+            Answer::Reply(_) => {}
         }
         entry.done.insert(cluster.to_owned());
-        if !entry.is_transient && cx.routes.clusters.iter().all(|it| entry.done.contains(&it.name))
-        {
+        entry.refused.remove(cluster);
+        let is_everywhere = cx.routes.clusters.iter().all(|it| entry.done.contains(&it.name));
+        if !entry.is_transient && is_everywhere && entry.banned.is_empty() {
             self.entries.remove(&id);
         }
     }

@@ -256,6 +256,7 @@ impl Publisher {
         for pair in Vec::from_iter(self.outbox.queues.keys().cloned()) {
             self.choose_upstream(cx, log, &pair);
         }
+        self.advance_misses(cx, log);
         self.dispatch(cx);
         let mut spills = false;
         for queue in self.outbox.queues.values_mut() {
@@ -313,6 +314,8 @@ impl Publisher {
         let last = candidates.iter().find(|cluster| queue.last_cluster.as_ref() == Some(cluster));
         let mut usable: Vec<&String> =
             candidates.iter().filter(|it| self.is_usable(cx, it)).collect();
+        // One that lacks a queue of the client's would confirm its messages, and drop them.
+        usable.sort_by_key(|cluster| log.is_refused_by(cluster));
         let gives_up = usable.len() > 1
             && queue.stuck_since.is_some_and(|since| self.is_too_slow(cx, usable[0], since));
         if gives_up {
@@ -325,7 +328,7 @@ impl Publisher {
             cx.upstreams.connect(&cx.routes, cluster, Role::Publishing);
         }
         // The old upstream goes on until the new one is ready.
-        let meanwhile = last.filter(|last| usable.contains(last));
+        let meanwhile = last.filter(|last| usable.contains(last) && !log.is_refused_by(last));
         let mut choices = wanted.into_iter().chain(meanwhile);
         let ready = choices.find_map(|it| Some((Self::ready_upstream(cx, log, it)?, it)));
         let is_behind = ready.is_some_and(|(_, cluster)| self.is_finishing_on(cx, cluster));
@@ -334,7 +337,10 @@ impl Publisher {
         queue.is_behind = is_behind;
         queue.stuck_since.take_if(|_| gives_up);
         if let Some((_, cluster)) = ready {
-            queue.last_cluster = Some(cluster.clone());
+            let before = queue.last_cluster.replace(cluster.clone());
+            if before.as_ref().or(candidates.first()) != Some(cluster) {
+                queue.moved_at = Some(cx.now);
+            }
         }
     }
 

@@ -1,7 +1,9 @@
 //! The client's messages, each kept until a broker has confirmed it.
 
 mod failover;
+mod misses;
 mod outbox;
+mod outcomes;
 mod replies;
 mod twins;
 
@@ -10,6 +12,7 @@ use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic, confirm, tx};
 use outbox::{Message, Outbox, address};
+use outcomes::Outcomes;
 use replies::Replies;
 pub(super) use replies::{REPLY_TO, name_reply_cluster, take_reply_cluster};
 use twins::Twins;
@@ -36,6 +39,7 @@ pub(super) struct Publisher {
     /// The clusters that have blocked or stalled lately.
     suspects: BTreeMap<String, Backoff>,
     twins: Twins,
+    outcomes: Outcomes,
     /// Whether the client has been told that it is blocked, or would have been.
     is_blocked: bool,
     /// Whether the driver has a publish that the session would not take.
@@ -83,6 +87,9 @@ struct PublishChannel {
     unconfirmed: BTreeMap<u64, u64>,
     /// The last tag before each commit that has not been answered.
     commits: VecDeque<u64>,
+    /// By tag, the returns whose confirms have not come.
+    returns: BTreeMap<u64, Frame>,
+    last_returned: u64,
 }
 
 #[derive(Debug, Default)]
@@ -179,6 +186,11 @@ impl Publisher {
                 None => self.finish(cx, id, false),
             }
         }
+        self.transmit_all(cx, ready);
+        self.outbox.queues.values().all(|queue| queue.unsent.is_empty() || queue.upstream.is_some())
+    }
+
+    fn transmit_all(&mut self, cx: &mut Context, mut ready: Vec<(UpstreamId, u64)>) {
         ready.sort_by_key(|(_, id)| *id);
         let mut commits = BTreeSet::new();
         for (upstream, id) in ready {
@@ -189,7 +201,6 @@ impl Publisher {
             channel.commits.push_back(channel.sent);
             cx.upstreams.send(id, AMQPClass::Tx(tx::AMQPMethod::Commit(tx::Commit {})));
         }
-        self.outbox.queues.values().all(|queue| queue.unsent.is_empty() || queue.upstream.is_some())
     }
 
     /// The topics whose messages wait for [`Self::admit`], each with how many do.
@@ -246,8 +257,10 @@ impl Publisher {
         if let Some(replies) = key.1.channel().and_then(|it| self.senders[&it].replies.as_ref()) {
             cx.upstreams.send(id, replies.consume());
         }
-        let (used_for, (unconfirmed, commits)) = (key.1.clone(), Default::default());
-        self.channels.insert(id, PublishChannel { used_for, sent: 0, unconfirmed, commits });
+        let (used_for, (sent, unconfirmed, commits, returns, last_returned)) =
+            (key.1.clone(), Default::default());
+        let own = PublishChannel { used_for, sent, unconfirmed, commits, returns, last_returned };
+        self.channels.insert(id, own);
         self.by_use.insert(key, id);
         Some(id)
     }
@@ -257,7 +270,11 @@ impl Publisher {
         self.outbox.replies.remove(&id);
         let message = self.outbox.messages.get_mut(&id).expect("what is unsent is in the outbox");
         message.sent = cx.now;
-        let (frame, in_transaction) = (message.frame.clone(), message.in_transaction);
+        let (mut frame, in_transaction) = (message.frame.clone(), message.in_transaction);
+        // Or a cluster that lacks its queue would confirm it, and say nothing.
+        if let AMQPClass::Basic(basic::AMQPMethod::Publish(publish)) = &mut frame.method {
+            publish.mandatory |= message.only_to.is_none();
+        }
         let Some(channel) =
             self.channel_for(cx, upstream, Self::use_for(cx, &frame, in_transaction))
         else {
@@ -303,7 +320,8 @@ impl Publisher {
             AMQPClass::Basic(Nack(nack)) => (up_to(nack.delivery_tag, nack.multiple), false),
             AMQPClass::Tx(_) => (0..=own.commits.pop_front()?, true),
             AMQPClass::Basic(Return(_)) => {
-                cx.out.send(Frame { channel: own.used_for.channel()?, ..frame });
+                let frame = Frame { channel: own.used_for.channel()?, ..frame };
+                self.handle_return(cx, id, frame);
                 return None;
             }
             AMQPClass::Basic(Deliver(_)) => {
@@ -313,47 +331,64 @@ impl Publisher {
             }
             _ => return None,
         };
-        let ids: Vec<u64> =
-            own.unconfirmed.extract_if(tags, |_, _| true).map(|(_, id)| id).collect();
+        let answered = own.unconfirmed.extract_if(tags, |_, _| true);
+        let ids = Vec::from_iter(answered.map(|(tag, id)| (id, own.returns.remove(&tag))));
         let progress = self.progress.entry(id.upstream).or_default();
         (progress.unconfirmed, progress.at) = (progress.unconfirmed - ids.len(), cx.now);
         self.last_progress = cx.now;
         match own.used_for {
-            Use::Twins(_) => self.handle_twins_confirmed(cx, id.upstream, ids, is_ack),
-            Use::Messages { .. } => self.handle_confirmed(cx, id.upstream, ids, is_ack),
+            Use::Twins(_) => {
+                let ids = ids.into_iter().map(|(id, _)| id).collect();
+                self.handle_twins_confirmed(cx, id.upstream, ids, is_ack)
+            }
+            Use::Messages { .. } => self.handle_confirmed(cx, log, id.upstream, ids, is_ack),
         }
         self.send_twins(cx, log);
         None
     }
 
+    /// Each message comes with its return, if it had one.
     fn handle_confirmed(
         &mut self,
         cx: &mut Context,
+        log: &DeclarationLog,
         upstream: UpstreamId,
-        ids: Vec<u64>,
+        ids: Vec<(u64, Option<Frame>)>,
         is_ack: bool,
     ) {
         let (pair, cluster) =
-            (&cx.upstreams[upstream].pair, cx.upstreams[upstream].cluster.clone());
+            (cx.upstreams[upstream].pair.clone(), cx.upstreams[upstream].cluster.clone());
         self.suspects.remove(&cluster);
-        let is_leased = self.outbox.queues.get_mut(pair).is_none_or(|queue| {
+        let is_leased = self.outbox.queues.get_mut(&pair).is_none_or(|queue| {
             queue.backoff = Backoff::default();
             queue.permits(&cluster)
         });
-        let unleased = (is_ack && !is_leased).then(|| (pair.clone(), cluster.clone()));
-        let flows = cx.upstreams[upstream].blocked.is_none() && unleased.is_none();
+        let flows = cx.upstreams[upstream].blocked.is_none() && (is_leased || !is_ack);
         if flows && self.is_blocked && self.block_reason(cx).is_none() {
             self.set_blocked(cx, None);
         }
-        for id in ids {
+        for (id, returned) in ids {
             // A message that is not there has gone with its channel.
-            match (self.outbox.messages.get(&id), &unleased) {
-                (Some(Message { only_to: None, .. }), Some(at)) => {
-                    self.outbox.unleased.insert(id, at.clone());
+            match self.outbox.messages.get(&id) {
+                Some(Message { only_to: Some(_), .. }) => self.finish(cx, id, is_ack),
+                Some(Message { frame, .. }) if is_ack && returned.is_none() => {
+                    self.outcomes.note_routed(frame, &cluster, cx.now);
+                    self.answer(cx, id, (&pair, &cluster), true);
                 }
-                (Some(_), _) => self.finish_or_twin(cx, id, &cluster, is_ack),
-                (None, _) => {}
+                Some(_) => {
+                    self.handle_missed(cx, log, id, upstream, returned.filter(|_| is_ack));
+                }
+                None => {}
             }
+        }
+    }
+
+    /// Passes a cluster's answer on. A confirm waits for the lease, if the pair needs one.
+    fn answer(&mut self, cx: &mut Context, id: u64, (pair, cluster): (&str, &str), is_ack: bool) {
+        if is_ack && self.outbox.queues.get(pair).is_some_and(|queue| !queue.permits(cluster)) {
+            self.outbox.unleased.insert(id, (pair.to_owned(), cluster.to_owned()));
+        } else {
+            self.finish_or_twin(cx, id, cluster, is_ack);
         }
     }
 
@@ -398,6 +433,11 @@ impl Publisher {
         let Use::Messages { channel, .. } = own.used_for else {
             return self.take_back_twins(cx, own, refusal.as_ref());
         };
+        if let Some(refusal) = &refusal
+            && self.take_back_offers(cx, id.upstream, &own, refusal)
+        {
+            return;
+        }
         let is_put_off = refusal.as_ref().is_some_and(|it| self.put_off(cx, id.upstream, it));
         // Such as a publish to no exchange.
         if let Some(refusal) = refusal.filter(|_| !is_put_off) {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic};
 
+use super::misses::Miss;
 use super::twins::Carrier;
 use crate::session::UpstreamId;
 use crate::session::backoff::Backoff;
@@ -28,6 +29,8 @@ pub(super) struct Message {
     /// When it was last sent.
     pub(super) sent: Duration,
     pub(super) resends: u32,
+    /// Set once a cluster has returned or nacked it.
+    pub(super) miss: Option<Box<Miss>>,
 }
 
 impl Message {
@@ -38,8 +41,8 @@ impl Message {
         carrier: Carrier,
         in_transaction: bool,
     ) -> Self {
-        let (taken_by, sent, resends) = Default::default();
-        Self { frame, number, only_to, carrier, in_transaction, taken_by, sent, resends }
+        let (taken_by, sent, resends, miss) = Default::default();
+        Self { frame, number, only_to, carrier, in_transaction, taken_by, sent, resends, miss }
     }
 }
 
@@ -58,6 +61,8 @@ pub(super) struct PairQueue {
     /// The upstream that takes new messages, and the cluster that last did.
     pub(super) upstream: Option<UpstreamId>,
     pub(super) last_cluster: Option<String>,
+    /// When the session last chose another cluster than it had used, or than the routes name first.
+    pub(super) moved_at: Option<Duration>,
     /// Whether they wait only for the confirms of the upstream that is being replaced.
     pub(super) is_behind: bool,
     /// Since when messages have waited with no upstream to take them.
@@ -76,8 +81,8 @@ impl PairQueue {
     }
 }
 
-/// Each message is in one place: throttled, admitted, unsent, a reply to send, sent, unleased, or behind
-/// its twin.
+/// Each message is in one place: throttled, admitted, unsent, a reply to send, sent, unleased, missed, or
+/// behind its twin.
 #[derive(Debug, Default)]
 pub(super) struct Outbox {
     /// By an id that rises.
@@ -94,6 +99,8 @@ pub(super) struct Outbox {
     pub(super) replies: BTreeSet<u64>,
     /// Those that a cluster confirmed while there was no lease on it, with its pair and its name.
     pub(super) unleased: BTreeMap<u64, (String, String)>,
+    /// Those that a cluster has returned or nacked, and whose client has not been told.
+    pub(super) missed: BTreeSet<u64>,
 }
 
 impl Outbox {
@@ -117,6 +124,7 @@ impl Outbox {
         self.replies.remove(&id);
         self.admitted.remove(&id);
         self.unleased.remove(&id);
+        self.missed.remove(&id);
         let message = self.messages.remove(&id).expect("a message is removed once");
         self.bytes -= message.frame.content.as_ref().map_or(0, Content::size);
         message
@@ -199,7 +207,7 @@ impl Outbox {
     pub(super) fn check_invariants(&self, elsewhere: impl Iterator<Item = u64>) {
         let unsent = self.queues.values().flat_map(|queue| &queue.unsent);
         let waiting = unsent.chain(self.throttled.values().flatten()).chain(&self.admitted);
-        let waiting = waiting.chain(&self.replies);
+        let waiting = waiting.chain(&self.replies).chain(&self.missed);
         let elsewhere = elsewhere.filter(|id| self.messages.contains_key(id));
         let mut places: Vec<u64> =
             waiting.chain(self.unleased.keys()).copied().chain(elsewhere).collect();
