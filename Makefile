@@ -10,7 +10,7 @@ DIST := $(dir $(RELEASE))dist
 
 .PHONY: help demo demo-rocketmq play check test test-quick test-rabbitmq test-rocketmq test-manual test-install \
 	dist lint bench soak chaos simulate fuzz brokers built
-# Tests that ran beside a compiler or a JVM would miss their timers.
+# Targets run one at a time, since a test that ran beside a compiler or a JVM would miss its timers.
 .NOTPARALLEL:
 
 help: ## Show this
@@ -37,8 +37,9 @@ test-quick: built
 	@scripts/install python promtool prometheus helm systemd
 	cargo test --locked --workspace -- --test-threads=2 --skip=brokers:: --skip=rocketmq::
 
-# Tests with brokers mostly wait, so two run at a time. One that keeps both cores busy has `heavy_` in its
-# name, and runs alone. A further release gets the tests that depend most on the release.
+# Tests with brokers mostly wait, so two tests or groups of scenes run at a time. One that keeps both cores
+# busy has `heavy_` in its name, and runs alone. If RABBITMQ names several releases, the first gets every test.
+# The others get only those in REPEATED, which depend most on the release.
 TESTS := cargo test --locked --workspace --tests --
 BROKER_JOBS ?= 2
 REPEATED := brokers::failover::each_fault brokers::federation brokers::estate
@@ -106,7 +107,7 @@ simulate: ## Run the simulator on 100,000 seeds (SEEDS sets another number, and 
 	@scripts/install cc
 	SEEDS=$(or $(SEEDS),100000) cargo test --locked --workspace --release --test simulator
 
-# libFuzzer's coverage needs only flags that stable Rust has. With a target, they spare build scripts.
+# libFuzzer's coverage needs only flags that stable Rust has. `--target` keeps them off build scripts.
 FUZZ_FLAGS := -Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=3 -Cdebug-assertions \
 	-Cllvm-args=-sanitizer-coverage-inline-8bit-counters -Cllvm-args=-sanitizer-coverage-trace-compares
 fuzz: ## Fuzz the RocketMQ codec for a minute (FUZZ_SECONDS sets another time)
@@ -117,7 +118,7 @@ fuzz: ## Fuzz the RocketMQ codec for a minute (FUZZ_SECONDS sets another time)
 brokers:
 	@scripts/install cc $(addprefix rabbitmq-,$(RABBITMQ))
 
-# The release is built second, since it reuses the workspace's dependencies.
+# The released binary, for upgrade tests, is built second, since it reuses the workspace's dependencies.
 built:
 	@scripts/install cc
 	cargo build --locked --workspace --all-targets

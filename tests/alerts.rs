@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use axum::http::{HeaderMap, StatusCode};
 use serde_json::Value;
-use tandem_lab::{Layout, Plane, eventually};
+use tandem_lab::{ControlPlane, Layout, eventually};
 
 use crate::support::*;
 
@@ -30,13 +30,13 @@ async fn alerts_are_sent_until_they_are_taken_also_without_a_leader() {
             .into_future(),
     );
 
-    let mut plane = Plane::init(&lab, Layout::SMALL).await.unwrap();
+    let mut plane = ControlPlane::init(&lab, Layout::SMALL).await.unwrap();
     let secret = lab.write("secret", format!("whsec_{}\r\n", "A".repeat(32))).unwrap();
     plane.nodes.iter().for_each(|node| {
         node.configure(&format!("alert_url = {url:?}\nalert_secret_file = {secret:?}")).unwrap()
     });
     plane.start_all().await.unwrap();
-    let mut idle = Idle::on(plane, lab).await;
+    let mut testbed = BrokerlessTestbed::on(plane, lab).await;
     let told = async |kind: &str, text: &str| {
         let find = async || {
             let taken = taken.lock().unwrap();
@@ -51,13 +51,13 @@ async fn alerts_are_sent_until_they_are_taken_also_without_a_leader() {
     };
 
     // The leader is refused once, and dies before it can try again.
-    let leader = idle.plane.leader().await.unwrap();
-    idle.force("b").await;
-    idle.plane.node(&leader).unwrap().process().unwrap().kill();
+    let leader = testbed.plane.leader().await.unwrap();
+    testbed.force_switch("b").await;
+    testbed.plane.node(&leader).unwrap().process().unwrap().kill();
     told("traffic.moved", "moved from a to b").await;
 
-    idle.plane.node("dc3-1").unwrap().process().unwrap().kill();
+    testbed.plane.node("dc3-1").unwrap().process().unwrap().kill();
     told("quorum.lost", "cannot reach a majority").await;
-    idle.plane.node(&leader).unwrap().start().await.unwrap();
+    testbed.plane.node(&leader).unwrap().start().await.unwrap();
     told("quorum.regained", "reaches a majority again").await;
 }

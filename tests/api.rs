@@ -11,9 +11,9 @@ use tonic_reflection::pb::v1::server_reflection_request::MessageRequest;
 
 use crate::support::*;
 
-fn endpoint(idle: &Idle, node: usize) -> Endpoint {
-    let ca = Certificate::from_pem(std::fs::read(idle.plane.dir.join("ca.pem")).unwrap());
-    Endpoint::from_shared(format!("https://{}", idle.plane.nodes[node].address()))
+fn endpoint(testbed: &BrokerlessTestbed, node: usize) -> Endpoint {
+    let ca = Certificate::from_pem(std::fs::read(testbed.plane.dir.join("ca.pem")).unwrap());
+    Endpoint::from_shared(format!("https://{}", testbed.plane.nodes[node].address()))
         .unwrap()
         .tls_config(ClientTlsConfig::new().ca_certificate(ca))
         .unwrap()
@@ -25,11 +25,11 @@ fn resolve(route: &str, site: &str) -> ResolveRequest {
 
 #[tokio::test]
 async fn every_node_but_the_witness_gives_the_same_directions() {
-    let idle = Idle::start(Layout::SMALL).await;
+    let testbed = BrokerlessTestbed::start(Layout::SMALL).await;
     let mut answers = Vec::new();
     for node in 0..3 {
         let answer =
-            RoutingClient::new(idle.connect(node).await).resolve(resolve("orders", "dc2")).await;
+            RoutingClient::new(testbed.connect(node).await).resolve(resolve("orders", "dc2")).await;
         answers.push(
             answer
                 .map(|answer| answer.into_inner().directions.unwrap())
@@ -39,7 +39,7 @@ async fn every_node_but_the_witness_gives_the_same_directions() {
     assert_eq!(answers[0].as_ref().unwrap().publish[0].cluster, "b");
     assert_eq!((&answers[1], &answers[2]), (&answers[0], &Err(Code::Unavailable)));
 
-    let mut routing = RoutingClient::new(idle.connect(0).await);
+    let mut routing = RoutingClient::new(testbed.connect(0).await);
     let (long, huge) = ("x".repeat(256), "x".repeat(9 << 20));
     let refusals = [
         ("none", "dc1", Code::NotFound),
@@ -54,8 +54,8 @@ async fn every_node_but_the_witness_gives_the_same_directions() {
 
 #[tokio::test]
 async fn one_stream_follows_many_routes_and_shows_that_it_is_alive() {
-    let idle = Idle::start(LONE).await;
-    let connection = idle.connect(0).await;
+    let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
+    let connection = testbed.connect(0).await;
     let mut routing = RoutingClient::new(connection.clone());
     let request = WatchRequest {
         route: "orders".into(),
@@ -88,19 +88,19 @@ async fn one_stream_follows_many_routes_and_shows_that_it_is_alive() {
     set_route(&connection, "unwatched", 1).await;
     set_route(&connection, "later", 1).await;
     assert_eq!(next(true).await, "later");
-    idle.force("b").await;
+    testbed.force_switch("b").await;
     assert_eq!(next(true).await, "later, orders");
-    idle.plane.ok(&["route", "delete", "later"]).await.unwrap();
+    testbed.plane.ok(&["route", "delete", "later"]).await.unwrap();
     assert_eq!(next(true).await, "no later");
 }
 
 #[tokio::test]
 async fn a_slow_reader_gets_the_latest_and_not_a_backlog() {
-    let idle = Idle::start(LONE).await;
+    let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
     // A reader is slow, to the node, when its HTTP/2 window is full.
-    let channel = endpoint(&idle, 0).initial_stream_window_size(1_024).connect().await.unwrap();
+    let channel = endpoint(&testbed, 0).initial_stream_window_size(1_024).connect().await.unwrap();
     let context: toml::Table =
-        std::fs::read_to_string(idle.plane.dir.join("proxy.toml")).unwrap().parse().unwrap();
+        std::fs::read_to_string(testbed.plane.dir.join("proxy.toml")).unwrap().parse().unwrap();
     let mut request = Request::new(WatchRequest {
         route: "orders".into(),
         site: "dc1".into(),
@@ -118,7 +118,7 @@ async fn a_slow_reader_gets_the_latest_and_not_a_backlog() {
     let mut routing = RoutingClient::new(channel);
     let mut stream = routing.watch(request).await.unwrap().into_inner();
 
-    let connection = idle.connect(0).await;
+    let connection = testbed.connect(0).await;
     for weight in 1_001..=1_300 {
         set_route(&connection, "orders", weight).await;
     }
@@ -143,8 +143,8 @@ async fn a_slow_reader_gets_the_latest_and_not_a_backlog() {
 
 #[tokio::test]
 async fn health_and_reflection_need_no_token_and_all_else_does() {
-    let idle = Idle::start(LONE).await;
-    let channel = endpoint(&idle, 0).connect().await.unwrap();
+    let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
+    let channel = endpoint(&testbed, 0).connect().await.unwrap();
     assert_eq!(
         RoutingClient::new(channel.clone())
             .resolve(resolve("orders", "dc1"))
@@ -174,18 +174,18 @@ async fn health_and_reflection_need_no_token_and_all_else_does() {
         .into_inner()
         .next()
         .await;
-    assert_has(format!("{services:?}"), &["tandem.v1.Routing", "tandem.v1.Admin"]);
+    assert_contains(format!("{services:?}"), &["tandem.v1.Routing", "tandem.v1.Admin"]);
 }
 
 #[tokio::test]
 async fn metrics_show_the_fleet_and_what_edges_report() {
-    let idle = Idle::start(LONE).await;
+    let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
     let routes = vec![RouteReport { route: "orders".into(), published: 42, ..Default::default() }];
     let troubles = ["a", "no-such-cluster"]
         .map(|cluster| Trouble { cluster: cluster.into(), detail: "reset".into() })
         .into();
-    let revision = idle.revision().await;
-    RoutingClient::new(idle.connect(0).await)
+    let revision = testbed.revision().await;
+    RoutingClient::new(testbed.connect(0).await)
         .report(ReportRequest {
             edge: "e".into(),
             site: "dc1".into(),
@@ -195,17 +195,17 @@ async fn metrics_show_the_fleet_and_what_edges_report() {
         })
         .await
         .unwrap();
-    assert_eq!(idle.revision().await, revision, "a report decides nothing");
+    assert_eq!(testbed.revision().await, revision, "a report decides nothing");
 
-    let node = &idle.plane.nodes[0];
+    let node = &testbed.plane.nodes[0];
     assert_eq!(
         (
-            idle.plane.https(node, "/healthz").await.unwrap().0,
-            idle.plane.https(node, "/readyz").await.unwrap().0
+            testbed.plane.https(node, "/healthz").await.unwrap().0,
+            testbed.plane.https(node, "/readyz").await.unwrap().0
         ),
         (200, 200)
     );
-    let (_, metrics) = idle.plane.https(node, "/metrics").await.unwrap();
+    let (_, metrics) = testbed.plane.https(node, "/metrics").await.unwrap();
     let expected = [
         "\ntandem_quorum 1\n",
         r#"tandem_cluster_health{cluster="a",site="dc1",health="down"} 1"#,
@@ -216,17 +216,17 @@ async fn metrics_show_the_fleet_and_what_edges_report() {
         r#"tandem_edge_troubles_total{site="dc1",cluster="a"} 1"#,
         "tandem_change_seconds_count 1",
     ];
-    assert_has(&metrics, &expected);
+    assert_contains(&metrics, &expected);
     assert!(!metrics.contains("no-such-cluster"));
 }
 
 #[tokio::test]
 async fn a_proxy_waits_for_its_monitoring_port_and_fails_if_that_was_asked_for() {
-    let idle = Idle::start(LONE).await;
-    let host = idle.lab.host();
+    let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
+    let host = testbed.lab.host();
     let taken = std::net::TcpListener::bind((host.ip, 21_600)).unwrap();
     let asked = format!("--http-listen={}", taken.local_addr().unwrap());
-    let refusal = idle
+    let refusal = testbed
         .plane
         .refused(&[
             "proxy",
@@ -236,26 +236,26 @@ async fn a_proxy_waits_for_its_monitoring_port_and_fails_if_that_was_asked_for()
             "--cache-file=/dev/null",
         ])
         .await;
-    assert_has(refusal.unwrap(), &["cannot listen on", ":21600"]);
+    assert_contains(refusal.unwrap(), &["cannot listen on", ":21600"]);
     let mut proxy =
-        tandem_lab::Proxy::start(&idle.lab, &idle.plane, host, "dc1", &[]).await.unwrap();
-    proxy.process.prints("waiting for the monitoring port").await.unwrap();
+        tandem_lab::Proxy::start(&testbed.lab, &testbed.plane, host, "dc1", &[]).await.unwrap();
+    proxy.process.wait_for_output("waiting for the monitoring port").await.unwrap();
     drop(taken);
     tandem_lab::eventually("it has its port", || proxy.http("/healthz")).await.unwrap();
 }
 
 #[tokio::test]
 async fn the_python_example_follows_a_switch() {
-    let idle = Idle::start(LONE).await;
+    let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
     let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
-    let mut python = idle.lab.host().command(root.join(".tools/python/bin/python"));
+    let mut python = testbed.lab.host().command(root.join(".tools/python/bin/python"));
     python
         .arg(root.join("examples/python/watch.py"))
-        .arg(idle.plane.dir.join("proxy.toml"))
+        .arg(testbed.plane.dir.join("proxy.toml"))
         .args(["orders", "dc1"]);
-    let mut python = Process::spawn(python, &idle.lab.dir().join("python.log")).unwrap();
+    let mut python = Process::spawn(python, &testbed.lab.dir().join("python.log")).unwrap();
 
-    python.prints("publish to ['a']").await.unwrap();
-    idle.force("b").await;
-    python.prints("publish to ['b']").await.unwrap();
+    python.wait_for_output("publish to ['a']").await.unwrap();
+    testbed.force_switch("b").await;
+    python.wait_for_output("publish to ['b']").await.unwrap();
 }

@@ -1,13 +1,13 @@
 //! Mistakes are reported with their line and field, quote no secret, and change nothing.
 
-use tandem_lab::Plane;
+use tandem_lab::ControlPlane;
 
 use crate::support::*;
 
 #[tokio::test]
-async fn in_a_fleet_file() {
-    let idle = Idle::start(LONE).await;
-    let revision = idle.revision().await;
+async fn a_mistake_in_a_fleet_file_is_reported_with_its_line_and_field() {
+    let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
+    let revision = testbed.revision().await;
     let password = r#"password_env = "RABBIT_PASSWORD""#;
     let long = format!("name = \"{}\"", "x".repeat(256));
     let cases = [
@@ -53,23 +53,23 @@ async fn in_a_fleet_file() {
     ];
     for (old, new, expected) in cases {
         // The new route shows that nothing of a refused file is applied.
-        let text =
-            idle.fleet.replacen(old, new, 1) + "[[route]]\nname = \"new\"\npairs = { main = 1 }\n";
-        let error = idle
+        let text = testbed.fleet.replacen(old, new, 1)
+            + "[[route]]\nname = \"new\"\npairs = { main = 1 }\n";
+        let error = testbed
             .plane
-            .refused(&["apply", "-f", &idle.lab.write("bad.toml", text).unwrap()])
+            .refused(&["apply", "-f", &testbed.lab.write("bad.toml", text).unwrap()])
             .await
             .unwrap();
-        assert_has(&error, &[&format!("bad.toml, {expected}")]);
+        assert_contains(&error, &[&format!("bad.toml, {expected}")]);
         assert!(!error.contains("hunter2") && !error.contains("20262026"), "{error}");
     }
-    assert_eq!(idle.revision().await, revision);
+    assert_eq!(testbed.revision().await, revision);
 }
 
 #[tokio::test]
-async fn in_a_file_as_a_whole() {
-    let idle = Idle::start(LONE).await;
-    let revision = idle.revision().await;
+async fn an_unreadable_empty_or_huge_fleet_file_is_refused() {
+    let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
+    let revision = testbed.revision().await;
     let many: String = (0..5_000)
         .map(|i| format!("[[route]]\nname = \"r{i}\"\npairs = {{ none = 1 }}\n"))
         .collect();
@@ -82,25 +82,31 @@ async fn in_a_file_as_a_whole() {
         (nested.as_bytes(), "line 1"),
         (b" \n", "is empty"),
     ] {
-        assert_has(
-            idle.plane
-                .refused(&["apply", "--prune", "-f", &idle.lab.write("bad.toml", content).unwrap()])
+        assert_contains(
+            testbed
+                .plane
+                .refused(&[
+                    "apply",
+                    "--prune",
+                    "-f",
+                    &testbed.lab.write("bad.toml", content).unwrap(),
+                ])
                 .await
                 .unwrap(),
             &[expected],
         );
     }
-    assert_has(
-        idle.plane.refused(&["apply", "-f", "/dev/zero"]).await.unwrap(),
+    assert_contains(
+        testbed.plane.refused(&["apply", "-f", "/dev/zero"]).await.unwrap(),
         &["larger than the limit"],
     );
-    assert_eq!(idle.revision().await, revision);
+    assert_eq!(testbed.revision().await, revision);
 }
 
 #[tokio::test]
-async fn in_a_node_file() {
+async fn a_mistake_in_a_node_file_is_reported_before_any_data_is_written() {
     let lab = lab();
-    let plane = Plane::init(&lab, tandem_lab::Layout::SMALL).await.unwrap();
+    let plane = ControlPlane::init(&lab, tandem_lab::Layout::SMALL).await.unwrap();
     let path = plane.nodes[0].dir.join("node.toml");
     let whole = std::fs::read_to_string(&path).unwrap();
     let cases = [
@@ -115,7 +121,7 @@ async fn in_a_node_file() {
     ];
     for (old, new, expected) in cases {
         std::fs::write(&path, whole.replacen(old, new, 1)).unwrap();
-        assert_has(
+        assert_contains(
             plane.refused(&["serve", "--config", path.to_str().unwrap()]).await.unwrap(),
             &[&format!("node.toml, {expected}")],
         );
@@ -124,11 +130,11 @@ async fn in_a_node_file() {
 }
 
 #[tokio::test]
-async fn on_the_command_line_of_init() {
+async fn a_mistake_in_the_flags_of_init_writes_nothing() {
     let lab = lab();
-    let plane = Plane::init(&lab, LONE).await.unwrap();
+    let plane = ControlPlane::init(&lab, SINGLE_NODE).await.unwrap();
     let (taken, fresh) = (plane.dir.to_str().unwrap(), lab.dir().join("fresh"));
-    assert_has(
+    assert_contains(
         plane.refused(&["init", "--dir", taken, "--site", "dc1=127.0.0.1:1"]).await.unwrap(),
         &["set up there already"],
     );
@@ -140,7 +146,7 @@ async fn on_the_command_line_of_init() {
         (&["--site", "dc1=127.0.0.1:1", "--witness", "dc1=127.0.0.1:2"], "given twice"),
     ];
     for (args, expected) in cases {
-        assert_has(
+        assert_contains(
             plane
                 .refused(&[&["init", "--dir", fresh.to_str().unwrap()], args].concat())
                 .await
@@ -152,8 +158,8 @@ async fn on_the_command_line_of_init() {
 }
 
 #[tokio::test]
-async fn a_word_is_read_however_it_is_typed() {
-    let idle = Idle::start(LONE).await;
+async fn a_keyword_is_read_in_any_case_and_with_any_separator() {
+    let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
     let file = |[kind, split, mode, links, sync, back, exchange, queue, to, spread]: [&str; 10]| {
         let pair = format!(
             r#"mode = "{mode}"
@@ -172,13 +178,13 @@ federation = "None"
 failback_after = "45 Seconds"
 "#
         );
-        let third = idle.fleet.split("\n\n").next().unwrap_or_default();
-        let text = format!("{}\n{}", idle.fleet, third.replace("\"a\"", "\"c\""))
+        let third = testbed.fleet.split("\n\n").next().unwrap_or_default();
+        let text = format!("{}\n{}", testbed.fleet, third.replace("\"a\"", "\"c\""))
             .replace("rabbitmq", kind)
             .replace("autoheal", split)
             .replace("failback_after = \"30s\"\nsync = \"off\"\n", &pair)
             .replace("vhost = \"/\"", &format!("spread = \"{spread}\""));
-        idle.lab.write("words.toml", text).unwrap()
+        testbed.lab.write("words.toml", text).unwrap()
     };
     let typed = [
         "RabbitMQ",
@@ -204,10 +210,13 @@ failback_after = "45 Seconds"
         "classic_queues",
         "routing-key",
     ];
-    idle.plane.ok(&["apply", "-f", &file(typed)]).await.unwrap();
-    let export = idle.plane.ok(&["export"]).await.unwrap();
+    testbed.plane.ok(&["apply", "-f", &file(typed)]).await.unwrap();
+    let export = testbed.plane.ok(&["export"]).await.unwrap();
     for word in plain.iter().chain(&["single-active", "none", "45s", "x-Mine"]) {
-        assert_has(&export, &[&format!("= \"{word}\"")]);
+        assert_contains(&export, &[&format!("= \"{word}\"")]);
     }
-    assert_has(idle.plane.ok(&["apply", "-f", &file(plain)]).await.unwrap(), &["No changes"]);
+    assert_contains(
+        testbed.plane.ok(&["apply", "-f", &file(plain)]).await.unwrap(),
+        &["No changes"],
+    );
 }

@@ -2,17 +2,17 @@
 
 use anyhow::{Context, ensure};
 use tandem_client::{Client, Error, RouteWatch};
-use tandem_lab::{Layout, PATIENCE, eventually};
+use tandem_lab::{Layout, WAIT_LIMIT, eventually};
 
 use crate::support::*;
 
-pub(crate) async fn directed_to(route: &mut RouteWatch, cluster: &str) {
+pub(crate) async fn wait_for_publish_target(route: &mut RouteWatch, cluster: &str) {
     while route.current().is_none_or(|directions| directions.publish[0].cluster != cluster) {
-        let _ = tokio::time::timeout(PATIENCE, route.next()).await.unwrap();
+        let _ = tokio::time::timeout(WAIT_LIMIT, route.next()).await.unwrap();
     }
 }
 
-async fn follows(client: &Client, site: &str) -> String {
+async fn wait_for_followed_node(client: &Client, site: &str) -> String {
     eventually("the client follows a node of that site", async || {
         let node = client.node().context("it follows none")?;
         ensure!(node.starts_with(site), "it follows {node}");
@@ -24,40 +24,40 @@ async fn follows(client: &Client, site: &str) -> String {
 
 #[tokio::test]
 async fn prefers_its_own_site_leaves_silent_and_dead_nodes_and_comes_back() {
-    let mut idle = Idle::start(Layout::RECOMMENDED).await;
-    let client = Client::builder(idle.plane.context("proxy").unwrap(), "dc2").start().unwrap();
+    let mut testbed = BrokerlessTestbed::start(Layout::RECOMMENDED).await;
+    let client = Client::builder(testbed.plane.context("proxy").unwrap(), "dc2").start().unwrap();
     let mut orders = client.watch("orders");
-    directed_to(&mut orders, "b").await;
+    wait_for_publish_target(&mut orders, "b").await;
 
-    let silent = follows(&client, "dc2").await;
-    idle.plane.node(&silent).unwrap().process().unwrap().freeze();
-    idle.force("a").await;
-    directed_to(&mut orders, "a").await;
+    let silent = wait_for_followed_node(&client, "dc2").await;
+    testbed.plane.node(&silent).unwrap().process().unwrap().freeze();
+    testbed.force_switch("a").await;
+    wait_for_publish_target(&mut orders, "a").await;
 
-    let dead = follows(&client, "dc2").await;
+    let dead = wait_for_followed_node(&client, "dc2").await;
     assert_ne!(dead, silent);
-    idle.plane.node(&dead).unwrap().process().unwrap().kill();
-    follows(&client, "dc1").await;
-    idle.force("b").await;
-    directed_to(&mut orders, "b").await;
+    testbed.plane.node(&dead).unwrap().process().unwrap().kill();
+    wait_for_followed_node(&client, "dc1").await;
+    testbed.force_switch("b").await;
+    wait_for_publish_target(&mut orders, "b").await;
 
-    idle.plane.node(&silent).unwrap().process().unwrap().thaw();
-    assert_eq!(follows(&client, "dc2").await, silent);
+    testbed.plane.node(&silent).unwrap().process().unwrap().thaw();
+    assert_eq!(wait_for_followed_node(&client, "dc2").await, silent);
 }
 
 #[tokio::test]
 async fn keeps_its_directions_with_no_control_plane_and_across_a_restart() {
-    let mut idle = Idle::start(LONE).await;
+    let mut testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
     let (context, cache) =
-        (idle.plane.context("proxy").unwrap(), idle.lab.dir().join("edge/cache"));
+        (testbed.plane.context("proxy").unwrap(), testbed.lab.dir().join("edge/cache"));
     let start = || Client::builder(context.clone(), "dc1").cache_file(&cache).start().unwrap();
-    idle.force("b").await;
+    testbed.force_switch("b").await;
     let client = start();
     let mut orders = client.watch("orders");
     let live = orders.next().await.unwrap();
     eventually("the cache is written", async || Ok(cache.metadata()?)).await.unwrap();
 
-    idle.plane.nodes[0].process().unwrap().kill();
+    testbed.plane.nodes[0].process().unwrap().kill();
     let kept = orders.next().await.unwrap();
     assert_eq!((&kept.publish, kept.revision, kept.quorum), (&live.publish, live.revision, false));
     drop(client);
@@ -75,9 +75,9 @@ async fn keeps_its_directions_with_no_control_plane_and_across_a_restart() {
 
 #[tokio::test]
 async fn says_why_there_are_no_directions_and_keeps_watching() {
-    let idle = Idle::start(LONE).await;
+    let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
     let start = |site: &str| {
-        Client::builder(idle.plane.context("proxy").unwrap(), site)
+        Client::builder(testbed.plane.context("proxy").unwrap(), site)
             .report_as("test")
             .start()
             .unwrap()
@@ -90,13 +90,13 @@ async fn says_why_there_are_no_directions_and_keeps_watching() {
     let client = start("dc1");
     let mut later = client.watch("later");
     assert_eq!(later.next().await, Err(Error::UnknownRoute("later".into())));
-    set_route(&idle.connect(0).await, "later", 1).await;
+    set_route(&testbed.connect(0).await, "later", 1).await;
     assert_eq!(later.next().await.unwrap().route, "later");
 
     later.count_published(7);
     client.report_trouble("a", "reset");
     let reported = eventually("the report arrives", async || {
-        let (_, metrics) = idle.plane.https(&idle.plane.nodes[0], "/metrics").await.unwrap();
+        let (_, metrics) = testbed.plane.https(&testbed.plane.nodes[0], "/metrics").await.unwrap();
         ensure!(
             metrics.contains(r#"direction="published"} 7"#)
                 && metrics.contains("tandem_edge_troubles_total{"),

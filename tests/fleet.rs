@@ -1,20 +1,20 @@
 //! `apply`, `export` and the orders, through the command line.
 
 use serde_json::json;
-use tandem_lab::{PASSWORD, Plane};
+use tandem_lab::{ControlPlane, PASSWORD};
 
 use crate::support::*;
 
 #[tokio::test]
 async fn apply_shows_a_diff_is_repeatable_and_removes_only_with_prune() {
-    let idle = Idle::start(LONE).await;
-    let (plane, revision) = (&idle.plane, idle.revision().await);
-    let edited = idle
+    let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
+    let (plane, revision) = (&testbed.plane, testbed.revision().await);
+    let edited = testbed
         .fleet
         .replace(r#""30s""#, r#""never""#)
         .replace("orders", "billing")
         .replace("autoheal", "pause-minority");
-    let file = idle
+    let file = testbed
         .lab
         .write(
             "edited.toml",
@@ -23,7 +23,7 @@ async fn apply_shows_a_diff_is_repeatable_and_removes_only_with_prune() {
         .unwrap();
 
     let dry = plane.run(&["apply", "-f", &file, "--dry-run", "--prune"]).await.unwrap();
-    assert_has(
+    assert_contains(
         dry.stdout,
         &[
             "~ pair main\n    failback_after: 30s -> never",
@@ -33,32 +33,32 @@ async fn apply_shows_a_diff_is_repeatable_and_removes_only_with_prune() {
             "Dry run",
         ],
     );
-    assert_has(
+    assert_contains(
         dry.stderr,
         &["warning: ", "line 5: cluster[0].split_brain: pause-minority needs three brokers"],
     );
-    assert_eq!(idle.revision().await, revision);
+    assert_eq!(testbed.revision().await, revision);
 
     assert_eq!(
         plane.json(&["apply", "-f", &file]).await.unwrap()["changes"].as_array().unwrap().len(),
         4
     );
-    assert_has(plane.ok(&["apply", "-f", &file]).await.unwrap(), &["No changes"]);
+    assert_contains(plane.ok(&["apply", "-f", &file]).await.unwrap(), &["No changes"]);
     plane.ok(&["route", "get", "orders", "--site", "dc1"]).await.unwrap();
     plane.ok(&["apply", "-f", &file, "--prune"]).await.unwrap();
-    assert_has(
+    assert_contains(
         plane.refused(&["route", "get", "orders", "--site", "dc1"]).await.unwrap(),
         &[r#"no route is named "orders""#],
     );
 
-    assert_has(
+    assert_contains(
         plane.ok(&["broker-conf", "a"]).await.unwrap(),
         &["cluster_partition_handling = pause_minority"],
     );
     let export = plane.ok(&["export"]).await.unwrap();
-    assert_has(&export, &["queues = 900"]);
+    assert_contains(&export, &["queues = 900"]);
     let again = plane
-        .json(&["apply", "-f", &idle.lab.write("export.toml", export).unwrap(), "--prune"])
+        .json(&["apply", "-f", &testbed.lab.write("export.toml", export).unwrap(), "--prune"])
         .await
         .unwrap();
     assert_eq!((&again["changed"], &again["changes"]), (&json!(false), &json!([])));
@@ -66,9 +66,9 @@ async fn apply_shows_a_diff_is_repeatable_and_removes_only_with_prune() {
 
 #[tokio::test]
 async fn a_stale_file_or_revision_is_a_conflict() {
-    let idle = Idle::start(LONE).await;
-    let (plane, revision) = (&idle.plane, idle.revision().await.to_string());
-    let file = idle.lab.write("fleet.toml", &idle.fleet).unwrap();
+    let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
+    let (plane, revision) = (&testbed.plane, testbed.revision().await.to_string());
+    let file = testbed.lab.write("fleet.toml", &testbed.fleet).unwrap();
     plane
         .ok(&[
             "route",
@@ -84,15 +84,15 @@ async fn a_stale_file_or_revision_is_a_conflict() {
         .await
         .unwrap();
 
-    assert_has(
+    assert_contains(
         plane.refused(&["apply", "-f", &file]).await.unwrap(),
         &["line 25: route[0]", "undo a live change by admin", "too hot"],
     );
-    assert_has(
+    assert_contains(
         plane.refused(&["freeze", "--if-revision", &revision]).await.unwrap(),
         &["the revision is now"],
     );
-    assert_has(
+    assert_contains(
         plane.ok(&["apply", "-f", &file, "--overwrite"]).await.unwrap(),
         &["main=7 -> main=100"],
     );
@@ -100,8 +100,8 @@ async fn a_stale_file_or_revision_is_a_conflict() {
 
 #[tokio::test]
 async fn files_saved_on_windows_give_the_same_fleet() {
-    let idle = Idle::start(LONE).await;
-    let text = idle
+    let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
+    let text = testbed
         .fleet
         .replace(r#"password_env = "RABBIT_PASSWORD""#, r#"password_file = "password.txt""#);
     let utf8 = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n")).into_bytes();
@@ -111,16 +111,16 @@ async fn files_saved_on_windows_give_the_same_fleet() {
             .flat_map(u16::to_le_bytes)
             .collect::<Vec<_>>()
     };
-    let context = idle.plane.dir.join("admin.toml");
+    let context = testbed.plane.dir.join("admin.toml");
     let admin = std::fs::read_to_string(&context).unwrap();
     for save in [&utf8 as &dyn Fn(&str) -> Vec<u8>, &utf16] {
         std::fs::write(&context, save(&admin)).unwrap();
-        idle.lab.write("password.txt", save(&format!("{PASSWORD}\n"))).unwrap();
-        let file = idle.lab.write("windows.toml", save(&text)).unwrap();
-        assert_has(idle.plane.ok(&["apply", "-f", &file]).await.unwrap(), &["No changes"]);
+        testbed.lab.write("password.txt", save(&format!("{PASSWORD}\n"))).unwrap();
+        let file = testbed.lab.write("windows.toml", save(&text)).unwrap();
+        assert_contains(testbed.plane.ok(&["apply", "-f", &file]).await.unwrap(), &["No changes"]);
     }
 
-    let mut plane = Plane::init(&idle.lab, LONE).await.unwrap();
+    let mut plane = ControlPlane::init(&testbed.lab, SINGLE_NODE).await.unwrap();
     for name in ["node.toml", "ca.pem", "node.pem", "node.key", "seal.key"] {
         let path = plane.nodes[0].dir.join(name);
         std::fs::write(&path, utf8(&std::fs::read_to_string(&path).unwrap())).unwrap();
@@ -130,25 +130,30 @@ async fn files_saved_on_windows_give_the_same_fleet() {
 
 #[tokio::test]
 async fn a_large_fleet_is_applied_watched_and_exported() {
-    let idle = Idle::start(tandem_lab::Layout::SMALL).await;
+    let testbed = BrokerlessTestbed::start(tandem_lab::Layout::SMALL).await;
     let routes: String = (0..10_000)
         .map(|i| format!("[[route]]\nname = \"r{i}\"\npairs = {{ main = 1 }}\n"))
         .collect();
-    idle.plane
-        .ok(&["apply", "-f", &idle.lab.write("large.toml", idle.fleet.clone() + &routes).unwrap()])
+    testbed
+        .plane
+        .ok(&[
+            "apply",
+            "-f",
+            &testbed.lab.write("large.toml", testbed.fleet.clone() + &routes).unwrap(),
+        ])
         .await
         .unwrap();
 
-    let client = tandem_client::Client::builder(idle.plane.context("proxy").unwrap(), "dc1")
+    let client = tandem_client::Client::builder(testbed.plane.context("proxy").unwrap(), "dc1")
         .start()
         .unwrap();
     let mut watches: Vec<_> = (0..10_000).map(|i| client.watch(&format!("r{i}"))).collect();
-    idle.force("b").await;
+    testbed.force_switch("b").await;
     for watch in &mut watches {
-        crate::client::directed_to(watch, "b").await;
+        crate::client::wait_for_publish_target(watch, "b").await;
     }
     assert_eq!(
-        idle.plane.json(&["export"]).await.unwrap()["route"].as_array().unwrap().len(),
+        testbed.plane.json(&["export"]).await.unwrap()["route"].as_array().unwrap().len(),
         10_001
     );
 }
@@ -156,15 +161,15 @@ async fn a_large_fleet_is_applied_watched_and_exported() {
 #[tokio::test]
 async fn help_and_completions_need_no_control_plane() {
     let lab = lab();
-    let plane = Plane::init(&lab, LONE).await.unwrap();
-    assert_has(
+    let plane = ControlPlane::init(&lab, SINGLE_NODE).await.unwrap();
+    assert_contains(
         plane.ok(&["--help"]).await.unwrap(),
         &["apply", "maintenance", "tandem init --dir"],
     );
     for shell in ["bash", "zsh", "fish"] {
-        assert_has(plane.ok(&["completions", shell]).await.unwrap(), &["dry-run"]);
+        assert_contains(plane.ok(&["completions", shell]).await.unwrap(), &["dry-run"]);
     }
-    assert_has(
+    assert_contains(
         plane.refused(&["status"]).await.unwrap(),
         &["no node answers", &plane.nodes[0].address()],
     );

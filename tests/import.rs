@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use axum::http::{HeaderMap, StatusCode, Uri};
 use serde_json::{Value, json};
-use tandem_lab::{Lab, Plane};
+use tandem_lab::{ControlPlane, Lab};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
 
@@ -14,18 +14,19 @@ const MANAGEMENT: u16 = 21_673;
 /// What `Authorization` holds when there is no user and no password.
 const NOBODY: &str = "Basic Og==";
 
-struct Desk {
-    plane: Plane,
+/// Runs `tandem import`, and checks that no output quotes a secret.
+struct Importer {
+    plane: ControlPlane,
     lab: Lab,
 }
 
-/// The fleet, and the warnings.
+/// The fleet that `tandem import` printed, and its warnings.
 struct Imported(Value, String);
 
-impl Desk {
+impl Importer {
     async fn new() -> Self {
         let lab = lab();
-        Self { plane: Plane::init(&lab, LONE).await.unwrap(), lab }
+        Self { plane: ControlPlane::init(&lab, SINGLE_NODE).await.unwrap(), lab }
     }
 
     fn file(&self, site: &str, export: &Value, hosts: &str) -> String {
@@ -85,7 +86,7 @@ fn upstream(name: &str, hosts: &[&str]) -> Value {
     json!({ "vhost": "/", "component": "federation-upstream", "name": name, "value": { "uri": uris } })
 }
 
-/// `from` is an upstream's name, or `set:` and a set's.
+/// Returns a federation policy. `from` is an upstream's name, or `set:` and the name of a set of upstreams.
 fn policy(name: &str, apply_to: &str, from: &str) -> Value {
     let definition = match from.strip_prefix("set:") {
         Some(set) => json!({ "federation-upstream-set": set }),
@@ -99,8 +100,8 @@ fn federated(parameters: &[Value], policies: &[Value]) -> Value {
 }
 
 #[tokio::test]
-async fn each_vhost_of_the_users_becomes_a_route() {
-    let desk = Desk::new().await;
+async fn each_vhost_except_the_probes_becomes_a_route() {
+    let importer = Importer::new().await;
     let objects = json!({
         "queues": [
             { "name": "q", "vhost": "a" },
@@ -116,18 +117,18 @@ async fn each_vhost_of_the_users_becomes_a_route() {
     for list in
         [json!({}), json!({ "vhosts": [] }), json!({ "vhosts": [{ "name": "tandem.probe" }] })]
     {
-        let file = desk.file("dc1", &with(objects.clone(), list), ",mq");
-        assert_eq!(desk.import(&[&file]).await.vhosts(), ["a", "b", "c", "d", "e", "f"]);
+        let file = importer.file("dc1", &with(objects.clone(), list), ",mq");
+        assert_eq!(importer.import(&[&file]).await.vhosts(), ["a", "b", "c", "d", "e", "f"]);
     }
 
     let one = json!({ "queues": [{ "name": "q" }] });
-    let file = desk.file("dc1", &one, ",mq");
-    assert_has(desk.refused(&[&file]).await, &["export of one vhost", "--vhost"]);
-    assert_eq!(desk.import(&[&file, "--vhost", "shop"]).await.vhosts(), ["shop"]);
-    let file = desk.file("dc1", &with(one, json!({ "original_vhost_name": "eu" })), ",mq");
-    assert_eq!(desk.import(&[&file]).await.vhosts(), ["eu"]);
-    let empty = desk.import(&[&desk.file("dc1", &json!({ "vhosts": [] }), ",mq")]).await;
-    assert_has(empty.1, &["gets no route"]);
+    let file = importer.file("dc1", &one, ",mq");
+    assert_contains(importer.refused(&[&file]).await, &["export of one vhost", "--vhost"]);
+    assert_eq!(importer.import(&[&file, "--vhost", "shop"]).await.vhosts(), ["shop"]);
+    let file = importer.file("dc1", &with(one, json!({ "original_vhost_name": "eu" })), ",mq");
+    assert_eq!(importer.import(&[&file]).await.vhosts(), ["eu"]);
+    let empty = importer.import(&[&importer.file("dc1", &json!({ "vhosts": [] }), ",mq")]).await;
+    assert_contains(empty.1, &["gets no route"]);
 
     for (content, expected) in [
         (json!({ "name": "s3cret" }), "not RabbitMQ's definitions"),
@@ -135,15 +136,18 @@ async fn each_vhost_of_the_users_becomes_a_route() {
         (json!({ "vhosts": "s3cret" }), "vhosts must be a list of objects"),
         (json!({ "vhosts": [{}] }), "must have a name"),
     ] {
-        assert_has(desk.refused(&[&desk.file("dc1", &content, ",mq")]).await, &[expected]);
+        assert_contains(
+            importer.refused(&[&importer.file("dc1", &content, ",mq")]).await,
+            &[expected],
+        );
     }
-    let file = desk.file("dc1", &export(json!({})), ",u:s3cret@mq");
-    assert_has(desk.refused(&[&file]).await, &["give each broker of dc1 as HOST"]);
+    let file = importer.file("dc1", &export(json!({})), ",u:s3cret@mq");
+    assert_contains(importer.refused(&[&file]).await, &["give each broker of dc1 as HOST"]);
 }
 
 #[tokio::test]
 async fn only_upstreams_to_the_other_cluster_are_the_pairs_federation() {
-    let desk = Desk::new().await;
+    let importer = Importer::new().await;
     let set = |name: &str, upstream: &str| {
         let value = [json!({ "upstream": upstream })];
         json!({ "vhost": "/", "component": "federation-upstream-set", "name": name, "value": value })
@@ -158,7 +162,7 @@ async fn only_upstreams_to_the_other_cluster_are_the_pairs_federation() {
         set("ours", "peer"),
         set("theirs", "partner"),
     ];
-    let b = desk.file("dc2", &export(json!({})), ",b1.dc2,b2.dc2");
+    let b = importer.file("dc2", &export(json!({})), ",b1.dc2,b2.dc2");
     for (apply_to, from, federation, warning) in [
         ("quorum_queues", "peer", "queue", ""),
         ("exchanges", "set:ours", "exchange", ""),
@@ -170,44 +174,45 @@ async fn only_upstreams_to_the_other_cluster_are_the_pairs_federation() {
         ("queues", "odd", "none", "cannot be told where the upstream \"odd\" leads"),
         ("queues", "elsewhere", "none", "cannot be told"),
     ] {
-        let a = desk.file("dc1", &federated(&parameters, &[policy("p", apply_to, from)]), ",a1");
-        let imported = desk.import(&[&a, &b]).await;
+        let a =
+            importer.file("dc1", &federated(&parameters, &[policy("p", apply_to, from)]), ",a1");
+        let imported = importer.import(&[&a, &b]).await;
         assert_eq!(imported.federation(), federation, "{from}");
         assert_eq!(imported.1.contains("warning"), !warning.is_empty(), "{}", imported.1);
-        assert_has(imported.1, &[warning]);
+        assert_contains(imported.1, &[warning]);
     }
 }
 
 #[tokio::test]
-async fn a_files_brokers_are_never_guessed() {
-    let desk = Desk::new().await;
+async fn the_brokers_of_an_export_are_never_guessed() {
+    let importer = Importer::new().await;
     let own = [upstream("tandem.link", &["a1.dc1"])];
     let linked = federated(&own, &[policy("tandem.link.default", "exchanges", "tandem.link")]);
     let linked = with(linked, json!({ "original_cluster_name": "rabbit@a1" }));
     let files = |hosts: [&str; 2]| {
-        [desk.file("dc1", &linked, hosts[0]), desk.file("dc2", &linked, hosts[1])]
+        [importer.file("dc1", &linked, hosts[0]), importer.file("dc2", &linked, hosts[1])]
     };
     let [a, b] = files(["", ",b1"]);
-    assert_has(
-        desk.refused(&[&a, &b]).await,
+    assert_contains(
+        importer.refused(&[&a, &b]).await,
         &["does not say where its brokers are", ",HOST,HOST"],
     );
     let [a, b] = files([",a1", ",b1"]);
-    assert_eq!(desk.import(&[&a, &b]).await.federation(), "exchange");
+    assert_eq!(importer.import(&[&a, &b]).await.federation(), "exchange");
 }
 
 #[tokio::test]
 async fn split_brain_suits_the_number_of_brokers() {
-    let desk = Desk::new().await;
+    let importer = Importer::new().await;
     for (hosts, expected) in [(",a", "ignore"), (",a,b", "autoheal"), (",a,b,c", "pause-minority")]
     {
-        let imported = desk.import(&[&desk.file("dc1", &export(json!({})), hosts)]).await;
+        let imported = importer.import(&[&importer.file("dc1", &export(json!({})), hosts)]).await;
         assert_eq!((imported.split_brain(), &*imported.1), (&json!(expected), ""));
     }
 }
 
 /// Serves a management API on `ip`, with `more` in place of the usual answers.
-async fn imitate(ip: Ipv4Addr, more: Value) -> String {
+async fn mock_management_api(ip: Ipv4Addr, more: Value) -> String {
     let usual = json!({
         "overview": { "node": "rabbit@inner" },
         "nodes": [{ "name": "rabbit@inner" }],
@@ -241,8 +246,8 @@ fn statistics_off(ports: &[u16]) -> Value {
 }
 
 #[tokio::test]
-async fn the_user_is_checked() {
-    let desk = Desk::new().await;
+async fn a_user_that_is_missing_or_lacks_rights_is_reported() {
+    let importer = Importer::new().await;
     let user = |name: &str, tags: &str| json!({ "users": [{ "name": name, "tags": tags }] });
     let no_rights = json!({ "permissions": [] });
     for (change, expected) in [
@@ -252,30 +257,34 @@ async fn the_user_is_checked() {
         (with(user("tandem", "x, administrator"), no_rights), &["note: ", "Tandem grants them"]),
         (json!({ "users": [] }), &["lists no users"]),
     ] {
-        let imported = desk.import(&[&desk.file("dc1", &export(change), ",mq")]).await;
+        let imported = importer.import(&[&importer.file("dc1", &export(change), ",mq")]).await;
         assert!(imported.0["cluster"][0]["probe_vhost"].is_null());
-        assert_has(imported.1, expected);
+        assert_contains(imported.1, expected);
     }
 
-    let live = imitate(desk.lab.host().ip, statistics_off(&[MANAGEMENT, 5672])).await;
-    let imported = desk.import(&[&format!("{live}/api/#/queues")]).await;
+    let live =
+        mock_management_api(importer.lab.host().ip, statistics_off(&[MANAGEMENT, 5672])).await;
+    let imported = importer.import(&[&format!("{live}/api/#/queues")]).await;
     assert_eq!((imported.vhosts(), &*imported.1), (vec!["shop"], ""));
     assert!(imported.0["cluster"][0]["probe_vhost"].is_null());
     for (change, cause) in [
         (json!({ "whoami": { "tags": ["policymaker"] } }), "lacks the administrator tag"),
         (json!({ "overview": { "error": "not_authorised", "reason": "Login failed" } }), "Login"),
     ] {
-        let live = imitate(desk.lab.host().ip, change).await;
-        assert_has(desk.refused(&[&live]).await, &[cause, "set_user_tags tandem administrator"]);
+        let live = mock_management_api(importer.lab.host().ip, change).await;
+        assert_contains(
+            importer.refused(&[&live]).await,
+            &[cause, "set_user_tags tandem administrator"],
+        );
     }
     let secret = live.replace("//", "//u:a,s3cret@");
-    assert_has(desk.refused(&[&secret]).await, &["must not hold a user or password"]);
+    assert_contains(importer.refused(&[&secret]).await, &["must not hold a user or password"]);
 }
 
 #[tokio::test]
 async fn the_amqp_port_is_found_with_statistics_off() {
-    let desk = Desk::new().await;
-    let ip = desk.lab.host().ip;
+    let importer = Importer::new().await;
+    let ip = importer.lab.host().ip;
     let amqp = TcpListener::bind((ip, 21_672)).await.unwrap();
     tokio::spawn(async move {
         while let Ok((mut stream, _)) = amqp.accept().await {
@@ -283,17 +292,17 @@ async fn the_amqp_port_is_found_with_statistics_off() {
             stream.write_all(b"AMQP\0\0\x09\x01").await.unwrap();
         }
     });
-    let live = imitate(ip, statistics_off(&[MANAGEMENT, 21_672, 21_675])).await;
-    let imported = desk.import(&[&live]).await;
+    let live = mock_management_api(ip, statistics_off(&[MANAGEMENT, 21_672, 21_675])).await;
+    let imported = importer.import(&[&live]).await;
     assert_eq!(imported.brokers(0, "amqp"), [format!("amqp://{ip}:21672")]);
     assert_eq!((imported.split_brain(), &*imported.1), (&json!("ignore"), ""));
 
-    let ip = desk.lab.host().ip;
-    let mute = imitate(ip, json!({})).await;
-    let imported = desk.import(&[&mute]).await;
+    let ip = importer.lab.host().ip;
+    let mute = mock_management_api(ip, json!({})).await;
+    let imported = importer.import(&[&mute]).await;
     assert_eq!(imported.brokers(0, "amqp"), [format!("amqp://{ip}:5672")]);
-    assert_has(imported.1, &["is a guess", "SITE=URL,HOST:PORT"]);
-    let imported = desk.import(&[&format!("{mute},amqps://{ip}:7000")]).await;
+    assert_contains(imported.1, &["is a guess", "SITE=URL,HOST:PORT"]);
+    let imported = importer.import(&[&format!("{mute},amqps://{ip}:7000")]).await;
     assert_eq!(imported.brokers(0, "amqp"), [format!("amqps://{ip}:7000")]);
     assert_eq!(imported.brokers(0, "management"), [format!("http://{ip}:{MANAGEMENT}")]);
     assert_eq!(imported.1, "");
@@ -301,9 +310,9 @@ async fn the_amqp_port_is_found_with_statistics_off() {
 
 #[tokio::test]
 async fn brokers_are_listed_by_name_only_if_they_can_be_reached() {
-    let desk = Desk::new().await;
+    let importer = Importer::new().await;
     for has_statistics in [true, false] {
-        let [front, inner @ ..] = [(); 4].map(|()| desk.lab.host().ip);
+        let [front, inner @ ..] = [(); 4].map(|()| importer.lab.host().ip);
         let names = inner.map(|ip| format!("rabbit@{ip}"));
         let listeners = names.iter().flat_map(|node| {
             [("amqp", 5672), ("http", MANAGEMENT)]
@@ -316,17 +325,19 @@ async fn brokers_are_listed_by_name_only_if_they_can_be_reached() {
                 "listeners": has_statistics.then(|| listeners.collect::<Value>()),
             },
         });
-        let live = imitate(front, with(cluster, statistics_off(&[MANAGEMENT, 5672]))).await;
+        let live =
+            mock_management_api(front, with(cluster, statistics_off(&[MANAGEMENT, 5672]))).await;
         let back = [upstream("a", &[&inner[1].to_string()])];
-        let b = desk.file("dc2", &federated(&back, &[policy("p", "queues", "a")]), ",b1");
-        let balanced = desk.import(&[&live, &b]).await;
+        let b = importer.file("dc2", &federated(&back, &[policy("p", "queues", "a")]), ",b1");
+        let balanced = importer.import(&[&live, &b]).await;
         assert_eq!(balanced.brokers(0, "amqp"), [format!("amqp://{front}:5672")]);
         assert_eq!(balanced.brokers(0, "management"), [format!("http://{front}:{MANAGEMENT}")]);
         assert_eq!(balanced.split_brain(), "pause-minority");
         assert_eq!(balanced.federation(), "queue");
-        assert_has(balanced.1, &["its 3 brokers cannot be reached", "load balancer"]);
+        assert_contains(balanced.1, &["its 3 brokers cannot be reached", "load balancer"]);
 
-        // One that is sent the password fails, and so counts as out of reach.
+        // These brokers answer with an error if they are sent the password, and would then count as out of
+        // reach.
         let app = axum::Router::new().fallback(async |headers: HeaderMap| {
             let is_nobody = headers.get("authorization").is_none_or(|login| login == NOBODY);
             if is_nobody { StatusCode::OK } else { StatusCode::INTERNAL_SERVER_ERROR }
@@ -335,10 +346,13 @@ async fn brokers_are_listed_by_name_only_if_they_can_be_reached() {
             let listener = TcpListener::bind((*ip, MANAGEMENT)).await.unwrap();
             tokio::spawn(axum::serve(listener, app.clone()).into_future());
         }
-        let direct = desk.import(&[&live]).await;
+        let direct = importer.import(&[&live]).await;
         let mut expected = inner.map(|ip| format!("amqp://{ip}:5672"));
         expected.sort();
         assert_eq!(direct.brokers(0, "amqp"), expected);
-        assert_has(direct.1, &[&format!("nothing answers at http://{}:{MANAGEMENT},", inner[2])]);
+        assert_contains(
+            direct.1,
+            &[&format!("nothing answers at http://{}:{MANAGEMENT},", inner[2])],
+        );
     }
 }

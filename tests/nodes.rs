@@ -1,36 +1,39 @@
 //! Replication and storage, with real processes.
 
 use serde_json::json;
-use tandem_lab::{Layout, PASSWORD, Plane, eventually};
+use tandem_lab::{ControlPlane, Layout, PASSWORD, eventually};
 
 use crate::support::*;
 
 #[tokio::test]
 async fn changes_go_through_any_node_and_survive_a_minority_but_not_a_majority() {
-    let mut idle = Idle::start(Layout::RECOMMENDED).await;
-    for node in &idle.plane.nodes {
-        idle.plane
+    let mut testbed = BrokerlessTestbed::start(Layout::RECOMMENDED).await;
+    for node in &testbed.plane.nodes {
+        testbed
+            .plane
             .ok(&["route", "set", &node.name, "--pair", "main", "--endpoint", &node.address()])
             .await
             .unwrap();
     }
     for _ in 0..2 {
-        let leader = idle.plane.leader().await.unwrap();
-        idle.plane.node(&leader).unwrap().process().unwrap().kill();
+        let leader = testbed.plane.leader().await.unwrap();
+        testbed.plane.node(&leader).unwrap().process().unwrap().kill();
         eventually("a change commits", async || {
-            idle.plane.ok(&["route", "set", &format!("after-{leader}"), "--pair", "main"]).await
+            testbed.plane.ok(&["route", "set", &format!("after-{leader}"), "--pair", "main"]).await
         })
         .await
         .unwrap();
     }
-    idle.force("b").await;
-    assert_eq!(idle.plane.json(&["status"]).await.unwrap()["route_count"], 8);
+    testbed.force_switch("b").await;
+    assert_eq!(testbed.plane.json(&["status"]).await.unwrap()["route_count"], 8);
 
-    idle.plane.node("dc3-1").unwrap().process().unwrap().kill();
-    let status = idle.plane.until(&["status"], |status| status["quorum"] == false).await.unwrap();
+    testbed.plane.node("dc3-1").unwrap().process().unwrap().kill();
+    let status =
+        testbed.plane.until(&["status"], |status| status["quorum"] == false).await.unwrap();
     assert_eq!(status["leader"], json!(null));
-    assert_has(idle.plane.refused(&["freeze"]).await.unwrap(), &["no quorum"]);
-    let directions = idle.plane.json(&["route", "get", "orders", "--site", "dc1"]).await.unwrap();
+    assert_contains(testbed.plane.refused(&["freeze"]).await.unwrap(), &["no quorum"]);
+    let directions =
+        testbed.plane.json(&["route", "get", "orders", "--site", "dc1"]).await.unwrap();
     assert_eq!(
         (&directions["publish"][0]["cluster"], &directions["quorum"]),
         (&json!("b"), &json!(false))
@@ -39,25 +42,25 @@ async fn changes_go_through_any_node_and_survive_a_minority_but_not_a_majority()
 
 #[tokio::test]
 async fn sigterm_hands_leadership_over_and_exits_cleanly() {
-    let mut idle = Idle::start(Layout::SMALL).await;
-    let leader = idle.plane.leader().await.unwrap();
-    let process = idle.plane.node(&leader).unwrap().process().unwrap();
+    let mut testbed = BrokerlessTestbed::start(Layout::SMALL).await;
+    let leader = testbed.plane.leader().await.unwrap();
+    let process = testbed.plane.node(&leader).unwrap().process().unwrap();
 
     assert!(process.terminate().await.unwrap().success());
-    assert_has(process.output(), &[r#""message":"handed leadership on","taken":true"#]);
+    assert_contains(process.output(), &[r#""message":"handed leadership on","taken":true"#]);
     for line in process.output().lines() {
         assert!(serde_json::from_str::<serde_json::Value>(line).unwrap()["level"].is_string());
     }
-    assert_ne!(idle.plane.leader().await.unwrap(), leader);
+    assert_ne!(testbed.plane.leader().await.unwrap(), leader);
 }
 
 #[tokio::test]
 async fn state_history_and_receipts_survive_compaction_a_crash_and_the_loss_of_sled() {
     let lab = lab();
-    let mut plane = Plane::init(&lab, Layout::SMALL).await.unwrap();
+    let mut plane = ControlPlane::init(&lab, Layout::SMALL).await.unwrap();
     plane.nodes.iter().for_each(|node| node.configure("snapshot_every = 10").unwrap());
     plane.start_all().await.unwrap();
-    let mut idle = Idle::on(plane, lab).await;
+    let mut testbed = BrokerlessTestbed::on(plane, lab).await;
     let switch = [
         "switch",
         "main",
@@ -69,17 +72,17 @@ async fn state_history_and_receipts_survive_compaction_a_crash_and_the_loss_of_s
         "--request-id",
         "once",
     ];
-    idle.plane.ok(&switch).await.unwrap();
-    idle.plane.ok(&["maintenance", "start", "a", "--force"]).await.unwrap();
-    idle.plane.ok(&["freeze", "main"]).await.unwrap();
-    // It will have to catch up from a snapshot.
-    idle.plane.nodes[1].process().unwrap().kill();
-    idle.plane.until(&["status"], |status| status["leader"] == "dc1-1").await.unwrap();
-    let connection = idle.connect(0).await;
+    testbed.plane.ok(&switch).await.unwrap();
+    testbed.plane.ok(&["maintenance", "start", "a", "--force"]).await.unwrap();
+    testbed.plane.ok(&["freeze", "main"]).await.unwrap();
+    // This node will have to catch up from a snapshot.
+    testbed.plane.nodes[1].process().unwrap().kill();
+    testbed.plane.until(&["status"], |status| status["leader"] == "dc1-1").await.unwrap();
+    let connection = testbed.connect(0).await;
     for i in 0..45 {
         set_route(&connection, &format!("r{i}"), 1).await;
     }
-    let view = async |plane: &Plane, node: usize| {
+    let view = async |plane: &ControlPlane, node: usize| {
         let at = ["--endpoint", &plane.nodes[node].address()];
         let events =
             plane.json(&[&["events", "-n", "1000"], &at[..]].concat()).await.unwrap()["events"]
@@ -99,30 +102,44 @@ async fn state_history_and_receipts_survive_compaction_a_crash_and_the_loss_of_s
             status["clusters"][0]["maintenance"].clone(),
         )
     };
-    let before = view(&idle.plane, 0).await;
-    assert_has(format!("{:?}", before.0), &["before the crash", "added route r44"]);
-    assert!(idle.plane.nodes[0].dir.join("data/snapshot").exists());
+    let before = view(&testbed.plane, 0).await;
+    assert_contains(format!("{:?}", before.0), &["before the crash", "added route r44"]);
+    assert!(testbed.plane.nodes[0].dir.join("data/snapshot").exists());
 
-    for node in &mut idle.plane.nodes {
+    for node in &mut testbed.plane.nodes {
         node.process().unwrap().kill();
         std::fs::write(node.dir.join("data/history/db"), "what a power cut can leave").unwrap();
     }
-    idle.plane.start_all().await.unwrap();
-    assert_eq!((view(&idle.plane, 0).await, view(&idle.plane, 1).await), (before.clone(), before));
-    assert_eq!(idle.plane.json(&switch).await.unwrap()["repeated"], true);
+    testbed.plane.start_all().await.unwrap();
+    assert_eq!(
+        (view(&testbed.plane, 0).await, view(&testbed.plane, 1).await),
+        (before.clone(), before)
+    );
+    assert_eq!(testbed.plane.json(&switch).await.unwrap()["repeated"], true);
 }
 
 #[tokio::test]
 async fn a_node_restarts_with_its_directions_and_no_leader() {
-    let mut idle = Idle::start(Layout::SMALL).await;
-    idle.force("b").await;
-    let get =
-        ["route", "get", "orders", "--site", "dc1", "--endpoint", &idle.plane.nodes[0].address()];
-    idle.plane.until(&get, |directions| directions["publish"][0]["cluster"] == "b").await.unwrap();
-    idle.plane.nodes.iter_mut().for_each(|node| node.process().unwrap().kill());
+    let mut testbed = BrokerlessTestbed::start(Layout::SMALL).await;
+    testbed.force_switch("b").await;
+    let get = [
+        "route",
+        "get",
+        "orders",
+        "--site",
+        "dc1",
+        "--endpoint",
+        &testbed.plane.nodes[0].address(),
+    ];
+    testbed
+        .plane
+        .until(&get, |directions| directions["publish"][0]["cluster"] == "b")
+        .await
+        .unwrap();
+    testbed.plane.nodes.iter_mut().for_each(|node| node.process().unwrap().kill());
 
-    idle.plane.nodes[0].start().await.unwrap();
-    let directions = idle.plane.json(&get).await.unwrap();
+    testbed.plane.nodes[0].start().await.unwrap();
+    let directions = testbed.plane.json(&get).await.unwrap();
     assert_eq!(
         (&directions["publish"][0]["cluster"], &directions["quorum"]),
         (&json!("b"), &json!(false))
@@ -131,14 +148,14 @@ async fn a_node_restarts_with_its_directions_and_no_leader() {
 
 #[tokio::test]
 async fn a_folder_in_use_or_damaged_is_named_and_not_served() {
-    let mut idle = Idle::start(LONE).await;
-    let node = &mut idle.plane.nodes[0];
+    let mut testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
+    let node = &mut testbed.plane.nodes[0];
     let mut second = node.spawn().unwrap();
-    assert!(!second.ended().await.unwrap().success());
-    assert_has(second.output(), &["data is in use by another process"]);
-    assert_has(idle.plane.ok(&["events"]).await.unwrap(), &["added route orders"]);
+    assert!(!second.wait_for_exit().await.unwrap().success());
+    assert_contains(second.output(), &["data is in use by another process"]);
+    assert_contains(testbed.plane.ok(&["events"]).await.unwrap(), &["added route orders"]);
 
-    let node = &mut idle.plane.nodes[0];
+    let node = &mut testbed.plane.nodes[0];
     node.process().unwrap().kill();
     let files =
         std::fs::read_dir(node.dir.join("data/log")).unwrap().map(|file| file.unwrap().path());
@@ -147,21 +164,21 @@ async fn a_folder_in_use_or_damaged_is_named_and_not_served() {
     let middle = bytes.len() / 2;
     bytes[middle] ^= 0xff;
     std::fs::write(&log, bytes).unwrap();
-    assert_has(format!("{:#}", node.start().await.unwrap_err()), &["data/log is damaged"]);
+    assert_contains(format!("{:#}", node.start().await.unwrap_err()), &["data/log is damaged"]);
 }
 
 #[tokio::test]
 async fn no_secret_is_stored_logged_or_shown_and_the_witness_has_no_key() {
-    let idle = Idle::start(Layout::SMALL).await;
-    let token = idle.plane.ok(&["token", "create", "ci", "--role", "viewer"]).await.unwrap();
+    let testbed = BrokerlessTestbed::start(Layout::SMALL).await;
+    let token = testbed.plane.ok(&["token", "create", "ci", "--role", "viewer"]).await.unwrap();
     let mut seen = String::new();
     for command in
         [&["export"][..], &["status"], &["events"], &["explain", "orders"], &["token", "list"]]
     {
-        seen += &idle.plane.ok(command).await.unwrap();
-        seen += &idle.plane.json(command).await.unwrap().to_string();
+        seen += &testbed.plane.ok(command).await.unwrap();
+        seen += &testbed.plane.json(command).await.unwrap().to_string();
     }
-    let mut paths: Vec<_> = idle
+    let mut paths: Vec<_> = testbed
         .plane
         .nodes
         .iter()
@@ -174,10 +191,15 @@ async fn no_secret_is_stored_logged_or_shown_and_the_witness_has_no_key() {
         }
     }
 
-    assert_has(&seen, &["created token ci", "amqp://"]);
+    assert_contains(&seen, &["created token ci", "amqp://"]);
     assert!(!seen.contains(PASSWORD) && !seen.contains(token.trim()) && !seen.contains("tdm_"));
     assert_eq!(
-        idle.plane.nodes.iter().map(|node| node.dir.join("seal.key").exists()).collect::<Vec<_>>(),
+        testbed
+            .plane
+            .nodes
+            .iter()
+            .map(|node| node.dir.join("seal.key").exists())
+            .collect::<Vec<_>>(),
         [true, true, false]
     );
 }

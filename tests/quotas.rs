@@ -15,9 +15,9 @@ async fn watch(connection: &Connection, routes: Vec<String>) -> Result<Streaming
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_token_that_has_used_up_its_quota_leaves_room_for_another() {
-    let idle = Idle::start(LONE).await;
+    let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
     let connect = async |name: &str, role: &str| {
-        idle.plane.connect_as(0, &idle.plane.token(name, role).await.unwrap()).await.unwrap()
+        testbed.plane.connect_as(0, &testbed.plane.token(name, role).await.unwrap()).await.unwrap()
     };
     let (greedy, other) = (connect("greedy", "edge").await, connect("other", "edge").await);
     let long = || Vec::from_iter((0..7_000).map(|i| format!("{i:>1000}")));
@@ -44,14 +44,14 @@ async fn a_token_that_has_used_up_its_quota_leaves_room_for_another() {
     );
     let viewer = connect("viewer", "viewer").await;
     let refusal = call_raw(&viewer, "Admin/Status", vec![0; 2 << 20].into()).await.unwrap_err();
-    assert_has(refusal.message(), &["may have 1048576 bytes"]);
+    assert_contains(refusal.message(), &["may have 1048576 bytes"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn what_a_node_remembers_of_a_tokens_edges_is_bounded() {
-    let idle = Idle::start(LONE).await;
-    let token = idle.plane.token("greedy", "edge").await.unwrap();
-    let (greedy, mut taken) = (idle.plane.connect_as(0, &token).await.unwrap(), 0);
+    let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
+    let token = testbed.plane.token("greedy", "edge").await.unwrap();
+    let (greedy, mut taken) = (testbed.plane.connect_as(0, &token).await.unwrap(), 0);
     let report = async || {
         let (edge, site) = (format!("edge-{taken}"), "dc1".to_owned());
         let watch = WatchRequest { edge: edge.clone(), site: site.clone(), ..Default::default() };

@@ -1,19 +1,21 @@
 //! What the tests share.
 
 use tandem_client::Connection;
-use tandem_lab::{Lab, Layout, Plane};
+use tandem_lab::{ControlPlane, Lab, Layout};
 use tandem_proto::v1::admin_client::AdminClient;
 use tandem_proto::v1::{Route, SetRouteRequest};
 
+pub(crate) use crate::scenes::scenes;
+
 pub(crate) const TANDEM: &str = env!("CARGO_BIN_EXE_tandem");
-pub(crate) const LONE: Layout = Layout(1, 0, false);
+pub(crate) const SINGLE_NODE: Layout = Layout(1, 0, false);
 
 pub(crate) fn lab() -> Lab {
     Lab::sharing_brokers(TANDEM).unwrap()
 }
 
-/// The usual fleet, on addresses of the lab at which nothing listens.
-pub(crate) fn idle_fleet(lab: &Lab) -> String {
+/// Returns the usual fleet file, with brokers on lab addresses at which nothing listens.
+pub(crate) fn brokerless_fleet(lab: &Lab) -> String {
     let cluster = |name: &str, site: &str| {
         let ip = lab.host().ip;
         format!(
@@ -46,23 +48,24 @@ name = "dc2"
 }
 
 /// A control plane without brokers. Both clusters are down, so only orders change directions.
-pub(crate) struct Idle {
-    pub(crate) plane: Plane,
+pub(crate) struct BrokerlessTestbed {
+    pub(crate) plane: ControlPlane,
     pub(crate) fleet: String,
     pub(crate) lab: Lab,
 }
 
-impl Idle {
+impl BrokerlessTestbed {
     pub(crate) async fn start(layout: Layout) -> Self {
         let lab = lab();
-        Self::on(Plane::start(&lab, layout).await.unwrap(), lab).await
+        Self::on(ControlPlane::start(&lab, layout).await.unwrap(), lab).await
     }
 
-    pub(crate) async fn on(plane: Plane, lab: Lab) -> Self {
-        let fleet = idle_fleet(&lab);
+    /// Applies the fleet to a running control plane, and waits until it sees both clusters down.
+    pub(crate) async fn on(plane: ControlPlane, lab: Lab) -> Self {
+        let fleet = brokerless_fleet(&lab);
         plane.ok(&["apply", "-f", &lab.write("fleet.toml", &fleet).unwrap()]).await.unwrap();
-        plane.sees("a", "down").await.unwrap();
-        plane.sees("b", "down").await.unwrap();
+        plane.wait_for_health("a", "down").await.unwrap();
+        plane.wait_for_health("b", "down").await.unwrap();
         Self { plane, fleet, lab }
     }
 
@@ -74,7 +77,8 @@ impl Idle {
         self.plane.json(&["status"]).await.unwrap()["revision"].as_u64().unwrap()
     }
 
-    pub(crate) async fn force(&self, to: &str) {
+    /// Forces the pair's publishers to the cluster `to`. It retries, since there may be no leader yet.
+    pub(crate) async fn force_switch(&self, to: &str) {
         tandem_lab::eventually("a switch is taken", async || {
             self.plane.ok(&["switch", "main", "--to", to, "--force"]).await
         })
@@ -93,7 +97,7 @@ pub(crate) async fn set_route(connection: &Connection, name: &str, weight: u32) 
 }
 
 #[track_caller]
-pub(crate) fn assert_has(text: impl AsRef<str>, parts: &[&str]) {
+pub(crate) fn assert_contains(text: impl AsRef<str>, parts: &[&str]) {
     for part in parts {
         assert!(text.as_ref().contains(part), "{part:?} is not in:\n{}", text.as_ref());
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use tandem_client::Connection;
-use tandem_lab::{Layout, Plane, Process, call_raw, eventually};
+use tandem_lab::{ControlPlane, Layout, Process, call_raw, eventually};
 use tandem_proto::v1::access_client::AccessClient;
 use tandem_proto::v1::admin_client::AdminClient;
 use tandem_proto::v1::brokers_client::BrokersClient;
@@ -14,17 +14,24 @@ use tonic::Code;
 
 use crate::support::*;
 
-async fn token(idle: &Idle, role: &str) -> String {
+async fn token(testbed: &BrokerlessTestbed, role: &str) -> String {
     let covered = if role == "requester" { " --app shop" } else { "" };
-    let created =
-        idle.plane.say(&format!("token create a-{role} --role {role}{covered}")).await.unwrap();
+    let created = testbed
+        .plane
+        .json_line(&format!("token create a-{role} --role {role}{covered}"))
+        .await
+        .unwrap();
     created["token"].as_str().unwrap().to_owned()
 }
 
-async fn context(idle: &Idle, role: &str) -> String {
-    let (address, ca, token) =
-        (idle.plane.nodes[0].address(), idle.plane.dir.join("ca.pem"), token(idle, role).await);
-    idle.lab
+async fn context(testbed: &BrokerlessTestbed, role: &str) -> String {
+    let (address, ca, token) = (
+        testbed.plane.nodes[0].address(),
+        testbed.plane.dir.join("ca.pem"),
+        token(testbed, role).await,
+    );
+    testbed
+        .lab
         .write(
             &format!("{role}.toml"),
             format!("endpoints = [{address:?}]\nca = {ca:?}\ntoken = {token:?}\n"),
@@ -42,7 +49,7 @@ const ADMINISTER: &str = "apply detach set_route delete_route create_token revok
 /// What an edge's token may call, and so an application's key.
 pub(crate) const EDGE: [&str; 2] = [FOLLOW, REPORT];
 
-/// Each service and method of the .proto files.
+/// Returns each service and method of the .proto files.
 fn all_calls() -> Vec<(String, String)> {
     let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../proto/tandem/v1"));
     let (mut calls, mut service) = (Vec::new(), String::new());
@@ -58,8 +65,8 @@ fn all_calls() -> Vec<(String, String)> {
     calls
 }
 
-/// Makes every call of the API with that bearer, and checks that just the `expected` ones are let in.
-pub(crate) async fn assert_may_call(plane: &Plane, bearer: &str, expected: &[&str]) {
+/// Makes every call of the API with `bearer`, and checks that exactly the `expected` ones are allowed.
+pub(crate) async fn assert_may_call(plane: &ControlPlane, bearer: &str, expected: &[&str]) {
     let connection = plane.connect_as(0, bearer).await.unwrap();
     let (mut routing, mut admin) =
         (RoutingClient::new(connection.clone()), AdminClient::new(connection.clone()));
@@ -99,14 +106,14 @@ pub(crate) async fn assert_may_call(plane: &Plane, bearer: &str, expected: &[&st
 
     assert_eq!(made, all_calls().len(), "a call is missing from this table");
 
-    // A request that cannot be decoded shows which came first.
+    // A request that cannot be decoded shows that the role is checked before the request is decoded.
     let connection = plane.connect_as(0, bearer).await.unwrap();
     let mut decoded = BTreeSet::new();
     for (service, method) in all_calls() {
         let path = format!("{service}/{method}");
         let refusal = call_raw(&connection, &path, vec![0xff].into()).await.unwrap_err();
         if refusal.code() != Code::PermissionDenied {
-            assert_has(refusal.message(), &["decode"]);
+            assert_contains(refusal.message(), &["decode"]);
             decoded.insert(method.to_lowercase());
         }
     }
@@ -115,7 +122,7 @@ pub(crate) async fn assert_may_call(plane: &Plane, bearer: &str, expected: &[&st
 
 #[tokio::test]
 async fn each_role_may_make_its_own_calls_and_no_others() {
-    let idle = Idle::start(LONE).await;
+    let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
     let all = [FOLLOW, REPORT, READ, REVIEW, REQUEST, OPERATE, ADMINISTER];
     for (role, expected) in [
         ("edge", &EDGE[..]),
@@ -124,15 +131,15 @@ async fn each_role_may_make_its_own_calls_and_no_others() {
         ("operator", &all[..6]),
         ("admin", &all),
     ] {
-        assert_may_call(&idle.plane, &token(&idle, role).await, expected).await;
+        assert_may_call(&testbed.plane, &token(&testbed, role).await, expected).await;
     }
 }
 
 #[tokio::test]
 async fn the_history_names_the_token_and_revoking_it_ends_its_streams() {
-    let idle = Idle::start(LONE).await;
-    let operator = context(&idle, "operator").await;
-    let watch = idle.plane.command(&[
+    let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
+    let operator = context(&testbed, "operator").await;
+    let watch = testbed.plane.command(&[
         "route",
         "watch",
         "orders",
@@ -143,25 +150,26 @@ async fn the_history_names_the_token_and_revoking_it_ends_its_streams() {
         "--context",
         &operator,
     ]);
-    let mut watch = Process::spawn(watch, &idle.lab.dir().join("watch.log")).unwrap();
-    watch.prints(r#""publish":[{"cluster":"a""#).await.unwrap();
-    idle.plane
+    let mut watch = Process::spawn(watch, &testbed.lab.dir().join("watch.log")).unwrap();
+    watch.wait_for_output(r#""publish":[{"cluster":"a""#).await.unwrap();
+    testbed
+        .plane
         .ok(&["switch", "main", "--to", "b", "--force", "--context", &operator])
         .await
         .unwrap();
-    watch.prints(r#""publish":[{"cluster":"b""#).await.unwrap();
+    watch.wait_for_output(r#""publish":[{"cluster":"b""#).await.unwrap();
     assert_eq!(watch.output().lines().count(), 2, "a line at the start, and one per change");
-    let events = idle.plane.json(&["events", "--route", "orders", "-n", "1"]).await.unwrap();
+    let events = testbed.plane.json(&["events", "--route", "orders", "-n", "1"]).await.unwrap();
     assert_eq!(events["events"][0]["actor"], "a-operator");
 
-    idle.plane.ok(&["token", "revoke", "a-operator"]).await.unwrap();
-    assert!(!watch.ended().await.unwrap().success());
-    assert_has(watch.output(), &["has been revoked"]);
-    assert_has(
-        idle.plane.refused(&["status", "--context", &operator]).await.unwrap(),
+    testbed.plane.ok(&["token", "revoke", "a-operator"]).await.unwrap();
+    assert!(!watch.wait_for_exit().await.unwrap().success());
+    assert_contains(watch.output(), &["has been revoked"]);
+    assert_contains(
+        testbed.plane.refused(&["status", "--context", &operator]).await.unwrap(),
         &["has been revoked"],
     );
-    assert!(!idle.plane.ok(&["token", "list"]).await.unwrap().contains("a-operator"));
+    assert!(!testbed.plane.ok(&["token", "list"]).await.unwrap().contains("a-operator"));
 }
 
 async fn list_edges(connection: &Connection) -> Code {
@@ -169,7 +177,7 @@ async fn list_edges(connection: &Connection) -> Code {
     answer.map_or_else(|status| status.code(), |_| Code::Ok)
 }
 
-fn console_client(plane: &Plane) -> reqwest::Client {
+fn console_client(plane: &ControlPlane) -> reqwest::Client {
     let _ = tandem_server::tls_provider().install_default();
     let ca = reqwest::Certificate::from_pem(&std::fs::read(plane.dir.join("ca.pem")).unwrap());
     let builder = reqwest::Client::builder().no_proxy().tls_certs_only([ca.unwrap()]);
@@ -188,8 +196,8 @@ fn sign_in(
 }
 
 /// Makes a token while a follower is frozen. A call, a sign-in and a cookie with that token then wait in
-/// the follower's sockets, and are read before it can have stored the token. Gives their outcomes.
-async fn show_a_new_token_to_a_follower(plane: &mut Plane) -> (Code, u16, u16) {
+/// the follower's sockets, and are read before it can have stored the token. Returns their outcomes.
+async fn show_a_new_token_to_a_follower(plane: &mut ControlPlane) -> (Code, u16, u16) {
     let leader = plane.leader_index().await.unwrap();
     let (follower, name) = (1 - leader, format!("t{}", rand::random::<u64>()));
     let (admin, caller) =
@@ -226,7 +234,7 @@ async fn show_a_new_token_to_a_follower(plane: &mut Plane) -> (Code, u16, u16) {
 #[tokio::test]
 async fn a_node_that_lags_takes_a_new_token_and_one_without_a_quorum_does_not_call_it_wrong() {
     let lab = lab();
-    let mut plane = Plane::start(&lab, Layout::SMALL).await.unwrap();
+    let mut plane = ControlPlane::start(&lab, Layout::SMALL).await.unwrap();
     for _ in 0..5 {
         let outcomes = eventually("the follower keeps its quorum while it is frozen", async || {
             let outcomes = show_a_new_token_to_a_follower(&mut plane).await;
@@ -236,12 +244,13 @@ async fn a_node_that_lags_takes_a_new_token_and_one_without_a_quorum_does_not_ca
         assert_eq!(outcomes.await.unwrap(), (Code::Ok, 303, 200));
     }
 
-    let (stranger, http) = (plane.connect_as(0, "wrong").await.unwrap(), console_client(&plane));
-    let flood = futures::future::join_all((0..500).map(|_| list_edges(&stranger))).await;
+    let (unauthorized, http) =
+        (plane.connect_as(0, "wrong").await.unwrap(), console_client(&plane));
+    let flood = futures::future::join_all((0..500).map(|_| list_edges(&unauthorized))).await;
     assert_eq!(flood, [Code::Unauthenticated; 500]);
     assert_eq!(sign_in(&http, &plane.nodes[0], "wrong").send().await.unwrap().status(), 403);
 
     plane.nodes[1..].iter_mut().for_each(|node| node.process().unwrap().kill());
-    assert_eq!(list_edges(&stranger).await, Code::Unavailable);
+    assert_eq!(list_edges(&unauthorized).await, Code::Unavailable);
     assert_eq!(sign_in(&http, &plane.nodes[0], "wrong").send().await.unwrap().status(), 503);
 }

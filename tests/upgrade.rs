@@ -2,15 +2,15 @@
 
 use std::process::Command;
 
-use tandem_lab::Plane;
+use tandem_lab::ControlPlane;
 
 use crate::support::*;
 
-/// Each folder there is a lone node's, without its certificates, with what each command printed for it.
-/// Add one for each new format, and never change one.
+/// Each fixture has a single node's folder, without its certificates, and what some commands printed for it.
+/// Add a fixture for each new format, and never change one.
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures");
 
-/// JSON may gain fields.
+/// Whether `now` has all that `then` had. JSON may gain fields.
 fn covers(now: &serde_json::Value, then: &serde_json::Value) -> bool {
     use serde_json::Value::{Array, Object};
     match (now, then) {
@@ -28,7 +28,7 @@ fn covers(now: &serde_json::Value, then: &serde_json::Value) -> bool {
 async fn a_stored_data_folder_opens_whole() {
     for fixture in std::fs::read_dir(FIXTURES).unwrap().map(|entry| entry.unwrap().path()) {
         let lab = lab();
-        let mut plane = Plane::init(&lab, LONE).await.unwrap();
+        let mut plane = ControlPlane::init(&lab, SINGLE_NODE).await.unwrap();
         let node = &mut plane.nodes[0];
         assert!(
             Command::new("cp")
@@ -55,9 +55,9 @@ async fn a_stored_data_folder_opens_whole() {
             serde_json::from_slice(&std::fs::read(fixture.join("printed.json")).unwrap()).unwrap();
         assert!(!printed.is_empty());
         for (line, then) in printed {
-            let now = plane.say(&line).await.unwrap();
+            let now = plane.json_line(&line).await.unwrap();
             assert!(covers(&now, &then), "{line} gave {then}, and now gives {now}");
         }
-        plane.say("app create newer").await.unwrap();
+        plane.json_line("app create newer").await.unwrap();
     }
 }

@@ -16,16 +16,16 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Key, PASSWORD, Plane, Queue, USERNAME, connect, eventually};
+use crate::{ControlPlane, Key, PASSWORD, Queue, USERNAME, connect, eventually};
 
 /// The pause between a confirm and the next message.
 const PACE: Duration = Duration::from_millis(10);
 const PREFETCH: u16 = 20;
 
-/// When an application began, and what it has done since.
-type Past = (Instant, Ledger);
+/// When an application first started, and the ledger of its messages since then.
+type History = (Instant, Ledger);
 
-fn no_past() -> Past {
+fn no_history() -> History {
     (Instant::now(), Ledger::default())
 }
 
@@ -59,7 +59,10 @@ impl Shared {
     }
 }
 
-/// It publishes numbered messages to one queue, one at a time, and consumes them.
+/// An application that publishes numbered messages to one queue, one at a time, and consumes them.
+///
+/// Start one with a `with_` function, break something, and call [`Self::finish`] to check that it saw no
+/// error and lost nothing.
 pub struct Application {
     shared: Arc<Shared>,
     _task: AbortOnDropHandle<()>,
@@ -75,7 +78,7 @@ async fn send(channel: &Channel, exchange: &str, queue: &str, body: String) -> a
 }
 
 impl Application {
-    fn start<F>((began, ledger): Past, run: impl FnOnce(Arc<Shared>) -> F) -> Self
+    fn start<F>((began, ledger): History, run: impl FnOnce(Arc<Shared>) -> F) -> Self
     where
         F: Future<Output = anyhow::Result<((), ())>> + Send + 'static,
     {
@@ -90,23 +93,23 @@ impl Application {
         Self { shared, _task: AbortOnDropHandle::new(task) }
     }
 
-    /// An ordinary AMQP client, with one connection and one channel for everything.
+    /// Starts an ordinary AMQP client, with one connection and one channel for everything.
     pub async fn with_client(endpoint: &str, queue: &Queue) -> anyhow::Result<Self> {
-        Self::connect(endpoint, queue, no_past()).await
+        Self::connect(endpoint, queue, no_history()).await
     }
 
-    /// The same after an error, with its ledger so far.
+    /// Connects again after an error, and keeps the ledger so far.
     pub async fn reconnect(self, endpoint: &str, queue: &Queue) -> anyhow::Result<Self> {
         let ledger = std::mem::take(&mut *self.shared.ledger.lock());
         Self::connect(endpoint, queue, (self.shared.began, ledger)).await
     }
 
-    async fn connect(endpoint: &str, queue: &Queue, past: Past) -> anyhow::Result<Self> {
+    async fn connect(endpoint: &str, queue: &Queue, history: History) -> anyhow::Result<Self> {
         let (connection, channel) = connect(endpoint, &queue.name, queue.kind).await?;
-        Self::run_client((connection, channel), String::new(), queue.name.clone(), past).await
+        Self::run_client((connection, channel), String::new(), queue.name.clone(), history).await
     }
 
-    /// The same on a channel with confirms, on which it declares `queue`.
+    /// Starts an AMQP client on an open channel with confirms, and declares `queue` on it.
     pub async fn with_connection(
         opened: (Connection, Channel),
         queue: &str,
@@ -115,12 +118,12 @@ impl Application {
             .1
             .queue_declare(queue.into(), QueueDeclareOptions::durable(), Default::default())
             .await?;
-        Self::run_client(opened, String::new(), queue.to_owned(), no_past()).await
+        Self::run_client(opened, String::new(), queue.to_owned(), no_history()).await
     }
 
-    /// The same with a key, on its topic's queue.
+    /// Starts an AMQP client that logs in with `key`, and uses the queue of the key's topic.
     pub async fn with_key(address: &str, key: &Key) -> anyhow::Result<Self> {
-        Self::run_client(key.connect(address).await?, key.topic.clone(), key.queue(), no_past())
+        Self::run_client(key.connect(address).await?, key.topic.clone(), key.queue(), no_history())
             .await
     }
 
@@ -128,13 +131,13 @@ impl Application {
         (connection, channel): (Connection, Channel),
         exchange: String,
         queue: String,
-        past: Past,
+        history: History,
     ) -> anyhow::Result<Self> {
         channel.basic_qos(PREFETCH, Default::default()).await?;
         let mut deliveries = channel
             .basic_consume(queue.as_str().into(), "".into(), Default::default(), Default::default())
             .await?;
-        Ok(Self::start(past, async move |shared| {
+        Ok(Self::start(history, async move |shared| {
             let _connection = connection;
             let consume = async {
                 while let Some(delivery) = deliveries.next().await.transpose()? {
@@ -150,14 +153,14 @@ impl Application {
         }))
     }
 
-    /// The application `lab` on the SDK. The queue must exist.
+    /// Starts an application named `lab` on the SDK. The queue must exist.
     pub async fn with_sdk(context: Context, site: &str, queue: &Queue) -> anyhow::Result<Self> {
         let tandem = Tandem::builder(context, site, "lab").login(USERNAME, PASSWORD).start()?;
         Self::run_sdk(&tandem, "orders", String::new(), queue.name.clone()).await
     }
 
-    /// The same with a key, on its topic's queue.
-    pub async fn with_sdk_key(plane: &Plane, site: &str, key: &Key) -> anyhow::Result<Self> {
+    /// Starts an application on the SDK that logs in with `key`, and uses the queue of the key's topic.
+    pub async fn with_sdk_key(plane: &ControlPlane, site: &str, key: &Key) -> anyhow::Result<Self> {
         Self::run_sdk(&key.sdk(plane, site)?, &key.topic, key.topic.clone(), key.queue()).await
     }
 
@@ -169,7 +172,7 @@ impl Application {
     ) -> anyhow::Result<Self> {
         let producer = tandem.producer(route).await?;
         let mut consumer = tandem.consumer(route, &queue, PREFETCH).await?;
-        Ok(Self::start(no_past(), async move |shared| {
+        Ok(Self::start(no_history(), async move |shared| {
             let consume = async {
                 while let Some(delivery) = consumer.next().await? {
                     shared.take(&delivery.message.body).await?;
@@ -185,17 +188,17 @@ impl Application {
         }))
     }
 
-    /// Makes the consumer fall behind, or catch up.
+    /// Pauses or resumes the consumer.
     pub fn set_consuming(&self, consuming: bool) {
         self.shared.consuming.send_replace(consuming);
     }
 
-    /// Its counts so far. What has not been consumed yet is among the lost.
+    /// Returns the counts so far. A message that has not been consumed yet counts as lost.
     pub fn counts(&self) -> Counts {
         self.shared.ledger.lock().counts(self.shared.began.elapsed(), &[])
     }
 
-    /// The error that has ended it, if any.
+    /// Returns the error that stopped the application, if there was one.
     pub fn error(&self) -> Option<String> {
         self.shared.error.lock().clone()
     }
@@ -212,13 +215,14 @@ impl Application {
         self.error().map_or(Ok(()), |error| bail!("the application saw an error: {error}"))
     }
 
-    /// Waits until more messages have been confirmed.
-    pub async fn flows(&self) -> anyhow::Result<()> {
+    /// Waits until 20 more messages have been confirmed.
+    pub async fn wait_for_confirms(&self) -> anyhow::Result<()> {
         let before = self.counts().confirmed;
         self.until("messages are confirmed", |counts| counts.confirmed >= before + 20).await
     }
 
-    /// Stops publishing, and counts. Fails if it saw an error, or if a confirmed message is lost.
+    /// Stops publishing, waits for the consumer, and returns the counts. Fails if the application saw an
+    /// error, or if a confirmed message is lost.
     pub async fn finish(self) -> anyhow::Result<Counts> {
         self.shared.finishing.cancel();
         let end = self.shared.began.elapsed();

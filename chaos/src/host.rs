@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-/// An address of its own: on loopback, or in a network namespace.
+/// An imitated machine: an address on loopback, or in a network namespace of its own.
 #[derive(Clone, Debug)]
 pub struct Host {
     /// The address.
@@ -16,7 +16,7 @@ pub struct Host {
 }
 
 impl Host {
-    /// A command that runs on this host, and is killed if the lab itself is.
+    /// Returns a command that runs on this host. Its process is killed when the thread that started it ends.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new("setpriv");
         command.args(["--pdeathsig", "KILL"]).stdin(Stdio::null());
@@ -27,7 +27,7 @@ impl Host {
         command
     }
 
-    /// A runtime whose sockets are this host's. It runs until the process ends.
+    /// Starts a runtime whose sockets belong to this host. It runs until the process ends.
     pub fn runtime(&self) -> anyhow::Result<tokio::runtime::Handle> {
         let namespace = self
             .namespace

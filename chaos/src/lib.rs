@@ -1,12 +1,16 @@
-//! The lab: starts and breaks real brokers and Tandem nodes, for the demo, the tests and
-//! the benchmarks. The product never depends on it.
+//! The lab starts and breaks real brokers and Tandem nodes, for the demo, the tests and the benchmarks. The
+//! product never depends on it.
+//!
+//! A run begins with a [`Lab`], which hands out a folder and addresses. [`Testbed`] starts the usual set-up
+//! in it: two RabbitMQ [`Cluster`]s and a [`ControlPlane`]. A [`Proxy`] and a load ([`Application`],
+//! [`Traffic`], [`Publisher`] or [`Flood`]) can be added. Each process is killed when its handle is dropped,
+//! and each wait for a condition gives up after [`WAIT_LIMIT`].
 
 mod application;
-mod apps;
-mod fleet;
+mod control_plane;
 mod host;
+mod keys;
 pub mod network;
-mod plane;
 mod pool;
 mod process;
 mod proxy;
@@ -14,6 +18,7 @@ mod publisher;
 mod rabbitmq;
 mod raw;
 pub mod rocketmq;
+mod testbed;
 pub mod three_brokers;
 mod traffic;
 
@@ -22,25 +27,25 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
 pub use application::Application;
-pub use apps::{Flood, Key};
-pub use fleet::{Spare, Stand, fleet_file};
+pub use control_plane::{CommandOutput, ControlPlane, Layout, Node};
 pub use host::Host;
-pub use plane::{Layout, Node, Plane, Run};
+pub use keys::{Flood, Key};
 pub use process::Process;
 pub use proxy::Proxy;
-pub use publisher::{Publisher, Tally};
+pub use publisher::{PublishCounts, Publisher};
 pub use rabbitmq::{Alarm, Broker, Cluster, ClusterOptions, PASSWORD, Release, USERNAME};
 pub use raw::call_raw;
 pub use tandem_ledger::Counts;
+pub use testbed::{SecondPair, Testbed, fleet_file};
 pub use traffic::{Queue, Traffic, connect};
 
-/// How long any condition may take. It is generous, since it only bounds a run that has failed.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+/// The longest wait for any condition. It is generous, since only a run that has failed reaches it.
+pub const WAIT_LIMIT: Duration = Duration::from_secs(90);
 
 /// A folder and a block of addresses, for one run.
 pub struct Lab {
     dir: tempfile::TempDir,
-    /// The binary that planes and proxies get when they are made.
+    /// The `tandem` binary that new control planes and proxies run.
     pub tandem: PathBuf,
     /// A random 127.x.y.0/24, so that runs side by side can all use the same ports.
     /// `None` puts each host in a network namespace instead.
@@ -50,7 +55,7 @@ pub struct Lab {
 }
 
 impl Lab {
-    /// A lab on loopback, for the `tandem` binary at that path.
+    /// Makes a lab on loopback addresses, for the `tandem` binary at that path.
     pub fn new(tandem: impl AsRef<Path>) -> anyhow::Result<Self> {
         Ok(Self {
             dir: tempfile::Builder::new().prefix("tandem-lab-").tempdir()?,
@@ -61,8 +66,8 @@ impl Lab {
         })
     }
 
-    /// The same for a test. Its clusters of one broker may have served earlier tests of this process,
-    /// and may serve later ones.
+    /// Like [`Self::new`], for a test. Clusters of one broker come from a pool that the tests of this process
+    /// share.
     pub fn sharing_brokers(tandem: impl AsRef<Path>) -> anyhow::Result<Self> {
         let mut lab = Self::new(tandem)?;
         lab.shares_brokers = true;
@@ -76,22 +81,22 @@ impl Lab {
         Ok(lab)
     }
 
-    /// Keeps the folder, with every log, and says where it is.
+    /// Keeps the lab's folder, with every log, and prints its path.
     pub fn keep(&mut self) {
         self.dir.disable_cleanup(true);
         eprintln!("The logs are in {}", self.dir().display());
     }
 
-    /// The lab's folder, which goes when the lab does.
+    /// The lab's folder. It is removed when the lab is dropped, except in a panic.
     pub fn dir(&self) -> &Path {
         self.dir.path()
     }
 
-    /// A new host.
+    /// Returns a new host, with an address of its own.
     ///
     /// # Panics
     ///
-    /// If its namespace cannot be made.
+    /// If the host's network namespace cannot be made.
     pub fn host(&self) -> Host {
         // Namespaces last as long as the process, and so outlive a lab.
         static NAMESPACES: AtomicU8 = AtomicU8::new(1);
@@ -106,7 +111,7 @@ impl Lab {
         }
     }
 
-    /// Writes a file in the lab's folder, and gives its path.
+    /// Writes a file in the lab's folder, and returns its path.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> anyhow::Result<String> {
         let path = self.dir().join(name);
         std::fs::write(&path, content)?;
@@ -132,7 +137,7 @@ pub fn released_binary() -> anyhow::Result<PathBuf> {
     Ok(prefix.join("bin/tandem"))
 }
 
-/// A client that trusts only those certificates.
+/// Returns an HTTP client that trusts only the given certificates.
 pub fn http_client(
     trusted: impl IntoIterator<Item = reqwest::Certificate>,
 ) -> reqwest::Result<reqwest::Client> {
@@ -141,7 +146,8 @@ pub fn http_client(
     reqwest::Client::builder().no_proxy().tls_certs_only(trusted).build()
 }
 
-/// Repeats `check` until it succeeds. If it never does, the error says `what` and its last word.
+/// Repeats `check` until it succeeds. After [`WAIT_LIMIT`] it fails, with `what` and the last error of
+/// `check`.
 pub async fn eventually<T>(
     what: &str,
     mut check: impl AsyncFnMut() -> anyhow::Result<T>,
@@ -150,7 +156,7 @@ pub async fn eventually<T>(
     loop {
         match check().await {
             Ok(value) => return Ok(value),
-            Err(error) if began.elapsed() > PATIENCE => {
+            Err(error) if began.elapsed() > WAIT_LIMIT => {
                 return Err(error.context(format!("gave up waiting until {what}")));
             }
             Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,

@@ -27,7 +27,7 @@ pub fn system(line: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Starts this program again in namespaces of its own, unless that has been done.
+/// Executes this program again in namespaces of its own, and sets up routing there. Call it first in `main`.
 pub fn isolate() -> anyhow::Result<()> {
     if std::env::var_os(INSIDE).is_none() {
         ensure!(
@@ -49,7 +49,7 @@ pub fn isolate() -> anyhow::Result<()> {
     system("nft add chain ip lab cuts { type filter hook forward priority 0 ; }")
 }
 
-/// Makes the namespace of host `number`, and gives its name and address.
+/// Makes the namespace of host `number`, and returns its name and address.
 pub(crate) fn add_host(number: u8) -> anyhow::Result<(String, Ipv4Addr)> {
     let (name, ip) = (format!("host{number}"), Ipv4Addr::new(10, 77, 0, number));
     for command in [
@@ -67,7 +67,7 @@ pub(crate) fn add_host(number: u8) -> anyhow::Result<(String, Ipv4Addr)> {
     Ok((name, ip))
 }
 
-/// Silently drops what goes from any of `from` to any of `to`.
+/// Silently drops every packet from an address in `from` to an address in `to`.
 pub fn cut_one_way(from: &[Ipv4Addr], to: &[Ipv4Addr]) -> anyhow::Result<()> {
     system(&format!("nft add rule ip lab cuts {} drop", between(from, to)))
 }
@@ -77,7 +77,7 @@ fn between(from: &[Ipv4Addr], to: &[Ipv4Addr]) -> String {
     format!("ip saddr {{ {} }} ip daddr {{ {} }}", set(from), set(to))
 }
 
-/// The same, both ways.
+/// Like [`cut_one_way`], in both directions.
 pub fn cut(some: &[Ipv4Addr], others: &[Ipv4Addr]) -> anyhow::Result<()> {
     cut_one_way(some, others).and_then(|()| cut_one_way(others, some))
 }
@@ -87,7 +87,7 @@ pub fn heal() -> anyhow::Result<()> {
     system("nft flush chain ip lab cuts")
 }
 
-/// Delays all that passes between sites, until it is dropped.
+/// Delays every packet between sites, until this value is dropped.
 ///
 /// Not every kernel has netem. So such packets are routed out of one tap device and in at another,
 /// with wirefilter between the two.
@@ -96,7 +96,7 @@ pub struct SlowLink {
 }
 
 impl SlowLink {
-    /// `sites` has the addresses of each.
+    /// Starts the delay. `sites` has the addresses of each site.
     pub async fn start(
         lab: &Lab,
         sites: &[Vec<Ipv4Addr>],
@@ -120,7 +120,7 @@ impl SlowLink {
         let socket = lab.dir().join(format!("slow-{}", rand::random::<u32>()));
         let spawn = |program: &str, args: &[&str]| {
             let mut command = Host { ip: Ipv4Addr::LOCALHOST, namespace: None }.command(program);
-            // Each ends when its standard input does.
+            // Each of these programs exits when its standard input closes.
             command.args(args).stdin(std::process::Stdio::piped());
             Process::spawn(command, &lab.dir().join("slow-link.log"))
         };

@@ -1,9 +1,9 @@
-//! Lends clusters of one broker to the tests of a process, since starting a broker takes longer than
-//! many a test.
+//! A pool of one-broker clusters that the tests of a process share, since starting a broker takes longer than
+//! many tests do.
 //!
-//! A cluster that a passing test drops is set aside until the test's thread ends, when none of the
-//! test's nodes or tasks can reach it any more. It is then reset, and lent again only if its
-//! definitions are those that it started with. Any other cluster is killed.
+//! When a passing test drops a cluster, the cluster waits until the test's thread ends. By then none of the
+//! test's nodes or tasks can reach it. It is then reset, and reused only if its definitions are those that it
+//! started with. Any other cluster is killed.
 
 use std::cell::RefCell;
 use std::net::Ipv4Addr;
@@ -22,112 +22,115 @@ use tokio::sync::{Semaphore, oneshot};
 
 use crate::{Cluster, ClusterOptions, Host};
 
-/// The clusters that wait for a test. Past this the oldest is killed, as each uses some processor time.
+/// The most clusters that may wait for a test. Beyond this the oldest is killed, since each uses some
+/// processor time.
 const IDLE_CLUSTERS: usize = 6;
-/// Brokers that start at once. More would starve the timers of a test that runs beside them.
-const BOOTS: usize = 2;
+/// The most brokers that may start at once. More would starve the timers of a test that runs beside them.
+const CONCURRENT_BOOTS: usize = 2;
 /// A reset that takes longer costs more than a new broker.
 const RESET_LIMIT: Duration = Duration::from_secs(15);
-/// Waits until its input ends. The brokers die at that same moment, and may still write a file.
-const JANITOR: &str = r#"read -r _; for _ in 1 2 3; do rm -rf "$0"; sleep 0.1; done"#;
+/// Removes the folder `$0` once standard input closes. The brokers die at that same moment and may still
+/// write a file, so it tries three times.
+const CLEANUP_SCRIPT: &str = r#"read -r _; for _ in 1 2 3; do rm -rf "$0"; sleep 0.1; done"#;
 
 static POOL: LazyLock<anyhow::Result<Pool>> = LazyLock::new(Pool::new);
 
 thread_local! {
-    static SET_ASIDE: SetAside = const { SetAside(RefCell::new(Vec::new())) };
+    static RELEASED: Released = const { Released(RefCell::new(Vec::new())) };
 }
 
 struct Pool {
     dir: PathBuf,
-    /// It outlasts the tests' own.
+    /// A runtime that outlives those of the tests.
     runtime: Handle,
     next_address: AtomicU32,
     boots: Semaphore,
     idle: Mutex<Vec<Cluster>>,
     /// Removes `dir` once this process has ended, since a static is never dropped.
-    _janitor: Child,
+    _cleaner: Child,
 }
 
 /// What the pool knows of one of its clusters.
-pub(crate) struct Loan {
+pub(crate) struct PoolEntry {
     options: ClusterOptions,
     home: PathBuf,
     fresh_definitions: Value,
-    /// Where the borrower's lab would have had its folder.
-    in_lab: Option<PathBuf>,
+    /// Where the cluster's folder would be in the lab of the test that is using it.
+    lab_dir: Option<PathBuf>,
 }
 
-/// The clusters that this thread has given back.
-struct SetAside(RefCell<Vec<Cluster>>);
+/// The clusters that this thread has released. They are reset when the thread ends.
+struct Released(RefCell<Vec<Cluster>>);
 
 pub(crate) fn can_share(options: &ClusterOptions) -> bool {
     // A reset is checked through the management API, and would not load a file of definitions again.
-    options.brokers + options.spare == 1
+    options.brokers + options.extra_brokers == 1
         && options.plugins.contains("management")
         && !options.settings.contains("definitions")
 }
 
-/// An idle cluster with those options, or else a new one. If it is not given back in good order, its
-/// folder moves to `in_lab`, so that a test that fails keeps the log.
-pub(crate) async fn borrow(options: &ClusterOptions, in_lab: PathBuf) -> anyhow::Result<Cluster> {
+/// Returns an idle cluster with those options, or starts a new one. If the cluster cannot be reused
+/// afterwards, its folder moves to `lab_dir`, so that a test that fails keeps the log.
+pub(crate) async fn acquire(options: &ClusterOptions, lab_dir: PathBuf) -> anyhow::Result<Cluster> {
     let pool = POOL.as_ref().map_err(|error| anyhow!("there is no pool of brokers: {error}"))?;
     let mut cluster = match pool.take_idle(options) {
         Some(cluster) => cluster,
         None => pool.boot_on_own_thread(options.clone()).await?,
     };
-    if let Some(loan) = &mut cluster.loan {
-        loan.in_lab = Some(in_lab);
+    if let Some(pool_entry) = &mut cluster.pool_entry {
+        pool_entry.lab_dir = Some(lab_dir);
     }
     Ok(cluster)
 }
 
-/// Takes the processes out of a cluster that is being dropped, if they are the pool's and can serve again.
-pub(crate) fn give_back(cluster: &mut Cluster) {
-    let Some(mut loan) = cluster.loan.take() else { return };
-    let in_lab = loan.in_lab.take();
+/// Called as `cluster` is dropped. If it is the pool's and can be reused, moves its processes out to keep
+/// them alive.
+pub(crate) fn release(cluster: &mut Cluster) {
+    let Some(mut pool_entry) = cluster.pool_entry.take() else { return };
+    let lab_dir = pool_entry.lab_dir.take();
     let is_reusable = cluster.brokers.first_mut().is_some_and(|broker| broker.is_reusable());
-    if in_lab.is_some() && is_reusable && !std::thread::panicking() {
+    if lab_dir.is_some() && is_reusable && !std::thread::panicking() {
         let kept = Cluster {
             name: String::new(),
             site: String::new(),
             brokers: std::mem::take(&mut cluster.brokers),
-            spare: Vec::new(),
+            extra_brokers: Vec::new(),
             certificate: cluster.certificate.clone(),
             epmds: std::mem::take(&mut cluster.epmds),
-            loan: Some(loan),
+            pool_entry: Some(pool_entry),
         };
-        let _ = SET_ASIDE.try_with(|aside| aside.0.borrow_mut().push(kept));
+        let _ = RELEASED.try_with(|released| released.0.borrow_mut().push(kept));
         return;
     }
     cluster.brokers.clear();
-    if in_lab.is_none_or(|in_lab| std::fs::rename(&loan.home, in_lab).is_err()) {
-        let _ = std::fs::remove_dir_all(&loan.home);
+    if lab_dir.is_none_or(|lab_dir| std::fs::rename(&pool_entry.home, lab_dir).is_err()) {
+        let _ = std::fs::remove_dir_all(&pool_entry.home);
     }
 }
 
-impl Drop for SetAside {
-    /// Blocks, so that the next test finds them in the pool.
+impl Drop for Released {
+    /// Blocks until the clusters are reset, so that the next test finds them in the pool.
     fn drop(&mut self) {
         let (Ok(pool), clusters) = (&*POOL, self.0.take()) else { return };
         // This thread's own runtime context may be gone already.
-        let _ = std::thread::spawn(|| pool.runtime.block_on(pool.restock(clusters))).join();
+        let _ = std::thread::spawn(|| pool.runtime.block_on(pool.reset_all(clusters))).join();
     }
 }
 
 impl Pool {
     fn new() -> anyhow::Result<Self> {
         let dir = tempfile::Builder::new().prefix("tandem-lab-pool-").tempdir()?;
-        let mut janitor = Command::new("sh");
-        janitor.args(["-c", JANITOR]).arg(dir.path()).process_group(0);
-        janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-        // Above the blocks that labs take.
+        let mut cleaner = Command::new("sh");
+        cleaner.args(["-c", CLEANUP_SCRIPT]).arg(dir.path()).process_group(0);
+        cleaner.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        // The pool's addresses are above the blocks that labs use.
         let first = Ipv4Addr::new(127, rand::random_range(251..=254), rand::random(), 1);
         Ok(Self {
             runtime: Host { ip: first, namespace: None }.runtime()?,
             next_address: AtomicU32::new(first.to_bits()),
-            boots: Semaphore::new(BOOTS),
+            boots: Semaphore::new(CONCURRENT_BOOTS),
             idle: Mutex::default(),
-            _janitor: janitor.spawn()?,
+            _cleaner: cleaner.spawn()?,
             dir: dir.keep(),
         })
     }
@@ -135,8 +138,9 @@ impl Pool {
     fn take_idle(&self, options: &ClusterOptions) -> Option<Cluster> {
         let mut idle = self.idle.lock();
         idle.retain_mut(|cluster| cluster.brokers[0].is_reusable());
-        let fits =
-            |cluster: &Cluster| cluster.loan.as_ref().is_some_and(|loan| loan.options == *options);
+        let fits = |cluster: &Cluster| {
+            cluster.pool_entry.as_ref().is_some_and(|pool_entry| pool_entry.options == *options)
+        };
         idle.iter().position(fits).map(|place| idle.remove(place))
     }
 
@@ -157,14 +161,15 @@ impl Pool {
         let ip = Ipv4Addr::from_bits(self.next_address.fetch_add(1, Ordering::Relaxed));
         let home = self.dir.join(ip.to_string());
         let mut cluster = Cluster::boot(&home, &[Host { ip, namespace: None }], &options).await?;
-        // If its settings hide them, it serves this test alone.
+        // If the cluster's settings hide its definitions, it serves this test alone.
         let fresh_definitions = definitions(&cluster).await.unwrap_or_default();
-        cluster.loan = Some(Loan { options, home, fresh_definitions, in_lab: None });
+        cluster.pool_entry = Some(PoolEntry { options, home, fresh_definitions, lab_dir: None });
         Ok(cluster)
     }
 
-    /// None is lent before all are reset or dead, since one may have links to another.
-    async fn restock(&self, clusters: Vec<Cluster>) {
+    /// Resets the clusters and returns them to the pool. None is handed out before all are reset or dead,
+    /// since one may have links to another.
+    async fn reset_all(&self, clusters: Vec<Cluster>) {
         let resets = clusters.into_iter().map(|mut cluster| async move {
             let outcome = tokio::time::timeout(RESET_LIMIT, reset(&mut cluster)).await;
             let outcome = outcome.unwrap_or_else(|late| Err(late.into()));
@@ -185,14 +190,17 @@ async fn reset(cluster: &mut Cluster) -> anyhow::Result<()> {
     let alarms = broker.ctl_reversible(&["eval", include_str!("reset.erl")]).await?;
     ensure!(alarms == "[]", "it has the alarms {alarms}");
     let now = definitions(cluster).await?;
-    let fresh = cluster.loan.as_ref().map_or(&Value::Null, |loan| &loan.fresh_definitions);
+    let fresh = cluster
+        .pool_entry
+        .as_ref()
+        .map_or(&Value::Null, |pool_entry| &pool_entry.fresh_definitions);
     ensure!(now == *fresh, "it started with {fresh}, and has {now}");
     Ok(())
 }
 
 async fn definitions(cluster: &Cluster) -> anyhow::Result<Value> {
     let mut all = cluster.brokers[0].get("definitions").await?;
-    // It has a new salt. That this call was answered shows that the password is the same.
+    // The hash has a new salt after a reset. This call's login shows that the password is the same.
     all["users"][0]["password_hash"].take();
     Ok(all)
 }

@@ -11,7 +11,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 use crate::eventually;
 
-/// A running process, with its output in a file.
+/// A child process, with its output in a log file. It is killed when this handle is dropped.
 pub struct Process {
     child: Child,
     log: PathBuf,
@@ -20,7 +20,7 @@ pub struct Process {
 }
 
 impl Process {
-    /// Starts it in a process group of its own, so that Ctrl-C reaches only the lab.
+    /// Starts `command` in a process group of its own, so that Ctrl-C reaches only the lab.
     pub fn spawn(mut command: Command, log: &Path) -> anyhow::Result<Self> {
         let file = File::options().create(true).append(true).open(log)?;
         let log_start = file.metadata()?.len() as usize;
@@ -37,7 +37,7 @@ impl Process {
         self.child.id()
     }
 
-    /// What it has printed.
+    /// Returns all that the process has printed.
     pub fn output(&self) -> String {
         String::from_utf8_lossy(
             std::fs::read(&self.log).unwrap_or_default().get(self.log_start..).unwrap_or_default(),
@@ -45,13 +45,13 @@ impl Process {
         .into_owned()
     }
 
-    /// Whether it has not ended.
+    /// Whether the process is still running.
     pub fn is_running(&mut self) -> bool {
         matches!(self.child.try_wait(), Ok(None))
     }
 
-    /// Waits until it has printed `text`. Fails at once if it ends first.
-    pub async fn prints(&mut self, text: &str) -> anyhow::Result<()> {
+    /// Waits until the process has printed `text`. Fails at once if it exits first.
+    pub async fn wait_for_output(&mut self, text: &str) -> anyhow::Result<()> {
         let what = format!("{} shows {text:?}", self.log.display());
         let printed = eventually(&what, async || {
             let (running, printed) = (self.is_running(), self.output().contains(text));
@@ -63,46 +63,46 @@ impl Process {
     }
 
     fn signal(&mut self, signal: Signal) {
-        // Once it has been waited for, its id may be another's.
+        // Once the process has been reaped, its id may belong to another.
         if self.is_running() {
             let _ = kill_process(Pid::from_child(&self.child), signal);
         }
     }
 
-    /// Stops it where it is, with its sockets open.
+    /// Suspends the process with SIGSTOP. Its sockets stay open.
     pub fn freeze(&mut self) {
         self.signal(Signal::STOP);
-        // Its other threads go on until the one that takes the signal has had its turn.
+        // Its other threads keep running until the one that takes the signal is scheduled, so wait for that.
         let stopped = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
         if self.is_running() {
             let _ = waitid(WaitId::Pid(Pid::from_child(&self.child)), stopped);
         }
     }
 
-    /// Lets it go on.
+    /// Resumes a frozen process.
     pub fn thaw(&mut self) {
         self.signal(Signal::CONT);
     }
 
-    /// Ends it at once.
+    /// Kills the process with SIGKILL, and waits for it.
     pub fn kill(&mut self) {
         self.signal(Signal::KILL);
         let _ = self.child.wait();
     }
 
-    /// Sends it SIGTERM.
+    /// Sends SIGTERM, and does not wait.
     pub fn ask_to_stop(&mut self) {
         self.signal(Signal::TERM);
     }
 
-    /// Asks it to stop, and waits until it has.
+    /// Sends SIGTERM, and waits until the process has exited.
     pub async fn terminate(&mut self) -> anyhow::Result<ExitStatus> {
         self.ask_to_stop();
-        self.ended().await
+        self.wait_for_exit().await
     }
 
-    /// Waits until it ends.
-    pub async fn ended(&mut self) -> anyhow::Result<ExitStatus> {
+    /// Waits until the process exits.
+    pub async fn wait_for_exit(&mut self) -> anyhow::Result<ExitStatus> {
         eventually("a process ends", async || self.child.try_wait()?.with_context(|| self.output()))
             .await
     }
@@ -112,12 +112,12 @@ impl Process {
         self.memory("VmRSS:")
     }
 
-    /// The most that it has been.
+    /// Its peak resident memory, in MiB.
     pub fn peak_mib(&self) -> anyhow::Result<f64> {
         self.memory("VmHWM:")
     }
 
-    /// The most that it has been since the last such call.
+    /// Returns its peak resident memory in MiB, and resets the peak.
     pub fn take_peak_mib(&self) -> anyhow::Result<f64> {
         let peak = self.peak_mib()?;
         std::fs::write(format!("/proc/{}/clear_refs", self.id()), "5")?;
@@ -127,7 +127,8 @@ impl Process {
     /// The processor time that it has used.
     pub fn processor_time(&self) -> anyhow::Result<Duration> {
         let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.id()))?;
-        // Its name may hold spaces. The user and system times are the 12th and 13th fields after it.
+        // The process's name may contain spaces. The user and system times are the 12th and 13th fields after
+        // it.
         let fields = stat.rsplit(") ").next().unwrap_or_default().split(' ').skip(11).take(2);
         let ticks = fields.map(str::parse::<u32>).sum::<Result<u32, _>>()?;
         Ok(Duration::from_secs(ticks.into()) / rustix::param::clock_ticks_per_second() as u32)

@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, ensure};
 use serde_json::Value;
 
-use crate::{Host, Lab, PASSWORD, Plane, Process, USERNAME, eventually, http_client};
+use crate::{ControlPlane, Host, Lab, PASSWORD, Process, USERNAME, eventually, http_client};
 
 const AMQP_PORT: u16 = 21_500;
 
@@ -18,7 +18,7 @@ pub struct Proxy {
     pub name: String,
     /// Its process.
     pub process: Process,
-    /// Some of its pages are served to its own host alone.
+    /// A runtime on the proxy's host, since some HTTP pages are served only to that host.
     runtime: tokio::runtime::Handle,
     /// The binary that [`Self::restart`] runs.
     pub tandem: PathBuf,
@@ -33,10 +33,10 @@ fn command(host: &Host, tandem: &Path, dir: &Path, args: &[String]) -> Command {
 }
 
 impl Proxy {
-    /// Starts one on `host`, with those further `flags`, and waits until it accepts clients.
+    /// Starts a proxy on `host`, with further `flags`, and waits until it accepts clients.
     pub async fn start(
         lab: &Lab,
-        plane: &Plane,
+        plane: &ControlPlane,
         host: Host,
         site: &str,
         flags: &[&str],
@@ -50,34 +50,34 @@ impl Proxy {
         let (tandem, dir) = (lab.tandem.clone(), lab.dir().to_owned());
         let mut process =
             Process::spawn(command(&host, &tandem, &dir, &args), &dir.join(format!("{name}.log")))?;
-        process.prints("serving").await?;
+        process.wait_for_output("serving").await?;
         Ok(Self { runtime: host.runtime()?, host, name, process, tandem, dir, args })
     }
 
-    /// Kills it if it runs, and starts it again.
+    /// Kills the proxy if it is running, and starts it again.
     pub async fn restart(&mut self) -> anyhow::Result<()> {
         self.process.kill();
         let command = command(&self.host, &self.tandem, &self.dir, &self.args);
         self.process = Process::spawn(command, &self.dir.join(format!("{}.log", self.name)))?;
-        self.process.prints("serving").await
+        self.process.wait_for_output("serving").await
     }
 
-    /// `HOST:PORT`.
+    /// The `HOST:PORT` at which it accepts clients.
     pub fn address(&self) -> String {
         format!("{}:{AMQP_PORT}", self.host.ip)
     }
 
-    /// Its URL, as that of a broker.
+    /// Its AMQP URL, without a login.
     pub fn amqp(&self) -> String {
         format!("amqp://{}", self.address())
     }
 
-    /// The same, with the lab's login and the vhost `/`.
+    /// Its AMQP URL, with the lab's login and the vhost `/`.
     pub fn url(&self) -> String {
         format!("amqp://{USERNAME}:{PASSWORD}@{}/%2f", self.address())
     }
 
-    /// The body of one of its pages.
+    /// Gets `path` from the proxy's HTTP port, and returns the body.
     pub async fn http(&self, path: &str) -> anyhow::Result<String> {
         let url = format!("http://{}:{}{path}", self.host.ip, AMQP_PORT + 100);
         let get =
@@ -85,14 +85,15 @@ impl Proxy {
         Ok(self.runtime.spawn(get).await??)
     }
 
-    /// Its clients.
+    /// Returns the proxy's client connections, as `/connections` lists them.
     pub async fn connections(&self) -> anyhow::Result<Vec<Value>> {
         let page: Value = serde_json::from_str(&self.http("/connections").await?)?;
         page["connections"].as_array().cloned().context("there is no list of connections")
     }
 
-    /// Waits until `cluster` is confirming the messages of all its clients that publish.
-    pub async fn flows_to(&self, cluster: &str) -> anyhow::Result<()> {
+    /// Waits until every client that has published is sent to `cluster`, and 20 more messages have been
+    /// published.
+    pub async fn wait_for_confirms_from(&self, cluster: &str) -> anyhow::Result<()> {
         let mut before = None;
         eventually(&format!("the proxy publishes to {cluster}"), async || {
             let mut all = self.connections().await?;

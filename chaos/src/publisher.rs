@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Broker, PASSWORD, PATIENCE, USERNAME, eventually};
+use crate::{Broker, PASSWORD, USERNAME, WAIT_LIMIT, eventually};
 
 /// The pause between an answer and the next message.
 const PACE: Duration = Duration::from_millis(20);
@@ -21,14 +21,14 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 
 /// What became of a publisher's messages.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
-    /// Those that were confirmed.
+pub struct PublishCounts {
+    /// How many were confirmed.
     pub confirmed: usize,
-    /// Those of them that are in no queue.
+    /// How many were confirmed, and yet are in no queue.
     pub lost: usize,
-    /// Those that were nacked.
+    /// How many were nacked.
     pub nacked: usize,
-    /// What has ended its connections.
+    /// The errors that ended the publisher's connections.
     pub errors: BTreeSet<String>,
 }
 
@@ -36,10 +36,11 @@ pub struct Tally {
 struct Record {
     sent: u64,
     confirmed: BTreeSet<u64>,
-    tally: Tally,
+    counts: PublishCounts,
 }
 
-/// It publishes numbered messages, one at a time.
+/// Publishes numbered messages, one at a time, and consumes none. [`Self::finish`] then looks for them in the
+/// queue.
 pub struct Publisher {
     record: Arc<Mutex<Record>>,
     queue: String,
@@ -78,14 +79,14 @@ async fn publish(
         );
         match sent.await?.await?.is_ack() {
             true => _ = record.lock().confirmed.insert(number),
-            false => record.lock().tally.nacked += 1,
+            false => record.lock().counts.nacked += 1,
         }
         sleep(PACE).await;
     }
     Ok(())
 }
 
-/// Takes what the queue holds.
+/// Consumes all that the queue holds, and returns the messages' numbers.
 async fn drain(broker: &Broker, queue: &str) -> anyhow::Result<Vec<u64>> {
     let url = format!("amqp://{USERNAME}:{PASSWORD}@{}/%2f", broker.name());
     let connection = Connection::connect(&url, Default::default()).await?;
@@ -97,7 +98,7 @@ async fn drain(broker: &Broker, queue: &str) -> anyhow::Result<Vec<u64>> {
         .basic_consume(queue.into(), "".into(), Default::default(), Default::default())
         .await?;
     let (mut deliveries, mut numbers) = (deliveries.take(count as usize), Vec::new());
-    while let Some(delivery) = timeout(PATIENCE, deliveries.next()).await?.transpose()? {
+    while let Some(delivery) = timeout(WAIT_LIMIT, deliveries.next()).await?.transpose()? {
         numbers.push(std::str::from_utf8(&delivery.data)?.parse()?);
         delivery.ack(Default::default()).await?;
     }
@@ -106,7 +107,8 @@ async fn drain(broker: &Broker, queue: &str) -> anyhow::Result<Vec<u64>> {
 }
 
 impl Publisher {
-    /// The routing key is the queue's name. If it `declares`, it declares that durable queue on each connection.
+    /// Starts publishing to `exchange`, with the queue's name as the routing key. If `declares` is set, each
+    /// new connection declares that durable queue.
     pub fn start(url: &str, exchange: &str, queue: &str, declares: bool) -> Self {
         let (record, finishing) = (Arc::<Mutex<Record>>::default(), CancellationToken::new());
         let (own, stop, names) =
@@ -115,7 +117,7 @@ impl Publisher {
             while let Err(error) =
                 publish((&names[0], &names[1], &names[2]), declares, &own, &stop).await
             {
-                own.lock().tally.errors.insert(error.to_string());
+                own.lock().counts.errors.insert(error.to_string());
                 if stop.run_until_cancelled(sleep(RECONNECT_PAUSE)).await.is_none() {
                     return;
                 }
@@ -125,32 +127,33 @@ impl Publisher {
     }
 
     /// Waits until `count` more messages have been confirmed.
-    pub async fn flows(&self, count: usize) -> anyhow::Result<()> {
+    pub async fn wait_for_confirms(&self, count: usize) -> anyhow::Result<()> {
         let before = self.record.lock().confirmed.len();
         let has_more = async || {
             let record = self.record.lock();
-            ensure!(record.confirmed.len() >= before + count, "it has seen {:?}", record.tally);
+            ensure!(record.confirmed.len() >= before + count, "it has seen {:?}", record.counts);
             Ok(())
         };
         eventually(&format!("messages for {} are confirmed", self.queue), has_more).await
     }
 
-    /// Writes off what has been confirmed so far, as when a cluster is lost with its disks.
-    pub fn write_off(&self) {
+    /// Stops expecting the messages confirmed so far. Use it when a cluster is lost with its disks.
+    pub fn forget_confirmed(&self) {
         self.record.lock().confirmed.clear();
     }
 
-    /// Stops, and looks for its confirmed messages in the queue on those brokers.
-    pub async fn finish(self, brokers: [&Broker; 2]) -> anyhow::Result<Tally> {
+    /// Stops publishing, empties the queue on both brokers, and counts the confirmed messages that were not
+    /// there.
+    pub async fn finish(self, brokers: [&Broker; 2]) -> anyhow::Result<PublishCounts> {
         self.finishing.cancel();
-        timeout(PATIENCE, self.task).await.context("a message is never answered")??;
-        let Record { mut confirmed, tally, .. } = std::mem::take(&mut *self.record.lock());
+        timeout(WAIT_LIMIT, self.task).await.context("a message is never answered")??;
+        let Record { mut confirmed, counts, .. } = std::mem::take(&mut *self.record.lock());
         let count = confirmed.len();
-        // A link may move some while they are read.
+        // A link may move messages while they are read, so each broker is read twice.
         for broker in brokers.repeat(2) {
             let found = eventually("the queue is read", || drain(broker, &self.queue)).await?;
             found.iter().for_each(|number| _ = confirmed.remove(number));
         }
-        Ok(Tally { confirmed: count, lost: confirmed.len(), ..tally })
+        Ok(PublishCounts { confirmed: count, lost: confirmed.len(), ..counts })
     }
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, ensure};
 use futures::future::try_join_all;
 use serde_json::Value;
 
-use crate::pool::{self, Loan};
+use crate::pool::{self, PoolEntry};
 use crate::{Host, Lab, Process};
 
 /// The user that every broker has.
@@ -35,20 +35,20 @@ pub enum Release {
     /// conda-forge's.
     #[value(name = "4.2")]
     V4_2,
-    /// The same, denying the deprecated features that 4.3 denies by default.
+    /// 4.2, denying the deprecated features that 4.3 denies by default.
     #[value(name = "4.2-strict")]
     V4_2Strict,
 }
 
 impl Release {
-    /// The one that the variable `RABBITMQ` names, or else 3.10.
+    /// Returns the release that the variable `RABBITMQ` names. The default is 3.10.
     pub fn from_env() -> anyhow::Result<Self> {
         let name = std::env::var("RABBITMQ").unwrap_or_else(|_| "3.10".into());
         clap::ValueEnum::from_str(&name, false)
             .map_err(|_| anyhow::anyhow!("RABBITMQ must be 3.10, 4.2 or 4.2-strict"))
     }
 
-    /// Such as "3.10".
+    /// The release's name, such as "3.10".
     pub fn name(self) -> &'static str {
         match self {
             Self::V3_10 => "3.10",
@@ -57,7 +57,7 @@ impl Release {
         }
     }
 
-    /// 3 or 4.
+    /// The major version: 3 or 4.
     pub fn major(self) -> u32 {
         match self {
             Self::V3_10 => 3,
@@ -84,19 +84,19 @@ impl Release {
 pub enum Alarm {
     /// The broker uses more memory than it may.
     Memory,
-    /// It has less free disk than it must.
+    /// The broker has less free disk space than its limit.
     Disk,
 }
 
 /// How to set up a cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClusterOptions {
-    /// The software.
+    /// The RabbitMQ release.
     pub release: Release,
     /// How many brokers.
     pub brokers: usize,
-    /// How many more can join it later.
-    pub spare: usize,
+    /// How many further brokers are prepared, for [`Cluster::grow`] to start.
+    pub extra_brokers: usize,
     /// Whether it also listens with TLS.
     pub tls: bool,
     /// The plugins to enable.
@@ -108,12 +108,12 @@ pub struct ClusterOptions {
 }
 
 impl ClusterOptions {
-    /// That many brokers, with the plugins that Tandem needs.
+    /// Options for that many brokers, with the plugins that Tandem needs.
     pub fn new(release: Release, brokers: usize) -> Self {
         Self {
             release,
             brokers,
-            spare: 0,
+            extra_brokers: 0,
             tls: false,
             plugins: "rabbitmq_management,rabbitmq_federation_management",
             partition_handling: "pause_minority",
@@ -130,12 +130,12 @@ pub struct Cluster {
     pub site: String,
     /// Its brokers.
     pub brokers: Vec<Broker>,
-    pub(crate) spare: Vec<Broker>,
+    pub(crate) extra_brokers: Vec<Broker>,
     /// The certificate that its TLS listeners have, followed by that of its CA.
     pub certificate: PathBuf,
     pub(crate) epmds: Vec<Process>,
-    /// If it is the pool's.
-    pub(crate) loan: Option<Loan>,
+    /// Set if the cluster belongs to the pool.
+    pub(crate) pool_entry: Option<PoolEntry>,
 }
 
 impl Cluster {
@@ -148,17 +148,17 @@ impl Cluster {
     ) -> anyhow::Result<Self> {
         let home = lab.dir().join(format!("rabbitmq-{name}"));
         let mut cluster = if lab.shares_brokers && pool::can_share(options) {
-            pool::borrow(options, home).await?
+            pool::acquire(options, home).await?
         } else {
             let hosts: Vec<Host> =
-                (0..options.brokers + options.spare).map(|_| lab.host()).collect();
+                (0..options.brokers + options.extra_brokers).map(|_| lab.host()).collect();
             Self::boot(&home, &hosts, options).await?
         };
         (cluster.name, cluster.site) = (name.to_owned(), site.to_owned());
         Ok(cluster)
     }
 
-    /// Starts a new one in the folder `home`. It has no name or site yet.
+    /// Starts a new cluster in the folder `home`. It has no name or site yet.
     pub(crate) async fn boot(
         home: &Path,
         hosts: &[Host],
@@ -189,7 +189,7 @@ impl Cluster {
                 is_altered: AtomicBool::new(false),
             });
         }
-        let spare = brokers.split_off(options.brokers);
+        let extra_brokers = brokers.split_off(options.brokers);
         let (first, others) = brokers.split_first_mut().context("a cluster needs a broker")?;
         first.start().await?;
         try_join_all(others.iter_mut().map(Broker::start)).await?;
@@ -205,16 +205,16 @@ impl Cluster {
             name: String::new(),
             site: String::new(),
             brokers,
-            spare,
+            extra_brokers,
             certificate: home.join("tls.pem"),
             epmds,
-            loan: None,
+            pool_entry: None,
         })
     }
 
-    /// Has its spare brokers join it.
+    /// Starts the extra brokers, and checks that they have joined.
     pub async fn grow(&mut self) -> anyhow::Result<()> {
-        for mut broker in std::mem::take(&mut self.spare) {
+        for mut broker in std::mem::take(&mut self.extra_brokers) {
             broker.start().await?;
             self.brokers.push(broker);
         }
@@ -235,7 +235,7 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        pool::give_back(self);
+        pool::release(self);
     }
 }
 
@@ -243,7 +243,8 @@ fn node_name(host: &Host) -> String {
     format!("rabbit{}@{}", host.ip.octets()[3], host.ip)
 }
 
-/// For what RabbitMQ binds, or checks, on every address. A run never gets one port twice.
+/// Returns a free port for a listener that RabbitMQ binds, or checks, on every address. A run never gets the
+/// same port twice.
 fn free_port() -> anyhow::Result<u16> {
     static NEXT: LazyLock<AtomicU16> =
         LazyLock::new(|| AtomicU16::new(rand::random_range(22_000..31_000)));
@@ -277,7 +278,7 @@ async fn start_epmd(
             &port.to_string(),
         ]);
         let mut epmd = Process::spawn(command, &home.join(format!("epmd-{i}.log")))?;
-        epmd.prints("epmd running").await?;
+        epmd.wait_for_output("epmd running").await?;
         epmds.push(epmd);
     }
     Ok((port, epmds))
@@ -372,7 +373,7 @@ impl Broker {
         format!("http://{}:{MANAGEMENT_PORT}", self.host.ip)
     }
 
-    /// Both URLs, with TLS.
+    /// Its AMQP and management URLs with TLS.
     pub fn tls_urls(&self) -> (String, String) {
         (
             format!("amqps://{}:{AMQPS_PORT}", self.host.ip),
@@ -380,7 +381,8 @@ impl Broker {
         )
     }
 
-    /// One of the release's programs, set up for this broker.
+    /// Returns a command for one of RabbitMQ's programs, set up for this broker. The pool does not reuse the
+    /// broker afterwards.
     pub fn command(&self, program: &str) -> Command {
         self.is_altered.store(true, Ordering::Relaxed);
         self.program(program)
@@ -418,15 +420,15 @@ impl Broker {
         command
     }
 
-    /// Starts it, or starts it again on its old data, and waits until it is up.
+    /// Starts the broker, or restarts it on its old data, and waits until it is up.
     pub async fn start(&mut self) -> anyhow::Result<()> {
         *self.is_altered.get_mut() |= self.process.take().is_some();
         let process =
             Process::spawn(self.program("rabbitmq-server"), &self.dir.join("broker.log"))?;
-        self.process.insert(process).prints("Server startup complete").await?;
-        // 3.10 opens its listeners after it has said that.
+        self.process.insert(process).wait_for_output("Server startup complete").await?;
+        // 3.10 opens its listeners only after it has printed that line.
         let listening = format!("started TCP listener on {}", self.name());
-        self.process()?.prints(&listening).await
+        self.process()?.wait_for_output(&listening).await
     }
 
     /// Its process, to freeze, kill or stop.
@@ -434,13 +436,13 @@ impl Broker {
         self.process.as_mut().context("the broker has not been started")
     }
 
-    /// Adds a line to its `rabbitmq.conf`, for its next start. It outweighs an earlier one.
+    /// Adds a line to its `rabbitmq.conf`, for its next start. The line overrides an earlier one.
     pub fn configure(&self, line: &str) -> anyhow::Result<()> {
         let path = self.dir.join("rabbitmq.conf");
         Ok(std::fs::write(&path, format!("{}{line}\n", std::fs::read_to_string(&path)?))?)
     }
 
-    /// Kills it, and deletes its data.
+    /// Kills the broker, and deletes its data.
     pub fn wipe(&mut self) -> anyhow::Result<()> {
         (self.process, self.is_altered) = (None, true.into());
         Ok(std::fs::remove_dir_all(self.dir.join("data"))?)
@@ -462,12 +464,12 @@ impl Broker {
         Ok(serde_json::from_str(&text).unwrap_or_default())
     }
 
-    /// Reads from it.
+    /// Gets `path` from its management API.
     pub async fn get(&self, path: &str) -> anyhow::Result<Value> {
         self.api("GET", path, Value::Null).await
     }
 
-    /// Runs `rabbitmqctl`, and gives what it printed.
+    /// Runs `rabbitmqctl`, and returns what it printed.
     pub async fn ctl(&self, args: &[&str]) -> anyhow::Result<String> {
         let alters = |arg: &&str| {
             ["eval", "eval_file", "enable_feature_flag", "set_log_level", "stop_app"].contains(arg)
@@ -476,7 +478,7 @@ impl Broker {
         self.ctl_reversible(args).await
     }
 
-    /// The same, for what the pool's reset undoes.
+    /// Like [`Self::ctl`], for a command that the pool's reset can undo. The broker stays reusable.
     pub(crate) async fn ctl_reversible(&self, args: &[&str]) -> anyhow::Result<String> {
         let mut command = self.program("rabbitmqctl");
         command.arg("--quiet").args(args);
@@ -489,13 +491,13 @@ impl Broker {
         Ok(String::from_utf8(output.stdout)?.trim().to_owned())
     }
 
-    /// Has the broker evaluate an Erlang expression, and gives its value.
+    /// Has the broker evaluate an Erlang expression, and returns its value.
     pub async fn eval(&self, erlang: &str) -> anyhow::Result<String> {
         self.ctl(&["eval", erlang]).await
     }
 
-    /// Lowers a limit until the broker is past it. Gives the moment at which the broker did that,
-    /// since `rabbitmqctl` takes most of a second to start.
+    /// Raises an alarm, by setting a limit that the broker cannot meet. Returns the moment at which the
+    /// broker set the limit, since `rabbitmqctl` takes most of a second to start.
     pub async fn raise(&self, alarm: Alarm) -> anyhow::Result<SystemTime> {
         let call = match alarm {
             Alarm::Memory => "vm_memory_monitor:set_vm_memory_high_watermark({absolute, 1000000})",
@@ -506,7 +508,7 @@ impl Broker {
         Ok(SystemTime::UNIX_EPOCH + Duration::from_micros(micros.parse()?))
     }
 
-    /// Puts that limit back.
+    /// Clears an alarm, by setting its limit back.
     pub async fn clear(&self, alarm: Alarm) -> anyhow::Result<()> {
         let args = match alarm {
             Alarm::Memory => ["set_vm_memory_high_watermark", "0.4"],

@@ -35,7 +35,8 @@ impl prost::Message for Encoded {
     }
 }
 
-/// Sends those bytes as the request of `method`, such as `Admin/Status`. A watch lasts as long as the stream.
+/// Sends `message` as the encoded request of `method`, such as `Admin/Status`. A watch stays open until the
+/// returned stream is dropped.
 pub async fn call_raw(
     connection: &Connection,
     method: &str,

@@ -52,7 +52,7 @@ pub struct Queue {
 }
 
 impl Queue {
-    /// One with a name of its own, of the `kind` "quorum" or "classic".
+    /// Returns a queue with a random name, of the `kind` "quorum" or "classic". It is not declared yet.
     pub fn new(kind: &'static str) -> Self {
         Self { name: format!("orders.{}", rand::random::<u32>()), kind }
     }
@@ -66,7 +66,8 @@ struct Shared {
     consuming: watch::Sender<bool>,
 }
 
-/// One site's publisher and consumers, on the route `orders`. They know no broker's address.
+/// One site's publisher and consumers, on the route `orders`. They connect straight to the brokers that the
+/// directions name, so the ledger knows which cluster confirmed each message.
 pub struct Traffic {
     shared: Arc<Shared>,
     publisher: AbortOnDropHandle<()>,
@@ -79,7 +80,7 @@ impl Traffic {
         Self::start_on(&Handle::current(), context, site, Queue::new("quorum")).await
     }
 
-    /// The same, on the runtime of a host.
+    /// Like [`Self::start`], on a host's runtime and with a given queue.
     pub async fn start_on(
         runtime: &Handle,
         context: Context,
@@ -98,7 +99,7 @@ impl Traffic {
         Ok(traffic)
     }
 
-    /// Makes the consumers fall behind, or catch up.
+    /// Pauses or resumes the consumers.
     pub fn set_consuming(&self, consuming: bool) {
         self.shared.consuming.send_replace(consuming);
     }
@@ -117,8 +118,8 @@ impl Traffic {
         .await
     }
 
-    /// Waits until `cluster` is confirming the publisher's messages.
-    pub async fn flows_to(&self, cluster: &str) -> anyhow::Result<()> {
+    /// Waits until `cluster` has confirmed 20 more messages.
+    pub async fn wait_for_confirms_from(&self, cluster: &str) -> anyhow::Result<()> {
         let before = self.confirmed_by(cluster);
         let flows = |ledger: &Ledger| {
             ledger.counts(Duration::ZERO, &[]).by_cluster.get(cluster) >= Some(&(before + 20))
@@ -140,12 +141,12 @@ impl Traffic {
             .collect()
     }
 
-    /// A lease of its client's, on the pair `main`.
+    /// Returns this application's lease on the pair `main`.
     pub fn lease(&self) -> tandem_client::Lease {
         self.shared.client.lease("main")
     }
 
-    /// The directions that it follows.
+    /// Returns a watch of the directions that this application follows.
     pub fn directions(&self) -> RouteWatch {
         self.shared.client.watch("orders")
     }
@@ -154,7 +155,7 @@ impl Traffic {
         self.shared.ledger.lock().counts(self.shared.began.elapsed(), &[])
     }
 
-    /// Stops publishing, lets the consumers finish, and counts.
+    /// Stops publishing, lets the consumers finish, and returns the counts.
     pub async fn finish(self) -> Counts {
         self.publisher.abort();
         let end = self.shared.began.elapsed();
@@ -281,7 +282,8 @@ async fn consume(shared: Arc<Shared>, cluster: String) {
     }
 }
 
-/// On a connection of its own: a broker stops reading one that publishes during an alarm.
+/// Consumes on a connection of its own, since during an alarm a broker stops reading a connection that
+/// publishes.
 async fn consume_from(shared: &Shared, route: &RouteWatch, endpoint: &str) -> anyhow::Result<()> {
     let (_connection, channel) = connect(endpoint, &shared.queue.name, shared.queue.kind).await?;
     channel.basic_qos(20, Default::default()).await?;

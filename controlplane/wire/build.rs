@@ -1,4 +1,4 @@
-//! Generates the stored formats, which reuse the API's messages.
+//! Generates the Rust types for `store.proto`, which reuses the API's messages.
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=store.proto");

@@ -1,11 +1,13 @@
-# The two-site demo. Its nodes share a volume and its password is public, so it is for nothing else.
+# A demo of two sites on one machine: five nodes, four proxies and two brokers. Do not use it for anything
+# else, because its nodes share a volume and the brokers' password is public.
 #
-#   docker compose up --build -d
-#   docker compose run --rm apply status
-#   docker compose run --rm --entrypoint cat apply plane/admin.toml   # the token for https://localhost:7500
-#   docker compose stop rabbit-a                                      # a failover
+#   docker compose up --build -d                                      # start it
+#   docker compose run --rm apply status                              # run `tandem status`
+#   docker compose run --rm --entrypoint cat apply plane/admin.toml   # show the token for the console
+#   docker compose stop rabbit-a                                      # cause a failover
 #
-# The browser warns, since the certificate is for the name dc1-1.
+# The console is at https://localhost:7500. Your browser will warn about its certificate, which is for the
+# name dc1-1.
 name: tandem
 
 x-tandem: &tandem
@@ -23,7 +25,7 @@ x-rabbit: &rabbit
 services:
   init:
     <<: *tandem
-    # The others use the image that this builds.
+    # Only this service builds the image. Tandem's other services reuse it.
     build: { context: ../.., dockerfile: deploy/Dockerfile }
     pull_policy: build
     depends_on: {}

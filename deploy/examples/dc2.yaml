@@ -1,5 +1,6 @@
-# Two nodes and two proxies. The annotations are those of external-dns, and of Google Cloud for
-# an internal load balancer. Give your own provider's, or it will be a public one.
+# Helm values for site dc2, with two nodes and two proxies.
+# The first annotation of each Service is for external-dns. The second makes the load balancer an internal
+# one on Google Cloud. Replace it with your own provider's, or the load balancer will be public.
 site: dc2
 nodes:
   serviceType: LoadBalancer

@@ -1,4 +1,5 @@
-# The witness, which a 2 + 2 layout leaves out. See dc1.yaml for the annotations.
+# Helm values for the witness's site, with one node and no proxy. A 2 + 2 layout does not need this file.
+# dc1.yaml explains the annotations.
 site: dc3
 nodes:
   count: 1

@@ -1,5 +1,5 @@
-# Scrape nodes as the job tandem-node, and proxies as tandem-proxy with the label site. Each runbook
-# is a path in Tandem's repository and its release archive.
+# These rules expect the nodes to be scraped as the job tandem-node, and the proxies as the job tandem-proxy
+# with the label `site`. Each `runbook` annotation is a path in Tandem's repository and in its release archive.
 groups:
   - name: tandem
     rules:
@@ -10,7 +10,7 @@ groups:
         annotations:
           summary: "Node {{ $labels.instance }} does not answer"
           runbook: docs/runbook.md#nodes-and-sites
-      # A pod that has gone is no target, and so is never down.
+      # A pod that has been deleted is no longer a scrape target, so TandemNodeDown never fires for it.
       - alert: TandemTargetsGone
         expr: |
           count by (job, site, node_site) (last_over_time(up{job=~"tandem-node|tandem-proxy"}[1d]))

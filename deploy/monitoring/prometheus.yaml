@@ -9,7 +9,8 @@ scrape_configs:
       - { target_label: instance, source_labels: [__meta_kubernetes_pod_name] }
       - { target_label: site, source_labels: [__meta_kubernetes_pod_label_tandem_site] }
 
-  # One for each node. Its certificate has its name and not its pod's address, and a job checks one name.
+  # Each node needs its own job. A node's certificate holds the node's name, not its pod's address, and a job
+  # can verify only one name.
   - job_name: dc1-1
     scheme: https
     tls_config: { ca_file: ca.pem, server_name: dc1-1 }
@@ -22,7 +23,7 @@ scrape_configs:
         regex: tandem;https
       - { target_label: job, replacement: tandem-node }
       - { target_label: instance, source_labels: [__meta_kubernetes_pod_name] }
-      # A node's own `site` is the one that a figure is about.
+      # A node's metrics use the label `site` for the site that a value is about, so its own site needs another.
       - { target_label: node_site, source_labels: [__meta_kubernetes_pod_label_tandem_site] }
   - job_name: dc1-2
     scheme: https

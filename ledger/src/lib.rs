@@ -1,9 +1,12 @@
-//! Counts what became of numbered messages. It has no I/O and no clock.
+//! Counts how many numbered test messages were confirmed, lost or duplicated. It has no I/O and no clock.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// One publisher's messages. Times are measured from any fixed moment.
+/// The record of one publisher's messages.
+///
+/// Call [`Self::confirm`] and [`Self::deliver`] as confirms and deliveries arrive, in any order, and
+/// [`Self::counts`] at the end. Times are measured from any fixed moment.
 #[derive(Clone, Debug, Default)]
 pub struct Ledger {
     /// When each message was first confirmed, and by which cluster.
@@ -12,14 +15,14 @@ pub struct Ledger {
     deliveries: BTreeMap<u64, u64>,
 }
 
-/// What became of them.
+/// What became of one publisher's messages.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
     /// Messages that a broker confirmed.
     pub confirmed: u64,
-    /// Confirmed, and not delivered by a cluster that could be read.
+    /// Confirmed messages that were never delivered, although their cluster could be read.
     pub lost: u64,
-    /// Confirmed by a cluster that could not be read, where they may still wait.
+    /// Undelivered messages whose cluster could not be read. They may still be waiting there.
     pub stranded: u64,
     /// Deliveries beyond the first of each message.
     pub duplicated: u64,
@@ -30,27 +33,27 @@ pub struct Counts {
 }
 
 impl Ledger {
-    /// `cluster` confirmed message `number`.
+    /// Records that `cluster` confirmed message `number`. Only the first confirm of a message counts.
     pub fn confirm(&mut self, number: u64, cluster: &str, at: Duration) {
         self.confirms.entry(number).or_insert_with(|| (at, cluster.to_owned()));
     }
 
-    /// A consumer got message `number`.
+    /// Records that a consumer received message `number`.
     pub fn deliver(&mut self, number: u64) {
         *self.deliveries.entry(number).or_default() += 1;
     }
 
-    /// The cluster that confirmed the highest number.
+    /// Returns the cluster that confirmed the highest-numbered message.
     pub fn last_cluster(&self) -> Option<&str> {
         self.confirms.values().next_back().map(|(_, cluster)| cluster.as_str())
     }
 
-    /// When each message was confirmed, and by which cluster.
+    /// Returns when each message was confirmed and by which cluster, in the order of the messages' numbers.
     pub fn confirms(&self) -> impl Iterator<Item = (Duration, &str)> {
         self.confirms.values().map(|(at, cluster)| (*at, cluster.as_str()))
     }
 
-    /// How many messages `cluster` has confirmed that no consumer has had.
+    /// Returns how many of the messages that `cluster` confirmed have not been delivered.
     pub fn waiting_on(&self, cluster: &str) -> u64 {
         self.undelivered().filter(|confirmer| *confirmer == cluster).count() as u64
     }
@@ -61,8 +64,8 @@ impl Ledger {
         waiting.map(|(_, (_, cluster))| cluster.as_str())
     }
 
-    /// The counts, when publishing ended at `end` and every cluster has been drained but those
-    /// that are `unreadable`.
+    /// Returns the totals, given that publishing ended at `end`. Call it once every cluster has been drained,
+    /// except those in `unreadable`.
     pub fn counts(&self, end: Duration, unreadable: &[&str]) -> Counts {
         let mut times: Vec<Duration> =
             self.confirms.values().map(|(at, _)| *at).chain([end]).collect();

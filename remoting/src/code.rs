@@ -1,87 +1,87 @@
-//! The codes of requests, as in RocketMQ's `RequestCode`.
+//! Request codes, as in RocketMQ's `RequestCode`.
 
-/// A message, with long field names.
+/// Sends a message, with long field names.
 pub const SEND: i32 = 10;
-/// Messages from an offset on.
+/// Pulls messages from an offset on.
 pub const PULL: i32 = 11;
-/// A group's offset.
+/// Gets a group's offset.
 pub const QUERY_OFFSET: i32 = 14;
 /// Sets a group's offset.
 pub const COMMIT_OFFSET: i32 = 15;
 /// Creates or changes a topic.
 pub const PUT_TOPIC: i32 = 17;
-/// Every topic.
+/// Lists every topic.
 pub const TOPICS: i32 = 21;
-/// Changes a broker's settings, and its file.
+/// Changes a broker's settings, in memory and in its configuration file.
 pub const SET_CONFIG: i32 = 25;
-/// Its settings.
+/// Gets a broker's settings.
 pub const CONFIG: i32 = 26;
-/// Its figures.
+/// Gets a broker's runtime statistics.
 pub const RUNTIME: i32 = 28;
-/// A queue's offset at a time.
+/// Gets a queue's offset at a given time.
 pub const SEARCH_OFFSET: i32 = 29;
-/// A queue's end.
+/// Gets the offset at which a queue ends.
 pub const MAX_OFFSET: i32 = 30;
-/// A queue's start.
+/// Gets the offset at which a queue starts.
 pub const MIN_OFFSET: i32 = 31;
-/// A client's groups and subscriptions.
+/// Registers a client's groups and subscriptions.
 pub const HEARTBEAT: i32 = 34;
-/// A client leaves a group.
+/// Removes a client from a group.
 pub const UNREGISTER: i32 = 35;
-/// A message is to be tried again.
+/// Hands a message back, to be delivered again.
 pub const SEND_BACK: i32 = 36;
-/// A commit or a rollback.
+/// Commits or rolls back a transaction.
 pub const END_TRANSACTION: i32 = 37;
-/// A group's clients.
+/// Lists a group's clients.
 pub const CONSUMERS: i32 = 38;
-/// Takes queues for ordered consuming.
+/// Locks queues for ordered consuming.
 pub const LOCK: i32 = 41;
-/// Gives them up.
+/// Releases locked queues.
 pub const UNLOCK: i32 = 42;
-/// Every group's offsets.
+/// Gets every group's offsets.
 pub const OFFSETS: i32 = 43;
-/// How far each delay level has been delivered.
+/// Gets how far each delay level has been delivered.
 pub const DELAY_OFFSETS: i32 = 45;
 /// Checks a subscription's expression.
 pub const CHECK_FILTER: i32 = 46;
-/// From a name server, a topic's queues.
+/// Gets a topic's queues from a name server.
 pub const ROUTE: i32 = 105;
-/// From a name server, every broker.
+/// Gets every broker from a name server.
 pub const CLUSTERS: i32 = 106;
 /// Creates or changes a group.
 pub const PUT_GROUP: i32 = 200;
-/// Every group.
+/// Lists every group.
 pub const GROUPS: i32 = 201;
-/// The starts and ends of a topic's queues.
+/// Gets the first and last offsets of a topic's queues.
 pub const TOPIC_OFFSETS: i32 = 202;
-/// A message, with short field names.
+/// Sends a message, with short field names.
 pub const SEND_V2: i32 = 310;
-/// Several, the same way.
+/// Sends several messages, with short field names.
 pub const SEND_BATCH: i32 = 320;
-/// A pull by a lite consumer.
+/// Pulls messages for a lite consumer.
 pub const LITE_PULL: i32 = 361;
 
-/// The codes of replies, as in `ResponseCode`.
+/// Reply codes, as in RocketMQ's `ResponseCode`.
 pub mod reply {
-    /// Done.
+    /// The request succeeded.
     pub const OK: i32 = 0;
-    /// Any failure, and a send before the broker accepts any.
+    /// A general failure. It is also the reply to a send before `startAcceptSendRequestTimeStamp`.
     pub const ERROR: i32 = 1;
     /// The store is busy.
     pub const BUSY: i32 = 2;
-    /// The request is not known.
+    /// The request code is not known.
     pub const UNSUPPORTED: i32 = 3;
-    /// The store takes no writes.
+    /// The store accepts no writes.
     pub const UNAVAILABLE: i32 = 14;
-    /// A permission is lacking.
+    /// The request is not permitted.
     pub const FORBIDDEN: i32 = 16;
     /// The topic is not known.
     pub const NO_TOPIC: i32 = 17;
     /// A pull is at the end of its queue.
     pub const NO_MESSAGE: i32 = 19;
-    /// A pull has passed over messages that it does not want.
+    /// A pull skipped messages that do not match its subscription.
     pub const NO_MATCH: i32 = 20;
-    /// A pull is outside its queue.
+    /// A pull's offset is outside its queue.
     pub const OFFSET_MOVED: i32 = 21;
     /// The group has no offset.
     pub const NO_OFFSET: i32 = 22;

@@ -2,17 +2,17 @@
 
 pub mod code;
 mod command;
+#[cfg(feature = "connection")]
+mod connection;
 pub mod json;
-#[cfg(feature = "line")]
-mod line;
 mod route;
 
 pub use command::{Command, FRAME_BYTES};
-#[cfg(feature = "line")]
-pub use line::{Line, frames};
+#[cfg(feature = "connection")]
+pub use connection::{RemotingConnection, frames};
 pub use route::{Queues, READ, WRITE, read_route, write_route};
 
-/// Why bytes are no frame, or no body.
+/// Why a frame or a body cannot be parsed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Malformed(pub &'static str);

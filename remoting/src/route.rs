@@ -1,4 +1,4 @@
-//! A name server's answer for a topic.
+//! Parses and writes a topic's route, as a name server returns it.
 
 use std::collections::BTreeMap;
 
@@ -7,25 +7,25 @@ use serde_json::{Value, json};
 
 use crate::Malformed;
 
-/// The permission that consumers go by.
+/// The permission bit that lets consumers read.
 pub const READ: u32 = 4;
-/// The one that producers go by.
+/// The permission bit that lets producers write.
 pub const WRITE: u32 = 2;
 
 /// A topic's queues on one broker.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Queues {
-    /// How many consumers read.
+    /// How many queues consumers read from.
     pub read_queue_nums: u32,
-    /// How many producers write.
+    /// How many queues producers write to.
     pub write_queue_nums: u32,
-    /// [`READ`] and [`WRITE`].
+    /// The permission bits, [`READ`] and [`WRITE`].
     pub perm: u32,
     topic_sys_flag: u32,
 }
 
-/// The queues, by broker.
+/// Parses a route, and returns its queues by broker name.
 pub fn read_route(body: &[u8]) -> Result<BTreeMap<String, Queues>, Malformed> {
     let route = crate::json::read(body)?;
     let queues = |one: &Value| {
@@ -35,7 +35,7 @@ pub fn read_route(body: &[u8]) -> Result<BTreeMap<String, Queues>, Malformed> {
     all.ok_or(Malformed("its body is no route"))
 }
 
-/// A route that has every broker at one `address`.
+/// Returns the body of a route in which every broker is at the same `address`.
 pub fn write_route(queues: &BTreeMap<String, Queues>, cluster: &str, address: &str) -> String {
     let brokers = queues.keys().map(
         |name| json!({ "brokerName": name, "cluster": cluster, "brokerAddrs": { "0": address } }),

@@ -26,7 +26,7 @@ fn commands() -> impl Strategy<Value = Any> {
         })
 }
 
-/// As `RocketMQSerializable` writes it.
+/// Encodes a command with a binary header, as RocketMQ's `RocketMQSerializable` does.
 fn binary(command: &Command) -> Vec<u8> {
     let mut pairs = Vec::new();
     for (name, value) in &command.fields {

@@ -4,7 +4,7 @@ use tandem_lab::{Lab, Process};
 
 use crate::support::*;
 
-/// Starts it with a temporary folder of its own, which every process of its inherits.
+/// Starts `tandem-lab` with a `TMPDIR` of its own. Its child processes inherit that, and can be found by it.
 fn start(lab: &Lab, what: &str) -> Process {
     std::fs::create_dir(lab.dir().join("tmp")).unwrap();
     let mut command = lab.host().command(std::path::Path::new(TANDEM).with_file_name("tandem-lab"));
@@ -30,9 +30,9 @@ fn assert_nothing_is_left(lab: &Lab) {
 async fn the_demo_shows_a_failover_and_leaves_nothing_behind() {
     let lab = lab();
     let mut demo = start(&lab, "demo");
-    demo.prints("The alarm clears").await.unwrap();
-    assert!(demo.ended().await.unwrap().success(), "{}", demo.output());
-    assert_has(
+    demo.wait_for_output("The alarm clears").await.unwrap();
+    assert!(demo.wait_for_exit().await.unwrap().success(), "{}", demo.output());
+    assert_contains(
         demo.output(),
         &["moved from a to b", "moved from b to a", "Longest gap between confirms: ", "Lost: 0"],
     );
@@ -43,7 +43,7 @@ async fn the_demo_shows_a_failover_and_leaves_nothing_behind() {
 async fn the_playground_works_as_it_says_and_leaves_nothing_behind_when_stopped() {
     let lab = lab();
     let mut play = start(&lab, "play");
-    play.prints("RabbitMQ's own pages").await.unwrap();
+    play.wait_for_output("RabbitMQ's own pages").await.unwrap();
     assert!(processes(&lab) > 7);
     let source = play.output().lines().find(|line| line.contains("source ")).unwrap().to_owned();
     let script = format!(
@@ -52,7 +52,7 @@ async fn the_playground_works_as_it_says_and_leaves_nothing_behind_when_stopped(
     let mut shell = lab.host().command("bash");
     shell.args(["-c", &script]);
     let mut shell = Process::spawn(shell, &lab.dir().join("shell.log")).unwrap();
-    shell.prints("a is blocked").await.unwrap();
+    shell.wait_for_output("a is blocked").await.unwrap();
 
     assert!(play.terminate().await.unwrap().success());
     assert_nothing_is_left(&lab);

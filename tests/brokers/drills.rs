@@ -1,47 +1,56 @@
 //! Drills, with an application's traffic beside them.
 
 use serde_json::Value;
-use tandem_lab::{Alarm, Layout, Process, Proxy, Stand, Traffic, fleet_file};
+use tandem_lab::{Alarm, Lab, Layout, Process, Proxy, Testbed, fleet_file};
 
-use super::{QUICK_RETURN, release};
+use super::QUICK_RETURN;
+use super::helpers::PairWithTraffic;
 use crate::support::*;
 
-/// No test asserts a time.
+/// Runs a drill, given a time to hold. The limit on the gap is generous, since no test asserts a time.
 const RUN: [&str; 7] = ["drill", "run", "main", "--yes", "--max-gap", "1m", "--hold"];
+/// A drill with a limit on the gap that no failover can meet.
+const TOO_STRICT: [&str; 6] =
+    ["drill", "run", "main", "--own-messages-only", "--hold=0s", "--max-gap=1ms"];
 
-/// Starts a drill that stays away until something ends it.
-async fn away(stand: &Stand) -> Process {
-    let command = stand.plane.command(&[&RUN[..], &["10m"]].concat());
-    let drill = Process::spawn(command, &stand.lab.dir().join("drill.log")).unwrap();
-    stand.plane.publishes_to("dc1", "b").await.unwrap();
+/// Starts a drill that keeps the traffic on b until something aborts it.
+async fn start_long_drill(testbed: &Testbed) -> Process {
+    let command = testbed.plane.command(&[&RUN[..], &["10m"]].concat());
+    let drill = Process::spawn(command, &testbed.lab.dir().join("drill.log")).unwrap();
+    testbed.plane.wait_for_target("dc1", "b").await.unwrap();
     drill
 }
 
-async fn fails(mut drill: Process, cause: &str) {
-    assert!(!drill.ended().await.unwrap().success());
-    assert_has(drill.output(), &["error: the drill failed: aborted: ", cause]);
+async fn assert_aborted(mut drill: Process, cause: &str) {
+    assert!(!drill.wait_for_exit().await.unwrap().success());
+    assert_contains(drill.output(), &["error: the drill failed: aborted: ", cause]);
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn a_drill_passes_fails_and_restores_the_traffic_whatever_happens() {
-    let mut stand = Stand::start(lab(), Layout::SMALL, release(), [1, 1]).await.unwrap();
-    stand.apply(QUICK_RETURN).await.unwrap();
-    let plane = &stand.plane;
-    let traffic = Traffic::start(plane.context("proxy").unwrap(), "dc1").await.unwrap();
+async fn set_up(lab: Lab) -> PairWithTraffic {
+    PairWithTraffic::start(lab, Layout::SMALL, [1, 1], QUICK_RETURN).await
+}
 
-    assert_has(plane.refused(&["drill", "run", "main"]).await.unwrap(), &["--yes"]);
-    let strict = ["drill", "run", "main", "--own-messages-only", "--hold=0s", "--max-gap=1ms"];
-    assert_has(plane.refused(&strict).await.unwrap(), &["the gap was not under 1 ms"]);
+async fn a_drill_needs_a_yes_and_fails_on_a_gap_over_its_limit(fixture: &mut PairWithTraffic) {
+    let (Testbed { plane, .. }, traffic) = fixture.parts();
+    assert_contains(plane.refused(&["drill", "run", "main"]).await.unwrap(), &["--yes"]);
+    assert_contains(plane.refused(&TOO_STRICT).await.unwrap(), &["the gap was not under 1 ms"]);
     assert_eq!(traffic.confirmed_by("b"), 0);
+}
 
+async fn a_drill_moves_the_traffic_and_reports_its_counts(fixture: &mut PairWithTraffic) {
+    let (Testbed { plane, .. }, traffic) = fixture.parts();
     let report = plane.json(&[&RUN[..], &["1s"]].concat()).await.unwrap();
     let count = |key: &str| report[key].as_u64().unwrap();
     assert_eq!(report["passed"], true);
     assert_eq!((count("lost"), count("stranded"), count("duplicated")), (0, 0, 0));
     assert!(count("confirmed") > count("confirmed_away") && count("longest_gap_ms") > 0);
     assert!(traffic.confirmed_by("b") > 0, "the route did not move");
+}
 
-    let mut proxy = Proxy::start(&stand.lab, plane, stand.lab.host(), "dc1", &[]).await.unwrap();
+async fn a_drill_fails_if_a_proxy_does_not_follow(fixture: &mut PairWithTraffic) {
+    let (testbed, plane) = (&fixture.testbed, &fixture.testbed.plane);
+    let mut proxy =
+        Proxy::start(&testbed.lab, plane, testbed.lab.host(), "dc1", &[]).await.unwrap();
     let follows = |edge: &Value| edge["name"] == *proxy.name && edge["route_count"] == 1;
     plane
         .until(&["status"], |status| status["edges"].as_array().unwrap().iter().any(follows))
@@ -49,57 +58,101 @@ async fn a_drill_passes_fails_and_restores_the_traffic_whatever_happens() {
         .unwrap();
     proxy.process.freeze();
     let refusal = plane.refused(&[&RUN[..], &["1s"]].concat()).await.unwrap();
-    assert_has(refusal, &["did not follow", &proxy.name]);
-    drop(proxy);
+    assert_contains(refusal, &["did not follow", &proxy.name]);
+}
 
-    // The command dies.
+async fn a_drill_goes_on_when_its_command_is_killed(fixture: &mut PairWithTraffic) {
+    let (testbed, plane) = (&fixture.testbed, &fixture.testbed.plane);
     let command = plane.command(&[&RUN[..], &["1s"]].concat());
-    let mut drill = Process::spawn(command, &stand.lab.dir().join("drill.log")).unwrap();
-    drill.prints("started drill").await.unwrap();
+    let mut drill = Process::spawn(command, &testbed.lab.dir().join("drill.log")).unwrap();
+    drill.wait_for_output("started drill").await.unwrap();
     drill.kill();
     plane.until(&["drill", "list"], |all| all["drills"][3]["passed"] == true).await.unwrap();
+}
 
-    let drill = away(&stand).await;
+async fn an_abort_restores_the_traffic(fixture: &mut PairWithTraffic) {
+    let (testbed, plane) = (&fixture.testbed, &fixture.testbed.plane);
+    let drill = start_long_drill(testbed).await;
     plane.ok(&["drill", "abort", "main", "--reason", "lunch"]).await.unwrap();
     assert_eq!(plane.json(&["status"]).await.unwrap()["pairs"][0]["traffic"][0]["cluster"], "a");
-    fails(drill, "lunch").await;
+    assert_aborted(drill, "lunch").await;
+}
 
-    let drill = away(&stand).await;
-    stand.b.brokers[0].raise(Alarm::Memory).await.unwrap();
-    fails(drill, "b is blocked").await;
-    assert_has(plane.refused(&strict).await.unwrap(), &["cannot be drilled", "b is blocked"]);
-    stand.b.brokers[0].clear(Alarm::Memory).await.unwrap();
-    stand.settled().await.unwrap();
-    stand.ready().await.unwrap();
+async fn a_fault_of_the_standby_aborts_the_drill(fixture: &mut PairWithTraffic) {
+    let (testbed, plane) = (&fixture.testbed, &fixture.testbed.plane);
+    let drill = start_long_drill(testbed).await;
+    testbed.b.brokers[0].raise(Alarm::Memory).await.unwrap();
+    assert_aborted(drill, "b is blocked").await;
+    assert_contains(
+        plane.refused(&TOO_STRICT).await.unwrap(),
+        &["cannot be drilled", "b is blocked"],
+    );
+    testbed.b.brokers[0].clear(Alarm::Memory).await.unwrap();
+    testbed.wait_until_settled().await.unwrap();
+    testbed.wait_until_ready().await.unwrap();
+}
 
-    let (drill, leader) = (away(&stand).await, plane.leader().await.unwrap());
-    stand.plane.node(&leader).unwrap().process().unwrap().kill();
-    fails(drill, "its leader was lost").await;
-    traffic.flows_to("a").await.unwrap();
-    assert_eq!(traffic.finish().await.lost, 0);
+async fn the_loss_of_the_leader_aborts_the_drill(fixture: &mut PairWithTraffic) {
+    let (testbed, traffic) = fixture.parts();
+    let (drill, leader) = (start_long_drill(testbed).await, testbed.plane.leader().await.unwrap());
+    testbed.plane.node(&leader).unwrap().process().unwrap().kill();
+    assert_aborted(drill, "its leader was lost").await;
+    traffic.wait_for_confirms_from("a").await.unwrap();
+}
 
+async fn no_drill_loses_a_message(fixture: &mut PairWithTraffic) {
+    fixture.stop_traffic().await;
+}
+
+async fn scheduled_drills_run_and_are_listed(fixture: &mut PairWithTraffic) {
+    fixture.stop_traffic().await;
+    let testbed = &fixture.testbed;
     let schedule =
         r#"drill = { every = "1s", own_messages_only = true, hold = "0s", max_gap = "1m" }"#;
-    let fleet = fleet_file(&[&stand.a, &stand.b], schedule);
-    // Without passes to find it, the lack of room is found by the drill itself.
+    let fleet = fleet_file(&[&testbed.a, &testbed.b], schedule);
+    // With sync off, no pass finds the lack of room, so the drill itself must.
     let cramped = fleet
         .replace(r#""dc2""#, "\"dc2\"\ncapacity = { connections = 1 }")
         .replace("drill =", "sync = \"off\"\ndrill =");
     for (fleet, expected) in [(fleet, "\"passed\":true"), (cramped, "b has room for 1")] {
-        let file = stand.lab.write("fleet.toml", fleet).unwrap();
-        stand.plane.ok(&["apply", "-f", &file]).await.unwrap();
+        let file = testbed.lab.write("fleet.toml", fleet).unwrap();
+        testbed.plane.ok(&["apply", "-f", &file]).await.unwrap();
         let wanted = |last: &Value| {
             [expected, "scheduled"].iter().all(|part| last.to_string().contains(part))
         };
-        stand.plane.until(&["drill", "list", "main", "-n", "1"], wanted).await.unwrap();
+        testbed.plane.until(&["drill", "list", "main", "-n", "1"], wanted).await.unwrap();
     }
-    let list = stand.plane.json(&["drill", "list", "main"]).await.unwrap();
+    let list = testbed.plane.json(&["drill", "list", "main"]).await.unwrap();
     let (drills, due) =
         (list["drills"].as_array().unwrap(), list["next"][0]["due"].as_str().unwrap());
     let last = drills.last().unwrap();
     assert!(drills[0]["scheduled"] == false && last["scheduled"] == true && due.starts_with("20"));
-    let text = stand.plane.ok(&["drill", "list"]).await.unwrap();
-    assert_has(text, &[&format!("{} ", last["id"]), "schedule", "admin", "NEXT DRILL"]);
-    let export = stand.lab.write("export.toml", stand.plane.ok(&["export"]).await.unwrap());
-    assert_has(stand.plane.ok(&["apply", "-f", &export.unwrap()]).await.unwrap(), &["No changes"]);
+    let text = testbed.plane.ok(&["drill", "list"]).await.unwrap();
+    assert_contains(text, &[&format!("{} ", last["id"]), "schedule", "admin", "NEXT DRILL"]);
+    let export = testbed.lab.write("export.toml", testbed.plane.ok(&["export"]).await.unwrap());
+    assert_contains(
+        testbed.plane.ok(&["apply", "-f", &export.unwrap()]).await.unwrap(),
+        &["No changes"],
+    );
+}
+
+scenes! {
+    mod under_traffic;
+    set_up: set_up;
+    a_drill_needs_a_yes_and_fails_on_a_gap_over_its_limit;
+    a_drill_moves_the_traffic_and_reports_its_counts;
+    a_drill_fails_if_a_proxy_does_not_follow;
+    a_drill_goes_on_when_its_command_is_killed
+        after a_drill_needs_a_yes_and_fails_on_a_gap_over_its_limit,
+            a_drill_moves_the_traffic_and_reports_its_counts,
+            a_drill_fails_if_a_proxy_does_not_follow;
+    an_abort_restores_the_traffic;
+    a_fault_of_the_standby_aborts_the_drill;
+    the_loss_of_the_leader_aborts_the_drill;
+    no_drill_loses_a_message
+        after a_drill_goes_on_when_its_command_is_killed,
+            an_abort_restores_the_traffic,
+            a_fault_of_the_standby_aborts_the_drill,
+            the_loss_of_the_leader_aborts_the_drill;
+    scheduled_drills_run_and_are_listed after a_drill_moves_the_traffic_and_reports_its_counts;
 }

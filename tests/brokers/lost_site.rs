@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 use tandem_client::Client;
-use tandem_lab::{Layout, PASSWORD, Proxy, Publisher, Stand, Tally, USERNAME};
+use tandem_lab::{Layout, PASSWORD, Proxy, PublishCounts, Publisher, Testbed, USERNAME};
 
-use super::tools::*;
+use super::helpers::*;
 use super::{QUICK_RETURN, release};
 use crate::support::*;
 
@@ -16,30 +16,33 @@ async fn lets_in(proxy: &Proxy, login: &str) -> bool {
     lapin::Connection::connect(&url(proxy, login), Default::default()).await.is_ok()
 }
 
-/// Waits until the status has that command among what is left to do, and gives the whole of it.
-async fn is_due(stand: &Stand, start: &str) -> String {
+/// Waits until the status's to-do list has a command that begins with `start`, and returns the whole command.
+async fn wait_for_to_do(testbed: &Testbed, start: &str) -> String {
     let find = |status: &Value| {
         let mut all = status["to_do"].as_array()?.iter().filter_map(|it| it["command"].as_str());
         all.find(|command| command.starts_with(start)).map(str::to_owned)
     };
-    find(&stand.plane.until(&["status"], |status| find(status).is_some()).await.unwrap()).unwrap()
+    find(&testbed.plane.until(&["status"], |status| find(status).is_some()).await.unwrap()).unwrap()
 }
 
-async fn lose_dc1_and_recover(stand: &mut Stand) {
-    stand.plane.nodes[..2].iter_mut().for_each(|node| node.process().unwrap().kill());
-    stand.a.brokers[0].wipe().unwrap();
+async fn lose_dc1_and_recover(testbed: &mut Testbed) {
+    testbed.plane.nodes[..2].iter_mut().for_each(|node| node.process().unwrap().kill());
+    testbed.a.brokers[0].wipe().unwrap();
     let is_seen =
         |status: &Value| status["quorum"] == false && status["clusters"][0]["health"] == "down";
-    let status = stand.plane.until(&["status"], is_seen).await.unwrap();
+    let status = testbed.plane.until(&["status"], is_seen).await.unwrap();
     let (pair, a) = (&status["pairs"][0], &status["clusters"][0]);
     assert_eq!(
         (&pair["ready"], &a["seen_from"]["dc1"]["health"]),
         (&json!(false), &json!("unknown"))
     );
     assert!(pair["links"].as_array().unwrap().iter().all(|link| link["state"] == "unknown"));
-    assert_has(stand.plane.ok(&["status"]).await.unwrap(), &["0 of 1 up", "tandem recover --yes"]);
+    assert_contains(
+        testbed.plane.ok(&["status"]).await.unwrap(),
+        &["0 of 1 up", "tandem recover --yes"],
+    );
 
-    let context = stand.plane.context("proxy").unwrap();
+    let context = testbed.plane.context("proxy").unwrap();
     let client = Client::builder(context, "dc1").start().unwrap();
     let mut orders = client.watch("orders");
     while orders.next().await.unwrap().publish[0].cluster != "b" {}
@@ -52,29 +55,29 @@ async fn lose_dc1_and_recover(stand: &mut Stand) {
             }
         }
     };
-    let recover = stand.plane.ok(&["recover", "--yes", "--reason", "fire in dc1"]);
-    tokio::join!(tokio::time::timeout(tandem_lab::PATIENCE, watch), async {
+    let recover = testbed.plane.ok(&["recover", "--yes", "--reason", "fire in dc1"]);
+    tokio::join!(tokio::time::timeout(tandem_lab::WAIT_LIMIT, watch), async {
         recover.await.unwrap()
     })
     .0
     .unwrap();
     let history =
-        stand.plane.json(&["events", "--kind", "control-plane", "--since", "1h"]).await.unwrap();
+        testbed.plane.json(&["events", "--kind", "control-plane", "--since", "1h"]).await.unwrap();
     let last = history["events"].as_array().unwrap().last().unwrap();
     assert_eq!(last["actor"], "admin");
-    assert_has(last["message"].as_str().unwrap(), &["removed dc1-1, dc1-2", "fire in dc1"]);
+    assert_contains(last["message"].as_str().unwrap(), &["removed dc1-1, dc1-2", "fire in dc1"]);
 }
 
-async fn bring_nodes_back(stand: &mut Stand) {
+async fn bring_nodes_back(testbed: &mut Testbed) {
     for i in 0..2 {
-        let name = stand.plane.nodes[i].name.clone();
-        let add = is_due(stand, &format!("tandem node add {name} ")).await;
-        let add = add.replace("DIR", &stand.plane.dir.display().to_string());
-        stand.plane.ok(&Vec::from_iter(add.split(' ').skip(1))).await.unwrap();
-        is_due(stand, &format!("tandem serve --config {name}/node.toml")).await;
-        std::fs::remove_dir_all(stand.plane.nodes[i].dir.join("data")).unwrap();
-        stand.plane.nodes[i].start().await.unwrap();
-        stand
+        let name = testbed.plane.nodes[i].name.clone();
+        let add = wait_for_to_do(testbed, &format!("tandem node add {name} ")).await;
+        let add = add.replace("DIR", &testbed.plane.dir.display().to_string());
+        testbed.plane.ok(&Vec::from_iter(add.split(' ').skip(1))).await.unwrap();
+        wait_for_to_do(testbed, &format!("tandem serve --config {name}/node.toml")).await;
+        std::fs::remove_dir_all(testbed.plane.nodes[i].dir.join("data")).unwrap();
+        testbed.plane.nodes[i].start().await.unwrap();
+        testbed
             .plane
             .until(&["status"], |status| status["nodes"][i]["role"] != "learner")
             .await
@@ -82,30 +85,32 @@ async fn bring_nodes_back(stand: &mut Stand) {
     }
 }
 
-/// It has no user but RabbitMQ's own.
-async fn start_a_empty(stand: &mut Stand, proxy: &Proxy) -> String {
-    let a = &mut stand.a.brokers[0];
+/// Starts the wiped broker of a with only RabbitMQ's `guest` user. Returns the command that the status gives
+/// to create Tandem's user.
+async fn start_a_empty(testbed: &mut Testbed, proxy: &Proxy) -> String {
+    let a = &mut testbed.a.brokers[0];
     a.configure("default_user = guest\ndefault_pass = guest").unwrap();
     a.start().await.unwrap();
-    let create = is_due(stand, "rabbitmqctl add_user").await;
+    let create = wait_for_to_do(testbed, "rabbitmqctl add_user").await;
     assert!(lets_in(proxy, "shop:pw").await);
     assert!(!lets_in(proxy, "guest:guest").await && !lets_in(proxy, "gone:pw").await);
     create
 }
 
-async fn create_tandems_user(stand: &Stand, create: &str) {
+async fn create_tandems_user(testbed: &Testbed, create: &str) {
     for command in create.split(" && ") {
         let mut args = Vec::from_iter(command.split(' ').skip(1));
-        // A person is asked for it.
+        // `rabbitmqctl` would prompt a person for the password.
         args.extend((args[0] == "add_user").then_some(PASSWORD));
         assert_eq!(args[1], USERNAME);
-        stand.a.brokers[0].ctl(&args).await.unwrap();
+        testbed.a.brokers[0].ctl(&args).await.unwrap();
     }
 }
 
 async fn a_site_is_rebuilt(are_brokers_first: bool) {
-    let mut stand = Stand::start(lab(), Layout(2, 2, false), release(), [1, 1]).await.unwrap();
-    let (a, all) = (&stand.a.brokers[0], json!({ "configure": ".*", "write": ".*", "read": ".*" }));
+    let mut testbed = Testbed::start(lab(), Layout(2, 2, false), release(), [1, 1]).await.unwrap();
+    let (a, all) =
+        (&testbed.a.brokers[0], json!({ "configure": ".*", "write": ".*", "read": ".*" }));
     put(a, "users/shop", json!({ "password": "pw", "tags": "" })).await;
     put(a, "permissions/%2F/shop", all).await;
     for queue in ["dc1", "dc2"] {
@@ -113,41 +118,47 @@ async fn a_site_is_rebuilt(are_brokers_first: bool) {
         let bind = format!("bindings/%2F/e/amq.direct/q/{queue}");
         a.api("POST", &bind, json!({ "routing_key": queue })).await.unwrap();
     }
-    stand.apply(QUICK_RETURN).await.unwrap();
-    a_whole_pass(&stand).await;
+    testbed.apply(QUICK_RETURN).await.unwrap();
+    wait_for_full_pass(&testbed).await;
     let (mut proxies, mut publishers) = (Vec::new(), Vec::new());
     for site in ["dc1", "dc2"] {
-        let proxy =
-            Proxy::start(&stand.lab, &stand.plane, stand.lab.host(), site, &[]).await.unwrap();
+        let proxy = Proxy::start(&testbed.lab, &testbed.plane, testbed.lab.host(), site, &[])
+            .await
+            .unwrap();
         publishers.push(Publisher::start(&url(&proxy, "shop:pw"), "amq.direct", site, false));
         proxies.push(proxy);
     }
-    publishers[0].flows(10).await.unwrap();
+    publishers[0].wait_for_confirms(10).await.unwrap();
 
-    lose_dc1_and_recover(&mut stand).await;
-    publishers[0].write_off();
+    lose_dc1_and_recover(&mut testbed).await;
+    publishers[0].forget_confirmed();
     if !are_brokers_first {
-        bring_nodes_back(&mut stand).await;
+        bring_nodes_back(&mut testbed).await;
     }
-    let create = start_a_empty(&mut stand, &proxies[0]).await;
-    let directions = stand.plane.json(&["route", "get", "orders", "--site", "dc1"]).await.unwrap();
+    let create = start_a_empty(&mut testbed, &proxies[0]).await;
+    let directions =
+        testbed.plane.json(&["route", "get", "orders", "--site", "dc1"]).await.unwrap();
     assert_eq!(
         (&directions["publish"][0]["cluster"], &directions["fallback"]),
         (&json!("b"), &json!([]))
     );
-    create_tandems_user(&stand, &create).await;
-    proxies[0].flows_to("a").await.unwrap();
+    create_tandems_user(&testbed, &create).await;
+    proxies[0].wait_for_confirms_from("a").await.unwrap();
     if are_brokers_first {
-        bring_nodes_back(&mut stand).await;
+        bring_nodes_back(&mut testbed).await;
     }
-    stand.ready().await.unwrap();
-    stand.plane.until(&["status"], |status| status["to_do"] == json!([])).await.unwrap();
+    testbed.wait_until_ready().await.unwrap();
+    testbed.plane.until(&["status"], |status| status["to_do"] == json!([])).await.unwrap();
 
-    let history = stand.plane.events("topology").await.unwrap().join("\n");
-    assert_has(history, &["a has been wiped", "a has been filled again"]);
+    let history = testbed.plane.events("topology").await.unwrap().join("\n");
+    assert_contains(history, &["a has been wiped", "a has been filled again"]);
     for publisher in publishers {
-        let tally = publisher.finish([&stand.a.brokers[0], &stand.b.brokers[0]]).await.unwrap();
-        assert_eq!(tally, Tally { confirmed: tally.confirmed.max(1), ..Tally::default() });
+        let counts =
+            publisher.finish([&testbed.a.brokers[0], &testbed.b.brokers[0]]).await.unwrap();
+        assert_eq!(
+            counts,
+            PublishCounts { confirmed: counts.confirmed.max(1), ..PublishCounts::default() }
+        );
     }
 }
 

@@ -1,21 +1,21 @@
 //! Against real RabbitMQ, of the release that the variable RABBITMQ names.
 
-mod apps;
-mod console;
+pub(crate) mod apps;
+pub(crate) mod configuration;
+pub(crate) mod console;
 mod demo;
-mod drills;
-mod edges;
-mod estate;
-mod failover;
-mod federation;
+pub(crate) mod drills;
+pub(crate) mod edges;
+pub(crate) mod estate;
+pub(crate) mod failover;
+pub(crate) mod federation;
+mod helpers;
 mod lost_site;
 mod pool;
 mod python;
-mod set_up;
-mod single_active;
-mod three_brokers;
-mod tools;
-mod upgrade;
+pub(crate) mod single_active;
+pub(crate) mod three_brokers;
+pub(crate) mod upgrade;
 
 use tandem_lab::Release;
 

@@ -6,7 +6,7 @@ use tandem_lab::{Alarm, Broker, Cluster, ClusterOptions, connect};
 use super::release;
 use crate::support::*;
 
-/// Runs `body` as a test is run, on a thread of its own. Gives its broker's name, and whether it passed.
+/// Runs `body` as a test is run, on a thread of its own. Returns its broker's name, and whether it passed.
 fn as_a_test(body: impl AsyncFnOnce(&mut Broker) + Send) -> (String, bool) {
     // No other test has these options, and so none takes the broker in between.
     let options = ClusterOptions { settings: "# pool", ..ClusterOptions::new(release(), 1) };
@@ -23,7 +23,7 @@ fn as_a_test(body: impl AsyncFnOnce(&mut Broker) + Send) -> (String, bool) {
     (name, has_passed)
 }
 
-async fn leave_a_mess(broker: &mut Broker) {
+async fn change_everything(broker: &mut Broker) {
     let policy = json!({ "pattern": ".*", "definition": { "max-length": 1 } });
     let (_connection, _channel) = connect(&broker.amqp(), "orders", "quorum").await.unwrap();
     for (path, body) in [
@@ -44,8 +44,8 @@ async fn leave_a_mess(broker: &mut Broker) {
 }
 
 #[test]
-fn a_broker_serves_again_as_new_unless_it_was_killed_or_its_test_failed() {
-    let (first, has_passed) = as_a_test(leave_a_mess);
+fn a_broker_is_reset_and_reused_unless_it_was_killed_or_its_test_failed() {
+    let (first, has_passed) = as_a_test(change_everything);
     assert!(has_passed);
     let second = as_a_test(async |broker| {
         let left = broker.get("definitions").await.unwrap().to_string();

@@ -1,32 +1,46 @@
 //! Leases and switchovers.
 
 use amq_protocol::protocol::{AMQPClass, connection};
-use tandem_lab::{Application, Layout, Proxy, Queue, Stand, Traffic, connect, eventually};
+use tandem_lab::{Application, Lab, Layout, Proxy, Queue, Testbed, Traffic, connect, eventually};
 
+use super::helpers::{consume, next, wait_for_depth};
 use super::release;
-use super::tools::{consume, holds, next};
+use crate::raw_client::{DEFAULT_LOGIN, RawClient, message};
 use crate::support::*;
-use crate::wire::{USUAL, Wire, message};
 
-#[tokio::test(flavor = "multi_thread")]
-async fn a_switch_keeps_order_and_waits_only_for_the_leases_and_no_quorum_means_no_lease() {
-    let mut stand = Stand::start(lab(), Layout::SMALL, release(), [1, 1]).await.unwrap();
-    let plane = &stand.plane;
+/// A single-active pair, with a proxy and two applications in dc2.
+struct SingleActive {
+    /// The clients of the first scene, which stay connected through the later faults.
+    _idle_clients: Option<(lapin::Connection, lapin::Consumer, RawClient)>,
+    client: Application,
+    proxy: Proxy,
+    traffic: Traffic,
+    testbed: Testbed,
+}
+
+async fn set_up(lab: Lab) -> SingleActive {
+    let testbed = Testbed::start(lab, Layout::SMALL, release(), [1, 1]).await.unwrap();
+    let plane = &testbed.plane;
     plane
-        .ok(&["apply", "-f", &stand.write_fleet(r#"mode = "single-active""#).unwrap()])
+        .ok(&["apply", "-f", &testbed.write_fleet(r#"mode = "single-active""#).unwrap()])
         .await
         .unwrap();
-    stand.ready().await.unwrap();
+    testbed.wait_until_ready().await.unwrap();
     let traffic = Traffic::start(plane.context("proxy").unwrap(), "dc2").await.unwrap();
     traffic.set_consuming(false);
-    traffic.flows_to("a").await.unwrap();
-    let proxy = Proxy::start(&stand.lab, plane, stand.lab.host(), "dc2", &[]).await.unwrap();
+    traffic.wait_for_confirms_from("a").await.unwrap();
+    let proxy = Proxy::start(&testbed.lab, plane, testbed.lab.host(), "dc2", &[]).await.unwrap();
     let client = Application::with_client(&proxy.amqp(), &Queue::new("quorum")).await.unwrap();
-    proxy.flows_to("a").await.unwrap();
+    proxy.wait_for_confirms_from("a").await.unwrap();
+    SingleActive { _idle_clients: None, client, proxy, traffic, testbed }
+}
 
+async fn a_switch_keeps_order_and_waits_only_for_the_leases(fixture: &mut SingleActive) {
+    let SingleActive { testbed, proxy, traffic, .. } = &*fixture;
+    let plane = &testbed.plane;
     // Nobody reads these until the switch is over.
-    let (_connection, channel) = connect(&proxy.amqp(), "ordered", "classic").await.unwrap();
-    let mut sender = Wire::open(&proxy.address()).await;
+    let (connection, channel) = connect(&proxy.amqp(), "ordered", "classic").await.unwrap();
+    let mut sender = RawClient::open(&proxy.address()).await;
     let mut send = async |numbers: std::ops::Range<u8>| {
         for number in numbers {
             sender.send(message("", "ordered", vec![number])).await;
@@ -41,12 +55,12 @@ async fn a_switch_keeps_order_and_waits_only_for_the_leases_and_no_quorum_means_
         (paused["publish"].as_array().unwrap().len(), paused["consume"].as_array().unwrap().len()),
         (0, 1)
     );
-    traffic.flows_to("b").await.unwrap();
-    proxy.flows_to("b").await.unwrap();
+    traffic.wait_for_confirms_from("b").await.unwrap();
+    proxy.wait_for_confirms_from("b").await.unwrap();
     assert!(traffic.waiting_on("a") > 0, "publishers have waited for consumers");
     traffic.set_consuming(true);
     send(50..100).await;
-    holds(&[&stand.b.brokers[0]], "ordered", 50).await;
+    wait_for_depth(&[&testbed.b.brokers[0]], "ordered", 50).await;
     channel.basic_qos(3, Default::default()).await.unwrap();
     let mut consumer = consume(&channel, "ordered", false).await;
     for number in 0..100 {
@@ -54,21 +68,28 @@ async fn a_switch_keeps_order_and_waits_only_for_the_leases_and_no_quorum_means_
         assert_eq!(delivery.data, [number]);
         delivery.ack(Default::default()).await.unwrap();
     }
+    fixture._idle_clients = Some((connection, consumer, sender));
+}
 
-    stand.b.brokers[0].process().unwrap().kill();
-    traffic.flows_to("a").await.unwrap();
-    proxy.flows_to("a").await.unwrap();
-    client.flows().await.unwrap();
-    let switches = stand.plane.events("switch").await.unwrap().join("\n");
-    assert_has(
+async fn the_death_of_the_active_cluster_opens_the_other(fixture: &mut SingleActive) {
+    let SingleActive { testbed, proxy, traffic, client, .. } = fixture;
+    testbed.b.brokers[0].process().unwrap().kill();
+    traffic.wait_for_confirms_from("a").await.unwrap();
+    proxy.wait_for_confirms_from("a").await.unwrap();
+    client.wait_for_confirms().await.unwrap();
+    let switches = testbed.plane.events("switch").await.unwrap().join("\n");
+    assert_contains(
         switches,
         &[
             "on a have run out, and each of its queues is read first",
             "on b have run out, and what it holds waits there",
         ],
     );
+}
 
-    let client = tandem_client::Client::builder(stand.plane.context("proxy").unwrap(), "dc1")
+async fn without_a_quorum_there_is_no_lease(fixture: &mut SingleActive) {
+    let SingleActive { testbed, proxy, .. } = fixture;
+    let client = tandem_client::Client::builder(testbed.plane.context("proxy").unwrap(), "dc1")
         .start()
         .unwrap();
     let lease = client.lease("main");
@@ -80,14 +101,27 @@ async fn a_switch_keeps_order_and_waits_only_for_the_leases_and_no_quorum_means_
     };
     permits(true).await;
     assert!(!lease.permits("b"));
-    stand.plane.nodes[1..].iter_mut().for_each(|node| node.process().unwrap().kill());
+    testbed.plane.nodes[1..].iter_mut().for_each(|node| node.process().unwrap().kill());
     permits(false).await;
-    let mut wire = Wire::dial(&proxy.address()).await.log_in(USUAL).await.unwrap();
-    wire.publish(1).await;
+    let mut publisher =
+        RawClient::connect(&proxy.address()).await.log_in(DEFAULT_LOGIN).await.unwrap();
+    publisher.publish(1).await;
     let began = std::time::Instant::now();
     // A confirm can come under what is left of the proxy's own lease.
-    while !matches!(wire.next().await, AMQPClass::Connection(connection::AMQPMethod::Blocked(_))) {
-        assert!(began.elapsed() < tandem_lab::PATIENCE, "it confirms without a lease");
-        wire.publish(1).await;
+    while !matches!(
+        publisher.next().await,
+        AMQPClass::Connection(connection::AMQPMethod::Blocked(_))
+    ) {
+        assert!(began.elapsed() < tandem_lab::WAIT_LIMIT, "it confirms without a lease");
+        publisher.publish(1).await;
     }
+}
+
+scenes! {
+    mod leases;
+    set_up: set_up;
+    a_switch_keeps_order_and_waits_only_for_the_leases;
+    the_death_of_the_active_cluster_opens_the_other
+        after a_switch_keeps_order_and_waits_only_for_the_leases;
+    without_a_quorum_there_is_no_lease;
 }

@@ -3,33 +3,52 @@
 use std::collections::BTreeSet;
 
 use serde_json::json;
-use tandem_lab::three_brokers::{Change, Scene};
-use tandem_lab::{Broker, Layout, Release, Stand};
+use tandem_lab::three_brokers::{Change, ThreeBrokerTestbed};
+use tandem_lab::{Broker, Lab, Layout, Release, Testbed};
 
+use super::helpers::*;
 use super::release;
-use super::tools::*;
 use crate::support::*;
 
-#[tokio::test(flavor = "multi_thread")]
-async fn heavy_a_cluster_grows_restarts_crashes_and_shrinks_and_no_publisher_notices() {
-    let mut scene = Scene::start(lab(), release()).await.unwrap();
-    for change in [Change::Grow, Change::RollingRestart, Change::Crash, Change::Shrink] {
-        let direct = scene.suffer(change).await.unwrap().direct;
-        println!("{change:?}: directly, {direct:?}");
-        let has_a_queue_out = matches!(change, Change::RollingRestart | Change::Crash);
-        assert!(!has_a_queue_out || direct.lost + direct.nacked > 0, "the fault did no harm");
-    }
+async fn set_up_for_changes(lab: Lab) -> ThreeBrokerTestbed {
+    ThreeBrokerTestbed::start(lab, release()).await.unwrap()
+}
+
+async fn check_change(testbed: &mut ThreeBrokerTestbed, change: Change) {
+    let direct = testbed.make_change(change).await.unwrap().direct;
+    println!("{change:?}: directly, {direct:?}");
+    let has_a_queue_out = matches!(change, Change::RollingRestart | Change::Crash);
+    assert!(
+        !has_a_queue_out || direct.lost + direct.nacked > 0,
+        "the fault did no harm: {direct:?}"
+    );
+}
+
+async fn no_publisher_notices_the_growth_to_three_brokers(testbed: &mut ThreeBrokerTestbed) {
+    check_change(testbed, Change::Grow).await;
+}
+
+async fn no_publisher_notices_a_rolling_restart(testbed: &mut ThreeBrokerTestbed) {
+    check_change(testbed, Change::RollingRestart).await;
+}
+
+async fn no_publisher_notices_the_crash_of_each_broker(testbed: &mut ThreeBrokerTestbed) {
+    check_change(testbed, Change::Crash).await;
+}
+
+async fn no_publisher_notices_the_shrinking_to_one_broker(testbed: &mut ThreeBrokerTestbed) {
+    check_change(testbed, Change::Shrink).await;
 }
 
 /// Kills each broker of a in turn, and runs `meanwhile` with the next one.
-async fn crash_each(stand: &mut Stand, meanwhile: impl AsyncFn(&Stand, usize)) {
+async fn crash_each(testbed: &mut Testbed, meanwhile: impl AsyncFn(&Testbed, usize)) {
     for i in 0..3 {
-        stand.a.brokers[i].process().unwrap().kill();
-        stand.plane.sees("a", "degraded").await.unwrap();
-        meanwhile(stand, (i + 1) % 3).await;
-        stand.a.brokers[i].start().await.unwrap();
-        stand.plane.sees("a", "healthy").await.unwrap();
-        stand.ready().await.unwrap();
+        testbed.a.brokers[i].process().unwrap().kill();
+        testbed.plane.wait_for_health("a", "degraded").await.unwrap();
+        meanwhile(testbed, (i + 1) % 3).await;
+        testbed.a.brokers[i].start().await.unwrap();
+        testbed.plane.wait_for_health("a", "healthy").await.unwrap();
+        testbed.wait_until_ready().await.unwrap();
     }
 }
 
@@ -45,41 +64,50 @@ async fn fan_out(broker: &Broker, body: &[u8]) {
     tandem_lab::eventually("the message is confirmed", is_confirmed).await.unwrap();
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn heavy_links_outlast_the_crash_of_each_broker() {
-    let mut stand = Stand::start(lab(), Layout::SMALL, release(), [3, 1]).await.unwrap();
+async fn set_up_for_links(lab: Lab) -> Testbed {
+    Testbed::start(lab, Layout::SMALL, release(), [3, 1]).await.unwrap()
+}
+
+async fn queue_links_outlast_the_crash_of_each_broker(testbed: &mut Testbed) {
     let queues = ["0", "1", "2"];
-    for (broker, queue) in stand.a.brokers.iter().zip(queues) {
+    for (broker, queue) in testbed.a.brokers.iter().zip(queues) {
         put(broker, &format!("queues/%2F/{queue}"), json!({ "durable": true })).await;
     }
-    stand.apply("").await.unwrap();
-    let (connection, channel) = open(&stand.b.brokers[0].name()).await;
+    testbed.apply("").await.unwrap();
+    let (connection, channel) = open(&testbed.b.brokers[0].name()).await;
     let consumers = futures::future::join_all(queues.map(|it| consume(&channel, it, true))).await;
-    links_only(&stand.b.brokers[0], &queues).await;
-    links_only(&stand.a.brokers[0], if release() == Release::V3_10 { &[] } else { &queues }).await;
-    crash_each(&mut stand, async |_, _| {}).await;
+    wait_for_links(&testbed.b.brokers[0], &queues).await;
+    wait_for_links(&testbed.a.brokers[0], if release() == Release::V3_10 { &[] } else { &queues })
+        .await;
+    crash_each(testbed, async |_, _| {}).await;
     for (mut consumer, queue) in consumers.into_iter().zip(queues) {
-        publish(&stand.a.brokers[0], "", queue, 1).await;
+        publish(&testbed.a.brokers[0], "", queue, 1).await;
         next(&mut consumer).await;
     }
     connection.close(200, "".into()).await.unwrap();
+}
 
+async fn exchange_links_outlast_the_crash_of_each_broker(testbed: &mut Testbed) {
     let arguments = json!({ "x-queue-type": "quorum" });
     put(
-        &stand.b.brokers[0],
+        &testbed.b.brokers[0],
         "queues/%2F/copies",
         json!({ "durable": true, "arguments": arguments }),
     )
     .await;
-    stand.b.brokers[0].api("POST", "bindings/%2F/e/amq.fanout/q/copies", json!({})).await.unwrap();
-    stand.apply(r#"federation = "exchange""#).await.unwrap();
-    a_whole_pass(&stand).await;
-    stand.ready().await.unwrap();
-    let before = stand.plane.events("topology").await.unwrap().len();
+    testbed.b.brokers[0]
+        .api("POST", "bindings/%2F/e/amq.fanout/q/copies", json!({}))
+        .await
+        .unwrap();
+    testbed.apply(r#"federation = "exchange""#).await.unwrap();
+    wait_for_full_pass(testbed).await;
+    testbed.wait_until_ready().await.unwrap();
+    let before = testbed.plane.events("topology").await.unwrap().len();
     // RabbitMQ 4 cannot mirror a link's queue, and nacks while it is out. So only b is published to.
     let sites = if release() == Release::V3_10 { 2 } else { 1 };
-    crash_each(&mut stand, async |stand, other| {
-        let (mut confirmed, up) = (BTreeSet::new(), [&stand.b.brokers[0], &stand.a.brokers[other]]);
+    crash_each(testbed, async |testbed, other| {
+        let (mut confirmed, up) =
+            (BTreeSet::new(), [&testbed.b.brokers[0], &testbed.a.brokers[other]]);
         for (site, broker) in up.into_iter().enumerate().take(sites) {
             for i in 0..10 {
                 let body = format!("{other} {site} {i}").into_bytes();
@@ -98,6 +126,24 @@ async fn heavy_links_outlast_the_crash_of_each_broker() {
         }
     })
     .await;
-    let writes = stand.plane.events("topology").await.unwrap().split_off(before);
+    let writes = testbed.plane.events("topology").await.unwrap().split_off(before);
     assert!(!writes.concat().contains("delete queue"), "{writes:?}");
+}
+
+scenes! {
+    mod heavy_changes;
+    set_up: set_up_for_changes;
+    no_publisher_notices_the_growth_to_three_brokers;
+    no_publisher_notices_a_rolling_restart after no_publisher_notices_the_growth_to_three_brokers;
+    no_publisher_notices_the_crash_of_each_broker
+        after no_publisher_notices_the_growth_to_three_brokers;
+    no_publisher_notices_the_shrinking_to_one_broker
+        after no_publisher_notices_the_growth_to_three_brokers;
+}
+
+scenes! {
+    mod heavy_links;
+    set_up: set_up_for_links;
+    queue_links_outlast_the_crash_of_each_broker;
+    exchange_links_outlast_the_crash_of_each_broker;
 }

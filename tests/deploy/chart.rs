@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-use tandem_lab::{Host, Lab, Layout, Plane, Process, eventually};
+use tandem_lab::{ControlPlane, Host, Lab, Layout, Process, eventually};
 use tokio::net::TcpStream;
 
 use super::{documents, ok, run};
@@ -33,8 +33,9 @@ fn render(site: &str) -> Vec<Value> {
     documents(&ok(&format!("{HELM} template {site} {chart}")))
 }
 
-/// Puts under `root` what the container of that pod mounts. Each node's Secret is its folder.
-fn mount(plane: &Plane, spec: &Value, pod: &str, root: &Path) {
+/// Copies under `root` what the pod's container mounts. A node's Secret is the folder that `tandem init`
+/// wrote for it.
+fn mount(plane: &ControlPlane, spec: &Value, pod: &str, root: &Path) {
     for mount in list(&spec["containers"][0]["volumeMounts"]) {
         let at = root.join(text(&mount["mountPath"]).trim_start_matches('/'));
         std::fs::create_dir_all(&at).unwrap();
@@ -64,7 +65,7 @@ fn mount(plane: &Plane, spec: &Value, pod: &str, root: &Path) {
 }
 
 impl Pod {
-    fn start(lab: &Lab, plane: &Plane, template: &Value, name: String) -> Self {
+    fn start(lab: &Lab, plane: &ControlPlane, template: &Value, name: String) -> Self {
         let node = plane.nodes.iter().find(|node| node.name == name);
         let host = node.map_or_else(|| lab.host(), |node| node.host.clone());
         let root = lab.dir().join(format!("pod-{name}"));
@@ -85,7 +86,7 @@ impl Pod {
     }
 
     /// Waits until its readiness probe gets that status.
-    async fn probes(&self, plane: &Plane, status: u16) {
+    async fn probes(&self, plane: &ControlPlane, status: u16) {
         let probe = &self.template["spec"]["containers"][0]["readinessProbe"]["httpGet"];
         let (scheme, port) =
             (probe["scheme"].as_str().unwrap_or("http"), self.port(&probe["port"]));
@@ -102,8 +103,8 @@ impl Pod {
 }
 
 /// Starts each site's pods, waits until all are ready, and applies a fleet.
-pub(super) async fn install(lab: &Lab, layout: Layout) -> (Plane, Vec<Pod>) {
-    let (plane, mut pods) = (Plane::init(lab, layout).await.unwrap(), Vec::new());
+pub(super) async fn install(lab: &Lab, layout: Layout) -> (ControlPlane, Vec<Pod>) {
+    let (plane, mut pods) = (ControlPlane::init(lab, layout).await.unwrap(), Vec::new());
     let sites = ["dc1", "dc2", "dc3"].into_iter().take(if layout.2 { 3 } else { 2 });
     for set in sites.flat_map(render).filter(|it| it["kind"] == "StatefulSet") {
         let [first, count] = [&set["spec"]["ordinals"]["start"], &set["spec"]["replicas"]]
@@ -116,13 +117,16 @@ pub(super) async fn install(lab: &Lab, layout: Layout) -> (Plane, Vec<Pod>) {
     for pod in &pods {
         pod.probes(&plane, 200).await;
     }
-    plane.ok(&["apply", "-f", &lab.write("fleet.toml", idle_fleet(lab)).unwrap()]).await.unwrap();
+    plane
+        .ok(&["apply", "-f", &lab.write("fleet.toml", brokerless_fleet(lab)).unwrap()])
+        .await
+        .unwrap();
     plane.until(&["status"], |status| status.to_string().contains("dc2-proxy-2")).await.unwrap();
     (plane, pods)
 }
 
-/// Runs the hook of an upgrade of `site`, and gives whether the upgrade may go on.
-fn may_upgrade(lab: &Lab, plane: &Plane, site: &str) -> bool {
+/// Runs the hook of an upgrade of `site`, and returns whether the upgrade may go on.
+fn may_upgrade(lab: &Lab, plane: &ControlPlane, site: &str) -> bool {
     let job = render(site).into_iter().find(|it| it["kind"] == "Job").unwrap();
     let (spec, root) = (
         &job["spec"]["template"]["spec"],
@@ -147,7 +151,7 @@ fn take(pods: &mut Vec<Pod>, name: &str) -> Pod {
 #[test]
 fn by_default_nothing_is_exposed_and_no_pod_waits_for_anothers_secret() {
     let lone = run(&format!("{HELM} template deploy/helm/tandem --set site=dc1,proxies.count=1"));
-    assert_has(lone.1, &["at least 2"]);
+    assert_contains(lone.1, &["at least 2"]);
     let all = documents(&ok(&format!("{HELM} template deploy/helm/tandem --set site=dc1")));
     for service in all.iter().filter(|it| it["kind"] == "Service") {
         assert_eq!(service["spec"]["type"].as_str().unwrap_or("ClusterIP"), "ClusterIP");
@@ -190,7 +194,7 @@ async fn a_rollout_refuses_no_client_and_stops_before_it_costs_the_quorum() {
     let far = take(&mut pods, "dc2-1").template.clone();
     becomes(false).await;
 
-    // It has its data, and no majority to rejoin.
+    // dc1-2 restarts with its data, but with no majority to rejoin.
     drop(take(&mut pods, "dc2-2"));
     let Pod { name, template, process, .. } = take(&mut pods, "dc1-2");
     drop(process);
@@ -203,5 +207,5 @@ async fn a_rollout_refuses_no_client_and_stops_before_it_costs_the_quorum() {
     assert_eq!(plane.https(&plane.nodes[1], "/readyz").await.unwrap().0, 503);
     let _other = Pod::start(&lab, &plane, &far, "dc2-1".into());
     again.probes(&plane, 200).await;
-    assert!(proxy.process.ended().await.unwrap().success());
+    assert!(proxy.process.wait_for_exit().await.unwrap().success());
 }

@@ -9,7 +9,7 @@ use std::process::Command;
 
 use serde::Deserialize;
 use serde_json::Value;
-use tandem_lab::{Application, Layout, Plane, Process, Proxy, Queue, Stand, eventually};
+use tandem_lab::{Application, ControlPlane, Layout, Process, Proxy, Queue, Testbed, eventually};
 
 use crate::support::*;
 
@@ -19,7 +19,7 @@ fn read(path: &str) -> String {
     std::fs::read_to_string(format!("{ROOT}/{path}")).unwrap()
 }
 
-/// Runs a line in the repository, and gives whether it succeeded, and all that it printed.
+/// Runs a line in the repository, and returns whether it succeeded, and all that it printed.
 fn run(line: &str) -> (bool, String) {
     let mut words = line.split(' ');
     let program = words.next().unwrap().replace(".tools", &format!("{ROOT}/.tools"));
@@ -76,26 +76,33 @@ fn each_alert_fires_and_has_its_place_in_the_runbook() {
                 section.lines().next().unwrap().to_lowercase().replace(' ', "-")
             )
         };
-        assert_has(
+        assert_contains(
             runbook.split("\n## ").find(|section| anchor(section) == link).unwrap(),
             &[name],
         );
-        assert_has(&tests, &[name]);
+        assert_contains(&tests, &[name]);
     }
 }
 
-/// Some exist only with real brokers, so this is part of a test that has those.
-pub(crate) async fn assert_metrics_are_exported(stand: &Stand) {
-    let proxy =
-        Proxy::start(&stand.lab, &stand.plane, stand.lab.host(), "dc1", &["--route", "orders"])
-            .await
-            .unwrap();
+/// Checks that each metric that the dashboard or an alert uses is exported, and that no label has the name of
+/// a route, application or proxy. Some metrics exist only with real brokers, so a scene of the console calls
+/// this.
+pub(crate) async fn assert_metrics_are_exported(testbed: &Testbed) {
+    let proxy = Proxy::start(
+        &testbed.lab,
+        &testbed.plane,
+        testbed.lab.host(),
+        "dc1",
+        &["--route", "orders"],
+    )
+    .await
+    .unwrap();
     let application =
         Application::with_client(&proxy.amqp(), &Queue::new("classic")).await.unwrap();
-    application.flows().await.unwrap();
+    application.wait_for_confirms().await.unwrap();
     let mut exported = proxy.http("/metrics").await.unwrap();
-    for node in &stand.plane.nodes {
-        exported += &stand.plane.https(node, "/metrics").await.unwrap().1;
+    for node in &testbed.plane.nodes {
+        exported += &testbed.plane.https(node, "/metrics").await.unwrap().1;
     }
     let dashboard: Value = serde_json::from_str(&read("deploy/monitoring/dashboard.json")).unwrap();
     let used = format!("{dashboard}{}", read("deploy/monitoring/alerts.yaml"));
@@ -130,7 +137,7 @@ async fn the_commands_and_the_fleet_of_the_compose_file_are_valid() {
     assert_eq!(lines.iter().filter(|line| line.starts_with("proxy")).count(), 4);
     let lab = lab();
     for line in lines {
-        // With no host to reach, each can get only as far as its files.
+        // No host can be reached, so each command is checked only as far as its flags and files.
         let line = line
             .rsplit("|| tandem ")
             .next()
@@ -145,7 +152,8 @@ async fn the_commands_and_the_fleet_of_the_compose_file_are_valid() {
             _ => assert_eq!(line, "apply -f /fleet.toml"),
         }
     }
-    let (plane, ip) = (Plane::start(&lab, Layout(1, 1, false)).await.unwrap(), lab.host().ip);
+    let (plane, ip) =
+        (ControlPlane::start(&lab, Layout(1, 1, false)).await.unwrap(), lab.host().ip);
     let fleet = read("deploy/compose/fleet.toml")
         .replace("rabbit-a", &ip.to_string())
         .replace("rabbit-b", &lab.host().ip.to_string());
@@ -153,7 +161,7 @@ async fn the_commands_and_the_fleet_of_the_compose_file_are_valid() {
 }
 
 #[tokio::test]
-async fn nodes_run_with_a_company_s_certificates_under_a_host_name() {
+async fn nodes_run_with_certificates_from_an_outside_ca_under_a_host_name() {
     use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
     let lab = lab();
     let params = |name: &str, names: &[&str]| {

@@ -10,7 +10,7 @@ use super::chart::{Pod, install};
 use super::{ROOT, read};
 use crate::support::*;
 
-/// Serves as much of the Kubernetes API as lists pods, and gives its URL.
+/// Serves as much of the Kubernetes API as lists pods, and returns its URL.
 async fn list_pods(lab: &Lab, pods: &[Pod]) -> String {
     let pods = Vec::from_iter(pods.iter().map(|pod| {
         let containers = &pod.template["spec"]["containers"];
@@ -59,7 +59,7 @@ async fn every_pod_is_scraped_and_the_metrics_keep_their_own_site() {
         format!("--web.listen-address={}:21900", host.ip),
     ]);
     let mut prometheus = Process::spawn(command, &lab.dir().join("prometheus.log")).unwrap();
-    prometheus.prints("Server is ready").await.unwrap();
+    prometheus.wait_for_output("Server is ready").await.unwrap();
 
     let http = tandem_lab::http_client([]).unwrap();
     for (query, count) in [

@@ -1,28 +1,31 @@
 //! Against real RocketMQ, with its Java clients and mqadmin.
 
-mod pair;
-mod scale_in;
-mod scale_out;
-mod waivers;
+pub(crate) mod pair;
+pub(crate) mod scale_in;
+pub(crate) mod scale_out;
+pub(crate) mod waivers;
 
 use serde_json::Value;
 use tandem_lab::rocketmq::{Cluster, Load};
-use tandem_lab::{Lab, Layout, Plane, Proxy};
-use tandem_remoting::{Command, Line, code};
+use tandem_lab::{ControlPlane, Lab, Layout, Proxy};
+use tandem_remoting::{Command, RemotingConnection, code};
 
-/// The clusters are the pair main, which has the route orders.
-async fn plane(lab: &Lab, clusters: &[&Cluster]) -> Plane {
-    let plane = Plane::start(lab, Layout::SMALL).await.unwrap();
+/// Starts a control plane in which `clusters` are the pair `main`, with the route `orders`.
+async fn start_control_plane(lab: &Lab, clusters: &[&Cluster]) -> ControlPlane {
+    let plane = ControlPlane::start(lab, Layout::SMALL).await.unwrap();
     apply(lab, &plane, clusters, "").await;
     for cluster in clusters {
-        plane.sees(&cluster.name, "healthy").await.unwrap();
+        plane.wait_for_health(&cluster.name, "healthy").await.unwrap();
     }
     plane
 }
 
-async fn apply(lab: &Lab, plane: &Plane, clusters: &[&Cluster], pair: &str) {
-    let tables: String =
-        clusters.iter().zip(["dc1", "dc2"]).map(|(cluster, site)| cluster.table(site)).collect();
+async fn apply(lab: &Lab, plane: &ControlPlane, clusters: &[&Cluster], pair: &str) {
+    let tables: String = clusters
+        .iter()
+        .zip(["dc1", "dc2"])
+        .map(|(cluster, site)| cluster.fleet_table(site))
+        .collect();
     let names: Vec<&String> = clusters.iter().map(|cluster| &cluster.name).collect();
     let rest = format!(
         "[[pair]]\nname = \"main\"\nclusters = {names:?}\nfailback_after = \"1s\"\n{pair}\n[[route]]\nname = \"orders\"\npairs = {{ main = 100 }}\n"
@@ -30,18 +33,22 @@ async fn apply(lab: &Lab, plane: &Plane, clusters: &[&Cluster], pair: &str) {
     plane.ok(&["apply", "-f", &lab.write("fleet.toml", tables + &rest).unwrap()]).await.unwrap();
 }
 
-async fn proxy(lab: &Lab, plane: &Plane) -> Proxy {
+async fn start_proxy(lab: &Lab, plane: &ControlPlane) -> Proxy {
     Proxy::start(lab, plane, lab.host(), "dc1", &["--protocol", "rocketmq", "--route", "orders"])
         .await
         .unwrap()
 }
 
-async fn refused(plane: &Plane, line: &str) -> String {
+async fn refused(plane: &ControlPlane, line: &str) -> String {
     plane.refused(&line.split(' ').collect::<Vec<_>>()).await.unwrap()
 }
 
-/// Waits until that broker of the cluster a is as wanted.
-async fn broker(plane: &Plane, name: &str, wanted: impl Fn(&Value) -> bool) -> Value {
+/// Waits until `wanted` accepts that broker's row in `tandem broker list a`, and returns the row.
+async fn wait_for_broker(
+    plane: &ControlPlane,
+    name: &str,
+    wanted: impl Fn(&Value) -> bool,
+) -> Value {
     let row =
         |list: &Value| list["brokers"].as_array()?.iter().find(|row| row["name"] == name).cloned();
     row(&plane
@@ -52,7 +59,7 @@ async fn broker(plane: &Plane, name: &str, wanted: impl Fn(&Value) -> bool) -> V
 }
 
 async fn call(address: &str, request: Command) -> Command {
-    Line::open(address, drop).await.unwrap().call(request).await.unwrap()
+    RemotingConnection::open(address, drop).await.unwrap().call(request).await.unwrap()
 }
 
 fn request(code: i32, fields: &str) -> Command {
@@ -62,7 +69,7 @@ fn request(code: i32, fields: &str) -> Command {
         .fold(Command::request(code), |request, (name, value)| request.with(name, value))
 }
 
-/// A plain send to queue 0.
+/// Returns a request that sends one plain message to queue 0.
 fn send(topic: &str, broker: &str, properties: &str) -> Command {
     request(
         code::SEND_V2,

@@ -1,32 +1,44 @@
 //! Three brokers become two.
 
 use serde_json::json;
-use tandem_lab::rocketmq::Scene;
+use tandem_lab::rocketmq::ScaleInTestbed;
 use tandem_remoting::code::reply;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
 use crate::support::*;
 
-#[tokio::test]
-async fn three_brokers_become_two_under_load_and_a_change_of_leader() {
-    let lab = lab();
-    let mut scene = Scene::start(&lab).await.unwrap();
-    let Scene { plane, cluster, loads, proxy, .. } = &mut scene;
-    assert_has(refused(plane, "broker retire a broker-c").await, &["drain it first"]);
-    assert_has(refused(plane, "broker drain a broker-x").await, &["broker-a, broker-b, broker-c"]);
+struct ScaleIn {
+    testbed: ScaleInTestbed,
+    _lab: Lab,
+}
 
-    // So that there is a backlog to wait for.
+async fn set_up(lab: Lab) -> ScaleIn {
+    ScaleIn { testbed: ScaleInTestbed::start(&lab).await.unwrap(), _lab: lab }
+}
+
+async fn an_early_retirement_and_an_unknown_broker_are_refused(fixture: &ScaleIn) {
+    let plane = &fixture.testbed.plane;
+    assert_contains(refused(plane, "broker retire a broker-c").await, &["drain it first"]);
+    assert_contains(
+        refused(plane, "broker drain a broker-x").await,
+        &["broker-a, broker-b, broker-c"],
+    );
+}
+
+async fn a_drain_waits_for_the_backlog_and_outlasts_its_leader(fixture: &mut ScaleIn) {
+    let ScaleInTestbed { plane, cluster, loads, .. } = &mut fixture.testbed;
+    // Pause a consumer, so that there is a backlog to wait for.
     loads[1].1.hold(true).unwrap();
-    plane.say("broker drain a broker-c --to broker-b --wait 0s").await.unwrap();
-    let directions = plane.say("route get orders --site dc1").await.unwrap();
+    plane.json_line("broker drain a broker-c --to broker-b --wait 0s").await.unwrap();
+    let directions = plane.json_line("route get orders --site dc1").await.unwrap();
     assert_eq!(directions["publish"][0]["brokers"], json!(["broker-a", "broker-b"]));
     assert_eq!(directions["consume"][0]["brokers"], json!(["broker-a", "broker-b", "broker-c"]));
     assert_eq!(directions["clusters"][0]["brokers"][2]["rocketmq"]["successor"], "broker-b");
 
     let leader = plane.leader().await.unwrap();
     plane.node(&leader).unwrap().process().unwrap().kill();
-    broker(plane, "broker-c", |it| {
+    wait_for_broker(plane, "broker-c", |it| {
         it["stage"] == "draining"
             && it["remains"].to_string().contains("messages of invoices for invoices-readers")
     })
@@ -36,7 +48,7 @@ async fn three_brokers_become_two_under_load_and_a_change_of_leader() {
         reply::ERROR
     );
     loads[1].1.hold(false).unwrap();
-    let drained = plane.say("broker drain a broker-c --wait 3m").await.unwrap();
+    let drained = plane.json_line("broker drain a broker-c --wait 3m").await.unwrap();
     assert_eq!((&drained["stage"], &drained["given_up"]), (&json!("drained"), &json!([])));
 
     let progress = cluster.mqadmin("consumerProgress -g invoices-readers").await.unwrap();
@@ -49,19 +61,25 @@ async fn three_brokers_become_two_under_load_and_a_change_of_leader() {
         offsets.iter().any(|(end, _)| *end != "0") && offsets.iter().all(|(end, read)| end == read),
         "{progress}"
     );
-
-    plane.say("broker retire a broker-c").await.unwrap();
-    cluster.brokers[2].process().unwrap().kill();
-    bad_frames_close_their_own_connection(&proxy.address()).await;
-    for (_, load) in loads.iter_mut() {
-        load.flows().await.unwrap();
-        assert_nothing_is_lost(load).await;
-    }
-    plane.sees("a", "healthy").await.unwrap();
-    the_retired_name_touches_no_offset(&proxy.address(), cluster).await;
 }
 
-async fn bad_frames_close_their_own_connection(proxy: &str) {
+async fn a_drained_broker_is_retired(fixture: &mut ScaleIn) {
+    let ScaleInTestbed { plane, cluster, .. } = &mut fixture.testbed;
+    plane.json_line("broker retire a broker-c").await.unwrap();
+    cluster.brokers[2].process().unwrap().kill();
+}
+
+async fn no_client_loses_a_message_or_sees_an_error(fixture: &mut ScaleIn) {
+    let ScaleInTestbed { plane, loads, .. } = &mut fixture.testbed;
+    for (_, load) in loads.iter_mut() {
+        load.wait_for_confirms().await.unwrap();
+        assert_nothing_is_lost(load).await;
+    }
+    plane.wait_for_health("a", "healthy").await.unwrap();
+}
+
+async fn bad_frames_close_their_own_connection(fixture: &ScaleIn) {
+    let proxy = &fixture.testbed.proxy.address();
     for bytes in [&b"\x7f\xff\xff\xff"[..], b"\0\0\0\x08\0\0\0\x04{{{{", b"\0\0\0\x05\x01\0\0\x09x"]
     {
         let mut socket = tokio::net::TcpStream::connect(proxy).await.unwrap();
@@ -70,16 +88,17 @@ async fn bad_frames_close_their_own_connection(proxy: &str) {
     }
 }
 
-async fn the_retired_name_touches_no_offset(proxy: &str, cluster: &Cluster) {
+async fn the_retired_name_touches_no_offset(fixture: &ScaleIn) {
+    let (proxy, cluster) = (&fixture.testbed.proxy.address(), &fixture.testbed.cluster);
     let queue = "consumerGroup=idle-readers topic=idle queueId=0";
     for broker in &cluster.brokers[..2] {
-        broker.create("idle", "").await.unwrap();
+        broker.create_topic("idle", "").await.unwrap();
         broker
             .call(request(code::COMMIT_OFFSET, &format!("{queue} commitOffset=1")))
             .await
             .unwrap();
     }
-    cluster.routes("idle", 2).await.unwrap();
+    cluster.wait_for_route("idle", 2).await.unwrap();
     for _ in 0..3 {
         assert_eq!(call(proxy, send("idle", "broker-c", "")).await.code, reply::OK);
     }
@@ -106,4 +125,15 @@ async fn the_retired_name_touches_no_offset(proxy: &str, cluster: &Cluster) {
         reply::OK
     );
     assert_eq!(offset(1).await, 2);
+}
+
+scenes! {
+    mod under_load;
+    set_up: set_up;
+    an_early_retirement_and_an_unknown_broker_are_refused;
+    a_drain_waits_for_the_backlog_and_outlasts_its_leader;
+    a_drained_broker_is_retired after a_drain_waits_for_the_backlog_and_outlasts_its_leader;
+    bad_frames_close_their_own_connection;
+    no_client_loses_a_message_or_sees_an_error after a_drained_broker_is_retired;
+    the_retired_name_touches_no_offset after no_client_loses_a_message_or_sees_an_error;
 }

@@ -8,7 +8,8 @@ use tandem_remoting::code::reply;
 use super::*;
 use crate::support::*;
 
-async fn gates(broker: &Broker) -> Vec<String> {
+/// Returns the two settings with which Tandem closes a broker to sends.
+async fn write_settings(broker: &Broker) -> Vec<String> {
     let text =
         String::from_utf8(broker.call(Command::request(code::CONFIG)).await.unwrap().body.into())
             .unwrap();
@@ -21,40 +22,58 @@ async fn gates(broker: &Broker) -> Vec<String> {
     lines
 }
 
-#[tokio::test]
-async fn what_cannot_be_proved_empty_needs_a_waiver_or_a_deadline() {
-    let lab = lab();
+/// broker-a, and broker-b with a slave.
+struct Drain {
+    /// What [`write_settings`] returned for broker-b before any drain.
+    original_settings: Vec<String>,
+    plane: ControlPlane,
+    slave: Broker,
+    cluster: Cluster,
+    lab: Lab,
+}
+
+async fn set_up(lab: Lab) -> Drain {
     let mut cluster = Cluster::start(&lab, "a", &["broker-a"], false).await.unwrap();
     let odd = "brokerPermission=7\nstartAcceptSendRequestTimeStamp=12\n";
     cluster.brokers.push(cluster.start_broker(&lab, "broker-b", odd).await.unwrap());
-    cluster.create("orders").await.unwrap();
-    cluster.brokers[1].create("ledger", "+message.type=FIFO").await.unwrap();
+    cluster.create_topic("orders").await.unwrap();
+    cluster.brokers[1].create_topic("ledger", "+message.type=FIFO").await.unwrap();
     let slave =
         cluster.start_broker(&lab, "broker-b", "brokerId=1\nbrokerRole=SLAVE\n").await.unwrap();
-    // It would take a minute to copy the topics, and 5.3.3 fails to if one has attributes.
-    slave.create("orders", "").await.unwrap();
-    let plane = plane(&lab, &[&cluster]).await;
-    broker(&plane, "broker-b", |it| it["slaves"] == json!([slave.address()])).await;
-    let before = gates(&cluster.brokers[1]).await;
-    assert_has(
-        refused(&plane, "broker drain a broker-b").await,
+    // The slave would take a minute to copy the topics, and 5.3.3 fails to if one has attributes.
+    slave.create_topic("orders", "").await.unwrap();
+    let plane = start_control_plane(&lab, &[&cluster]).await;
+    wait_for_broker(&plane, "broker-b", |it| it["slaves"] == json!([slave.address()])).await;
+    let original_settings = write_settings(&cluster.brokers[1]).await;
+    Drain { original_settings, plane, slave, cluster, lab }
+}
+
+/// Leaves the topic `ledger` on both brokers.
+async fn a_drain_of_a_topics_last_broker_and_a_blanket_waiver_are_refused(fixture: &Drain) {
+    let Drain { plane, cluster, .. } = fixture;
+    assert_contains(
+        refused(plane, "broker drain a broker-b").await,
         &["last writable broker of ledger"],
     );
-    cluster.brokers[0].create("ledger", "+message.type=FIFO").await.unwrap();
-    assert_has(refused(&plane, "broker drain a broker-b --waive all").await, &["group:NAME"]);
+    cluster.brokers[0].create_topic("ledger", "+message.type=FIFO").await.unwrap();
+    assert_contains(refused(plane, "broker drain a broker-b --waive all").await, &["group:NAME"]);
+}
 
+/// Leaves broker-b draining.
+async fn what_cannot_be_proved_empty_needs_a_waiver(fixture: &Drain) {
+    let Drain { plane, cluster, .. } = fixture;
     // The group of orders has only ever committed on the other broker.
     let commit = "consumerGroup=orders-readers topic=orders queueId=0 commitOffset=0";
     cluster.brokers[0].call(request(code::COMMIT_OFFSET, commit)).await.unwrap();
-    cluster.brokers[1].create("%DLQ%billing", "").await.unwrap();
+    cluster.brokers[1].create_topic("%DLQ%billing", "").await.unwrap();
     for (topic, properties) in
         [("orders", ""), ("ledger", ""), ("%DLQ%billing", ""), ("orders", "DELAY\u{1}19")]
     {
         cluster.brokers[1].call(send(topic, "broker-b", properties)).await.unwrap();
     }
-    let started = plane.say("broker drain a broker-b --wait 0s").await.unwrap();
-    assert_has(started["warnings"].to_string(), &["ordered topics", "ledger"]);
-    assert_has(refused(&plane, "broker drain a broker-a").await, &["last writable broker of"]);
+    let started = plane.json_line("broker drain a broker-b --wait 0s").await.unwrap();
+    assert_contains(started["warnings"].to_string(), &["ordered topics", "ledger"]);
+    assert_contains(refused(plane, "broker drain a broker-a").await, &["last writable broker of"]);
     let needed = |it: &Value| -> Vec<Value> {
         it["remains"]
             .as_array()
@@ -64,16 +83,21 @@ async fn what_cannot_be_proved_empty_needs_a_waiver_or_a_deadline() {
             .map(|one| one["waiver"].clone())
             .collect()
     };
-    broker(&plane, "broker-b", |it| {
+    wait_for_broker(plane, "broker-b", |it| {
         it["stage"] == "draining"
             && needed(it) == ["dead-letters:billing", "topic:ledger", "group:orders-readers"]
     })
     .await;
+}
 
-    is_read_from_the_slave_and_stays_closed(&lab, &plane, &mut cluster.brokers[1], &slave).await;
-    assert_eq!(plane.say("broker drain a broker-b --cancel").await.unwrap()["stage"], "serving");
-    assert_eq!(gates(&cluster.brokers[1]).await, before);
-    assert_has(
+async fn a_cancelled_drain_restores_the_brokers_settings(fixture: &Drain) {
+    let Drain { plane, cluster, .. } = fixture;
+    assert_eq!(
+        plane.json_line("broker drain a broker-b --cancel").await.unwrap()["stage"],
+        "serving"
+    );
+    assert_eq!(write_settings(&cluster.brokers[1]).await, fixture.original_settings);
+    assert_contains(
         cluster
             .mqadmin(&format!("getBrokerConfig -b {}", cluster.brokers[1].address()))
             .await
@@ -81,10 +105,13 @@ async fn what_cannot_be_proved_empty_needs_a_waiver_or_a_deadline() {
             .replace(' ', ""),
         &["brokerPermission=7"],
     );
+}
 
+async fn waivers_and_a_deadline_end_the_drain_and_are_recorded(fixture: &Drain) {
+    let plane = &fixture.plane;
     let waivers = "--waive dead-letters:billing --waive topic:ledger --waive group:orders-readers";
-    plane.say(&format!("broker drain a broker-b {waivers} --wait 0s")).await.unwrap();
-    let left = broker(&plane, "broker-b", |it| {
+    plane.json_line(&format!("broker drain a broker-b {waivers} --wait 0s")).await.unwrap();
+    let left = wait_for_broker(plane, "broker-b", |it| {
         it["stage"] == "draining" && it["remains"].as_array().unwrap().len() == 1
     })
     .await;
@@ -92,31 +119,30 @@ async fn what_cannot_be_proved_empty_needs_a_waiver_or_a_deadline() {
         (&left["remains"][0]["what"], &left["estimate_ms"]),
         (&json!("delayed messages and retries"), &json!(3_600_000))
     );
-    assert_has(refused(&plane, "broker drain a broker-b --deadline 1s").await, &["--discard"]);
-    let drained = plane.say("broker drain a broker-b --deadline 1s --discard").await.unwrap();
+    assert_contains(refused(plane, "broker drain a broker-b --deadline 1s").await, &["--discard"]);
+    let drained = plane.json_line("broker drain a broker-b --deadline 1s --discard").await.unwrap();
     let given_up = [
         "1 delayed messages and retries",
         "1 dead letters of billing",
         "1 messages of orders for orders-readers",
     ];
-    assert_has(drained["given_up"].to_string(), &given_up);
-    assert_has(plane.events("broker").await.unwrap().join("\n"), &given_up);
-    plane.say("broker retire a broker-b").await.unwrap();
-
-    an_elected_master_is_left_alone(&lab, &plane, &cluster).await;
+    assert_contains(drained["given_up"].to_string(), &given_up);
+    assert_contains(plane.events("broker").await.unwrap().join("\n"), &given_up);
+    plane.json_line("broker retire a broker-b").await.unwrap();
 }
 
-async fn an_elected_master_is_left_alone(lab: &Lab, plane: &Plane, cluster: &Cluster) {
+async fn an_elected_master_is_left_alone(fixture: &Drain) {
+    let Drain { lab, plane, cluster, .. } = fixture;
     let elected = cluster.start_broker(lab, "broker-c", &dledger(lab)).await.unwrap();
-    broker(plane, "broker-c", |it| it["master"] == elected.address()).await;
-    let before = gates(&elected).await;
+    wait_for_broker(plane, "broker-c", |it| it["master"] == elected.address()).await;
+    let before = write_settings(&elected).await;
     for verb in ["add", "drain", "relocate"] {
-        assert_has(
+        assert_contains(
             refused(plane, &format!("broker {verb} a broker-c")).await,
             &["enableDLegerCommitLog"],
         );
     }
-    assert_eq!(gates(&elected).await, before);
+    assert_eq!(write_settings(&elected).await, before);
 }
 
 fn dledger(lab: &Lab) -> String {
@@ -127,19 +153,16 @@ fn dledger(lab: &Lab) -> String {
     )
 }
 
-async fn is_read_from_the_slave_and_stays_closed(
-    lab: &Lab,
-    plane: &Plane,
-    master: &mut Broker,
-    slave: &Broker,
-) {
-    let proxy = proxy(lab, plane).await;
+async fn a_draining_broker_is_read_from_its_slave_and_restarts_closed(fixture: &mut Drain) {
+    let Drain { lab, plane, cluster, slave, .. } = fixture;
+    let master = &mut cluster.brokers[1];
+    let proxy = start_proxy(lab, plane).await;
     let pull = "consumerGroup=TOOLS_CONSUMER topic=orders queueId=0 queueOffset=0 maxMsgNums=1 sysFlag=4 commitOffset=0 suspendTimeoutMillis=0 subscription=* subVersion=0 bname=broker-b";
     eventually("the slave has the message", async || slave.call(request(code::PULL, pull)).await)
         .await
         .unwrap();
     master.process().unwrap().terminate().await.unwrap();
-    plane.sees("a", "degraded").await.unwrap();
+    plane.wait_for_health("a", "degraded").await.unwrap();
     eventually("the proxy reads the slave", async || {
         anyhow::ensure!(call(&proxy.address(), request(code::PULL, pull)).await.code == reply::OK);
         Ok(())
@@ -149,8 +172,23 @@ async fn is_read_from_the_slave_and_stays_closed(
 
     master.start().await.unwrap();
     assert_eq!(call(&master.address(), send("orders", "broker-b", "")).await.code, reply::ERROR);
-    assert_has(
+    assert_contains(
         std::fs::read_to_string(master.dir.join("broker.conf")).unwrap(),
         &["brokerPermission=5"],
     );
+}
+
+scenes! {
+    mod stuck_drain;
+    set_up: set_up;
+    a_drain_of_a_topics_last_broker_and_a_blanket_waiver_are_refused;
+    what_cannot_be_proved_empty_needs_a_waiver
+        after a_drain_of_a_topics_last_broker_and_a_blanket_waiver_are_refused;
+    a_draining_broker_is_read_from_its_slave_and_restarts_closed
+        after what_cannot_be_proved_empty_needs_a_waiver;
+    a_cancelled_drain_restores_the_brokers_settings
+        after what_cannot_be_proved_empty_needs_a_waiver;
+    waivers_and_a_deadline_end_the_drain_and_are_recorded
+        after a_cancelled_drain_restores_the_brokers_settings;
+    an_elected_master_is_left_alone;
 }

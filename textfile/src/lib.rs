@@ -11,16 +11,16 @@ use serde::de::{Deserialize, DeserializeOwned, Deserializer, Error as _};
 use toml::de::{DeTable, DeValue};
 
 /// The largest file that is read.
-const FILE_BYTES: u64 = 64 << 20;
+const MAX_FILE_BYTES: u64 = 64 << 20;
 
-/// A mistake, and where it is.
+/// An error in a file, with its location.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mistake {
     /// The file.
     pub path: PathBuf,
     /// The line, from 1.
     pub line: Option<usize>,
-    /// A path such as `cluster[0].name`, or empty.
+    /// The field's path, such as `cluster[0].name`, or empty.
     pub field: String,
     /// What is wrong.
     pub message: String,
@@ -41,7 +41,10 @@ impl fmt::Display for Mistake {
 
 impl std::error::Error for Mistake {}
 
-/// A text file: UTF-8, or UTF-16 with the byte-order mark that Windows gives it.
+/// The content of a text file, with its path for error messages.
+///
+/// The file may be UTF-8, or UTF-16 with a byte-order mark, and its lines may end in LF or CRLF. All of
+/// these give the same text, so saving a file on Windows changes nothing.
 pub struct TextFile {
     path: PathBuf,
     text: String,
@@ -53,18 +56,18 @@ impl TextFile {
         let mut file = Self { path: path.to_owned(), text: String::new() };
         let mut bytes = Vec::new();
         let read = std::fs::File::open(path)
-            .and_then(|opened| opened.take(FILE_BYTES + 1).read_to_end(&mut bytes));
+            .and_then(|opened| opened.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
         if read.map_err(|error| file.at(None, "", format!("cannot be read: {error}")))? as u64
-            > FILE_BYTES
+            > MAX_FILE_BYTES
         {
             return Err(file.at(
                 None,
                 "",
-                format!("is larger than the limit of {} MiB", FILE_BYTES >> 20),
+                format!("is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20),
             ));
         }
         let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-        file.text = text.into_owned();
+        file.text = text.replace("\r\n", "\n");
         match malformed {
             true => Err(file.at(
                 file.text.find(char::REPLACEMENT_CHARACTER),
@@ -75,18 +78,18 @@ impl TextFile {
         }
     }
 
-    /// The content.
+    /// Returns the content, with LF line ends and no byte-order mark.
     pub fn text(&self) -> &str {
         &self.text
     }
 
-    /// Parses it as TOML.
+    /// Parses the content as TOML.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Mistake> {
         let start = |error: &toml::de::Error| error.span().map(|span| span.start);
         let document = toml::Deserializer::parse(&self.text).map_err(|error| {
             let offset = start(&error);
             let line = offset.map_or("", |offset| self.line_at(offset));
-            self.at(offset, key_of(line), format!("{}{}", error.message(), pasted(line)))
+            self.at(offset, key_of(line), format!("{}{}", error.message(), paste_hint(line)))
         })?;
         serde_path_to_error::deserialize(document).map_err(|error| {
             let field = error.path().to_string();
@@ -98,22 +101,24 @@ impl TextFile {
         })
     }
 
-    /// Reads the file that `field` names. A relative path starts at this file's folder.
+    /// Reads the file at `path`, which is the value of `field`. A relative path starts at this file's
+    /// folder.
     pub fn read_named(&self, field: &str, path: &Path) -> Result<Self, Mistake> {
         Self::read(&self.beside(path)).map_err(|cause| self.mistake(field, cause.to_string()))
     }
 
-    /// `path`, taken from this file's folder if it is relative.
+    /// Resolves `path` against this file's folder, if it is relative.
     pub fn beside(&self, path: &Path) -> PathBuf {
         self.path.parent().unwrap_or(Path::new("")).join(path)
     }
 
-    /// A mistake in `field`. If the file leaves that field out, it is placed on its table's line.
+    /// Returns a mistake located at `field`. If the file omits that field, its table's line is used.
     pub fn mistake(&self, field: &str, message: impl Into<String>) -> Mistake {
         self.locator()(field, message.into())
     }
 
-    /// The same for many mistakes, with the file parsed once.
+    /// Returns a function that works like [`Self::mistake`], but parses the file only once for many
+    /// mistakes.
     pub fn locator(&self) -> impl Fn(&str, String) -> Mistake {
         let root = DeTable::parse(&self.text).ok().map(|table| DeValue::Table(table.into_inner()));
         move |field, message| {
@@ -141,14 +146,14 @@ impl TextFile {
     }
 }
 
-/// The key that starts a line, for a mistake of syntax.
+/// Returns the key at the start of `line`, to name the field in a syntax error.
 fn key_of(line: &str) -> &str {
     let key = line.split_once('=').map_or("", |(key, _)| key.trim());
     if key.chars().all(|c| c.is_ascii_lowercase() || c == '_') { key } else { "" }
 }
 
-/// A line that was copied from a web page or a chat can look right, and not be.
-fn pasted(line: &str) -> &'static str {
+/// Returns a hint if `line` has characters that look right but are not, as after copying from a web page.
+fn paste_hint(line: &str) -> &'static str {
     if line.contains(['\u{a0}', '\u{202f}', '\u{200b}', '\u{3000}']) {
         "; the line has a no-break or other special space, so type its spaces again"
     } else if line.contains(['“', '”', '„', '‘', '’']) {
@@ -158,18 +163,19 @@ fn pasted(line: &str) -> &'static str {
     }
 }
 
-/// serde's messages quote the value that they reject.
+/// Rewrites one of serde's messages so that it does not quote the rejected value, which may be a secret.
 fn without_value(message: &str) -> String {
     let quotes = ["invalid type", "invalid value", "unknown variant"]
         .iter()
         .any(|start| message.starts_with(start));
     match message.rsplit_once(", expected ") {
-        Some((_, expected)) if quotes => format!("must be {}", plainly(expected)),
+        Some((_, expected)) if quotes => format!("must be {}", plain_type_name(expected)),
         _ => message.to_owned(),
     }
 }
 
-fn plainly(expected: &str) -> &str {
+/// Translates serde's name for an expected type into a user's words.
+fn plain_type_name(expected: &str) -> &str {
     match expected {
         "a string" | "path string" => "text in quotes",
         "a sequence" => "a list",
@@ -179,14 +185,16 @@ fn plainly(expected: &str) -> &str {
     }
 }
 
-/// A value that a file holds as text, such as a word from a fixed set.
+/// A value that a file holds as a string, and that is parsed with [`FromStr`], such as an enum or a
+/// duration.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Text<T>(pub T);
 
 impl<'de, T: FromStr<Err: fmt::Display>> Deserialize<'de> for Text<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let text = String::deserialize(deserializer)?;
-        // As typed first, since case can matter: in a time, M is months and m is minutes.
+        // Try the text as typed before lower-casing it, because case can matter: in a duration, M is months
+        // and m is minutes.
         let value = text.parse().or_else(|error| text.trim().to_lowercase().parse().or(Err(error)));
         value.map(Self).map_err(D::Error::custom)
     }
@@ -195,5 +203,22 @@ impl<'de, T: FromStr<Err: fmt::Display>> Deserialize<'de> for Text<T> {
 impl<T: fmt::Display> serde::Serialize for Text<T> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(&self.0)
+    }
+}
+
+#[test]
+fn a_file_saved_on_windows_reads_the_same() {
+    let clean = "ca_pem = \"\"\"\nfirst\nsecond\n\"\"\"\n";
+    let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+    let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    for bytes in [windows.into_bytes(), utf16] {
+        std::fs::write(&path, bytes).unwrap();
+        let file = TextFile::read(&path).unwrap();
+        assert_eq!(file.text(), clean);
+        assert_eq!(
+            file.parse::<toml::Table>().unwrap()["ca_pem"].as_str(),
+            Some("first\nsecond\n")
+        );
     }
 }

@@ -5,25 +5,25 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use futures::future::try_join_all;
 use serde_json::{Value, json};
-use tandem_remoting::{Command, Line, code, json};
+use tandem_remoting::{Command, RemotingConnection, code, json};
 
 use super::{free_port, java};
 use crate::{Host, Lab, Process, eventually};
 
 /// The super user of a cluster that needs keys.
 pub const ACCESS_KEY: &str = "tandem";
-/// Its secret.
+/// That user's secret.
 pub const SECRET_KEY: &str = "s3cret-of-the-lab";
-/// Of each topic, on each broker.
+/// The number of queues of each topic on each broker.
 const QUEUES: u32 = 2;
 const SERVERS: &[&str] = &["servers/target/dependency/*"];
-/// Each reading of a broker's figures scans the timer wheel, which takes a fifth of a second with the
-/// quick compiler. So that class alone gets the good one.
+/// Each reading of a broker's statistics scans the timer wheel, which takes a fifth of a second with the
+/// JVM's quick compiler. So that one class gets the optimizing compiler.
 const COMPILER: &str = r#"[
     { "match": "org/apache/rocketmq/store/timer/TimerWheel.*", "c2": { "Exclude": false } },
     { "match": "*.*", "c2": { "Exclude": true } }
 ]"#;
-/// A small store, short delays and checks, and patience with a busy machine. Each flush of the timer
+/// A small store, short delays and checks, and long timeouts for a busy machine. Each flush of the timer
 /// wheel takes a second, and each thread that stores keeps a buffer of `maxMessageSize`.
 const SETTINGS: &str = "\
 mappedFileSizeCommitLog=16777216
@@ -51,7 +51,7 @@ pub struct Broker {
     pub name: String,
     /// Where it runs.
     pub host: Host,
-    /// Its file and its store.
+    /// The folder with its `broker.conf` and its store.
     pub dir: PathBuf,
     port: u16,
     is_signed: bool,
@@ -69,7 +69,7 @@ impl Broker {
         self.process.as_mut().context("the broker has not been started")
     }
 
-    /// Starts it, and waits until it has booted.
+    /// Starts or restarts the broker, and waits until it has booted.
     pub async fn start(&mut self) -> anyhow::Result<()> {
         self.process = None;
         let mut command = java(&self.host, &self.dir, SERVERS)?;
@@ -81,11 +81,11 @@ impl Broker {
             .arg(self.dir.join("broker.conf"));
         self.process
             .insert(Process::spawn(command, &self.dir.with_extension("log"))?)
-            .prints("boot success")
+            .wait_for_output("boot success")
             .await
     }
 
-    /// A copy of its file and its store on another host, which is not started.
+    /// Copies the broker's folder to a new host, and returns the copy. The copy is not started.
     pub fn copy_to(&self, lab: &Lab) -> anyhow::Result<Self> {
         let (host, port) = (lab.host(), free_port()?);
         let dir = lab.dir().join(format!("{}-{}", self.name, host.ip.octets()[3]));
@@ -94,7 +94,7 @@ impl Broker {
         );
         let file = std::fs::read_to_string(dir.join("broker.conf"))?
             .replace(&*self.dir.to_string_lossy(), &dir.to_string_lossy());
-        std::fs::write(dir.join("broker.conf"), file + &place(&host, port))?;
+        std::fs::write(dir.join("broker.conf"), file + &address_settings(&host, port))?;
         Ok(Self {
             name: self.name.clone(),
             host,
@@ -108,7 +108,7 @@ impl Broker {
     /// Makes a call that must succeed.
     pub async fn call(&self, request: Command) -> anyhow::Result<Command> {
         let request = if self.is_signed { request.signed(ACCESS_KEY, SECRET_KEY) } else { request };
-        let answer = Line::open(&self.address(), drop).await?.call(request).await?;
+        let answer = RemotingConnection::open(&self.address(), drop).await?.call(request).await?;
         ensure!(
             answer.code == code::reply::OK,
             "{} answers {}: {:?}",
@@ -119,13 +119,13 @@ impl Broker {
         Ok(answer)
     }
 
-    /// The body of its answer to a request without arguments.
+    /// Sends a request without arguments, and returns the JSON body of the answer.
     pub async fn read(&self, code: i32) -> anyhow::Result<Value> {
         Ok(json::read(&self.call(Command::request(code)).await?.body)?)
     }
 
     /// Creates a topic with two queues, and the group `TOPIC-readers`.
-    pub async fn create(&self, topic: &str, attributes: &str) -> anyhow::Result<()> {
+    pub async fn create_topic(&self, topic: &str, attributes: &str) -> anyhow::Result<()> {
         let queues = QUEUES.to_string();
         let fields = [
             ("topic", topic),
@@ -148,7 +148,7 @@ impl Broker {
     }
 }
 
-fn place(host: &Host, port: u16) -> String {
+fn address_settings(host: &Host, port: u16) -> String {
     format!(
         "\nbrokerIP1={0}\nbrokerIP2={0}\nbindAddress={0}\nlistenPort={port}\nhaListenPort={1}\n",
         host.ip,
@@ -156,7 +156,7 @@ fn place(host: &Host, port: u16) -> String {
     )
 }
 
-/// One cluster.
+/// A RocketMQ cluster: one name server, and its brokers.
 pub struct Cluster {
     /// Its name in the fleet.
     pub name: String,
@@ -164,7 +164,7 @@ pub struct Cluster {
     pub name_server: String,
     /// Its servers, in the order of their start.
     pub brokers: Vec<Broker>,
-    /// Its name server.
+    /// Its name server's process.
     pub process: Process,
     host: Host,
     dir: PathBuf,
@@ -172,7 +172,8 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Starts a name server, and the masters of those names. They need keys if it `is_signed`.
+    /// Starts a name server, and a master for each name in `masters`. If `is_signed` is set, the brokers
+    /// require the lab's keys.
     pub async fn start(
         lab: &Lab,
         name: &str,
@@ -189,7 +190,7 @@ impl Cluster {
             .args(["org.apache.rocketmq.namesrv.NamesrvStartup", "-c"])
             .arg(dir.join("namesrv.conf"));
         let mut process = Process::spawn(command, &dir.with_extension("log"))?;
-        process.prints("boot success").await?;
+        process.wait_for_output("boot success").await?;
         let mut this = Self {
             name: name.to_owned(),
             name_server: format!("{}:9876", host.ip),
@@ -204,7 +205,7 @@ impl Cluster {
         Ok(this)
     }
 
-    /// Starts one more server, with those further lines in its file.
+    /// Starts one more broker, with further `lines` in its `broker.conf`.
     pub async fn start_broker(&self, lab: &Lab, name: &str, lines: &str) -> anyhow::Result<Broker> {
         let (host, port) = (lab.host(), free_port()?);
         let dir = lab.dir().join(format!("{name}-{}", host.ip.octets()[3]));
@@ -221,7 +222,7 @@ impl Cluster {
             );
         }
         std::fs::create_dir_all(&dir)?;
-        std::fs::write(dir.join("broker.conf"), file + lines + &place(&host, port))?;
+        std::fs::write(dir.join("broker.conf"), file + lines + &address_settings(&host, port))?;
         let mut broker = Broker {
             name: name.to_owned(),
             host,
@@ -231,15 +232,15 @@ impl Cluster {
             process: None,
         };
         broker.start().await?;
-        self.lists(&broker).await?;
+        self.wait_until_listed(&broker).await?;
         Ok(broker)
     }
 
     /// A broker boots even if its first registration fails, and tries again after 10 s. A control plane
     /// that started in between would take it for a newcomer, and keep it closed.
-    async fn lists(&self, broker: &Broker) -> anyhow::Result<()> {
+    async fn wait_until_listed(&self, broker: &Broker) -> anyhow::Result<()> {
         eventually("the name server lists the broker", async || {
-            let line = Line::open(&self.name_server, drop).await?;
+            let line = RemotingConnection::open(&self.name_server, drop).await?;
             let answer = line.call(Command::request(code::CLUSTERS)).await?;
             let listed = String::from_utf8_lossy(&answer.body);
             ensure!(listed.contains(&broker.address()), "it lists {listed}");
@@ -249,8 +250,10 @@ impl Cluster {
     }
 
     /// Creates a topic and its group on every broker.
-    pub async fn create(&self, topic: &str) -> anyhow::Result<()> {
-        try_join_all(self.brokers.iter().map(|broker| broker.create(topic, ""))).await.map(drop)
+    pub async fn create_topic(&self, topic: &str) -> anyhow::Result<()> {
+        try_join_all(self.brokers.iter().map(|broker| broker.create_topic(topic, "")))
+            .await
+            .map(drop)
     }
 
     /// Commits offset 0 for `TOPIC-readers` on every queue. A group without offsets starts at a queue's
@@ -269,8 +272,8 @@ impl Cluster {
         Ok(())
     }
 
-    /// Its part of a fleet file. The lab's clients ask for routes every 2 s.
-    pub fn table(&self, site: &str) -> String {
+    /// Returns the cluster's table for a fleet file. The lab's clients ask for routes every 2 s.
+    pub fn fleet_table(&self, site: &str) -> String {
         let keys = if self.is_signed {
             format!("access_key = {ACCESS_KEY:?}\nsecret_key = {SECRET_KEY:?}\n")
         } else {
@@ -282,7 +285,7 @@ impl Cluster {
         )
     }
 
-    /// Starts RocketMQ's own proxy, and gives it with its gRPC address.
+    /// Starts RocketMQ's own proxy, and returns its process and its gRPC address.
     pub async fn start_proxy(&self, lab: &Lab) -> anyhow::Result<(Process, String)> {
         let (host, port, dir) = (lab.host(), free_port()?, self.dir.join("proxy"));
         let mut command = java(&host, &dir, SERVERS)?;
@@ -312,16 +315,17 @@ impl Cluster {
             ])
             .arg(dir.join("proxy.json"));
         let mut process = Process::spawn(command, &dir.with_extension("log"))?;
-        process.prints("startup successfully").await?;
+        process.wait_for_output("startup successfully").await?;
         Ok((process, format!("{}:{port}", host.ip)))
     }
 
-    /// What mqadmin prints for those words. Its first call loads classes, and can time out for that.
+    /// Runs mqadmin with the arguments in `words`, and returns its output. It retries, since the first call
+    /// loads classes and can time out.
     pub async fn mqadmin(&self, words: &str) -> anyhow::Result<String> {
         eventually("mqadmin answers", async || self.try_mqadmin(words).await).await
     }
 
-    /// It ends with success whatever happens.
+    /// mqadmin exits with zero even when it fails, so this looks for an exception in its output.
     async fn try_mqadmin(&self, words: &str) -> anyhow::Result<String> {
         let mut command = java(&self.host, &self.dir.join("mqadmin"), SERVERS)?;
         command
@@ -335,9 +339,9 @@ impl Cluster {
     }
 
     /// Waits until its name server has the topic on that many brokers.
-    pub async fn routes(&self, topic: &str, brokers: usize) -> anyhow::Result<()> {
+    pub async fn wait_for_route(&self, topic: &str, brokers: usize) -> anyhow::Result<()> {
         eventually("the name server has the topic", async || {
-            let answer = Line::open(&self.name_server, drop)
+            let answer = RemotingConnection::open(&self.name_server, drop)
                 .await?
                 .call(Command::request(code::ROUTE).with("topic", topic))
                 .await?;

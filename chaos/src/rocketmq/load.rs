@@ -1,4 +1,4 @@
-//! A Java program that sends and consumes numbered messages, and the ledger of those.
+//! A load on RocketMQ, from its Java clients.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,27 +9,29 @@ use tandem_ledger::{Counts, Ledger};
 use super::{ACCESS_KEY, SECRET_KEY, java};
 use crate::{Lab, Process, eventually};
 
-/// Which of RocketMQ's clients it uses.
+/// The RocketMQ client that a [`Load`] uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Client {
-    /// 4.9.7.
+    /// The remoting client 4.9.7.
     Remoting4,
-    /// 5.3.3.
+    /// The remoting client 5.3.3.
     Remoting5,
-    /// The same, with the lab's keys.
+    /// The remoting client 5.3.3, signing with the lab's keys.
     Signed,
     /// 5.0.8 of the gRPC client.
     Grpc,
 }
 
-/// See the module.
+/// A Java program that sends and consumes numbered messages. It prints a line for each, from which
+/// [`Self::ledger`] is built. Call [`Self::start`], break something, and then call [`Self::finish`].
 pub struct Load {
     process: Process,
     dir: PathBuf,
 }
 
 impl Load {
-    /// Sends those `kinds` of message to `topic` in turn, and reads it as `TOPIC-readers`.
+    /// Starts sending to `topic`, taking the comma-separated `kinds` of message in turn. It consumes as the
+    /// group `TOPIC-readers`.
     pub fn start(
         lab: &Lab,
         client: Client,
@@ -55,7 +57,8 @@ impl Load {
         Ok(Self { process: Process::spawn(command, &dir.with_extension("log"))?, dir })
     }
 
-    /// Its messages so far. Each counts as confirmed by the address that stored it, at its Unix time.
+    /// Returns the ledger so far. Each confirm has the address of the broker that stored the message, and its
+    /// Unix time.
     pub fn ledger(&self) -> Ledger {
         let (mut ledger, output) = (Ledger::default(), self.process.output());
         for line in output.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')) {
@@ -73,13 +76,13 @@ impl Load {
         ledger
     }
 
-    /// The counts so far, in which what is on its way is lost.
+    /// Returns the counts so far. A message that has not been consumed yet counts as lost.
     pub fn counts(&self) -> Counts {
         let ledger = self.ledger();
         ledger.counts(ledger.confirms().map(|(at, _)| at).max().unwrap_or_default(), &[])
     }
 
-    /// The sends that have failed.
+    /// Returns the error of each send that has failed.
     pub fn errors(&self) -> Vec<String> {
         self.process
             .output()
@@ -101,17 +104,17 @@ impl Load {
             Ok(counts)
         })
         .await
-        .with_context(|| format!("beside its messages, it printed:\n{}", self.complaints()))
+        .with_context(|| format!("beside its messages, it printed:\n{}", self.other_output()))
     }
 
-    fn complaints(&self) -> String {
+    fn other_output(&self) -> String {
         let output = self.process.output();
         let is_message = |line: &&str| line.starts_with("sent ") || line.starts_with("got ");
         output.lines().filter(|line| !is_message(line)).take(40).collect::<Vec<_>>().join("\n")
     }
 
     /// Waits until 30 more messages have been sent, and as many consumed.
-    pub async fn flows(&self) -> anyhow::Result<()> {
+    pub async fn wait_for_confirms(&self) -> anyhow::Result<()> {
         let Counts { confirmed, lost, .. } = self.counts();
         self.until("messages flow", |now| {
             now.confirmed >= confirmed + 30 && now.confirmed - now.lost >= confirmed - lost + 30
@@ -120,16 +123,16 @@ impl Load {
         .map(drop)
     }
 
-    /// Makes its consumer wait, or go on.
+    /// Pauses or resumes the consumer.
     pub fn hold(&self, holds: bool) -> std::io::Result<()> {
         let path = self.dir.join("hold");
         if holds { std::fs::write(path, "") } else { std::fs::remove_file(path) }
     }
 
-    /// Stops sending, and gives the counts once nothing is missing, or when it has given up.
+    /// Stops sending, and returns the counts once every message has arrived, or the wait has timed out.
     pub async fn finish(&mut self) -> anyhow::Result<Counts> {
         std::fs::write(self.dir.join("stop"), "")?;
-        self.process.prints("stopped").await?;
+        self.process.wait_for_output("stopped").await?;
         Ok(self
             .until("every message has arrived", |counts| counts.lost == 0)
             .await

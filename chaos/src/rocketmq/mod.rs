@@ -2,7 +2,7 @@
 
 mod cluster;
 mod load;
-mod scene;
+mod scale_in;
 
 use std::path::Path;
 use std::process::Command;
@@ -10,13 +10,14 @@ use std::process::Command;
 use anyhow::{Context, ensure};
 pub use cluster::{ACCESS_KEY, Broker, Cluster, SECRET_KEY};
 pub use load::{Client, Load};
-pub use scene::Scene;
+pub use scale_in::ScaleInTestbed;
 
 use crate::Host;
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
-/// A JVM that keeps its files in `home`. `jars` are folders of `tests/clients/rocketmq`.
+/// Returns a command for a JVM that keeps its files in `home`. `jars` are folders of
+/// `tests/clients/rocketmq`.
 fn java(host: &Host, home: &Path, jars: &[&str]) -> anyhow::Result<Command> {
     let built = format!("{ROOT}/tests/clients/rocketmq");
     ensure!(
@@ -25,7 +26,7 @@ fn java(host: &Host, home: &Path, jars: &[&str]) -> anyhow::Result<Command> {
     );
     std::fs::create_dir_all(home)?;
     let own = format!("{ROOT}/.tools/java/bin/java");
-    // Their hundreds of threads would otherwise starve the nodes of their heartbeats.
+    // Without `nice`, the JVMs' hundreds of threads would delay the nodes' heartbeats.
     let mut command = host.command("nice");
     command.arg(if Path::new(&own).exists() { &own } else { "java" });
     // The quick compiler and the simple collector leave the processors to the others.
@@ -45,7 +46,7 @@ fn java(host: &Host, home: &Path, jars: &[&str]) -> anyhow::Result<Command> {
         ["user.home", "rocketmq.home.dir", "java.io.tmpdir"]
             .map(|name| format!("-D{name}={}", home.display())),
     );
-    // So that it asks no name server, which is slow and not on loopback.
+    // A hosts file keeps the JVM from asking DNS, which is slow and not on loopback.
     let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     std::fs::write(home.join("hosts"), format!("127.0.0.1 localhost {name}\n"))?;
     command.arg(format!("-Djdk.net.hosts.file={}/hosts", home.display()));
@@ -54,7 +55,8 @@ fn java(host: &Host, home: &Path, jars: &[&str]) -> anyhow::Result<Command> {
     Ok(command)
 }
 
-/// Some of RocketMQ's ports listen on every address, so a host's own does not keep them apart.
+/// Returns a port whose neighbours are free too. Some of RocketMQ's ports listen on every address, so a
+/// host's own address does not keep two brokers apart.
 fn free_port() -> anyhow::Result<u16> {
     let is_free = |port: u16| std::net::TcpListener::bind(("0.0.0.0", port)).is_ok();
     let mut ports = std::iter::repeat_with(|| rand::random_range(2_200..3_200) * 10).take(100);

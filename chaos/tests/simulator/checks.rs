@@ -1,9 +1,8 @@
 //! What must hold after every step, after every entry, and at the end.
 
-use tandem_core::command::Outcome;
-use tandem_core::event::EventKind;
-use tandem_core::state::State;
-use tandem_core::verdict::Health;
+use tandem_core::health::Health;
+use tandem_core::history::EventKind;
+use tandem_core::state::{Outcome, State};
 
 use crate::sim::{CLUSTERS, Edge, SITES};
 
@@ -36,7 +35,7 @@ pub(crate) fn entry(before: &State, after: &State, outcome: &Outcome) -> Checked
         else {
             continue;
         };
-        let (old, new) = (old.legs[0].heading, new.legs[0].heading);
+        let (old, new) = (old.pairs[0].directions, new.pairs[0].directions);
         for view in new.clusters.iter().filter(|view| view.health == Health::Blocked) {
             require(
                 new.consume.iter().any(|target| target.cluster == view.name),
@@ -44,7 +43,7 @@ pub(crate) fn entry(before: &State, after: &State, outcome: &Outcome) -> Checked
             )?;
         }
         let [from, to] =
-            [old, new].map(|heading| heading.publish.as_ref().map(|target| &target.cluster));
+            [old, new].map(|directions| directions.publish.as_ref().map(|target| &target.cluster));
         if from != to {
             require(
                 outcome.events.iter().any(|event| event.kind == EventKind::Moved),

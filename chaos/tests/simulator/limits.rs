@@ -3,22 +3,22 @@
 use std::time::Duration;
 
 use rand::prelude::*;
-use tandem_core::apps::{Claim, Shares};
-use tandem_edge::Allowance;
+use tandem_core::planning::{RateShares, ShareClaim};
+use tandem_edge::TokenBucket;
 
 const STEP: Duration = Duration::from_millis(10);
 
 /// What each edge sends in ten seconds, two seconds after all have begun. Half way, the leader changes.
 fn sent(limit: u64, demands: &[f64], rng: &mut StdRng) -> Vec<f64> {
-    let mut edges: Vec<(Allowance, f64, u32, usize)> =
-        demands.iter().map(|_| (Allowance::default(), 0.0, rng.random_range(0..25), 0)).collect();
-    let mut shares = Shares::default();
+    let mut edges: Vec<(TokenBucket, f64, u32, usize)> =
+        demands.iter().map(|_| (TokenBucket::default(), 0.0, rng.random_range(0..25), 0)).collect();
+    let mut shares = RateShares::default();
     for step in 100..1_300 {
         let now = STEP * step;
         if step == 800 {
-            shares = Shares::default();
+            shares = RateShares::default();
         }
-        shares.lead(1, if step < 800 { Duration::ZERO } else { now });
+        shares.set_leader_term(1, if step < 800 { Duration::ZERO } else { now });
         for (i, (allowance, waiting, turn, sent)) in edges.iter_mut().enumerate() {
             *waiting = (*waiting + demands[i] * STEP.as_secs_f64()).min(4_096.0);
             let taken = allowance.take(limit, *waiting as usize, now);
@@ -30,7 +30,7 @@ fn sent(limit: u64, demands: &[f64], rng: &mut StdRng) -> Vec<f64> {
                 let (share, count) = shares.claim(
                     ("app".into(), "topic".into()),
                     &i.to_string(),
-                    Claim { wanted, held },
+                    ShareClaim { wanted, held },
                     now,
                 );
                 allowance.grant(share, count as u32, now);

@@ -5,15 +5,16 @@ use std::time::Duration;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
-use tandem_core::command::*;
-use tandem_core::fleet::*;
-use tandem_core::gate::{LEASE, Switchovers};
-use tandem_core::judge::Judge;
-use tandem_core::overlay::{Evidence, Overlay};
-use tandem_core::returns::Returns;
-use tandem_core::state::{SiteRole, State};
-use tandem_core::time::{Epoch, Timestamp};
-use tandem_core::verdict::{BrokerState, Finding, Observation, Observations};
+use tandem_core::base::{Epoch, Timestamp, VariantArray};
+use tandem_core::failover::{FreezeCommand, LEASE_DURATION, SwitchCommand};
+use tandem_core::fleet::SiteRole;
+use tandem_core::health::{BrokerState, BrokerStatus, Observation, Observations};
+use tandem_core::planning::{Judge, LocalEvidence, Overlay, ReturnTimers, SwitchoverTimers};
+use tandem_core::spec::{
+    ApplyOptions, BrokerSpec, Capacity, ClusterKind, ClusterSpec, Failback, Federation, FleetSpec,
+    Mode, PairSpec, RouteSpec, Sealed, SplitBrain, Sync,
+};
+use tandem_core::state::{Bootstrap, Command, Proposal, State};
 use tandem_edge::{Lease, NodeStanding, Version};
 
 use crate::checks::{self, Checked};
@@ -48,8 +49,8 @@ struct Node {
     clock: Clock,
     /// How much of the log it has applied.
     applied: usize,
-    returns: Returns,
-    switchovers: Switchovers,
+    returns: ReturnTimers,
+    switchovers: SwitchoverTimers,
     overlay: Overlay,
 }
 
@@ -93,7 +94,7 @@ fn fleet() -> FleetSpec {
         link_options: String::new(),
         name_servers: Vec::new(),
         broker_cluster: String::new(),
-        route_refresh: tandem_core::scaling::DEFAULT_ROUTE_REFRESH,
+        route_refresh: tandem_core::spec::DEFAULT_ROUTE_REFRESH,
         brokers: vec![BrokerSpec {
             name: "1".into(),
             amqp: format!("amqp://{name}"),
@@ -130,7 +131,7 @@ fn fleet() -> FleetSpec {
 }
 
 fn switch(pair: &str, to: Option<&str>) -> Command {
-    Command::Switch(SwitchOrder {
+    Command::Switch(SwitchCommand {
         pair: pair.into(),
         site: None,
         to: to.map(Into::into),
@@ -146,8 +147,8 @@ impl Node {
             up: true,
             clock,
             applied,
-            returns: Returns::default(),
-            switchovers: Switchovers::default(),
+            returns: ReturnTimers::default(),
+            switchovers: SwitchoverTimers::default(),
             overlay: Overlay::new("n".into()),
         }
     }
@@ -186,10 +187,10 @@ impl Sim {
             loss: 0.0,
         };
         let sites = SITES.map(|site| (site.into(), SiteRole::Nodes)).into();
-        sim.commit(Command::Found(Founding {
+        sim.commit(Command::Bootstrap(Bootstrap {
             epoch: Epoch { number: 1, id: "e".into() },
             sites,
-            machine_version: tandem_core::upgrade::MACHINE_VERSION,
+            machine_version: tandem_core::fleet::MACHINE_VERSION,
             tokens: vec![],
         }))
         .unwrap();
@@ -208,7 +209,7 @@ impl Sim {
         }
         (self.cut, self.loss, self.brokers) = (None, 0.0, [(BrokerState::Confirming, self.now); 4]);
         self.nodes.iter_mut().for_each(|node| node.up = true);
-        let thaw = Command::Freeze(FreezeOrder { pair: None, on: false });
+        let thaw = Command::Freeze(FreezeCommand { pair: None, frozen: false });
         [thaw, switch("both", None), switch("one", None)]
             .into_iter()
             .try_for_each(|command| self.commit(command))?;
@@ -228,7 +229,8 @@ impl Sim {
         let pick = self.random.random_range(0..4);
         match self.random.random_range(0..7) {
             0 | 1 => {
-                self.brokers[pick] = (*BrokerState::ALL.choose(&mut self.random).unwrap(), self.now)
+                self.brokers[pick] =
+                    (*BrokerState::VARIANTS.choose(&mut self.random).unwrap(), self.now)
             }
             2 => self.brokers[pick] = (BrokerState::Confirming, self.now),
             3 => self.cut = self.cut.xor(Some(pick % 2)),
@@ -247,7 +249,8 @@ impl Sim {
                 return self.commit(switch(["both", "one"][pick / 2], Some(CLUSTERS[pick])));
             }
             6 if self.leader.is_some() => {
-                return self.commit(Command::Freeze(FreezeOrder { pair: None, on: pick == 0 }));
+                return self
+                    .commit(Command::Freeze(FreezeCommand { pair: None, frozen: pick == 0 }));
             }
             _ => {}
         }
@@ -261,11 +264,12 @@ impl Sim {
             actor: "sim".into(),
             at,
             note: String::new(),
-            ticket: None,
+            request_id: None,
             if_revision: None,
             command,
         };
         if let Ok(outcome) = after.apply(self.log.len() as u64, proposal) {
+            after.check_invariants();
             checks::entry(before, &after, &outcome)?;
             self.log.push(after);
         }
@@ -287,15 +291,19 @@ impl Sim {
     fn observations(&self, site: usize) -> Observations {
         let clusters =
             CLUSTERS.iter().zip(self.brokers).enumerate().map(|(i, (name, (state, since)))| {
-                let finding = Finding {
+                let finding = BrokerStatus {
                     state: if self.reaches(site, i % 2) { state } else { BrokerState::Silent },
-                    ..Finding::default()
+                    ..BrokerStatus::default()
                 };
                 (
                     (*name).into(),
                     [(
                         "1".into(),
-                        Observation { finding, lasted: self.now - since, since_restart: None },
+                        Observation {
+                            status: finding,
+                            lasted: self.now - since,
+                            since_restart: None,
+                        },
                     )]
                     .into(),
                 )
@@ -326,7 +334,7 @@ impl Sim {
             .as_mut()
             .filter(|_| quorum && (leads || !self.random.random_bool(self.loss)))
         {
-            judge.hear(
+            judge.record_report(
                 i.to_string().into(),
                 SITES[self.nodes[i].site].into(),
                 observations.clone(),
@@ -338,7 +346,12 @@ impl Sim {
         let (state, now) = (&self.log[node.applied], node.clock.read(self.now));
         node.overlay.update(
             state,
-            Evidence { observations, quorum, now, at: Timestamp(self.now.as_millis() as u64) },
+            LocalEvidence {
+                observations,
+                has_quorum: quorum,
+                now,
+                at: Timestamp(self.now.as_millis() as u64),
+            },
         );
         let returns = node.returns.due(state, now);
         let hurried = if self.sabotage == Sabotage::LeaseWait { now * 3 } else { now };
@@ -347,11 +360,11 @@ impl Sim {
         let Some((_, judge)) = self.leader.as_ref().filter(|_| leads) else { return Ok(()) };
         let rulings = Some(judge.verdicts(state, now))
             .filter(|rulings| !rulings.is_empty())
-            .map(Command::Judge);
+            .map(Command::RecordVerdicts);
         let mut commands = rulings
             .into_iter()
             .chain(returns.into_iter().map(Command::Return))
-            .chain(openings.into_iter().map(Command::Open));
+            .chain(openings.into_iter().map(Command::EndSwitchover));
         commands.try_for_each(|command| self.commit(command))
     }
 
@@ -373,10 +386,16 @@ impl Sim {
         if let Some((asked, cluster)) =
             edge.in_flight.take_if(|_| !self.random.random_bool(self.loss))
         {
-            edge.lease.renew(asked, cluster, LEASE);
+            edge.lease.renew(asked, cluster, LEASE_DURATION);
         }
         if grants && edge.in_flight.is_none() {
-            let open = self.log.last().unwrap().leasable("one").map(ToString::to_string);
+            let open = self
+                .log
+                .last()
+                .unwrap()
+                .failover()
+                .leasable_cluster("one")
+                .map(ToString::to_string);
             edge.in_flight = Some((edge.clock.read(self.now), open.unwrap_or_default()));
         }
         let Some(node) = best.map(|n| &mut self.nodes[n]) else { return };
@@ -386,8 +405,8 @@ impl Sim {
         if edge.version.admits(&offered) || self.sabotage == Sabotage::VersionCheck {
             edge.highest_revision = edge.highest_revision.max(offered.revision);
             edge.version = offered;
-            edge.publishes_to = directions.legs[0]
-                .heading
+            edge.publishes_to = directions.pairs[0]
+                .directions
                 .publish
                 .as_ref()
                 .map(|target| target.cluster.to_string());

@@ -1,23 +1,24 @@
-//! The command line. Each command's own arguments are beside its code.
+//! The top level of the command line. Each command's own arguments are in its module under `commands`.
 
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    access, app, backup, broker, check, detach, drill, fleet, import, init, key, limit, moves,
-    node, orders, proxy, reads, reset, route, serve, token,
+    access, app, backup, broker, check, detach, drill, events, explain, fleet, freeze, import,
+    init, key, limit, maintenance, moves, node, proxy, reset, route, serve, switch, token,
 };
 use crate::output::Format;
 
-/// Keeps messaging alive across two data centres.
+/// Fails RabbitMQ and RocketMQ over between two data centres
 ///
-/// Tandem watches your broker clusters, and tells clients which one to use when another is
-/// blocked, partitioned or dead.
+/// Tandem watches your broker clusters. When one is blocked, partitioned or dead, it directs clients to the
+/// other.
 #[derive(Parser)]
-#[command(name = "tandem", version, max_term_width = 100, after_help = EXAMPLE)]
+#[command(name = "tandem", version, max_term_width = 100, after_help = INTRODUCTION)]
 pub(crate) struct Args {
-    /// The file with the nodes' addresses and your token, such as admin.toml
+    /// The context file, which holds the nodes' addresses, their CA and your token. `tandem init` writes
+    /// one as admin.toml
     #[arg(
         long,
         global = true,
@@ -26,10 +27,10 @@ pub(crate) struct Args {
         help_heading = "Global options"
     )]
     pub(crate) context: Option<PathBuf>,
-    /// Ask this node only, instead of those in the context
+    /// Send the command to this node only, instead of the nodes in the context file
     #[arg(long, global = true, value_name = "HOST:PORT", help_heading = "Global options")]
     pub(crate) endpoint: Option<String>,
-    /// Tables for people, or JSON for scripts
+    /// Print tables for people, or JSON for scripts
     #[arg(
         short,
         long,
@@ -44,7 +45,16 @@ pub(crate) struct Args {
     pub(crate) command: Command,
 }
 
-const EXAMPLE: &str = "\
+const INTRODUCTION: &str = "\
+Glossary:
+  site        A data centre
+  node        One process of Tandem's control plane
+  pair        Two equivalent broker clusters, one in each site, that stand in for each other
+  route       What a client asks for by name: a vhost or a topic, placed on one or more pairs
+  fleet       All your sites, clusters, pairs and routes
+  edge        A Tandem proxy, or an instance of an application that uses the Tandem SDK
+  directions  Where edges are told to publish and consume for a route
+
 To begin:
   tandem init --dir plane --site dc1=10.0.1.1:7400,10.0.1.2:7400 \\
       --site dc2=10.0.2.1:7400,10.0.2.2:7400 --witness dc3=10.0.3.1:7400
@@ -55,36 +65,36 @@ To begin:
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Write the folders, certificates and tokens of a new control plane
+    /// Write the configuration, certificates and tokens for a new control plane
     Init(init::Init),
-    /// Run one node
+    /// Run one node of the control plane
     Serve(serve::Serve),
-    /// Run an AMQP or RocketMQ proxy, through which ordinary clients ride out failovers
+    /// Run an AMQP or RocketMQ proxy that hides failovers from ordinary clients
     Proxy(proxy::Proxy),
-    /// Write a fleet file for clusters that exist
+    /// Read your existing RabbitMQ clusters, and write a fleet file that describes them
     Import(import::Import),
-    /// Make the fleet match a file
+    /// Create or update the sites, clusters, pairs and routes that a fleet file describes
     Apply(fleet::Apply),
-    /// Print the fleet as a file that applies with no change
+    /// Print the current fleet as a fleet file
     Export,
-    /// Take every object of Tandem's off a pair's brokers, and leave yours
+    /// Remove everything that Tandem created on a pair's brokers, and keep your own objects
     Detach(detach::Detach),
-    /// Show the nodes, the clusters, and where traffic goes
+    /// Show the nodes, the clusters' health, where traffic goes, and what is left for you to do
     Status,
-    /// Say whether each pair is ready to fail over, and what to mend. It fails if one is not
+    /// Check whether each pair is ready to fail over, and say what to fix. Fails if one is not ready
     Check {
-        /// One pair. Without it, every pair
+        /// The pair to check [default: every pair]
         pair: Option<String>,
     },
-    /// Show how queue leaders are spread over the brokers, or even them out
+    /// Show how queue leaders are spread over a RabbitMQ cluster's brokers, or rebalance them
     Balance(check::Balance),
-    /// Show, follow, change or move a route
+    /// Show, watch, create, move or delete a route
     #[command(subcommand)]
     Route(route::Route),
-    /// Show the pairs' room, or move every route off one
+    /// Show the pairs' load and capacity, or move every route off a pair
     #[command(subcommand)]
     Pair(moves::Pair),
-    /// Add, drain, retire and relocate RocketMQ brokers
+    /// List, add, drain, retire and relocate RocketMQ brokers
     #[command(subcommand)]
     Broker(broker::Broker),
     /// Create, list and delete applications
@@ -96,78 +106,53 @@ pub(crate) enum Command {
     /// Issue, rotate and revoke applications' keys
     #[command(subcommand)]
     Key(key::Key),
-    /// Limit or stop what an application publishes
+    /// Rate-limit or stop an application's publishing
     #[command(subcommand)]
     Limit(limit::Limit),
-    /// Show who publishes and consumes each topic, and how much
+    /// Show which applications publish to and consume each topic, their rates and their limits
     Usage(app::Usage),
-    /// Say why a route's directions are what they are
-    Explain(reads::Explain),
-    /// Show who or what changed things, and when
-    Events(reads::Events),
+    /// Explain why a route's traffic goes where it does
+    Explain(explain::Explain),
+    /// Show the history: what happened, when, and who or what caused it
+    Events(events::Events),
     /// Print the rabbitmq.conf lines that a cluster's split_brain policy needs
     BrokerConf {
         /// The cluster's name
         cluster: String,
     },
-    /// Move a pair's publishers to one cluster by hand, or end that
-    Switch(orders::Switch),
-    /// Take a cluster or broker out of use, or put it back
+    /// Move a pair's publishers to one cluster by hand, or return them to automatic control
+    Switch(switch::Switch),
+    /// Take a cluster or a broker out of use for maintenance, or put it back
     #[command(subcommand)]
-    Maintenance(orders::Maintenance),
-    /// Stop automatic failovers and returns
-    Freeze(orders::Freeze),
-    /// Resume automatic failovers and returns
-    Unfreeze(orders::Freeze),
-    /// Make edges rebuild their connections and restart their consumers
+    Maintenance(maintenance::Maintenance),
+    /// Stop automatic failovers and failbacks
+    Freeze(freeze::Freeze),
+    /// Resume automatic failovers and failbacks
+    Unfreeze(freeze::Freeze),
+    /// Make proxies and SDK instances reconnect to the brokers and restart their consumers
     Reset(reset::Reset),
-    /// Rehearse a failover, or see how past drills went
+    /// Rehearse a failover, or show the results of past drills
     #[command(subcommand)]
     Drill(drill::Drill),
-    /// Create, list and revoke tokens
+    /// Create, list and revoke the tokens that give access to the control plane
     #[command(subcommand)]
     Token(token::Token),
-    /// Add, remove or replace a node, or make one the leader
+    /// Add, remove or replace a node of the control plane, or choose its leader
     #[command(subcommand)]
     Node(node::Node),
-    /// Renew the nodes' certificates, or change the CA
+    /// Renew the nodes' certificates, or replace their CA
     Cert(node::Cert),
-    /// Write the whole state and the history to a file
+    /// Save the control plane's state and history to a file
     Backup(backup::Backup),
-    /// Replace the state with a backup's
+    /// Replace the control plane's state with a backup
     Restore(backup::Restore),
-    /// Promote the survivors of a lost majority
+    /// After a majority of the nodes is lost for good, carry on with the surviving nodes
     Recover(backup::Recover),
-    /// Print a shell's completion script
+    /// Print a script that completes tandem's commands in your shell
     Completions {
-        /// The shell
+        /// The shell to write the script for
         shell: clap_complete::Shell,
     },
-}
-
-/// What every change takes.
-#[derive(clap::Args)]
-pub(crate) struct Terms {
-    /// Your reason, for the history
-    #[arg(long, value_name = "TEXT")]
-    reason: Option<String>,
-    /// Refuse if anything has changed since this revision, as `status` shows it
-    #[arg(long, value_name = "N")]
-    if_revision: Option<u64>,
-    /// Commands with the same id are applied once, however often they are run
-    #[arg(long, value_name = "ID")]
-    pub(crate) request_id: Option<String>,
-}
-
-impl Terms {
-    /// There is always a request id, since the command may try several nodes.
-    pub(crate) fn options(&self) -> Option<tandem_proto::v1::ChangeOptions> {
-        Some(tandem_proto::v1::ChangeOptions {
-            request_id: self.request_id.clone().unwrap_or_else(crate::commands::random_id),
-            if_revision: self.if_revision,
-            note: self.reason.clone().unwrap_or_default(),
-        })
-    }
 }
 
 #[test]

@@ -1,26 +1,32 @@
 //! The `tandem` command.
+//!
+//! `args` defines the command line, and `commands` has the code of each command. A command calls the
+//! control plane through `rpc`, and prints the answer through `render`.
 
 mod args;
-mod certificates;
 mod commands;
 mod files;
-mod fleet_file;
+mod flags;
 mod output;
-mod remote;
-mod show;
+mod process;
+mod random;
+mod render;
+mod rpc;
 
 use std::process::ExitCode;
 
 use args::{Args, Command};
 use clap::{CommandFactory, Parser};
 use commands::{
-    access, app, backup, broker, check, detach, drill, fleet, import, init, key, limit, moves,
-    node, orders, proxy, reads, reset, route, serve, token,
+    access, app, backup, broker, broker_conf, check, detach, drill, events, explain, fleet, freeze,
+    import, init, key, limit, maintenance, moves, node, proxy, reset, route, serve, status, switch,
+    token,
 };
 use output::Output;
-use remote::Remote;
+use rpc::Remote;
 
-/// It is quicker than the C library's with many small messages, and gives freed memory back.
+/// With many small messages, mimalloc is faster than the C library's allocator, and it returns freed memory
+/// to the system.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -28,7 +34,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 async fn main() -> ExitCode {
     let _ = tandem_server::tls_provider().install_default();
     let Err(error) = run(Args::parse()).await else { return ExitCode::SUCCESS };
-    // As in `tandem events | head`.
+    // A closed pipe, as in `tandem events | head`, is no failure.
     if error
         .downcast_ref::<std::io::Error>()
         .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
@@ -55,10 +61,10 @@ async fn run(args: Args) -> anyhow::Result<()> {
         Command::Reset(command) => reset::run(&remote()?, command, out).await,
         Command::Export => fleet::export(&remote()?, out).await,
         Command::Detach(command) => detach::run(&remote()?, command, out).await,
-        Command::Status => reads::status(&remote()?, out).await,
-        Command::Explain(command) => reads::explain(&remote()?, command, out).await,
-        Command::Events(command) => reads::events(&remote()?, command, out).await,
-        Command::BrokerConf { cluster } => reads::broker_conf(&remote()?, &cluster, out).await,
+        Command::Status => status::run(&remote()?, out).await,
+        Command::Explain(command) => explain::run(&remote()?, command, out).await,
+        Command::Events(command) => events::run(&remote()?, command, out).await,
+        Command::BrokerConf { cluster } => broker_conf::run(&remote()?, &cluster, out).await,
         Command::Route(command) => route::run(&remote()?, command, out).await,
         Command::Pair(command) => moves::pair(&remote()?, command, out).await,
         Command::Broker(command) => broker::run(&remote()?, command, out).await,
@@ -67,10 +73,10 @@ async fn run(args: Args) -> anyhow::Result<()> {
         Command::Key(command) => key::run(&remote()?, command, out).await,
         Command::Limit(command) => limit::run(&remote()?, command, out).await,
         Command::Usage(command) => app::usage(&remote()?, command, out).await,
-        Command::Switch(command) => orders::switch(&remote()?, command, out).await,
-        Command::Maintenance(command) => orders::maintenance(&remote()?, command, out).await,
-        Command::Freeze(command) => orders::freeze(&remote()?, command, true, out).await,
-        Command::Unfreeze(command) => orders::freeze(&remote()?, command, false, out).await,
+        Command::Switch(command) => switch::run(&remote()?, command, out).await,
+        Command::Maintenance(command) => maintenance::run(&remote()?, command, out).await,
+        Command::Freeze(command) => freeze::run(&remote()?, command, true, out).await,
+        Command::Unfreeze(command) => freeze::run(&remote()?, command, false, out).await,
         Command::Drill(command) => drill::run(&remote()?, command, out).await,
         Command::Token(command) => token::run(&remote()?, command, out).await,
         Command::Node(command) => node::run(&remote()?, command, out).await,

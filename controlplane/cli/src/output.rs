@@ -1,4 +1,4 @@
-//! Standard output, for people or for scripts.
+//! Writes a command's result to standard output, as text or as JSON.
 
 use std::io::Write;
 
@@ -11,11 +11,13 @@ pub(crate) enum Format {
     Json,
 }
 
+/// Prints results in the format that `--output` chose.
 #[derive(Clone, Copy)]
 pub(crate) struct Output(pub(crate) Format);
 
 impl Output {
-    /// Prints one of the two. JSON takes one line, so that a stream of them can be read as lines.
+    /// Prints either `json` or `text`. JSON takes one line, so that a stream of results can be read line by
+    /// line.
     pub(crate) fn print(
         self,
         json: serde_json::Value,

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
-use tandem_core::fleet::DEFAULT_VHOST;
-use tandem_core::topology::OWN_VHOST;
+use tandem_core::objects::OWN_VHOST;
+use tandem_core::spec::DEFAULT_VHOST;
 
-/// All that is needed to watch one broker. It holds a password, and so has no `Debug`.
+/// The addresses and credentials of one broker. It has no `Debug`, because it holds a password.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct BrokerAccess {
-    /// The watching node's name, which operators see as the connection's.
+    /// The name of the connecting node, which operators see in the connection's name.
     pub node: String,
     /// The `amqp://` or `amqps://` URL.
     pub amqp: String,
@@ -23,9 +23,9 @@ pub struct BrokerAccess {
     pub password: String,
     /// The cluster's `probe_vhost`.
     pub vhost: String,
-    /// The CAs to trust as PEM, or empty for the system's.
+    /// The CAs to trust, as PEM, or empty to trust the system's.
     pub ca_pem: String,
-    /// Whether this is the cluster's only address, which may then be a load balancer's.
+    /// Whether this is the cluster's only address, in which case it may be a load balancer.
     pub is_only_address: bool,
     /// Whether the federation plugins must be enabled.
     pub needs_federation: bool,
@@ -44,7 +44,7 @@ fn roots(pem: &str) -> Result<RootCertStore, String> {
             .add(certificate)
             .map_err(|error| format!("holds a certificate that cannot be used: {error}"))?;
     }
-    // Such a file would be stored in the clear, and exported.
+    // Refuse a private key, since this text is stored unencrypted and is exported.
     if pem.contains("PRIVATE KEY") {
         return Err("holds a private key; give the CA's certificate alone".into());
     }
@@ -52,8 +52,8 @@ fn roots(pem: &str) -> Result<RootCertStore, String> {
 }
 
 impl BrokerAccess {
-    /// Where the probe's queue belongs. Tandem's own vhost gives way to [`Self::vhost`] if it
-    /// cannot be had.
+    /// Returns the vhost for the probe's queue: Tandem's own, unless the fleet names another. Callers fall
+    /// back to [`Self::vhost`] if Tandem's own cannot be used.
     pub(crate) fn probe_vhost(&self) -> &str {
         if self.vhost == DEFAULT_VHOST { OWN_VHOST } else { &self.vhost }
     }

@@ -1,8 +1,8 @@
-//! Just enough of an AMQP 0-9-1 client for the probe, and for Tandem's other messages.
+//! A minimal AMQP 0-9-1 connection, for the probes and for Tandem's other messages.
 //!
-//! A client library would hide what the probe is after: whether the broker answers at all while it
-//! does not confirm. And it would close a blocked connection in the ordinary way, which leaves it
-//! on the broker until the alarm clears. This one resets it.
+//! A client library would hide what the probe needs to know: whether a broker that does not confirm still
+//! answers at all. A library would also close a blocked connection with the usual handshake, which leaves it
+//! on the broker until the alarm clears. This connection resets its socket when it is dropped.
 
 use std::io;
 use std::sync::Arc;
@@ -15,8 +15,9 @@ use amq_protocol::types::{AMQPValue, FieldTable};
 use bytes::{Buf, BytesMut};
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
-use tandem_core::limits;
-use tandem_core::topology::{NOWHERE, OWN_VHOST};
+use tandem_core::base::limits;
+use tandem_core::objects::{OWN_VHOST, UNROUTABLE_KEY};
+use tandem_names::ConnectionKind;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -25,37 +26,38 @@ use url::Url;
 use crate::{BrokerAccess, printable};
 
 /// The channel that publishes.
-pub(crate) const PUBLISHING: u16 = 1;
-/// The channel that asks for a sign of life, since the other may be stuck on its queue.
-pub(crate) const PINGING: u16 = 2;
+pub(crate) const PUBLISH_CHANNEL: u16 = 1;
+/// The channel that checks whether the broker answers, since the publishing channel may be stuck on its
+/// queue.
+pub(crate) const PING_CHANNEL: u16 = 2;
 /// The broker's heartbeats are the only sign of life on a blocked connection.
 const HEARTBEAT_SECONDS: u16 = 2;
-/// RabbitMQ's default.
+/// The largest frame. This is RabbitMQ's default.
 const FRAME_BYTES: u32 = 131_072;
 
 /// Why a connection could not be made, or has ended.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub(crate) enum Failure {
-    /// The broker's host refused or closed it.
+pub(crate) enum ConnectionError {
+    /// The broker's host refused or closed the connection.
     Closed(String),
-    /// There is no way to the host.
+    /// The host cannot be reached.
     Unreachable(String),
-    /// Its host name has no address.
+    /// The host name does not resolve.
     Unresolved(String),
     /// Trying again will not help until somebody changes the fleet or the broker.
     Misconfigured(String),
 }
 
-impl Failure {
-    /// Whether the broker has refused Tandem's own vhost: it is missing, starting or not allowed.
-    pub(crate) fn is_of_own_vhost(&self) -> bool {
+impl ConnectionError {
+    /// Whether the broker refused Tandem's own vhost, because it is missing, still starting or not permitted.
+    pub(crate) fn is_own_vhost_refused(&self) -> bool {
         let text = self.to_string();
         text.contains("vhost") && text.contains(OWN_VHOST) && !text.contains("queue")
     }
 }
 
-impl From<io::Error> for Failure {
+impl From<io::Error> for ConnectionError {
     fn from(error: io::Error) -> Self {
         use io::ErrorKind::{
             BrokenPipe, ConnectionAborted, ConnectionRefused, ConnectionReset, UnexpectedEof,
@@ -75,7 +77,7 @@ impl From<io::Error> for Failure {
             HostUnreachable | NetworkUnreachable | NetworkDown | TimedOut | PermissionDenied => {
                 Self::Unreachable(error.kind().to_string())
             }
-            // Such as running out of file descriptors, which says nothing about the broker.
+            // For example, this node has run out of file descriptors, which says nothing about the broker.
             _ => Self::Misconfigured(format!("this node cannot connect: {error}")),
         }
     }
@@ -95,7 +97,7 @@ impl Connection {
         access: &BrokerAccess,
         vhost: &str,
         tls: &Arc<ClientConfig>,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self, ConnectionError> {
         use connection::AMQPMethod as Method;
 
         let mut this = Self { stream: dial(&access.amqp, tls).await?, unread: BytesMut::new() };
@@ -113,7 +115,7 @@ impl Connection {
                         offer.frame_max.min(FRAME_BYTES)
                     };
                     let tuning = connection::TuneOk {
-                        channel_max: PINGING,
+                        channel_max: PING_CHANNEL,
                         frame_max,
                         heartbeat: HEARTBEAT_SECONDS,
                     };
@@ -132,7 +134,11 @@ impl Connection {
                     let select = AMQPClass::Confirm(confirm::AMQPMethod::Select(confirm::Select {
                         nowait: false,
                     }));
-                    vec![open(PINGING), open(PUBLISHING), AMQPFrame::Method(PUBLISHING, select)]
+                    vec![
+                        open(PING_CHANNEL),
+                        open(PUBLISH_CHANNEL),
+                        AMQPFrame::Method(PUBLISH_CHANNEL, select),
+                    ]
                 }
                 Some(AMQPClass::Confirm(_)) => return Ok(this),
                 _ => continue,
@@ -141,8 +147,8 @@ impl Connection {
         }
     }
 
-    /// Closes it in the ordinary way, which leaves no warning in the broker's log.
-    pub(crate) async fn close(mut self) -> Result<(), Failure> {
+    /// Closes the connection with the usual handshake, which leaves no warning in the broker's log.
+    pub(crate) async fn close(mut self) -> Result<(), ConnectionError> {
         use connection::AMQPMethod::{Close, CloseOk};
 
         let close = connection::Close { reply_code: 200, ..Default::default() };
@@ -151,27 +157,28 @@ impl Connection {
         Ok(())
     }
 
-    pub(crate) async fn send(&mut self, frames: &[AMQPFrame]) -> Result<(), Failure> {
+    pub(crate) async fn send(&mut self, frames: &[AMQPFrame]) -> Result<(), ConnectionError> {
         let mut bytes = WriteContext::from(Vec::new());
         for frame in frames {
             bytes = gen_frame(frame)(bytes).map_err(|error| {
-                Failure::Misconfigured(format!("cannot encode a frame: {error}"))
+                ConnectionError::Misconfigured(format!("cannot encode a frame: {error}"))
             })?;
         }
         self.stream.write_all(&bytes.write).await?;
         Ok(self.stream.flush().await?)
     }
 
-    /// The next frame's method, or `None` for any other kind.
-    pub(crate) async fn receive(&mut self) -> Result<Option<AMQPClass>, Failure> {
+    /// Returns the next frame's method, or `None` if that frame is not a method.
+    pub(crate) async fn receive(&mut self) -> Result<Option<AMQPClass>, ConnectionError> {
         Ok(match self.receive_frame().await? {
             AMQPFrame::Method(_, method) => Some(method),
             _ => None,
         })
     }
 
-    /// The next frame. A close from the broker is an error. It is safe to cancel.
-    pub(crate) async fn receive_frame(&mut self) -> Result<AMQPFrame, Failure> {
+    /// Returns the next frame. A close of the connection or a channel by the broker is an error. Safe to
+    /// cancel.
+    pub(crate) async fn receive_frame(&mut self) -> Result<AMQPFrame, ConnectionError> {
         loop {
             match take_frame(&mut self.unread)? {
                 Some(AMQPFrame::Method(
@@ -196,15 +203,16 @@ impl Connection {
     }
 }
 
-async fn dial(url: &str, tls: &Arc<ClientConfig>) -> Result<Box<dyn Stream>, Failure> {
-    let url = Url::parse(url).map_err(|error| Failure::Misconfigured(error.to_string()))?;
+async fn dial(url: &str, tls: &Arc<ClientConfig>) -> Result<Box<dyn Stream>, ConnectionError> {
+    let url = Url::parse(url).map_err(|error| ConnectionError::Misconfigured(error.to_string()))?;
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
     let secure = url.scheme() == "amqps";
     let addresses =
         tokio::net::lookup_host((host, url.port().unwrap_or(if secure { 5671 } else { 5672 })))
             .await;
-    let addresses = addresses
-        .map_err(|error| Failure::Unresolved(format!("{host} cannot be resolved: {error}")))?;
+    let addresses = addresses.map_err(|error| {
+        ConnectionError::Unresolved(format!("{host} cannot be resolved: {error}"))
+    })?;
     let socket = TcpStream::connect(addresses.collect::<Vec<_>>().as_slice()).await?;
     socket.set_nodelay(true)?;
     socket.set_zero_linger()?;
@@ -212,7 +220,7 @@ async fn dial(url: &str, tls: &Arc<ClientConfig>) -> Result<Box<dyn Stream>, Fai
         return Ok(Box::new(socket));
     }
     let name = ServerName::try_from(host.to_owned())
-        .map_err(|error| Failure::Misconfigured(error.to_string()))?;
+        .map_err(|error| ConnectionError::Misconfigured(error.to_string()))?;
     Ok(Box::new(TlsConnector::from(Arc::clone(tls)).connect(name, socket).await?))
 }
 
@@ -227,7 +235,7 @@ fn login(access: &BrokerAccess) -> connection::StartOk {
     properties.insert("product".into(), AMQPValue::LongString("Tandem".into()));
     properties.insert(
         "connection_name".into(),
-        AMQPValue::LongString(format!("tandem node {}", access.node).into()),
+        AMQPValue::LongString(ConnectionKind::Node.name(&access.node).into()),
     );
     connection::StartOk {
         client_properties: properties,
@@ -237,41 +245,44 @@ fn login(access: &BrokerAccess) -> connection::StartOk {
     }
 }
 
-/// Declares a queue that is on every broker, and keeps its last `length` messages.
+/// Returns the frame that declares a quorum queue, which has a member on every broker and keeps its last
+/// `length` messages.
 pub(crate) fn quorum_queue(name: &str, length: i64) -> AMQPFrame {
     let mut arguments = FieldTable::default();
     arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
     arguments.insert("x-max-length".into(), AMQPValue::LongLongInt(length));
     arguments.insert("x-overflow".into(), AMQPValue::LongString("drop-head".into()));
     arguments.insert("x-dead-letter-exchange".into(), AMQPValue::LongString("".into()));
-    arguments.insert("x-dead-letter-routing-key".into(), AMQPValue::LongString(NOWHERE.into()));
-    // A cluster that has fewer takes all its brokers, however many addresses the fleet file lists.
+    arguments
+        .insert("x-dead-letter-routing-key".into(), AMQPValue::LongString(UNROUTABLE_KEY.into()));
+    // Ask for the most members: a smaller cluster then uses all its brokers, however few the fleet file
+    // lists.
     let members = AMQPValue::LongLongInt(limits::BROKERS as i64);
     arguments.insert("x-quorum-initial-group-size".into(), members);
     let declare =
         queue::Declare { queue: name.into(), durable: true, arguments, ..Default::default() };
-    AMQPFrame::Method(PUBLISHING, AMQPClass::Queue(queue::AMQPMethod::Declare(declare)))
+    AMQPFrame::Method(PUBLISH_CHANNEL, AMQPClass::Queue(queue::AMQPMethod::Declare(declare)))
 }
 
-fn refusal(code: u16, text: &str) -> Failure {
+fn refusal(code: u16, text: &str) -> ConnectionError {
     match code {
         // Access refused, precondition failed, not allowed.
-        403 | 406 | 530 => Failure::Misconfigured(printable(text)),
-        _ => Failure::Closed(printable(text)),
+        403 | 406 | 530 => ConnectionError::Misconfigured(printable(text)),
+        _ => ConnectionError::Closed(printable(text)),
     }
 }
 
 /// Takes a whole frame off the front of `unread`, if one has arrived.
-fn take_frame(unread: &mut BytesMut) -> Result<Option<AMQPFrame>, Failure> {
+fn take_frame(unread: &mut BytesMut) -> Result<Option<AMQPFrame>, ConnectionError> {
     let not_amqp = || {
-        Failure::Misconfigured(
+        ConnectionError::Misconfigured(
             "what answers at its amqp URL does not speak AMQP 0-9-1; check the port and scheme"
                 .into(),
         )
     };
     let Some(mut size) = unread.get(3..7) else { return Ok(None) };
     let size = size.get_u32();
-    // Method, header, body, heartbeat.
+    // The frame types are method, header, body and heartbeat.
     if ![1, 2, 3, 8].contains(&unread[0]) || size > FRAME_BYTES {
         return Err(not_amqp());
     }

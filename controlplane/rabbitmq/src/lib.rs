@@ -1,78 +1,83 @@
-//! Observes RabbitMQ brokers, and carries out plans on them. It makes no choices.
+//! Observes RabbitMQ brokers, and carries out the core's plans on them. This crate makes no decisions.
 //!
-//! Stock health checks pass on a partitioned minority, and an idle connection is never told of an
-//! alarm. So the probe does what an application does: it publishes to a replicated queue and waits
-//! for the confirm. The management API backs it up, and shows what is wrong with a set-up.
+//! [`BrokerWatch`] tracks one broker's health. RabbitMQ's own health checks pass on a partitioned minority,
+//! and an idle connection is never told of an alarm. So the probe does what an application does: it publishes
+//! to a replicated queue and waits for the confirm. The management API adds alarms and configuration errors.
+//!
+//! [`ManagementClient`] reads and changes a cluster's topology. [`MessageClient`] sends and receives Tandem's
+//! own test messages.
 
 mod access;
 mod amqp;
-mod api;
+mod consumers;
+mod declare_probe;
 mod definitions;
 mod description;
-mod mailbox;
-mod management;
+mod management_client;
+mod management_poll;
+mod message_client;
 mod probe;
 mod probe_queues;
-mod readers;
-mod sightings;
 mod steps;
 mod survey;
-mod trial;
+mod tracker;
 mod usage;
 
 use std::sync::Arc;
 
-use tandem_core::verdict::Observation;
+use tandem_core::health::Observation;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use access::{BrokerAccess, check_ca};
-pub use api::{Api, Trouble};
-pub use definitions::{Account, Definitions, Endpoint, Feed, Whereabouts};
-pub use description::Description;
-pub use mailbox::Mailbox;
-use sightings::Sightings;
+pub use definitions::{Account, BrokerAddresses, Definitions, Endpoint, FederationSource};
+pub use description::QueueDescription;
+pub use management_client::{ManagementClient, ManagementError};
+pub use management_poll::PLUGINS;
+pub use message_client::MessageClient;
+use tracker::ObservationTracker;
 
-/// Watches one broker until it is dropped.
+/// Watches one broker's health in a background task, until it is dropped.
 pub struct BrokerWatch {
-    sightings: Arc<Sightings>,
-    nudge: Arc<Notify>,
+    tracker: Arc<ObservationTracker>,
+    probe_now: Arc<Notify>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl BrokerWatch {
-    /// Starts to watch. `changed` is notified when the observation has changed.
+    /// Starts watching. `changed` is notified whenever the observation changes.
     pub fn start(access: BrokerAccess, changed: Arc<Notify>) -> Self {
-        let (sightings, nudge) = (Arc::new(Sightings::new(changed)), Arc::new(Notify::new()));
-        let (seen, nudged) = (Arc::clone(&sightings), Arc::clone(&nudge));
+        let (tracker, probe_now) =
+            (Arc::new(ObservationTracker::new(changed)), Arc::new(Notify::new()));
+        let (shared_tracker, shared_probe_now) = (Arc::clone(&tracker), Arc::clone(&probe_now));
         let task = tokio::spawn(async move {
             match access.tls().await {
                 Ok(tls) => {
                     _ = tokio::join!(
-                        probe::run(&access, &tls, &seen, &nudged),
-                        trial::run(&access, &tls, &seen),
-                        management::run(&access, &seen)
+                        probe::run(&access, &tls, &shared_tracker, &shared_probe_now),
+                        declare_probe::run(&access, &tls, &shared_tracker),
+                        management_poll::run(&access, &shared_tracker)
                     )
                 }
-                Err(error) => seen.misconfigured(error),
+                Err(error) => shared_tracker.record_config_error(error),
             }
         });
-        Self { sightings, nudge, _task: AbortOnDropHandle::new(task) }
+        Self { tracker, probe_now, _task: AbortOnDropHandle::new(task) }
     }
 
-    /// What is seen now. `None` until there is something to say.
+    /// Returns the current observation, or `None` if the broker's state is not known yet.
     pub fn observation(&self) -> Option<Observation> {
-        self.sightings.observation()
+        self.tracker.observation()
     }
 
     /// Probes now rather than at the next interval.
-    pub fn nudge(&self) {
-        self.nudge.notify_one();
+    pub fn probe_now(&self) {
+        self.probe_now.notify_one();
     }
 }
 
-/// What a broker said, made safe to store and to show. It may repeat a URI, password and all, so
-/// nothing from the first URI on is kept.
+/// Makes a broker's text safe to store and to show. The text may repeat a URI with its password, so
+/// everything after the first `://` is dropped.
 fn printable(text: &str) -> String {
     let (text, cut) = text.split_once("://").map_or((text, ""), |(start, _)| (start, "://..."));
     let words: Vec<&str> = text.split_whitespace().collect();

@@ -1,15 +1,18 @@
-//! Makes Tandem's own vhost, and lists its own queues so that they can be repaired.
+//! Creates Tandem's own vhost, and lists Tandem's own queues so that they can be repaired.
 
 use reqwest::Method;
 use serde_json::{Value, json};
-use tandem_core::topology::{Key, Kind, OVERFLOW_QUEUE, OWN_VHOST, Objects, spans_cluster};
+use tandem_core::objects::{
+    Key, Kind, OVERFLOW_QUEUE, OWN_PREFIX, OWN_VHOST, Objects, spans_cluster,
+};
 
-use crate::api::{Api, Trouble, pick, text};
+use crate::management_client::{ManagementClient, ManagementError, pick, text};
 use crate::usage::{LIVE_COUNTS, live_count};
 
-impl Api {
-    /// It needs the administrator tag, and is safe to repeat.
-    pub(crate) async fn make_own_vhost(&self) -> Result<(), Trouble> {
+impl ManagementClient {
+    /// Creates Tandem's own vhost, and gives this user every permission in it. Needs the administrator tag,
+    /// and is safe to repeat.
+    pub(crate) async fn make_own_vhost(&self) -> Result<(), ManagementError> {
         let about = json!({ "description": "Tandem's test messages" });
         self.call(Method::PUT, &["vhosts", OWN_VHOST], "", Some(&about)).await?;
         let all = json!({ "configure": ".*", "write": ".*", "read": ".*" });
@@ -17,11 +20,12 @@ impl Api {
         self.call(Method::PUT, &path, "", Some(&all)).await.map(drop)
     }
 
-    /// Tandem's own quorum queues in any vhost, each with its `arguments` and `members`. An overflow
-    /// queue has its `messages` too.
-    pub async fn own_queues(&self) -> Result<Objects, Trouble> {
-        let query = "disable_stats=true&name=tandem.&columns=vhost,name,arguments,members";
-        let (queues, _) = self.pages(&["queues"], query).await?;
+    /// Returns Tandem's own quorum queues in every vhost, each with its `arguments` and `members`. An
+    /// overflow queue also has its `messages`.
+    pub async fn own_queues(&self) -> Result<Objects, ManagementError> {
+        let query =
+            format!("disable_stats=true&name={OWN_PREFIX}&columns=vhost,name,arguments,members");
+        let (queues, _) = self.pages(&["queues"], &query).await?;
         let key = |queue: &Value| Key::new(Kind::Queue, text(queue, "vhost"), text(queue, "name"));
         let own = queues.iter().filter(|it| spans_cluster(text(it, "vhost"), text(it, "name")));
         let own = own.map(|queue| (key(queue), pick(queue, &["arguments", "members"]).into()));
@@ -35,8 +39,8 @@ impl Api {
         Ok(objects)
     }
 
-    /// For each of the cluster's brokers, whether it runs.
-    pub async fn running(&self) -> Result<Vec<bool>, Trouble> {
+    /// Returns whether each of the cluster's brokers is running.
+    pub async fn running(&self) -> Result<Vec<bool>, ManagementError> {
         let nodes: Vec<Value> = self.get(&["nodes"], "disable_stats=true").await?;
         Ok(nodes.iter().map(|node| node["running"] == true).collect())
     }

@@ -1,14 +1,15 @@
-//! Carries out the core's plans.
+//! The management API calls that change a cluster.
 
 use reqwest::Method;
 use serde_json::{Value, json};
-use tandem_core::topology::{Client, Key, Kind, LinkStatus, Step};
+use tandem_core::objects::{Key, Kind};
+use tandem_core::topology::{ClientConnection, LinkStatus, Step};
 
-use crate::api::{Api, Trouble, pick, text};
+use crate::management_client::{ManagementClient, ManagementError, pick, text};
 
-impl Api {
-    /// Takes one step. It is safe to repeat.
-    pub async fn take(&self, step: &Step) -> Result<(), Trouble> {
+impl ManagementClient {
+    /// Carries out one step of a plan, by creating, changing or deleting one object. Safe to repeat.
+    pub async fn apply_step(&self, step: &Step) -> Result<(), ManagementError> {
         let Key { kind, vhost, name } = &step.key;
         let settings = step.settings.as_ref().unwrap_or(&Value::Null);
         let path: Vec<&str> = match kind {
@@ -44,30 +45,35 @@ impl Api {
             (settings, _) => (Method::PUT, settings.clone()),
         };
         match self.call(method, &path, "", body.as_ref()).await {
-            // It has gone with something else.
-            Err(Trouble::Refused(reason)) if body.is_none() && reason == "Not Found" => Ok(()),
+            // The object is already gone, for example with its vhost.
+            Err(ManagementError::Refused(reason)) if body.is_none() && reason == "Not Found" => {
+                Ok(())
+            }
             answer => answer.map(drop),
         }
     }
 
-    /// Sets what all the cluster's brokers call it.
-    pub async fn name_cluster(&self, name: &str) -> Result<(), Trouble> {
+    /// Sets the cluster's name.
+    pub async fn name_cluster(&self, name: &str) -> Result<(), ManagementError> {
         self.call(Method::PUT, &["cluster-name"], "", Some(&json!({ "name": name })))
             .await
             .map(drop)
     }
 
     /// Stops a federation link, and starts it again.
-    pub async fn restart_link(&self, link: &LinkStatus) -> Result<(), Trouble> {
+    pub async fn restart_link(&self, link: &LinkStatus) -> Result<(), ManagementError> {
         let path =
             ["federation-links", "vhost", &link.object.vhost, &link.id, &link.node, "restart"];
         self.call(Method::DELETE, &path, "", None).await.map(drop)
     }
 
-    /// Closes the connections that `goes` picks.
-    pub async fn disconnect(&self, goes: impl Fn(&Client) -> bool) -> Result<(), Trouble> {
+    /// Closes the connections for which `should_close` returns true.
+    pub async fn disconnect(
+        &self,
+        should_close: impl Fn(&ClientConnection) -> bool,
+    ) -> Result<(), ManagementError> {
         let mut clients = self.all_clients().await?;
-        clients.retain(goes);
+        clients.retain(should_close);
         for client in clients {
             match self
                 .call(
@@ -78,16 +84,16 @@ impl Api {
                 )
                 .await
             {
-                // It has gone by itself.
-                Ok(_) | Err(Trouble::Refused(_)) => {}
-                Err(trouble) => return Err(trouble),
+                // A refusal means that the connection has already closed.
+                Ok(_) | Err(ManagementError::Refused(_)) => {}
+                Err(error) => return Err(error),
             }
         }
         Ok(())
     }
 
     /// Asks the cluster to spread its queue leaders, which it does in the background.
-    pub async fn rebalance(&self) -> Result<(), Trouble> {
+    pub async fn rebalance(&self) -> Result<(), ManagementError> {
         self.call(Method::POST, &["rebalance", "queues"], "", Some(&json!({}))).await.map(drop)
     }
 }

@@ -1,24 +1,24 @@
-//! Reads what a cluster holds, into the form in which the core compares it.
+//! Reads a cluster's topology and settings into the form that the core compares.
 
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
-use tandem_core::topology::{
-    Key, Kind, LinkQueue, LinkStatus, OVERFLOW_QUEUE, OWN_VHOST, Objects, PLUGIN_PREFIX, Survey,
-    is_link_name,
+use tandem_core::objects::{
+    Key, Kind, OVERFLOW_QUEUE, OWN_VHOST, Objects, PLUGIN_PREFIX, is_link_name,
 };
+use tandem_core::topology::{LinkQueue, LinkStatus, Survey};
 use url::form_urlencoded;
 
-use crate::api::{Api, Trouble, pick, text};
+use crate::management_client::{ManagementClient, ManagementError, pick, text};
 use crate::printable;
 use crate::usage::{LIVE_COUNTS, live_count};
 
 const QUEUE_COLUMNS: &str = "name,type,state,durable,auto_delete,exclusive,arguments,policy";
 
-/// A kind, its path, and the fields that are compared.
+/// A kind of object, the API path that lists it, and the fields that are compared.
 type List = (Kind, &'static [&'static str], &'static [&'static str]);
 
-/// What is listed for all vhosts at once.
+/// The kinds that the API lists for all vhosts at once.
 const SETTINGS: [List; 8] = [
     (Kind::Vhost, &["vhosts"], &["description", "default_queue_type"]),
     (Kind::User, &["users"], &["password_hash", "hashing_algorithm"]),
@@ -34,7 +34,7 @@ const SETTINGS: [List; 8] = [
     (Kind::Shovel, &["parameters", "shovel"], &["value"]),
 ];
 
-/// The texts in a list, or in that field of its items.
+/// Returns the strings in a list, or in `field` of each of its items.
 fn texts<'a>(list: &'a Value, field: &'a str) -> impl Iterator<Item = String> {
     let items = list.as_array().into_iter().flatten();
     items.filter_map(move |item| item.get(field).unwrap_or(item).as_str()).map(printable)
@@ -45,14 +45,18 @@ fn note_policy(key: &Key, item: &Value, survey: &mut Survey) {
     survey.policies.extend(name.map(|name| (key.clone(), name.to_owned())));
 }
 
-impl Api {
-    /// Surveys the cluster, and what is in `vhosts` and in Tandem's own. It needs the administrator tag.
-    pub async fn survey(&self, vhosts: &BTreeSet<String>) -> Result<Survey, Trouble> {
+impl ManagementClient {
+    /// Reads the cluster's settings, and the objects in `vhosts` and in Tandem's own vhost. Needs the
+    /// administrator tag.
+    pub async fn survey(&self, vhosts: &BTreeSet<String>) -> Result<Survey, ManagementError> {
         self.survey_where(|vhost| vhosts.contains(vhost) || vhost == OWN_VHOST).await
     }
 
-    /// The same for the vhosts that `is_wanted` picks.
-    pub async fn survey_where(&self, is_wanted: impl Fn(&str) -> bool) -> Result<Survey, Trouble> {
+    /// Reads the cluster's settings, and the objects in the vhosts for which `is_wanted` returns true.
+    pub async fn survey_where(
+        &self,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<Survey, ManagementError> {
         let mut survey = self.read_features().await?;
         self.read_settings(&SETTINGS, &mut survey.objects).await?;
         self.read_limits(&mut survey.objects).await?;
@@ -63,27 +67,29 @@ impl Api {
             self.read_routing(vhost, &mut survey).await?;
         }
         survey.links = self.links().await?;
-        // Last of all: if the cluster was wiped during the survey, the marks are seen to be gone.
+        // Read the exchanges last: if the cluster was wiped during the survey, Tandem's marker exchanges are
+        // then seen to be gone.
         for vhost in &vhosts {
             self.read_exchanges(vhost, &mut survey).await?;
         }
         Ok(survey)
     }
 
-    /// A list that needs a plugin or a newer version, and is empty without.
+    /// Gets a list that needs a plugin or a newer version. Returns an empty list if the broker does not have
+    /// it.
     pub(crate) async fn optional_list(
         &self,
         path: &[&str],
         query: &str,
-    ) -> Result<Vec<Value>, Trouble> {
+    ) -> Result<Vec<Value>, ManagementError> {
         match self.get(path, query).await {
-            Err(Trouble::Refused(_)) => Ok(Vec::new()),
+            Err(ManagementError::Refused(_)) => Ok(Vec::new()),
             list => list,
         }
     }
 
-    /// A survey of what the software is and can do.
-    async fn read_features(&self) -> Result<Survey, Trouble> {
+    /// Starts a survey with the cluster's version, plugins, features and load.
+    async fn read_features(&self) -> Result<Survey, ManagementError> {
         let columns = "columns=rabbitmq_version,cluster_name,disable_stats,exchange_types.name";
         let overview: Value = self.get(&["overview"], columns).await?;
         let mut numbers = text(&overview, "rabbitmq_version").split('.').map(|it| it.parse().ok());
@@ -93,7 +99,7 @@ impl Api {
             nodes.iter().flat_map(|node| texts(&node["enabled_plugins"], "")).collect();
         let parameters = self.optional_list(&["global-parameters"], "columns=name").await?;
         let deprecated = self.optional_list(&["deprecated-features"], "").await?;
-        // The state of a feature that is denied by default is told only from 4.1 on.
+        // Brokers before 4.1 do not report `state`, so the deprecation phase stands in for it.
         let denied = deprecated.iter().filter(|feature| match text(feature, "state") {
             "" => text(feature, "deprecation_phase") != "permitted_by_default",
             state => state == "denied",
@@ -101,13 +107,14 @@ impl Api {
         let shovels = self.optional_list(&["shovels"], "columns=name,type").await?;
         let static_shovels = shovels.iter().filter(|shovel| shovel["type"] == "static");
         Ok(Survey {
-            version: version.ok_or(Trouble::NotTheApi)?,
+            version: version.ok_or(ManagementError::NotTheApi)?,
             cluster_name: text(&overview, "cluster_name").to_owned(),
             is_named: parameters.iter().any(|it| it["name"] == "cluster_name"),
             brokers: nodes.len(),
             has_statistics: overview["disable_stats"] != true,
             exchange_types: texts(&overview["exchange_types"], "name").collect(),
-            // It has one at least, or this API would not answer.
+            // An empty list means unknown: the management plugin at least is enabled, or this call would
+            // fail.
             plugins: Some(plugins).filter(|plugins| !plugins.is_empty()),
             denied_features: denied.map(|feature| printable(text(feature, "name"))).collect(),
             static_shovels: static_shovels.map(|shovel| printable(text(shovel, "name"))).collect(),
@@ -116,8 +123,9 @@ impl Api {
         })
     }
 
-    /// The API gives all the limits of a vhost or a user as one, and takes them one by one.
-    async fn read_limits(&self, objects: &mut Objects) -> Result<(), Trouble> {
+    /// Reads each limit as its own object. The API lists all limits of a vhost or user together, but sets
+    /// them one by one.
+    async fn read_limits(&self, objects: &mut Objects) -> Result<(), ManagementError> {
         for path in ["vhost-limits", "user-limits"] {
             for owner in self.optional_list(&[path], "").await? {
                 for (limit, value) in owner["value"].as_object().into_iter().flatten() {
@@ -136,13 +144,17 @@ impl Api {
         Ok(())
     }
 
-    /// The users and their permissions.
-    pub async fn logins(&self) -> Result<Objects, Trouble> {
+    /// Returns the users and their permissions.
+    pub async fn logins(&self) -> Result<Objects, ManagementError> {
         let mut objects = Objects::new();
         self.read_settings(&SETTINGS[1..3], &mut objects).await.map(|()| objects)
     }
 
-    async fn read_settings(&self, lists: &[List], objects: &mut Objects) -> Result<(), Trouble> {
+    async fn read_settings(
+        &self,
+        lists: &[List],
+        objects: &mut Objects,
+    ) -> Result<(), ManagementError> {
         for &(kind, path, fields) in lists {
             for item in self.get::<Vec<Value>>(path, "disable_stats=true").await? {
                 let (vhost, name) = (text(&item, "vhost"), text(&item, "name"));
@@ -167,10 +179,10 @@ impl Api {
         Ok(())
     }
 
-    async fn read_queues(&self, vhost: &str, survey: &mut Survey) -> Result<(), Trouble> {
+    async fn read_queues(&self, vhost: &str, survey: &mut Survey) -> Result<(), ManagementError> {
         let query = format!("disable_stats=true&columns={QUEUE_COLUMNS}");
         let (queues, shifted) = self.pages(&["queues", vhost], &query).await?;
-        survey.shifted |= shifted;
+        survey.may_be_incomplete |= shifted;
         let expiring = self.expire_by_operator(vhost, survey).await?;
         let mut has_link_queues = false;
         for queue in &queues {
@@ -183,7 +195,7 @@ impl Api {
                 || queue["exclusive"] == true
             {
                 survey.transient_queues.extend((queue["exclusive"] != true).then(|| key.clone()));
-                survey.passing_queues.insert(key, pick(queue, &["arguments"]).into());
+                survey.transient_queue_settings.insert(key, pick(queue, &["arguments"]).into());
                 continue;
             }
             let policy = survey.objects.get(&Key::new(Kind::Policy, vhost, text(queue, "policy")));
@@ -199,7 +211,7 @@ impl Api {
                 let is_down = ["down", "stopped", "crashed"].contains(&text(queue, "state"));
                 survey.down_queues.extend(is_down.then(|| key.clone()));
             }
-            // Some versions add this argument by themselves, and some do not.
+            // Only some versions add this argument by themselves, so always set it.
             let mut arguments = queue["arguments"].as_object().cloned().unwrap_or_default();
             arguments.insert("x-queue-type".into(), queue["type"].clone());
             survey.objects.insert(key, json!({ "durable": true, "arguments": arguments }));
@@ -210,13 +222,14 @@ impl Api {
         Ok(())
     }
 
-    /// The queues of `vhost` that an operator policy with `expires` matches. RabbitMQ 3.10 does not say
-    /// which applies, so it is asked to run each pattern, which it would do without regard to case.
+    /// Returns the queues of `vhost` that match an operator policy with `expires`. RabbitMQ 3.10 does not say
+    /// which operator policy applies, so the broker is asked to run each pattern. `(?-i)` stops it from
+    /// ignoring case.
     async fn expire_by_operator(
         &self,
         vhost: &str,
         survey: &Survey,
-    ) -> Result<BTreeSet<String>, Trouble> {
+    ) -> Result<BTreeSet<String>, ManagementError> {
         let mut names = BTreeSet::new();
         for (key, policy) in survey.all(Kind::OperatorPolicy) {
             if key.vhost == vhost && policy["definition"]["expires"].is_number() {
@@ -235,7 +248,11 @@ impl Api {
         Ok(names)
     }
 
-    async fn read_link_queues(&self, vhost: &str, survey: &mut Survey) -> Result<(), Trouble> {
+    async fn read_link_queues(
+        &self,
+        vhost: &str,
+        survey: &mut Survey,
+    ) -> Result<(), ManagementError> {
         // The regular expression is ^(federation: (?!tandem\.)|tandem\.link\.overflow$).
         let names =
             "use_regex=true&name=%5E(federation:%20(?!tandem%5C.)%7Ctandem%5C.link%5C.overflow$)";
@@ -264,8 +281,8 @@ impl Api {
         Ok(())
     }
 
-    /// The API cannot page through bindings.
-    async fn read_routing(&self, vhost: &str, survey: &mut Survey) -> Result<(), Trouble> {
+    /// Reads the bindings of `vhost` in one call, since the API cannot page through them.
+    async fn read_routing(&self, vhost: &str, survey: &mut Survey) -> Result<(), ManagementError> {
         let fields = ["source", "destination", "destination_type", "routing_key", "arguments"];
         let bindings: Vec<Value> = self.get(&["bindings", vhost], "").await?;
         for binding in bindings.iter().filter(|binding| binding["source"] != "") {
@@ -275,9 +292,13 @@ impl Api {
         Ok(())
     }
 
-    async fn read_exchanges(&self, vhost: &str, survey: &mut Survey) -> Result<(), Trouble> {
+    async fn read_exchanges(
+        &self,
+        vhost: &str,
+        survey: &mut Survey,
+    ) -> Result<(), ManagementError> {
         let (exchanges, shifted) = self.pages(&["exchanges", vhost], "disable_stats=true").await?;
-        survey.shifted |= shifted;
+        survey.may_be_incomplete |= shifted;
         for exchange in &exchanges {
             let settings =
                 pick(exchange, &["type", "durable", "auto_delete", "internal", "arguments"]);
@@ -293,15 +314,15 @@ impl Api {
         Ok(())
     }
 
-    async fn links(&self) -> Result<Vec<LinkStatus>, Trouble> {
+    async fn links(&self) -> Result<Vec<LinkStatus>, ManagementError> {
         let query = "columns=node,id,vhost,type,queue,exchange,upstream,status,error";
-        // The probe reports a missing plugin, if it is needed.
+        // The list is empty without the plugin. The management poll reports that, if the pair needs it.
         let links = self.optional_list(&["federation-links"], query).await?;
         let links = links.iter().map(|link| {
             let kind = if link["type"] == "queue" { Kind::Queue } else { Kind::Exchange };
             let (status, error) = (text(link, "status"), text(link, "error"));
             LinkStatus {
-                object: Key::new(kind, text(link, "vhost"), text(link, kind.word())),
+                object: Key::new(kind, text(link, "vhost"), text(link, kind.into())),
                 node: text(link, "node").to_owned(),
                 id: text(link, "id").to_owned(),
                 upstream: text(link, "upstream").to_owned(),

@@ -1,35 +1,38 @@
-//! What a cluster holds and carries, and who uses it.
+//! Reads a cluster's clients, message counts, queue leaders and load.
 
 use std::collections::BTreeMap;
 
 use serde_json::Value;
-use tandem_core::balance::Leaders;
-use tandem_core::load::Load;
+use tandem_core::health::Load;
 use tandem_core::moves::{Consumer, QueueUse, Usage};
-use tandem_core::topology::{Client, Inspection};
+use tandem_core::planning::LeaderCounts;
+use tandem_core::topology::{ClientConnection, Inspection};
+use tandem_names::ConnectionKind;
 
-use crate::api::{Api, Trouble, text};
+use crate::management_client::{ManagementClient, ManagementError, text};
 use crate::printable;
 
-/// Has the queues count their messages now. The statistics may be off, or two long intervals old.
+/// The query that makes queues count their messages at once. The statistics may be off, or up to two long
+/// intervals old.
 pub(crate) const LIVE_COUNTS: &str =
     "disable_stats=true&enable_queue_totals=true&columns=name,type,state,messages";
 
-/// Its messages, ready or unacknowledged. A quorum queue without a leader shows zero, and a stream shows none.
+/// Returns a queue's ready and unacknowledged messages, or `None` if the count is unknown. A quorum queue
+/// without a leader wrongly shows zero, and a stream shows no count.
 pub(crate) fn live_count(queue: &Value) -> Option<u64> {
     queue["messages"]
         .as_u64()
         .filter(|_| ["running", "idle", "flow"].contains(&text(queue, "state")))
 }
 
-impl Api {
-    /// The name of the node that answers.
-    pub async fn node(&self) -> Result<String, Trouble> {
+impl ManagementClient {
+    /// Returns the name of the RabbitMQ node that answers.
+    pub async fn node(&self) -> Result<String, ManagementError> {
         Ok(printable(text(&self.get(&["overview"], "columns=node").await?, "node")))
     }
 
-    /// The cluster's members and connections.
-    pub async fn inspect(&self) -> Result<Inspection, Trouble> {
+    /// Returns the cluster's members, feature flags and connections.
+    pub async fn inspect(&self) -> Result<Inspection, ManagementError> {
         let nodes: Vec<Value> = self.get(&["nodes"], "columns=name").await?;
         let members = nodes.iter().map(|node| printable(text(node, "name"))).collect();
         let flags = self.optional_list(&["feature-flags"], "columns=name,state").await?;
@@ -38,8 +41,8 @@ impl Api {
         Ok(Inspection { members, brokers: Vec::new(), clients, feature_flags })
     }
 
-    /// The cluster's connections. One may take an interval of the statistics to be listed.
-    pub async fn clients(&self) -> Result<Vec<Client>, Trouble> {
+    /// Returns the cluster's connections. A new one may take one statistics interval to be listed.
+    pub async fn clients(&self) -> Result<Vec<ClientConnection>, ManagementError> {
         let properties = "client_properties.connection_name";
         self.list_clients(&format!(
             "columns=name,vhost,user,peer_host,protocol,channels,{properties}"
@@ -47,27 +50,28 @@ impl Api {
         .await
     }
 
-    /// The same with those that the statistics do not have yet, whose names are not known.
-    pub(crate) async fn all_clients(&self) -> Result<Vec<Client>, Trouble> {
+    /// Like [`Self::clients`], but includes connections that are not in the statistics yet, whose client
+    /// names are unknown.
+    pub(crate) async fn all_clients(&self) -> Result<Vec<ClientConnection>, ManagementError> {
         let open = self.list_clients("disable_stats=true").await?;
         let described = self.clients().await?.into_iter();
-        let mut described: BTreeMap<String, Client> =
+        let mut described: BTreeMap<String, ClientConnection> =
             described.map(|it| (it.connection.clone(), it)).collect();
         Ok(open.into_iter().map(|it| described.remove(&it.connection).unwrap_or(it)).collect())
     }
 
-    async fn list_clients(&self, query: &str) -> Result<Vec<Client>, Trouble> {
+    async fn list_clients(&self, query: &str) -> Result<Vec<ClientConnection>, ManagementError> {
         let (connections, _) = self.pages(&["connections"], query).await?;
-        // Plugins connect directly, from inside the broker.
+        // Leave out plugins, which connect directly from inside the broker.
         let outside = connections.iter().filter(|client| {
             !text(client, "protocol").starts_with("Direct")
                 && !text(client, "name").starts_with('<')
         });
         let clients = outside.map(|client| {
-            // Without statistics, there is only its name: "HOST:PORT -> HOST:PORT".
+            // Without statistics, the peer's host is only in the connection's name: "HOST:PORT -> HOST:PORT".
             let peer = text(client, "name").split(' ').next().and_then(|it| it.rsplit_once(':'));
             let own_name = text(&client["client_properties"], "connection_name");
-            Client {
+            ClientConnection {
                 connection: text(client, "name").to_owned(),
                 vhost: text(client, "vhost").to_owned(),
                 channels: client["channels"].as_u64().unwrap_or_default(),
@@ -81,11 +85,13 @@ impl Api {
         Ok(clients.collect())
     }
 
-    /// The queues of `vhost`, and who uses them.
-    pub async fn usage(&self, vhost: &str) -> Result<Usage, Trouble> {
+    /// Returns the queues of `vhost`, with its clients and consumers.
+    pub async fn usage(&self, vhost: &str) -> Result<Usage, ManagementError> {
         let (queues, shifted) = self.pages(&["queues", vhost], LIVE_COUNTS).await?;
         if shifted {
-            return Err(Trouble::Failing("lists queues that come and go".into()));
+            return Err(ManagementError::Failing(
+                "returned a list of queues that changed while it was being read".into(),
+            ));
         }
         let queues = queues.iter().map(|queue| QueueUse {
             name: text(queue, "name").to_owned(),
@@ -106,13 +112,14 @@ impl Api {
         Ok(usage)
     }
 
-    async fn add_statistics(&self, vhost: &str, usage: &mut Usage) -> Result<(), Trouble> {
-        // The oldest probe's bytes change with each refresh. They are read first, so that the rest
-        // is at least as new.
+    async fn add_statistics(&self, vhost: &str, usage: &mut Usage) -> Result<(), ManagementError> {
+        // The byte count of the oldest probe connection changes whenever the statistics are refreshed. Read
+        // it first, so that the other statistics are at least as new.
         let columns = "columns=connected_at,recv_oct,client_properties.connection_name";
         let (connections, _) = self.pages(&["connections"], columns).await?;
         let probes = connections.iter().filter(|connection| {
-            text(&connection["client_properties"], "connection_name").starts_with("tandem node")
+            ConnectionKind::of(text(&connection["client_properties"], "connection_name"))
+                == Some(ConnectionKind::Node)
         });
         let oldest = probes.min_by_key(|connection| connection["connected_at"].as_u64());
         usage.refresh =
@@ -129,7 +136,7 @@ impl Api {
                 queue.messages = stats["messages"].as_u64();
             }
         }
-        let by_name: BTreeMap<&str, &Client> =
+        let by_name: BTreeMap<&str, &ClientConnection> =
             usage.clients.iter().map(|client| (client.connection.as_str(), client)).collect();
         let consumers: Vec<Value> = self.get(&["consumers", vhost], "").await?;
         usage.consumers.extend(consumers.iter().filter_map(|consumer| {
@@ -142,12 +149,12 @@ impl Api {
         Ok(())
     }
 
-    /// The queues that each running broker leads.
-    pub async fn leaders(&self) -> Result<BTreeMap<String, Leaders>, Trouble> {
+    /// Returns how many queues each running broker leads.
+    pub async fn leaders(&self) -> Result<BTreeMap<String, LeaderCounts>, ManagementError> {
         let nodes: Vec<Value> = self.get(&["nodes"], "columns=name,running").await?;
         let running = nodes.iter().filter(|node| node["running"] == true);
-        let mut spread: BTreeMap<String, Leaders> =
-            running.map(|node| (printable(text(node, "name")), Leaders::default())).collect();
+        let mut spread: BTreeMap<String, LeaderCounts> =
+            running.map(|node| (printable(text(node, "name")), LeaderCounts::default())).collect();
         let (queues, _) = self.pages(&["queues"], "columns=node,leader,type,slave_nodes").await?;
         for queue in &queues {
             let leader = queue["leader"].as_str().unwrap_or(text(queue, "node"));
@@ -155,20 +162,21 @@ impl Api {
             let is_mirrored = queue["slave_nodes"].as_array().is_some_and(|all| !all.is_empty());
             match queue["type"] != "classic" || is_mirrored {
                 true => leaders.replicated += 1,
-                false => leaders.fixed += 1,
+                false => leaders.unreplicated += 1,
             }
         }
         Ok(spread)
     }
 
-    /// The messages in all its queues, from statistics that are up to ten seconds old.
-    pub async fn messages(&self) -> Result<Option<u64>, Trouble> {
+    /// Returns the number of messages in all the cluster's queues, from statistics that are up to ten seconds
+    /// old.
+    pub async fn messages(&self) -> Result<Option<u64>, ManagementError> {
         let overview: Value = self.get(&["overview"], "columns=queue_totals").await?;
         Ok(overview["queue_totals"]["messages"].as_u64())
     }
 
-    /// The cluster's load, from statistics that are up to ten seconds old.
-    pub async fn load(&self) -> Result<Load, Trouble> {
+    /// Returns the cluster's load, from statistics that are up to ten seconds old.
+    pub async fn load(&self) -> Result<Load, ManagementError> {
         let (overview, nodes): (Value, Vec<Value>) = tokio::try_join!(
             self.get(&["overview"], "columns=message_stats,object_totals,disable_stats,rates_mode"),
             self.get(&["nodes"], "columns=fd_total,fd_used")

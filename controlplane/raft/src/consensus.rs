@@ -1,4 +1,4 @@
-//! A running member of the group.
+//! [`Consensus`], the handle through which a node takes part in the Raft group.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,101 +14,108 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
-use crate::peer::client::{Lane, Peer, Peers};
-use crate::peer::door::{KNOCK_BYTES, Porter, find_identity};
-use crate::peer::gate::Gate;
+use crate::peer::admission::Admission;
+use crate::peer::client::{Peer, Peers, TrafficClass};
+use crate::peer::join::{JOIN_REQUEST_BYTES, JoinHandler, find_identity};
 use crate::peer::network::Network;
-use crate::quorum::Quorum;
+use crate::quorum::QuorumTracker;
 use crate::recovery::force_membership;
-use crate::storage::{Folder, IdentityFile, LogStore};
+use crate::storage::{DataFolder, IdentityFile, LogStore};
 use crate::types::{Metrics, Opaque, Raft, Types};
 use crate::{
-    DoorService, Fault, Fence, Machine, Member, NodeId, PeerService, Settings, Tuning, duties, pb,
+    FatalError, FenceReason, JoinService, Member, NodeId, PeerService, Settings, StateMachine,
+    Tuning, background, pb,
 };
 
-/// How long a change may take, elections and a large fleet included.
+/// How long a write may take, allowing for elections and a large fleet.
 const WRITE_LIMIT: Duration = Duration::from_secs(30);
-/// How long a read waits to be up to date, and a change for a node that has just started.
+/// How long a read waits for this node to catch up. A node that has just started holds a write for twice
+/// this.
 const CATCH_UP_LIMIT: Duration = Duration::from_millis(1_500);
-/// How long a node waits for a peer that is only asked how it is.
+/// How long a node waits for a peer to answer a greeting, a question or a message outside the log.
 const GREETING_LIMIT: Duration = Duration::from_millis(500);
-/// The pause before asking again, while there is no leader.
+/// The pause between attempts to reach a leader.
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
-/// Unread messages to the leader. More are dropped, which is safe as each repeats the last.
-const INBOX: usize = 256;
+/// How many unread messages the leader holds. It drops any more, which is safe because senders repeat them.
+const INBOX_CAPACITY: usize = 256;
 
-/// Why a change has no reply.
+/// Why a write has no reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum WriteError {
-    /// It was not proposed.
+    /// The command was not proposed.
     #[error("this node has no quorum, so nothing was changed")]
     NoQuorum,
-    /// It was proposed, and may yet be committed.
+    /// The command may have been proposed, and may yet be committed.
     #[error("there is no quorum to confirm the change: it may or may not have been made")]
     Unknown,
 }
 
-/// What a node told the leader.
+/// A message that a node sent with [`Consensus::tell_leader`].
 #[derive(Debug)]
-pub struct Told {
-    /// The node's name, as its certificate proves it.
+pub struct LeaderMessage {
+    /// The sender's name, as its certificate proves it.
     pub node: String,
-    /// Its site.
+    /// The sender's site.
     pub site: String,
-    /// What it said.
+    /// The message.
     pub data: Bytes,
 }
 
-/// A member, as this node finds it.
+/// A member's condition, as this node sees it.
 #[derive(Clone, Debug)]
 pub struct MemberStatus {
-    /// Who it is.
+    /// The member.
     pub member: Member,
-    /// Whether it votes.
+    /// Whether the member votes.
     pub voter: bool,
-    /// The last entry that it has applied, or `None` if it did not answer.
+    /// The index of the last entry that the member has applied, or `None` if it did not answer.
     pub applied: Option<u64>,
-    /// The highest machine version that it has, if it answered.
+    /// The highest machine version that the member supports, or `None` if it did not answer.
     pub machine_version: Option<u32>,
 }
 
-/// What this node has had of the others since it started.
+/// This node's contact with its peers since it started.
 #[derive(Default)]
-pub(crate) struct Contact {
-    /// Whether it has caught up with a leader, as a voter.
+pub(crate) struct PeerContact {
+    /// Whether this node has caught up with a leader, as a voter.
     pub(crate) has_rejoined: bool,
     /// The peers that answered their last greeting.
     pub(crate) answering: BTreeSet<NodeId>,
 }
 
-/// A running member of the group.
+/// A running member of the Raft group. Clones share the same node.
+///
+/// Call [`Self::start`], then serve [`Self::peer_service`] and [`Self::join_service`] over mutual TLS. Commit
+/// commands with [`Self::write`], and call [`Self::catch_up`] before a read that must be up to date. Exit
+/// when [`Self::failed`] resolves, and call [`Self::stop`] to shut down in order.
 #[derive(Clone)]
 pub struct Consensus {
     pub(crate) raft: Raft,
     pub(crate) metrics: alias::WatchReceiverOf<Types, Metrics>,
     pub(crate) peers: Arc<Peers>,
-    pub(crate) quorum: Arc<Quorum>,
+    pub(crate) quorum: Arc<QuorumTracker>,
     pub(crate) log: LogStore,
     pub(crate) tuning: Tuning,
     pub(crate) stopping: CancellationToken,
-    pub(crate) machine: Arc<dyn Machine>,
+    pub(crate) machine: Arc<dyn StateMachine>,
     /// How long the log would take to replay.
-    pub(crate) replay: Arc<Mutex<Duration>>,
+    pub(crate) replay_time: Arc<Mutex<Duration>>,
     /// When a leader last sent entries or a heartbeat.
     pub(crate) last_append: Arc<Mutex<Instant>>,
-    pub(crate) contact: Arc<Mutex<Contact>>,
-    inbox: mpsc::Sender<Told>,
+    pub(crate) contact: Arc<Mutex<PeerContact>>,
+    inbox: mpsc::Sender<LeaderMessage>,
     started: Instant,
     _lock: Arc<std::fs::File>,
 }
 
 impl Consensus {
-    /// Opens the data folder, replays it into `machine`, and takes part in the group. Also gives
-    /// what nodes tell this one while it leads. Serve [`Self::service`] for peers to reach it.
+    /// Opens the data folder, replays it into `machine`, and joins the group. Also returns the channel on
+    /// which this node receives [`LeaderMessage`]s while it leads. Peers cannot reach the node until
+    /// [`Self::peer_service`] is served.
     pub async fn start(
         settings: Settings,
-        machine: Arc<dyn Machine>,
-    ) -> Result<(Self, mpsc::Receiver<Told>), Fault> {
+        machine: Arc<dyn StateMachine>,
+    ) -> Result<(Self, mpsc::Receiver<LeaderMessage>), FatalError> {
         let fresh = match IdentityFile::path(&settings.dir).exists() {
             true => pb::Identity {
                 control_plane: settings.group.id.clone(),
@@ -119,32 +126,35 @@ impl Consensus {
         };
         let seeds = settings.first_contacts();
         let Settings { dir, me, group, tls, tuning, .. } = settings;
-        let Folder { lock, identity, mut log, state } =
-            Folder::open(&dir, fresh, Arc::clone(&machine))?;
+        let DataFolder { lock, identity, mut log, state } =
+            DataFolder::open(&dir, fresh, Arc::clone(&machine))?;
         let pb::Identity { id, epoch, fenced, .. } = identity.get().clone();
-        if let Ok(why) = Fence::try_from(fenced) {
-            return Err(Fault::fenced(why, &me.name));
+        if let Ok(why) = FenceReason::try_from(fenced) {
+            return Err(FatalError::fenced(why, &me.name));
         }
-        force_membership(&identity, &mut log).await.map_err(Fault::stopped)?;
+        force_membership(&identity, &mut log).await.map_err(FatalError::stopped)?;
 
-        let gate = Arc::new(Gate::new(me, identity, Arc::clone(&machine), seeds));
-        let peers = Arc::new(Peers::new(Arc::clone(&gate), tls));
-        let quorum = Arc::new(Quorum::new(tuning.quorum_lost_after()));
+        let admission = Arc::new(Admission::new(me, identity, Arc::clone(&machine), seeds));
+        let peers = Arc::new(Peers::new(Arc::clone(&admission), tls));
+        let quorum = Arc::new(QuorumTracker::new(tuning.quorum_lost_after()));
         let network = Network { peers: Arc::clone(&peers), quorum: Arc::clone(&quorum) };
-        let config =
-            tuning.openraft().validate().map_err(|error| Fault::Settings(error.to_string()))?;
-        let replay = Arc::clone(&state.replay);
-        let raft = Raft::new(id, Arc::new(config), network, log.clone(), state)
+        let config = tuning
+            .openraft()
+            .validate()
+            .map_err(|error| FatalError::Settings(error.to_string()))?;
+        let replay_time = Arc::clone(&state.replay_time);
+        // Boxed, since openraft's futures nest deeply enough to take a caller's past rustc's recursion limit.
+        let raft = Box::pin(Raft::new(id, Arc::new(config), network, log.clone(), state))
             .await
-            .map_err(Fault::stopped)?;
+            .map_err(FatalError::stopped)?;
         // Every founder proposes the same first entry, so none has to go first.
         let is_founder = epoch == group.epoch && group.members.contains_key(&id);
-        // Its answer also shows that the metrics have the log's members.
-        if !raft.is_initialized().await.map_err(Fault::stopped)? && is_founder {
-            raft.initialize(group.members).await.map_err(Fault::stopped)?;
+        // Waiting for this call also ensures that the metrics hold the log's members.
+        if !raft.is_initialized().await.map_err(FatalError::stopped)? && is_founder {
+            raft.initialize(group.members).await.map_err(FatalError::stopped)?;
         }
 
-        let (inbox, told) = mpsc::channel(INBOX);
+        let (inbox, messages) = mpsc::channel(INBOX_CAPACITY);
         let (metrics, stopping, started) =
             (raft.metrics(), CancellationToken::new(), Instant::now());
         let consensus = Self {
@@ -156,39 +166,39 @@ impl Consensus {
             tuning,
             stopping,
             machine,
-            replay,
+            replay_time,
             last_append: Arc::new(Mutex::new(started)),
             contact: Arc::default(),
             inbox,
             started,
             _lock: Arc::new(lock),
         };
-        duties::start(&consensus);
-        Ok((consensus, told))
+        background::start(&consensus);
+        Ok((consensus, messages))
     }
 
-    /// The gRPC service for peers.
-    pub fn service(&self) -> PeerService {
-        crate::peer::server::service(self.clone(), Arc::clone(&self.peers.gate))
+    /// Returns the gRPC service for peers.
+    pub fn peer_service(&self) -> PeerService {
+        crate::peer::server::service(self.clone(), Arc::clone(&self.peers.admission))
     }
 
-    /// The gRPC service for nodes that have yet to join.
-    pub fn door(&self) -> DoorService {
-        DoorService::new(Porter(Arc::clone(&self.peers.gate)))
-            .max_decoding_message_size(KNOCK_BYTES)
+    /// Returns the gRPC service for nodes that have yet to join.
+    pub fn join_service(&self) -> JoinService {
+        JoinService::new(JoinHandler(Arc::clone(&self.peers.admission)))
+            .max_decoding_message_size(JOIN_REQUEST_BYTES)
     }
 
-    /// Whether this node has lately had word of a majority.
+    /// Whether a majority has answered the leader recently, as far as this node knows.
     pub fn has_quorum(&self) -> bool {
         self.quorum.holds()
     }
 
-    /// The leader's name, while there is a quorum.
+    /// Returns the leader's name, or `None` if there is no leader or no quorum.
     pub fn leader(&self) -> Option<String> {
         self.leader_peer().filter(|_| self.has_quorum()).map(|peer| peer.member.name)
     }
 
-    /// Whether this node leads a majority.
+    /// Whether this node is the leader and has a quorum.
     pub fn is_leader(&self) -> bool {
         self.has_quorum() && self.metrics.borrow_watched().state.is_leader()
     }
@@ -203,7 +213,7 @@ impl Consensus {
         self.metrics.borrow_watched().last_applied.map_or(0, |id| id.index)
     }
 
-    /// The size of the log's files.
+    /// The size of the log's files, in bytes.
     pub fn log_bytes(&self) -> u64 {
         self.log.bytes_on_disk()
     }
@@ -227,17 +237,17 @@ impl Consensus {
         peer.id == *self.raft.node_id()
     }
 
-    /// Asks every member how it is.
+    /// Greets every member, and returns each one's condition.
     pub async fn members(&self) -> Vec<MemberStatus> {
         let statuses = self.all_peers().into_iter().map(|peer| async move {
-            let told = match self.is_me(&peer) {
+            let progress = match self.is_me(&peer) {
                 true => Some((self.applied(), self.machine.version())),
                 false => {
                     let greeting = self.peers.greet(&peer, GREETING_LIMIT).await.ok();
                     greeting.map(|greeting| (greeting.applied, greeting.machine_version.max(1)))
                 }
             };
-            let (applied, machine_version) = told.unzip();
+            let (applied, machine_version) = progress.unzip();
             MemberStatus {
                 voter: self.is_voter(peer.id),
                 member: peer.member,
@@ -248,9 +258,12 @@ impl Consensus {
         futures::future::join_all(statuses).await
     }
 
-    /// Resolves when another node leads, or none does.
+    /// Resolves when the leader changes, or is lost.
     pub async fn leader_changed(&self) {
-        self.leader_is_not(self.leader_peer().map(|peer| peer.id)).await;
+        // Not `leader_peer`: a new node hears from its leader before it has the membership, and would find
+        // a change at every call.
+        let leader = self.raft.server_metrics().borrow_watched().current_leader;
+        self.leader_is_not(leader).await;
     }
 
     async fn leader_is_not(&self, leader: Option<u64>) {
@@ -268,22 +281,22 @@ impl Consensus {
         }
     }
 
-    /// Commits `command` through whichever node leads, and gives the machine's reply. It is sent
-    /// again after a change of leader, so the machine must recognise a repeat.
+    /// Commits `command` through whichever node leads, and returns the state machine's reply. The command is
+    /// sent again after a change of leader, so the state machine must recognise a repeat.
     pub async fn write(&self, command: Bytes) -> Result<Bytes, WriteError> {
         self.await_first_quorum().await;
         if !self.has_quorum() {
             return Err(WriteError::NoQuorum);
         }
         let applied =
-            self.ask_leader(WRITE_LIMIT, async |leader: Peer| match self.is_me(&leader) {
+            self.retry_on_leader(WRITE_LIMIT, async |leader: Peer| match self.is_me(&leader) {
                 true => self.propose_here(command.clone()).await,
                 false => {
                     let payload = pb::Payload { data: command.clone() };
                     self.peers
                         .call(
                             &leader,
-                            Lane::Bulk,
+                            TrafficClass::Bulk,
                             WRITE_LIMIT,
                             payload,
                             async |mut peer, request| peer.propose(request).await,
@@ -292,13 +305,14 @@ impl Consensus {
                 }
             });
         let applied = applied.await.ok_or(WriteError::Unknown)?;
-        // So that the caller's next read here sees it. It is committed either way.
+        // Wait so that the caller's next read on this node sees the write. It is committed even if the wait
+        // times out.
         self.await_applied(applied.index).await;
         Ok(applied.reply)
     }
 
-    /// Commits `command` only if this node leads, and only once: for decisions that a former
-    /// leader must not pass on to the next.
+    /// Commits `command` only if this node leads, with no forwarding and no retry. Use it for decisions that
+    /// a deposed leader must not pass on to its successor.
     pub async fn write_as_leader(&self, command: Bytes) -> Result<Bytes, WriteError> {
         tokio::select! {
             applied = self.propose_here(command) => applied.map(|applied| applied.reply).map_err(|_| WriteError::Unknown),
@@ -306,18 +320,18 @@ impl Consensus {
         }
     }
 
-    /// Waits until this node has applied all that was committed before the call. False if it
-    /// cannot be sure of that.
+    /// Waits until this node has applied everything that was committed before the call. Returns false if it
+    /// cannot confirm that in time.
     pub async fn catch_up(&self) -> bool {
         let read =
-            self.ask_leader(CATCH_UP_LIMIT, async |leader: Peer| match self.is_me(&leader) {
+            self.retry_on_leader(CATCH_UP_LIMIT, async |leader: Peer| match self.is_me(&leader) {
                 true => self.read_index_here().await,
                 false => {
                     let (peers, empty) = (&self.peers, pb::Empty {});
                     peers
                         .call(
                             &leader,
-                            Lane::Control,
+                            TrafficClass::Control,
                             CATCH_UP_LIMIT,
                             empty,
                             async |mut peer, request| peer.read_index(request).await,
@@ -331,8 +345,9 @@ impl Consensus {
         }
     }
 
-    /// Repeats `ask` until a leader answers, the quorum is lost or `limit` is over.
-    pub(crate) async fn ask_leader<T, F: Future<Output = Result<T, Status>>>(
+    /// Calls `ask` with the current leader until it succeeds. Returns `None` if the quorum is lost or `limit`
+    /// runs out first.
+    pub(crate) async fn retry_on_leader<T, F: Future<Output = Result<T, Status>>>(
         &self,
         limit: Duration,
         ask: impl Fn(Peer) -> F,
@@ -342,7 +357,8 @@ impl Consensus {
                 if let Some(leader) = self.leader_peer() {
                     tokio::select! {
                         biased;
-                        answer = ask(leader.clone()) => if let Ok(applied) = answer { return applied },
+                        // Boxed for the recursion limit, as in `start`.
+                        answer = Box::pin(ask(leader.clone())) => if let Ok(applied) = answer { return applied },
                         () = self.leader_is_not(Some(leader.id)) => {}
                     }
                 }
@@ -356,7 +372,8 @@ impl Consensus {
         }
     }
 
-    /// A node that has only just started has not lost its quorum: it has yet to find it.
+    /// Gives a node that has just started some time to find its quorum, before writes are refused for lack of
+    /// one.
     async fn await_first_quorum(&self) {
         while self.quorum.age().is_none() && self.started.elapsed() < CATCH_UP_LIMIT * 2 {
             sleep(RETRY_PAUSE).await;
@@ -388,33 +405,39 @@ impl Consensus {
         Ok(pb::Applied { index: id.index(), reply: Bytes::new() })
     }
 
-    /// Sends `data` to the leader, outside the log. It may be lost.
+    /// Sends `data` to the leader, outside the log. Delivery is not guaranteed.
     pub async fn tell_leader(&self, data: Bytes) {
         let Some(leader) = self.leader_peer() else { return };
         if self.is_me(&leader) {
-            return self.deliver(Told { node: leader.member.name, site: leader.member.site, data });
+            return self.deliver(LeaderMessage {
+                node: leader.member.name,
+                site: leader.member.site,
+                data,
+            });
         }
         let payload = pb::Payload { data };
         let call = self.peers.call(
             &leader,
-            Lane::Control,
+            TrafficClass::Control,
             GREETING_LIMIT,
             payload,
             async |mut peer, request| peer.tell(request).await,
         );
         if let Err(error) = call.await {
-            tracing::debug!(leader = %leader.member, %error, "the leader was not told");
+            tracing::debug!(leader = %leader.member, %error, "could not send a message to the leader");
         }
     }
 
-    /// The answer of each member that gives one in time, this one's included.
+    /// Puts `question` to the state machine of every member, this one included. Returns the answers that come
+    /// in time.
     pub async fn ask_all(&self, question: Bytes) -> Vec<Bytes> {
         let answers = self.all_peers().into_iter().map(|peer| self.ask(peer, question.clone()));
         futures::future::join_all(answers).await.into_iter().flatten().collect()
     }
 
-    /// The leader's answer, if there is a quorum and it gives one in time.
-    pub async fn ask_the_leader(&self, question: Bytes) -> Option<Bytes> {
+    /// Puts `question` to the leader's state machine. Returns `None` without a quorum, or if no answer comes
+    /// in time.
+    pub async fn ask_leader(&self, question: Bytes) -> Option<Bytes> {
         self.ask(self.leader_peer().filter(|_| self.has_quorum())?, question).await
     }
 
@@ -424,7 +447,7 @@ impl Consensus {
         }
         let call = self.peers.call(
             &peer,
-            Lane::Bulk,
+            TrafficClass::Bulk,
             GREETING_LIMIT,
             pb::Payload { data },
             async |mut peer, request| peer.ask(request).await,
@@ -432,26 +455,26 @@ impl Consensus {
         call.await.ok().map(|answer| answer.data)
     }
 
-    /// Off the async threads, since a long answer would hold up heartbeats.
+    /// Answers on a blocking thread, since a slow answer would hold up heartbeats.
     pub(crate) async fn answer(&self, question: Bytes) -> Option<Bytes> {
         let machine = Arc::clone(&self.machine);
         tokio::task::spawn_blocking(move || machine.answer(&question).into()).await.ok()
     }
 
-    pub(crate) fn deliver(&self, told: Told) {
-        let _ = self.inbox.try_send(told);
+    pub(crate) fn deliver(&self, message: LeaderMessage) {
+        let _ = self.inbox.try_send(message);
     }
 
-    /// Resolves when this node can no longer take part, and says why.
-    pub async fn failed(&self) -> Fault {
-        self.peers.gate.failed().await
+    /// Resolves with the reason when this node can no longer take part.
+    pub async fn failed(&self) -> FatalError {
+        self.peers.admission.failed().await
     }
 
-    /// Hands leadership on if this node has it, and stops. Keep serving peers until it returns.
+    /// Transfers leadership if this node has it, and stops. Keep serving peers until this returns.
     pub async fn stop(&self) {
         self.raft.runtime_config().elect(false);
         if self.is_leader() {
-            duties::hand_over(self, None).await;
+            background::transfer_leadership(self, None).await;
         }
         self.stopping.cancel();
         if let Err(error) = self.raft.shutdown().await {

@@ -8,20 +8,20 @@ use openraft::async_runtime::WatchReceiver;
 use tonic::Status;
 
 use crate::pb::member_change::Change;
-use crate::peer::client::{Lane, Peer};
-use crate::types::Formed;
-use crate::{Consensus, Member, NodeId, WriteError, duties, pb};
+use crate::peer::client::{Peer, TrafficClass};
+use crate::types::ProtoConvert;
+use crate::{Consensus, Member, NodeId, WriteError, background, pb};
 
 /// The most members that a group may have.
-pub const MEMBERS: usize = 15;
+pub const MAX_MEMBERS: usize = 15;
 const CHANGE_LIMIT: Duration = Duration::from_secs(20);
 
-/// A change to the group, by members' names.
+/// A change to the group. Existing members are identified by name.
 #[derive(Clone, Debug)]
 pub enum MemberChange {
     /// Adds a learner, which gets its vote when it has caught up.
     Add(Member),
-    /// Removes a member for good.
+    /// Removes a member permanently.
     Remove(String),
     /// Gives a member a new id, as a learner, so that it can start with a blank data folder.
     Replace(String),
@@ -34,28 +34,31 @@ fn unavailable(error: impl ToString) -> Status {
 }
 
 impl Consensus {
-    /// Makes the change through whichever node leads. Each is safe to repeat.
+    /// Makes the change through whichever node leads. Every change is safe to repeat.
     pub async fn change_members(&self, change: MemberChange) -> Result<(), Status> {
         let change = match change {
-            MemberChange::Add(member) => Change::Add(member.to_form()),
+            MemberChange::Add(member) => Change::Add(member.to_proto()),
             MemberChange::Remove(name) => Change::Remove(name),
-            // Looked up here, since a leader may be lost between removing it and adding it again.
-            MemberChange::Replace(name) => Change::Replace(self.named(&name)?.member.to_form()),
+            // Look the member up here, since the leader may be lost after removing it and before adding it
+            // again.
+            MemberChange::Replace(name) => {
+                Change::Replace(self.member_named(&name)?.member.to_proto())
+            }
             MemberChange::Lead(name) => Change::Lead(name),
         };
-        let form = pb::MemberChange { change: Some(change) };
+        let proto = pb::MemberChange { change: Some(change) };
         if !self.has_quorum() {
             return Err(unavailable(WriteError::NoQuorum));
         }
-        let answer = self.ask_leader(CHANGE_LIMIT, async |leader: Peer| {
+        let answer = self.retry_on_leader(CHANGE_LIMIT, async |leader: Peer| {
             let result = if self.is_me(&leader) {
-                self.change_members_here(form.clone()).await
+                self.change_members_here(proto.clone()).await
             } else {
                 let call = async |mut peer: pb::peer_client::PeerClient<_>, request| {
                     peer.change_members(request).await
                 };
                 self.peers
-                    .call(&leader, Lane::Control, CHANGE_LIMIT, form.clone(), call)
+                    .call(&leader, TrafficClass::Control, CHANGE_LIMIT, proto.clone(), call)
                     .await
                     .map(drop)
             };
@@ -67,28 +70,30 @@ impl Consensus {
         answer.await.unwrap_or_else(|| Err(unavailable(WriteError::Unknown)))
     }
 
-    pub(crate) async fn change_members_here(&self, form: pb::MemberChange) -> Result<(), Status> {
+    /// Makes the change on this node, which must be the leader.
+    pub(crate) async fn change_members_here(&self, proto: pb::MemberChange) -> Result<(), Status> {
         self.read_index_here().await?;
-        match form.change.ok_or_else(|| {
+        match proto.change.ok_or_else(|| {
             Status::invalid_argument("the change is of a kind that this node does not know")
         })? {
-            Change::Add(member) => self.add(Member::from_form(member).map_err(unavailable)?).await,
-            Change::Remove(name) => self.remove(&self.named(&name)?).await,
+            Change::Add(member) => self.add(Member::from_proto(member).map_err(unavailable)?).await,
+            Change::Remove(name) => self.remove(&self.member_named(&name)?).await,
             Change::Replace(member) => {
-                if let Ok(old) = self.named(&member.name) {
+                if let Ok(old) = self.member_named(&member.name) {
                     self.remove(&old).await?;
                 }
-                self.add(Member::from_form(member).map_err(unavailable)?).await
+                self.add(Member::from_proto(member).map_err(unavailable)?).await
             }
-            Change::Lead(name) => self.lead(&self.named(&name)?).await,
+            Change::Lead(name) => self.lead(&self.member_named(&name)?).await,
         }
     }
 
-    /// Only once its promotion is committed, since an operator may stop another voter on this word.
+    /// Whether node `id` votes. A promotion counts only once it is committed, since an operator may stop
+    /// another voter on the strength of this answer.
     pub(crate) fn is_voter(&self, id: NodeId) -> bool {
         let metrics = self.metrics.borrow_watched();
         let both = [&metrics.membership_config, &metrics.committed_membership_config];
-        // Halfway through a change, there are two sets of voters, and each needs its majority.
+        // During a joint-consensus change there are two sets of voters, and each needs its own majority.
         let mut sets = both.into_iter().flat_map(|stored| stored.membership().get_joint_config());
         sets.all(|voters| voters.contains(&id))
     }
@@ -98,8 +103,9 @@ impl Consensus {
         self.contact.lock().has_rejoined
     }
 
-    /// The voters that do not answer, if the rest would have no majority without this node.
-    pub fn needed_in_place_of(&self) -> Option<Vec<String>> {
+    /// If stopping this node would lose the quorum because other voters do not answer, returns their names.
+    /// Returns `None` otherwise.
+    pub fn voters_blocking_stop(&self) -> Option<Vec<String>> {
         let (mut voters, answering) = (self.all_peers(), self.contact.lock().answering.clone());
         voters.retain(|peer| self.is_voter(peer.id));
         let (total, others) = (voters.len(), voters.iter().filter(|peer| !self.is_me(peer)));
@@ -109,7 +115,7 @@ impl Consensus {
         is_needed.then(|| missing.iter().map(|peer| peer.member.name.clone()).collect())
     }
 
-    fn named(&self, name: &str) -> Result<Peer, Status> {
+    fn member_named(&self, name: &str) -> Result<Peer, Status> {
         let peer = self.all_peers().into_iter().find(|peer| peer.member.name == name);
         peer.ok_or_else(|| Status::not_found(format!("no node is named {name:?}")))
     }
@@ -127,12 +133,12 @@ impl Consensus {
                     peer.member, peer.member.address
                 )));
             }
-            None if members.len() >= MEMBERS => {
-                return Err(Status::invalid_argument(format!("the limit is {MEMBERS} nodes")));
+            None if members.len() >= MAX_MEMBERS => {
+                return Err(Status::invalid_argument(format!("the limit is {MAX_MEMBERS} nodes")));
             }
             None => {}
         }
-        // Random, and far above the founders', so that no id is ever used twice.
+        // The id is random and far above the founders' ids, so that none is ever used twice.
         let id: NodeId = rand::random_range(1 << 32..u64::MAX);
         self.raft
             .change_membership(ChangeMembers::AddNodes(BTreeMap::from([(id, member)])), true)
@@ -158,12 +164,12 @@ impl Consensus {
         {
             let (answering, rest) = (answering.len(), rest.len());
             return Err(Status::out_of_range(format!(
-                "without {}, {answering} of {rest} voters would answer, which cannot lead a majority",
+                "without {}, {answering} of {rest} voters would answer; a majority must answer, and not only witnesses",
                 peer.member
             )));
         }
         if self.is_me(peer) {
-            duties::hand_over(self, None).await;
+            background::transfer_leadership(self, None).await;
             return Err(unavailable("the next leader will remove this node"));
         }
         self.raft
@@ -174,7 +180,7 @@ impl Consensus {
     }
 
     async fn lead(&self, peer: &Peer) -> Result<(), Status> {
-        if self.is_me(peer) || duties::hand_over(self, Some(peer.id)).await {
+        if self.is_me(peer) || background::transfer_leadership(self, Some(peer.id)).await {
             return Ok(());
         }
         Err(Status::out_of_range(format!(
@@ -183,7 +189,7 @@ impl Consensus {
         )))
     }
 
-    /// On the leader: gives its vote to a learner that has all that is committed.
+    /// On the leader, promotes one learner that has every committed entry to a voter.
     pub(crate) async fn promote_learners(&self) {
         let ready: Option<NodeId> = {
             let metrics = self.metrics.borrow_watched();
@@ -195,10 +201,10 @@ impl Consensus {
                     .is_some_and(|matched| *matched >= metrics.local_committed)
             };
             let members = metrics.membership_config.membership();
-            // A joint change that an earlier leader left half done is finished the same way.
+            // The same call finishes a joint-consensus change that an earlier leader left half done.
             let unfinished =
                 members.get_joint_config().get(1).and_then(|voters| voters.first().copied());
-            unfinished.or_else(|| members.learner_ids().find(caught_up))
+            unfinished.or_else(|| members.non_write_voter_ids().find(caught_up))
         };
         if let Some(id) = ready.filter(|_| self.is_leader()) {
             let result = self
@@ -210,7 +216,8 @@ impl Consensus {
     }
 }
 
-/// The leader's own word, as against a failure to reach it. The gate uses FAILED_PRECONDITION.
+/// Whether the leader itself refused the change, so that a retry is pointless. FAILED_PRECONDITION is left
+/// out, because admission uses that code for calls that never reached the leader's logic.
 fn is_refusal(status: &Status) -> bool {
     use tonic::Code::{AlreadyExists, InvalidArgument, NotFound, OutOfRange};
     matches!(status.code(), AlreadyExists | InvalidArgument | NotFound | OutOfRange)

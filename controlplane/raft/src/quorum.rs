@@ -1,32 +1,33 @@
-//! Whether this node is in touch with a majority.
+//! Tracks whether this node is in touch with a majority.
 //!
-//! openraft's roles cannot tell: a leader that is cut off stays leader, and so do its followers
-//! stay followers. What counts is when a majority last answered the leader. The leader passes the
-//! age of that on with every heartbeat.
+//! openraft's roles do not show that: a leader that is cut off stays a leader, and its followers stay
+//! followers. What counts is how long ago a majority last answered the leader. The leader sends that age to
+//! its followers with every heartbeat.
 
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-pub(crate) struct Quorum {
+pub(crate) struct QuorumTracker {
     lost_after: Duration,
-    last_seen: Mutex<Option<Instant>>,
+    last_ack: Mutex<Option<Instant>>,
 }
 
-impl Quorum {
+impl QuorumTracker {
     pub(crate) fn new(lost_after: Duration) -> Self {
-        Self { lost_after, last_seen: Mutex::new(None) }
+        Self { lost_after, last_ack: Mutex::new(None) }
     }
 
-    /// Takes word that a majority answered the leader `age` ago.
-    pub(crate) fn seen(&self, age: Duration) {
-        let mut last_seen = self.last_seen.lock();
-        *last_seen = (*last_seen).max(Instant::now().checked_sub(age));
+    /// Records that a majority answered the leader `age` ago.
+    pub(crate) fn record_ack(&self, age: Duration) {
+        let mut last_ack = self.last_ack.lock();
+        *last_ack = (*last_ack).max(Instant::now().checked_sub(age));
     }
 
-    /// `None` if there has been no such word since this node started.
+    /// Returns how long ago a majority answered, or `None` if this node has not heard of one since it
+    /// started.
     pub(crate) fn age(&self) -> Option<Duration> {
-        self.last_seen.lock().map(|seen| seen.elapsed())
+        self.last_ack.lock().map(|at| at.elapsed())
     }
 
     pub(crate) fn holds(&self) -> bool {

@@ -1,7 +1,8 @@
-//! Starts a new epoch: for a restore, or to promote the survivors of a lost majority.
+//! Starts a new epoch, either for a restore or to promote the survivors of a lost majority.
 //!
-//! A node that meets a higher epoch stops for good, which is what fences the old majority. So the
-//! nodes that are to go on are first told to expect it.
+//! A node that sees an unexpected higher epoch stops permanently, which is what fences the old majority. So a
+//! new epoch takes two steps: it is announced to the nodes that are to continue, and then one of them begins
+//! it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
@@ -11,21 +12,22 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::storage::{RaftLogStorage, RaftLogStorageExt};
 use tonic::Status;
 
-use crate::peer::client::{Lane, Peer};
+use crate::peer::client::{Peer, TrafficClass};
 use crate::storage::{IdentityFile, LogStore};
-use crate::types::{Content, Entry, Formed, LogId, Membership, Vote};
-use crate::{Consensus, Fault, Member, pb};
+use crate::types::{Content, Entry, LogId, Membership, ProtoConvert, Vote};
+use crate::{Consensus, FatalError, Member, pb};
 
 const CALL_LIMIT: Duration = Duration::from_secs(2);
 
 /// What a forced recovery would do.
 #[derive(Clone, Debug)]
 pub struct RecoveryPlan {
-    /// The members that answer, each with the index of its last entry. The freshest comes first.
+    /// The members that answer, each with the index of its last entry. The one with the freshest log is
+    /// first.
     pub survivors: Vec<(Member, u64)>,
-    /// The members that do not, and will be fenced.
+    /// The members that do not answer, and will be fenced.
     pub lost: Vec<Member>,
-    /// Whether the lost ones were a majority, and so may have acknowledged what no survivor has.
+    /// Whether the lost members were a majority, and so may have acknowledged changes that no survivor has.
     pub may_lose_changes: bool,
     peers: Vec<Peer>,
 }
@@ -35,17 +37,17 @@ pub struct RecoveryPlan {
 pub struct RecoveryOrder {
     /// The caller's name.
     pub by: String,
-    /// Their reason, or empty.
+    /// The reason that the caller gave, or empty.
     pub reason: String,
 }
 
 impl Consensus {
-    /// If this node's epoch began with a forced recovery: its order, and the members that it removed.
+    /// If this node's epoch began with a forced recovery, returns its order and the members that it removed.
     pub fn recovery(&self) -> Option<(RecoveryOrder, Vec<Member>)> {
-        let me = self.peers.gate.identity();
+        let me = self.peers.admission.identity();
         let pb::Recovery { by, reason, lost, .. } =
             me.recovery.filter(|it| it.epoch_id == me.epoch_id)?;
-        let lost = lost.into_iter().filter_map(|form| Member::from_form(form).ok());
+        let lost = lost.into_iter().filter_map(|proto| Member::from_proto(proto).ok());
         Some((RecoveryOrder { by, reason }, lost.collect()))
     }
 
@@ -56,17 +58,17 @@ impl Consensus {
 
     /// The number and id of the epoch that this node is in.
     pub fn epoch(&self) -> (u64, String) {
-        let me = self.peers.gate.identity();
+        let me = self.peers.admission.identity();
         (me.epoch, me.epoch_id)
     }
 
     pub(crate) async fn greeting(&self) -> Result<pb::Greeting, Status> {
         let last = self.log.clone().get_log_state().await?.last_log_id;
-        let (incarnation, applied) = (self.peers.gate.incarnation(), self.applied());
+        let (incarnation, applied) = (self.peers.admission.incarnation(), self.applied());
         Ok(pb::Greeting {
             incarnation,
             applied,
-            last: last.as_ref().map(Formed::to_form),
+            last: last.as_ref().map(ProtoConvert::to_proto),
             quorum: self.has_quorum(),
             members: self.members_entry(),
             machine_version: self.machine.version(),
@@ -74,10 +76,15 @@ impl Consensus {
     }
 
     fn members_entry(&self) -> Option<pb::LogId> {
-        self.metrics.borrow_watched().membership_config.log_id().as_ref().map(Formed::to_form)
+        self.metrics
+            .borrow_watched()
+            .membership_config
+            .log_id()
+            .as_ref()
+            .map(ProtoConvert::to_proto)
     }
 
-    /// Asks every member, and refuses if the group can still go on by itself.
+    /// Greets every member, and plans a forced recovery. Fails if the group can still recover by itself.
     pub async fn plan_recovery(&self) -> Result<RecoveryPlan, Status> {
         let greet = async |peer: Peer| {
             let greeting = if self.is_me(&peer) {
@@ -107,7 +114,7 @@ impl Consensus {
         survivors.sort_by_key(|(peer, last, _)| {
             std::cmp::Reverse((last.term, last.leader, last.index, !peer.member.witness))
         });
-        // Who counts as lost, and whether they were a majority, depends on the latest members.
+        // The plan needs the latest membership, to tell who is lost and whether they were a majority.
         if let Some((freshest, ..)) =
             survivors.first().filter(|(.., members)| *members != self.members_entry())
         {
@@ -140,38 +147,38 @@ impl Consensus {
         })
     }
 
-    /// Restarts the freshest survivor as the only voter of a new epoch, and gives that epoch. The
-    /// other survivors follow it as learners, and get their votes back as they catch up.
+    /// Restarts the freshest survivor as the only voter of a new epoch higher than `above`, and returns that
+    /// epoch. The other survivors follow as learners, and get their votes back as they catch up.
     pub async fn recover(
         &self,
         plan: &RecoveryPlan,
         above: u64,
         RecoveryOrder { by, reason }: RecoveryOrder,
     ) -> Result<u64, Status> {
-        let lost = plan.lost.iter().map(Formed::to_form).collect();
+        let lost = plan.lost.iter().map(ProtoConvert::to_proto).collect();
         let recovery = pb::Recovery { epoch_id: String::new(), by, reason, lost };
-        let next = self.expect_epoch(&plan.peers, above, Some(recovery)).await?;
+        let next = self.announce_epoch(&plan.peers, above, Some(recovery)).await?;
         let freshest = &plan.peers[0];
         let members: BTreeMap<_, _> =
             plan.peers.iter().map(|peer| (peer.id, peer.member.clone())).collect();
         let membership = Membership::new(vec![BTreeSet::from([freshest.id])], members)
             .map_err(|error| Status::internal(error.to_string()))?;
-        self.tell_epoch(
+        self.send_epoch(
             freshest,
-            pb::NextEpoch { begin: true, membership: Some(membership.to_form()), ..next.clone() },
+            pb::NextEpoch { begin: true, membership: Some(membership.to_proto()), ..next.clone() },
         )
         .await?;
         Ok(next.epoch)
     }
 
-    /// Takes the members that answer into a new epoch, above `above`. Any other is fenced. Gives the
-    /// epoch's number and id, and the names of the others.
+    /// Moves the members that answer into a new epoch higher than `above`, for a restore. The other members
+    /// will be fenced. Returns the epoch's number and id, and the names of those other members.
     pub async fn begin_epoch(&self, above: u64) -> Result<(u64, String, Vec<String>), Status> {
         let before = self.epoch();
         let members = self.members().await;
-        // A member that has gone on to another epoch does not answer, and must not be fenced for that.
+        // A member that has just moved to another epoch does not answer, and must not be fenced for that.
         if self.epoch() != before {
-            return Err(overlap());
+            return Err(overlap_error());
         }
         let mut answering = self.all_peers();
         answering.retain(|peer| {
@@ -186,62 +193,66 @@ impl Consensus {
         if voting(true) <= voting(false) {
             return Err(Status::unavailable(crate::WriteError::NoQuorum.to_string()));
         }
-        let next = self.expect_epoch(&answering, above, None).await?;
-        self.take_epoch(pb::NextEpoch { begin: true, ..next.clone() })?;
+        let next = self.announce_epoch(&answering, above, None).await?;
+        self.accept_epoch(pb::NextEpoch { begin: true, ..next.clone() })?;
         let silent = members.into_iter().filter(|status| status.applied.is_none());
         Ok((next.epoch, next.epoch_id, silent.map(|status| status.member.name).collect()))
     }
 
-    async fn expect_epoch(
+    /// Chooses the next epoch, and tells each of `peers` to expect it.
+    async fn announce_epoch(
         &self,
         peers: &[Peer],
         above: u64,
         recovery: Option<pb::Recovery>,
     ) -> Result<pb::NextEpoch, Status> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        let me = self.peers.gate.identity();
+        let me = self.peers.admission.identity();
         let highest = me.expected_restores.into_keys().fold(above.max(me.epoch), u64::max);
         let epoch = now.max(highest.saturating_add(1));
         let epoch_id = format!("{:032x}", rand::random::<u128>());
         let recovery = recovery.map(|it| pb::Recovery { epoch_id: epoch_id.clone(), ..it });
         let (begin, membership, restore) = (false, None, recovery.is_none());
         let next = pb::NextEpoch { epoch, epoch_id, begin, membership, restore, recovery };
-        futures::future::try_join_all(peers.iter().map(|peer| self.tell_epoch(peer, next.clone())))
+        futures::future::try_join_all(peers.iter().map(|peer| self.send_epoch(peer, next.clone())))
             .await?;
         Ok(next)
     }
 
-    async fn tell_epoch(&self, peer: &Peer, next: pb::NextEpoch) -> Result<(), Status> {
+    async fn send_epoch(&self, peer: &Peer, next: pb::NextEpoch) -> Result<(), Status> {
         if self.is_me(peer) {
-            return self.take_epoch(next);
+            return self.accept_epoch(next);
         }
         self.peers
-            .call(peer, Lane::Control, CALL_LIMIT, next, async |mut peer, request| {
+            .call(peer, TrafficClass::Control, CALL_LIMIT, next, async |mut peer, request| {
                 peer.next_epoch(request).await
             })
             .await
             .map(drop)
     }
 
-    pub(crate) fn take_epoch(&self, next: pb::NextEpoch) -> Result<(), Status> {
+    pub(crate) fn accept_epoch(&self, next: pb::NextEpoch) -> Result<(), Status> {
         let restart = next.membership.is_some();
-        if !self.peers.gate.update(|me| take(me, next))? {
-            return Err(overlap());
+        if !self.peers.admission.update(|me| record_epoch(me, next))? {
+            return Err(overlap_error());
         }
         if restart {
-            self.peers.gate.fail(Fault::Restart);
+            self.peers.admission.fail(FatalError::Restart);
         }
         Ok(())
     }
 }
 
-fn overlap() -> Status {
+fn overlap_error() -> Status {
     Status::aborted("another restore or recovery is under way; try again")
 }
 
-/// Gives false if another epoch has that number, or has begun with a higher one. Of restores that overlap,
-/// the nodes so end in the highest. A recovery is followed only if it was the last to be announced.
-fn take(me: &mut pb::Identity, next: pb::NextEpoch) -> bool {
+/// Records an announced epoch in the identity, or begins it. Returns false if this node has already reached
+/// that number, or expects another epoch with it.
+///
+/// When restores overlap, every node therefore ends in the highest of their epochs. A recovery is followed
+/// only if it was the last to be announced.
+fn record_epoch(me: &mut pb::Identity, next: pb::NextEpoch) -> bool {
     let pb::NextEpoch { epoch, epoch_id, begin, membership, restore, recovery } = next;
     if epoch <= me.epoch || me.expected_restores.get(&epoch).is_some_and(|id| *id != epoch_id) {
         return false;
@@ -259,7 +270,8 @@ fn take(me: &mut pb::Identity, next: pb::NextEpoch) -> bool {
     true
 }
 
-/// openraft has no call that forces a membership, so it is appended before openraft starts.
+/// Appends the membership of a pending forced recovery to the log. It runs before openraft starts, since
+/// openraft has no call that forces a membership.
 pub(crate) async fn force_membership(
     identity: &IdentityFile,
     log: &mut LogStore,
@@ -277,14 +289,14 @@ pub(crate) async fn force_membership(
         .max(last.map_or(0, |last| last.leader_id.term))
         + 1;
     log.save_vote(&Vote::new(term, id)).await?;
-    let log_id = LogId::from_form(pb::LogId {
+    let log_id = LogId::from_proto(pb::LogId {
         term,
         leader: id,
         index: last.map_or(0, |last| last.index + 1),
     })?;
     log.blocking_append([Entry {
         log_id,
-        payload: Content::Membership(Membership::from_form(membership)?),
+        payload: Content::Membership(Membership::from_proto(membership)?),
     }])
     .await
     .map_err(std::io::Error::other)?;

@@ -8,19 +8,19 @@ use std::time::Duration;
 use openraft::SnapshotPolicy;
 use tonic::transport::ClientTlsConfig;
 
-/// A member's id. One is never used again for another data folder.
+/// A member's id. An id is never reused for another data folder.
 pub type NodeId = u64;
 
 /// A node, as its peers know it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Member {
-    /// Its name, which its certificate must hold as a DNS name.
+    /// The node's name, which its certificate must hold as a DNS name.
     pub name: String,
-    /// Its site.
+    /// The node's site.
     pub site: String,
-    /// Its `host:port`.
+    /// The `host:port` at which peers reach the node.
     pub address: String,
-    /// A witness votes and keeps the log, but hands leadership on.
+    /// Whether the node is a witness, which votes and keeps the log, but gives leadership away.
     pub witness: bool,
 }
 
@@ -35,24 +35,24 @@ impl fmt::Display for Member {
 pub struct Group {
     /// The control plane's random id.
     pub id: String,
-    /// Its first epoch.
+    /// The first epoch.
     pub epoch: u64,
     /// That epoch's random id.
     pub epoch_id: String,
-    /// Its first members.
+    /// The founding members.
     pub members: BTreeMap<NodeId, Member>,
 }
 
-/// All that a node is started with.
+/// Everything that a node is started with.
 #[derive(Clone)]
 pub struct Settings {
     /// The data folder.
     pub dir: PathBuf,
     /// This node.
     pub me: Member,
-    /// The group.
+    /// The group as it was founded.
     pub group: Group,
-    /// The members when this node was added, if it is no founder.
+    /// The members at the time when this node was added. Empty for a founder.
     pub seeds: Vec<Member>,
     /// The CA and this node's certificate, for calls to peers.
     pub tls: ClientTlsConfig,
@@ -61,7 +61,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Whom a node asks while its log does not say who the members are.
+    /// Returns the nodes to ask while this node's log does not say who the members are.
     pub(crate) fn first_contacts(&self) -> Vec<Member> {
         match self.seeds.is_empty() {
             true => self.group.members.values().cloned().collect(),
@@ -73,8 +73,8 @@ impl Settings {
 /// Timing and compaction.
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
-    /// Also each heartbeat's deadline, so keep it above three times the worst round trip to any
-    /// node. The other timeouts follow from it.
+    /// The interval between heartbeats, from which the other timeouts are derived. Keep it above three times
+    /// the worst round trip to any node.
     pub heartbeat: Duration,
     /// The most entries between snapshots.
     pub snapshot_every: u64,
@@ -87,13 +87,13 @@ impl Default for Tuning {
 }
 
 impl Tuning {
-    /// How long a node may go without word of a majority. It outlasts an ordinary election, which
-    /// takes up to twice the longest election timeout.
+    /// How long a node keeps its quorum without hearing of a majority. This outlasts an ordinary election,
+    /// which takes up to twice the longest election timeout.
     pub(crate) fn quorum_lost_after(&self) -> Duration {
         self.heartbeat * 18
     }
 
-    /// How long after word from a leader a node refuses its vote to any other.
+    /// How long a node refuses to vote for another after hearing from the leader.
     pub(crate) fn leader_lease(&self) -> Duration {
         self.heartbeat * 6
     }
@@ -104,13 +104,13 @@ impl Tuning {
             heartbeat_interval: heartbeat,
             election_timeout_min: 3 * heartbeat,
             election_timeout_max: self.leader_lease().as_millis() as u64,
-            // A leader without a majority would hold the votes of the followers that it still
-            // reaches. This makes it fall quiet now and then, so that they can elect another.
+            // A leader that has lost its majority stops sending heartbeats for a while, so that the followers
+            // that it still reaches can vote for another.
             quorum_loss_probe_interval: Some(12 * heartbeat),
-            // Without it, a node that was cut off deposes a working leader when it returns.
+            // Without pre-vote, a node that was cut off deposes a working leader when it returns.
             enable_pre_vote: Some(true),
-            // A leader that resumed its term after a restart could reuse the id of an entry that
-            // only its followers had stored, and so split the state machines.
+            // A leader that resumed its term after a restart could reuse the id of an entry that only its
+            // followers had stored, and the state machines would diverge.
             enable_leader_restore: Some(false),
             snapshot_policy: SnapshotPolicy::LogsSinceLast(self.snapshot_every),
             max_in_snapshot_log_to_keep: self.snapshot_every / 5,

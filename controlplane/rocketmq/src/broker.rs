@@ -1,20 +1,24 @@
-//! One master: its settings, topics and groups.
+//! Reads and changes one master's settings, topics and consumer groups.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::time::Duration;
 
 use serde_json::Value;
-use tandem_core::names::BrokerName;
-use tandem_core::scaling::{Gates, Inventory, Offsets, Provision, Settings, TopicSettings};
+use tandem_core::base::BrokerName;
+use tandem_core::scaling::{
+    BrokerSettings, Inventory, Offsets, ProvisionStep, TopicSettings, WriteSettings,
+};
+use tandem_names::RETRY_PREFIX;
 use tandem_remoting::{Command, code, json};
 
-use crate::Trouble;
-use crate::server::{Server, lacks, printable, table};
+use crate::RemotingError;
+use crate::client::{Client, missing_field, printable, table};
 
 const PERMISSION: &str = "brokerPermission";
 const ACCEPTS_FROM: &str = "startAcceptSendRequestTimeStamp";
-/// With the one through which RocketMQ's own proxies share their clients' heartbeats.
+/// RocketMQ's own topics. The last is the one through which RocketMQ's proxies share their clients'
+/// heartbeats.
 const OWN_TOPICS: [&str; 7] = [
     "TBW102",
     "SCHEDULE_TOPIC_XXXX",
@@ -33,20 +37,20 @@ const OWN_GROUPS: [&str; 6] = [
     "CID_DefaultHeartBeatSyncerTopic",
 ];
 
-/// How to reach a master. It holds a secret, so it has no `Debug`.
+/// The address and credentials of a master. It has no `Debug`, because it holds a secret.
 #[derive(Clone, PartialEq, Eq)]
 pub struct BrokerAccess {
-    /// Its brokerName.
+    /// The expected `brokerName`.
     pub name: BrokerName,
-    /// Its `host:port`.
+    /// The master's `host:port`.
     pub address: String,
-    /// The access key and the secret key, if it needs them.
+    /// The access key and the secret key, if the broker needs them.
     pub keys: Option<(String, String)>,
 }
 
-/// A connection to a master that has shown its name.
+/// A connection to a master whose `brokerName` has been checked, with the settings that it last reported.
 pub struct Broker {
-    pub(crate) server: Server,
+    pub(crate) client: Client,
     config: BTreeMap<String, String>,
 }
 
@@ -54,8 +58,8 @@ fn is_own_group(group: &str) -> bool {
     OWN_GROUPS.iter().any(|own| group.starts_with(own))
 }
 
-async fn config(server: &Server) -> Result<BTreeMap<String, String>, Trouble> {
-    let answer = server.call(Command::request(code::CONFIG), &[]).await?;
+async fn config(client: &Client) -> Result<BTreeMap<String, String>, RemotingError> {
+    let answer = client.call(Command::request(code::CONFIG), &[]).await?;
     let text = String::from_utf8_lossy(&answer.body);
     Ok(text
         .lines()
@@ -64,7 +68,7 @@ async fn config(server: &Server) -> Result<BTreeMap<String, String>, Trouble> {
         .collect())
 }
 
-/// A table of numbers, by queue or level.
+/// Parses a table of numbers whose keys are queue ids or delay levels.
 pub(crate) fn numbered(table: &Value) -> BTreeMap<u32, u64> {
     json::members(table)
         .filter_map(|(id, number)| Some((id.parse().ok()?, number.as_u64()?)))
@@ -72,56 +76,60 @@ pub(crate) fn numbered(table: &Value) -> BTreeMap<u32, u64> {
 }
 
 impl Broker {
-    /// Connects, and reads its settings.
-    pub async fn open(access: &BrokerAccess) -> Result<Self, Trouble> {
-        let server = Server::open(&access.address, access.keys.clone()).await?;
-        let this = Self { config: config(&server).await?, server };
+    /// Connects and reads the broker's settings. Fails if another broker answers at the address.
+    pub async fn open(access: &BrokerAccess) -> Result<Self, RemotingError> {
+        let client = Client::open(&access.address, access.keys.clone()).await?;
+        let this = Self { config: config(&client).await?, client };
         match this.setting::<String>("brokerName")? {
             name if name == access.name.as_str() => Ok(this),
-            name => Err(Trouble::Stranger(printable(&name))),
+            name => Err(RemotingError::WrongBroker(printable(&name))),
         }
     }
 
-    pub(crate) fn setting<T: FromStr>(&self, name: &str) -> Result<T, Trouble> {
-        self.config.get(name).and_then(|value| value.parse().ok()).ok_or_else(|| lacks(name))
+    pub(crate) fn setting<T: FromStr>(&self, name: &str) -> Result<T, RemotingError> {
+        self.config
+            .get(name)
+            .and_then(|value| value.parse().ok())
+            .ok_or_else(|| missing_field(name))
     }
 
-    fn gates(&self) -> Result<Gates, Trouble> {
-        Ok(Gates {
+    fn write_settings(&self) -> Result<WriteSettings, RemotingError> {
+        Ok(WriteSettings {
             permission: self.setting(PERMISSION)?,
             accepts_from: self.setting(ACCEPTS_FROM)?,
         })
     }
 
-    /// Sets its gates, unless they are so. It answers with success whatever it did, so they are read back.
-    pub async fn set_gates(&mut self, gates: Gates) -> Result<(), Trouble> {
-        if self.gates()? != gates {
+    /// Sets the two settings that open or close the broker to sends, unless they already match. They are read
+    /// back, because the broker reports success even if it ignored them.
+    pub async fn set_write_settings(&mut self, wanted: WriteSettings) -> Result<(), RemotingError> {
+        if self.write_settings()? != wanted {
             let lines = format!(
                 "{PERMISSION}={}\n{ACCEPTS_FROM}={}\n",
-                gates.permission, gates.accepts_from
+                wanted.permission, wanted.accepts_from
             );
-            self.server.call(Command::request(code::SET_CONFIG).with_body(lines), &[]).await?;
-            self.config = config(&self.server).await?;
+            self.client.call(Command::request(code::SET_CONFIG).with_body(lines), &[]).await?;
+            self.config = config(&self.client).await?;
         }
-        (self.gates()? == gates)
-            .then_some(())
-            .ok_or_else(|| Trouble::Refused(format!("it does not keep {PERMISSION}")))
+        (self.write_settings()? == wanted).then_some(()).ok_or_else(|| {
+            RemotingError::Refused(format!("it did not apply the new value of {PERMISSION}"))
+        })
     }
 
-    fn settings(&self) -> Result<Settings, Trouble> {
+    fn settings(&self) -> Result<BrokerSettings, RemotingError> {
         let any_on = |names: [&str; 2]| {
             names.into_iter().find(|name| self.setting(name) == Ok(true)).map(str::to_owned)
         };
         let levels: String = self.setting("messageDelayLevel")?;
-        Ok(Settings {
-            gates: self.gates()?,
-            elected_by: any_on(["enableControllerMode", "enableDLegerCommitLog"]),
-            hides_pops: any_on(["popConsumerKVServiceEnable", "enablePopBufferMerge"]),
+        Ok(BrokerSettings {
+            write_settings: self.write_settings()?,
+            election_setting: any_on(["enableControllerMode", "enableDLegerCommitLog"]),
+            hidden_pop_setting: any_on(["popConsumerKVServiceEnable", "enablePopBufferMerge"]),
             delays: levels
                 .split_whitespace()
                 .map(|delay| humantime::parse_duration(delay).unwrap_or_default())
                 .collect(),
-            longest_timer: Duration::from_secs(self.setting("timerMaxDelaySec")?),
+            max_timer_delay: Duration::from_secs(self.setting("timerMaxDelaySec")?),
         })
     }
 
@@ -131,16 +139,16 @@ impl Broker {
         };
         OWN_TOPICS.contains(&topic)
             || topic.to_ascii_lowercase().starts_with("rmq_sys_")
-            || topic.strip_prefix("%RETRY%").is_some_and(is_own_group)
+            || topic.strip_prefix(RETRY_PREFIX).is_some_and(is_own_group)
             || named_after("brokerName", "")
             || named_after("brokerClusterName", "")
             || named_after("brokerClusterName", "_REPLY_TOPIC")
     }
 
-    /// Every group's, RocketMQ's own too.
-    pub(crate) async fn offsets(&self) -> Result<Offsets, Trouble> {
+    /// Returns the committed offsets of every consumer group, including RocketMQ's own.
+    pub(crate) async fn offsets(&self) -> Result<Offsets, RemotingError> {
         let (body, mut offsets) =
-            (self.server.read(Command::request(code::OFFSETS), &[]).await?, Offsets::new());
+            (self.client.read(Command::request(code::OFFSETS), &[]).await?, Offsets::new());
         for (key, queues) in table(&body, "offsetTable")? {
             let (topic, group) = key.split_once('@').unwrap_or((key, ""));
             offsets
@@ -151,9 +159,10 @@ impl Broker {
         Ok(offsets)
     }
 
-    /// What it is set up with.
-    pub async fn inventory(&self) -> Result<Inventory, Trouble> {
-        let read = async |code: i32| self.server.read(Command::request(code), &[]).await;
+    /// Returns the broker's settings, topics, groups and offsets, leaving out RocketMQ's own topics and
+    /// groups.
+    pub async fn inventory(&self) -> Result<Inventory, RemotingError> {
+        let read = async |code: i32| self.client.read(Command::request(code), &[]).await;
         let (topics, groups, mut offsets) =
             tokio::try_join!(read(code::TOPICS), read(code::GROUPS), self.offsets())?;
         let topic = |(name, topic): (&String, &Value)| {
@@ -194,11 +203,12 @@ impl Broker {
         })
     }
 
-    /// Makes one write.
-    pub async fn provide(&self, step: &Provision) -> Result<(), Trouble> {
-        // Attributes are read as they are, and written as changes.
+    /// Carries out one step of a plan: writes a group, a topic or a group's starting offset.
+    pub async fn apply_step(&self, step: &ProvisionStep) -> Result<(), RemotingError> {
+        // The broker lists attributes as plain values, but accepts them only as changes, each starting with
+        // `+`.
         let request = match step {
-            Provision::Group(_, group) => {
+            ProvisionStep::CreateGroup(_, group) => {
                 let attributes = json::members(&group["attributes"])
                     .map(|(key, value)| (format!("+{key}"), value.clone()));
                 let members = json::members(group).map(|(key, value)| (key.clone(), value.clone()));
@@ -206,7 +216,7 @@ impl Broker {
                     members.chain([("attributes".to_owned(), attributes.collect())]).collect();
                 Command::request(code::PUT_GROUP).with_body(group.to_string())
             }
-            Provision::Topic(name, topic) => {
+            ProvisionStep::CreateTopic(name, topic) => {
                 let attributes: Vec<String> =
                     topic.attributes.iter().map(|(key, value)| format!("+{key}={value}")).collect();
                 Command::request(code::PUT_TOPIC)
@@ -219,12 +229,14 @@ impl Broker {
                     .with("order", topic.order)
                     .with("attributes", attributes.join(","))
             }
-            Provision::Start { topic, group, queue } => Command::request(code::COMMIT_OFFSET)
-                .with("consumerGroup", group)
-                .with("topic", topic)
-                .with("queueId", queue)
-                .with("commitOffset", 0),
+            ProvisionStep::InitOffset { topic, group, queue } => {
+                Command::request(code::COMMIT_OFFSET)
+                    .with("consumerGroup", group)
+                    .with("topic", topic)
+                    .with("queueId", queue)
+                    .with("commitOffset", 0)
+            }
         };
-        self.server.call(request, &[]).await.map(drop)
+        self.client.call(request, &[]).await.map(drop)
     }
 }

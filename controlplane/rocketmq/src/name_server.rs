@@ -1,22 +1,22 @@
-//! What a name server knows. It asks for no keys.
+//! Queries to a name server, which needs no access key.
 
 use std::collections::BTreeMap;
 
-use tandem_core::names::BrokerName;
-use tandem_core::scaling::Found;
+use tandem_core::base::BrokerName;
+use tandem_core::scaling::DiscoveredBroker;
 use tandem_remoting::code::{self, reply};
 use tandem_remoting::{Command, WRITE, json, read_route};
 
-use crate::Trouble;
-use crate::server::{Server, printable, table};
+use crate::RemotingError;
+use crate::client::{Client, printable, table};
 
-/// The brokers with that `brokerClusterName`, or all if it is empty.
+/// Returns the brokers whose `brokerClusterName` is `cluster`, or all brokers if `cluster` is empty.
 pub async fn list_brokers(
     name_server: &str,
     cluster: &str,
-) -> Result<BTreeMap<BrokerName, Found>, Trouble> {
+) -> Result<BTreeMap<BrokerName, DiscoveredBroker>, RemotingError> {
     let body =
-        Server::open(name_server, None).await?.read(Command::request(code::CLUSTERS), &[]).await?;
+        Client::open(name_server, None).await?.read(Command::request(code::CLUSTERS), &[]).await?;
     let brokers = table(&body, "brokerAddrTable")?
         .filter(|(_, broker)| cluster.is_empty() || broker["cluster"] == cluster);
     let found = brokers.map(|(name, broker)| {
@@ -26,23 +26,28 @@ pub async fn list_brokers(
         let master = addresses.remove(&"0".to_owned());
         (
             name.as_str().into(),
-            Found { master, slaves: addresses.into_values().collect(), ..Found::default() },
+            DiscoveredBroker {
+                master,
+                slaves: addresses.into_values().collect(),
+                ..DiscoveredBroker::default()
+            },
         )
     });
     Ok(found.collect())
 }
 
-/// Whether its route for `topic` offers `broker` to producers.
+/// Whether the name server's route for `topic` lists `broker` as writable.
 pub async fn offers_writes(
     name_server: &str,
     topic: &str,
     broker: &BrokerName,
-) -> Result<bool, Trouble> {
+) -> Result<bool, RemotingError> {
     let request = Command::request(code::ROUTE).with("topic", topic);
-    let answer = Server::open(name_server, None).await?.call(request, &[reply::NO_TOPIC]).await?;
+    let answer = Client::open(name_server, None).await?.call(request, &[reply::NO_TOPIC]).await?;
     if answer.code == reply::NO_TOPIC {
         return Ok(false);
     }
-    let route = read_route(&answer.body).map_err(|error| Trouble::Refused(error.to_string()))?;
+    let route =
+        read_route(&answer.body).map_err(|error| RemotingError::Refused(error.to_string()))?;
     Ok(route.get(broker.as_str()).is_some_and(|queues| queues.perm & WRITE != 0))
 }

@@ -9,26 +9,27 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::sign::CertifiedKey;
 use serde::{Deserialize, Serialize};
-use tandem_core::access::{Role, TokenSpec};
-use tandem_core::command::Founding;
-use tandem_core::names::{check_name, check_site_name};
-use tandem_core::state::SiteRole;
-use tandem_core::time::Epoch;
+use tandem_core::base::{Epoch, check_name, check_site_name};
+use tandem_core::fleet::SiteRole;
+use tandem_core::state::Bootstrap;
+use tandem_core::tokens::{Role, TokenSpec};
 use tandem_raft::{Group, Member, Settings, Tuning};
 use tandem_textfile::{Mistake, Text, TextFile};
 use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 
-use crate::SealKey;
-use crate::tickets::{SECRET_FORM, Signer, check_url};
+use crate::crypto::seal::SealKey;
+use crate::crypto::signature::{SECRET_FORM, Signer};
+use crate::crypto::tls::tls_provider;
+use crate::webhook::check_url;
 
 /// The version of `node.toml` that this release writes, and the highest that it reads.
 pub const FORMAT: u32 = 1;
 /// The most nodes in a control plane.
-pub const NODES: usize = tandem_raft::MEMBERS;
+pub const NODES: usize = tandem_raft::MAX_MEMBERS;
 /// How far above the gRPC port HTTPS is served, by default.
 pub const HTTP_PORT_OFFSET: u16 = 100;
 
-/// The file. Paths are relative to its folder.
+/// The contents of `node.toml`. Paths are relative to the file's folder.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct NodeFile {
@@ -36,11 +37,11 @@ pub struct NodeFile {
     pub format: u32,
     /// This node's name.
     pub name: String,
-    /// Its site.
+    /// The site that this node is in.
     pub site: String,
-    /// The `host:port` at which others reach it.
+    /// The `host:port` at which other nodes and clients reach this node.
     pub address: String,
-    /// Whether it is the witness.
+    /// Whether this node is the witness.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub witness: bool,
     /// Where gRPC listens. By default, `address`.
@@ -49,37 +50,38 @@ pub struct NodeFile {
     pub http_listen: Option<String>,
     /// The data folder.
     pub data_dir: PathBuf,
-    /// The key for brokers' passwords. The witness has none.
+    /// The file with the key that seals brokers' passwords. The witness has none.
     pub seal_key: Option<PathBuf>,
-    /// The Raft heartbeat, which the election timeouts follow. The same on every node.
+    /// The Raft heartbeat interval, from which the election timeouts are derived. It must be the same on
+    /// every node.
     pub heartbeat_ms: Option<u64>,
     /// Log entries between snapshots.
     pub snapshot_every: Option<u64>,
     /// Where alerts are posted.
     pub alert_url: Option<String>,
-    /// The secret that signs them.
+    /// The file with the secret that signs alerts.
     pub alert_secret_file: Option<PathBuf>,
     /// Certificates.
     pub tls: TlsFiles,
-    /// How the control plane began. The same on every node.
+    /// The control plane's identity and its first members and tokens. It is the same on every node.
     pub control_plane: ControlPlane,
-    /// The members at the time when this node was added. It asks them for its id.
+    /// For a node that was added later: the members at that time. The node asks them for its Raft id.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub seed: Vec<Seed>,
 }
 
-/// A member to ask.
+/// A member that a new node contacts in order to join.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Seed {
-    /// Its name.
+    /// The member's name.
     pub name: String,
-    /// Its `host:port`.
+    /// The member's `host:port`.
     pub address: String,
 }
 
 impl NodeFile {
-    /// The file for a new node, with the usual paths.
+    /// Returns the file for a new node, with the default paths.
     pub fn new(
         name: &str,
         site: &str,
@@ -112,7 +114,8 @@ impl NodeFile {
     }
 }
 
-/// A node's name is in its certificate, and is its folder's.
+/// Checks that `name` is valid as a DNS name, because it goes into the node's certificate and names its
+/// folder.
 pub fn check_node_name(name: &str) -> Result<(), String> {
     match ServerName::try_from(name) {
         Ok(ServerName::DnsName(_)) => Ok(()),
@@ -120,7 +123,7 @@ pub fn check_node_name(name: &str) -> Result<(), String> {
     }
 }
 
-/// PEM files.
+/// The paths of a node's PEM files.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct TlsFiles {
@@ -128,11 +131,11 @@ pub struct TlsFiles {
     pub ca: PathBuf,
     /// This node's certificate.
     pub certificate: PathBuf,
-    /// Its private key.
+    /// The certificate's private key.
     pub key: PathBuf,
 }
 
-/// How the control plane began.
+/// What a control plane is founded with: its identity, and its first members and tokens.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct ControlPlane {
@@ -152,15 +155,15 @@ pub struct ControlPlane {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct MemberEntry {
-    /// Its Raft id.
+    /// The member's Raft id.
     pub id: u64,
-    /// Its name.
+    /// The member's name.
     pub name: String,
-    /// Its site.
+    /// The member's site.
     pub site: String,
-    /// Its `host:port`.
+    /// The member's `host:port`.
     pub address: String,
-    /// Whether it is the witness.
+    /// Whether the member is the witness.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub witness: bool,
 }
@@ -169,9 +172,9 @@ pub struct MemberEntry {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct TokenEntry {
-    /// Its name.
+    /// The token's name.
     pub name: String,
-    /// Its role.
+    /// The token's role.
     pub role: Text<Role>,
     /// The SHA-256 of its secret, in hex.
     pub sha256: String,
@@ -198,20 +201,20 @@ pub fn default_http_address(address: &str) -> Result<String, String> {
     Ok(format!("{}:{port}", address.rsplit_once(':').unwrap_or_default().0))
 }
 
-/// A node's configuration, checked, with the files that it names read.
+/// A node's configuration, after it has been checked and the files that it names have been read.
 pub struct NodeConfig {
     pub(crate) raft: Settings,
     pub(crate) listen: String,
     pub(crate) http_listen: String,
     pub(crate) seal_key: Option<SealKey>,
-    pub(crate) founding: Founding,
+    pub(crate) founding: Bootstrap,
     pub(crate) alerts: Option<(String, Option<Signer>)>,
     pub(crate) roots: Arc<rustls::RootCertStore>,
     pub(crate) certificate: Arc<CertifiedKey>,
 }
 
 impl NodeConfig {
-    /// Reads a `node.toml`. The place to listen and the data folder, if given, replace the file's.
+    /// Reads and checks a `node.toml`. If `listen` or `data_dir` is given, it replaces the file's setting.
     pub fn load(
         path: &Path,
         listen: Option<String>,
@@ -228,6 +231,7 @@ impl NodeConfig {
     }
 }
 
+/// Checks a parsed file. Each error names the field at fault.
 struct Reader {
     source: TextFile,
     file: NodeFile,
@@ -340,7 +344,7 @@ impl Reader {
         })
     }
 
-    fn founding(&self, group: &Group) -> Result<Founding, Mistake> {
+    fn founding(&self, group: &Group) -> Result<Bootstrap, Mistake> {
         let mut sites = BTreeMap::new();
         for member in group.members.values() {
             let role = sites.entry(member.site.as_str().into()).or_insert(SiteRole::Witness);
@@ -363,10 +367,10 @@ impl Reader {
                 applications: Vec::new(),
             });
         }
-        Ok(Founding {
+        Ok(Bootstrap {
             epoch: Epoch { number: group.epoch, id: group.epoch_id.clone() },
             sites,
-            machine_version: tandem_core::upgrade::MACHINE_VERSION,
+            machine_version: tandem_core::fleet::MACHINE_VERSION,
             tokens,
         })
     }
@@ -454,7 +458,7 @@ impl Reader {
         self.check("tls.certificate", rustls::client::verify_server_name(&parsed, &name))?;
         let private = PrivateKeyDer::from_pem_slice(key.text().as_bytes())
             .map_err(|_| "the file must hold a PEM private key");
-        let provider = crate::listener::tls_provider();
+        let provider = tls_provider();
         let certified = self.check(
             "tls.key",
             CertifiedKey::from_der(chain, self.check("tls.key", private)?, &provider),

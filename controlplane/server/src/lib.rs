@@ -1,40 +1,45 @@
-//! A control-plane node: the API, the control loops and the history, around the replicated state.
+//! A control-plane node: the gRPC API, the controllers and the web console, around the replicated state.
+//!
+//! [`serve`] runs a node. The modules form layers, and each imports only from the layers listed before it:
+//!
+//! | Layer | Modules | Job |
+//! |---|---|---|
+//! | 1 | `clock`, `crypto`, `limit` | Clocks, hashes and ciphers, and limits on concurrent work |
+//! | 2 | `webhook`, then `config`, then `listener` | Posting to a webhook, `node.toml`, and TLS sockets |
+//! | 3 | `store` | The replicated state, the event history, and what is kept in memory beside them |
+//! | 4 | `node` | `Node`: the store, Raft and the probes, shared by everything below in this table |
+//! | 5 | `brokers`, `telemetry` | Clients for RabbitMQ and RocketMQ, and Prometheus metrics |
+//! | 6 | `controllers`, `api` | The control loops, and the gRPC services. Neither imports the other |
+//! | 7 | `console`, then `http` | The web console, which calls the API, and the HTTPS server |
+//!
+//! Decisions are made in `tandem_core`, which has no I/O. This crate supplies it with observations and the
+//! time, commits its commands through Raft, and carries out its plans on the brokers.
 
-mod alerts;
 mod api;
-mod audience;
 mod brokers;
-mod catch_up;
 mod clock;
 pub mod config;
 mod console;
-mod control;
-mod edges;
-mod history;
+mod controllers;
+mod crypto;
 mod http;
-mod keys;
+mod limit;
 mod listener;
-mod loads;
-mod long_reads;
 mod node;
-mod questions;
-mod rocketmq;
-mod seal;
 mod store;
 mod telemetry;
-mod tickets;
 mod webhook;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-pub use api::auth::token_hash;
 use config::NodeConfig;
+pub use crypto::hash::token_hash;
+pub use crypto::seal::SealKey;
+pub use crypto::tls::tls_provider;
 use listener::Listener;
-pub use listener::tls_provider;
 use node::Node;
-pub use seal::SealKey;
 use store::Store;
 use tandem_raft::Consensus;
 use tokio::runtime::{Builder, Handle, Runtime};
@@ -43,20 +48,20 @@ use tokio::task::JoinSet;
 /// How long calls in flight get to finish when the node stops.
 const DRAIN_LIMIT: Duration = Duration::from_secs(1);
 
-/// The threads that serve callers. Consensus and the probes have others, so that no load on the API can
+/// The threads that serve API calls. Raft and the probes run on other threads, so that no load on the API can
 /// cause an election or a false verdict.
-struct Callers(Option<Runtime>);
+struct ApiRuntime(Option<Runtime>);
 
-impl Drop for Callers {
+impl Drop for ApiRuntime {
     fn drop(&mut self) {
-        // An ordinary drop blocks, which async code may not.
+        // Dropping a runtime blocks, which async code must not do.
         self.0.take().into_iter().for_each(Runtime::shutdown_background);
     }
 }
 
 /// Whether `error` from [`serve`] means that the process must be started again at once.
 pub fn asks_for_restart(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(tandem_raft::Fault::Restart))
+    matches!(error.downcast_ref(), Some(tandem_raft::FatalError::Restart))
 }
 
 /// Runs a node until `stop` resolves, or until it cannot go on.
@@ -65,12 +70,12 @@ pub async fn serve(config: NodeConfig, stop: impl Future<Output = ()>) -> anyhow
     let store = Arc::new(Store::new(config.raft.dir.join("history")));
     let mut stop = std::pin::pin!(stop);
     // A new node waits here for as long as no member answers.
-    let (consensus, told) = tokio::select! {
+    let (consensus, reports) = tokio::select! {
         started = Consensus::start(config.raft.clone(), store.clone()) => started?,
         () = &mut stop => return Ok(()),
     };
     let runtime = Builder::new_multi_thread().thread_name("callers").enable_all().build()?;
-    let (callers, _threads) = (runtime.handle().clone(), Callers(Some(runtime)));
+    let (callers, _threads) = (runtime.handle().clone(), ApiRuntime(Some(runtime)));
     let grpc = Listener::grpc(&config)
         .await
         .with_context(|| format!("cannot listen on {}", config.listen))?;
@@ -87,14 +92,13 @@ pub async fn serve(config: NodeConfig, stop: impl Future<Output = ()>) -> anyhow
 
     let node = Arc::new(Node::new(config, store, consensus));
     let mut servers = JoinSet::new();
-    let desk = Arc::new(api::Desk::new(Arc::clone(&node)));
-    servers.spawn_on(api::serve(Arc::clone(&desk), grpc, Handle::current()), &callers);
+    let service = Arc::new(api::ApiService::new(Arc::clone(&node)));
+    servers.spawn_on(api::serve(Arc::clone(&service), grpc, Handle::current()), &callers);
     let mut loops = JoinSet::new();
-    loops.spawn_on(http::serve(desk, telemetry, http), &callers);
+    loops.spawn_on(http::serve(service, telemetry, http), &callers);
     let store = Arc::clone(&node.store);
-    loops.spawn_on(async move { store.audience.run().await }, &callers);
-    loops.spawn(alerts::run(Arc::clone(&node)));
-    control::start(&node, told, &mut loops);
+    loops.spawn_on(async move { store.watches.run().await }, &callers);
+    controllers::start(&node, reports, &mut loops);
 
     let result = tokio::select! {
         () = stop => Ok(()),
@@ -103,7 +107,7 @@ pub async fn serve(config: NodeConfig, stop: impl Future<Output = ()>) -> anyhow
         ended = loops.join_next() => Err(anyhow::anyhow!("a control loop has ended: {ended:?}")),
     };
     tracing::info!("stopping");
-    // Edges leave first, and peers last: the hand-over needs them.
+    // Edges are sent away first, and peers are served until last, because handing leadership over needs them.
     node.draining.cancel();
     node.store.wake();
     node.consensus.stop().await;

@@ -11,8 +11,6 @@ use std::time::Duration;
 use futures::Stream;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use rustls::ServerConfig;
-use rustls::crypto::ring::kx_group;
-use rustls::crypto::{CryptoProvider, SupportedKxGroup};
 use rustls::server::WebPkiClientVerifier;
 use rustls::sign::SingleCertAndKey;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -23,10 +21,12 @@ use tokio_rustls::server::TlsStream;
 use tonic::transport::server::{Connected, TcpConnectInfo};
 
 use crate::config::NodeConfig;
+use crate::crypto::tls::{tls_builder, tls_provider};
 
 const GRPC_CONNECTIONS: u64 = 20_000;
 const HTTP_CONNECTIONS: u64 = 256;
-/// Connections that wait to be accepted. With the usual 128, edges that all reconnect lose seconds.
+/// How many connections may wait to be accepted. With the usual 128, edges lose seconds when they all
+/// reconnect at once.
 const BACKLOG: i32 = 4_096;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
 
@@ -37,7 +37,8 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    /// Asks for a client certificate, which peers must have and others need not.
+    /// Binds the gRPC port. It asks for a client certificate, which other nodes must present and other
+    /// callers need not.
     pub(crate) async fn grpc(config: &NodeConfig) -> anyhow::Result<Self> {
         let verifier = WebPkiClientVerifier::builder_with_provider(
             Arc::clone(&config.roots),
@@ -83,8 +84,9 @@ impl Listener {
         Ok(Self { socket, acceptor: Arc::new(tls).into(), room })
     }
 
-    /// The connections whose handshake is done. It listens until the stream is dropped.
-    pub(crate) fn connections(self) -> impl Stream<Item = TlsStream<Counted>> {
+    /// Returns the connections whose TLS handshake has succeeded. The socket stays open until the stream is
+    /// dropped.
+    pub(crate) fn connections(self) -> impl Stream<Item = TlsStream<LimitedSocket>> {
         let (ready, mut connections) = mpsc::channel(64);
         tokio::spawn(async move {
             loop {
@@ -93,7 +95,7 @@ impl Listener {
                     accepted = self.socket.accept() => match accepted {
                         Ok((socket, _)) => {
                             self.handshake(socket, ready.clone());
-                            // A crowd at the door must not starve those who are in.
+                            // A flood of new connections must not starve the established ones.
                             tokio::task::yield_now().await;
                         }
                         Err(error) => {
@@ -107,13 +109,13 @@ impl Listener {
         futures::stream::poll_fn(move |context| connections.poll_recv(context))
     }
 
-    fn handshake(&self, socket: TcpStream, ready: mpsc::Sender<TlsStream<Counted>>) {
+    fn handshake(&self, socket: TcpStream, ready: mpsc::Sender<TlsStream<LimitedSocket>>) {
         let Ok(permit) = Arc::clone(&self.room).try_acquire_owned() else {
             return metrics::counter!("tandem_refused_total", "limit" => "connections")
                 .increment(1);
         };
         let _ = socket.set_nodelay(true);
-        let handshake = self.acceptor.accept(Counted { socket, _permit: permit });
+        let handshake = self.acceptor.accept(LimitedSocket { socket, _permit: permit });
         tokio::spawn(async move {
             match tokio::time::timeout(HANDSHAKE_LIMIT, handshake)
                 .await
@@ -126,27 +128,7 @@ impl Listener {
     }
 }
 
-/// The key exchanges that a node takes. P-384, which rustls would try first, costs many times more: with
-/// it, edges that all reconnect at once time out faster than they are let in.
-const KEY_EXCHANGES: [&dyn SupportedKxGroup; 2] = [kx_group::X25519, kx_group::SECP256R1];
-
-/// The provider with which a call to a node takes no extra round trip.
-#[expect(
-    deprecated,
-    reason = "ring has no post-quantum key exchange, but builds with a C compiler alone"
-)]
-pub fn tls_provider() -> CryptoProvider {
-    let kx_groups = [&KEY_EXCHANGES[..], &[kx_group::SECP384R1]].concat();
-    CryptoProvider { kx_groups, ..rustls::crypto::ring::default_provider() }
-}
-
-fn tls_builder() -> Result<rustls::ConfigBuilder<ServerConfig, rustls::WantsVerifier>, rustls::Error>
-{
-    let provider = CryptoProvider { kx_groups: KEY_EXCHANGES.into(), ..tls_provider() };
-    ServerConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions()
-}
-
-/// Takes all the file descriptors that the process may have, and gives their number.
+/// Raises the process's limit on file descriptors as far as it may, and returns the new limit.
 fn raise_descriptor_limit() -> u64 {
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;
@@ -154,25 +136,25 @@ fn raise_descriptor_limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
-/// A socket that holds its place within the limit until it is dropped.
-pub(crate) struct Counted {
+/// A socket that counts against the limit on connections until it is dropped.
+pub(crate) struct LimitedSocket {
     socket: TcpStream,
     _permit: OwnedSemaphorePermit,
 }
 
-impl Counted {
+impl LimitedSocket {
     pub(crate) fn peer(&self) -> io::Result<SocketAddr> {
         self.socket.peer_addr()
     }
 
-    /// From now on this runtime watches the socket, and not the one that accepted it.
+    /// Registers the socket with the current runtime, in place of the one that accepted it.
     pub(crate) fn move_here(&mut self) -> io::Result<()> {
         self.socket = TcpStream::from_std(self.socket.as_fd().try_clone_to_owned()?.into())?;
         Ok(())
     }
 }
 
-impl Connected for Counted {
+impl Connected for LimitedSocket {
     type ConnectInfo = TcpConnectInfo;
 
     fn connect_info(&self) -> TcpConnectInfo {
@@ -180,7 +162,7 @@ impl Connected for Counted {
     }
 }
 
-impl AsyncRead for Counted {
+impl AsyncRead for LimitedSocket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -190,7 +172,7 @@ impl AsyncRead for Counted {
     }
 }
 
-impl AsyncWrite for Counted {
+impl AsyncWrite for LimitedSocket {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

@@ -1,14 +1,16 @@
-//! Prometheus metrics. No label is a route or an edge, so their number does not grow with those.
+//! Prometheus metrics. No label names a route or an edge, so the number of series does not grow with those.
 
 use std::time::Duration;
 
 use metrics::{describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
-use tandem_core::event::EventKind;
-use tandem_core::overlay::Overlay;
-use tandem_core::readiness::LinkState;
+use strum::VariantArray;
+use tandem_core::base::Word;
+use tandem_core::fleet::LinkState;
+use tandem_core::health::Health;
+use tandem_core::history::EventKind;
+use tandem_core::planning::Overlay;
 use tandem_core::state::State;
-use tandem_core::verdict::Health;
 
 use crate::node::Node;
 
@@ -21,60 +23,79 @@ impl Telemetry {
     pub(crate) fn install() -> anyhow::Result<Self> {
         let handle = PrometheusBuilder::new().set_buckets(SECONDS_BUCKETS)?.install_recorder()?;
         describe_counter!("tandem_events_total", "Events added to the history, by kind.");
-        describe_counter!("tandem_drills_total", "Drills that have ended, by whether they passed.");
+        describe_counter!(
+            "tandem_drills_total",
+            "Finished drills, labelled by whether they passed."
+        );
         describe_counter!("tandem_resolves_total", "Resolve calls answered.");
         describe_counter!(
             "tandem_refused_total",
-            "Calls and connections refused at a limit, or for their token."
+            "Calls and connections refused because a limit was reached, or because the token or key was wrong."
         );
         describe_counter!(
             "tandem_edge_reports_total",
-            "Reports from edges, by whether they follow old directions."
+            "Reports received from edges (proxies and SDK instances), labelled by whether the edge still follows outdated directions."
         );
         describe_counter!(
             "tandem_edge_messages_total",
-            "Messages that edges have reported to this node."
+            "Messages published and consumed, as reported to this node by edges (proxies and SDK instances)."
         );
         describe_counter!(
             "tandem_edge_troubles_total",
-            "First-hand troubles that edges have reported to this node."
+            "Cluster failures that edges (proxies and SDK instances) saw themselves and reported to this node."
         );
         describe_counter!(
             "tandem_broker_writes_total",
-            "Changes that this node has asked of brokers."
+            "Configuration changes that this node has sent to brokers."
         );
-        describe_histogram!("tandem_pass_seconds", "How long this node's passes over a pair took.");
+        describe_histogram!(
+            "tandem_pass_seconds",
+            "Time that this node took for one pass of comparing and syncing a pair's clusters, in seconds."
+        );
         describe_gauge!("tandem_watches", "Open Watch streams.");
         describe_histogram!(
             "tandem_change_seconds",
-            "How long changes took that were sent to this node."
+            "Time that this node took to commit or refuse a change requested through its API, in seconds."
         );
-        // A rise from nothing is no rise to Prometheus.
-        for kind in EventKind::ALL {
+        describe_gauge!(
+            "tandem_controller_last_success_timestamp_seconds",
+            "Unix time of the controller's last successful round on this node, or 0 if there has been none."
+        );
+        describe_gauge!(
+            "tandem_controller_last_error_timestamp_seconds",
+            "Unix time of the controller's last failed round on this node, or 0 if there has been none."
+        );
+        describe_counter!(
+            "tandem_controller_errors_total",
+            "Rounds of the controller that have failed on this node."
+        );
+        // Prometheus sees no increase in a counter's first sample, so these start at zero.
+        for kind in EventKind::VARIANTS {
             metrics::counter!("tandem_events_total", "kind" => kind.word()).absolute(0);
         }
         for passed in ["true", "false"] {
             metrics::counter!("tandem_drills_total", "passed" => passed).absolute(0);
         }
-        // Samples pile up between scrapes, and there may be none.
-        let upkept = handle.clone();
+        // Histogram samples pile up until a scrape, and there may never be one.
+        let histograms = handle.clone();
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(Duration::from_secs(5)).await;
-                upkept.run_upkeep();
+                histograms.run_upkeep();
             }
         });
         Ok(Self(handle))
     }
 
-    /// Gauges of the state are made anew for each scrape, so that a removed cluster's go with it.
+    /// Returns the text for `/metrics`. The gauges of the state are built anew for each scrape, so that those
+    /// of a removed cluster disappear with it.
     pub(crate) fn render(&self, node: &Node) -> String {
         let recorder = PrometheusBuilder::new().build_recorder();
         metrics::with_local_recorder(&recorder, || {
             node_gauges(node);
             let (state, overlay) = (node.store.state(), node.overlay.lock());
             fleet_gauges(&state);
-            cluster_gauges(overlay.seen(&state));
+            cluster_gauges(overlay.effective_state(&state));
             pair_gauges(&state, &overlay, node.consensus.has_quorum());
         });
         self.0.render() + &recorder.handle().render()
@@ -97,59 +118,79 @@ fn node_gauges(node: &Node) {
     let consensus = &node.consensus;
     set(
         "tandem_quorum",
-        "Whether this node is in touch with a majority.",
+        "1 if this node can reach a majority of the control plane's nodes, otherwise 0.",
         &[],
         consensus.has_quorum(),
     );
-    set("tandem_leader", "Whether this node leads.", &[], consensus.is_leader());
+    set("tandem_leader", "1 if this node is the leader, otherwise 0.", &[], consensus.is_leader());
     set(
         "tandem_alerts_waiting",
-        "Alerts that this node has yet to see taken.",
+        "Alerts that the webhook has not accepted yet, as far as this node knows.",
         &[],
         node.store.alerts.waiting() as u64,
     );
     for (cluster, (messages, _)) in node.backlogs.lock().iter() {
         set(
             "tandem_cluster_backlog",
-            "The messages that the cluster had when it last answered.",
+            "Number of messages that the cluster held when it last answered.",
             &[("cluster", cluster.as_str())],
             *messages,
         );
     }
     set("tandem_raft_term", "The Raft term.", &[], consensus.term());
-    set("tandem_raft_applied", "The last log entry applied here.", &[], consensus.applied());
-    set("tandem_raft_log_bytes", "The size of the log's files.", &[], consensus.log_bytes());
+    set(
+        "tandem_raft_applied",
+        "Index of the last Raft log entry that this node has applied.",
+        &[],
+        consensus.applied(),
+    );
+    set(
+        "tandem_raft_log_bytes",
+        "Size of this node's Raft log files, in bytes.",
+        &[],
+        consensus.log_bytes(),
+    );
 }
 
 fn fleet_gauges(state: &State) {
-    set("tandem_epoch", "The epoch.", &[], state.epoch.number);
-    set("tandem_revision", "The revision of the whole state.", &[], state.revision);
-    set("tandem_routes", "How many routes there are.", &[], state.routes.len() as u64);
+    set(
+        "tandem_epoch",
+        "Epoch of the stored state. A restore or a forced recovery starts a new epoch.",
+        &[],
+        state.epoch().number,
+    );
+    set("tandem_revision", "Revision of the stored state on this node.", &[], state.revision());
+    set(
+        "tandem_routes",
+        "Number of routes in the fleet.",
+        &[],
+        state.fleet().routes().len() as u64,
+    );
 }
 
 fn cluster_gauges(state: &State) {
-    for (name, cluster) in &state.clusters {
+    for (name, cluster) in state.fleet().clusters() {
         let name = ("cluster", name.as_str());
         set(
             "tandem_cluster_maintenance",
-            "Whether the cluster is in maintenance.",
+            "1 if the cluster is in maintenance, otherwise 0.",
             &[name],
-            cluster.in_maintenance(),
+            cluster.is_in_maintenance(),
         );
-        for (site, _) in state.traffic_sites() {
+        for (site, _) in state.fleet().traffic_sites() {
             let (verdict, site) = (cluster.verdict(site), ("site", site.as_str()));
             let errors = verdict.config_errors().count() as u64;
             set(
                 "tandem_cluster_config_errors",
-                "Brokers in which the site finds a configuration error.",
+                "Number of the cluster's brokers that have a configuration error, as seen from the site.",
                 &[name, site],
                 errors,
             );
-            for health in Health::ALL {
+            for health in Health::VARIANTS {
                 let labels = [name, site, ("health", health.word())];
                 set(
                     "tandem_cluster_health",
-                    "1 for the site's verdict on the cluster.",
+                    "1 if the cluster has this health as seen from the site, otherwise 0.",
                     &labels,
                     verdict.health == *health,
                 );
@@ -159,54 +200,56 @@ fn cluster_gauges(state: &State) {
 }
 
 fn pair_gauges(state: &State, overlay: &Overlay, has_quorum: bool) {
-    for (name, pair) in &state.pairs {
+    for (name, pair) in state.fleet().pairs() {
         let name = ("pair", name.as_str());
         for link in &pair.readiness.links {
             let labels = [name, ("from", link.from.as_str()), ("to", link.to.as_str())];
             set(
                 "tandem_link_up",
-                "Whether messages are known to cross the link.",
+                "1 if messages are known to cross the federation link in this direction, otherwise 0.",
                 &labels,
                 link.state == LinkState::Up && has_quorum,
             );
             set(
                 "tandem_link_dropped_messages",
-                "About how many have overflowed its queues.",
+                "Approximate number of messages that the federation link's queues dropped because they were full.",
                 &labels,
                 link.dropped,
             );
             set(
                 "tandem_link_dropped_unknown",
-                "Whether it has dropped more than that, and the broker cannot say how many.",
+                "1 if the link has dropped more messages than tandem_link_dropped_messages shows and the broker cannot say how many, otherwise 0.",
                 &labels,
                 link.dropped_unknown,
             );
         }
-        for finding in pair.readiness.all() {
+        for finding in pair.readiness.all_findings() {
             let labels =
                 [name, ("cluster", finding.cluster.as_str()), ("kind", finding.kind.word())];
             set(
                 "tandem_pair_finding",
-                "1 for each finding of the leader's last pass.",
+                "1 for each kind of problem that the leader found when it last checked the pair. `tandem check` shows the details.",
                 &labels,
                 true,
             );
         }
         set(
             "tandem_pair_ready",
-            "Whether the pair could fail over now.",
+            "1 if the pair is ready to fail over now, otherwise 0.",
             &[name],
             has_quorum && state.obstacles(pair).is_empty(),
         );
-        for (site, steering) in &pair.steering {
+        for (site, site_state) in &state.failover().for_pair(pair).sites {
             for cluster in &pair.spec.clusters {
                 let labels = [name, ("site", site.as_str()), ("cluster", cluster.as_str())];
-                let heading = overlay.heading(&pair.spec.name, site).unwrap_or(&steering.heading);
+                let directions = overlay
+                    .pair_directions(&pair.spec.name, site)
+                    .unwrap_or(&site_state.directions);
                 let publishing =
-                    heading.publish.as_ref().is_some_and(|target| target.cluster == *cluster);
+                    directions.publish.as_ref().is_some_and(|target| target.cluster == *cluster);
                 set(
                     "tandem_pair_publishing",
-                    "1 for the cluster that the site's publishers use.",
+                    "1 if the site's publishers are directed to this cluster, otherwise 0.",
                     &labels,
                     publishing,
                 );

@@ -2,19 +2,29 @@
 
 use std::time::Duration;
 
-use crate::tickets::{HEADERS, Signer};
-use crate::{clock, listener};
+use tandem_core::base::{check_text, limits};
+
+use crate::clock;
+use crate::crypto::signature::{HEADERS, Signer};
+use crate::crypto::tls::tls_provider;
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(10);
-/// The pause after a failure doubles, from the first to the last.
+/// The shortest and the longest pause before a retry. The pause doubles with each failure.
 const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(300)];
 
-/// The pause after a failure, given the one before.
+pub(crate) fn check_url(url: &str) -> Result<(), String> {
+    check_text(url, limits::TEXT_BYTES)?;
+    let is_http =
+        reqwest::Url::parse(url).is_ok_and(|url| ["http", "https"].contains(&url.scheme()));
+    is_http.then_some(()).ok_or_else(|| "must be an http:// or https:// URL".to_owned())
+}
+
+/// Returns the pause before the next retry, given the previous pause.
 pub(crate) fn next_pause(last: Option<Duration>) -> Duration {
     last.map_or(PAUSES[0], |last| PAUSES[1].min(last * 2))
 }
 
-/// `id` is the same for each attempt, so that the receiver can tell a repeat.
+/// Posts `body` once. Pass the same `id` for each attempt, so that the receiver can recognise a repeat.
 pub(crate) async fn send(
     url: &str,
     signer: Option<&Signer>,
@@ -25,7 +35,7 @@ pub(crate) async fn send(
     roots.add_parsable_certificates(
         tokio::task::spawn_blocking(rustls_native_certs::load_native_certs).await?.certs,
     );
-    let tls = rustls::ClientConfig::builder_with_provider(listener::tls_provider().into());
+    let tls = rustls::ClientConfig::builder_with_provider(tls_provider().into());
     let tls = tls.with_safe_default_protocol_versions()?.with_root_certificates(roots);
     let client = reqwest::Client::builder()
         .no_proxy()
@@ -40,8 +50,8 @@ pub(crate) async fn send(
         .into_iter()
         .zip(values)
         .fold(request, |request, (name, value)| request.header(name, value));
-    // The URL may hold a token.
+    // The URL may contain a token, so it is kept out of the error.
     let status = request.send().await.map_err(reqwest::Error::without_url)?.status();
-    anyhow::ensure!(status.is_success(), "it answers {status}");
+    anyhow::ensure!(status.is_success(), "the webhook answered {status}");
     Ok(())
 }

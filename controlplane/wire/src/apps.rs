@@ -1,35 +1,38 @@
-//! Applications, their access and their keys.
+//! Converts applications, their access requests, grants and keys, and the commands that change them.
+
+use std::collections::BTreeSet;
 
 use prost::Message;
 use tandem_core::apps::{
-    Adoption, AppKey, AppOrder, Application, Approval, Apps, Binding, Decision, Grant, Issue,
-    KeyId, Limit, LimitChange, Measured, Request, Secret, Topic, Webhook, Wish,
+    AccessRequest, AccessSpec, Adoption, AppCommand, AppKey, Application, Applications, Approval,
+    Decision, Grant, IssueKey, KeyId, LimitChange, RateLimit, Secret, StoredApplications, Webhook,
 };
-use tandem_core::names::{AppName, RouteName};
+use tandem_core::base::{AppName, PairName, RouteName};
+use tandem_core::fleet::{Binding, PairLoad, Topic};
 use tandem_proto::v1 as api;
 
-use crate::plain::wire_struct;
+use crate::primitives::wire_struct;
 use crate::store::app_order::Order as Stored;
 use crate::{Wire, WireError, name_or_empty, optional_name, required, store};
 
 wire_struct!(Binding as api::TopicBinding: queue, routing_key);
-wire_struct!(Limit as api::RateLimit: rate, warn_only, stopped);
-wire_struct!(Decision as api::Decision: approved, placement; order);
+wire_struct!(RateLimit as api::RateLimit: rate, warn_only, stopped);
+wire_struct!(Decision as api::Decision: approved, placement; attribution = order);
 wire_struct!(
-    Wish as api::Wish:
+    AccessSpec as api::Wish:
     topic, pair, vhost, exchange_type, queues, bindings, producers, consumers, rate, adopt
 );
 wire_struct!(Topic as store::Topic: exchange_type, queues, bindings, adopted, rate, known_on);
 wire_struct!(Application as store::Application: owner, grants; created);
-wire_struct!(Grant as store::Grant: produces, queues, promised, key, granted, used; limit);
-wire_struct!(Request as store::Request: revision, notified, decision; wish, asked);
+wire_struct!(Grant as store::Grant: produces, queues, declared_rate = promised, key, granted_at = granted, last_used = used; limit);
+wire_struct!(AccessRequest as store::Request: revision, notified, decision; spec = wish, asked);
 wire_struct!(AppKey as store::AppKey: application, topic, secrets, issued, changed);
-wire_struct!(Secret as store::Secret: number, hash, until);
+wire_struct!(Secret as store::Secret: number, hash, expires_at = until);
 wire_struct!(Webhook as store::Webhook: url, sealed_url, secret);
 wire_struct!(Approval as store::Approval: id, pair, placement, loads, adoption);
-wire_struct!(Measured as store::Measured: rate, topic_rate, queues);
-wire_struct!(Adoption as store::Adoption: exchange_type, bindings, leaks);
-wire_struct!(Issue as store::Issue: application, topic, id, hash, overlap);
+wire_struct!(PairLoad as store::Measured: rate, topic_rate, queues);
+wire_struct!(Adoption as store::Adoption: exchange_type, bindings, outside_dependencies = leaks);
+wire_struct!(IssueKey as store::Issue: application, topic, id, hash, overlap);
 
 impl Wire for KeyId {
     type Form = Vec<u8>;
@@ -55,91 +58,90 @@ impl Wire for (AppName, RouteName) {
     }
 }
 
-impl Wire for Apps {
-    type Form = store::Apps;
-
-    fn to_wire(&self) -> store::Apps {
-        let entry = |(id, key): (&KeyId, &AppKey)| store::KeyEntry {
-            id: id.to_wire(),
-            key: Some(key.to_wire()),
-        };
-        store::Apps {
-            applications: self
-                .applications
-                .iter()
-                .map(|(name, one)| (name.to_wire(), crate::packed(one)))
-                .collect(),
-            requests: self.requests.iter().map(|(id, request)| (*id, request.to_wire())).collect(),
-            last_request: self.last_request,
-            keys: self.keys.iter().map(|one| entry(one).encode_to_vec()).collect(),
-            webhook: self.webhook.to_wire(),
-            callbacks: self.callbacks.to_wire(),
-            logins_changed: self.logins_changed.to_wire(),
-            logins_settled: self.logins_settled.to_wire(),
-            closed: self.closed.iter().map(Wire::to_wire).collect(),
-        }
-    }
-
-    fn from_wire(form: store::Apps) -> Result<Self, WireError> {
-        let requests = form.requests.into_iter().map(|(id, one)| Ok((id, Wire::from_wire(one)?)));
-        let keys = form.keys.into_iter().map(|bytes| {
-            let entry = store::KeyEntry::decode(bytes.as_slice())?;
-            Ok((Wire::from_wire(entry.id)?, required(entry.key, "a key")?))
-        });
-        let applications = form
-            .applications
-            .into_iter()
-            .map(|(name, bytes)| Ok((name.into(), crate::unpacked(bytes)?)));
-        Ok(Self {
-            applications: applications.collect::<Result<_, WireError>>()?,
-            requests: requests.collect::<Result<_, WireError>>()?,
-            last_request: form.last_request,
-            keys: keys.collect::<Result<_, WireError>>()?,
-            webhook: Wire::from_wire(form.webhook)?,
-            callbacks: Wire::from_wire(form.callbacks)?,
-            logins_changed: Wire::from_wire(form.logins_changed)?,
-            logins_settled: Wire::from_wire(form.logins_settled)?,
-            closed: form.closed.into_iter().map(Into::into).collect(),
-            index: Default::default(),
-        })
+/// Converts the applications. The same message also stores the fleet's `closed` pairs.
+pub(crate) fn apps_to_wire(apps: &Applications, closed: &BTreeSet<PairName>) -> store::Apps {
+    let entry = |(id, key): (&KeyId, &AppKey)| store::KeyEntry {
+        id: id.to_wire(),
+        key: Some(key.to_wire()),
+    };
+    store::Apps {
+        applications: apps
+            .applications()
+            .iter()
+            .map(|(name, application)| (name.to_wire(), crate::to_bytes(application)))
+            .collect(),
+        requests: apps.requests().iter().map(|(id, request)| (*id, request.to_wire())).collect(),
+        last_request: apps.last_request_id(),
+        keys: apps.keys().iter().map(|key| entry(key).encode_to_vec()).collect(),
+        webhook: apps.webhook().map(Wire::to_wire),
+        callbacks: apps.callbacks().to_wire(),
+        logins_changed: apps.logins_changed().to_wire(),
+        logins_settled: apps.logins_synced().to_wire(),
+        closed: closed.iter().map(Wire::to_wire).collect(),
     }
 }
 
-/// The order that a request gives.
-pub fn limit_order(request: api::SetLimitRequest) -> AppOrder {
+/// Returns the applications, and the fleet's closed pairs.
+pub(crate) fn apps_from_wire(
+    form: store::Apps,
+) -> Result<(Applications, BTreeSet<PairName>), WireError> {
+    let requests = form.requests.into_iter().map(|(id, form)| Ok((id, Wire::from_wire(form)?)));
+    let keys = form.keys.into_iter().map(|bytes| {
+        let entry = store::KeyEntry::decode(bytes.as_slice())?;
+        Ok((Wire::from_wire(entry.id)?, required(entry.key, "a key")?))
+    });
+    let applications = form
+        .applications
+        .into_iter()
+        .map(|(name, bytes)| Ok((name.into(), crate::from_bytes(bytes)?)));
+    let stored = StoredApplications {
+        applications: applications.collect::<Result<_, WireError>>()?,
+        requests: requests.collect::<Result<_, WireError>>()?,
+        last_request_id: form.last_request,
+        keys: keys.collect::<Result<_, WireError>>()?,
+        webhook: Wire::from_wire(form.webhook)?,
+        callbacks: Wire::from_wire(form.callbacks)?,
+        logins_changed: Wire::from_wire(form.logins_changed)?,
+        logins_synced: Wire::from_wire(form.logins_settled)?,
+    };
+    Ok((stored.into(), form.closed.into_iter().map(Into::into).collect()))
+}
+
+/// Returns the command that a request to set a rate limit asks for.
+pub fn limit_command(request: api::SetLimitRequest) -> AppCommand {
     let api::SetLimitRequest { application, topic, rate, warn_only, stop, .. } = request;
     let change = stop.map_or(LimitChange::Rate { rate, warn_only }, LimitChange::Stop);
-    AppOrder::Limit(application.into(), optional_name(topic), change)
+    AppCommand::SetLimit(application.into(), optional_name(topic), change)
 }
 
-impl Wire for AppOrder {
+impl Wire for AppCommand {
     type Form = store::AppOrder;
 
     fn to_wire(&self) -> store::AppOrder {
         let grant = |name: &AppName, topic: &RouteName| (name.clone(), topic.clone()).to_wire();
-        let order = match self {
+        let command = match self {
             Self::Create(name, owner) => Stored::Create(api::CreateApplicationRequest {
                 options: None,
                 name: name.to_wire(),
                 owner: owner.clone(),
             }),
             Self::Delete(name) => Stored::Delete(name.to_wire()),
-            Self::Ask(wish) => Stored::Ask(wish.to_wire()),
+            Self::RequestAccess(spec) => Stored::Ask(spec.to_wire()),
             Self::Approve(approval) => Stored::Approve(approval.to_wire()),
             Self::Reject(id) => Stored::Reject(*id),
             Self::Withdraw(name, topic) => Stored::Withdraw(grant(name, topic)),
             Self::SetWebhook(webhook) => {
                 Stored::SetWebhook(store::SetWebhook { webhook: webhook.to_wire() })
             }
-            Self::Notified(id) => Stored::Notified(*id),
-            Self::Callback(id) => Stored::Callback(id.clone()),
-            Self::Issue(issue) => Stored::Issue(issue.to_wire()),
-            Self::Revoke(name, topic) => Stored::Revoke(grant(name, topic)),
-            Self::Expire(ids) => Stored::Expire(store::KeyIds { ids: ids.to_wire() }),
-            Self::Settled(cluster, as_of) => {
+            Self::MarkNotified(id) => Stored::Notified(*id),
+            Self::RecordCallback(id) => Stored::Callback(id.clone()),
+            Self::IssueKey(issue) => Stored::Issue(issue.to_wire()),
+            Self::RevokeKey(name, topic) => Stored::Revoke(grant(name, topic)),
+            Self::ExpireSecrets(ids) => Stored::Expire(store::KeyIds { ids: ids.to_wire() }),
+            Self::MarkLoginsSynced(cluster, as_of) => {
                 Stored::Settled(store::Settled { cluster: cluster.to_string(), as_of: *as_of })
             }
-            Self::Limit(name, topic, change) => {
+            Self::SetLimit(name, topic, change) => {
                 let (rate, warn_only, stop) = match *change {
                     LimitChange::Rate { rate, warn_only } => (rate, warn_only, None),
                     LimitChange::Stop(stop) => (None, false, Some(stop)),
@@ -154,28 +156,28 @@ impl Wire for AppOrder {
                     stop,
                 })
             }
-            Self::Used(grants) => Stored::Used(store::GrantNames { grants: grants.to_wire() }),
+            Self::RecordUse(grants) => Stored::Used(store::GrantNames { grants: grants.to_wire() }),
         };
-        store::AppOrder { order: Some(order) }
+        store::AppOrder { order: Some(command) }
     }
 
     fn from_wire(form: store::AppOrder) -> Result<Self, WireError> {
-        Ok(match form.order.ok_or(WireError::Field("an order"))? {
+        Ok(match form.order.ok_or(WireError::Field("an application command"))? {
             Stored::Create(form) => Self::Create(form.name.into(), form.owner),
             Stored::Delete(name) => Self::Delete(name.into()),
-            Stored::Ask(form) => Self::Ask(Wire::from_wire(form)?),
+            Stored::Ask(form) => Self::RequestAccess(Wire::from_wire(form)?),
             Stored::Approve(form) => Self::Approve(Wire::from_wire(form)?),
             Stored::Reject(id) => Self::Reject(id),
             Stored::Withdraw(form) => Self::Withdraw(form.application.into(), form.topic.into()),
             Stored::SetWebhook(form) => Self::SetWebhook(Wire::from_wire(form.webhook)?),
-            Stored::Notified(id) => Self::Notified(id),
-            Stored::Callback(id) => Self::Callback(id),
-            Stored::Issue(form) => Self::Issue(Wire::from_wire(form)?),
-            Stored::Revoke(form) => Self::Revoke(form.application.into(), form.topic.into()),
-            Stored::Expire(form) => Self::Expire(Wire::from_wire(form.ids)?),
-            Stored::Settled(form) => Self::Settled(form.cluster.into(), form.as_of),
-            Stored::Limit(form) => limit_order(form),
-            Stored::Used(form) => Self::Used(Wire::from_wire(form.grants)?),
+            Stored::Notified(id) => Self::MarkNotified(id),
+            Stored::Callback(id) => Self::RecordCallback(id),
+            Stored::Issue(form) => Self::IssueKey(Wire::from_wire(form)?),
+            Stored::Revoke(form) => Self::RevokeKey(form.application.into(), form.topic.into()),
+            Stored::Expire(form) => Self::ExpireSecrets(Wire::from_wire(form.ids)?),
+            Stored::Settled(form) => Self::MarkLoginsSynced(form.cluster.into(), form.as_of),
+            Stored::Limit(form) => limit_command(form),
+            Stored::Used(form) => Self::RecordUse(Wire::from_wire(form.grants)?),
         })
     }
 }

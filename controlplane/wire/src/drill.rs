@@ -1,14 +1,14 @@
-//! Drills.
+//! Converts drills, with their schedules, commands and reports.
 
-use tandem_core::drill::{
-    Drill, DrillOrder, DrillReport, DrillSchedule, DrillStep, DrillTerms, Plot, Round, Tally,
-};
+use tandem_core::failover::{Drill, DrillCommand, DrillStep};
+use tandem_core::history::{ConfirmTimeline, DrillReport, DrillRound, RoundCounts};
+use tandem_core::spec::{DrillOptions, DrillSchedule};
 use tandem_proto::v1 as api;
 
 use crate::store::drill_order::{Nothing, Start, Step, Tallies};
 use crate::{Wire, WireError, name_or_empty, optional_name, required, store};
 
-impl Wire for DrillTerms {
+impl Wire for DrillOptions {
     type Form = api::DrillTerms;
 
     fn to_wire(&self) -> api::DrillTerms {
@@ -35,7 +35,7 @@ impl Wire for DrillSchedule {
         api::DrillSchedule {
             every_ms: self.every.to_wire(),
             blackout: self.blackout.iter().map(ToString::to_string).collect(),
-            terms: Some(self.terms.to_wire()),
+            terms: Some(self.options.to_wire()),
         }
     }
 
@@ -44,12 +44,12 @@ impl Wire for DrillSchedule {
         Ok(Self {
             every: Wire::from_wire(form.every_ms)?,
             blackout: blackout.map_err(|_| WireError::Field("a blackout window"))?,
-            terms: Wire::from_wire(form.terms.unwrap_or_default())?,
+            options: Wire::from_wire(form.terms.unwrap_or_default())?,
         })
     }
 }
 
-impl Wire for Round {
+impl Wire for DrillRound {
     type Form = api::DrillRound;
 
     fn to_wire(&self) -> api::DrillRound {
@@ -62,12 +62,12 @@ impl Wire for Round {
     }
 }
 
-impl Wire for Tally {
+impl Wire for RoundCounts {
     type Form = api::DrillTally;
 
     fn to_wire(&self) -> api::DrillTally {
         let Self { confirmed, confirmed_away, lost, duplicated, stranded, longest_gap, .. } = *self;
-        let (longest_gap_ms, plot) = (longest_gap.to_wire(), self.plot.to_wire());
+        let (longest_gap_ms, plot) = (longest_gap.to_wire(), self.timeline.to_wire());
         api::DrillTally {
             confirmed,
             confirmed_away,
@@ -81,13 +81,13 @@ impl Wire for Tally {
 
     fn from_wire(form: api::DrillTally) -> Result<Self, WireError> {
         let api::DrillTally { confirmed, confirmed_away, lost, duplicated, stranded, .. } = form;
-        let (longest_gap, plot) =
+        let (longest_gap, timeline) =
             (Wire::from_wire(form.longest_gap_ms)?, Wire::from_wire(form.plot)?);
-        Ok(Self { confirmed, confirmed_away, lost, duplicated, stranded, longest_gap, plot })
+        Ok(Self { confirmed, confirmed_away, lost, duplicated, stranded, longest_gap, timeline })
     }
 }
 
-crate::plain::wire_struct!(Plot as api::DrillPlot: step_ms, home, away, moves_ms);
+crate::primitives::wire_struct!(ConfirmTimeline as api::DrillPlot: step_ms, home, away, moves_ms);
 
 impl Wire for Drill {
     type Form = store::Drill;
@@ -95,40 +95,40 @@ impl Wire for Drill {
     fn to_wire(&self) -> store::Drill {
         store::Drill {
             id: self.id,
-            order: Some(self.order.to_wire()),
-            terms: Some(self.terms.to_wire()),
+            order: Some(self.attribution.to_wire()),
+            terms: Some(self.options.to_wire()),
             rounds: self.rounds.to_wire(),
             moves: self.moves,
-            aborted: self.aborted.clone(),
+            aborted: self.abort_cause.clone(),
         }
     }
 
     fn from_wire(form: store::Drill) -> Result<Self, WireError> {
         Ok(Self {
             id: form.id,
-            order: required(form.order, "a drill's order")?,
-            terms: required(form.terms, "a drill's terms")?,
+            attribution: required(form.order, "a drill's attribution")?,
+            options: required(form.terms, "a drill's configuration")?,
             rounds: Wire::from_wire(form.rounds)?,
             moves: form.moves,
-            aborted: form.aborted,
+            abort_cause: form.aborted,
         })
     }
 }
 
-impl Wire for DrillOrder {
+impl Wire for DrillCommand {
     type Form = store::DrillOrder;
 
     fn to_wire(&self) -> store::DrillOrder {
         let (id, step) = match self.step.clone() {
-            DrillStep::Start { terms, force } => {
-                (0, Step::Start(Start { terms: Some(terms.to_wire()), force }))
+            DrillStep::Start { options, force } => {
+                (0, Step::Start(Start { terms: Some(options.to_wire()), force }))
             }
             DrillStep::StartScheduled => (0, Step::StartScheduled(Nothing {})),
             DrillStep::Abort => (0, Step::Abort(Nothing {})),
             DrillStep::Move { id, moves } => (id, Step::Move(moves)),
             DrillStep::GiveUp { id, cause } => (id, Step::GiveUp(cause)),
-            DrillStep::Finish { id, tallies } => {
-                (id, Step::Finish(Tallies { tallies: tallies.to_wire() }))
+            DrillStep::Finish { id, counts } => {
+                (id, Step::Finish(Tallies { tallies: counts.to_wire() }))
             }
         };
         store::DrillOrder { pair: self.pair.to_string(), id, step: Some(step) }
@@ -137,13 +137,13 @@ impl Wire for DrillOrder {
     fn from_wire(store::DrillOrder { pair, id, step }: Self::Form) -> Result<Self, WireError> {
         let step = match step.ok_or(WireError::Field("a drill's step"))? {
             Step::Start(Start { terms, force }) => {
-                DrillStep::Start { terms: required(terms, "a drill's terms")?, force }
+                DrillStep::Start { options: required(terms, "a drill's configuration")?, force }
             }
             Step::StartScheduled(_) => DrillStep::StartScheduled,
             Step::Abort(_) => DrillStep::Abort,
             Step::Move(moves) => DrillStep::Move { id, moves },
             Step::GiveUp(cause) => DrillStep::GiveUp { id, cause },
-            Step::Finish(form) => DrillStep::Finish { id, tallies: Wire::from_wire(form.tallies)? },
+            Step::Finish(form) => DrillStep::Finish { id, counts: Wire::from_wire(form.tallies)? },
         };
         Ok(Self { pair: pair.into(), step })
     }
@@ -153,13 +153,13 @@ impl Wire for DrillReport {
     type Form = api::DrillReport;
 
     fn to_wire(&self) -> api::DrillReport {
-        let rounds = (self.rounds.iter()).map(|(round, tally)| api::DrillRound {
-            tally: Some(tally.to_wire()),
+        let rounds = (self.rounds.iter()).map(|(round, counts)| api::DrillRound {
+            tally: Some(counts.to_wire()),
             ..round.to_wire()
         });
         api::DrillReport {
             id: self.id,
-            order: Some(self.order.to_wire()),
+            order: Some(self.attribution.to_wire()),
             passed: self.failures.is_empty(),
             failures: self.failures.clone(),
             own_messages_only: self.own_messages_only,
@@ -171,12 +171,12 @@ impl Wire for DrillReport {
 
     fn from_wire(form: api::DrillReport) -> Result<Self, WireError> {
         let rounds = form.rounds.into_iter().map(|round| {
-            let tally = required(round.tally.clone(), "a round's tally")?;
-            Ok((Wire::from_wire(round)?, tally))
+            let counts = required(round.tally.clone(), "a drill round's result")?;
+            Ok((Wire::from_wire(round)?, counts))
         });
         Ok(Self {
             id: form.id,
-            order: required(form.order, "a drill's order")?,
+            attribution: required(form.order, "a drill's attribution")?,
             own_messages_only: form.own_messages_only,
             max_gap: Wire::from_wire(form.max_gap_ms)?,
             rounds: rounds.collect::<Result<_, WireError>>()?,

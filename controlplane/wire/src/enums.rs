@@ -1,15 +1,18 @@
-//! Enums. A number that this release does not know is an error, never a default.
+//! Converts the enums that are stored as numbers.
+//!
+//! A number that this release does not know is an error. It never falls back to a default.
 
-use tandem_core::access::Role;
-use tandem_core::fleet::{ClusterKind, Federation, Mode, SplitBrain, Spread, Sync};
-use tandem_core::readiness::LinkState;
-use tandem_core::state::SiteRole;
-use tandem_core::topology::QueueKind;
-use tandem_core::verdict::{BrokerState, Health};
+use tandem_core::fleet::{LinkState, SiteRole};
+use tandem_core::health::{BrokerState, Health};
+use tandem_core::spec::{ClusterKind, Federation, Mode, QueueKind, SplitBrain, Spread, Sync};
+use tandem_core::tokens::Role;
 use tandem_proto::v1 as api;
 
 use crate::{Wire, WireError, store};
 
+/// Implements [`Wire`] for an enum whose variants have the same names as those of a protobuf enum.
+///
+/// `unspecified` is the value to use when the field is not set. `None` makes that an error.
 macro_rules! wire_enum {
     ($core:ident as $form:ty, $field:literal, unspecified: $unspecified:expr, $($variant:ident),+) => {
         impl Wire for $core {

@@ -1,17 +1,16 @@
-//! The fleet's description.
+//! Converts what a fleet file describes: sites, clusters, pairs and routes.
 
 use std::collections::BTreeMap;
 
-use tandem_core::fleet::{
-    BrokerSpec, Capacity, ClusterSpec, Failback, FleetSpec, PairSpec, RouteSpec, Sealed,
-    endpoint_address,
+use tandem_core::spec::{
+    BrokerSpec, Capacity, ClusterSpec, DEFAULT_ROUTE_REFRESH, Failback, FleetSpec, PairSpec,
+    RouteSpec, Sealed, endpoint_address,
 };
-use tandem_core::scaling::DEFAULT_ROUTE_REFRESH;
 use tandem_proto::v1 as api;
 
 use crate::{Wire, WireError, vhost_or_default};
 
-/// Passwords travel beside the fleet, so that no export can hold one.
+/// The passwords are not part of this message but are sent separately, so an export cannot contain one.
 impl Wire for FleetSpec {
     type Form = api::Fleet;
 
@@ -108,7 +107,7 @@ impl Wire for BrokerSpec {
     }
 
     fn from_wire(api::Broker { name, amqp, management }: api::Broker) -> Result<Self, WireError> {
-        // A bad URL leaves the name empty here, and is reported with its field by the fleet's check.
+        // An invalid URL leaves the name empty here. `check_fleet` reports it later, and names the field.
         let name = if name.is_empty() { endpoint_address(&amqp).unwrap_or_default() } else { name };
         Ok(Self { name: name.into(), amqp, management })
     }

@@ -1,20 +1,20 @@
-//! Moves of routes between pairs.
+//! Converts the moves of routes between pairs, and the commands that control them.
 
-use tandem_core::moves::{Move, MoveOrder, Phase};
+use tandem_core::fleet::{Move, MoveCommand, MovePhase};
 
-use crate::plain::{wire_struct, wire_word};
+use crate::primitives::{wire_string_enum, wire_struct};
 use crate::store::move_order::Order as Stored;
 use crate::{Wire, WireError, store};
 
-wire_struct!(Move as store::Move: before, goal, phase, since, forced, is_way_back; order);
+wire_struct!(Move as store::Move: before, goal, phase, since, forced, is_rollback = is_way_back; started_by = order);
 
-wire_word!(Phase, "a move's phase");
+wire_string_enum!(MovePhase, "a move's phase");
 
-impl Wire for MoveOrder {
+impl Wire for MoveCommand {
     type Form = store::MoveOrder;
 
     fn to_wire(&self) -> store::MoveOrder {
-        let order = match self {
+        let command = match self {
             Self::Start { route, from, to, force, loads } => Stored::Start(store::StartMove {
                 route: route.to_wire(),
                 from: from.to_wire(),
@@ -30,8 +30,8 @@ impl Wire for MoveOrder {
             }),
             Self::Open(pair) => Stored::Open(pair.to_wire()),
             Self::Cancel(route) => Stored::Cancel(route.to_wire()),
-            Self::Advance(all) => {
-                let all = all.iter().map(|(route, since, cause)| store::Advance {
+            Self::Advance(advances) => {
+                let all = advances.iter().map(|(route, since, cause)| store::Advance {
                     route: route.to_wire(),
                     since: *since,
                     cause: cause.clone(),
@@ -39,11 +39,11 @@ impl Wire for MoveOrder {
                 Stored::Advance(store::Advances { all: all.collect() })
             }
         };
-        store::MoveOrder { order: Some(order) }
+        store::MoveOrder { order: Some(command) }
     }
 
     fn from_wire(form: store::MoveOrder) -> Result<Self, WireError> {
-        Ok(match form.order.ok_or(WireError::Field("an order"))? {
+        Ok(match form.order.ok_or(WireError::Field("a move command"))? {
             Stored::Start(store::StartMove { route, from, to, force, loads }) => Self::Start {
                 route: route.into(),
                 from: from.map(Into::into),
@@ -60,8 +60,11 @@ impl Wire for MoveOrder {
             Stored::Open(pair) => Self::Open(pair.into()),
             Stored::Cancel(route) => Self::Cancel(route.into()),
             Stored::Advance(form) => {
-                let all = form.all.into_iter().map(|one| (one.route.into(), one.since, one.cause));
-                Self::Advance(all.collect())
+                let advances = form
+                    .all
+                    .into_iter()
+                    .map(|advance| (advance.route.into(), advance.since, advance.cause));
+                Self::Advance(advances.collect())
             }
         })
     }

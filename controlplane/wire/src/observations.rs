@@ -1,44 +1,44 @@
-//! What nodes see, and the verdicts drawn from it.
+//! Converts the nodes' observations of brokers, and the verdicts that are drawn from them.
 
 use std::time::Duration;
 
 use prost::Message;
-use tandem_core::time::Timestamp;
-use tandem_core::verdict::{Committed, Finding, Observation, Observations, Verdict};
+use tandem_core::base::Timestamp;
+use tandem_core::health::{BrokerStatus, CommittedVerdict, Observation, Observations, Verdict};
 use tandem_proto::v1 as api;
 
 use crate::{Wire, WireError, required, store};
 
-/// Encodes all that a node sees.
-pub fn encode_observations(seen: &Observations) -> Vec<u8> {
+/// Encodes all of one node's observations, to be sent to the leader.
+pub fn encode_observations(by_cluster: &Observations) -> Vec<u8> {
     let millis = |time: Duration| time.as_millis() as u64;
-    let observations = seen.iter().flat_map(|(cluster, brokers)| {
-        brokers.iter().map(move |(broker, seen)| store::Observation {
+    let observations = by_cluster.iter().flat_map(|(cluster, brokers)| {
+        brokers.iter().map(move |(broker, observation)| store::Observation {
             cluster: cluster.to_string(),
             broker: broker.to_string(),
-            finding: Some(seen.finding.to_wire()),
-            lasted_ms: millis(seen.lasted),
-            since_restart_ms: seen.since_restart.map(millis),
+            finding: Some(observation.status.to_wire()),
+            lasted_ms: millis(observation.lasted),
+            since_restart_ms: observation.since_restart.map(millis),
         })
     });
     store::Observations { observations: observations.collect() }.encode_to_vec()
 }
 
-/// The reverse of [`encode_observations`].
+/// Decodes what [`encode_observations`] wrote.
 pub fn decode_observations(bytes: &[u8]) -> Result<Observations, WireError> {
-    let mut seen = Observations::new();
+    let mut by_cluster = Observations::new();
     for form in store::Observations::decode(bytes)?.observations {
         let observation = Observation {
-            finding: required(form.finding, "finding")?,
+            status: required(form.finding, "a broker's status")?,
             lasted: Duration::from_millis(form.lasted_ms),
             since_restart: form.since_restart_ms.map(Duration::from_millis),
         };
-        seen.entry(form.cluster.into()).or_default().insert(form.broker.into(), observation);
+        by_cluster.entry(form.cluster.into()).or_default().insert(form.broker.into(), observation);
     }
-    Ok(seen)
+    Ok(by_cluster)
 }
 
-impl Wire for Finding {
+impl Wire for BrokerStatus {
     type Form = api::Finding;
 
     fn to_wire(&self) -> api::Finding {
@@ -72,7 +72,7 @@ impl Wire for Verdict {
     }
 }
 
-impl Wire for Committed {
+impl Wire for CommittedVerdict {
     type Form = store::Committed;
 
     fn to_wire(&self) -> store::Committed {

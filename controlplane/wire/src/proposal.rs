@@ -1,18 +1,14 @@
-//! Log entries.
+//! Encodes and decodes proposals, which are the payloads of the Raft log's entries.
 
 use prost::Message;
-use tandem_core::access::TokenSpec;
-use tandem_core::command::{
-    Command, Founding, FreezeOrder, MaintenanceOrder, Proposal, Restore, Return, Ruling,
-    SwitchOrder,
-};
-use tandem_core::event::{Event, Subject};
-use tandem_core::fleet::{ApplyOptions, FleetSpec};
-use tandem_core::gate::Opening;
-use tandem_core::receipts::Ticket;
-use tandem_core::reset::ResetScope;
-use tandem_core::state::Order;
-use tandem_core::time::{Epoch, Timestamp};
+use tandem_core::base::{Attribution, Epoch, Timestamp};
+use tandem_core::failover::{EndSwitchover, FreezeCommand, Return, SwitchCommand};
+use tandem_core::fleet::MaintenanceCommand;
+use tandem_core::health::VerdictChange;
+use tandem_core::history::{Event, Subject};
+use tandem_core::spec::{ApplyOptions, FleetSpec};
+use tandem_core::state::{Bootstrap, Command, Proposal, RequestId, ResetScope, Restore};
+use tandem_core::tokens::TokenSpec;
 use tandem_proto::v1 as api;
 
 use crate::store::proposal::Command as Stored;
@@ -20,31 +16,31 @@ use crate::{Wire, WireError, check_format, name_or_empty, optional_name, require
 
 /// Encodes a log entry's payload.
 pub fn encode_proposal(proposal: &Proposal) -> Vec<u8> {
-    let order = api::Order {
+    let attribution = api::Order {
         by: proposal.actor.clone(),
         unix_ms: proposal.at.0,
         note: proposal.note.clone(),
     };
     let form = store::Proposal {
         format: proposal.command.machine_version(),
-        order: Some(order),
-        ticket: proposal.ticket.to_wire(),
+        order: Some(attribution),
+        ticket: proposal.request_id.to_wire(),
         if_revision: proposal.if_revision,
         command: Some(proposal.command.to_wire()),
     };
     form.encode_to_vec()
 }
 
-/// The reverse of [`encode_proposal`].
+/// Decodes what [`encode_proposal`] wrote.
 pub fn decode_proposal(bytes: &[u8]) -> Result<Proposal, WireError> {
     let form = store::Proposal::decode(bytes)?;
     check_format(form.format)?;
-    let Order { by, at, note } = required(form.order, "order")?;
-    let (ticket, command) = (Wire::from_wire(form.ticket)?, required(form.command, "command")?);
-    Ok(Proposal { actor: by, at, note, ticket, if_revision: form.if_revision, command })
+    let Attribution { by, at, note } = required(form.order, "a proposal's attribution")?;
+    let (request_id, command) = (Wire::from_wire(form.ticket)?, required(form.command, "command")?);
+    Ok(Proposal { actor: by, at, note, request_id, if_revision: form.if_revision, command })
 }
 
-/// Encodes a command alone. Equal commands give equal bytes, on any node.
+/// Encodes a command without its proposal. Equal commands produce equal bytes on every node.
 pub fn encode_command(command: &Command) -> Vec<u8> {
     let mut bytes = Vec::new();
     command.to_wire().encode(&mut bytes);
@@ -56,11 +52,11 @@ impl Wire for Command {
 
     fn to_wire(&self) -> Stored {
         match self {
-            Self::Found(founding) => Stored::Found(store::Founding {
-                epoch: Some(founding.epoch.to_wire()),
-                sites: founding.sites.to_wire(),
-                tokens: founding.tokens.to_wire(),
-                machine_version: founding.machine_version,
+            Self::Bootstrap(bootstrap) => Stored::Found(store::Founding {
+                epoch: Some(bootstrap.epoch.to_wire()),
+                sites: bootstrap.sites.to_wire(),
+                tokens: bootstrap.tokens.to_wire(),
+                machine_version: bootstrap.machine_version,
             }),
             Self::Apply(fleet, options) => Stored::Apply(store::Apply {
                 fleet: Some(fleet.to_wire()),
@@ -77,27 +73,31 @@ impl Wire for Command {
                 })
             }
             Self::DeleteRoute(name) => Stored::DeleteRoute(name.to_string()),
-            Self::Judge(rulings) => Stored::Judge(store::Rulings { rulings: rulings.to_wire() }),
+            Self::RecordVerdicts(verdicts) => {
+                Stored::Judge(store::Rulings { rulings: verdicts.to_wire() })
+            }
             Self::Return(due) => Stored::Return(store::Return {
                 pair: due.pair.to_string(),
                 site: due.site.to_string(),
                 stable_since: due.stable_since,
             }),
-            Self::Open(Opening { pair, since, drained }) => Stored::Open(store::Opening {
-                pair: pair.to_string(),
-                since: *since,
-                drained: *drained,
-            }),
-            Self::Switch(order) => Stored::Switch(order.to_wire()),
-            Self::Maintenance(order) => Stored::Maintenance(order.to_wire()),
-            Self::Freeze(order) => Stored::Freeze(order.to_wire()),
-            Self::Drill(order) => Stored::Drill(order.to_wire()),
+            Self::EndSwitchover(EndSwitchover { pair, since, is_drained: drained }) => {
+                Stored::Open(store::Opening {
+                    pair: pair.to_string(),
+                    since: *since,
+                    drained: *drained,
+                })
+            }
+            Self::Switch(command) => Stored::Switch(command.to_wire()),
+            Self::Maintenance(command) => Stored::Maintenance(command.to_wire()),
+            Self::Freeze(command) => Stored::Freeze(command.to_wire()),
+            Self::Drill(command) => Stored::Drill(command.to_wire()),
             Self::Pass(pass) => Stored::Pass(pass.to_wire()),
             Self::Rebalance(cluster) => Stored::Rebalance(cluster.to_string()),
             Self::Reset(scope) => Stored::Reset(scope.to_wire()),
-            Self::Apps(order) => Stored::Apps(order.to_wire()),
-            Self::Move(order) => Stored::Move(order.to_wire()),
-            Self::Scale(order) => Stored::Scale(order.to_wire()),
+            Self::Apps(command) => Stored::Apps(command.to_wire()),
+            Self::Move(command) => Stored::Move(command.to_wire()),
+            Self::Scale(command) => Stored::Scale(command.to_wire()),
             Self::CreateToken(spec) => Stored::CreateToken(spec.to_wire()),
             Self::RevokeToken(name) => Stored::RevokeToken(name.to_string()),
             Self::SetLostNodes(nodes) => {
@@ -114,17 +114,19 @@ impl Wire for Command {
             Self::RaiseVersion(version) => Stored::RaiseVersion(*version),
             Self::SignOut(hash) => Stored::SignOut(hash.to_wire()),
             Self::Detach(pair) => Stored::Detach(pair.to_string()),
-            Self::EndCleanup { pair, since, left } => {
+            Self::EndCleanup { pair, since, abandon_reason: left } => {
                 let (pair, since, left) = (pair.to_string(), *since, left.clone());
                 Stored::EndCleanup(store::EndCleanup { pair, since, left })
             }
-            Self::Record(events) => Stored::Record(store::Events { events: events.to_wire() }),
+            Self::RecordEvents(events) => {
+                Stored::Record(store::Events { events: events.to_wire() })
+            }
         }
     }
 
     fn from_wire(form: Stored) -> Result<Self, WireError> {
         Ok(match form {
-            Stored::Found(form) => Self::Found(Founding {
+            Stored::Found(form) => Self::Bootstrap(Bootstrap {
                 epoch: required(form.epoch, "epoch")?,
                 sites: Wire::from_wire(form.sites)?,
                 tokens: Wire::from_wire(form.tokens)?,
@@ -144,12 +146,12 @@ impl Wire for Command {
                 as_move: form.as_move,
             },
             Stored::DeleteRoute(name) => Self::DeleteRoute(name.into()),
-            Stored::Judge(form) => Self::Judge(Wire::from_wire(form.rulings)?),
+            Stored::Judge(form) => Self::RecordVerdicts(Wire::from_wire(form.rulings)?),
             Stored::Return(store::Return { pair, site, stable_since }) => {
                 Self::Return(Return { pair: pair.into(), site: site.into(), stable_since })
             }
             Stored::Open(store::Opening { pair, since, drained }) => {
-                Self::Open(Opening { pair: pair.into(), since, drained })
+                Self::EndSwitchover(EndSwitchover { pair: pair.into(), since, is_drained: drained })
             }
             Stored::Switch(form) => Self::Switch(Wire::from_wire(form)?),
             Stored::Maintenance(form) => Self::Maintenance(Wire::from_wire(form)?),
@@ -177,14 +179,14 @@ impl Wire for Command {
             Stored::SignOut(hash) => Self::SignOut(Wire::from_wire(hash)?),
             Stored::Detach(pair) => Self::Detach(pair.into()),
             Stored::EndCleanup(store::EndCleanup { pair, since, left }) => {
-                Self::EndCleanup { pair: pair.into(), since, left }
+                Self::EndCleanup { pair: pair.into(), since, abandon_reason: left }
             }
-            Stored::Record(form) => Self::Record(Wire::from_wire(form.events)?),
+            Stored::Record(form) => Self::RecordEvents(Wire::from_wire(form.events)?),
         })
     }
 }
 
-impl Wire for SwitchOrder {
+impl Wire for SwitchCommand {
     type Form = api::SwitchRequest;
 
     fn to_wire(&self) -> Self::Form {
@@ -210,7 +212,7 @@ impl Wire for SwitchOrder {
     }
 }
 
-impl Wire for MaintenanceOrder {
+impl Wire for MaintenanceCommand {
     type Form = api::SetMaintenanceRequest;
 
     fn to_wire(&self) -> Self::Form {
@@ -234,19 +236,19 @@ impl Wire for MaintenanceOrder {
     }
 }
 
-impl Wire for FreezeOrder {
+impl Wire for FreezeCommand {
     type Form = api::SetFreezeRequest;
 
     fn to_wire(&self) -> Self::Form {
         api::SetFreezeRequest {
             options: None,
             pair: name_or_empty(self.pair.as_ref()),
-            on: self.on,
+            on: self.frozen,
         }
     }
 
     fn from_wire(form: Self::Form) -> Result<Self, WireError> {
-        Ok(Self { pair: optional_name(form.pair), on: form.on })
+        Ok(Self { pair: optional_name(form.pair), frozen: form.on })
     }
 }
 
@@ -270,7 +272,7 @@ impl Wire for ResetScope {
     }
 }
 
-impl Wire for Ruling {
+impl Wire for VerdictChange {
     type Form = store::Ruling;
 
     fn to_wire(&self) -> store::Ruling {
@@ -312,7 +314,7 @@ impl Wire for TokenSpec {
     }
 }
 
-impl Wire for Ticket {
+impl Wire for RequestId {
     type Form = store::Ticket;
 
     fn to_wire(&self) -> store::Ticket {
@@ -341,7 +343,7 @@ impl Wire for Epoch {
     }
 }
 
-impl Wire for Order {
+impl Wire for Attribution {
     type Form = api::Order;
 
     fn to_wire(&self) -> api::Order {
@@ -367,7 +369,8 @@ impl Wire for Event {
             pair: optional_name(form.pair),
             route: optional_name(form.route),
         };
-        let kind = form.kind.parse().map_err(|_| WireError::Field("an event's kind"))?;
+        let kind = tandem_core::base::parse_word(&form.kind)
+            .map_err(|_| WireError::Field("an event's kind"))?;
         Ok(Self {
             revision: form.revision,
             at: Timestamp(form.unix_ms),

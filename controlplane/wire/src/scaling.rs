@@ -1,33 +1,46 @@
-//! RocketMQ's brokers, and the operations on them.
+//! Converts the registry of RocketMQ brokers, and the operations on them.
 
-use tandem_core::directions::MemberView;
+use tandem_core::failover::RegisteredBrokerView;
 use tandem_core::scaling::{
-    Assessment, Census, Found, Gates, Goal, Member, Peers, Roll, ScaleOrder, ScaleStep, Stage,
-    Task, Wish,
+    Assessment, BrokerRegistry, BrokerStage, DiscoveredBroker, Discovery, Operation, OperationKind,
+    OperationSpec, RegisteredBroker, ScaleCommand, ScaleStep, TopicWriters, WriteSettings,
 };
 use tandem_proto::v1 as api;
 
-use crate::plain::{wire_struct, wire_word};
+use crate::primitives::{wire_string_enum, wire_struct};
 use crate::store::scale_order::Step as Stored;
 use crate::{Wire, WireError, name_or_empty, required, store};
 
-wire_word!(Stage, "a broker's stage");
-wire_word!(Goal, "an operation's goal");
-wire_struct!(Roll as store::Roll: members, trouble, known);
-wire_struct!(Member as store::Member: master, slaves, alias, ordered, stage, since, task);
-wire_struct!(
-    Task as store::Task: goal, old_address, successor, topics, waivers, discard_at, marks, given_up, cancelled;
-    order, former
-);
-wire_struct!(Gates as store::Gates: permission, accepts_from);
-wire_struct!(Census as store::Census: found, trouble);
-wire_struct!(Found as store::Found: master, slaves, is_open, ordered);
-wire_struct!(Wish as store::BrokerWish: goal, successor, topics, waivers, discard_after, force);
-wire_struct!(Assessment as store::Assessment: since, obstacle, ordered, peers, successors; gates);
-wire_struct!(Peers as store::Peers: brokers, topics);
+wire_string_enum!(BrokerStage, "a broker's stage");
+wire_string_enum!(OperationKind, "an operation's goal");
 
-/// A broker, as edges and people are told of it.
-pub fn member_view(view: &MemberView) -> api::RocketmqBroker {
+impl Wire for BrokerRegistry {
+    type Form = store::Roll;
+
+    fn to_wire(&self) -> store::Roll {
+        let (members, known) = (self.brokers().to_wire(), self.known_objects().to_wire());
+        store::Roll { members, trouble: self.problem().cloned(), known }
+    }
+
+    fn from_wire(store::Roll { members, trouble, known }: store::Roll) -> Result<Self, WireError> {
+        Ok(Self::from_stored(Wire::from_wire(members)?, trouble, Wire::from_wire(known)?))
+    }
+}
+
+wire_struct!(RegisteredBroker as store::Member: master, slaves, alias, ordered, stage, since, operation = task);
+wire_struct!(
+    Operation as store::Task: kind = goal, old_address, successor, topics, waivers, discard_at, marks, given_up, cancelled;
+    attribution = order, original_settings = former
+);
+wire_struct!(WriteSettings as store::Gates: permission, accepts_from);
+wire_struct!(Discovery as store::Census: brokers = found, problem = trouble);
+wire_struct!(DiscoveredBroker as store::Found: master, slaves, is_open, ordered);
+wire_struct!(OperationSpec as store::BrokerWish: kind = goal, successor, topics, waivers, discard_after, force);
+wire_struct!(Assessment as store::Assessment: since, obstacle, ordered, other_writers = peers, successors; write_settings = gates);
+wire_struct!(TopicWriters as store::Peers: brokers, topics);
+
+/// Returns a RocketMQ broker in the form that is shown to edges and operators.
+pub fn registered_broker_view(view: &RegisteredBrokerView) -> api::RocketmqBroker {
     api::RocketmqBroker {
         alias: view.alias.clone(),
         slaves: view.slaves.clone(),
@@ -37,16 +50,18 @@ pub fn member_view(view: &MemberView) -> api::RocketmqBroker {
     }
 }
 
-impl Wire for ScaleOrder {
+impl Wire for ScaleCommand {
     type Form = store::ScaleOrder;
 
     fn to_wire(&self) -> store::ScaleOrder {
         let step = match self.step.clone() {
-            ScaleStep::Census(census) => Stored::Census(census.to_wire()),
-            ScaleStep::Known(added, removed) => Stored::Known(store::Known { added, removed }),
-            ScaleStep::Begin(broker, wish, assessment) => Stored::Begin(store::BeginTask {
+            ScaleStep::RecordDiscovery(discovery) => Stored::Census(discovery.to_wire()),
+            ScaleStep::UpdateKnown(added, removed) => {
+                Stored::Known(store::Known { added, removed })
+            }
+            ScaleStep::Begin(broker, spec, assessment) => Stored::Begin(store::BeginTask {
                 broker: broker.to_wire(),
-                wish: Some(wish.to_wire()),
+                wish: Some(spec.to_wire()),
                 assessment: Some(assessment.to_wire()),
             }),
             ScaleStep::Cancel(broker, force) => {
@@ -69,12 +84,14 @@ impl Wire for ScaleOrder {
     }
 
     fn from_wire(form: store::ScaleOrder) -> Result<Self, WireError> {
-        let step = match form.step.ok_or(WireError::Field("an order"))? {
-            Stored::Census(census) => ScaleStep::Census(Wire::from_wire(census)?),
-            Stored::Known(store::Known { added, removed }) => ScaleStep::Known(added, removed),
+        let step = match form.step.ok_or(WireError::Field("a scaling command"))? {
+            Stored::Census(discovery) => ScaleStep::RecordDiscovery(Wire::from_wire(discovery)?),
+            Stored::Known(store::Known { added, removed }) => {
+                ScaleStep::UpdateKnown(added, removed)
+            }
             Stored::Begin(store::BeginTask { broker, wish, assessment }) => ScaleStep::Begin(
                 broker.into(),
-                required(wish, "wish")?,
+                required(wish, "an operation's spec")?,
                 required(assessment, "assessment")?,
             ),
             Stored::Cancel(store::CancelTask { broker, force }) => {

@@ -1,125 +1,129 @@
-//! Snapshots: the whole state, and the history.
+//! Encodes and decodes snapshots and backups, which hold the whole state and the history.
+
+use std::collections::BTreeMap;
 
 use prost::Message;
-use tandem_core::access::Token;
-use tandem_core::detach::Cleanup;
-use tandem_core::failover::{Stable, Steering, Switch};
-use tandem_core::gate::{Closing, Gate};
-use tandem_core::receipts::{Receipt, Receipts};
-use tandem_core::revoked::Revoked;
-use tandem_core::state::{Cluster, LostNode, Pair, Route, State};
-use tandem_core::time::{Epoch, Timestamp};
+use tandem_core::base::{Epoch, Timestamp};
+use tandem_core::failover::{
+    ActiveCluster, Failover, ManualSwitch, PairFailover, SiteFailover, StablePeriod, Switchover,
+};
+use tandem_core::fleet::{Cleanup, Cluster, Fleet, Pair, Route, StoredFleet};
+use tandem_core::state::{AppliedRequest, AppliedRequests, LostNode, State, StoredState};
+use tandem_core::tokens::{Revoked, Token, Tokens};
 use tandem_proto::v1 as api;
 
-use crate::plain::wire_struct;
+use crate::apps::{apps_from_wire, apps_to_wire};
+use crate::primitives::wire_struct;
 use crate::{Wire, WireError, check_format, required, store};
 
-/// An event as it is stored, so that a snapshot never holds the whole history decoded.
-pub struct PackedEvent(Vec<u8>);
+/// An event in its stored form. Taking a snapshot uses these, so that the whole history is never in
+/// memory in decoded form.
+pub struct EncodedEvent(Vec<u8>);
 
-impl From<api::Event> for PackedEvent {
+impl From<api::Event> for EncodedEvent {
     fn from(event: api::Event) -> Self {
         Self(event.encode_to_vec())
     }
 }
 
 /// Encodes a snapshot's payload.
-pub fn encode_snapshot(state: &State, history: Vec<PackedEvent>) -> Vec<u8> {
-    // Spelt out, so that a new field of the state cannot be forgotten here.
-    let State {
-        epoch,
-        machine_version,
-        cleanups,
-        revision,
-        sites,
-        clusters,
-        pairs,
-        routes,
-        moves,
-        apps,
-        records,
-        resets,
-        tokens,
-        revoked,
-        freeze,
-        lost_nodes,
-        receipts,
-    } = state;
+pub fn encode_snapshot(state: &State, history: Vec<EncodedEvent>) -> Vec<u8> {
+    let (fleet, failover) = (state.fleet(), state.failover());
     let form = store::Snapshot {
-        format: (*machine_version).max(1),
-        cleanups: cleanups.to_wire(),
-        epoch: Some(epoch.to_wire()),
-        revision: *revision,
-        sites: sites.to_wire(),
-        clusters: clusters.values().map(Wire::to_wire).collect(),
-        pairs: pairs.values().map(Wire::to_wire).collect(),
-        routes: routes.values().map(crate::packed).collect(),
-        tokens: tokens.values().map(Wire::to_wire).collect(),
-        revoked: revoked.0.iter().copied().collect(),
-        freeze: freeze.to_wire(),
-        lost_nodes: lost_nodes.to_wire(),
-        receipts: receipts.iter().map(Wire::to_wire).collect(),
+        format: fleet.machine_version().max(1),
+        cleanups: fleet.cleanups().to_wire(),
+        epoch: Some(state.epoch().to_wire()),
+        revision: state.revision(),
+        sites: fleet.sites().to_wire(),
+        clusters: fleet.clusters().values().map(Wire::to_wire).collect(),
+        pairs: fleet
+            .pairs()
+            .values()
+            .map(|pair| pair_to_wire(pair, failover.for_pair(pair)))
+            .collect(),
+        routes: fleet.routes().values().map(crate::to_bytes).collect(),
+        tokens: state.tokens().iter().map(Wire::to_wire).collect(),
+        revoked: state.tokens().revoked().0.iter().copied().collect(),
+        freeze: failover.freeze().map(Wire::to_wire),
+        lost_nodes: state.lost_nodes().iter().map(Wire::to_wire).collect(),
+        receipts: state.applied_requests().iter().map(Wire::to_wire).collect(),
         history: history.into_iter().map(|event| event.0).collect(),
-        records: records.to_wire(),
-        moves: moves.to_wire(),
-        apps: Some(apps.to_wire()),
-        resets: resets.iter().map(|(revision, scope)| (*revision, scope.to_wire())).collect(),
+        records: fleet.sync_records().to_wire(),
+        moves: fleet.moves().to_wire(),
+        apps: Some(apps_to_wire(state.apps(), fleet.closed_pairs())),
+        resets: state
+            .resets()
+            .iter()
+            .map(|(revision, scope)| (*revision, scope.to_wire()))
+            .collect(),
     };
     form.encode_to_vec()
 }
 
-/// The reverse of [`encode_snapshot`].
+/// Decodes what [`encode_snapshot`] wrote.
 pub fn decode_snapshot(bytes: &[u8]) -> Result<(State, Vec<api::Event>), WireError> {
     let form = store::Snapshot::decode(bytes)?;
     check_format(form.format)?;
-    let mut receipts = Receipts::default();
+    let mut receipts = AppliedRequests::default();
     for receipt in form.receipts {
         receipts.push(Wire::from_wire(receipt)?);
     }
-    let mut routes = std::collections::BTreeMap::new();
+    let mut routes = BTreeMap::new();
     for bytes in form.routes {
-        let route: Route = crate::unpacked(bytes)?;
+        let route: Route = crate::from_bytes(bytes)?;
         routes.insert(route.spec.name.clone(), route);
     }
     let epoch: Epoch = required(form.epoch, "epoch")?;
-    let mut state = State {
+    let (apps, closed) = apps_from_wire(form.apps.unwrap_or_default())?;
+    let (mut pairs, mut failovers) = (BTreeMap::new(), BTreeMap::new());
+    for form in form.pairs {
+        let (pair, failover) = pair_from_wire(form)?;
+        failovers.insert(pair.spec.name.clone(), failover);
+        pairs.insert(pair.spec.name.clone(), pair);
+    }
+    let clusters: Vec<Cluster> = Wire::from_wire(form.clusters)?;
+    let fleet = Fleet::from(StoredFleet {
         machine_version: if epoch.number == 0 { 0 } else { form.format },
-        epoch,
-        cleanups: Wire::from_wire(form.cleanups)?,
-        revision: form.revision,
         sites: Wire::from_wire(form.sites)?,
-        clusters: keyed(form.clusters, |cluster: &Cluster| cluster.spec.name.clone())?,
-        pairs: keyed(form.pairs, |pair: &Pair| pair.spec.name.clone())?,
-        routes,
-        tokens: keyed(form.tokens, |token: &Token| token.spec.hash)?,
-        revoked: Revoked(form.revoked.into()),
-        freeze: Wire::from_wire(form.freeze)?,
-        lost_nodes: Wire::from_wire(form.lost_nodes)?,
-        receipts,
-        records: Wire::from_wire(form.records)?,
-        moves: Wire::from_wire(form.moves)?,
-        apps: Wire::from_wire(form.apps.unwrap_or_default())?,
-        resets: form
-            .resets
+        clusters: clusters
             .into_iter()
-            .map(|(revision, scope)| Ok((revision, Wire::from_wire(scope)?)))
-            .collect::<Result<_, WireError>>()?,
-    };
-    state.rebuild();
+            .map(|cluster| (cluster.spec.name.clone(), cluster))
+            .collect(),
+        pairs,
+        routes,
+        moves: Wire::from_wire(form.moves)?,
+        closed_pairs: closed,
+        sync_records: Wire::from_wire(form.records)?,
+        cleanups: Wire::from_wire(form.cleanups)?,
+    });
+    let resets =
+        form.resets.into_iter().map(|(revision, scope)| Ok((revision, Wire::from_wire(scope)?)));
+    let state = State::from(StoredState {
+        epoch,
+        revision: form.revision,
+        failover: Failover::from_stored(&fleet, Wire::from_wire(form.freeze)?, failovers),
+        fleet,
+        apps,
+        tokens: Tokens::from_stored(Wire::from_wire(form.tokens)?, Revoked(form.revoked.into())),
+        resets: resets.collect::<Result<_, WireError>>()?,
+        lost_nodes: Wire::from_wire(form.lost_nodes)?,
+        applied_requests: receipts,
+    });
     let history = form.history.into_iter().map(|bytes| api::Event::decode(bytes.as_slice()));
     Ok((state, history.collect::<Result<_, _>>()?))
 }
 
-/// A backup is this, the CRC-32 of the rest in 4 bytes, and a snapshot, which has the version.
+/// The first bytes of a backup file. They are followed by the snapshot's CRC-32 in 4 bytes, and then by
+/// the snapshot, which contains the format version.
 const BACKUP_MAGIC: &[u8] = b"TANDEMBACKUP";
 
 /// Encodes a backup file.
-pub fn encode_backup(state: &State, history: Vec<PackedEvent>) -> Vec<u8> {
+pub fn encode_backup(state: &State, history: Vec<EncodedEvent>) -> Vec<u8> {
     let snapshot = encode_snapshot(state, history);
     [BACKUP_MAGIC, &crc32fast::hash(&snapshot).to_be_bytes(), &snapshot].concat()
 }
 
-/// The reverse of [`encode_backup`].
+/// Decodes what [`encode_backup`] wrote.
 pub fn decode_backup(bytes: &[u8]) -> Result<(State, Vec<api::Event>), WireError> {
     match bytes.strip_prefix(BACKUP_MAGIC).and_then(<[u8]>::split_first_chunk) {
         Some((checksum, snapshot))
@@ -127,15 +131,8 @@ pub fn decode_backup(bytes: &[u8]) -> Result<(State, Vec<api::Event>), WireError
         {
             decode_snapshot(snapshot)
         }
-        _ => Err(WireError::NoBackup),
+        _ => Err(WireError::InvalidBackup),
     }
-}
-
-fn keyed<K: Ord, T: Wire>(
-    forms: Vec<T::Form>,
-    key: impl Fn(&T) -> K,
-) -> Result<std::collections::BTreeMap<K, T>, WireError> {
-    forms.into_iter().map(|form| T::from_wire(form).map(|value| (key(&value), value))).collect()
 }
 
 impl Wire for Cluster {
@@ -148,7 +145,7 @@ impl Wire for Cluster {
             maintenance: self.maintenance.to_wire(),
             broker_maintenance: self.broker_maintenance.to_wire(),
             verdicts: self.verdicts.to_wire(),
-            roll: Some(self.roll.to_wire()),
+            roll: Some(self.registry.to_wire()),
         }
     }
 
@@ -159,7 +156,7 @@ impl Wire for Cluster {
             maintenance: Wire::from_wire(form.maintenance)?,
             broker_maintenance: Wire::from_wire(form.broker_maintenance)?,
             verdicts: Wire::from_wire(form.verdicts)?,
-            roll: std::sync::Arc::new(Wire::from_wire(form.roll.unwrap_or_default())?),
+            registry: std::sync::Arc::new(Wire::from_wire(form.roll.unwrap_or_default())?),
         })
     }
 }
@@ -167,53 +164,54 @@ impl Wire for Cluster {
 wire_struct!(LostNode as api::NewNode: name, site, address, witness);
 wire_struct!(Cleanup as store::Cleanup: since, at, clusters);
 
-impl Wire for Pair {
-    type Form = store::Pair;
-
-    fn to_wire(&self) -> store::Pair {
-        store::Pair {
-            spec: Some(self.spec.to_wire()),
-            freeze: self.freeze.to_wire(),
-            steering: self.steering.to_wire(),
-            open: self.gate.open.as_ref().map(ToString::to_string),
-            closing: self.gate.closing.to_wire(),
-            drill: self.drill.to_wire(),
-            readiness: Some(self.readiness.to_wire()),
-            next_drill_unix_ms: self.next_drill.map(|at| at.0),
-            aliases: self.aliases.to_wire(),
-            exchange_links: Some(crate::readiness::links_to_wire(&self.exchange_links)),
-            detached: self.detached.to_wire(),
-        }
-    }
-
-    fn from_wire(form: store::Pair) -> Result<Self, WireError> {
-        Ok(Self {
-            spec: required(form.spec, "a pair's spec")?,
-            freeze: Wire::from_wire(form.freeze)?,
-            steering: Wire::from_wire(form.steering)?,
-            gate: Gate { open: form.open.map(Into::into), closing: Wire::from_wire(form.closing)? },
-            drill: Wire::from_wire(form.drill)?,
-            readiness: required(form.readiness, "a pair's readiness")?,
-            next_drill: form.next_drill_unix_ms.map(Timestamp),
-            aliases: Wire::from_wire(form.aliases)?,
-            exchange_links: crate::readiness::links_from_wire(
-                form.exchange_links.unwrap_or_default(),
-            )
-            .into(),
-            detached: Wire::from_wire(form.detached)?,
-        })
+/// A pair and its failover state are stored as one message.
+fn pair_to_wire(pair: &Pair, failover: &PairFailover) -> store::Pair {
+    store::Pair {
+        spec: Some(pair.spec.to_wire()),
+        readiness: Some(pair.readiness.to_wire()),
+        aliases: pair.aliases.to_wire(),
+        exchange_links: Some(crate::topology::links_to_wire(&pair.exchange_links)),
+        detached: pair.detached.to_wire(),
+        freeze: failover.freeze.to_wire(),
+        steering: failover.sites.to_wire(),
+        open: failover.active.open.as_ref().map(ToString::to_string),
+        closing: failover.active.switchover.to_wire(),
+        drill: failover.drill.to_wire(),
+        next_drill_unix_ms: failover.next_drill.map(|at| at.0),
     }
 }
 
-impl Wire for Closing {
+fn pair_from_wire(form: store::Pair) -> Result<(Pair, PairFailover), WireError> {
+    let pair = Pair {
+        spec: required(form.spec, "a pair's spec")?,
+        readiness: required(form.readiness, "a pair's readiness")?,
+        aliases: Wire::from_wire(form.aliases)?,
+        exchange_links: crate::topology::links_from_wire(form.exchange_links.unwrap_or_default())
+            .into(),
+        detached: Wire::from_wire(form.detached)?,
+    };
+    let failover = PairFailover {
+        freeze: Wire::from_wire(form.freeze)?,
+        sites: Wire::from_wire(form.steering)?,
+        active: ActiveCluster {
+            open: form.open.map(Into::into),
+            switchover: Wire::from_wire(form.closing)?,
+        },
+        drill: Wire::from_wire(form.drill)?,
+        next_drill: form.next_drill_unix_ms.map(Timestamp),
+    };
+    Ok((pair, failover))
+}
+
+impl Wire for Switchover {
     type Form = store::Closing;
 
     fn to_wire(&self) -> store::Closing {
         store::Closing {
             from: self.from.to_string(),
             since: self.since,
-            drain: self.drain,
-            holder_unknown: self.holder_unknown,
+            drain: self.should_drain,
+            holder_unknown: self.leases_on_either_cluster,
             needs_operator: self.needs_operator,
         }
     }
@@ -221,11 +219,17 @@ impl Wire for Closing {
     fn from_wire(
         store::Closing { from, since, drain, holder_unknown, needs_operator }: store::Closing,
     ) -> Result<Self, WireError> {
-        Ok(Self { from: from.into(), since, drain, holder_unknown, needs_operator })
+        Ok(Self {
+            from: from.into(),
+            since,
+            should_drain: drain,
+            leases_on_either_cluster: holder_unknown,
+            needs_operator,
+        })
     }
 }
 
-impl Wire for Steering {
+impl Wire for SiteFailover {
     type Form = store::Steering;
 
     fn to_wire(&self) -> store::Steering {
@@ -245,32 +249,32 @@ impl Wire for Steering {
             stable: Wire::from_wire(form.stable)?,
             failures: form.failures,
             revision: form.revision,
-            heading: Default::default(),
+            directions: Default::default(),
         })
     }
 }
 
-impl Wire for Switch {
+impl Wire for ManualSwitch {
     type Form = store::Switch;
 
     fn to_wire(&self) -> store::Switch {
         store::Switch {
             to: self.to.to_string(),
-            forced: self.forced,
-            order: Some(self.order.to_wire()),
+            forced: self.is_forced,
+            order: Some(self.attribution.to_wire()),
         }
     }
 
     fn from_wire(form: store::Switch) -> Result<Self, WireError> {
         Ok(Self {
             to: form.to.into(),
-            forced: form.forced,
-            order: required(form.order, "a switch's order")?,
+            is_forced: form.forced,
+            attribution: required(form.order, "a switch's attribution")?,
         })
     }
 }
 
-impl Wire for Stable {
+impl Wire for StablePeriod {
     type Form = store::Stable;
 
     fn to_wire(&self) -> store::Stable {
@@ -331,14 +335,17 @@ impl Wire for Token {
     }
 }
 
-impl Wire for Receipt {
+impl Wire for AppliedRequest {
     type Form = store::Receipt;
 
     fn to_wire(&self) -> store::Receipt {
-        store::Receipt { ticket: Some(self.ticket.to_wire()), revision: self.revision }
+        store::Receipt { ticket: Some(self.request_id.to_wire()), revision: self.revision }
     }
 
     fn from_wire(form: store::Receipt) -> Result<Self, WireError> {
-        Ok(Self { ticket: required(form.ticket, "a receipt's ticket")?, revision: form.revision })
+        Ok(Self {
+            request_id: required(form.ticket, "an applied request's id")?,
+            revision: form.revision,
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! The handles that an edge holds.
+//! [`Client`] and [`RouteWatch`], the handles that a proxy or an SDK instance holds.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -13,32 +13,34 @@ use tandem_proto::v1::{
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::board::{Board, Shown, Slot};
 use crate::cache::Cache;
-use crate::follower::Done;
+use crate::discovery::{ConnectedNode, with_timeout};
+use crate::follower::Progress;
 use crate::meter::Meters;
-use crate::scout::{Found, promptly};
-use crate::{Context, Error, Follower, KeyWatch, Lease, Meter, cache, follow, keys, meter};
+use crate::route_store::{RouteSlot, RouteState, RouteStore};
+use crate::{Context, Error, Follower, KeyWatch, Lease, Meter, cache, keys, meter, tasks};
 
-/// Clusters in one report of trouble.
-const TROUBLES: usize = 100;
-/// How long a question waits for a node, as just after the start.
-const FIND_LIMIT: std::time::Duration = std::time::Duration::from_secs(3);
+/// The most clusters that one report names as failing.
+const MAX_FAILURES: usize = 100;
+/// How long a request waits for the client to reach a node, as it must just after start-up.
+const NODE_WAIT: std::time::Duration = std::time::Duration::from_secs(3);
 
+/// The state that a [`Client`] shares with its background tasks.
 pub(crate) struct Shared {
     pub(crate) context: Context,
     pub(crate) site: String,
     pub(crate) edge: Option<String>,
     pub(crate) application: String,
     pub(crate) cache_file: Option<PathBuf>,
-    pub(crate) board: Mutex<Board>,
-    pub(crate) node: Mutex<Option<Found>>,
+    pub(crate) store: Mutex<RouteStore>,
+    pub(crate) node: Mutex<Option<ConnectedNode>>,
     pub(crate) route_added: Notify,
     pub(crate) meters: Meters,
-    pub(crate) troubles: Mutex<BTreeMap<String, String>>,
-    /// Asks for a report ahead of its time.
-    pub(crate) news: Arc<Notify>,
-    /// Counts of the changes to save, and of those saved.
+    /// The failures to include in the next report, by cluster.
+    pub(crate) failures: Mutex<BTreeMap<String, String>>,
+    /// Notified to send a report at once, without waiting for the interval.
+    pub(crate) report_now: Arc<Notify>,
+    /// `unsaved` counts the changes to the cache, and `saved` is the last count that was written out.
     pub(crate) unsaved: watch::Sender<u64>,
     pub(crate) saved: watch::Sender<u64>,
 }
@@ -55,63 +57,66 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// Keeps the last directions in this file, so that a restart needs no control plane. Give each
-    /// edge a file of its own.
+    /// Keeps the last directions in this file, so that the edge can restart while the control plane is
+    /// unreachable. Give each edge a file of its own.
     pub fn cache_file(mut self, path: impl Into<PathBuf>) -> Self {
         self.cache_file = Some(path.into());
         self
     }
 
-    /// Reports figures and troubles under this name. Without one, nothing is reported.
+    /// Reports message counts and cluster failures to the control plane under this name. Without a name,
+    /// nothing is reported.
     pub fn report_as(mut self, edge: impl Into<String>) -> Self {
         self.edge = Some(edge.into());
         self
     }
 
-    /// Says which application it is part of, so that its instances can be reset together.
+    /// Names the application that this edge belongs to, so that `tandem reset --app` can find all its
+    /// instances.
     pub fn application(mut self, name: impl Into<String>) -> Self {
         self.application = name.into();
         self
     }
 
-    /// Starts to follow the control plane, on the current Tokio runtime. It waits for no node.
+    /// Starts to follow the control plane on the current Tokio runtime. Returns at once, without waiting
+    /// for a node.
     pub fn start(self) -> Result<Client, Error> {
         let runtime = tokio::runtime::Handle::try_current()
             .map_err(|error| Error::Context(error.to_string()))?;
         let Self { context, site, edge, application, cache_file } = self;
-        let mut board = Board::default();
+        let mut store = RouteStore::default();
         match cache_file.as_deref().map(|path| (path, cache::read(path))) {
             Some((_, Ok(Cache { mut held, keys }))) => {
                 held.directions.retain(|directions| directions.site == site);
-                board.take(held);
-                keys.into_iter().for_each(|key| _ = board.keys.add(key.fingerprint, key.access));
-                board.follow_topics();
+                store.accept(held);
+                keys.into_iter().for_each(|key| _ = store.keys.add(key.fingerprint, key.access));
+                store.follow_topics();
             }
             Some((path, Err(error))) if error.kind() != std::io::ErrorKind::NotFound => {
                 tracing::warn!(path = %path.display(), %error, "starting without the saved directions");
             }
             _ => {}
         }
-        let (node, route_added, meters, troubles, news, unsaved, saved) = Default::default();
-        let board = Mutex::new(board);
+        let (node, route_added, meters, failures, report_now, unsaved, saved) = Default::default();
+        let store = Mutex::new(store);
         let shared = Arc::new(Shared {
             context,
             site,
             edge,
             application,
             cache_file,
-            board,
+            store,
             node,
             route_added,
             meters,
-            troubles,
-            news,
+            failures,
+            report_now,
             unsaved,
             saved,
         });
         let closed = CancellationToken::new();
-        runtime.spawn(closed.clone().run_until_cancelled_owned(follow::run(Arc::clone(&shared))));
-        runtime.spawn(closed.clone().run_until_cancelled_owned(follow::save(Arc::clone(&shared))));
+        runtime.spawn(closed.clone().run_until_cancelled_owned(tasks::run(Arc::clone(&shared))));
+        runtime.spawn(closed.clone().run_until_cancelled_owned(tasks::save(Arc::clone(&shared))));
         runtime.spawn(closed.clone().run_until_cancelled_owned(meter::share(Arc::clone(&shared))));
         Ok(Client {
             shared,
@@ -122,11 +127,11 @@ impl Builder {
     }
 }
 
-/// Follows any number of routes for one site, over one stream. It stops when its last clone is
-/// dropped.
+/// Follows the directions of any number of routes for one site, over one stream. The client stops when its
+/// last clone is dropped.
 ///
-/// It prefers a node with a quorum, and among those one in its own site. It leaves a dead node at
-/// once and a silent one after two seconds, and never goes back to a lower version.
+/// It prefers a node with a quorum, and among those a node in its own site. It leaves a dead node at once
+/// and a silent node after two seconds. It never goes back to a lower version of the directions.
 #[derive(Clone)]
 pub struct Client {
     shared: Arc<Shared>,
@@ -147,18 +152,24 @@ impl Client {
         }
     }
 
-    /// Follows `route`.
+    /// Starts to watch the directions of `route`.
     pub fn watch(&self, route: &str) -> RouteWatch {
-        let (slot, is_new) = self.shared.board.lock().slot(route);
+        let (slot, is_new) = self.shared.store.lock().slot(route);
         if is_new {
             self.shared.route_added.notify_one();
         }
-        let mut shown = slot.shown.subscribe();
-        shown.mark_changed();
-        RouteWatch { slot, shown, closed: self.closed.clone(), news: Arc::clone(&self.shared.news) }
+        let mut state = slot.state.subscribe();
+        state.mark_changed();
+        RouteWatch {
+            slot,
+            state,
+            closed: self.closed.clone(),
+            report_now: Arc::clone(&self.shared.report_now),
+        }
     }
 
-    /// What kind of queue one of a route's is. It waits for no node.
+    /// Asks a node for the type and flags of one of a route's queues. Fails at once if no node is
+    /// connected.
     pub async fn describe_queue(
         &self,
         route: &str,
@@ -167,52 +178,53 @@ impl Client {
         let mut node = self.current_node()?;
         let (route, site, queue) = (route.to_owned(), self.shared.site.clone(), queue.to_owned());
         let answer = node.routing.describe_queue(DescribeQueueRequest { route, site, queue });
-        Ok(promptly(&node.address, answer).await?.into_inner())
+        Ok(with_timeout(&node.address, answer).await?.into_inner())
     }
 
-    /// Whether the node's probe suggests that a broker is cut off from its cluster. It waits for no node.
+    /// Asks a node whether its probe suggests that a broker is cut off from the rest of its cluster. Fails
+    /// at once if no node is connected.
     pub async fn may_be_cut_off(&self, cluster: &str, endpoint: &str) -> Result<bool, Error> {
         let mut node = self.current_node()?;
         let (cluster, endpoint) = (cluster.to_owned(), endpoint.to_owned());
         let answer = node.routing.check_broker(CheckBrokerRequest { cluster, endpoint });
-        Ok(promptly(&node.address, answer).await?.into_inner().may_be_cut_off)
+        Ok(with_timeout(&node.address, answer).await?.into_inner().may_be_cut_off)
     }
 
-    fn current_node(&self) -> Result<Found, Error> {
+    fn current_node(&self) -> Result<ConnectedNode, Error> {
         let node = self.shared.node.lock().clone();
-        node.ok_or_else(|| Error::Unreachable("none has been reached".into()))
+        node.ok_or_else(|| Error::Unreachable("the client has not connected to one yet".into()))
     }
 
-    /// The routes that a vhost may stand for: the one of that name, or else up to ten that are in
-    /// it. With no node to ask, it goes by the directions that it holds.
+    /// Returns the routes that a client may mean by `vhost`: the route of that name, or else up to ten
+    /// routes in that vhost. If no node answers, the stored directions are searched instead.
     pub async fn find_routes(&self, vhost: &str) -> Result<Vec<String>, Error> {
-        let held = self.shared.board.lock().find(vhost);
+        let held = self.shared.store.lock().find(vhost);
         let began = tokio::time::Instant::now();
         loop {
             let node = self.shared.node.lock().clone();
             let answer = match node {
                 Some(mut node) => {
                     let request = FindRoutesRequest { vhost: vhost.to_owned() };
-                    promptly(&node.address, node.routing.find_routes(request)).await
+                    with_timeout(&node.address, node.routing.find_routes(request)).await
                 }
-                None => Err(Error::Unreachable("none has been reached".into())),
+                None => Err(Error::Unreachable("the client has not connected to one yet".into())),
             };
             match answer {
                 Ok(found) => return Ok(found.into_inner().routes),
                 Err(_) if !held.is_empty() => return Ok(held),
-                Err(error) if began.elapsed() >= FIND_LIMIT => {
-                    return Err(self.shared.board.lock().outage.clone().unwrap_or(error));
+                Err(error) if began.elapsed() >= NODE_WAIT => {
+                    return Err(self.shared.store.lock().outage.clone().unwrap_or(error));
                 }
-                Err(_) => tokio::time::sleep(FIND_LIMIT / 100).await,
+                Err(_) => tokio::time::sleep(NODE_WAIT / 100).await,
             }
         }
     }
 
-    /// Verifies an application's key, and follows what it may do. One that has been verified before
-    /// needs no node. [`Error::Refused`] means that it is wrong, or has been revoked.
+    /// Verifies an application's key, and returns a watch on its permissions. A key that has been verified
+    /// before is accepted without asking a node. [`Error::Refused`] means that the key is wrong or revoked.
     pub async fn check_key(&self, topic_key: &str, secret_key: &str) -> Result<KeyWatch, Error> {
         let (shared, fingerprint) = (&self.shared, keys::fingerprint(topic_key, secret_key));
-        if let Some(known) = shared.board.lock().keys.find(&fingerprint) {
+        if let Some(known) = shared.store.lock().keys.find(&fingerprint) {
             return Ok(known);
         }
         let request =
@@ -222,64 +234,62 @@ impl Client {
             let node = shared.node.lock().clone();
             let answer = match node {
                 Some(mut node) => {
-                    promptly(&node.address, node.routing.check_key(request.clone())).await
+                    with_timeout(&node.address, node.routing.check_key(request.clone())).await
                 }
-                None => Err(shared
-                    .board
-                    .lock()
-                    .outage
-                    .clone()
-                    .unwrap_or(Error::Unreachable("none has been reached".into()))),
+                None => Err(shared.store.lock().outage.clone().unwrap_or(Error::Unreachable(
+                    "the client has not connected to one yet".into(),
+                ))),
             };
             match answer {
-                Err(Error::Unreachable(_)) if began.elapsed() < FIND_LIMIT => {
-                    tokio::time::sleep(FIND_LIMIT / 30).await
+                Err(Error::Unreachable(_)) if began.elapsed() < NODE_WAIT => {
+                    tokio::time::sleep(NODE_WAIT / 30).await
                 }
                 answer => break answer?.into_inner().access.unwrap_or_default(),
             }
         };
         let found = {
-            let mut board = shared.board.lock();
-            if !board.keys.add(fingerprint.clone(), access) {
+            let mut store = shared.store.lock();
+            if !store.keys.add(fingerprint.clone(), access) {
                 return Err(Error::Unreachable("this edge is at its limit of keys in use".into()));
             }
-            board.follow_topics();
-            board.keys.find(&fingerprint)
+            store.follow_topics();
+            store.keys.find(&fingerprint)
         };
         shared.route_added.notify_one();
-        follow::save_and_show(shared, &[], true).await;
+        tasks::save_and_notify(shared, &[], true).await;
         found.ok_or_else(|| Error::Refused("the key has been revoked".into()))
     }
 
-    /// Meters one connection's use of a topic, until it is dropped.
+    /// Returns a meter that counts and rate-limits one connection's use of a topic. Drop it when the
+    /// connection ends.
     pub fn meter(&self, application: &str, topic: &str) -> Meter {
         let (meter, is_first) = self.shared.meters.meter(application, topic);
         if is_first {
-            self.shared.news.notify_one();
+            self.shared.report_now.notify_one();
         }
         meter
     }
 
-    /// The routes for which it holds directions, also from its cache file.
+    /// Returns the routes that have directions, including those read from the cache file.
     pub fn saved_routes(&self) -> Vec<String> {
-        self.shared.board.lock().directions().map(|directions| directions.route.clone()).collect()
+        self.shared.store.lock().directions().map(|directions| directions.route.clone()).collect()
     }
 
-    /// Keeps the lease of the single-active pair `pair`.
+    /// Acquires and keeps renewing the lease of the single-active pair `pair`.
     pub fn lease(&self, pair: &str) -> Lease {
         Lease::start(Arc::clone(&self.shared), &self.runtime, pair.to_owned())
     }
 
-    /// Tells a node that `cluster` has failed this edge, so that it is probed at once.
+    /// Tells a node that this edge could not use `cluster`, so that the cluster is probed at once.
     pub fn report_trouble(&self, cluster: &str, detail: &str) {
-        let mut troubles = self.shared.troubles.lock();
-        if troubles.len() < TROUBLES {
-            troubles.insert(cluster.to_owned(), detail.chars().take(200).collect());
+        let mut failures = self.shared.failures.lock();
+        if failures.len() < MAX_FAILURES {
+            failures.insert(cluster.to_owned(), detail.chars().take(200).collect());
         }
-        self.shared.news.notify_one();
+        self.shared.report_now.notify_one();
     }
 
-    /// The name of the node being listened to.
+    /// Returns the name of the node that the client is following, if any.
     pub fn node(&self) -> Option<String> {
         self.shared.node.lock().as_ref().map(|node| node.name.clone())
     }
@@ -288,47 +298,50 @@ impl Client {
 /// One route's directions, as they change.
 #[derive(Clone, Debug)]
 pub struct RouteWatch {
-    slot: Arc<Slot>,
-    shown: watch::Receiver<Shown>,
-    news: Arc<Notify>,
+    slot: Arc<RouteSlot>,
+    state: watch::Receiver<RouteState>,
+    report_now: Arc<Notify>,
     closed: CancellationToken,
 }
 
 impl RouteWatch {
-    /// The latest directions, if there are any. They may come from the cache file.
+    /// Returns the latest directions, if there are any. They may come from the cache file.
     pub fn current(&self) -> Option<Arc<Directions>> {
-        self.shown.borrow().directions.clone()
+        self.state.borrow().directions.clone()
     }
 
-    /// Gives the current directions, and after that waits for the next. Any in between are skipped.
+    /// Returns the current directions on the first call, and waits for a change on each later call. If the
+    /// directions changed several times in between, only the latest are returned.
     ///
-    /// Only [`Error::Closed`] is final: after any other error, call again. While there are
-    /// directions, the loss of every node is not an error; it shows as `quorum` being false.
+    /// Only [`Error::Closed`] is final: after any other error, call again. Once there are directions,
+    /// losing every node is not an error. The directions are then returned with `quorum` set to false.
     pub async fn next(&mut self) -> Result<Arc<Directions>, Error> {
         loop {
             self.closed
-                .run_until_cancelled(self.shown.changed())
+                .run_until_cancelled(self.state.changed())
                 .await
                 .and_then(Result::ok)
                 .ok_or(Error::Closed)?;
-            match self.shown.borrow_and_update().clone() {
-                Shown { error: Some(error), .. } => return Err(error),
-                Shown { directions: Some(directions), .. } => return Ok(directions),
-                Shown { .. } => {}
+            match self.state.borrow_and_update().clone() {
+                RouteState { error: Some(error), .. } => return Err(error),
+                RouteState { directions: Some(directions), .. } => return Ok(directions),
+                RouteState { .. } => {}
             }
         }
     }
 
-    /// From now on, the edge is reported to have applied only what this follower says that it has.
+    /// Registers a user of these directions. While a route has followers, the edge reports a version as
+    /// applied only when every follower has applied it.
     pub fn follower(&self) -> Follower {
         let resets = self.slot.reset.subscribe();
-        let done = Arc::new(Mutex::new(Done { reset: *resets.borrow(), ..Done::default() }));
+        let progress =
+            Arc::new(Mutex::new(Progress { reset: *resets.borrow(), ..Progress::default() }));
         let mut followers = self.slot.followers.lock();
         if followers.len() == followers.capacity() {
-            followers.retain(|done| done.strong_count() > 0);
+            followers.retain(|progress| progress.strong_count() > 0);
         }
-        followers.push(Arc::downgrade(&done));
-        Follower { done, resets, news: Arc::clone(&self.news) }
+        followers.push(Arc::downgrade(&progress));
+        Follower { progress, resets, report_now: Arc::clone(&self.report_now) }
     }
 
     /// Counts confirmed messages, for the next report.

@@ -1,9 +1,11 @@
-//! Where the nodes are, and how to be let in.
+//! The context: the nodes' addresses, and the credentials to connect to them.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use serde::Deserialize;
 use tandem_textfile::{Mistake, TextFile};
 use tonic::metadata::AsciiMetadataValue;
@@ -14,9 +16,9 @@ use tonic::{Request, Status};
 
 use crate::{Error, root_cause};
 
-const ENDPOINTS: usize = 64;
-/// For TCP and TLS together: a frozen node's host still accepts connections.
-const CONNECT_LIMIT: Duration = Duration::from_millis(1_500);
+const MAX_ENDPOINTS: usize = 64;
+/// Covers the TLS handshake too, because the host of a frozen node still accepts TCP connections.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(1_500);
 
 /// An open connection to one node, for any of the API's generated clients.
 pub type Connection = InterceptedService<Channel, Credentials>;
@@ -77,7 +79,7 @@ impl Context {
         load().map_err(|mistake| Error::Context(mistake.to_string()))
     }
 
-    /// Makes a context from its parts. An endpoint is `HOST:PORT` or `https://HOST:PORT`.
+    /// Builds a context without a file. Each endpoint is `HOST:PORT` or `https://HOST:PORT`.
     pub fn new(endpoints: Vec<String>, ca_pem: &str, token: &str) -> Result<Self, Error> {
         Self::build(endpoints, ca_pem, token)
             .map_err(|(field, message)| Error::Context(format!("{field}: {message}")))
@@ -88,7 +90,7 @@ impl Context {
         ca_pem: &str,
         token: &str,
     ) -> Result<Self, (&'static str, String)> {
-        if !ca_pem.contains("-----BEGIN CERTIFICATE-----") {
+        if CertificateDer::from_pem_slice(ca_pem.as_bytes()).is_err() {
             return Err(("ca", "holds no PEM certificate".into()));
         }
         let credentials = credentials(token).map_err(|message| ("token", message))?;
@@ -97,7 +99,7 @@ impl Context {
         context.checked().map_err(|message| ("endpoints", message))
     }
 
-    /// The same nodes, with an application's key in place of the token.
+    /// Replaces the token with an application's key.
     pub fn with_key(self, topic_key: &str, secret_key: &str) -> Result<Self, Error> {
         let credentials = credentials(&format!("{topic_key}:{secret_key}"));
         let credentials =
@@ -105,14 +107,14 @@ impl Context {
         Ok(Self { credentials, is_key: true, ..self })
     }
 
-    /// The same CA and token, for other nodes.
+    /// Replaces the nodes' addresses, and keeps the CA and the token.
     pub fn with_endpoints(self, endpoints: Vec<String>) -> Result<Self, Error> {
         Self { endpoints, ..self }.checked().map_err(Error::Context)
     }
 
     fn checked(self) -> Result<Self, String> {
-        if !(1..=ENDPOINTS).contains(&self.endpoints.len()) {
-            return Err(format!("must list from 1 to {ENDPOINTS} nodes"));
+        if !(1..=MAX_ENDPOINTS).contains(&self.endpoints.len()) {
+            return Err(format!("must list from 1 to {MAX_ENDPOINTS} nodes"));
         }
         self.endpoints.iter().try_for_each(|address| self.endpoint(address).map(drop))?;
         Ok(self)
@@ -126,7 +128,7 @@ impl Context {
     /// Connects to the node at `address`, which need not be one of [`Self::endpoints`].
     pub async fn connect(&self, address: &str) -> Result<Connection, Error> {
         let endpoint = self.endpoint(address).map_err(Error::Context)?;
-        let cause = match tokio::time::timeout(CONNECT_LIMIT, endpoint.connect()).await {
+        let cause = match tokio::time::timeout(CONNECT_TIMEOUT, endpoint.connect()).await {
             Ok(Ok(channel)) => {
                 return Ok(InterceptedService::new(channel, self.credentials.clone()));
             }
@@ -146,9 +148,17 @@ impl Context {
         let endpoint = endpoint
             .tls_config(self.tls.clone().domain_name(host))
             .map_err(|error| root_cause(&error))?;
-        // So that a call to a node that freezes fails, however long the call itself may take.
+        // Keep-alives make a call to a frozen node fail, even if the call has no timeout of its own.
         Ok(endpoint
             .http2_keep_alive_interval(Duration::from_secs(1))
             .keep_alive_timeout(Duration::from_secs(5)))
+    }
+}
+
+#[test]
+fn a_ca_without_a_whole_certificate_is_refused() {
+    for ca in ["", "hunter2", "-----BEGIN CERTIFICATE-----\nAAAA\n"] {
+        let error = Context::new(vec!["localhost:7400".into()], ca, "token").err();
+        assert_eq!(error, Some(Error::Context("ca: holds no PEM certificate".into())));
     }
 }

@@ -1,4 +1,4 @@
-//! Tells the control plane what an edge's connections have really applied.
+//! Tracks which directions and resets an edge's connections have applied, for its reports.
 
 use std::sync::Arc;
 
@@ -6,35 +6,35 @@ use parking_lot::Mutex;
 use tandem_proto::v1::Directions;
 use tokio::sync::{Notify, watch};
 
-/// What one follower has done.
+/// How far one follower has got.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Done {
-    /// An epoch and a revision.
+pub(crate) struct Progress {
+    /// The epoch and revision of the directions that it uses.
     pub(crate) version: (u64, u64),
     pub(crate) reset: u64,
 }
 
-/// One user of a route's directions, such as a connection. An edge reports the least that any of
-/// its followers has done.
+/// One user of a route's directions, such as a connection. An edge reports the progress of its slowest
+/// follower.
 #[derive(Clone, Debug)]
 pub struct Follower {
-    pub(crate) done: Arc<Mutex<Done>>,
+    pub(crate) progress: Arc<Mutex<Progress>>,
     pub(crate) resets: watch::Receiver<u64>,
-    pub(crate) news: Arc<Notify>,
+    pub(crate) report_now: Arc<Notify>,
 }
 
 impl Follower {
-    /// It acts on these directions now.
+    /// Records that the follower has started to use these directions.
     pub fn applied(&self, directions: &Directions) {
         let version = (directions.epoch, directions.revision);
-        let before = std::mem::replace(&mut self.done.lock().version, version);
-        // A new connection is no news.
+        let before = std::mem::replace(&mut self.progress.lock().version, version);
+        // A new connection's first directions do not call for an early report.
         if before != version && before != (0, 0) {
-            self.news.notify_one();
+            self.report_now.notify_one();
         }
     }
 
-    /// Resolves when an operator orders its connections to be rebuilt, and gives that order.
+    /// Waits until an operator runs `tandem reset` for these connections, and returns the reset's revision.
     pub async fn reset_ordered(&mut self) -> u64 {
         if self.resets.changed().await.is_err() {
             return std::future::pending().await;
@@ -42,9 +42,9 @@ impl Follower {
         *self.resets.borrow_and_update()
     }
 
-    /// It has carried that order out.
+    /// Records that the reset returned by [`Self::reset_ordered`] has been carried out.
     pub fn reset_done(&self, order: u64) {
-        self.done.lock().reset = order;
-        self.news.notify_one();
+        self.progress.lock().reset = order;
+        self.report_now.notify_one();
     }
 }

@@ -1,4 +1,4 @@
-//! The applications' keys that an edge has verified. It keeps a hash of each secret, never the secret.
+//! The application keys that an edge has verified. Only a hash of each secret is kept.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,12 +7,12 @@ use tandem_edge::Version;
 use tandem_proto::v1::KeyAccess;
 use tokio::sync::watch;
 
-/// What one stream can follow. Past it, one that is not in use is forgotten.
-const LOGINS: usize = 10_000;
+/// The most keys that one stream can follow. To make room for another, an unused key is forgotten.
+const MAX_KEYS: usize = 10_000;
 
 pub(crate) type Fingerprint = Vec<u8>;
 
-/// Keys are looked up by it, so the time that a look-up takes says nothing about any secret.
+/// Hashes a key. Keys are looked up by this hash, so a look-up's timing reveals nothing about a secret.
 pub(crate) fn fingerprint(topic_key: &str, secret: &str) -> Fingerprint {
     ring::digest::digest(&ring::digest::SHA256, format!("{topic_key}\0{secret}").as_bytes())
         .as_ref()
@@ -23,12 +23,12 @@ fn version(access: &KeyAccess) -> Version {
     Version { epoch: access.epoch, epoch_id: access.epoch_id.clone(), revision: access.revision }
 }
 
-/// What one secret may do, as that changes.
+/// The permissions of one verified key, as they change.
 #[derive(Clone, Debug)]
 pub struct KeyWatch(watch::Receiver<Arc<KeyAccess>>);
 
 impl KeyWatch {
-    /// The latest access. It may come from the cache file.
+    /// Returns the latest permissions. They may come from the cache file.
     pub fn current(&self) -> Arc<KeyAccess> {
         Arc::clone(&self.0.borrow())
     }
@@ -41,7 +41,7 @@ impl KeyWatch {
     }
 }
 
-/// One that is revoked stays, so that a node which lags cannot bring it back.
+/// The verified keys. A revoked key is kept, so that a lagging node cannot make it valid again.
 #[derive(Debug, Default)]
 pub(crate) struct Keyring {
     logins: BTreeMap<Fingerprint, String>,
@@ -49,15 +49,15 @@ pub(crate) struct Keyring {
 }
 
 impl Keyring {
-    /// `None` unless it is known to work.
+    /// Returns a watch on the key, or `None` if it is unknown or revoked.
     pub(crate) fn find(&self, fingerprint: &Fingerprint) -> Option<KeyWatch> {
         let watch = KeyWatch(self.accesses.get(self.logins.get(fingerprint)?)?.subscribe());
         (!watch.current().revoked).then_some(watch)
     }
 
-    /// False if there is no room.
+    /// Adds a key that a node has verified. Returns false if the keyring is full of keys in use.
     pub(crate) fn add(&mut self, fingerprint: Fingerprint, access: KeyAccess) -> bool {
-        if self.accesses.len() >= LOGINS && !self.accesses.contains_key(&access.login) {
+        if self.accesses.len() >= MAX_KEYS && !self.accesses.contains_key(&access.login) {
             let idle = self.accesses.iter().filter(|(_, access)| access.receiver_count() == 0);
             let spare = idle.max_by_key(|(_, access)| access.borrow().revoked);
             let Some(spare) = spare.map(|(login, _)| login.clone()) else { return false };
@@ -66,22 +66,28 @@ impl Keyring {
         }
         self.logins.insert(fingerprint, access.login.clone());
         self.accesses.entry(access.login.clone()).or_default();
-        self.take(access);
+        self.accept(access);
         true
     }
 
-    /// Takes it unless what is held is newer. Gives whether it did.
-    pub(crate) fn take(&mut self, offered: KeyAccess) -> bool {
+    /// Updates a known key's permissions, unless the stored ones are newer. Returns whether they were
+    /// updated.
+    pub(crate) fn accept(&mut self, offered: KeyAccess) -> bool {
         let held = self.accesses.get(&offered.login);
         let held = held.filter(|held| version(&held.borrow()).admits(&version(&offered)));
         held.map(|held| held.send_replace(Arc::new(offered))).is_some()
     }
 
-    /// The nodes refuse the edge's own key. Gives whether that is news.
+    /// Marks every key as revoked, for when the nodes refuse the key that the edge itself logs in with.
+    /// Returns whether that changed any key.
     pub(crate) fn revoke_all(&mut self) -> bool {
         let live = self.live();
         for access in &live {
-            self.take(KeyAccess { revoked: true, topics: Vec::new(), ..KeyAccess::clone(access) });
+            self.accept(KeyAccess {
+                revoked: true,
+                topics: Vec::new(),
+                ..KeyAccess::clone(access)
+            });
         }
         !live.is_empty()
     }
@@ -109,9 +115,9 @@ fn a_node_that_lags_can_neither_revoke_a_key_nor_bring_one_back() {
     };
     let (mut keys, right) = (Keyring::default(), fingerprint("k", "right"));
     keys.add(right.clone(), access(5, false));
-    keys.take(access(4, true));
+    keys.accept(access(4, true));
     assert!(keys.find(&right).is_some() && keys.find(&fingerprint("k", "wrong")).is_none());
-    keys.take(access(6, true));
+    keys.accept(access(6, true));
     keys.add(right.clone(), access(5, false));
     assert!(keys.find(&right).is_none());
 }

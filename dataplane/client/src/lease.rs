@@ -10,16 +10,17 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::client::Shared;
 
-/// Often enough that a lease outlasts an election, or the loss of the node that is followed.
+/// Short enough that the lease survives an election, or the loss of the node being followed.
 const RENEW_INTERVAL: Duration = Duration::from_millis(400);
-/// The pause while there is no lease, which is how late a switchover's end is noticed.
+/// The pause between requests while no lease is held. It bounds how late the end of a switchover is
+/// noticed.
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
-const ANSWER_LIMIT: Duration = Duration::from_secs(1);
+const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The right to publish to a single-active pair. It is renewed until it is dropped.
+/// The right to publish to a single-active pair. The lease is renewed until this value is dropped.
 ///
-/// For a [`crate::Target`] that is `leased`, check [`Self::permits`] before each publish, and again
-/// before its confirm is passed on. A confirm that comes too late counts as none.
+/// For a [`crate::Target`] that is `leased`, check [`Self::permits`] before each publish, and again before
+/// passing its confirm on. Treat a confirm that arrives after the lease has expired as no confirm.
 #[derive(Debug)]
 pub struct Lease {
     held: Arc<Mutex<tandem_edge::Lease>>,
@@ -46,7 +47,7 @@ impl Lease {
         }
     }
 
-    /// Whether this edge may use `cluster` at this moment.
+    /// Returns whether this edge holds an unexpired lease for `cluster`.
     pub fn permits(&self, cluster: &str) -> bool {
         self.held.lock().permits(cluster, self.origin.elapsed())
     }
@@ -63,7 +64,7 @@ async fn renew(
         let mut pause = RETRY_INTERVAL;
         if let Some(mut node) = node
             && let Ok(Ok(answer)) =
-                timeout(ANSWER_LIMIT, node.routing.lease(LeaseRequest { pair: pair.clone() })).await
+                timeout(CALL_TIMEOUT, node.routing.lease(LeaseRequest { pair: pair.clone() })).await
         {
             let answer = answer.into_inner();
             if !answer.cluster.is_empty() {

@@ -1,4 +1,5 @@
-//! Follows Tandem's directions, and keeps them when the control plane is away.
+//! Follows Tandem's directions, which say where to publish and consume for each route. The last directions
+//! stay available while the control plane is unreachable.
 //!
 //! ```no_run
 //! # async fn run() -> Result<(), tandem_client::Error> {
@@ -14,17 +15,17 @@
 //! # }
 //! ```
 
-mod board;
 mod cache;
 mod client;
 mod context;
-mod follow;
+mod discovery;
 mod follower;
 mod keys;
 mod lease;
 mod meter;
 mod report;
-mod scout;
+mod route_store;
+mod tasks;
 
 pub use client::{Builder, Client, RouteWatch};
 pub use context::{Connection, Context, Credentials};
@@ -38,7 +39,7 @@ pub use tandem_proto::v1::{Directions, KeyAccess, RateLimit, Target};
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The context cannot be used.
+    /// The context is invalid, or its file cannot be read.
     #[error("{0}")]
     Context(String),
     /// No node answers. The client keeps trying.
@@ -55,7 +56,7 @@ pub enum Error {
     Closed,
 }
 
-/// The innermost cause of an error, since a transport error says only that it is one.
+/// Returns the innermost cause of an error. A transport error's own message says only "transport error".
 fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     std::iter::successors(Some(error), |error| error.source())
         .last()

@@ -1,4 +1,4 @@
-//! Sends an edge's figures and troubles to the node that it listens to.
+//! Reports an edge's message counts, applied versions and cluster failures to the node that it follows.
 
 use std::convert::Infallible;
 use std::sync::atomic::Ordering;
@@ -8,66 +8,77 @@ use tandem_proto::v1::{ReportRequest, RouteReport, Trouble};
 use tokio::time::{sleep, timeout};
 
 use crate::client::Shared;
-use crate::follower::Done;
-use crate::scout::{Found, promptly};
+use crate::discovery::{ConnectedNode, with_timeout};
+use crate::follower::Progress;
 
 const INTERVAL: Duration = Duration::from_secs(5);
 const USAGE_INTERVAL: Duration = Duration::from_secs(2);
-/// The least pause between two reports, however much trouble there is.
-const LEAST_INTERVAL: Duration = Duration::from_millis(50);
+/// The shortest pause between two reports, however many failures there are.
+const MIN_INTERVAL: Duration = Duration::from_millis(50);
 const ROUTES_PER_REPORT: usize = 10_000;
 
-pub(crate) async fn run(shared: &Shared, node: &Found) -> Infallible {
+pub(crate) async fn run(shared: &Shared, node: &ConnectedNode) -> Infallible {
     let Some(edge) = &shared.edge else { return std::future::pending().await };
     loop {
         let interval = if shared.meters.is_empty() { INTERVAL } else { USAGE_INTERVAL };
-        let _ = timeout(interval, shared.news.notified()).await;
-        let troubles = std::mem::take(&mut *shared.troubles.lock());
-        let mut troubles: Vec<Trouble> =
-            troubles.into_iter().map(|(cluster, detail)| Trouble { cluster, detail }).collect();
-        let (mut routes, usage) = (figures(shared), shared.meters.report());
+        let _ = timeout(interval, shared.report_now.notified()).await;
+        let failures = std::mem::take(&mut *shared.failures.lock());
+        let mut failures: Vec<Trouble> =
+            failures.into_iter().map(|(cluster, detail)| Trouble { cluster, detail }).collect();
+        let (mut routes, usage) = (route_reports(shared), shared.meters.report());
         let logins: Vec<String> =
-            shared.board.lock().keys.live().iter().map(|key| key.login.clone()).collect();
+            shared.store.lock().keys.live().iter().map(|key| key.login.clone()).collect();
         loop {
             let rest = routes.split_off(routes.len().min(ROUTES_PER_REPORT));
             let report = ReportRequest {
                 edge: edge.clone(),
                 site: shared.site.clone(),
                 routes,
-                troubles: std::mem::take(&mut troubles),
+                troubles: std::mem::take(&mut failures),
                 usage: usage.clone(),
                 logins: logins.clone(),
             };
-            // Not sent again: figures are for graphs, and the nodes' own probes find the trouble.
-            if let Err(error) = promptly(&node.address, node.routing.clone().report(report)).await {
-                tracing::warn!(%error, "a report was not taken");
+            // A failed report is not retried: the counts only feed graphs, and the nodes' probes find
+            // failures too.
+            if let Err(error) =
+                with_timeout(&node.address, node.routing.clone().report(report)).await
+            {
+                tracing::warn!(%error, "cannot send a report to the node");
             }
             if rest.is_empty() {
                 break;
             }
             routes = rest;
         }
-        sleep(LEAST_INTERVAL).await;
+        sleep(MIN_INTERVAL).await;
     }
 }
 
-fn figures(shared: &Shared) -> Vec<RouteReport> {
-    let mut board = shared.board.lock();
-    let routes = board.watched().filter_map(|(route, slot)| {
-        let directions = slot.shown.borrow().directions.clone()?;
-        let done: Vec<Done> =
-            slot.followers.lock().iter().filter_map(|done| Some(*done.upgrade()?.lock())).collect();
-        let (epoch, revision) = done
+fn route_reports(shared: &Shared) -> Vec<RouteReport> {
+    let mut store = shared.store.lock();
+    let routes = store.watched().filter_map(|(route, slot)| {
+        let directions = slot.state.borrow().directions.clone()?;
+        let progress: Vec<Progress> = slot
+            .followers
+            .lock()
             .iter()
-            .map(|done| done.version)
+            .filter_map(|progress| Some(*progress.upgrade()?.lock()))
+            .collect();
+        let (epoch, revision) = progress
+            .iter()
+            .map(|progress| progress.version)
             .min()
             .unwrap_or((directions.epoch, directions.revision));
         Some(RouteReport {
             route: route.clone(),
             epoch,
             revision,
-            // With no follower, there is nothing to rebuild.
-            reset: done.iter().map(|done| done.reset).min().unwrap_or(*slot.reset.borrow()),
+            // A route without followers has no connections to rebuild, so its reset is already done.
+            reset: progress
+                .iter()
+                .map(|progress| progress.reset)
+                .min()
+                .unwrap_or(*slot.reset.borrow()),
             published: slot.published.swap(0, Ordering::Relaxed),
             consumed: slot.consumed.swap(0, Ordering::Relaxed),
         })

@@ -1,36 +1,37 @@
-//! What an application's key lets a session do. The brokers' permissions say the same, in other words.
+//! What an application's key allows a session to do. The brokers enforce the same rules through their
+//! permissions.
 
 use std::collections::BTreeMap;
 
 use amq_protocol::protocol::{AMQPClass, basic, exchange, queue};
 
-use crate::{Refusal, Split};
+use crate::{Refusal, TrafficSplit};
 
 /// The grants of one application.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Access {
-    /// Its name.
+    /// The application's name.
     pub application: String,
-    /// By the exchange's name.
+    /// The topics that it may use, by exchange name.
     pub topics: BTreeMap<String, Topic>,
 }
 
-/// A topic, as one application may use it.
+/// A topic (an exchange and its queues), and what one application may do with it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Topic {
-    /// Where it is. That is nowhere until its directions have come.
-    pub split: Split,
+    /// The pairs that hold the topic. Empty until its directions have arrived.
+    pub split: TrafficSplit,
     /// The exchange's type.
     pub exchange_type: String,
-    /// All its queues.
+    /// All of the topic's queues.
     pub queues: Vec<String>,
     /// Each binding's queue and routing key.
     pub bindings: Vec<(String, String)>,
     /// Whether the application may publish.
     pub produces: bool,
-    /// The queues that it may consume.
+    /// The queues that the application may consume.
     pub consumes: Vec<String>,
-    /// Whether an operator has stopped its publishes.
+    /// Whether an operator has stopped the application's publishes to this topic.
     pub is_stopped: bool,
 }
 
@@ -39,7 +40,7 @@ impl Access {
         self.topics.iter().find(|(_, topic)| topic.queues.iter().any(|own| own == queue))
     }
 
-    fn unless(&self, is_granted: bool, what: impl FnOnce() -> String) -> Result<(), Refusal> {
+    fn require(&self, is_granted: bool, what: impl FnOnce() -> String) -> Result<(), Refusal> {
         let text =
             || format!("ACCESS_REFUSED - application '{}' may not {}", self.application, what());
         if is_granted { Ok(()) } else { Err(Refusal::new(403, text())) }
@@ -47,20 +48,22 @@ impl Access {
 
     pub(crate) fn check_publish(&self, exchange: &str) -> Result<(), Refusal> {
         let is_granted = self.topics.get(exchange).is_some_and(|topic| topic.produces);
-        self.unless(is_granted, || format!("publish to exchange '{exchange}'"))
+        self.require(is_granted, || format!("publish to exchange '{exchange}'"))
     }
 
     pub(crate) fn check_consume(&self, queue: &str) -> Result<(), Refusal> {
         let mut granted = self.topics.values().flat_map(|topic| &topic.consumes);
-        self.unless(granted.any(|own| own == queue), || format!("consume from queue '{queue}'"))
+        self.require(granted.any(|own| own == queue), || format!("consume from queue '{queue}'"))
     }
 
-    /// Refuses what is not granted. Tandem has made the topology, so a declaration that agrees with
-    /// it changes nothing, and gets its answer from here.
+    /// Refuses a method that is not granted.
+    ///
+    /// Tandem has already created the topic's exchange, queues and bindings, so a declaration that agrees
+    /// with them changes nothing. For such a declaration, returns the reply to give the client.
     pub(crate) fn check(&self, method: &AMQPClass) -> Result<Option<AMQPClass>, Refusal> {
         use AMQPClass::{Basic, Exchange, Queue};
         use {basic::AMQPMethod as B, exchange::AMQPMethod as E, queue::AMQPMethod as Q};
-        let change = |what: String| self.unless(false, || what).map(|()| None);
+        let change = |what: String| self.require(false, || what).map(|()| None);
         let answer = match method {
             Basic(B::Publish(publish)) => {
                 self.check_publish(publish.exchange.as_str()).map(|()| None)
@@ -74,7 +77,7 @@ impl Access {
                 .map(|()| Some(Exchange(E::DeclareOk(exchange::DeclareOk {})))),
             Queue(Q::Declare(queue::Declare { queue, .. })) => {
                 let ok = queue::DeclareOk { queue: queue.clone(), ..Default::default() };
-                self.unless(self.topic_of(queue.as_str()).is_some(), || {
+                self.require(self.topic_of(queue.as_str()).is_some(), || {
                     format!("declare queue '{queue}'")
                 })
                 .map(|()| Some(Queue(Q::DeclareOk(ok))))
@@ -90,15 +93,15 @@ impl Access {
             ) => change(format!("change the bindings of exchange '{source}'")),
             _ => Ok(None),
         };
-        answer.map_err(|refusal| refusal.of(method))
+        answer.map_err(|refusal| refusal.caused_by(method))
     }
 
     fn check_exchange(&self, declare: &exchange::Declare) -> Result<(), Refusal> {
         let (name, wanted) = (declare.exchange.as_str(), declare.kind.as_str());
         let Some(Topic { exchange_type: kind, .. }) = self.topics.get(name) else {
-            return self.unless(false, || format!("declare exchange '{name}'"));
+            return self.require(false, || format!("declare exchange '{name}'"));
         };
-        // With keys that have no wildcards, these two route alike.
+        // Direct and topic exchanges route alike when the binding keys have no wildcards.
         let by_key = |kind: &str| ["direct", "topic"].contains(&kind);
         if declare.passive || wanted == kind || by_key(wanted) && by_key(kind) {
             return Ok(());
@@ -119,7 +122,7 @@ impl Access {
                 own == queue.as_str() && (!has_keys || key == routing_key.as_str())
             })
         });
-        self.unless(is_there, || {
+        self.require(is_there, || {
             format!("bind queue '{queue}' to exchange '{exchange}' by '{routing_key}'")
         })
     }

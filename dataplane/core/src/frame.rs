@@ -1,4 +1,5 @@
-//! AMQP 0-9-1 framing. Methods are amq-protocol's; a message's properties and body stay bytes.
+//! AMQP 0-9-1 framing. The `amq-protocol` crate parses methods; a message's properties and body stay as
+//! bytes.
 
 use std::collections::BTreeMap;
 
@@ -9,12 +10,13 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use crate::Refusal;
 use crate::properties::Properties;
 
-/// The largest frame that an edge takes or sends. It is RabbitMQ's default.
+/// The largest frame that an edge accepts or sends. It is RabbitMQ's default.
 pub const FRAME_BYTES: u32 = 131_072;
-/// What the unfinished messages of a connection may add up to. It is RabbitMQ 3's limit for one.
+/// The limit on the total size of a connection's partly received messages. It is RabbitMQ 3's limit for one
+/// message.
 pub const MESSAGE_BYTES: u64 = 128 << 20;
 
-/// How much of a body is made room for on the word of its header alone.
+/// The most memory reserved for a body before its bytes arrive, whatever size its header announces.
 const RESERVED_BYTES: u64 = 4 << 20;
 const USUAL_METHOD_BYTES: usize = 128;
 
@@ -27,9 +29,9 @@ const END: u8 = 0xCE;
 /// A message's content.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Content {
-    /// Its property flags and properties, encoded.
+    /// The property flags and properties, still encoded.
     pub properties: Bytes,
-    /// Its body.
+    /// The body.
     pub body: Bytes,
 }
 
@@ -39,7 +41,7 @@ impl Content {
     }
 }
 
-/// A method, with its content if it is one that has any.
+/// A method, together with its content if it carries a message. On the wire that is several frames.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Frame {
     /// The channel.
@@ -58,7 +60,7 @@ fn put(out: &mut BytesMut, kind: u8, channel: u16, parts: &[&[u8]]) {
     out.put_u8(END);
 }
 
-/// Its size when it is encoded.
+/// Returns the encoded size of a method.
 pub(crate) fn method_bytes(method: &AMQPClass) -> usize {
     gen_class(method)(WriteContext::from(Vec::new())).map_or(0, |end| end.write.len())
 }
@@ -69,12 +71,12 @@ pub fn put_heartbeat(out: &mut BytesMut) {
 }
 
 impl Frame {
-    /// One without content.
+    /// Creates a frame without content.
     pub fn new(channel: u16, method: AMQPClass) -> Self {
         Self { channel, method, content: None }
     }
 
-    /// Appends it, with its body in frames of at most `frame_max` bytes.
+    /// Appends the encoded frame to `out`. The body is split into frames of at most `frame_max` bytes.
     pub fn encode(&self, frame_max: u32, out: &mut BytesMut) -> Result<(), Refusal> {
         let method =
             gen_class(&self.method)(WriteContext::from(Vec::with_capacity(USUAL_METHOD_BYTES)))
@@ -91,22 +93,23 @@ impl Frame {
     }
 }
 
-/// A message whose frames have not all come.
+/// A message whose frames have not all arrived.
 #[derive(Debug)]
-struct Partial {
+struct PartialMessage {
     method: AMQPClass,
-    /// Its properties, and the size of its body, once its header has come.
+    /// The properties and the size of the body, once the content header has arrived.
     header: Option<(Bytes, u64)>,
     body: Vec<u8>,
 }
 
-/// Makes whole frames of one connection's bytes.
+/// Turns the bytes of one connection into [`Frame`]s, joining each method with its content header and body.
 #[derive(Debug)]
 pub struct Decoder {
-    /// The largest frame that is taken.
+    /// The largest frame that is accepted.
     pub frame_max: u32,
-    partial: BTreeMap<u16, Partial>,
-    /// What the headers of those have announced.
+    /// By channel.
+    partial: BTreeMap<u16, PartialMessage>,
+    /// The total size that the headers of the partial messages have announced.
     announced: u64,
 }
 
@@ -127,7 +130,8 @@ impl Decoder {
         matches!(unread, [METHOD, _, _, _, _, _, _, 0, 60, 0, 40, ..])
     }
 
-    /// Takes the next whole frame off the front of `unread`, if one has come. Heartbeats are dropped.
+    /// Removes and returns the next whole frame of `unread`, or `None` if more bytes are needed. Heartbeats
+    /// are skipped.
     pub fn next(&mut self, unread: &mut BytesMut) -> Result<Option<Frame>, Refusal> {
         loop {
             let Some(mut head) = unread.get(..FRAME_HEADER_SIZE) else { return Ok(None) };
@@ -138,7 +142,7 @@ impl Decoder {
                     format!("FRAME_ERROR - there is no frame of type {kind}"),
                 ));
             }
-            // Like RabbitMQ, it lets a peer forget the frame's own eight bytes.
+            // Like RabbitMQ, tolerate a peer that leaves the eight bytes of overhead out of its frame size.
             if size > self.frame_max as usize {
                 let most = self.frame_max;
                 return Err(Refusal::new(
@@ -151,7 +155,10 @@ impl Decoder {
                 return Ok(None);
             };
             if *end != END {
-                return Err(Refusal::new(501, "FRAME_ERROR - a frame does not end as it must"));
+                return Err(Refusal::new(
+                    501,
+                    "FRAME_ERROR - a frame does not end with the frame-end byte",
+                ));
             }
             let frame = self.take(kind, channel, payload)?;
             unread.advance(size + FRAME_OVERHEAD);
@@ -176,11 +183,14 @@ impl Decoder {
                 let Ok(([], method)) = parse_class(payload) else {
                     return Err(Refusal::new(502, "SYNTAX_ERROR - a method cannot be read"));
                 };
-                // The library drops that field.
+                // A `basic.qos` with a `prefetch_size`. The parser drops that field, so check the raw
+                // bytes.
                 if let [0, 60, 0, 10, size @ .., _, _, _] = payload
                     && size != [0; 4]
                 {
-                    return Err(Refusal::new(540, "NOT_IMPLEMENTED - prefetch_size!=0").of(&method));
+                    return Err(
+                        Refusal::new(540, "NOT_IMPLEMENTED - prefetch_size!=0").caused_by(&method)
+                    );
                 }
                 if !has_content(&method) {
                     return Ok(Some(Frame::new(channel, method)));
@@ -188,17 +198,20 @@ impl Decoder {
                 if self.partial.len() > usize::from(crate::CHANNELS) {
                     return Err(unexpected());
                 }
-                self.partial.insert(channel, Partial { method, header: None, body: Vec::new() });
+                self.partial
+                    .insert(channel, PartialMessage { method, header: None, body: Vec::new() });
                 return Ok(None);
             }
             // The class, the weight, the body's size, and at least the property flags.
-            (HEADER, Some(partial @ Partial { header: None, .. })) if payload.len() >= 14 => {
+            (HEADER, Some(partial @ PartialMessage { header: None, .. }))
+                if payload.len() >= 14 =>
+            {
                 let (size, properties) = ((&payload[4..]).get_u64(), &payload[12..]);
                 if payload[..2] != basic::CLASS_ID.to_be_bytes() {
                     return Err(unexpected());
                 }
                 if matches!(partial.method, AMQPClass::Basic(basic::AMQPMethod::Publish(_)))
-                    && !Properties::read(properties).is_some_and(|it| it.are_whole())
+                    && !Properties::read(properties).is_some_and(|it| it.is_well_formed())
                 {
                     let text = "FRAME_ERROR - a message's properties cannot be read";
                     return Err(Refusal::new(501, text));
@@ -209,16 +222,16 @@ impl Decoder {
                     return Err(Refusal::new(
                         506,
                         format!(
-                            "RESOURCE_ERROR - the limit for messages under way is {MESSAGE_BYTES} bytes"
+                            "RESOURCE_ERROR - partly received messages exceed the limit of {MESSAGE_BYTES} bytes"
                         ),
                     ));
                 }
-                // Copied, so that a message that waits does not hold on to a whole read buffer.
+                // Copied, so that a waiting message does not keep a whole read buffer alive.
                 partial.header = Some((Bytes::copy_from_slice(properties), size));
                 partial.body.reserve_exact(size.min(RESERVED_BYTES) as usize);
                 partial
             }
-            (BODY, Some(partial @ Partial { header: Some(_), .. })) => {
+            (BODY, Some(partial @ PartialMessage { header: Some(_), .. })) => {
                 partial.body.extend(payload);
                 partial
             }
@@ -229,7 +242,7 @@ impl Decoder {
             std::cmp::Ordering::Less => Ok(None),
             std::cmp::Ordering::Greater => Err(unexpected()),
             std::cmp::Ordering::Equal => {
-                Ok(self.partial.remove(&channel).map(|Partial { method, header, body }| {
+                Ok(self.partial.remove(&channel).map(|PartialMessage { method, header, body }| {
                     let content =
                         Content { properties: header.unwrap_or_default().0, body: body.into() };
                     self.announced -= content.size() as u64;

@@ -10,8 +10,9 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// Takes an answer. It runs from `asked`, not from its arrival, which may be any time later.
-    /// An answer without a cluster ends the lease at once.
+    /// Applies the control plane's answer to a lease request. The lease runs from `asked`, the time of the
+    /// request, because the answer may have been delayed for any time. An empty `cluster` ends the lease at
+    /// once.
     pub fn renew(&mut self, asked: Duration, cluster: String, length: Duration) {
         let until = if cluster.is_empty() { Duration::ZERO } else { asked.saturating_add(length) };
         *self = Self { cluster, until };

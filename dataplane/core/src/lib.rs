@@ -1,31 +1,36 @@
-//! An edge's decisions: which directions to believe, which node to listen to, when it may publish,
-//! and how one client's connection is spread over a route's clusters.
+//! The decisions of an edge, which is a proxy or an SDK: which directions to accept, which control-plane
+//! node to listen to, when publishing is allowed, and how one client connection is spread over a route's
+//! clusters.
 //!
-//! There is no I/O, clock or randomness here.
+//! Start with [`Session`], the state machine that makes several RabbitMQ clusters look like one broker. The
+//! crate has no I/O, clock or randomness: the caller passes in the time and a seed, so a test can replay
+//! any run.
 
 mod access;
-mod allowance;
 mod frame;
-mod guesses;
 mod lease;
+mod login_throttle;
 mod nodes;
 mod properties;
 mod refusal;
 pub mod rocketmq;
 mod route_table;
 mod session;
+mod token_bucket;
 mod version;
 
 pub use access::{Access, Topic};
-pub use allowance::Allowance;
 pub use frame::{Content, Decoder, FRAME_BYTES, Frame, MESSAGE_BYTES, put_heartbeat};
-pub use guesses::{Guesser, Guesses};
 pub use lease::Lease;
+pub use login_throttle::{LoginSource, LoginThrottle};
 pub use nodes::NodeStanding;
 pub use refusal::Refusal;
-pub use route_table::{Cluster, ExchangeLinks, Health, PublishOrder, RouteTable, Split};
-pub use session::{
-    Action, Activity, BrokerInfo, CHANNELS, Counters, Loss, QueueInfo, QueueType, Role, Session,
-    SessionConfig, UpstreamId,
+pub use route_table::{
+    ExchangeLinks, Health, PublishOrder, RouteCluster, RouteTable, TrafficSplit,
 };
+pub use session::{
+    Action, Activity, BrokerInfo, CHANNELS, Counters, QueueInfo, QueueType, Role, Session,
+    SessionConfig, UpstreamId, UpstreamLoss,
+};
+pub use token_bucket::TokenBucket;
 pub use version::Version;

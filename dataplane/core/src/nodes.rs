@@ -1,9 +1,9 @@
-//! Which node an edge should listen to.
+//! Ranks control-plane nodes, so that an edge can choose which one to listen to.
 
 use std::time::Duration;
 
-/// What a node has said of itself. A greater one is a better one: the fields are in the order of
-/// their weight.
+/// What a node reports about itself. A greater value is a better node: the fields are compared in order,
+/// the most important first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct NodeStanding {
     /// A node of an old epoch has been replaced, whatever it believes.
@@ -15,16 +15,16 @@ pub struct NodeStanding {
 }
 
 impl NodeStanding {
-    /// For how long `better` must have been better before an edge leaves this node for it.
+    /// Returns how long `better` must stay the better node before an edge switches to it.
     ///
-    /// Just after a cut heals, the other site's nodes still think this site's cluster dead, and
-    /// this node is about to have a quorum again. Leaving it then would move traffic twice.
-    pub fn patience(self, better: Self) -> Duration {
+    /// Just after a broken link heals, the other site's nodes still think that this site's cluster is dead,
+    /// and this node is about to regain its quorum. Switching at that moment would move traffic twice.
+    pub fn switch_delay(self, better: Self) -> Duration {
         let leaves_site = self.own_site && !better.own_site && self.epoch == better.epoch;
         if leaves_site { Duration::from_secs(4) } else { Duration::ZERO }
     }
 
-    /// Whether there is no use in looking for a better node.
+    /// Whether the node is so good that the edge need not look for another.
     pub fn is_ideal(self) -> bool {
         self.quorum && self.own_site
     }

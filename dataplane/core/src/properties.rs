@@ -1,4 +1,5 @@
-//! Reads and changes single properties of a message in their encoded form, so that all others keep their bytes.
+//! Reads and changes single properties of a message without decoding the rest, so that all other properties
+//! keep their exact bytes.
 
 /// The header in which federation links list the hops that a message has made.
 pub(crate) const HOPS: &[u8] = b"x-received-from";
@@ -8,30 +9,30 @@ const BEFORE_HEADERS: [u16; 2] = [1 << 15, 1 << 14];
 const HEADERS: u16 = 1 << 13;
 const REPLY_TO: u16 = 1 << 9;
 const MORE_FLAGS: u16 = 1;
-/// The size of each property after the headers, in the order of their flags. A string has none.
+/// The size of each property after the headers, in the order of their flags. `None` is a short string.
 const AFTER_HEADERS: [Option<usize>; 11] =
     [Some(1), Some(1), None, None, None, None, Some(8), None, None, None, None];
 
-/// Splits off a part that follows its one-byte length.
-fn short(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+/// Splits off a value that is prefixed by a one-byte length. Returns the value and the rest.
+fn split_short(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     let (length, rest) = bytes.split_first()?;
     rest.split_at_checked(usize::from(*length))
 }
 
-/// Splits off a part that follows its four-byte length.
-pub(crate) fn long(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+/// Splits off a value that is prefixed by a four-byte length. Returns the value and the rest.
+pub(crate) fn split_long(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     let (length, rest) = bytes.split_first_chunk()?;
     rest.split_at_checked(usize::try_from(u32::from_be_bytes(*length)).ok()?)
 }
 
-/// What is inside the value at the start of `bytes`, if it is of that kind.
-fn inside(kind: u8, bytes: &[u8]) -> Option<&[u8]> {
-    Some(long(bytes.strip_prefix(&[kind])?)?.0)
+/// Returns the contents of the length-prefixed field value that starts `bytes`, if its type byte is `kind`.
+fn contents(kind: u8, bytes: &[u8]) -> Option<&[u8]> {
+    Some(split_long(bytes.strip_prefix(&[kind])?)?.0)
 }
 
-/// Takes a table's next name, and its value with the byte for its kind.
+/// Removes the next field from a field table. Returns its name, and its value including the type byte.
 pub(crate) fn next_field<'a>(table: &mut &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
-    let (name, rest) = short(table)?;
+    let (name, rest) = split_short(table)?;
     let (kind, after) = rest.split_first()?;
     let size = match kind {
         b'V' => 0,
@@ -40,7 +41,7 @@ pub(crate) fn next_field<'a>(table: &mut &'a [u8]) -> Option<(&'a [u8], &'a [u8]
         b'I' | b'i' | b'f' => 4,
         b'D' => 5,
         b'l' | b'L' | b'd' | b'T' => 8,
-        b'S' | b'x' | b'A' | b'F' => 4 + long(after)?.0.len(),
+        b'S' | b'x' | b'A' | b'F' => 4 + split_long(after)?.0.len(),
         _ => return None,
     };
     let (value, rest) = rest.split_at_checked(1 + size)?;
@@ -48,17 +49,18 @@ pub(crate) fn next_field<'a>(table: &mut &'a [u8]) -> Option<(&'a [u8], &'a [u8]
     Some((name, value))
 }
 
+/// Returns the contents of the table's field named `wanted`, if its type byte is `kind`.
 pub(crate) fn find<'a>(mut table: &'a [u8], wanted: &[u8], kind: u8) -> Option<&'a [u8]> {
     let mut fields = std::iter::from_fn(|| next_field(&mut table));
-    inside(kind, fields.find(|(name, _)| *name == wanted)?.1)
+    contents(kind, fields.find(|(name, _)| *name == wanted)?.1)
 }
 
-/// Encoded properties, cut round their headers.
+/// Encoded properties, split into the headers table and the bytes before and after it.
 pub(crate) struct Properties<'a> {
     encoded: &'a [u8],
     flags: u16,
     before: &'a [u8],
-    /// The fields of the table.
+    /// The fields of the headers table, without its length.
     pub(crate) headers: &'a [u8],
     after: &'a [u8],
 }
@@ -68,23 +70,25 @@ impl<'a> Properties<'a> {
         let (flags, all) = encoded.split_first_chunk()?;
         let flags = Some(u16::from_be_bytes(*flags)).filter(|flags| flags & MORE_FLAGS == 0)?;
         let mut present = BEFORE_HEADERS.iter().filter(|flag| flags & **flag != 0);
-        let rest = present.try_fold(all, |rest, _| Some(short(rest)?.1))?;
-        let (headers, after) = if flags & HEADERS == 0 { (&[][..], rest) } else { long(rest)? };
+        let rest = present.try_fold(all, |rest, _| Some(split_short(rest)?.1))?;
+        let (headers, after) =
+            if flags & HEADERS == 0 { (&[][..], rest) } else { split_long(rest)? };
         Some(Self { encoded, flags, before: all.get(..all.len() - rest.len())?, headers, after })
     }
 
-    /// What follows the properties whose flags are above `flag`, after the headers.
+    /// Returns the bytes from where the property with that `flag` would start. It must come after the
+    /// headers.
     fn skip_to(&self, flag: u16) -> Option<&'a [u8]> {
         let all = AFTER_HEADERS.iter().zip((0..13).rev().map(|bit| 1 << bit));
         let mut present = all.filter(|(_, own)| *own > flag && self.flags & own != 0);
         present.try_fold(self.after, |rest, (size, _)| match size {
             Some(size) => rest.get(*size..),
-            None => Some(short(rest)?.1),
+            None => Some(split_short(rest)?.1),
         })
     }
 
-    /// Whether they end where their flags say, and each header has a kind that brokers know.
-    pub(crate) fn are_whole(&self) -> bool {
+    /// Whether the properties end where their flags say, and every header has a type that brokers know.
+    pub(crate) fn is_well_formed(&self) -> bool {
         let mut table = self.headers;
         while next_field(&mut table).is_some() {}
         table.is_empty() && self.skip_to(0).is_some_and(<[u8]>::is_empty)
@@ -96,23 +100,24 @@ impl<'a> Properties<'a> {
 
     pub(crate) fn reply_to(&self) -> Option<&'a str> {
         let rest = self.skip_to(REPLY_TO).filter(|_| self.has_reply_to())?;
-        str::from_utf8(short(rest)?.0).ok()
+        str::from_utf8(split_short(rest)?.0).ok()
     }
 
     pub(crate) fn with_reply_to(&self, address: &str) -> Option<Vec<u8>> {
         let (rest, length) = (self.skip_to(REPLY_TO)?, u8::try_from(address.len()).ok()?);
         let start = self.encoded.get(..self.encoded.len() - rest.len())?;
-        Some([start, &[length], address.as_bytes(), short(rest)?.1].concat())
+        Some([start, &[length], address.as_bytes(), split_short(rest)?.1].concat())
     }
 
-    /// How many federation links it has crossed.
+    /// Returns how many federation links the message has crossed.
     pub(crate) fn hops(&self) -> usize {
         let first = find(self.headers, HOPS, b'A');
-        let rests = std::iter::successors(first, |hops| Some(long(hops.strip_prefix(b"F")?)?.1));
+        let rests =
+            std::iter::successors(first, |hops| Some(split_long(hops.strip_prefix(b"F")?)?.1));
         rests.filter(|rest| !rest.is_empty()).count()
     }
 
-    /// Its place in its stream, if it comes from one.
+    /// Returns the message's offset, if it comes from a stream.
     pub(crate) fn stream_offset(&self) -> Option<i64> {
         let mut table = self.headers;
         let mut fields = std::iter::from_fn(|| next_field(&mut table));
@@ -120,7 +125,7 @@ impl<'a> Properties<'a> {
         Some(i64::from_be_bytes(value.strip_prefix(b"l")?.try_into().ok()?))
     }
 
-    /// Encodes them with those fields as their headers, or with no table if there are none.
+    /// Encodes the properties with `fields` as their headers. If `fields` is empty, the table is left out.
     pub(crate) fn with_headers(&self, fields: &[u8]) -> Option<Vec<u8>> {
         let Self { flags, before, after, .. } = *self;
         let length = u32::try_from(fields.len()).ok()?.to_be_bytes();

@@ -1,4 +1,4 @@
-//! A route's directions, as a session follows them.
+//! A route's directions from the control plane, in the form that a session uses.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -7,35 +7,37 @@ use siphasher::sip::SipHasher13;
 
 use crate::Access;
 
-/// Where to publish, declare and consume.
+/// Tells a session where to publish, declare and consume.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RouteTable {
-    /// One for each pair that is not paused.
+    /// Where to publish, for each pair that is not paused.
     pub publish: Vec<PublishOrder>,
     /// Every cluster, in the order in which consumers prefer them.
-    pub clusters: Vec<Cluster>,
+    pub clusters: Vec<RouteCluster>,
     /// How messages are shared among the pairs, unless they go by topic.
-    pub split: Split,
-    /// For each pair that is under exchange federation.
+    pub split: TrafficSplit,
+    /// The links of each pair that uses exchange federation, by pair name.
     pub exchange_links: BTreeMap<String, ExchangeLinks>,
     /// Set if the client has logged in with an application's key.
     pub access: Option<Access>,
-    /// Whether a node has altered it on its own evidence, which yields to the session's.
+    /// Whether a node without a quorum has changed the directions on its own evidence. What the session
+    /// sees for itself then takes precedence.
     pub overlay: bool,
-    /// Why it is so, for people.
+    /// The reason for these directions, for people to read.
     pub reason: String,
 }
 
-/// Which exchanges have links between a pair's clusters. Any other is published to on both.
+/// The exchanges that have federation links between a pair's clusters. For any other exchange, the edge
+/// publishes each message to both clusters itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ExchangeLinks {
-    /// Those that links carry.
+    /// The exchanges whose links are running.
     pub linked: BTreeSet<String>,
-    /// Those whose links are starting or stopping, and so may or may not carry a message.
+    /// The exchanges whose links are starting or stopping, and so may or may not carry a message.
     pub changing: BTreeSet<String>,
 }
 
-/// Where one pair takes publishes.
+/// The clusters of one pair that take publishes, in order of preference.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PublishOrder {
     /// The pair.
@@ -44,53 +46,54 @@ pub struct PublishOrder {
     pub leased: bool,
     /// The cluster to use, and then those to fall back on.
     pub clusters: Vec<String>,
-    /// When the edge saw the first of those take the other's place.
+    /// When the edge last saw the first choice change from one cluster to the other.
     pub moved_at: Option<Duration>,
 }
 
-/// A cluster.
+/// One cluster of a route, as the directions describe it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Cluster {
-    /// Its name.
+pub struct RouteCluster {
+    /// The cluster's name.
     pub name: String,
-    /// Its pair.
+    /// The name of its pair.
     pub pair: String,
-    /// The brokers to use. There are none if it is known to be down.
+    /// The URLs of the brokers to use. Empty if the cluster is known to be down.
     pub endpoints: Vec<String>,
-    /// Whether consumers read it.
+    /// Whether consumers read this cluster.
     pub consume: bool,
-    /// Whether they read only what has no copy on the pair's other cluster.
+    /// Whether it holds exchange federation's copies of the other cluster's messages. Consumers then read
+    /// it only for the messages that have no copy.
     pub has_copies: bool,
-    /// Whether an alarm is known to block it.
+    /// Whether a resource alarm is known to block its publishers.
     pub blocked: bool,
-    /// What the control plane knows of it.
+    /// Its health, according to the control plane.
     pub health: Health,
-    /// Its brokers that the control plane has found stalled, stopped or silent.
+    /// The brokers that the control plane has found stalled, stopped or silent.
     pub failing: Vec<String>,
-    /// Whether it works with a broker out, whose own queues then take nothing.
+    /// Whether it is running with a broker down. Queues that live only on that broker take no messages.
     pub is_degraded: bool,
-    /// Whether an operator has taken it out.
+    /// Whether an operator has put it in maintenance.
     pub is_in_maintenance: bool,
-    /// Whether it has come back, and is not yet known to hold what the pair has.
+    /// Whether it has come back from an outage, and its topology has not been checked since.
     pub is_unchecked: bool,
-    /// Whether it is known to lack something that the other has.
+    /// Whether it is known to lack some of the other cluster's topology.
     pub is_incomplete: bool,
 }
 
 /// What the control plane knows of a cluster.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Health {
-    /// Nothing that is up to date.
+    /// The control plane has no current information.
     #[default]
     Unknown,
-    /// It answers.
+    /// The cluster answers.
     Up,
-    /// It is down or split.
+    /// The cluster is down or partitioned.
     Failing,
 }
 
-impl Cluster {
-    /// Its endpoints, in the order in which a session with that seed tries them.
+impl RouteCluster {
+    /// Returns the endpoints in the order in which a session with this `seed` tries them.
     pub fn endpoints_from(&self, seed: u64) -> impl Iterator<Item = &String> {
         let first = (seed >> 32).checked_rem(self.endpoints.len() as u64).unwrap_or_default();
         let (later, earlier) = self.endpoints.split_at(first as usize);
@@ -104,15 +107,16 @@ impl Cluster {
 
 /// How a route's messages are shared among its pairs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Split {
-    /// Each pair's share. One that has none is only read.
+pub struct TrafficSplit {
+    /// Each pair's weight. A pair with weight zero is still consumed from, but gets no publishes.
     pub weights: BTreeMap<String, u32>,
     /// Whether each routing key stays on one pair.
     pub by_key: bool,
 }
 
-impl Split {
-    /// The pair for a message with the random number `draw`. Unless it goes by its key, it avoids those that are not open.
+impl TrafficSplit {
+    /// Picks the pair for a message: by its routing `key` if `by_key` is set, and otherwise by the random
+    /// number `draw`. Only a random pick avoids the pairs that are not open.
     pub(crate) fn pick(
         &self,
         draw: u64,
@@ -121,8 +125,8 @@ impl Split {
     ) -> Option<&String> {
         let all = || self.weights.iter().filter(|(_, weight)| **weight > 0);
         if self.by_key {
-            // Rendezvous hashing: a new weight moves only the keys that it must. Edges of every
-            // release must agree on it.
+            // Rendezvous hashing: a change of weights moves as few keys as possible. Edges of every release
+            // must compute the same result.
             let score = |pair: &str, weight: u32| {
                 let hash =
                     SipHasher13::new().hash(&[pair.as_bytes(), &[0], key.as_bytes()].concat());
@@ -148,29 +152,31 @@ impl RouteTable {
         self.publish.iter().find(|order| order.pair == pair && !order.clusters.is_empty())
     }
 
-    pub(crate) fn cluster(&self, name: &str) -> Option<&Cluster> {
+    pub(crate) fn cluster(&self, name: &str) -> Option<&RouteCluster> {
         self.clusters.iter().find(|cluster| cluster.name == name)
     }
 
-    /// The pair's other cluster.
-    pub(crate) fn other(&self, cluster: &Cluster) -> Option<&Cluster> {
+    /// Returns the other cluster of the same pair.
+    pub(crate) fn other(&self, cluster: &RouteCluster) -> Option<&RouteCluster> {
         self.clusters.iter().find(|other| other.pair == cluster.pair && other.name != cluster.name)
     }
 
-    /// Whether its word on a login counts. One that was wiped refuses good logins, and takes its default
-    /// user's. So only the cluster that is least in doubt is asked, unless both are alike.
-    pub fn decides_logins(&self, cluster: &Cluster) -> bool {
-        let doubt = |it: &Cluster| {
+    /// Whether this cluster's answer to a login can be trusted.
+    ///
+    /// A wiped cluster refuses valid logins and accepts its default user. So only the more trustworthy
+    /// cluster of a pair decides, or either one if they rank the same.
+    pub fn decides_logins(&self, cluster: &RouteCluster) -> bool {
+        let distrust = |it: &RouteCluster| {
             let is_down = it.endpoints.iter().all(|endpoint| it.failing.contains(endpoint));
             let is_wiped = it.is_unchecked && it.is_incomplete;
             (is_down, is_wiped, it.is_unchecked, it.is_in_maintenance, it.health != Health::Up)
         };
-        self.other(cluster).is_none_or(|other| doubt(cluster) <= doubt(other))
+        self.other(cluster).is_none_or(|other| distrust(cluster) <= distrust(other))
     }
 
-    /// The clusters in an order that is the same in every site.
-    pub(crate) fn by_name(&self) -> Vec<&Cluster> {
-        let mut all: Vec<&Cluster> = self.clusters.iter().collect();
+    /// Returns the clusters sorted by name, an order that is the same in every site.
+    pub(crate) fn sorted_by_name(&self) -> Vec<&RouteCluster> {
+        let mut all: Vec<&RouteCluster> = self.clusters.iter().collect();
         all.sort_by_key(|cluster| &cluster.name);
         all
     }
@@ -181,22 +187,22 @@ impl RouteTable {
         listed.all(|name| self.cluster(name).is_none_or(|cluster| cluster.blocked))
     }
 
-    /// The other cluster of a single-active pair, if `cluster` is the open one.
-    pub(crate) fn closed_before(&self, cluster: &Cluster) -> Option<&Cluster> {
+    /// Returns the closed cluster of a single-active pair, if `cluster` is the open one.
+    pub(crate) fn closed_peer(&self, cluster: &RouteCluster) -> Option<&RouteCluster> {
         self.publish_order(&cluster.pair)
             .filter(|it| it.leased && it.clusters[0] == cluster.name)?;
         self.other(cluster)
     }
 
-    pub(crate) fn split_for(&self, exchange: &str) -> Option<&Split> {
+    pub(crate) fn split_for(&self, exchange: &str) -> Option<&TrafficSplit> {
         match &self.access {
             Some(access) => access.topics.get(exchange).map(|topic| &topic.split),
             None => Some(&self.split),
         }
     }
 
-    /// Whether `queue` is on that cluster.
-    pub(crate) fn has_queue(&self, cluster: &Cluster, queue: &str) -> bool {
+    /// Whether `queue` belongs on `cluster`. A topic's queues are only on the topic's pairs.
+    pub(crate) fn has_queue(&self, cluster: &RouteCluster, queue: &str) -> bool {
         self.access.as_ref().is_none_or(|access| {
             access
                 .topic_of(queue)
@@ -204,8 +210,8 @@ impl RouteTable {
         })
     }
 
-    /// Whether it is the cluster of its pair that consumers prefer.
-    pub(crate) fn is_near(&self, cluster: &str) -> bool {
+    /// Whether consumers prefer this cluster to the other one of its pair.
+    pub(crate) fn is_preferred(&self, cluster: &str) -> bool {
         let first = self
             .cluster(cluster)
             .and_then(|own| self.clusters.iter().find(|cluster| cluster.pair == own.pair));
@@ -218,7 +224,7 @@ mod tests {
     use super::*;
 
     fn pairs_of_keys(weights: [u32; 3]) -> Vec<String> {
-        let split = Split {
+        let split = TrafficSplit {
             weights: ["p", "q", "r"].map(String::from).into_iter().zip(weights).collect(),
             by_key: true,
         };

@@ -1,4 +1,4 @@
-//! The order of directions.
+//! The version of directions, which keeps an edge from going back to older ones.
 
 /// The version of directions, or of a node's whole state.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -12,17 +12,17 @@ pub struct Version {
 }
 
 impl Version {
-    /// Whether an edge that holds this version may take `offered`.
+    /// Whether an edge that holds this version may accept `offered`.
     ///
-    /// An equal version is taken, since the same directions may come with other flags. Two epochs
-    /// with one number come from two sites recovered apart: neither follows from the other, so the
-    /// edge stays with the one that it has.
+    /// An equal version is accepted, since the same directions may arrive with different flags. Two epochs
+    /// with the same number come from two sites that were recovered separately. Neither follows from the
+    /// other, so the edge keeps the one that it has.
     pub fn admits(&self, offered: &Self) -> bool {
         offered.epoch > self.epoch
             || (self.same_epoch(offered) && offered.revision >= self.revision)
     }
 
-    /// Whether an edge that has seen this epoch may still listen to a node in that of `offered`.
+    /// Whether an edge that has seen this epoch may listen to a node whose version is `offered`.
     pub fn admits_epoch(&self, offered: &Self) -> bool {
         offered.epoch > self.epoch || self.same_epoch(offered)
     }

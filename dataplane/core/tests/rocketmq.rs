@@ -1,11 +1,16 @@
 //! Where a RocketMQ client's requests go.
 #![allow(clippy::unwrap_used)]
 
-use tandem_edge::rocketmq::{Atlas, Broker, Errand, Routes, for_client, reply_for_client};
+use tandem_edge::rocketmq::{
+    Broker, BrokerTable, Dispatch, NextAttempt, SendAttempts, SendStatus, TopicRoutes,
+    reply_for_client, request_for_client,
+};
+use tandem_remoting::code::reply;
 use tandem_remoting::{Command, code, read_route};
 
-/// In a, x is draining into z, which has fewer queues. In b there is another x.
-fn fleet() -> (Atlas, Routes) {
+/// Cluster a has brokers x, y and z, and x is draining into z, which has fewer queues. Cluster b has an x
+/// too.
+fn fleet() -> (BrokerTable, TopicRoutes) {
     let broker = |cluster: &str, name: &str, rank| Broker {
         cluster: cluster.into(),
         name: name.into(),
@@ -34,7 +39,7 @@ fn fleet() -> (Atlas, Routes) {
     let routes =
         [("a".into(), route(&[("x", 4), ("y", 4), ("z", 2)])), ("b".into(), route(&[("x", 4)]))];
     (
-        Atlas {
+        BrokerTable {
             brokers: brokers.map(|(alias, broker)| (alias.into(), broker)).into(),
             ..Default::default()
         },
@@ -44,10 +49,10 @@ fn fleet() -> (Atlas, Routes) {
 
 #[test]
 fn only_a_plain_send_leaves_its_broker_and_a_signed_one_keeps_its_queue() {
-    let (atlas, routes) = fleet();
+    let (table, routes) = fleet();
     let goes_to = |request: Command| {
-        let Errand::Send(named, sending) = atlas.errand(&request) else { panic!("it is no send") };
-        let all = atlas.destinations(named, &sending, &routes).into_iter();
+        let Dispatch::Send(named, send) = table.dispatch(&request) else { panic!("it is no send") };
+        let all = table.destinations(named, &send, &routes).into_iter();
         all.map(|(broker, queue)| format!("{}/{}/{queue}", broker.cluster, broker.name))
             .collect::<Vec<_>>()
             .join(" ")
@@ -63,9 +68,9 @@ fn only_a_plain_send_leaves_its_broker_and_a_signed_one_keeps_its_queue() {
 
 #[test]
 fn producers_get_one_cluster_and_consumers_both() {
-    let (atlas, mut routes) = fleet();
-    let shown = |routes: &Routes| {
-        atlas
+    let (table, mut routes) = fleet();
+    let shown = |routes: &TopicRoutes| {
+        table
             .route(routes)
             .iter()
             .map(|(name, queues)| format!("{name}={}", queues.perm))
@@ -79,18 +84,18 @@ fn producers_get_one_cluster_and_consumers_both() {
 
 #[test]
 fn nothing_but_a_send_goes_to_another_broker_than_it_names() {
-    let (mut atlas, _) = fleet();
+    let (mut table, _) = fleet();
     for is_retired in [false, true] {
-        atlas.brokers.get_mut("x").unwrap().is_retired = is_retired;
+        table.brokers.get_mut("x").unwrap().is_retired = is_retired;
         for code in (0..400).chain(200_050..200_057) {
             let request = Command::request(code)
                 .with("bname", "x")
                 .with_body(r#"{"mqSet":[{"brokerName":"x"}]}"#);
-            match atlas.errand(&request) {
-                Errand::Pass(broker) => assert!(
-                    !is_retired && code != code::SET_CONFIG && broker == &atlas.brokers["x"]
+            match table.dispatch(&request) {
+                Dispatch::Forward(broker) => assert!(
+                    !is_retired && code != code::SET_CONFIG && broker == &table.brokers["x"]
                 ),
-                Errand::Answer(_) | Errand::Hold(_) => {}
+                Dispatch::Reply(_) | Dispatch::DelayedReply(_) => {}
                 _ => assert!(
                     [
                         code::ROUTE,
@@ -108,11 +113,11 @@ fn nothing_but_a_send_goes_to_another_broker_than_it_names() {
 
 #[test]
 fn a_route_that_is_one_topic_serves_no_other() {
-    let atlas = Atlas { only_topic: "t".into(), ..fleet().0 };
+    let table = BrokerTable { only_topic: "t".into(), ..fleet().0 };
     let is_served = |topic: &str| {
         matches!(
-            atlas.errand(&Command::request(code::ROUTE).with("topic", topic)),
-            Errand::Route(_)
+            table.dispatch(&Command::request(code::ROUTE).with("topic", topic)),
+            Dispatch::Route(_)
         )
     };
     assert_eq!(["t", "%RETRY%g", "u"].map(is_served), [true, true, false]);
@@ -120,7 +125,7 @@ fn a_route_that_is_one_topic_serves_no_other() {
 
 #[test]
 fn a_broker_is_named_to_a_client_by_its_alias() {
-    let asked = for_client(
+    let asked = request_for_client(
         Command::request(220).with("bname", "x").with_body(r#"{{"brokerName":"x"}:1}"#),
         "x",
         "x@b",
@@ -150,4 +155,156 @@ fn a_failed_query_of_an_offset_is_not_shown_to_java_as_a_group_without_one() {
     for outcome in [OK, NO_OFFSET, FORBIDDEN] {
         assert_eq!(shown("JAVA", code::QUERY_OFFSET, outcome), (outcome, true));
     }
+}
+
+/// A plain send to queue 3 of the broker `alias`.
+fn send_to(alias: &str) -> Command {
+    Command::request(code::SEND_V2).with("b", "t").with("e", 3).with("f", 0).with("n", alias)
+}
+
+/// The surroundings of one send. Each master's address is its broker's alias.
+struct Scenario {
+    table: BrokerTable,
+    routes: TopicRoutes,
+    suspects: Vec<&'static str>,
+    /// The cluster whose lease is held, if the pair is single-active.
+    lease: Option<&'static str>,
+}
+
+impl Scenario {
+    fn new() -> Self {
+        let (mut table, routes) = fleet();
+        table.brokers.iter_mut().for_each(|(alias, broker)| broker.master.clone_from(alias));
+        Self { table, routes, suspects: Vec::new(), lease: None }
+    }
+
+    fn may_publish(&self, cluster: &str) -> bool {
+        self.lease.is_none_or(|leased| leased == cluster)
+    }
+
+    /// Runs a send to its end, and returns a line for each step. `respond` gives a master's reply code, or
+    /// `None` for a timeout, and may change the scenario meanwhile.
+    fn run(
+        mut self,
+        request: &Command,
+        mut respond: impl FnMut(&mut Self, &str) -> Option<i32>,
+    ) -> Vec<String> {
+        let first = self.table.clone();
+        let Dispatch::Send(named, send) = first.dispatch(request) else { panic!("not a send") };
+        let (mut attempts, mut steps) = (SendAttempts::new(request, named, &send), Vec::new());
+        let last = loop {
+            let (table, mut routes) = (self.table.clone(), TopicRoutes::new());
+            let is_suspect = |address: &str| self.suspects.contains(&address);
+            if attempts.needs_routes(&table, is_suspect) {
+                steps.push("look up".to_owned());
+                routes = self.routes.clone();
+            }
+            let next =
+                attempts.next_attempt(&table, &routes, is_suspect, |it| self.may_publish(it));
+            let broker = match next {
+                NextAttempt::Try { broker, request, has_alternative } => {
+                    let last = if has_alternative { "" } else { ", the last" };
+                    steps.push(format!("{}/{}{last}", broker.master, request.field("e").unwrap()));
+                    broker
+                }
+                NextAttempt::GiveUp(reply) => break reply,
+            };
+            let result = respond(&mut self, &broker.master).map(|code| request.reply(code));
+            let may_publish = self.may_publish(&broker.cluster);
+            let outcome = attempts.handle_result(broker, result.ok_or("timed out"), may_publish);
+            steps.extend(outcome.is_broker_unavailable.then(|| "suspect".to_owned()));
+            match outcome.status {
+                SendStatus::Confirmed { resent, .. } => {
+                    steps.push(format!("confirmed, {resent} resent"));
+                    return steps;
+                }
+                SendStatus::Unconfirmed(reply) => break reply,
+                SendStatus::Retry => {}
+            }
+        };
+        steps.push(last.remark.unwrap_or(format!("code {}", last.code)));
+        steps
+    }
+}
+
+#[test]
+fn the_usual_send_goes_to_its_broker_without_a_look_up() {
+    let steps = Scenario::new().run(&send_to("y"), |_, _| Some(reply::OK));
+    assert_eq!(steps, ["y/3", "confirmed, 0 resent"]);
+}
+
+#[test]
+fn a_failed_send_tries_its_own_cluster_and_then_the_other() {
+    let steps = Scenario::new().run(&send_to("y"), |_, master| match master {
+        "y" => Some(reply::BUSY),
+        "z" => Some(reply::NO_TOPIC),
+        _ => Some(reply::OK),
+    });
+    let expected =
+        ["y/3", "suspect", "look up", "z/1", "look up", "x@b/3, the last", "confirmed, 2 resent"];
+    assert_eq!(steps, expected);
+}
+
+#[test]
+fn a_suspect_broker_is_tried_last_and_the_client_gets_the_last_failure() {
+    let scenario = Scenario { suspects: vec!["y"], ..Scenario::new() };
+    let mut steps = scenario.run(&send_to("y"), |_, _| None);
+    steps.retain(|step| step != "look up");
+    assert_eq!(steps, ["z/1", "x@b/3", "y/3, the last", "y of a does not answer: timed out"]);
+}
+
+#[test]
+fn a_reply_that_another_broker_would_repeat_is_final() {
+    const MESSAGE_ILLEGAL: i32 = 13;
+    let steps = Scenario::new().run(&send_to("y"), |_, _| Some(MESSAGE_ILLEGAL));
+    assert_eq!(steps, ["y/3", "code 13"]);
+}
+
+#[test]
+fn a_send_in_a_transaction_is_tried_on_its_own_broker_alone() {
+    let steps = Scenario::new().run(&send_to("y").with("f", 4), |_, _| None);
+    assert_eq!(steps, ["y/3, the last", "look up", "y of a does not answer: timed out"]);
+}
+
+#[test]
+fn a_retry_follows_the_latest_directions() {
+    let steps = Scenario::new().run(&send_to("y"), |scenario, master| {
+        for broker in scenario.table.brokers.values_mut() {
+            broker.rank = (broker.cluster == "b").then_some(0);
+        }
+        (master == "x@b").then_some(reply::OK)
+    });
+    assert_eq!(steps, ["y/3", "look up", "x@b/3, the last", "confirmed, 1 resent"]);
+}
+
+#[test]
+fn a_send_needs_the_lease_before_the_attempt_and_after_it() {
+    let leased = |lease| Scenario { lease: Some(lease), ..Scenario::new() };
+    let steps = leased("neither").run(&send_to("y"), |_, _| Some(reply::OK));
+    assert_eq!(steps, ["y takes no writes now, and no other broker can take this one"]);
+
+    let steps = leased("a").run(&send_to("y"), |scenario, _| {
+        scenario.lease = Some("neither");
+        Some(reply::OK)
+    });
+    assert_eq!(steps, ["y/3", "look up", "this proxy's lease has run out"]);
+}
+
+#[test]
+fn a_send_is_tried_on_eight_brokers_at_most() {
+    let mut scenario = Scenario { routes: TopicRoutes::new(), ..Scenario::new() };
+    for name in (0..20).map(|i| format!("n{i}")) {
+        let broker = Broker {
+            name: name.clone(),
+            master: name.clone(),
+            ..scenario.table.brokers["y"].clone()
+        };
+        scenario.table.brokers.insert(name, broker);
+    }
+    let mut tried = std::collections::BTreeSet::new();
+    scenario.run(&send_to("y"), |_, master| {
+        assert!(tried.insert(master.to_owned()), "{master} was tried twice");
+        None
+    });
+    assert_eq!(tried.len(), 8);
 }

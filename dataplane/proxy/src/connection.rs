@@ -1,4 +1,4 @@
-//! One client's socket.
+//! Serves one AMQP client: runs the handshake, and then moves frames between its socket and its [`Relay`].
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -9,28 +9,29 @@ use bytes::BytesMut;
 use tandem_client::KeyWatch;
 use tandem_edge::{CHANNELS, Decoder, Frame, Refusal, Session, put_heartbeat};
 use tandem_relay::{
-    EarlyLogin, PROTOCOL_HEADER, Peer, Relay, RouteSubscription, Stream, has_capability, log_in_as,
-    read_some,
+    ClientIdentity, EarlyLogin, PROTOCOL_HEADER, Relay, RouteSubscription, Stream, has_capability,
+    log_in_as, read_some,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::keys::key_of;
-use crate::roster::{Entry, Subject, label};
-use crate::{Proxy, greeting};
+use crate::keys::parse_key;
+use crate::registry::{Registration, Subject, label};
+use crate::{Proxy, handshake};
 
-/// How long a client has to ask for its vhost, and how much it may send until then.
-pub(crate) const GREETING_LIMIT: Duration = Duration::from_secs(10);
-const GREETING_BYTES: usize = 64 << 10;
-/// How long a client may leave what it is sent unread. It is RabbitMQ's default.
-const WRITE_LIMIT: Duration = Duration::from_secs(30);
-/// How long it has to read a close, and to answer it.
-const CLOSE_LIMIT: Duration = Duration::from_secs(2);
-/// With this much unread by the client, nothing more is delivered to it.
-const OUT_BYTES: usize = 256 << 10;
-/// After taking this much from its client, a task lets the others run.
-const TURN_BYTES: usize = 16 << 10;
-const ROUND: Duration = Duration::from_millis(250);
+/// How long a client has to finish the handshake, and how many bytes it may send during it.
+pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_HANDSHAKE_BYTES: usize = 64 << 10;
+/// How long a client may leave data unread before it is disconnected. RabbitMQ's default is the same.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a client has to read and answer a `connection.close`.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+/// Deliveries pause while this many bytes wait to be written to the client.
+const MAX_UNSENT_BYTES: usize = 256 << 10;
+/// After handling this many bytes from its client, a task yields to the others.
+const YIELD_BYTES: usize = 16 << 10;
+/// How often heartbeats and write timeouts are checked, and the connection's counters are updated.
+const TICK: Duration = Duration::from_millis(250);
 
 struct Socket {
     reader: ReadHalf<Box<dyn Stream>>,
@@ -38,26 +39,27 @@ struct Socket {
     decoder: Decoder,
     unread: BytesMut,
     out: BytesMut,
-    /// Whether TLS may still hold some of what was written.
+    /// Whether the TLS layer may still buffer some of what was written.
     is_unflushed: bool,
 }
 
-/// Why a connection ends before it has a session. Without a refusal, there is nobody to tell.
-struct Turned(Option<Refusal>);
+/// Why a connection ended before it had a session. With `None`, the socket is closed without a reply.
+struct HandshakeError(Option<Refusal>);
 
-impl From<std::io::Error> for Turned {
+impl From<std::io::Error> for HandshakeError {
     fn from(_: std::io::Error) -> Self {
         Self(None)
     }
 }
 
-impl From<Refusal> for Turned {
+impl From<Refusal> for HandshakeError {
     fn from(refusal: Refusal) -> Self {
         Self(Some(refusal))
     }
 }
 
-/// `is_admitted` is false past the limit of connections.
+/// Serves one client until it disconnects. `is_admitted` is false if the proxy is at its connection limit,
+/// in which case the client is refused after the handshake.
 pub(crate) async fn serve(
     proxy: Arc<Proxy>,
     stream: Box<dyn Stream>,
@@ -67,27 +69,30 @@ pub(crate) async fn serve(
     let ((reader, writer), (decoder, unread, out)) = (tokio::io::split(stream), Default::default());
     let mut socket = Socket { reader, writer, decoder, unread, out, is_unflushed: false };
     let opened = Box::pin(socket.open(&proxy, peer, is_admitted)).await;
-    let may_answer = !matches!(opened, Err(Turned(None)));
+    let may_answer = !matches!(opened, Err(HandshakeError(None)));
     match opened {
         Ok((relay, entry, heartbeat)) => socket.relay(&proxy, relay, entry, heartbeat).await,
-        Err(Turned(Some(refusal))) => socket.put(&Frame::new(0, refusal.close_connection()), peer),
-        Err(Turned(None)) => {}
+        Err(HandshakeError(Some(refusal))) => {
+            socket.queue_frame(&Frame::new(0, refusal.close_connection()), peer)
+        }
+        Err(HandshakeError(None)) => {}
     }
-    let _ = timeout(CLOSE_LIMIT, socket.close(may_answer)).await;
+    let _ = timeout(CLOSE_TIMEOUT, socket.close(may_answer)).await;
 }
 
-/// What a client has asked for. It holds a password, and so has no `Debug`.
-struct Greeted {
+/// What a client sent in its handshake. It holds a password, and so has no `Debug`.
+struct Handshake {
     login: connection::StartOk,
-    proof: Proof,
+    authentication: Authentication,
     tuning: connection::TuneOk,
     vhost: String,
 }
 
-/// What is known of a client's password before it names its vhost.
-enum Proof {
-    /// It is a key, with that secret.
+/// The result of checking a client's credentials, before it has named its vhost.
+enum Authentication {
+    /// A verified application key, and its secret.
     Key(KeyWatch, String),
+    /// A broker's user name and password. Holds the login if a broker has accepted it already.
     Login(Option<EarlyLogin>),
 }
 
@@ -95,35 +100,49 @@ async fn authenticate(
     proxy: &Proxy,
     peer: SocketAddr,
     login: &connection::StartOk,
-) -> Result<Proof, Refusal> {
-    if let Some((topic_key, secret)) = key_of(login) {
-        return Ok(Proof::Key(proxy.keys.check(peer.ip(), &topic_key, &secret).await?, secret));
+) -> Result<Authentication, Refusal> {
+    if let Some((topic_key, secret)) = parse_key(login) {
+        return Ok(Authentication::Key(
+            proxy.keys.check(peer.ip(), &topic_key, &secret).await?,
+            secret,
+        ));
     }
-    // With several pairs, the password could go to brokers that it is not meant for.
-    let [route] = &proxy.routes.one_for_each_pair()[..] else { return Ok(Proof::Login(None)) };
+    // With several pairs, the vhost is needed first: the password could reach brokers that it is not meant
+    // for.
+    let [route] = &proxy.routes.one_for_each_pair()[..] else {
+        return Ok(Authentication::Login(None));
+    };
     match proxy.edge.log_in_early(route, login, &label(peer, login)).await {
-        Err(_) if !proxy.routes.are_all_like(route).await => Ok(Proof::Login(None)),
-        early => early.map(Proof::Login),
+        Err(_) if !proxy.routes.all_share_first_pair(route).await => {
+            Ok(Authentication::Login(None))
+        }
+        early => early.map(Authentication::Login),
     }
 }
 
-/// What the client's session follows, and who it is to the brokers. A key reaches its topics in any vhost.
+/// Returns the directions that the client's session follows, its identity on the brokers, and what
+/// `/connections` lists it under. A key reaches its topics whichever vhost the client names.
 async fn subscribe(
     proxy: &Proxy,
     peer: SocketAddr,
-    greeted: Greeted,
-) -> Result<(RouteSubscription, Peer, Subject), Refusal> {
-    let (Greeted { login, proof, tuning, vhost }, client) = (greeted, proxy.edge.client.clone());
-    let mut own =
-        Peer { name: label(peer, &login), login, channel_max: tuning.channel_max, early: None };
-    let (key, secret) = match proof {
-        Proof::Key(key, secret) => (key, secret),
-        Proof::Login(early) => {
+    handshake: Handshake,
+) -> Result<(RouteSubscription, ClientIdentity, Subject), Refusal> {
+    let (Handshake { login, authentication, tuning, vhost }, client) =
+        (handshake, proxy.edge.client.clone());
+    let mut identity = ClientIdentity {
+        name: label(peer, &login),
+        login,
+        channel_max: tuning.channel_max,
+        early: None,
+    };
+    let (key, secret) = match authentication {
+        Authentication::Key(key, secret) => (key, secret),
+        Authentication::Login(early) => {
             let (route, directions) = proxy.routes.find(&vhost).await?;
             let subscription = RouteSubscription::route(client, route, &directions)?;
             return Ok((
                 subscription,
-                Peer { early, ..own },
+                ClientIdentity { early, ..identity },
                 Subject::Route(directions.route.clone()),
             ));
         }
@@ -138,39 +157,40 @@ async fn subscribe(
         );
         return Err(Refusal::new(403, text));
     }
-    own.login = log_in_as(own.login, &access.broker_user, &secret);
+    identity.login = log_in_as(identity.login, &access.broker_user, &secret);
     Ok((
         RouteSubscription::key(client, key, only),
-        own,
+        identity,
         Subject::Application(access.application.clone()),
     ))
 }
 
 impl Socket {
-    fn put(&mut self, frame: &Frame, peer: SocketAddr) {
+    fn queue_frame(&mut self, frame: &Frame, peer: SocketAddr) {
         if let Some(Refusal { code, text, .. }) =
             Refusal::in_close(&frame.method).filter(|_| frame.channel == 0)
         {
             tracing::info!(%peer, code, text, "closed a client's connection");
             metrics::counter!("tandem_proxy_closed_total", "code" => code.to_string()).increment(1);
         }
-        // What was read from a broker or made here can be written.
+        // Encoding cannot fail for a frame that was decoded from a broker or built by the proxy.
         let _ = frame.encode(self.decoder.frame_max, &mut self.out);
     }
 
-    /// Waits for the client's answer or its hang-up, so that a reset does not overtake the close.
+    /// Flushes, and waits for the client to answer or disconnect, so that a TCP reset cannot overtake the
+    /// close frame.
     async fn close(&mut self, may_answer: bool) -> std::io::Result<()> {
         self.writer.write_all_buf(&mut self.out).await?;
         self.writer.flush().await?;
-        // Some clients take a hang-up that comes with the last word for an error.
+        // Some clients report an error if the socket closes right after the last frame.
         if may_answer {
-            let _ = timeout(CLOSE_LIMIT / 2, self.await_close_ok()).await;
+            let _ = timeout(CLOSE_TIMEOUT / 2, self.await_close_ok()).await;
         }
         self.writer.shutdown().await?;
         tokio::io::copy(&mut self.reader, &mut tokio::io::sink()).await.map(drop)
     }
 
-    /// What the client had on its way is dropped.
+    /// Reads until `connection.close-ok`, and discards the frames before it.
     async fn await_close_ok(&mut self) -> std::io::Result<()> {
         loop {
             match self.decoder.next(&mut self.unread) {
@@ -185,13 +205,13 @@ impl Socket {
         }
     }
 
-    /// Sends what is due, and gives the client's next frame. `read` counts the bytes of its login.
-    async fn exchange(&mut self, read: &mut usize) -> Result<Frame, Turned> {
+    /// Writes what is buffered, and returns the client's next frame. `read` counts the handshake's bytes.
+    async fn exchange(&mut self, read: &mut usize) -> Result<Frame, HandshakeError> {
         loop {
             if let Some(frame) = self.decoder.next(&mut self.unread)? {
                 return Ok(frame);
             }
-            if *read > GREETING_BYTES {
+            if *read > MAX_HANDSHAKE_BYTES {
                 return Err(Refusal::new(501, "FRAME_ERROR - the login is too large").into());
             }
             self.writer.write_all_buf(&mut self.out).await?;
@@ -202,64 +222,68 @@ impl Socket {
         }
     }
 
-    /// A client past the limit of connections costs the brokers nothing.
-    async fn greet(
+    /// Runs the handshake up to `connection.open`. For a client over the connection limit, no login is
+    /// tried on a broker.
+    async fn handshake(
         &mut self,
         proxy: &Proxy,
         peer: SocketAddr,
         is_admitted: bool,
-    ) -> Result<Greeted, Turned> {
+    ) -> Result<Handshake, HandshakeError> {
         let (mut header, mut read) = ([0; 8], 0);
         self.reader.read_exact(&mut header).await?;
         if header != *PROTOCOL_HEADER {
             self.out.extend(PROTOCOL_HEADER);
-            return Err(Turned(None));
+            return Err(HandshakeError(None));
         }
         let properties = proxy.edge.server_properties(&proxy.routes.one_for_each_pair()).await;
-        self.put(&Frame::new(0, greeting::start(properties)), peer);
-        let login = greeting::login_in(self.exchange(&mut read).await?)?;
-        let proof = match is_admitted {
-            // As a broker does, it only hangs up on a client that would not understand.
+        self.queue_frame(&Frame::new(0, handshake::start(properties)), peer);
+        let login = handshake::parse_login(self.exchange(&mut read).await?)?;
+        let authentication = match is_admitted {
+            // Like a broker, tell only clients that support it why their login failed, and just disconnect
+            // the others.
             true => authenticate(proxy, peer, &login).await.map_err(|refusal| {
                 let is_told = refusal.code != 403
-                    || key_of(&login).is_some()
+                    || parse_key(&login).is_some()
                     || has_capability(&login, "authentication_failure_close");
-                Turned(is_told.then_some(refusal))
+                HandshakeError(is_told.then_some(refusal))
             })?,
-            false => Proof::Login(None),
+            false => Authentication::Login(None),
         };
-        let channel_max = match &proof {
-            Proof::Login(Some(early)) => early.channel_max().unwrap_or(CHANNELS),
+        let channel_max = match &authentication {
+            Authentication::Login(Some(early)) => early.channel_max().unwrap_or(CHANNELS),
             _ => CHANNELS,
         };
-        self.put(&Frame::new(0, greeting::tune(channel_max)), peer);
-        let tuning = greeting::tuning_in(self.exchange(&mut read).await?, channel_max)?;
-        let vhost = greeting::vhost_in(self.exchange(&mut read).await?)?;
-        Ok(Greeted { login, proof, tuning, vhost })
+        self.queue_frame(&Frame::new(0, handshake::tune(channel_max)), peer);
+        let tuning = handshake::parse_tuning(self.exchange(&mut read).await?, channel_max)?;
+        let vhost = handshake::parse_vhost(self.exchange(&mut read).await?)?;
+        Ok(Handshake { login, authentication, tuning, vhost })
     }
 
-    /// Gives the session, its line in the list of connections, and the client's heartbeat.
+    /// Runs the handshake and starts the session. Returns the relay, the connection's entry in
+    /// `/connections`, and the client's heartbeat interval.
     async fn open(
         &mut self,
         proxy: &Proxy,
         peer: SocketAddr,
         is_admitted: bool,
-    ) -> Result<(Relay, Entry, Duration), Turned> {
+    ) -> Result<(Relay, Registration, Duration), HandshakeError> {
         let slow = |_| Refusal::new(320, "CONNECTION_FORCED - the login took too long");
-        let greeted =
-            timeout(GREETING_LIMIT, self.greet(proxy, peer, is_admitted)).await.map_err(slow)??;
+        let handshake = timeout(HANDSHAKE_TIMEOUT, self.handshake(proxy, peer, is_admitted))
+            .await
+            .map_err(slow)??;
         if !is_admitted {
             let text = format!(
                 "NOT_ALLOWED - this proxy's limit of {} connections is reached",
-                proxy.most_connections
+                proxy.max_connections
             );
             return Err(Refusal::new(530, text).into());
         }
-        let connection::TuneOk { frame_max, heartbeat, .. } = greeted.tuning;
-        let (subscription, own, subject) = subscribe(proxy, peer, greeted).await?;
+        let connection::TuneOk { frame_max, heartbeat, .. } = handshake.tuning;
+        let (subscription, identity, subject) = subscribe(proxy, peer, handshake).await?;
         self.decoder.frame_max = frame_max;
-        let entry = proxy.roster.enter(peer, &own.login, subject);
-        let relay = Relay::start(Arc::clone(&proxy.edge), subscription, own)?;
+        let entry = proxy.registry.register(peer, &identity.login, subject);
+        let relay = Relay::start(Arc::clone(&proxy.edge), subscription, identity)?;
         Ok((relay, entry, Duration::from_secs(heartbeat.into())))
     }
 
@@ -274,12 +298,13 @@ impl Socket {
         }
     }
 
-    /// What comes before a publish is read even when that is not, so that a consumer can go on.
+    /// Returns whether the next frame is a publish that the session cannot take yet. Frames before a
+    /// publish are always read, so that a consumer on the same connection can go on.
     fn is_held_at_publish(&self, session: &Session) -> bool {
         Decoder::is_at_publish(&self.unread) && !session.wants_publishes()
     }
 
-    /// Gives the session what has come, as far as it wants it.
+    /// Passes the buffered frames to the session, for as long as it accepts them.
     fn feed(&mut self, session: &mut Session) {
         while session.wants_frames() {
             if self.is_held_at_publish(session) {
@@ -293,15 +318,16 @@ impl Socket {
         }
     }
 
+    /// Moves frames in both directions, and keeps the heartbeat, until the session ends.
     async fn relay(
         &mut self,
         proxy: &Proxy,
         mut relay: Relay,
-        mut entry: Entry,
+        mut entry: Registration,
         heartbeat: Duration,
     ) {
         let now = Instant::now();
-        let (mut heard, mut wrote, mut round) = (now, now, now);
+        let (mut last_read, mut last_write, mut next_tick) = (now, now, now);
         let (mut is_draining, mut can_write) = (false, true);
         let mut stopping = std::pin::pin!(proxy.stopping.cancelled());
         loop {
@@ -309,8 +335,8 @@ impl Socket {
             if unread > 0 {
                 relay.with(|session| self.feed(session));
             }
-            // Or clients that send without a pause would hold up the others' logins and confirms.
-            if unread.saturating_sub(self.unread.len()) >= TURN_BYTES {
+            // Without this, clients that never pause would delay other clients' logins and confirms.
+            if unread.saturating_sub(self.unread.len()) >= YIELD_BYTES {
                 tokio::task::yield_now().await;
             }
             for frame in relay.outgoing.drain(..).filter(|_| can_write) {
@@ -318,53 +344,55 @@ impl Socket {
                     frame.method,
                     AMQPClass::Connection(connection::AMQPMethod::OpenOk(_))
                 );
-                wrote = if self.out.is_empty() { Instant::now() } else { wrote };
-                self.put(&frame, entry.peer);
+                last_write = if self.out.is_empty() { Instant::now() } else { last_write };
+                self.queue_frame(&frame, entry.peer);
             }
             if relay.session().is_done() {
                 return entry.update(&relay);
             }
-            let has_room = self.out.len() < OUT_BYTES;
-            // Some clients read nothing while they write, so they are read for longer.
+            let has_room = self.out.len() < MAX_UNSENT_BYTES;
+            // Some clients do not read while they write, so keep reading well past the point where
+            // deliveries pause.
             let is_held = self.is_held_at_publish(relay.session());
-            let reads =
-                relay.session().wants_frames() && !is_held && self.out.len() < OUT_BYTES * 16;
+            let reads = relay.session().wants_frames()
+                && !is_held
+                && self.out.len() < MAX_UNSENT_BYTES * 16;
             let mut is_lost = false;
             tokio::select! {
-                () = relay.turn(has_room) => {}
+                () = relay.step(has_room) => {}
                 read = read_some(&mut self.reader, &mut self.unread), if reads => match read {
-                    Ok(()) => heard = Instant::now(),
+                    Ok(()) => last_read = Instant::now(),
                     Err(_) => relay.with(Session::handle_client_gone),
                 },
                 written = Self::write_some(&mut self.writer, &mut self.out), if can_write && (self.is_unflushed || !self.out.is_empty()) => {
-                    (self.is_unflushed, is_lost, wrote) = (*written.as_ref().unwrap_or(&false), written.is_err(), Instant::now());
+                    (self.is_unflushed, is_lost, last_write) = (*written.as_ref().unwrap_or(&false), written.is_err(), Instant::now());
                 }
                 () = &mut stopping, if !is_draining => {
                     is_draining = true;
                     relay.with(Session::handle_shutdown);
                 }
-                () = sleep_until(round) => {
+                () = sleep_until(next_tick) => {
                     let now = Instant::now();
-                    (round, heard) = (now + ROUND, if reads { heard } else { now });
+                    (next_tick, last_read) = (now + TICK, if reads { last_read } else { now });
                     entry.update(&relay);
-                    is_lost = !self.out.is_empty() && now > wrote + WRITE_LIMIT;
-                    // Only a write shows that a client has gone whose socket is not read.
-                    let is_in_doubt = is_held && relay.session().is_alarmed() && proxy.edge.is_memory_short();
-                    let is_due = !heartbeat.is_zero() && now >= wrote + heartbeat / 2;
-                    if can_write && self.out.is_empty() && (is_due || is_in_doubt) {
+                    is_lost = !self.out.is_empty() && now > last_write + WRITE_TIMEOUT;
+                    // While the socket is not being read, only a write can reveal that the client has gone.
+                    let needs_probe = is_held && relay.session().is_alarmed() && proxy.edge.is_memory_short();
+                    let is_due = !heartbeat.is_zero() && now >= last_write + heartbeat / 2;
+                    if can_write && self.out.is_empty() && (is_due || needs_probe) {
                         put_heartbeat(&mut self.out);
-                        wrote = now;
+                        last_write = now;
                     }
-                    if is_lost || !heartbeat.is_zero() && now > heard + heartbeat * 2 + ROUND * 2 {
+                    if is_lost || !heartbeat.is_zero() && now > last_read + heartbeat * 2 + TICK * 2 {
                         let text = "CONNECTION_FORCED - the client has missed its heartbeats, or does not read";
                         relay.with(|session| session.handle_error(Refusal::new(320, text)));
                     }
                 }
             }
             if is_lost {
-                // What it has sent is still read, up to the end of the socket.
+                // Stop writing, but still read what the client has sent, up to the end of the stream.
                 (can_write, self.out) = (false, BytesMut::new());
-                relay.with(Session::handle_client_deaf);
+                relay.with(Session::handle_client_unwritable);
             }
         }
     }

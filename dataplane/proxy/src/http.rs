@@ -1,4 +1,5 @@
-//! HTTP: `/healthz`, `/readyz`, `/metrics` and, from this host alone, `/connections`.
+//! The proxy's HTTP endpoints: `/healthz`, `/readyz`, `/metrics` and, for callers on the same host,
+//! `/connections`.
 
 use std::io;
 use std::net::SocketAddr;
@@ -17,20 +18,21 @@ use tokio::sync::Semaphore;
 
 use crate::Proxy;
 
-const CONNECTIONS: usize = 64;
-/// How long one of them lasts.
-const CONNECTION_LIMIT: Duration = Duration::from_secs(10);
+const MAX_CONNECTIONS: usize = 64;
+/// The longest that an HTTP connection stays open.
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// How often a port that is taken is tried again.
+/// The pause between attempts to bind a port that is in use.
 const BIND_PAUSE: Duration = Duration::from_millis(250);
 
-/// Monitoring expects that very port, and clients must not wait for it.
+/// Returns the listener, retrying while its port is in use. Monitoring expects exactly this port, and the
+/// proxy serves its clients in the meantime.
 pub(crate) async fn await_port(
     mut bound: io::Result<TcpListener>,
     address: SocketAddr,
 ) -> TcpListener {
     if let Err(error) = &bound {
-        tracing::warn!(%address, %error, "waiting for the monitoring port; --http-listen gives another");
+        tracing::warn!(%address, %error, "waiting for the monitoring port; use --http-listen to choose another");
     }
     loop {
         match bound {
@@ -43,11 +45,12 @@ pub(crate) async fn await_port(
 
 pub(crate) async fn serve(proxy: Arc<Proxy>, metrics: PrometheusHandle, listener: TcpListener) {
     let (probed, listed) = (Arc::clone(&proxy), Arc::clone(&proxy));
-    let ready = async move || match (probed.leaving.is_cancelled(), probed.routes.are_ready()) {
-        (true, _) => (StatusCode::SERVICE_UNAVAILABLE, "this proxy is stopping\n"),
-        (_, false) => (StatusCode::SERVICE_UNAVAILABLE, "this proxy has no directions\n"),
-        _ => (StatusCode::OK, "ready\n"),
-    };
+    let ready =
+        async move || match (probed.stop_requested.is_cancelled(), probed.routes.are_ready()) {
+            (true, _) => (StatusCode::SERVICE_UNAVAILABLE, "this proxy is stopping\n"),
+            (_, false) => (StatusCode::SERVICE_UNAVAILABLE, "this proxy has no directions\n"),
+            _ => (StatusCode::OK, "ready\n"),
+        };
     let scrape = async move || {
         metrics::gauge!("tandem_proxy_control_plane")
             .set(u8::from(proxy.edge.client.node().is_some()));
@@ -58,11 +61,11 @@ pub(crate) async fn serve(proxy: Arc<Proxy>, metrics: PrometheusHandle, listener
         .route("/readyz", get(ready))
         .route("/metrics", get(scrape));
     let list = async move || {
-        ([(header::CONTENT_TYPE, "application/json")], listed.roster.json().to_string())
+        ([(header::CONTENT_TYPE, "application/json")], listed.registry.json().to_string())
     };
     let local = public.clone().route("/connections", get(list));
 
-    let room = Arc::new(Semaphore::new(CONNECTIONS));
+    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let (socket, peer) = crate::accept(&listener).await;
         let Ok(permit) = Arc::clone(&room).try_acquire_owned() else { continue };
@@ -72,7 +75,7 @@ pub(crate) async fn serve(proxy: Arc<Proxy>, metrics: PrometheusHandle, listener
         let served =
             http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
         tokio::spawn(async move {
-            (tokio::time::timeout(CONNECTION_LIMIT, served).await.is_ok(), permit)
+            (tokio::time::timeout(CONNECTION_TIMEOUT, served).await.is_ok(), permit)
         });
     }
 }

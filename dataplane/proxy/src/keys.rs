@@ -1,4 +1,4 @@
-//! Lets in the clients that give an application's key as their user name and password.
+//! Authenticates clients that give an application's key as their user name and password.
 
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
@@ -7,22 +7,22 @@ use amq_protocol::protocol::connection::StartOk;
 use amq_protocol::types::parsing::parse_field_table;
 use parking_lot::Mutex;
 use tandem_client::{Client, Error, KeyWatch};
-use tandem_edge::{Guesses, Refusal};
+use tandem_edge::{LoginThrottle, Refusal};
+use tandem_names::KEY_PREFIX;
 
-const KEY_PREFIX: &str = "tandem.key.";
 const FREE_GUESSES: u32 = 10;
-const PATIENCE: Duration = Duration::from_secs(2);
-/// Well above the length of either part of a key.
-const KEY_BYTES: usize = 255;
+const MAX_GUESS_DELAY: Duration = Duration::from_secs(2);
+/// The longest topic key or secret key that is checked. Real ones are much shorter.
+const MAX_KEY_BYTES: usize = 255;
 
-/// The topic key and the secret key, if that is what the login is.
-pub(crate) fn key_of(login: &StartOk) -> Option<(String, String)> {
+/// Returns the topic key and the secret key, or `None` if the login is not an application's key.
+pub(crate) fn parse_key(login: &StartOk) -> Option<(String, String)> {
     let response = login.response.as_bytes();
     let (user, password) = if login.mechanism.as_str() == "PLAIN" {
         let mut parts = std::str::from_utf8(response).ok()?.splitn(3, '\0').skip(1);
         (parts.next()?.to_owned(), parts.next()?.to_owned())
     } else {
-        // AMQPLAIN is a table without its length.
+        // An AMQPLAIN response is a field table without the length prefix.
         let table = [&(response.len() as u32).to_be_bytes(), response].concat();
         let (_, table) = parse_field_table(&table[..]).ok()?;
         let field = |name: &str| Some(table.inner().get(name)?.as_long_string()?.to_string());
@@ -31,17 +31,18 @@ pub(crate) fn key_of(login: &StartOk) -> Option<(String, String)> {
     user.starts_with(KEY_PREFIX).then_some((user, password))
 }
 
-pub(crate) struct Keys {
+/// Verifies keys with the control plane, and slows down clients that guess secrets.
+pub(crate) struct KeyVerifier {
     client: Client,
-    guesses: Mutex<Guesses>,
+    guesses: Mutex<LoginThrottle>,
     origin: Instant,
 }
 
-impl Keys {
+impl KeyVerifier {
     pub(crate) fn new(client: Client) -> Self {
         Self {
             client,
-            guesses: Mutex::new(Guesses::new(FREE_GUESSES, PATIENCE)),
+            guesses: Mutex::new(LoginThrottle::new(FREE_GUESSES, MAX_GUESS_DELAY)),
             origin: Instant::now(),
         }
     }
@@ -53,18 +54,18 @@ impl Keys {
         secret: &str,
     ) -> Result<KeyWatch, Refusal> {
         let refused = |why: &str| Refusal::new(403, format!("ACCESS_REFUSED - {why}"));
-        if topic_key.len().max(secret.len()) > KEY_BYTES {
-            return Err(refused("that is too long for a key"));
+        if topic_key.len().max(secret.len()) > MAX_KEY_BYTES {
+            return Err(refused("the user name or password is too long for a key"));
         }
         let who = (source, topic_key.to_owned());
-        let turn = self.guesses.lock().turn(&who, self.origin.elapsed());
-        let wait = turn.ok_or_else(|| refused("too many wrong keys; wait a moment"))?;
+        let delay = self.guesses.lock().delay_for(&who, self.origin.elapsed());
+        let wait = delay.ok_or_else(|| refused("too many wrong keys; wait a moment"))?;
         if !wait.is_zero() {
             tokio::time::sleep(wait).await;
         }
         self.client.check_key(topic_key, secret).await.map_err(|error| {
             let hash = ring::digest::digest(&ring::digest::SHA256, secret.as_bytes());
-            self.guesses.lock().wrong(
+            self.guesses.lock().record_failure(
                 &who,
                 std::array::from_fn(|i| hash.as_ref()[i]),
                 self.origin.elapsed(),

@@ -1,13 +1,13 @@
-//! An AMQP 0-9-1 or RocketMQ proxy: an ordinary client connects to it, and sees a pair as one cluster.
+//! An AMQP 0-9-1 or RocketMQ proxy. An ordinary client connects to it, and sees a pair as one cluster.
 //!
-//! The decisions are those of `tandem_edge`. This crate has the listener and the sockets.
+//! This crate has the listener and the clients' sockets. The decisions are made in `tandem_edge`.
 
 mod connection;
-mod greeting;
+mod handshake;
 mod http;
 mod keys;
+mod registry;
 mod rocketmq;
-mod roster;
 mod routes;
 
 use std::net::SocketAddr;
@@ -15,10 +15,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use keys::Keys;
+use keys::KeyVerifier;
 use metrics_exporter_prometheus::PrometheusBuilder;
-use roster::Roster;
-use routes::Routes;
+use registry::ConnectionRegistry;
+use routes::RouteResolver;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -31,98 +31,101 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-/// The clients past the limit that are told so at one time. Any more are hung up on.
-const REFUSALS: usize = 256;
-/// The sockets that one client can take: its own, and two for each cluster of a pair.
+/// How many clients over the connection limit can be in the middle of being refused. Further sockets are
+/// closed without a reply.
+const MAX_REFUSING: usize = 256;
+/// The most sockets that an AMQP client needs: its own, and two for each cluster of a pair.
 const SOCKETS_PER_CLIENT: u64 = 5;
 
-/// The same for a RocketMQ client, which has one for each broker.
+/// The sockets to allow for a RocketMQ client, which needs one for each broker.
 const SOCKETS_PER_ROCKETMQ_CLIENT: u64 = 17;
 
-/// What a proxy's clients speak.
+/// The protocol that a proxy's clients speak.
 pub enum Protocol {
     /// AMQP 0-9-1.
     Amqp,
-    /// RocketMQ's remoting, for the one route.
+    /// RocketMQ's remoting protocol. Such a proxy serves exactly one route.
     Rocketmq {
-        /// The address that they are given for every broker, if not the one that they connected to.
+        /// The address that clients are given for every broker. By default, the address that they connected
+        /// to.
         advertise: Option<String>,
     },
 }
 
-/// How a proxy is run.
+/// A proxy's configuration.
 pub struct Settings {
-    /// What its clients speak.
+    /// The protocol that clients speak.
     pub protocol: Protocol,
-    /// Where it listens for them.
+    /// The address that clients connect to.
     pub listen: String,
-    /// Where it listens for HTTP, if not 100 ports above that.
+    /// The address of the HTTP endpoints. By default, 100 ports above `listen`.
     pub http_listen: Option<String>,
-    /// The one route that it serves, if it does not go by the vhost.
+    /// The only route to serve. By default, each client's vhost selects its route.
     pub route: Option<String>,
-    /// Its certificate chain and its key as PEM, if clients use TLS.
+    /// The proxy's certificate chain and private key as PEM, if clients use TLS.
     pub identity: Option<(String, String)>,
-    /// The brokers' CAs as PEM, if not the system's.
+    /// The CAs of the brokers' certificates as PEM. By default, the system's.
     pub broker_ca: Option<String>,
     /// How long a cluster may leave a publish unconfirmed.
     pub confirm_timeout: Duration,
     /// The most clients at once.
-    pub most_connections: usize,
-    /// How long it goes on serving once it is to stop, so that a load balancer can take it out first.
+    pub max_connections: usize,
+    /// How long the proxy keeps serving after it is told to stop, so that a load balancer can remove it
+    /// first.
     pub stop_delay: Duration,
 }
 
+/// The state that all of a proxy's connections share.
 struct Proxy {
     edge: Arc<Edge>,
-    routes: Routes,
-    keys: Keys,
-    /// Set if its clients are RocketMQ's.
-    rocketmq: Option<rocketmq::Desk>,
-    roster: Roster,
-    most_connections: usize,
-    /// Cancelled when it is told to stop, and `stopping` when it does.
-    leaving: CancellationToken,
+    routes: RouteResolver,
+    keys: KeyVerifier,
+    /// Set if the proxy speaks RocketMQ.
+    rocketmq: Option<rocketmq::SharedState>,
+    registry: ConnectionRegistry,
+    max_connections: usize,
+    /// Cancelled when the proxy is told to stop. From then on `/readyz` fails.
+    stop_requested: CancellationToken,
+    /// Cancelled after the stop delay. Connections then finish what is in flight, and close.
     stopping: CancellationToken,
 }
 
-/// Serves until `stop` resolves, and then until what is in flight is finished.
+/// Runs the proxy until `stop` resolves, and then finishes the messages in flight.
 pub async fn serve(
     client: Client,
     settings: Settings,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let metrics = PrometheusBuilder::new().install_recorder()?;
-    metrics::describe_gauge!("tandem_proxy_connections", "Clients connected.");
-    metrics::describe_gauge!("tandem_proxy_control_plane", "Whether a node is being listened to.");
-    metrics::describe_counter!(
-        "tandem_proxy_messages_total",
-        "Messages confirmed, sent again, delivered, and not copied to the other cluster."
-    );
-    metrics::describe_counter!(
-        "tandem_proxy_closed_total",
-        "Connections that the proxy closed, by reply code."
-    );
+    describe_metrics();
     let tls = settings.identity.as_ref().map(|(chain, key)| acceptor(chain, key)).transpose()?;
     let edge = Edge::new(client.clone(), settings.confirm_timeout, settings.broker_ca.as_deref())
         .map_err(anyhow::Error::msg)?;
     let rocketmq = match settings.protocol {
         Protocol::Amqp => None,
         Protocol::Rocketmq { advertise } => {
-            let route = settings.route.as_deref().context("a RocketMQ proxy serves one route")?;
-            Some(rocketmq::Desk::new(client.clone(), route, advertise, settings.confirm_timeout))
+            let route =
+                settings.route.as_deref().context("a RocketMQ proxy needs a route to serve")?;
+            Some(rocketmq::SharedState::new(
+                client.clone(),
+                route,
+                advertise,
+                settings.confirm_timeout,
+            ))
         }
     };
     let sockets = if rocketmq.is_some() { SOCKETS_PER_ROCKETMQ_CLIENT } else { SOCKETS_PER_CLIENT };
-    let most_connections = settings.most_connections.min(clients_that_fit(sockets));
-    let (keys, routes) = (Keys::new(client.clone()), Routes::new(client, settings.route));
+    let max_connections = settings.max_connections.min(clients_that_fit(sockets));
+    let (keys, routes) =
+        (KeyVerifier::new(client.clone()), RouteResolver::new(client, settings.route));
     let proxy = Arc::new(Proxy {
         edge,
         routes,
         keys,
         rocketmq,
-        roster: Roster::default(),
-        most_connections,
-        leaving: CancellationToken::new(),
+        registry: ConnectionRegistry::default(),
+        max_connections,
+        stop_requested: CancellationToken::new(),
         stopping: CancellationToken::new(),
     });
 
@@ -143,7 +146,7 @@ pub async fn serve(
         None => TcpListener::bind(usual).await,
     };
     let shown = http.as_ref().map_or(Ok(usual), TcpListener::local_addr)?;
-    tracing::info!(listen = %address, http = %shown, most_connections, "serving");
+    tracing::info!(listen = %address, http = %shown, most_connections = max_connections, "serving");
     let monitored = Arc::clone(&proxy);
     let _http = AbortOnDropHandle::new(tokio::spawn(async move {
         http::serve(monitored, metrics, http::await_port(http, usual).await).await;
@@ -152,12 +155,12 @@ pub async fn serve(
     let clients = TaskTracker::new();
     let stop = async {
         stop.await;
-        proxy.leaving.cancel();
+        proxy.stop_requested.cancel();
         tokio::time::sleep(settings.stop_delay).await;
     };
     tokio::select! {
-        () = admit(&proxy, listener, tls, &clients) => {}
-        never = proxy.routes.look_ahead() => match never {},
+        () = accept_clients(&proxy, listener, tls, &clients) => {}
+        never = proxy.routes.prefetch() => match never {},
         () = stop => {}
     }
     tracing::info!(connections = clients.len(), "stopping");
@@ -167,14 +170,33 @@ pub async fn serve(
     Ok(())
 }
 
-/// Takes all the file descriptors that it may.
+fn describe_metrics() {
+    metrics::describe_gauge!(
+        "tandem_proxy_connections",
+        "Number of clients connected to this proxy."
+    );
+    metrics::describe_gauge!(
+        "tandem_proxy_control_plane",
+        "1 if this proxy is connected to a control plane node, otherwise 0."
+    );
+    metrics::describe_counter!(
+        "tandem_proxy_messages_total",
+        "Messages by the label `what`: published (confirmed), resent (sent again), consumed (delivered) or uncopied (not copied to the other cluster)."
+    );
+    metrics::describe_counter!(
+        "tandem_proxy_closed_total",
+        "Connections that the proxy closed, by reply code."
+    );
+}
+
+/// Raises the limit of open files to its maximum, and returns how many clients fit with `sockets` each.
 fn clients_that_fit(sockets: u64) -> usize {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     let spare = getrlimit(Resource::Nofile)
         .current
         .unwrap_or(u64::MAX)
-        .saturating_sub(REFUSALS as u64 + 128);
+        .saturating_sub(MAX_REFUSING as u64 + 128);
     usize::try_from(spare / sockets).unwrap_or(usize::MAX).max(1)
 }
 
@@ -202,14 +224,15 @@ async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     }
 }
 
-async fn admit(
+/// Accepts clients for ever, and serves each in a task of its own.
+async fn accept_clients(
     proxy: &Arc<Proxy>,
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
     clients: &TaskTracker,
 ) {
     let [room, overflow] =
-        [proxy.most_connections, REFUSALS].map(|most| Arc::new(Semaphore::new(most)));
+        [proxy.max_connections, MAX_REFUSING].map(|most| Arc::new(Semaphore::new(most)));
     loop {
         let (socket, peer) = accept(&listener).await;
         let admitted = Arc::clone(&room).try_acquire_owned();
@@ -223,7 +246,7 @@ async fn admit(
             let local = socket.local_addr().ok()?;
             let stream: Box<dyn Stream> = match tls {
                 Some(tls) => Box::new(
-                    Box::pin(timeout(connection::GREETING_LIMIT, tls.accept(socket)))
+                    Box::pin(timeout(connection::HANDSHAKE_TIMEOUT, tls.accept(socket)))
                         .await
                         .ok()?
                         .ok()?,
@@ -231,11 +254,11 @@ async fn admit(
                 None => Box::new(socket),
             };
             match &proxy.rocketmq {
-                Some(desk) if is_admitted => {
-                    Box::pin(rocketmq::serve(&proxy, desk, stream, (peer, local))).await
+                Some(shared) if is_admitted => {
+                    Box::pin(rocketmq::serve(&proxy, shared, stream, (peer, local))).await
                 }
                 Some(_) => {
-                    tracing::warn!(%peer, "a client is refused, since this proxy is at its limit")
+                    tracing::warn!(%peer, "refused a client, because this proxy is at its limit of connections")
                 }
                 None => connection::serve(proxy, stream, peer, is_admitted).await,
             }

@@ -1,4 +1,4 @@
-//! Finds the route that a client's vhost stands for.
+//! Finds the route that a client means by its vhost.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -12,38 +12,40 @@ use tandem_edge::Refusal;
 use tokio::time::{Instant, sleep, timeout};
 
 /// How long a client waits for a route's first directions.
-const DIRECTIONS_LIMIT: Duration = Duration::from_secs(5);
-/// How long an answer is used before a node is asked again.
-const FRESH: Duration = Duration::from_secs(2);
-const LOOK_AHEAD: Duration = Duration::from_secs(5);
-/// The routes that are kept up to date while no client is on them.
-const KEPT: usize = 10_000;
+const DIRECTIONS_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a vhost's route is cached before a node is asked again.
+const MAX_AGE: Duration = Duration::from_secs(2);
+const PREFETCH_INTERVAL: Duration = Duration::from_secs(5);
+/// The most routes that are kept up to date while no client uses them.
+const MAX_WATCHED: usize = 10_000;
 
-/// A list of routes that is this long may have been cut short.
-const LISTED: usize = 1_000;
+/// A node's list of routes may have been truncated if it is this long.
+const MAX_LISTED: usize = 1_000;
 
-/// The pair that an AMQP client with a login of its own gets to first.
+/// Returns the route's first pair, which checks a client's broker login. Returns `None` for a topic or a
+/// RocketMQ route, since they take no such login.
 fn first_pair(directions: &Directions) -> Option<&String> {
     let is_for_logins =
         !directions.topic && directions.kind() != tandem_proto::v1::ClusterKind::Rocketmq;
     directions.clusters.first().map(|cluster| &cluster.pair).filter(|_| is_for_logins)
 }
 
-pub(crate) struct Routes {
+/// Maps vhosts to routes, and keeps the routes' directions up to date.
+pub(crate) struct RouteResolver {
     client: Client,
-    /// The listener's one route, if it has one.
+    /// The only route that this proxy serves, if `--route` was given.
     pub(crate) bound: Option<String>,
-    /// Whether a node has said that there is no route but topics, which are followed with their keys.
+    /// Whether a node has said that the only routes are topics. Those are followed through their keys.
     has_none: AtomicBool,
-    /// By the vhost that clients give.
+    /// When each route was looked up, and its watch, by the vhost that clients give.
     known: Mutex<BTreeMap<String, (Instant, RouteWatch)>>,
-    /// One of those for each pair that they start with, and when they were chosen.
+    /// When the samples were chosen, and one sample route for each first pair.
     samples: Mutex<Option<(Instant, Vec<RouteWatch>)>>,
 }
 
-impl Routes {
+impl RouteResolver {
     pub(crate) fn new(client: Client, bound: Option<String>) -> Self {
-        // What it was using before a restart is not left to go out of date.
+        // Watch the routes from the cache file too, so that their directions do not go stale.
         let watches = bound.iter().cloned().chain(client.saved_routes()).collect();
         let this = Self {
             client,
@@ -58,15 +60,16 @@ impl Routes {
 
     fn follow(&self, routes: Vec<String>) {
         let (long_ago, mut known) =
-            (Instant::now().checked_sub(FRESH).unwrap_or_else(Instant::now), self.known.lock());
-        let room = KEPT.saturating_sub(known.len());
+            (Instant::now().checked_sub(MAX_AGE).unwrap_or_else(Instant::now), self.known.lock());
+        let room = MAX_WATCHED.saturating_sub(known.len());
         for route in routes.into_iter().take(room) {
             known.entry(route).or_insert_with_key(|route| (long_ago, self.client.watch(route)));
         }
     }
 
-    /// Follows routes before their first client, who may come when the control plane has gone.
-    pub(crate) async fn look_ahead(&self) -> Infallible {
+    /// Keeps watching routes that have no client yet, since the first may arrive while the control plane is
+    /// down.
+    pub(crate) async fn prefetch(&self) -> Infallible {
         loop {
             if self.bound.is_none()
                 && let Ok(routes) = self.client.find_routes("").await
@@ -74,14 +77,14 @@ impl Routes {
                 self.has_none.store(routes.is_empty(), Ordering::Relaxed);
                 self.follow(routes);
             }
-            sleep(if self.are_ready() { LOOK_AHEAD } else { LOOK_AHEAD / 20 }).await;
+            sleep(if self.are_ready() { PREFETCH_INTERVAL } else { PREFETCH_INTERVAL / 20 }).await;
         }
     }
 
-    /// The directions of one route for each pair that the listener serves.
+    /// Returns the directions of one route for each pair that this proxy serves.
     pub(crate) fn one_for_each_pair(&self) -> Vec<Arc<Directions>> {
         let mut samples = self.samples.lock();
-        samples.take_if(|(chosen, routes)| chosen.elapsed() >= FRESH || routes.is_empty());
+        samples.take_if(|(chosen, routes)| chosen.elapsed() >= MAX_AGE || routes.is_empty());
         let (_, routes) = samples.get_or_insert_with(|| {
             let known = self.known.lock();
             let own =
@@ -94,8 +97,8 @@ impl Routes {
         routes.iter().filter_map(RouteWatch::current).collect()
     }
 
-    /// Whether no route that a client could name starts with another pair than that one does.
-    pub(crate) async fn are_all_like(&self, sample: &Directions) -> bool {
+    /// Returns whether every route that a client could name has the same first pair as `sample`.
+    pub(crate) async fn all_share_first_pair(&self, sample: &Directions) -> bool {
         if self.bound.is_some() {
             return true;
         }
@@ -107,15 +110,16 @@ impl Routes {
                 first_pair(&it).is_none_or(|pair| first_pair(sample) == Some(pair))
             })
         };
-        routes.len() < LISTED && routes.iter().all(is_like)
+        routes.len() < MAX_LISTED && routes.iter().all(is_like)
     }
 
-    /// Whether a client could be served now.
+    /// Returns whether a client could be served now.
     pub(crate) fn are_ready(&self) -> bool {
         self.has_none.load(Ordering::Relaxed)
             || self.known.lock().values().any(|(_, route)| route.current().is_some())
     }
 
+    /// Returns the route for `vhost` and its directions, or the refusal to send to the client.
     pub(crate) async fn find(&self, vhost: &str) -> Result<(RouteWatch, Arc<Directions>), Refusal> {
         let not_allowed = |text: String| Refusal::new(530, format!("NOT_ALLOWED - {text}"));
         let unavailable = |text: String| {
@@ -128,7 +132,7 @@ impl Routes {
             .known
             .lock()
             .get(vhost)
-            .filter(|(asked, _)| asked.elapsed() < FRESH)
+            .filter(|(asked, _)| asked.elapsed() < MAX_AGE)
             .map(|(_, route)| route.clone());
         let (is_fresh, mut route) = match (&self.bound, fresh) {
             (Some(route), _) => (true, self.client.watch(route)),
@@ -157,9 +161,9 @@ impl Routes {
         };
         let directions = match route.current() {
             Some(directions) => directions,
-            None => timeout(DIRECTIONS_LIMIT, route.next())
+            None => timeout(DIRECTIONS_TIMEOUT, route.next())
                 .await
-                .map_err(|_| unavailable("no node has answered".into()))?
+                .map_err(|_| unavailable("no control plane node has answered".into()))?
                 .map_err(|error| unavailable(error.to_string()))?,
         };
         if ![&directions.route, &directions.vhost].contains(&&vhost.to_owned()) {
@@ -169,7 +173,7 @@ impl Routes {
             )));
         }
         let mut known = self.known.lock();
-        if !is_fresh && (known.len() < KEPT || known.contains_key(vhost)) {
+        if !is_fresh && (known.len() < MAX_WATCHED || known.contains_key(vhost)) {
             known.insert(vhost.to_owned(), (Instant::now(), route.clone()));
         }
         Ok((route, directions))

@@ -1,4 +1,4 @@
-//! What an edge has seen of each broker, in any of its sessions.
+//! What an edge has observed of each broker, across all its sessions.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,14 +8,14 @@ use std::time::Duration;
 use amq_protocol::types::{AMQPValue, FieldTable};
 use parking_lot::Mutex;
 
-/// With this many, those that no session is connected to are forgotten.
-const BROKERS: usize = 10_000;
+/// When this many brokers are known, those that no session is connected to are forgotten.
+const MAX_BROKERS: usize = 10_000;
 
-/// A reading of the edge's clock that many tasks may set.
+/// A time on the edge's clock, which many tasks may set and read without a lock.
 #[derive(Default)]
-pub(crate) struct Stamp(AtomicU64);
+pub(crate) struct SharedTime(AtomicU64);
 
-impl Stamp {
+impl SharedTime {
     pub(crate) fn set(&self, now: Duration) {
         self.0.store(now.as_millis() as u64, Ordering::Relaxed);
     }
@@ -26,21 +26,24 @@ impl Stamp {
 }
 
 #[derive(Default)]
-pub(crate) struct Broker {
-    pub(crate) heard: Stamp,
-    pub(crate) confirmed: Stamp,
-    pub(crate) doubted: Stamp,
-    /// Held while the control plane is asked about it.
+pub(crate) struct BrokerRecord {
+    /// When the broker last sent anything.
+    pub(crate) heard: SharedTime,
+    /// When the broker last confirmed a publish or a transaction.
+    pub(crate) confirmed: SharedTime,
+    /// When the control plane last said that the broker may be cut off from its cluster.
+    pub(crate) doubted: SharedTime,
+    /// Locked while the control plane is being asked about the broker.
     pub(crate) check: Arc<tokio::sync::Mutex<()>>,
-    /// What it last said of itself.
+    /// The server properties from the broker's latest handshake.
     pub(crate) properties: Mutex<Option<FieldTable>>,
 }
 
-/// By endpoint.
+/// The record of each broker, by endpoint.
 #[derive(Default)]
-pub(crate) struct Brokers(Mutex<BTreeMap<String, Arc<Broker>>>);
+pub(crate) struct BrokerRegistry(Mutex<BTreeMap<String, Arc<BrokerRecord>>>);
 
-/// The major and minor version in a broker's properties.
+/// Returns the major and minor version from a broker's server properties.
 pub(crate) fn version(properties: &FieldTable) -> (u32, u32) {
     let text = properties.inner().get("version").and_then(AMQPValue::as_long_string);
     let text = text.map(ToString::to_string).unwrap_or_default();
@@ -48,16 +51,16 @@ pub(crate) fn version(properties: &FieldTable) -> (u32, u32) {
     (numbers.next().unwrap_or_default(), numbers.next().unwrap_or_default())
 }
 
-impl Brokers {
-    pub(crate) fn get(&self, endpoint: &str) -> Arc<Broker> {
+impl BrokerRegistry {
+    pub(crate) fn get(&self, endpoint: &str) -> Arc<BrokerRecord> {
         let mut all = self.0.lock();
-        if all.len() >= BROKERS {
+        if all.len() >= MAX_BROKERS {
             all.retain(|_, broker| Arc::strong_count(broker) > 1);
         }
         Arc::clone(all.entry(endpoint.to_owned()).or_default())
     }
 
-    /// The properties of the oldest release among those brokers.
+    /// Returns the server properties of the oldest release among the brokers whose endpoint `is_wanted`.
     pub(crate) fn oldest(&self, is_wanted: impl Fn(&String) -> bool) -> Option<FieldTable> {
         let all = self.0.lock();
         let wanted = all.iter().filter(|(endpoint, _)| is_wanted(endpoint));

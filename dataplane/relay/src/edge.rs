@@ -14,18 +14,19 @@ use tandem_client::{Client, Lease};
 use tandem_edge::RouteTable;
 use tokio::time::Instant;
 
-use crate::brokers::Brokers;
-use crate::descriptions::Descriptions;
+use crate::brokers::BrokerRegistry;
+use crate::queue_info::QueueInfoCache;
 
-/// With this much unconfirmed in all its sessions, those that have nowhere to publish take no more.
-const HELD_BYTES: usize = 64 << 20;
-/// The least time between two questions about one broker.
+/// When all sessions together hold this many unconfirmed bytes, those with nowhere to publish stop
+/// accepting messages.
+const MAX_HELD_BYTES: usize = 64 << 20;
+/// The shortest time between two checks of one broker.
 const CHECK_PAUSE: Duration = Duration::from_millis(50);
 
-/// How long a broker may be silent while a publish waits, unless an edge is told otherwise.
+/// The default for how long a broker may be silent while a publish waits for its confirm.
 pub const DEFAULT_CONFIRM_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The provider of every TLS connection.
+/// Returns the cryptography provider that every TLS connection uses.
 pub fn crypto() -> Arc<CryptoProvider> {
     #[expect(
         deprecated,
@@ -36,21 +37,22 @@ pub fn crypto() -> Arc<CryptoProvider> {
 
 /// One proxy or one SDK handle: its settings, and what its sessions share.
 pub struct Edge {
-    /// Its link to the control plane.
+    /// The edge's client of the control plane.
     pub client: Client,
     pub(crate) confirm_timeout: Duration,
     pub(crate) tls: Arc<ClientConfig>,
     leases: Mutex<BTreeMap<String, Weak<Lease>>>,
-    /// By pair: the cluster that takes its messages, and when that took the other's place.
+    /// For each pair, the cluster that gets its publishes, and when they last moved there.
     targets: Mutex<BTreeMap<String, (String, Option<Duration>)>>,
     began: Instant,
-    pub(crate) brokers: Brokers,
-    pub(crate) descriptions: Descriptions,
+    pub(crate) brokers: BrokerRegistry,
+    pub(crate) descriptions: QueueInfoCache,
     pub(crate) held_bytes: AtomicUsize,
 }
 
 impl Edge {
-    /// `ca_pem` has the brokers' CAs. Without it, the system's are trusted.
+    /// Creates an edge. `ca_pem` holds the CAs of the brokers' certificates; without it, the system's are
+    /// trusted.
     pub fn new(
         client: Client,
         confirm_timeout: Duration,
@@ -80,20 +82,20 @@ impl Edge {
             leases: Mutex::default(),
             targets: Mutex::default(),
             began: Instant::now(),
-            brokers: Brokers::default(),
-            descriptions: Descriptions::new(),
+            brokers: BrokerRegistry::default(),
+            descriptions: QueueInfoCache::new(),
             held_bytes: AtomicUsize::new(0),
         }))
     }
 
-    /// The clock of all its sessions.
+    /// Returns the time since the edge started, which is the clock of all its sessions.
     pub(crate) fn now(&self) -> Duration {
         self.began.elapsed()
     }
 
-    /// Says in `routes` when each pair's messages moved, which a new session could not know. A move
-    /// counts from when a session first sees it.
-    pub(crate) fn date_moves(&self, mut routes: RouteTable) -> RouteTable {
+    /// Fills in when each pair's publishes last changed cluster, which a new session could not know by
+    /// itself. A move is dated from when any session first sees it.
+    pub(crate) fn with_move_times(&self, mut routes: RouteTable) -> RouteTable {
         let (mut targets, now) = (self.targets.lock(), self.now());
         for order in &mut routes.publish {
             let usual = routes.clusters.iter().find(|cluster| cluster.pair == order.pair);
@@ -107,26 +109,27 @@ impl Edge {
         routes
     }
 
-    /// Whether its sessions together hold more than they should.
+    /// Returns whether the sessions together are at the limit of unconfirmed bytes.
     pub fn is_memory_short(&self) -> bool {
-        self.held_bytes.load(Ordering::Relaxed) >= HELD_BYTES
+        self.held_bytes.load(Ordering::Relaxed) >= MAX_HELD_BYTES
     }
 
-    /// Asks the control plane whether a broker may be cut off. One call serves every session.
+    /// Asks the control plane, in the background, whether a broker may be cut off from its cluster. All
+    /// sessions share one call and its answer.
     pub(crate) fn check_broker(self: &Arc<Self>, cluster: &str, endpoint: String) {
         let broker = self.brokers.get(&endpoint);
-        let Ok(turn) = Arc::clone(&broker.check).try_lock_owned() else { return };
+        let Ok(guard) = Arc::clone(&broker.check).try_lock_owned() else { return };
         let (edge, cluster) = (Arc::clone(self), cluster.to_owned());
         tokio::spawn(async move {
             if edge.client.may_be_cut_off(&cluster, &endpoint).await == Ok(true) {
                 broker.doubted.set(edge.now());
             }
             tokio::time::sleep(CHECK_PAUSE).await;
-            drop(turn);
+            drop(guard);
         });
     }
 
-    /// One lease serves every session on the pair.
+    /// Returns the pair's lease, which all sessions share.
     pub(crate) fn lease(&self, pair: &str) -> Arc<Lease> {
         let mut leases = self.leases.lock();
         leases.retain(|_, lease| lease.strong_count() > 0);

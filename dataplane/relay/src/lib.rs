@@ -1,13 +1,13 @@
-//! Runs a [`Session`] against real brokers, under the directions that `tandem-client` follows.
+//! Runs a [`Session`] on real sockets to the brokers, under the directions that `tandem-client` follows.
 //!
-//! The proxy gives it the frames of a client's socket, and the SDK frames of its own making. So
-//! both fail over in the same way.
+//! The proxy feeds a [`Relay`] the frames from a client's socket, and the SDK feeds it frames that it
+//! builds itself. So both fail over in the same way.
 
 mod brokers;
-mod descriptions;
-mod early;
+mod early_login;
 mod edge;
 mod login;
+mod queue_info;
 mod route_table;
 mod subscription;
 mod upstream;
@@ -19,15 +19,16 @@ use std::time::{Duration, SystemTime};
 
 use amq_protocol::protocol::connection::StartOk;
 use amq_protocol::types::{AMQPValue, FieldTable};
-use brokers::{Broker, Stamp};
-pub use early::EarlyLogin;
+use brokers::{BrokerRecord, SharedTime};
+pub use early_login::EarlyLogin;
 pub use edge::{DEFAULT_CONFIRM_TIMEOUT, Edge, crypto};
-use route_table::parts;
+use route_table::split_vhost;
 pub use subscription::RouteSubscription;
 use tandem_client::Lease;
 use tandem_edge::{
     Action, Activity, Counters, Frame, QueueInfo, Refusal, Role, Session, SessionConfig, UpstreamId,
 };
+use tandem_names::ConnectionKind;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
@@ -35,7 +36,7 @@ use tokio_util::task::AbortOnDropHandle;
 use upstream::{Event, Upstream};
 pub use upstream::{PROTOCOL_HEADER, Stream, read_some};
 
-/// What an edge supports, and so asks of brokers and offers to clients.
+/// Returns the AMQP capabilities that an edge announces, both to brokers and to clients.
 pub fn capabilities() -> AMQPValue {
     let mut all = FieldTable::default();
     for name in [
@@ -54,22 +55,25 @@ pub fn capabilities() -> AMQPValue {
     AMQPValue::FieldTable(all)
 }
 
-/// Makes `login` a plain one, of that user.
+/// Replaces the credentials in `login` with a PLAIN login as `user`.
 pub fn log_in_as(login: StartOk, user: &str, password: &str) -> StartOk {
     StartOk { mechanism: "PLAIN".into(), response: format!("\0{user}\0{password}").into(), ..login }
 }
 
-/// Whether the client says that it supports `what`.
+/// Returns whether the client announces the capability `what`.
 pub fn has_capability(login: &StartOk, what: &str) -> bool {
     let all =
         login.client_properties.inner().get("capabilities").and_then(AMQPValue::as_field_table);
     all.and_then(|all| all.inner().get(what)) == Some(&AMQPValue::Boolean(true))
 }
 
-/// Makes the client's login that of one of its upstreams.
-fn introduce(mut login: StartOk, name: &str, role: Role) -> StartOk {
-    let purpose = if role == Role::Publishing { "publishing" } else { "consuming" };
-    let name = AMQPValue::LongString(format!("tandem {name}, {purpose}").into());
+/// Turns the client's login into that of an upstream, with the edge's capabilities and connection name.
+fn upstream_login(mut login: StartOk, name: &str, role: Role) -> StartOk {
+    let kind = match role {
+        Role::Publishing => ConnectionKind::Publishing,
+        Role::Consuming => ConnectionKind::Consuming,
+    };
+    let name = AMQPValue::LongString(kind.name(name).into());
     login
         .client_properties
         .insert("capabilities".into(), capabilities())
@@ -77,56 +81,61 @@ fn introduce(mut login: StartOk, name: &str, role: Role) -> StartOk {
     login
 }
 
-/// The batches of frames that the upstreams in one role may have read ahead.
+/// How many batches of frames the upstreams of one role may read ahead of the session.
 const READ_AHEAD: usize = 4;
-/// A timer that is this late shows that the edge itself was held up.
+/// A timer that fires this late means that the edge itself was stalled.
 const LATE_TIMER: Duration = Duration::from_millis(100);
-/// A session's share of the edge's memory is counted in steps of this, so that it seldom changes.
+/// A session's bytes are added to the edge's total in steps of this size, so that the total seldom changes.
 const MEMORY_STEP: usize = 16 << 10;
 
 type Events = (mpsc::Sender<(UpstreamId, Event)>, mpsc::Receiver<(UpstreamId, Event)>);
 
-/// Whom a relay serves. It holds a password, and so has no `Debug`.
-pub struct Peer {
-    /// Its own login, which goes to the brokers.
+/// The client that a relay serves. It holds a password, and so has no `Debug`.
+pub struct ClientIdentity {
+    /// The client's login, which is replayed to each broker.
     pub login: StartOk,
-    /// What brokers show as the start of each connection's name.
+    /// The client's part of the connection names that brokers show.
     pub name: String,
-    /// The highest channel that it may open.
+    /// The highest channel number that the client may open.
     pub channel_max: u16,
-    /// Its login to a broker, if that has begun.
+    /// A connection on which a broker has already accepted the login, if there is one.
     pub early: Option<EarlyLogin>,
 }
 
-struct Socket {
+/// The relay's handle on one upstream's task. Dropping it resets the socket.
+struct UpstreamHandle {
     frames: mpsc::UnboundedSender<Frame>,
-    broker: Arc<Broker>,
-    written: Arc<Stamp>,
+    broker: Arc<BrokerRecord>,
+    written: Arc<SharedTime>,
     _task: AbortOnDropHandle<()>,
 }
 
-/// One session, with its sockets.
+/// One session, with its sockets to the brokers.
+///
+/// After [`Self::start`], loop until the session is done: pass it the client's frames through
+/// [`Self::with`], await [`Self::step`], and send the client what is in [`Self::outgoing`].
 pub struct Relay {
     edge: Arc<Edge>,
     session: Session,
     next_timeout: Instant,
-    /// Whether the last timeout was put off.
+    /// Whether the last timeout was postponed because its timer fired late.
     was_late: bool,
-    peer: Peer,
+    identity: ClientIdentity,
     subscription: RouteSubscription,
     is_resetting: bool,
-    /// By pair.
+    /// The leases that the session uses, by pair.
     leases: BTreeMap<String, Arc<Lease>>,
-    sockets: BTreeMap<UpstreamId, Socket>,
-    /// Apart, so that a client that reads slowly holds up its deliveries and not its confirms.
+    sockets: BTreeMap<UpstreamId, UpstreamHandle>,
+    /// Events from the publishing upstreams. They have a channel of their own, so that a client that reads
+    /// slowly delays its deliveries and not its confirms.
     confirms: Events,
     deliveries: Events,
     descriptions: JoinSet<(String, Option<QueueInfo>)>,
-    /// What it has added to the edge's count.
+    /// The bytes that this session has added to the edge's total.
     held_bytes: usize,
     /// The frames for the client.
     pub outgoing: VecDeque<Frame>,
-    /// What it has done so far.
+    /// The session's message counts since it started.
     pub total: Counters,
 }
 
@@ -137,20 +146,20 @@ impl Drop for Relay {
 }
 
 impl Relay {
-    /// Begins to log in.
+    /// Creates the session, and starts to log in to the brokers.
     pub fn start(
         edge: Arc<Edge>,
         mut subscription: RouteSubscription,
-        peer: Peer,
+        identity: ClientIdentity,
     ) -> Result<Self, Refusal> {
-        let routes = edge.date_moves(subscription.route_table()?);
+        let routes = edge.with_move_times(subscription.route_table()?);
         let (now, unix_time) = (edge.now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
         let config = SessionConfig {
             confirm_timeout: edge.confirm_timeout,
-            notify_blocked: has_capability(&peer.login, "connection.blocked"),
-            notify_cancel: has_capability(&peer.login, "consumer_cancel_notify"),
-            channel_max: peer.channel_max,
-            seed: peer.early.as_ref().map_or_else(rand::random, |early| early.seed),
+            notify_blocked: has_capability(&identity.login, "connection.blocked"),
+            notify_cancel: has_capability(&identity.login, "consumer_cancel_notify"),
+            channel_max: identity.channel_max,
+            seed: identity.early.as_ref().map_or_else(rand::random, |early| early.seed),
             started_at: unix_time.saturating_sub(now),
         };
         let mut this = Self {
@@ -158,7 +167,7 @@ impl Relay {
             session: Session::new(config, routes, now),
             next_timeout: Instant::now(),
             was_late: false,
-            peer,
+            identity,
             subscription,
             is_resetting: false,
             leases: BTreeMap::new(),
@@ -170,20 +179,21 @@ impl Relay {
             outgoing: VecDeque::new(),
             total: Counters::default(),
         };
-        this.act();
-        this.peer.early = None;
+        this.run_actions();
+        this.identity.early = None;
         Ok(this)
     }
 
-    /// The session, to look at.
+    /// Returns the session for reading. To change it, use [`Self::with`].
     pub fn session(&self) -> &Session {
         &self.session
     }
 
-    /// Does something to the session, and then what the session asks for.
+    /// Gives the session the current time, broker activity and leases, calls `change` on it, and then
+    /// carries out the actions that it asks for.
     pub fn with<T>(&mut self, change: impl FnOnce(&mut Session) -> T) -> T {
         self.session.at(self.edge.now()).handle_memory(self.edge.is_memory_short());
-        for (id, Socket { broker, written, .. }) in &self.sockets {
+        for (id, UpstreamHandle { broker, written, .. }) in &self.sockets {
             let (heard, confirmed) = (broker.heard.get(), broker.confirmed.get());
             let (written, doubted) = (written.get(), broker.doubted.get());
             let activity = Activity { heard, confirmed, written, doubted };
@@ -193,29 +203,31 @@ impl Relay {
         self.session.handle_leases(|pair, cluster| {
             let (pair, lease) = before
                 .remove_entry(pair)
-                .unwrap_or_else(|| (pair.to_owned(), self.edge.lease(parts(pair).0)));
-            self.leases.entry(pair).or_insert(lease).permits(parts(cluster).0)
+                .unwrap_or_else(|| (pair.to_owned(), self.edge.lease(split_vhost(pair).0)));
+            self.leases.entry(pair).or_insert(lease).permits(split_vhost(cluster).0)
         });
         let result = change(&mut self.session);
-        self.act();
+        self.run_actions();
         result
     }
 
-    /// Waits for one thing to happen, and sees to it. It is safe to cancel.
-    pub async fn turn(&mut self, takes_deliveries: bool) {
+    /// Waits for one event from a broker, the control plane or a timer, and handles it. Deliveries are left
+    /// waiting unless `takes_deliveries`. It is safe to cancel.
+    pub async fn step(&mut self, takes_deliveries: bool) {
         tokio::select! {
             Some((id, event)) = self.confirms.1.recv() => self.handle_event(id, event),
             Some((id, event)) = self.deliveries.1.recv(), if takes_deliveries => self.handle_event(id, event),
             Some(Ok((queue, info))) = self.descriptions.join_next() => {
                 self.with(|session| session.handle_description(&queue, info));
             }
-            () = self.subscription.news(), if self.session.is_serving() => self.handle_news(),
+            () = self.subscription.changed(), if self.session.is_serving() => self.handle_subscription_change(),
             () = sleep_until(self.next_timeout) => self.handle_timeout(),
         }
     }
 
     fn handle_timeout(&mut self) {
-        // The sockets are read first, or the edge's own delay would be taken for a broker's silence.
+        // After a stall, read the sockets first. Otherwise the edge's own delay would look like a silent
+        // broker.
         self.was_late = !self.was_late && self.next_timeout.elapsed() > LATE_TIMER;
         self.next_timeout = Instant::now()
             + if self.was_late { LATE_TIMER / 4 } else { Duration::from_secs(3_600) };
@@ -234,10 +246,10 @@ impl Relay {
         });
     }
 
-    fn handle_news(&mut self) {
+    fn handle_subscription_change(&mut self) {
         match self.subscription.route_table() {
             Ok(routes) => {
-                let routes = self.edge.date_moves(routes);
+                let routes = self.edge.with_move_times(routes);
                 self.with(|session| session.handle_routes(routes))
             }
             Err(refusal) if refusal.code == 403 => {
@@ -245,18 +257,20 @@ impl Relay {
             }
             Err(refusal) => self.with(|session| session.handle_error(refusal)),
         }
-        if self.subscription.takes_reset() {
+        if self.subscription.take_reset() {
             self.is_resetting = true;
             self.with(Session::handle_reset);
         }
     }
 
-    fn act(&mut self) {
+    /// Carries out the session's pending actions, and updates the counters and the timer.
+    fn run_actions(&mut self) {
         self.subscription.admit(&mut self.session);
         while let Some(action) = self.session.poll_action() {
             match action {
                 Action::Client(frame) => self.outgoing.push_back(frame),
-                // A socket that has ended is about to be reported.
+                // If the upstream's task has ended, the frame is dropped: the session is about to learn of
+                // the loss.
                 Action::Upstream(id, frame) => {
                     _ = self.sockets.get(&id).is_some_and(|it| it.frames.send(frame).is_ok())
                 }
@@ -266,10 +280,10 @@ impl Relay {
                 Action::Reset(id) => _ = self.sockets.remove(&id),
                 Action::ReportFailure { cluster, detail } => {
                     tracing::debug!(cluster, detail, "a cluster has failed a session");
-                    self.edge.client.report_trouble(parts(&cluster).0, &detail);
+                    self.edge.client.report_trouble(split_vhost(&cluster).0, &detail);
                 }
                 Action::CheckBroker { cluster, endpoint } => {
-                    self.edge.check_broker(parts(&cluster).0, endpoint)
+                    self.edge.check_broker(split_vhost(&cluster).0, endpoint)
                 }
                 Action::Describe { queue } => self.describe(queue),
             }
@@ -303,27 +317,27 @@ impl Relay {
 
     fn connect(&mut self, id: UpstreamId, cluster: &str, endpoint: String, role: Role) {
         let early = self
-            .peer
+            .identity
             .early
             .as_mut()
             .filter(|it| it.endpoint == endpoint && role == Role::Consuming);
         let begun = early.and_then(|early| early.login.take()).map(Box::new);
-        let (broker, written) = (self.edge.brokers.get(&endpoint), Arc::<Stamp>::default());
+        let (broker, written) = (self.edge.brokers.get(&endpoint), Arc::<SharedTime>::default());
         let upstream = Upstream {
             edge: Arc::clone(&self.edge),
             id,
             endpoint,
-            vhost: parts(cluster).1.unwrap_or(&self.subscription.vhost).to_owned(),
-            login: introduce(self.peer.login.clone(), &self.peer.name, role),
+            vhost: split_vhost(cluster).1.unwrap_or(&self.subscription.vhost).to_owned(),
+            login: upstream_login(self.identity.login.clone(), &self.identity.name, role),
             events: if role == Role::Publishing { &self.confirms } else { &self.deliveries }
                 .0
                 .clone(),
             broker: Arc::clone(&broker),
             written: Arc::clone(&written),
         };
-        // The session's window bounds what waits here.
+        // The channel needs no bound, because the session's window limits what is sent to it.
         let (frames, waiting) = mpsc::unbounded_channel();
         let task = AbortOnDropHandle::new(tokio::spawn(upstream.run(begun, waiting)));
-        self.sockets.insert(id, Socket { frames, broker, written, _task: task });
+        self.sockets.insert(id, UpstreamHandle { frames, broker, written, _task: task });
     }
 }

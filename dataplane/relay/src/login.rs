@@ -1,4 +1,5 @@
-//! Logging in to a broker, in three steps: its greeting, the password, and the vhost.
+//! The AMQP handshake with a broker, in three steps: `begin` reads its greeting, `authenticate` sends the
+//! password, and `open` names the vhost.
 
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use amq_protocol::types::{FieldTable, ShortString};
 use bytes::BytesMut;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
-use tandem_edge::{CHANNELS, Decoder, FRAME_BYTES, Frame, Loss};
+use tandem_edge::{CHANNELS, Decoder, FRAME_BYTES, Frame, UpstreamLoss};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -18,17 +19,17 @@ use crate::upstream::{HEARTBEAT_SECONDS, PROTOCOL_HEADER, Stream, loss, next_fra
 pub(crate) struct Login {
     pub(crate) stream: Box<dyn Stream>,
     pub(crate) unread: BytesMut,
-    /// What the broker says of itself.
+    /// The broker's server properties.
     pub(crate) server: FieldTable,
-    /// The limits that both sides can keep, once the password has been taken.
+    /// The negotiated limits. They are set once the broker has accepted the password.
     pub(crate) tuning: connection::TuneOk,
 }
 
-fn unknown_step() -> Loss {
-    loss("its login takes steps that an edge does not know")
+fn unknown_step() -> UpstreamLoss {
+    loss("the broker sent an unexpected frame during the login")
 }
 
-async fn dial(endpoint: &str, tls: &Arc<ClientConfig>) -> Result<Box<dyn Stream>, Loss> {
+async fn dial(endpoint: &str, tls: &Arc<ClientConfig>) -> Result<Box<dyn Stream>, UpstreamLoss> {
     let url = Url::parse(endpoint).map_err(loss)?;
     let (host, is_secure) =
         (url.host_str().unwrap_or_default().trim_matches(['[', ']']), url.scheme() == "amqps");
@@ -43,7 +44,10 @@ async fn dial(endpoint: &str, tls: &Arc<ClientConfig>) -> Result<Box<dyn Stream>
 }
 
 impl Login {
-    pub(crate) async fn begin(endpoint: &str, tls: &Arc<ClientConfig>) -> Result<Self, Loss> {
+    pub(crate) async fn begin(
+        endpoint: &str,
+        tls: &Arc<ClientConfig>,
+    ) -> Result<Self, UpstreamLoss> {
         let (stream, (unread, server, tuning)) = (dial(endpoint, tls).await?, Default::default());
         let mut this = Self { stream, unread, server, tuning };
         let connection::AMQPMethod::Start(start) =
@@ -55,12 +59,15 @@ impl Login {
         Ok(this)
     }
 
-    pub(crate) async fn authenticate(&mut self, login: connection::StartOk) -> Result<(), Loss> {
+    pub(crate) async fn authenticate(
+        &mut self,
+        login: connection::StartOk,
+    ) -> Result<(), UpstreamLoss> {
         let out = encode([connection::AMQPMethod::StartOk(login)])?;
         let connection::AMQPMethod::Tune(offer) = self.call(out).await? else {
             return Err(unknown_step());
         };
-        // Zero is no limit.
+        // A broker that offers zero sets no limit.
         self.tuning = connection::TuneOk {
             channel_max: if offer.channel_max == 0 {
                 CHANNELS
@@ -77,7 +84,7 @@ impl Login {
         Ok(())
     }
 
-    pub(crate) async fn open(&mut self, vhost: &str) -> Result<(), Loss> {
+    pub(crate) async fn open(&mut self, vhost: &str) -> Result<(), UpstreamLoss> {
         use connection::AMQPMethod::{Open, OpenOk, TuneOk};
 
         let open = connection::Open { virtual_host: ShortString::truncated(vhost) };
@@ -87,7 +94,7 @@ impl Login {
         }
     }
 
-    /// Ends a login that has got past the password, in the way that a broker logs no warning for.
+    /// Closes an authenticated connection properly, so that the broker logs no warning.
     pub(crate) async fn abandon(mut self) {
         use connection::AMQPMethod::{Close, TuneOk};
 
@@ -97,7 +104,7 @@ impl Login {
         }
     }
 
-    async fn call(&mut self, mut out: BytesMut) -> Result<connection::AMQPMethod, Loss> {
+    async fn call(&mut self, mut out: BytesMut) -> Result<connection::AMQPMethod, UpstreamLoss> {
         self.stream.write_all_buf(&mut out).await.map_err(loss)?;
         self.stream.flush().await.map_err(loss)?;
         let mut decoder = Decoder::default();
@@ -111,7 +118,7 @@ impl Login {
     }
 }
 
-fn encode<const N: usize>(methods: [connection::AMQPMethod; N]) -> Result<BytesMut, Loss> {
+fn encode<const N: usize>(methods: [connection::AMQPMethod; N]) -> Result<BytesMut, UpstreamLoss> {
     let mut out = BytesMut::new();
     for method in methods {
         Frame::new(0, AMQPClass::Connection(method)).encode(FRAME_BYTES, &mut out).map_err(loss)?;

@@ -1,20 +1,24 @@
-//! Directions, as the route table that a session follows.
+//! Converts the control plane's directions into the [`RouteTable`] that a session follows.
 
 use std::sync::Arc;
 
-use tandem_edge::{Access, Cluster, ExchangeLinks, PublishOrder, RouteTable, Split, Topic};
+use tandem_edge::{
+    Access, ExchangeLinks, PublishOrder, RouteCluster, RouteTable, Topic, TrafficSplit,
+};
 use tandem_proto::v1::{BrokerState, ClusterView, Directions, Health, KeyAccess, Spread};
 
-/// The vhost of a key's session, for which names are left as they are.
+/// The default vhost of a key's session. Cluster and pair names get no suffix for it.
 pub(crate) const KEY_VHOST: &str = "/";
 
-/// Topics may be in several vhosts, and an upstream is in one. So a key's session sees a cluster or a pair
-/// once for each, as "NAME VHOST". This gives the two parts.
-pub(crate) fn parts(name: &str) -> (&str, Option<&str>) {
+/// Splits "NAME VHOST" into its parts.
+///
+/// A key's topics may be in several vhosts, but an upstream can open only one. So a key's session sees each
+/// cluster and pair once for each vhost, under such a name.
+pub(crate) fn split_vhost(name: &str) -> (&str, Option<&str>) {
     name.split_once(' ').map_or((name, None), |(name, vhost)| (name, Some(vhost)))
 }
 
-/// The route table for a key, with the directions that there are for its topics.
+/// Merges the directions of a key's topics into one route table.
 pub(crate) fn key_route_table(
     key: &KeyAccess,
     mut all: Vec<Arc<Directions>>,
@@ -22,7 +26,7 @@ pub(crate) fn key_route_table(
 ) -> RouteTable {
     let topics = key.topics.iter().filter(|one| is_served(&one.topic)).cloned().map(|one| {
         let topic = Topic {
-            split: Split::default(),
+            split: TrafficSplit::default(),
             exchange_type: one.exchange_type,
             queues: one.queues,
             bindings: one.bindings.into_iter().map(|it| (it.queue, it.routing_key)).collect(),
@@ -33,9 +37,9 @@ pub(crate) fn key_route_table(
         (one.topic, topic)
     });
     let mut access = Access { application: key.application.clone(), topics: topics.collect() };
-    let mut whole =
+    let mut merged =
         RouteTable { reason: "there are no directions yet".into(), ..RouteTable::default() };
-    // Of what several say about one pair, the newest counts.
+    // Where several topics describe the same pair, the newest directions win.
     all.sort_by_key(|directions| (directions.epoch, directions.revision));
     for directions in all {
         let suffix = if directions.vhost == KEY_VHOST {
@@ -45,28 +49,29 @@ pub(crate) fn key_route_table(
         };
         let RouteTable { publish, clusters, split, exchange_links, overlay, reason, .. } =
             named_route_table(&directions, &suffix);
-        whole.publish.retain(|order| !split.weights.contains_key(&order.pair));
-        whole.clusters.retain(|cluster| !split.weights.contains_key(&cluster.pair));
-        whole.publish.extend(publish);
-        whole.clusters.extend(clusters);
-        // Each topic's directions tell of its own exchange alone.
+        merged.publish.retain(|order| !split.weights.contains_key(&order.pair));
+        merged.clusters.retain(|cluster| !split.weights.contains_key(&cluster.pair));
+        merged.publish.extend(publish);
+        merged.clusters.extend(clusters);
+        // Each topic's directions cover only its own exchange, so the links are added together.
         for (pair, ExchangeLinks { linked, changing }) in exchange_links {
-            let links = whole.exchange_links.entry(pair).or_default();
+            let links = merged.exchange_links.entry(pair).or_default();
             links.linked.extend(linked);
             links.changing.extend(changing);
         }
-        (whole.overlay, whole.reason) = (whole.overlay || overlay, reason);
+        (merged.overlay, merged.reason) = (merged.overlay || overlay, reason);
         access.topics.entry(directions.route.clone()).and_modify(|topic| topic.split = split);
     }
-    RouteTable { access: Some(access), ..whole }
+    RouteTable { access: Some(access), ..merged }
 }
 
 pub(crate) fn route_table(directions: &Directions) -> RouteTable {
     named_route_table(directions, "")
 }
 
-/// With nobody to say that a cluster has recovered, the edge must be able to find that out.
-fn is_spare(directions: &Directions, view: &ClusterView) -> bool {
+/// Returns whether a cluster may be tried although the directions leave it out. Without a quorum nobody
+/// will announce that it has recovered, so the edge must be able to find out for itself.
+fn is_last_resort(directions: &Directions, view: &ClusterView) -> bool {
     !directions.quorum && !view.maintenance
 }
 
@@ -78,7 +83,7 @@ fn publish_orders(directions: &Directions, name: impl Fn(&String) -> String) -> 
             std::iter::once(target).chain(fallback).map(|target| target.cluster.clone()).collect();
         for view in clusters
             .iter()
-            .filter(|view| is_spare(directions, view))
+            .filter(|view| is_last_resort(directions, view))
             .filter(|view| view.pair == target.pair && !target.leased)
         {
             order.extend((!order.contains(&view.name)).then(|| view.name.clone()));
@@ -96,7 +101,7 @@ fn publish_orders(directions: &Directions, name: impl Fn(&String) -> String) -> 
 fn named_route_table(directions: &Directions, suffix: &str) -> RouteTable {
     let name = |name: &String| format!("{name}{suffix}");
     let Directions { publish, fallback, consume, consume_uncopied, clusters, .. } = directions;
-    // A pair that the route is leaving may refuse a declaration, and so is asked last.
+    // A pair that the route is leaving may refuse a declaration, so it is asked last.
     let mut views: Vec<&ClusterView> = clusters.iter().collect();
     views.sort_by_key(|view| directions.weights.get(&view.pair) == Some(&0));
     let clusters = views.into_iter().map(|view| {
@@ -106,7 +111,7 @@ fn named_route_table(directions: &Directions, suffix: &str) -> RouteTable {
             .chain(consume)
             .chain(consume_uncopied)
             .find(|target| target.cluster == view.name);
-        let is_in_reach = view.health() != Health::Down || is_spare(directions, view);
+        let is_in_reach = view.health() != Health::Down || is_last_resort(directions, view);
         let brokers = view.brokers.iter().filter(|broker| is_in_reach && !broker.maintenance);
         let is_current = directions.quorum || directions.overlay;
         let failing = view.brokers.iter().filter(|broker| {
@@ -116,7 +121,7 @@ fn named_route_table(directions: &Directions, suffix: &str) -> RouteTable {
                     BrokerState::Stalled | BrokerState::Stopped | BrokerState::Silent
                 )
         });
-        Cluster {
+        RouteCluster {
             name: name(&view.name),
             pair: name(&view.pair),
             endpoints: named.map_or_else(
@@ -149,7 +154,7 @@ fn named_route_table(directions: &Directions, suffix: &str) -> RouteTable {
         exchange_links: exchange_links.collect(),
         publish: publish_orders(directions, name),
         clusters: clusters.collect(),
-        split: Split {
+        split: TrafficSplit {
             weights: directions
                 .weights
                 .iter()
@@ -179,7 +184,7 @@ mod tests {
         };
         let all =
             vec![directions("one", true), directions("two", false), directions("three", true)];
-        let whole = key_route_table(&KeyAccess::default(), all, |_| true);
-        assert_eq!(Vec::from_iter(&whole.exchange_links["p shop"].linked), ["one", "three"]);
+        let merged = key_route_table(&KeyAccess::default(), all, |_| true);
+        assert_eq!(Vec::from_iter(&merged.exchange_links["p shop"].linked), ["one", "three"]);
     }
 }

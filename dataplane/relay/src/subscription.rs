@@ -1,4 +1,4 @@
-//! What a session follows: one route, or a key and all its topics.
+//! The directions that a session follows: those of one route, or those of all the topics of a key.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,29 +11,31 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::route_table::{KEY_VHOST, key_route_table, route_table};
 
-struct Followed {
+/// One route that a session follows.
+struct FollowedRoute {
     watch: RouteWatch,
     follower: Follower,
-    /// A reset that has been ordered, and then the one that is being carried out.
+    /// A reset that has been ordered and not yet started.
     ordered: Arc<Mutex<Option<u64>>>,
+    /// The reset that the session is carrying out.
     resetting: Option<u64>,
-    /// From the first use of a topic.
+    /// Set when a topic is first used.
     meter: Option<Meter>,
     _task: AbortOnDropHandle<()>,
 }
 
-impl Followed {
-    fn new(watch: RouteWatch, news: &Arc<Notify>) -> Self {
+impl FollowedRoute {
+    fn new(watch: RouteWatch, changed: &Arc<Notify>) -> Self {
         let (follower, ordered) = (watch.follower(), Arc::new(Mutex::new(None)));
         let (mut changes, mut resets) = (watch.clone(), follower.clone());
-        let (news, order) = (Arc::clone(news), Arc::clone(&ordered));
+        let (changed, order) = (Arc::clone(changed), Arc::clone(&ordered));
         let task = tokio::spawn(async move {
             loop {
                 tokio::select! {
                     next = changes.next() => if next == Err(Error::Closed) { return },
                     reset = resets.reset_ordered() => *order.lock() = Some(reset),
                 }
-                news.notify_one();
+                changed.notify_one();
             }
         });
         Self {
@@ -47,30 +49,30 @@ impl Followed {
     }
 }
 
-struct Key {
+struct FollowedKey {
     watch: KeyWatch,
     access: Arc<KeyAccess>,
-    /// The one topic that the session is kept to, if it is.
+    /// If set, the session may use only this topic.
     only: Option<String>,
 }
 
 /// The directions that one session follows, kept up to date.
 pub struct RouteSubscription {
     client: Client,
-    key: Option<Key>,
-    routes: BTreeMap<String, Followed>,
+    key: Option<FollowedKey>,
+    routes: BTreeMap<String, FollowedRoute>,
     pub(crate) vhost: String,
-    news: Arc<Notify>,
+    changed: Arc<Notify>,
 }
 
 impl RouteSubscription {
-    /// For a whole vhost, of which those are the current `directions`.
+    /// Follows a route that is a whole vhost. `directions` are the route's current ones.
     pub fn route(
         client: Client,
         watch: RouteWatch,
         directions: &Directions,
     ) -> Result<Self, Refusal> {
-        let (name, news) = (&directions.route, Arc::default());
+        let (name, changed) = (&directions.route, Arc::default());
         if directions.topic {
             return Err(Refusal::new(
                 403,
@@ -83,33 +85,34 @@ impl RouteSubscription {
                 format!("NOT_ALLOWED - {name} is on RocketMQ, which does not speak AMQP"),
             ));
         }
-        let routes = [(name.clone(), Followed::new(watch, &news))].into();
-        Ok(Self { client, key: None, routes, vhost: directions.vhost.clone(), news })
+        let routes = [(name.clone(), FollowedRoute::new(watch, &changed))].into();
+        Ok(Self { client, key: None, routes, vhost: directions.vhost.clone(), changed })
     }
 
-    /// For the topics of a key, or `only` one of them.
+    /// Follows all the topics of a key, or `only` one of them.
     pub fn key(client: Client, watch: KeyWatch, only: Option<String>) -> Self {
-        let key = Some(Key { access: watch.current(), watch, only });
+        let key = Some(FollowedKey { access: watch.current(), watch, only });
         Self {
             client,
             key,
             routes: BTreeMap::new(),
             vhost: KEY_VHOST.to_owned(),
-            news: Arc::default(),
+            changed: Arc::default(),
         }
     }
 
-    /// Waits until there may be something new. It is safe to cancel.
-    pub(crate) async fn news(&mut self) {
+    /// Waits until the directions or the key may have changed, or a reset is ordered. It is safe to cancel.
+    pub(crate) async fn changed(&mut self) {
         match &mut self.key {
             Some(key) => {
-                tokio::select! { () = key.watch.changed() => {}, () = self.news.notified() => {} }
+                tokio::select! { () = key.watch.changed() => {}, () = self.changed.notified() => {} }
             }
-            None => self.news.notified().await,
+            None => self.changed.notified().await,
         }
     }
 
-    /// The route table as it is now, which is then reported as applied. Or why the session must end.
+    /// Returns the current route table, and records its directions as applied. Fails with the reason if the
+    /// session must end.
     pub(crate) fn route_table(&mut self) -> Result<RouteTable, Refusal> {
         if let Some(key) = &mut self.key {
             key.access = key.watch.current();
@@ -121,7 +124,7 @@ impl RouteSubscription {
             for topic in topics {
                 self.routes
                     .entry(topic.clone())
-                    .or_insert_with(|| Followed::new(self.client.watch(topic), &self.news));
+                    .or_insert_with(|| FollowedRoute::new(self.client.watch(topic), &self.changed));
             }
         }
         let current = self.routes.values().filter_map(|route| {
@@ -145,17 +148,17 @@ impl RouteSubscription {
         }
     }
 
-    /// Its one route, unless it follows a key.
+    /// Returns the route's name, or `None` if the session follows a key.
     pub(crate) fn route_name(&self) -> Option<&String> {
         self.routes.keys().next().filter(|_| self.key.is_none())
     }
 
-    /// Whether a reset has been ordered since the last call.
-    pub(crate) fn takes_reset(&mut self) -> bool {
+    /// Returns whether a reset has been ordered since the last call.
+    pub(crate) fn take_reset(&mut self) -> bool {
         let mut is_ordered = false;
         for route in self.routes.values_mut() {
-            if let Some(order) = route.ordered.lock().take() {
-                (route.resetting, is_ordered) = (Some(order), true);
+            if let Some(revision) = route.ordered.lock().take() {
+                (route.resetting, is_ordered) = (Some(revision), true);
             }
         }
         is_ordered
@@ -163,7 +166,11 @@ impl RouteSubscription {
 
     pub(crate) fn reset_done(&mut self) {
         for route in self.routes.values_mut() {
-            route.resetting.take().into_iter().for_each(|order| route.follower.reset_done(order));
+            route
+                .resetting
+                .take()
+                .into_iter()
+                .for_each(|revision| route.follower.reset_done(revision));
         }
     }
 
@@ -172,7 +179,7 @@ impl RouteSubscription {
         Some(route.meter.get_or_insert_with(|| self.client.meter(&key.access.application, topic)))
     }
 
-    /// Lets the session send what its rate limits allow.
+    /// Releases as many of the session's throttled messages as the rate limits allow.
     pub(crate) fn admit(&mut self, session: &mut Session) {
         for (topic, waiting) in session.throttled() {
             let mut topics = self.key.iter().flat_map(|key| &key.access.topics);
@@ -180,14 +187,14 @@ impl RouteSubscription {
                 topics.find(|one| one.topic == topic).and_then(|one| one.limit).unwrap_or_default();
             let count = self.meter(&topic).map_or(0, |meter| meter.admit(limit, waiting));
             if count > 0 {
-                session.handle_allowance(&topic, count);
+                session.handle_rate_grant(&topic, count);
             }
         }
     }
 
-    /// Takes the session's counters, for the next report, and gives them.
+    /// Moves the session's new counts into the edge's next report, and returns them.
     pub(crate) fn count(&mut self, session: &mut Session) -> Counters {
-        let add = |route: &Followed, counters: Counters| {
+        let add = |route: &FollowedRoute, counters: Counters| {
             route.watch.count_published(counters.published);
             route.watch.count_consumed(counters.consumed);
         };

@@ -1,4 +1,5 @@
-//! The socket of one upstream: it logs in, and then passes frames both ways.
+//! The task of one upstream, which is a connection to a broker. It logs in, and then passes frames both
+//! ways.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -6,30 +7,32 @@ use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic, connection, tx};
 use bytes::BytesMut;
-use tandem_edge::{BrokerInfo, Decoder, Frame, Loss, Refusal, UpstreamId, put_heartbeat};
+use tandem_edge::{BrokerInfo, Decoder, Frame, Refusal, UpstreamId, UpstreamLoss, put_heartbeat};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use crate::Edge;
-use crate::brokers::{Broker, Stamp, version};
+use crate::brokers::{BrokerRecord, SharedTime, version};
 use crate::login::Login;
 
-const LOGIN_LIMIT: Duration = Duration::from_secs(5);
-/// It finds a dead broker when nothing else does: the upstream is idle, and there is no control plane.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(5);
+/// Heartbeats detect a dead broker when nothing else can: the upstream is idle, and the control plane is
+/// down.
 pub(crate) const HEARTBEAT_SECONDS: u16 = 5;
 const HEARTBEAT: Duration = Duration::from_secs(HEARTBEAT_SECONDS as u64);
-/// A write that takes this long has waited for the broker to read.
+/// A write that takes this long found the socket full, and had to wait for the broker to read.
 const FULL_SOCKET: Duration = Duration::from_millis(20);
 
-/// What a connection begins with.
+/// The first bytes of every AMQP 0-9-1 connection.
 pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x00\x00\x09\x01";
 
 /// A socket, with TLS or without.
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
-/// Reads what has come. The buffer stays small until the peer fills it.
+/// Reads the available bytes into `unread`, and fails at the end of the stream. The buffer stays small
+/// until the peer fills it.
 pub async fn read_some(
     stream: &mut (impl AsyncRead + Unpin),
     unread: &mut BytesMut,
@@ -45,11 +48,11 @@ pub async fn read_some(
 pub(crate) enum Event {
     Opened(BrokerInfo),
     Frames(Vec<Frame>),
-    Lost(Loss),
+    Lost(UpstreamLoss),
 }
 
-pub(crate) fn loss(cause: impl ToString) -> Loss {
-    Loss { detail: cause.to_string(), ..Loss::default() }
+pub(crate) fn loss(cause: impl ToString) -> UpstreamLoss {
+    UpstreamLoss { detail: cause.to_string(), ..UpstreamLoss::default() }
 }
 
 pub(crate) struct Upstream {
@@ -59,23 +62,23 @@ pub(crate) struct Upstream {
     pub(crate) vhost: String,
     pub(crate) login: connection::StartOk,
     pub(crate) events: mpsc::Sender<(UpstreamId, Event)>,
-    pub(crate) broker: Arc<Broker>,
+    pub(crate) broker: Arc<BrokerRecord>,
     /// When the broker last made room in a full socket.
-    pub(crate) written: Arc<Stamp>,
+    pub(crate) written: Arc<SharedTime>,
 }
 
-/// The next frame that is not the end of the connection.
+/// Decodes the next frame, if one is complete. A `connection.close` or `close-ok` is returned as a loss.
 pub(crate) fn next_frame(
     decoder: &mut Decoder,
     unread: &mut BytesMut,
-) -> Result<Option<Frame>, Loss> {
+) -> Result<Option<Frame>, UpstreamLoss> {
     use connection::AMQPMethod::{Close, CloseOk};
 
     match decoder.next(unread).map_err(loss)? {
         Some(Frame { method: close @ AMQPClass::Connection(Close(_) | CloseOk(_)), .. }) => {
             let refusal = Refusal::in_close(&close);
             let detail = refusal.as_ref().map(ToString::to_string).unwrap_or_default();
-            Err(Loss { detail, refusal, was_silent: false })
+            Err(UpstreamLoss { detail, refusal, was_silent: false })
         }
         frame => Ok(frame),
     }
@@ -89,7 +92,8 @@ fn is_confirm(frame: &Frame) -> bool {
 }
 
 impl Upstream {
-    /// Dropping this resets the socket. `begun` is a login whose password has been taken.
+    /// Runs the connection until it is lost. Dropping the future resets the socket. `begun` is a connection
+    /// that is already authenticated, to use instead of a new one.
     pub(crate) async fn run(
         self,
         begun: Option<Box<Login>>,
@@ -99,7 +103,7 @@ impl Upstream {
         let _ = self.events.send((self.id, Event::Lost(loss))).await;
     }
 
-    async fn log_in(&self, begun: Option<Box<Login>>) -> Result<Login, Loss> {
+    async fn log_in(&self, begun: Option<Box<Login>>) -> Result<Login, UpstreamLoss> {
         let mut login = match begun {
             Some(login) => *login,
             None => {
@@ -115,15 +119,15 @@ impl Upstream {
         &self,
         begun: Option<Box<Login>>,
         frames: mpsc::UnboundedReceiver<Frame>,
-    ) -> Result<Infallible, Loss> {
-        let login = Box::pin(timeout(LOGIN_LIMIT, self.log_in(begun)));
+    ) -> Result<Infallible, UpstreamLoss> {
+        let login = Box::pin(timeout(LOGIN_TIMEOUT, self.log_in(begun)));
         let Login { stream, unread, server, tuning } =
-            login.await.map_err(|_| loss("it does not answer"))??;
+            login.await.map_err(|_| loss("the broker does not answer"))??;
         let info = BrokerInfo { version: version(&server), channel_max: tuning.channel_max };
         *self.broker.properties.lock() = Some(server);
         self.events.send((self.id, Event::Opened(info))).await.map_err(loss)?;
         let (reader, writer) = tokio::io::split(stream);
-        // A write fails when the broker hangs up, and what it said first is still to be read.
+        // A write fails when the broker disconnects. Keep reading, to learn the reason that it sent first.
         let write = async {
             let _ = self.write(writer, frames, tuning.frame_max).await;
             std::future::pending().await
@@ -138,7 +142,7 @@ impl Upstream {
         &self,
         mut reader: impl AsyncRead + Unpin,
         mut unread: BytesMut,
-    ) -> Result<Infallible, Loss> {
+    ) -> Result<Infallible, UpstreamLoss> {
         let mut decoder = Decoder::default();
         loop {
             let (mut frames, now) = (Vec::new(), self.edge.now());
@@ -156,7 +160,10 @@ impl Upstream {
                 self.events.send((self.id, Event::Frames(frames))).await.map_err(loss)?;
             }
             end?;
-            let silence = |_| Loss { was_silent: true, ..loss("it has fallen silent") };
+            let silence = |_| UpstreamLoss {
+                was_silent: true,
+                ..loss("the broker has missed its heartbeats")
+            };
             timeout(HEARTBEAT * 3, read_some(&mut reader, &mut unread))
                 .await
                 .map_err(silence)?
@@ -169,13 +176,14 @@ impl Upstream {
         mut writer: impl AsyncWrite + Unpin,
         mut frames: mpsc::UnboundedReceiver<Frame>,
         frame_max: u32,
-    ) -> Result<(), Loss> {
+    ) -> Result<(), UpstreamLoss> {
         loop {
             let (mut batch, mut out) = (Vec::new(), BytesMut::new());
             match timeout(HEARTBEAT / 2, frames.recv_many(&mut batch, 256)).await {
                 Ok(0) => return Ok(()),
                 Ok(_) => {
-                    // With room for a usual method and header, so that it does not grow by copying.
+                    // Reserve room for a typical method and header too, so that the buffer need not be
+                    // reallocated.
                     let size =
                         |frame: &Frame| 256 + frame.content.as_ref().map_or(0, |it| it.body.len());
                     out.reserve(batch.iter().map(size).sum());

@@ -1,4 +1,4 @@
-//! Consuming.
+//! [`Consumer`], and the task that passes deliveries to it and acknowledgements back.
 
 use amq_protocol::protocol::{AMQPClass, basic};
 use tandem_edge::{Frame, Refusal, Session};
@@ -6,53 +6,59 @@ use tandem_relay::Relay;
 use tokio::sync::mpsc;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::message::short;
-use crate::{Error, Message, Tandem, answer, send};
+use crate::message::short_string;
+use crate::{Error, Message, Tandem, await_reply, send};
 
-/// Reads one queue, from every cluster of a route. Dropping it gives back what is unacknowledged.
+/// Reads one queue from every cluster of a route. Dropping the consumer requeues its unacknowledged
+/// messages.
 #[derive(Debug)]
 pub struct Consumer {
-    /// The prefetch bounds it.
+    /// The prefetch count bounds this channel.
     deliveries: mpsc::UnboundedReceiver<Result<Delivery, Error>>,
     stopping: CancellationToken,
     _running: DropGuard,
 }
 
-/// A message that has been delivered. If it is dropped unanswered, it is queued again.
+/// A delivered message. If it is dropped without [`Self::ack`] or [`Self::reject`], it is requeued.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Delivery {
     /// The message.
     pub message: Message,
-    /// Whether it may have been delivered before. One that was sent twice does not say so.
+    /// Whether the broker may have delivered the message before. A duplicate from a producer that sent the
+    /// message twice does not have this flag.
     pub redelivered: bool,
-    answer: Answer,
+    settlement: Settlement,
 }
 
+/// The ack, nack or reject for one delivery, which is sent when this is dropped.
 #[derive(Debug)]
-struct Answer {
+struct Settlement {
     method: basic::AMQPMethod,
     tag: u64,
-    answers: mpsc::UnboundedSender<basic::AMQPMethod>,
+    settlements: mpsc::UnboundedSender<basic::AMQPMethod>,
 }
 
-impl Drop for Answer {
+impl Drop for Settlement {
     fn drop(&mut self) {
-        let _ = self.answers.send(self.method.clone());
+        let _ = self.settlements.send(self.method.clone());
     }
 }
 
 impl Delivery {
-    /// It is done with. If its cluster has failed meanwhile, it will be delivered again all the same.
+    /// Acknowledges the message. If its cluster has failed since the delivery, it will still be delivered
+    /// again.
     pub fn ack(mut self) {
-        self.answer.method =
-            basic::AMQPMethod::Ack(basic::Ack { delivery_tag: self.answer.tag, multiple: false });
+        self.settlement.method = basic::AMQPMethod::Ack(basic::Ack {
+            delivery_tag: self.settlement.tag,
+            multiple: false,
+        });
     }
 
-    /// It cannot be dealt with: the broker drops it, or dead-letters it.
+    /// Rejects the message without requeueing it. The broker drops it or dead-letters it.
     pub fn reject(mut self) {
-        self.answer.method = basic::AMQPMethod::Reject(basic::Reject {
-            delivery_tag: self.answer.tag,
+        self.settlement.method = basic::AMQPMethod::Reject(basic::Reject {
+            delivery_tag: self.settlement.tag,
             requeue: false,
         });
     }
@@ -67,10 +73,10 @@ impl Consumer {
     ) -> Result<Self, Error> {
         relay.with(Session::close_on_timeout);
         let qos = basic::Qos { prefetch_count: prefetch.max(1), global: false };
-        let consume = basic::Consume { queue: short(queue)?, ..Default::default() };
+        let consume = basic::Consume { queue: short_string(queue)?, ..Default::default() };
         for method in [basic::AMQPMethod::Qos(qos), basic::AMQPMethod::Consume(consume)] {
             send(&mut relay, AMQPClass::Basic(method));
-            answer(&mut relay).await?;
+            await_reply(&mut relay).await?;
         }
         let ((delivered, deliveries), stopping) =
             (mpsc::unbounded_channel(), tandem.stopping.child_token());
@@ -78,17 +84,19 @@ impl Consumer {
         Ok(Self { deliveries, _running: stopping.clone().drop_guard(), stopping })
     }
 
-    /// The next message, or `None` after a shutdown. A failover is no error, and an error is final.
+    /// Waits for the next message. Returns `None` after a shutdown. A failover causes no error, and any
+    /// error ends the consumer.
     pub async fn next(&mut self) -> Result<Option<Delivery>, Error> {
         let next = self.stopping.run_until_cancelled(self.deliveries.recv()).await.flatten();
         if next.is_none() {
             while self.deliveries.try_recv().is_ok() {}
         }
         let mut next = next.transpose()?;
-        // From here on, to drop it is a failed attempt, which counts towards a delivery limit.
-        if let Some(Delivery { answer, .. }) = &mut next {
-            let reject = basic::Reject { delivery_tag: answer.tag, requeue: true };
-            answer.method = basic::AMQPMethod::Reject(reject);
+        // Once the application has the delivery, dropping it counts as a failed attempt towards the queue's
+        // delivery limit.
+        if let Some(Delivery { settlement, .. }) = &mut next {
+            let reject = basic::Reject { delivery_tag: settlement.tag, requeue: true };
+            settlement.method = basic::AMQPMethod::Reject(reject);
         }
         Ok(next)
     }
@@ -99,7 +107,7 @@ async fn run(
     delivered: mpsc::UnboundedSender<Result<Delivery, Error>>,
     stopping: CancellationToken,
 ) {
-    let ((answers, mut answered), mut is_draining) = (mpsc::unbounded_channel(), false);
+    let ((settlements, mut settled), mut is_draining) = (mpsc::unbounded_channel(), false);
     loop {
         while let Some(Frame { method, content, .. }) = relay.outgoing.pop_front() {
             let next = match (Refusal::in_close(&method), method) {
@@ -116,7 +124,7 @@ async fn run(
                     Ok(Delivery {
                         message,
                         redelivered,
-                        answer: Answer { method, tag, answers: answers.clone() },
+                        settlement: Settlement { method, tag, settlements: settlements.clone() },
                     })
                 }
                 _ => continue,
@@ -130,8 +138,8 @@ async fn run(
             return;
         }
         tokio::select! {
-            () = relay.turn(true) => {}
-            Some(answer) = answered.recv() => send(&mut relay, AMQPClass::Basic(answer)),
+            () = relay.step(true) => {}
+            Some(settlement) = settled.recv() => send(&mut relay, AMQPClass::Basic(settlement)),
             () = stopping.cancelled(), if !is_draining => {
                 is_draining = true;
                 relay.with(Session::handle_shutdown);

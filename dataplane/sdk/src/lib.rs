@@ -1,4 +1,4 @@
-//! Producers and consumers that are opened by a route's name, and ride through its failovers.
+//! Producers and consumers that are opened by a route's name, and keep working through its failovers.
 //!
 //! They connect straight to the brokers, and make the same decisions as `tandem proxy`.
 //!
@@ -21,24 +21,26 @@ pub use producer::Producer;
 use tandem_client::Client;
 pub use tandem_client::Context;
 use tandem_edge::{Frame, Refusal};
-use tandem_relay::{DEFAULT_CONFIRM_TIMEOUT, Edge, Peer, Relay, RouteSubscription, log_in_as};
+use tandem_relay::{
+    ClientIdentity, DEFAULT_CONFIRM_TIMEOUT, Edge, Relay, RouteSubscription, log_in_as,
+};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-/// How long a route's first directions are waited for.
-const DIRECTIONS_LIMIT: Duration = Duration::from_secs(10);
-/// The one channel of each producer and consumer.
+/// How long to wait for a route's first directions.
+const DIRECTIONS_TIMEOUT: Duration = Duration::from_secs(10);
+/// The number of the one channel that each producer and consumer uses.
 const CHANNEL: u16 = 1;
 
-/// Why something was not done.
+/// Why a call to the SDK failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The control plane has not said where the route is, or the settings cannot be used.
+    /// There are no directions for the route, or the settings are invalid.
     #[error(transparent)]
     Directions(#[from] tandem_client::Error),
-    /// A broker, or the SDK in its place, has refused it. Other messages that were unconfirmed
-    /// then get the same error, and may or may not have been taken.
+    /// A broker refused the request, or the SDK did so in its place. All other messages that were
+    /// unconfirmed at that moment get the same error, and may or may not have reached a queue.
     #[error("{code} {text}")]
     Refused {
         /// The AMQP reply code.
@@ -49,17 +51,17 @@ pub enum Error {
     /// No queue is bound for the message.
     #[error("no queue is bound for the message")]
     Unroutable,
-    /// A queue would not take the message, as when it is full.
+    /// A queue refused the message, for example because it is full.
     #[error("a queue would not take the message")]
     Rejected,
     /// The queue has been deleted.
     #[error("the queue has been deleted")]
     QueueDeleted,
-    /// A name or a property is over AMQP's limit of 255 bytes, or the message over 128 MiB.
+    /// A name or a property is over AMQP's limit of 255 bytes, or the message is over 128 MiB.
     #[error("a name or a property is over 255 bytes, or the message is too large")]
     TooLarge,
-    /// It has been shut down.
-    #[error("it has been shut down")]
+    /// The SDK has been shut down.
+    #[error("the SDK has been shut down")]
     Closed,
 }
 
@@ -83,38 +85,40 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// The application's user and password on the brokers.
+    /// Sets the user name and password with which the application logs in to the brokers.
     pub fn login(mut self, username: &str, password: &str) -> Self {
         (self.login, self.is_key) = ((username.to_owned(), password.to_owned()), false);
         self
     }
 
-    /// One of the application's keys, in place of a login and of the context's token. It reaches every
-    /// topic that the application is granted.
+    /// Uses one of the application's keys, instead of both a broker login and the context's token. Any one
+    /// key reaches every topic that the application has been granted.
     pub fn key(self, topic_key: &str, secret_key: &str) -> Self {
         Self { is_key: true, ..self.login(topic_key, secret_key) }
     }
 
-    /// Keeps the last directions in this file, so that a restart needs no control plane.
+    /// Keeps the last directions in this file, so that the application can restart while the control plane
+    /// is unreachable.
     pub fn cache_file(mut self, path: impl Into<PathBuf>) -> Self {
         self.cache_file = Some(path.into());
         self
     }
 
-    /// The CAs of the brokers' certificates, as PEM. By default, the system's.
+    /// Sets the CAs of the brokers' certificates, as PEM. By default, the system's are trusted.
     pub fn broker_ca(mut self, pem: impl Into<String>) -> Self {
         self.broker_ca = Some(pem.into());
         self
     }
 
-    /// How long a broker may be silent before its unconfirmed messages go to the other: from 100 ms to
-    /// a minute, and by default a second.
+    /// Sets how long a broker may be silent before its unconfirmed messages are sent to the other cluster.
+    /// The default is one second, and the value is clamped to between 100 ms and one minute.
     pub fn confirm_timeout(mut self, timeout: Duration) -> Self {
         self.confirm_timeout = timeout.clamp(Duration::from_millis(100), Duration::from_secs(60));
         self
     }
 
-    /// Starts to follow the control plane, on the current Tokio runtime. It waits for no node.
+    /// Starts to follow the control plane on the current Tokio runtime. Returns at once, without waiting
+    /// for a node.
     pub fn start(self) -> Result<Tandem, Error> {
         let name = format!("{}-{:08x}", self.application, rand::random::<u32>());
         let ((user, password), application) = (&self.login, self.application);
@@ -137,7 +141,8 @@ impl Builder {
     }
 }
 
-/// One application's link to the control plane. Clones share it.
+/// The SDK's entry point, which opens producers and consumers. Its clones share one connection to the
+/// control plane.
 #[derive(Clone)]
 pub struct Tandem {
     edge: Arc<Edge>,
@@ -150,7 +155,7 @@ pub struct Tandem {
 }
 
 impl Tandem {
-    /// For the `application` of that name, running in `site`.
+    /// Sets up the SDK for an instance of `application` that runs in `site`.
     pub fn builder(
         context: Context,
         site: impl Into<String>,
@@ -170,12 +175,13 @@ impl Tandem {
         }
     }
 
-    /// The name under which `tandem status` shows this instance.
+    /// Returns the name under which `tandem status` shows this instance.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// Opens a producer on `route`. With a key that is a topic, and so the exchange of its messages.
+    /// Opens a producer on `route`. With a key, `route` is a topic, and messages must name that topic as
+    /// their exchange.
     pub async fn producer(&self, route: &str) -> Result<Producer, Error> {
         let relay = self.open(route).await?;
         relay.session().check_publish(route)?;
@@ -192,15 +198,16 @@ impl Tandem {
         Consumer::start(self, self.open(route).await?, queue, prefetch).await
     }
 
-    /// Refuses new sends and deliveries, and waits for those in flight: up to 5 s for the
-    /// acknowledgements, and 30 s for the confirms.
+    /// Stops new sends and deliveries, and waits for those in flight: up to 5 s for acknowledgements, and
+    /// up to 30 s for confirms.
     pub async fn shutdown(&self) {
         self.stopping.cancel();
         self.tasks.close();
         self.tasks.wait().await;
     }
 
-    /// What a session on `route` follows, and its user on the brokers.
+    /// Returns the directions that a session on `route` follows, and the user that it logs in to brokers
+    /// as.
     async fn subscription(&self, route: &str) -> Result<(RouteSubscription, String), Error> {
         let (client, (user, secret)) = (self.edge.client.clone(), &self.login);
         if self.is_key {
@@ -220,7 +227,7 @@ impl Tandem {
         let directions = match route.current() {
             Some(directions) => directions,
             None => {
-                tokio::time::timeout(DIRECTIONS_LIMIT, route.next()).await.map_err(silence)??
+                tokio::time::timeout(DIRECTIONS_TIMEOUT, route.next()).await.map_err(silence)??
             }
         };
         Ok((RouteSubscription::route(client, route, &directions)?, user.clone()))
@@ -238,11 +245,11 @@ impl Tandem {
         let mut relay = Relay::start(
             Arc::clone(&self.edge),
             subscription,
-            Peer { login, name, channel_max: CHANNEL, early: None },
+            ClientIdentity { login, name, channel_max: CHANNEL, early: None },
         )?;
-        answer(&mut relay).await?;
+        await_reply(&mut relay).await?;
         open_channel(&mut relay);
-        answer(&mut relay).await?;
+        await_reply(&mut relay).await?;
         Ok(relay)
     }
 }
@@ -255,15 +262,15 @@ fn open_channel(relay: &mut Relay) {
     send(relay, AMQPClass::Channel(channel::AMQPMethod::Open(channel::Open {})));
 }
 
-/// Waits for the session's next word, which must not be a close.
-async fn answer(relay: &mut Relay) -> Result<(), Error> {
+/// Waits for the session's next frame. Fails if that frame closes the channel or the connection.
+async fn await_reply(relay: &mut Relay) -> Result<(), Error> {
     loop {
         match relay.outgoing.pop_front() {
             Some(frame) => {
                 return Refusal::in_close(&frame.method)
                     .map_or(Ok(()), |refusal| Err(refusal.into()));
             }
-            None => relay.turn(true).await,
+            None => relay.step(true).await,
         }
     }
 }

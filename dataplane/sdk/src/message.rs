@@ -1,4 +1,4 @@
-//! A message, to send or as it was delivered.
+//! [`Message`], and its conversion to and from AMQP frames.
 
 use std::collections::BTreeMap;
 
@@ -10,36 +10,36 @@ use tandem_edge::{Content, FRAME_BYTES, Frame, MESSAGE_BYTES};
 
 use crate::{CHANNEL, Error};
 
-/// A message.
+/// A message to send, or one that was delivered.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
-    /// The exchange. Empty is the default one, which routes to the queue that the key names.
+    /// The exchange. Empty means the default exchange, which routes to the queue named by the routing key.
     pub exchange: String,
     /// The routing key.
     pub routing_key: String,
     /// The body.
     pub body: Bytes,
-    /// Whether a broker may keep it in memory alone.
+    /// Whether a broker may keep the message in memory only.
     pub transient: bool,
     /// The body's media type.
     pub content_type: Option<String>,
-    /// An id, by which a consumer can tell that it has had this message before.
+    /// An id by which a consumer can recognise a duplicate.
     pub message_id: Option<String>,
-    /// The id of the request that this answers.
+    /// The id of the request that this message answers.
     pub correlation_id: Option<String>,
-    /// Where the answer goes.
+    /// The queue to send the answer to.
     pub reply_to: Option<String>,
-    /// Headers. Of a delivered message, those that are text.
+    /// The headers. A delivered message has only those whose values are strings.
     pub headers: BTreeMap<String, String>,
 }
 
-pub(crate) fn short(text: &str) -> Result<ShortString, Error> {
+pub(crate) fn short_string(text: &str) -> Result<ShortString, Error> {
     ShortString::try_new(text).map_err(|_| Error::TooLarge)
 }
 
 impl Message {
-    /// A persistent message.
+    /// Creates a persistent message.
     pub fn new(
         exchange: impl Into<String>,
         routing_key: impl Into<String>,
@@ -65,11 +65,11 @@ impl Message {
             (self.reply_to, BasicProperties::with_reply_to),
         ];
         for (text, set) in texts.into_iter().filter_map(|(text, set)| Some((text?, set))) {
-            properties = set(properties, short(&text)?);
+            properties = set(properties, short_string(&text)?);
         }
         let mut headers = FieldTable::default();
         for (name, value) in self.headers {
-            headers.insert(short(&name)?, AMQPValue::LongString(value.into()));
+            headers.insert(short_string(&name)?, AMQPValue::LongString(value.into()));
         }
         if !headers.inner().is_empty() {
             properties = properties.with_headers(headers);
@@ -82,8 +82,8 @@ impl Message {
             return Err(Error::TooLarge);
         }
         let publish = basic::Publish {
-            exchange: short(&self.exchange)?,
-            routing_key: short(&self.routing_key)?,
+            exchange: short_string(&self.exchange)?,
+            routing_key: short_string(&self.routing_key)?,
             mandatory: true,
             immediate: false,
         };

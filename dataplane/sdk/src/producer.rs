@@ -1,4 +1,4 @@
-//! Sending.
+//! [`Producer`], and the task that matches its messages with their confirms.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
@@ -11,31 +11,32 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{Error, Message, Tandem, open_channel, send};
 
-type Outcome = oneshot::Sender<Result<(), Error>>;
+type ResultSender = oneshot::Sender<Result<(), Error>>;
 
 /// Sends messages on one route. Clones share its connections, which close when the last is dropped.
 #[derive(Clone, Debug)]
 pub struct Producer {
-    sends: mpsc::Sender<(Frame, Outcome)>,
-    /// What has ended it, unless that was a shutdown.
+    sends: mpsc::Sender<(Frame, ResultSender)>,
+    /// The error that ended the producer. It stays unset after a shutdown.
     end: Arc<OnceLock<Error>>,
 }
 
 impl Producer {
     pub(crate) fn start(tandem: &Tandem, relay: Relay) -> Self {
-        // The session has the buffer. Past it, senders wait their turn.
+        // The session buffers the messages. When it is full, senders wait on this channel.
         let (sends, waiting) = mpsc::channel(1);
         let end = Arc::default();
-        let task = Task { relay, sent: 0, unconfirmed: BTreeMap::new(), end: Arc::clone(&end) };
+        let task =
+            ProducerTask { relay, sent: 0, unconfirmed: BTreeMap::new(), end: Arc::clone(&end) };
         tandem.tasks.spawn(task.run(waiting, tandem.stopping.clone()));
         Self { sends, end }
     }
 
-    /// Resolves when a broker has confirmed the message. It is sent again for as long as that takes,
-    /// to whichever cluster can have it, and so may arrive twice.
+    /// Sends a message, and returns when a broker has confirmed it. Until then the message is resent as
+    /// often as needed, to whichever cluster can take it, so it may arrive twice.
     ///
-    /// Call it from many tasks, or join many calls, to have several messages in flight. It waits
-    /// while 4,096 messages or 4 MiB are unconfirmed. To drop the future does not take a message back.
+    /// To have several messages in flight, call this from many tasks or join many calls. A call waits while
+    /// 4,096 messages or 4 MiB are unconfirmed. Dropping the future does not cancel the send.
     pub async fn send(&self, message: Message) -> Result<(), Error> {
         let (outcome, confirmed) = oneshot::channel();
         let ended = || self.end.get().cloned().unwrap_or(Error::Closed);
@@ -46,18 +47,18 @@ impl Producer {
 
 struct Unconfirmed {
     frame: Frame,
-    outcome: Outcome,
+    outcome: ResultSender,
     is_returned: bool,
 }
 
-struct Task {
+struct ProducerTask {
     relay: Relay,
     sent: u64,
     unconfirmed: BTreeMap<u64, Unconfirmed>,
     end: Arc<OnceLock<Error>>,
 }
 
-impl Task {
+impl ProducerTask {
     fn select_confirms(&mut self) {
         self.sent = 0;
         send(
@@ -68,7 +69,7 @@ impl Task {
 
     async fn run(
         mut self,
-        mut sends: mpsc::Receiver<(Frame, Outcome)>,
+        mut sends: mpsc::Receiver<(Frame, ResultSender)>,
         stopping: CancellationToken,
     ) {
         self.select_confirms();
@@ -76,7 +77,7 @@ impl Task {
         while !self.relay.session().is_done() {
             let wants_publishes = self.relay.session().wants_publishes();
             tokio::select! {
-                () = self.relay.turn(true) => {}
+                () = self.relay.step(true) => {}
                 next = sends.recv(), if wants_publishes => match next {
                     Some((frame, outcome)) => {
                         self.sent += 1;
@@ -119,7 +120,8 @@ impl Task {
         let (tag, result) = match method {
             AMQPClass::Basic(Ack(ack)) => (ack.delivery_tag, Ok(())),
             AMQPClass::Basic(Nack(nack)) => (nack.delivery_tag, Err(Error::Rejected)),
-            // A return has no number, but comes before its confirm.
+            // A `basic.return` has no delivery tag, so match it by content. It arrives before the message's
+            // confirm.
             AMQPClass::Basic(Return(back)) => {
                 let returned = self.unconfirmed.values_mut().find(|sent| {
                     let is_so_addressed = matches!(&sent.frame.method, AMQPClass::Basic(Publish(publish)) if (&publish.exchange, &publish.routing_key) == (&back.exchange, &back.routing_key));

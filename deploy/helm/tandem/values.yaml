@@ -1,47 +1,53 @@
-# The site, as `tandem init` was given it. Its pods are SITE-1, SITE-2 and so on, as its nodes are, and
-# each needs a Secret of its name with the files of its folder.
+# Install one release of this chart in each site. docs/two-sites.md has the steps.
+
+# Required: the site's name, as you gave it to `tandem init`. The nodes' pods have the nodes' names:
+# SITE-1, SITE-2 and so on. Each pod needs a Secret of the same name, with the files of that node's folder.
 site: ""
 
 image:
-  # Built from deploy/Dockerfile.
+  # The image that you build from deploy/Dockerfile.
   repository: tandem
-  # By default, the chart's appVersion.
+  # If empty, the chart's appVersion is used.
   tag: ""
-  # Such as [{ name: registry-login }].
+  # The Secrets for pulling the image, such as [{ name: registry-login }].
   pullSecrets: []
 
-# For every pod.
+# Annotations for every pod.
 podAnnotations: {}
 
 nodes:
+  # How many nodes `tandem init` made for this site.
   count: 2
-  # The port of the addresses that `tandem init` was given. HTTPS is 100 higher.
+  # The gRPC port: the port in the addresses that you gave to `tandem init`. HTTPS is 100 ports higher.
   port: 7400
-  # Each node has a Service of its own, at which every other node must reach it. By default it is a
-  # ClusterIP. With LoadBalancer, see that it is an internal one.
+  # The type of each node's own Service. The nodes of all sites must be able to reach that Service. If empty,
+  # the type is ClusterIP. With LoadBalancer, make sure that the load balancer is an internal one.
   serviceType: ""
-  # By node, the annotations of its Service, such as those that fix its address or its DNS name.
+  # Annotations for each node's Service, keyed by the node's name. Use them to fix its address or DNS name.
   serviceAnnotations: {}
-  # The files in its Secret. A witness has no seal.key.
+  # The files in each node's Secret. For a witness, leave out seal.key.
   files: [node.toml, ca.pem, node.pem, node.key, seal.key]
+  # The size of each node's data volume.
   storage: 5Gi
   resources:
     requests: { cpu: 250m, memory: 256Mi }
 
 proxies:
-  # At least two, or none in a witness site.
+  # Run at least two proxies in a site with applications, and none in the witness's site.
   count: 2
-  # A Secret with proxy.toml and ca.pem.
+  # The name of a Secret that holds proxy.toml and ca.pem.
   secret: tandem-proxy
+  # The port that clients connect to.
   port: 5672
-  # How long a proxy that is stopping still takes clients, until the Service sends it no more.
+  # How long a stopping proxy still accepts clients, which gives the Service time to stop sending it any.
   stopDelaySeconds: 10
-  # More flags, such as [--route, orders].
+  # Further flags for `tandem proxy`, such as [--route, orders].
   flags: []
   resources:
     requests: { cpu: 250m, memory: 128Mi }
 
-# By default, the cluster's.
+# The storage class of the pods' volumes. If empty, the Kubernetes cluster's default is used.
 storageClass: ""
-# Pods of one kind never share a value of this label.
+# A label of the Kubernetes hosts. No two of this site's nodes, and no two of its proxies, run on hosts
+# that have the same value for it.
 spreadBy: kubernetes.io/hostname

@@ -2,15 +2,16 @@
 
 use lapin::ExchangeKind;
 use lapin::options::{BasicGetOptions, ExchangeDeclareOptions};
-use tandem_lab::{Application, Key, PATIENCE, eventually};
+use tandem_lab::{Application, Key, WAIT_LIMIT, eventually};
 use tandem_proto::v1::ResolveRequest;
 use tandem_proto::v1::routing_client::RoutingClient;
 use tandem_sdk::{Error, Message};
 
 use super::*;
 
-pub(super) async fn reach_every_granted_topic_and_no_other(company: &Company, shop: &Key) {
-    let proxy = company.proxy.address();
+pub(super) async fn a_key_reaches_every_granted_topic_and_no_other(fixture: &TwoPairs) {
+    let shop = fixture.shop_key();
+    let proxy = fixture.proxy.address();
     let (connection, channel) = shop.connect(&proxy).await.unwrap();
     let durable = ExchangeDeclareOptions { durable: true, ..Default::default() };
     for topic in ["sales", "mail"] {
@@ -40,28 +41,29 @@ pub(super) async fn reach_every_granted_topic_and_no_other(company: &Company, sh
         publish(&channel, topic, &queue).await.unwrap();
     }
     assert_eq!(
-        [depth(&company.stand.a, "sales.q").await, depth(&company.spare.c, "mail.q").await],
+        [depth(&fixture.testbed.a, "sales.q").await, depth(&fixture.second_pair.c, "mail.q").await],
         [1, 1]
     );
-    assert_has(
+    assert_contains(
         publish(&channel, "amq.topic", "x").await.unwrap_err(),
         &["'shop' may not publish to exchange 'amq.topic'"],
     );
     let channel = connection.create_channel().await.unwrap();
     let refusal =
         channel.basic_get("sales.q".into(), BasicGetOptions::default()).await.unwrap_err();
-    assert_has(refusal.to_string(), &["'shop' may not consume from queue 'sales.q'"]);
+    assert_contains(refusal.to_string(), &["'shop' may not consume from queue 'sales.q'"]);
 }
 
-pub(super) async fn gain_nothing_by_going_round_the_edge(company: &Company, shop: &Key) {
-    let plane = &company.stand.plane;
-    let broker = company.stand.a.brokers[0].name();
+pub(super) async fn a_key_gains_nothing_by_bypassing_the_edge(fixture: &TwoPairs) {
+    let shop = fixture.shop_key();
+    let plane = &fixture.testbed.plane;
+    let broker = fixture.testbed.a.brokers[0].name();
     let (_direct, channel) = shop.connect(&broker).await.unwrap();
-    assert_has(publish(&channel, "", "sales.q").await.unwrap_err(), &["ACCESS_REFUSED"]);
+    assert_contains(publish(&channel, "", "sales.q").await.unwrap_err(), &["ACCESS_REFUSED"]);
     let (_direct, channel) = shop.connect(&broker).await.unwrap();
     let refusal =
         channel.basic_get("sales.q".into(), BasicGetOptions::default()).await.unwrap_err();
-    assert_has(refusal.to_string(), &["ACCESS_REFUSED"]);
+    assert_contains(refusal.to_string(), &["ACCESS_REFUSED"]);
 
     crate::tokens::assert_may_call(plane, &shop.secret, &crate::tokens::EDGE).await;
     let context = plane.context("proxy").unwrap().with_key(&shop.user, &shop.secret).unwrap();
@@ -72,8 +74,9 @@ pub(super) async fn gain_nothing_by_going_round_the_edge(company: &Company, shop
     }
 }
 
-pub(super) async fn follow_their_applications_grants(company: &Company, shop: &Key) {
-    let (plane, proxy) = (&company.stand.plane, company.proxy.address());
+pub(super) async fn a_key_follows_its_applications_grants(fixture: &TwoPairs) {
+    let shop = fixture.shop_key();
+    let (plane, proxy) = (&fixture.testbed.plane, fixture.proxy.address());
     let till = plane.key("issue", "till", "mail").await.unwrap();
     let sdk = till.sdk(plane, "dc2").unwrap();
     for topic in ["sales", "mail"] {
@@ -82,13 +85,13 @@ pub(super) async fn follow_their_applications_grants(company: &Company, shop: &K
         assert_eq!(delivery.message.body, format!("{topic}.q"));
         delivery.ack();
     }
-    assert_has(
+    assert_contains(
         sdk.producer("sales").await.unwrap_err().to_string(),
         &["'till' may not publish to exchange 'sales'"],
     );
     sdk.shutdown().await;
     let impostor = Key { app: "till".into(), ..shop.clone() }.sdk(plane, "dc1").unwrap();
-    assert_has(impostor.producer("sales").await.unwrap_err().to_string(), &["shop", "till"]);
+    assert_contains(impostor.producer("sales").await.unwrap_err().to_string(), &["shop", "till"]);
 
     // A later grant reaches a connection that is open, and so does its withdrawal.
     let (_connection, channel) = shop.connect(&proxy).await.unwrap();
@@ -97,17 +100,17 @@ pub(super) async fn follow_their_applications_grants(company: &Company, shop: &K
         .basic_consume("mail.q".into(), "".into(), Default::default(), Default::default())
         .await
         .unwrap();
-    company
+    fixture
         .until("usage --app shop --topic mail", |usage| {
-            usage["grants"][0]["instances"][0]["edge"] == company.proxy.name
+            usage["grants"][0]["instances"][0]["edge"] == fixture.proxy.name
         })
         .await;
-    let (direct, around) = shop.connect(&company.spare.c.brokers[0].name()).await.unwrap();
+    let (direct, around) = shop.connect(&fixture.second_pair.c.brokers[0].name()).await.unwrap();
     let _direct_consumer = around
         .basic_consume("mail.q".into(), "".into(), Default::default(), Default::default())
         .await
         .unwrap();
-    company.say("access withdraw --app shop --topic mail").await;
+    fixture.json_line("access withdraw --app shop --topic mail").await;
     eventually("the channel is closed", async || {
         (!channel.status().connected() && !direct.status().connected())
             .then_some(())
@@ -119,8 +122,9 @@ pub(super) async fn follow_their_applications_grants(company: &Company, shop: &K
     plane.grant("--topic sales --consumer shop").await.unwrap();
 }
 
-pub(super) async fn serve_spring_boot(company: &Company, key: &Key) {
-    let (host, port) = company
+pub(super) async fn spring_boot_works_with_a_key(fixture: &TwoPairs) {
+    let key = fixture.shop_key();
+    let (host, port) = fixture
         .proxy
         .address()
         .split_once(':')
@@ -135,22 +139,25 @@ pub(super) async fn serve_spring_boot(company: &Company, key: &Key) {
     command
         .arg("boot")
         .args(settings.map(|(name, value)| format!("--spring.rabbitmq.{name}={value}")));
-    let output =
-        tokio::time::timeout(PATIENCE, command.kill_on_drop(true).output()).await.unwrap().unwrap();
+    let output = tokio::time::timeout(WAIT_LIMIT, command.kill_on_drop(true).output())
+        .await
+        .unwrap()
+        .unwrap();
     let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     assert!(output.status.success() && !printed.contains("ERROR"), "{printed}");
-    assert_has(printed, &["got a sale", "got a letter"]);
+    assert_contains(printed, &["got a sale", "got a letter"]);
 }
 
-pub(super) async fn are_rotated_and_revoked(company: &Company, first: &Key) {
+pub(super) async fn a_key_is_rotated_and_revoked(fixture: &TwoPairs) {
+    let first = fixture.shop_key();
     let (plane, proxy, broker) =
-        (&company.stand.plane, company.proxy.address(), company.stand.a.brokers[0].name());
+        (&fixture.testbed.plane, fixture.proxy.address(), fixture.testbed.a.brokers[0].name());
     let old = Application::with_key(&proxy, first).await.unwrap();
     let second = plane.key("rotate --overlap 1h", "shop", "sales").await.unwrap();
-    old.flows().await.unwrap();
+    old.wait_for_confirms().await.unwrap();
     second.connect(&proxy).await.unwrap();
     let third = plane.key("rotate --overlap 1s", "shop", "sales").await.unwrap();
-    assert_has(
+    assert_contains(
         old.until("its secret runs out", |_| false).await.unwrap_err().to_string(),
         &["run out"],
     );
@@ -159,7 +166,7 @@ pub(super) async fn are_rotated_and_revoked(company: &Company, first: &Key) {
     let (relayed, _channel) = third.connect(&proxy).await.unwrap();
     let url = format!("amqp://{}.3:{}@{broker}/%2f", third.user, third.secret);
     let direct = Connection::connect(&url, Default::default()).await.unwrap();
-    let revoked = company.say("key revoke --app shop --topic sales").await;
+    let revoked = fixture.json_line("key revoke --app shop --topic sales").await;
     assert_eq!(
         [&revoked["pending_clusters"], &revoked["pending_edges"]],
         [&serde_json::json!([]); 2]
@@ -199,45 +206,47 @@ pub(super) async fn are_rotated_and_revoked(company: &Company, first: &Key) {
     .unwrap();
     eventually("the right key works", async || right.connect(&proxy).await).await.unwrap();
     let logs = std::fs::read_to_string(plane.nodes[0].dir.with_extension("log")).unwrap()
-        + &company.proxy.process.output();
+        + &fixture.proxy.process.output();
     assert!(!logs.contains("tdk_"), "{logs}");
 }
 
-pub(super) async fn outlast_the_control_plane(company: &mut Company) {
-    let plane = &company.stand.plane;
-    let (kept, revoked) =
-        (plane.topic("kept", "main").await.unwrap(), plane.topic("gone", "main").await.unwrap());
-    let address = company.proxy.address();
+pub(super) async fn keys_work_and_stay_revoked_without_the_control_plane(fixture: &mut TwoPairs) {
+    let plane = &fixture.testbed.plane;
+    let (kept, revoked) = (
+        plane.create_topic("kept", "main").await.unwrap(),
+        plane.create_topic("gone", "main").await.unwrap(),
+    );
+    let address = fixture.proxy.address();
     Application::with_key(&address, &kept).await.unwrap().finish().await.unwrap();
     let open = Application::with_key(&address, &revoked).await.unwrap();
-    // It is the proxy's report that says which keys it lets in.
-    company.until("usage --app gone", |usage| usage["grants"][0]["instances"][0].is_object()).await;
-    company.proxy.process.freeze();
-    let answer = company.say("key revoke --app gone --topic gone").await;
-    assert_eq!(answer["pending_edges"][0], company.proxy.name);
-    company.proxy.process.thaw();
+    // Wait for the proxy's report, which tells the control plane which keys the proxy has let in.
+    fixture.until("usage --app gone", |usage| usage["grants"][0]["instances"][0].is_object()).await;
+    fixture.proxy.process.freeze();
+    let answer = fixture.json_line("key revoke --app gone --topic gone").await;
+    assert_eq!(answer["pending_edges"][0], fixture.proxy.name);
+    fixture.proxy.process.thaw();
     open.until("it is closed", |_| false).await.unwrap_err();
-    company
+    fixture
         .until("key list --app gone", |list| list["keys"][0]["pending_edges"][0].is_null())
         .await;
 
-    company.stand.plane.nodes.iter_mut().for_each(|node| node.process().unwrap().kill());
-    company.proxy.restart().await.unwrap();
+    fixture.testbed.plane.nodes.iter_mut().for_each(|node| node.process().unwrap().kill());
+    fixture.proxy.restart().await.unwrap();
     let application = Application::with_key(&address, &kept).await.unwrap();
-    application.flows().await.unwrap();
+    application.wait_for_confirms().await.unwrap();
     application.finish().await.unwrap();
     let wrong = Key { secret: "tdk_0".into(), ..kept };
     let (wrong, revoked) = tokio::join!(wrong.connect(&address), revoked.connect(&address));
     assert!(wrong.is_err() && revoked.is_err());
 }
 
-pub(super) async fn a_repeated_request_never_brings_one_back(company: &Company) {
+pub(super) async fn a_repeated_request_never_brings_a_revoked_key_back(fixture: &TwoPairs) {
     use tandem_proto::v1::access_client::AccessClient;
     use tandem_proto::v1::admin_client::AdminClient;
     use tandem_proto::v1::{ChangeOptions, CreateTokenRequest, IssueKeyRequest, Role};
 
-    let plane = &company.stand.plane;
-    company.say("key revoke --app shop --topic sales").await;
+    let plane = &fixture.testbed.plane;
+    fixture.json_line("key revoke --app shop --topic sales").await;
     let secret = plane.token("first", "operator").await.unwrap();
     let issue = async || {
         let options = Some(ChangeOptions { request_id: "once".into(), ..Default::default() });
@@ -254,12 +263,13 @@ pub(super) async fn a_repeated_request_never_brings_one_back(company: &Company) 
     assert_eq!(issue().await.unwrap(), issued);
     let connection = plane.connect_as(0, &issued).await.unwrap();
     let large = tandem_lab::call_raw(&connection, "Routing/Watch", vec![0; 1 << 20].into()).await;
-    assert_has(large.unwrap_err().message(), &["may have 262144 bytes"]);
-    company.say("key revoke --app shop --topic sales").await;
-    assert_has(issue().await.unwrap_err().message(), &["has ended"]);
+    assert_contains(large.unwrap_err().message(), &["may have 262144 bytes"]);
+    fixture.json_line("key revoke --app shop --topic sales").await;
+    assert_contains(issue().await.unwrap_err().message(), &["has ended"]);
 
-    // Receipts go by a token's name, so this is as if 100,000 changes had pushed that one out.
-    company.say("token revoke first").await;
+    // Receipts are kept by token name. The same secret under a new name has no receipt, as if 100,000 changes
+    // had pushed it out.
+    fixture.json_line("token revoke first").await;
     let (name, secret_sha256) = ("second".into(), tandem_server::token_hash(&secret).into());
     let request = CreateTokenRequest {
         name,
@@ -269,5 +279,5 @@ pub(super) async fn a_repeated_request_never_brings_one_back(company: &Company) 
     };
     AdminClient::new(plane.connect(0).await.unwrap()).create_token(request).await.unwrap();
     assert_ne!(issue().await.unwrap(), issued);
-    company.say("key revoke --app shop --topic sales").await;
+    fixture.json_line("key revoke --app shop --topic sales").await;
 }

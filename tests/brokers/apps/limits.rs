@@ -6,11 +6,13 @@ use tandem_lab::{Application, Flood, eventually};
 
 use super::*;
 
-pub(super) async fn slow_and_stop_one_application(company: &Company) {
-    let (plane, proxy) = (&company.stand.plane, company.proxy.address());
-    let (loud, calm) =
-        (plane.topic("loud", "main").await.unwrap(), plane.topic("calm", "main").await.unwrap());
-    company.say("limit set --app loud --rate 100").await;
+pub(super) async fn a_limit_slows_and_stops_only_its_application(fixture: &TwoPairs) {
+    let (plane, proxy) = (&fixture.testbed.plane, fixture.proxy.address());
+    let (loud, calm) = (
+        plane.create_topic("loud", "main").await.unwrap(),
+        plane.create_topic("calm", "main").await.unwrap(),
+    );
+    fixture.json_line("limit set --app loud --rate 100").await;
     let began = Instant::now();
     let floods = [
         Flood::through(&proxy, &loud).await.unwrap(),
@@ -18,16 +20,16 @@ pub(super) async fn slow_and_stop_one_application(company: &Company) {
     ];
     let total = || floods.iter().map(Flood::confirmed).sum::<u64>();
     for flood in &floods {
-        flood.sends(100).await.unwrap();
+        flood.wait_for_confirms(100).await.unwrap();
     }
-    // However slow the machine is, it is never more.
+    // A slow machine only lowers the count, so this upper bound is safe to assert.
     assert!(
         total() as f64 <= 110.0 * began.elapsed().as_secs_f64() + 25.0,
         "{} in {:?}",
         total(),
         began.elapsed()
     );
-    let usage = company
+    let usage = fixture
         .until("usage --topic loud", |usage| usage["grants"][0]["instances"][1].is_object())
         .await;
     assert_eq!(
@@ -35,30 +37,30 @@ pub(super) async fn slow_and_stop_one_application(company: &Company) {
         [100, 100]
     );
 
-    company.say("limit stop --app loud").await;
+    fixture.json_line("limit stop --app loud").await;
     let neighbour = Application::with_key(&proxy, &calm).await.unwrap();
     eventually("only the neighbour's messages flow", async || {
         let before = total();
-        neighbour.flows().await?;
+        neighbour.wait_for_confirms().await?;
         anyhow::ensure!(total() == before, "the stopped one's do too");
         Ok(())
     })
     .await
     .unwrap();
     eventually("the brokers stop it too", async || {
-        let (_connection, channel) = loud.connect(&company.stand.a.brokers[0].name()).await?;
+        let (_connection, channel) = loud.connect(&fixture.testbed.a.brokers[0].name()).await?;
         publish(&channel, "loud", "nowhere").await.err().ok_or(anyhow::anyhow!("they do not"))
     })
     .await
     .unwrap();
-    company.say("limit resume --app loud").await;
-    company.say("limit set --app loud --rate 1 --warn-only").await;
+    fixture.json_line("limit resume --app loud").await;
+    fixture.json_line("limit set --app loud --rate 1 --warn-only").await;
     for flood in &floods {
-        flood.sends(200).await.unwrap();
+        flood.wait_for_confirms(200).await.unwrap();
     }
-    company
+    fixture
         .until("events --route loud", |history| history.to_string().contains("over its limit of 1"))
         .await;
-    company.say("limit stop --app loud").await;
+    fixture.json_line("limit stop --app loud").await;
     neighbour.finish().await.unwrap();
 }

@@ -1,4 +1,4 @@
-//! Applications on two pairs. Brokers are slow to start, so one set-up serves many steps.
+//! Applications on two pairs: their access, keys, limits and moves.
 
 mod access;
 mod keys;
@@ -8,29 +8,38 @@ mod tickets;
 
 use lapin::options::QueueDeclareOptions;
 use lapin::{Channel, Connection};
-use tandem_lab::{Cluster, Layout, PASSWORD, Proxy, Spare, Stand, USERNAME};
+use tandem_lab::{Cluster, Key, Lab, Layout, PASSWORD, Proxy, SecondPair, Testbed, USERNAME};
 
+use self::{access::*, keys::*, limits::*, moves::*, tickets::*};
 use super::release;
 use crate::support::*;
 
-struct Company {
+/// The pairs `main` and `spare`, with a proxy in dc1.
+struct TwoPairs {
+    /// The key of the application `shop` to the topic `sales`, once the first scene has issued it.
+    shop_key: Option<Key>,
     proxy: Proxy,
-    spare: Spare,
-    stand: Stand,
+    second_pair: SecondPair,
+    testbed: Testbed,
 }
 
-impl Company {
-    async fn start() -> Self {
-        let (stand, spare) = Stand::with_spare(lab(), Layout::SMALL, release()).await.unwrap();
-        Self { proxy: proxy(&stand, "dc1").await, spare, stand }
+async fn set_up(lab: Lab) -> TwoPairs {
+    let (testbed, second_pair) =
+        Testbed::with_second_pair(lab, Layout::SMALL, release()).await.unwrap();
+    TwoPairs { shop_key: None, proxy: proxy(&testbed, "dc1").await, second_pair, testbed }
+}
+
+impl TwoPairs {
+    fn shop_key(&self) -> &Key {
+        self.shop_key.as_ref().unwrap()
     }
 
-    async fn say(&self, line: &str) -> serde_json::Value {
-        self.stand.plane.say(line).await.unwrap()
+    async fn json_line(&self, line: &str) -> serde_json::Value {
+        self.testbed.plane.json_line(line).await.unwrap()
     }
 
     async fn refused(&self, line: &str) -> String {
-        self.stand.plane.refused(&line.split(' ').collect::<Vec<_>>()).await.unwrap()
+        self.testbed.plane.refused(&line.split(' ').collect::<Vec<_>>()).await.unwrap()
     }
 
     async fn until(
@@ -38,15 +47,15 @@ impl Company {
         line: &str,
         wanted: impl Fn(&serde_json::Value) -> bool,
     ) -> serde_json::Value {
-        self.stand.plane.until(&line.split(' ').collect::<Vec<_>>(), wanted).await.unwrap()
+        self.testbed.plane.until(&line.split(' ').collect::<Vec<_>>(), wanted).await.unwrap()
     }
 }
 
-async fn proxy(stand: &Stand, site: &str) -> Proxy {
-    Proxy::start(&stand.lab, &stand.plane, stand.lab.host(), site, &[]).await.unwrap()
+async fn proxy(testbed: &Testbed, site: &str) -> Proxy {
+    Proxy::start(&testbed.lab, &testbed.plane, testbed.lab.host(), site, &[]).await.unwrap()
 }
 
-/// As the brokers' administrator.
+/// Opens a channel with confirms, as the brokers' administrator.
 async fn admin(address: &str, vhost: &str) -> (Connection, Channel) {
     let url = format!("amqp://{USERNAME}:{PASSWORD}@{address}/{vhost}");
     let connection = Connection::connect(&url, Default::default()).await.unwrap();
@@ -73,27 +82,28 @@ async fn publish(channel: &Channel, exchange: &str, key: &str) -> Result<(), Str
     confirm.is_ack().then_some(()).ok_or("it was not taken".into())
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn applications_get_access_limits_and_moves() {
-    let mut company = Company::start().await;
-    let key = access::is_requested_placed_and_approved(&company).await;
-    keys::reach_every_granted_topic_and_no_other(&company, &key).await;
-    keys::gain_nothing_by_going_round_the_edge(&company, &key).await;
-    keys::follow_their_applications_grants(&company, &key).await;
-    keys::serve_spring_boot(&company, &key).await;
-    keys::are_rotated_and_revoked(&company, &key).await;
-    keys::a_repeated_request_never_brings_one_back(&company).await;
-    tickets::decide_requests(&company).await;
-    limits::slow_and_stop_one_application(&company).await;
-    moves::messages_follow_the_weights(&company).await;
-    moves::a_tie_blocks_an_adopted_topic(&company).await;
-    moves::a_topic_moves_under_load(&mut company).await;
-    keys::outlast_the_control_plane(&mut company).await;
+scenes! {
+    mod new_topics;
+    set_up: set_up;
+    access_is_requested_placed_and_approved;
+    a_key_reaches_every_granted_topic_and_no_other after access_is_requested_placed_and_approved;
+    a_key_gains_nothing_by_bypassing_the_edge after access_is_requested_placed_and_approved;
+    a_key_follows_its_applications_grants after a_key_reaches_every_granted_topic_and_no_other;
+    spring_boot_works_with_a_key after a_key_follows_its_applications_grants;
+    a_key_is_rotated_and_revoked after a_key_follows_its_applications_grants;
+    a_repeated_request_never_brings_a_revoked_key_back
+        after access_is_requested_placed_and_approved;
+    a_ticket_system_decides_a_request;
+    a_limit_slows_and_stops_only_its_application;
+    messages_follow_the_weights;
+    a_binding_to_a_foreign_queue_blocks_the_move_of_an_adopted_topic;
+    a_topic_moves_under_load;
+    keys_work_and_stay_revoked_without_the_control_plane;
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn what_was_there_before_moves_too() {
-    let company = Company::start().await;
-    moves::an_adopted_topic_waits_for_its_old_producer(&company).await;
-    moves::a_move_is_cancelled_and_a_pair_drained(&company).await;
+scenes! {
+    mod existing_topics;
+    set_up: set_up;
+    an_adopted_topic_waits_for_its_old_producer;
+    a_move_is_cancelled_and_a_pair_drained after an_adopted_topic_waits_for_its_old_producer;
 }

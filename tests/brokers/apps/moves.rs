@@ -6,16 +6,16 @@ use tandem_lab::{Application, Key, eventually};
 
 use super::*;
 
-pub(super) async fn messages_follow_the_weights(company: &Company) {
-    let (plane, near) = (&company.stand.plane, [&company.stand.a, &company.spare.c]);
-    company.say("app create wide").await;
+pub(super) async fn messages_follow_the_weights(fixture: &TwoPairs) {
+    let (plane, near) = (&fixture.testbed.plane, [&fixture.testbed.a, &fixture.second_pair.c]);
+    fixture.json_line("app create wide").await;
     plane.grant("--topic wide --queue wide.q --bind wide.q=# --producer wide --consumer wide --rate 10 --pair main").await.unwrap();
     let key = plane.key("issue", "wide", "wide").await.unwrap();
-    let (_connection, channel) = key.connect(&company.proxy.address()).await.unwrap();
+    let (_connection, channel) = key.connect(&fixture.proxy.address()).await.unwrap();
     let send = async |flags: &str, keys: Vec<String>| {
-        company.say(&format!("route set wide {flags}")).await;
-        company.until("route moves", |list| list["moves"][0].is_null()).await;
-        company
+        fixture.json_line(&format!("route set wide {flags}")).await;
+        fixture.until("route moves", |list| list["moves"][0].is_null()).await;
+        fixture
             .until("status", |status| {
                 status["edges"]
                     .as_array()
@@ -45,9 +45,12 @@ pub(super) async fn messages_follow_the_weights(company: &Company) {
     sdk.shutdown().await;
 }
 
-pub(super) async fn a_tie_blocks_an_adopted_topic(company: &Company) {
-    let (plane, broker) = (&company.stand.plane, &company.stand.a.brokers[0]);
-    // In another vhost than its application's first topic, and with a name that is a pattern.
+pub(super) async fn a_binding_to_a_foreign_queue_blocks_the_move_of_an_adopted_topic(
+    fixture: &TwoPairs,
+) {
+    let (plane, broker) = (&fixture.testbed.plane, &fixture.testbed.a.brokers[0]);
+    // The topic is in another vhost than its application's first one, and its queue's name looks like a
+    // pattern.
     let queue = "old(.*)|q";
     let objects = json!({
         "exchanges": [{ "vhost": "shop", "name": "old", "type": "fanout", "durable": true, "auto_delete": false, "arguments": {} }],
@@ -58,14 +61,17 @@ pub(super) async fn a_tie_blocks_an_adopted_topic(company: &Company) {
     let (_connection, channel) = admin(&broker.name(), "shop").await;
     publish(&channel, "old", "from before").await.unwrap();
 
-    let key = plane.topic("heir", "spare").await.unwrap();
+    let key = plane.create_topic("heir", "spare").await.unwrap();
     let flags = format!("--topic old --queue {queue} --consumer heir --vhost shop --pair main");
-    assert_has(plane.grant(&flags).await.unwrap_err().to_string(), &["--adopt"]);
+    assert_contains(plane.grant(&flags).await.unwrap_err().to_string(), &["--adopt"]);
     let approved = plane.grant(&format!("{flags} --adopt")).await.unwrap();
-    assert_has(approved["placement"].to_string(), &["a binding from exchange", "oldest"]);
-    assert_has(company.refused("route move old --to spare").await, &["is not moved", "oldest"]);
+    assert_contains(approved["placement"].to_string(), &["a binding from exchange", "oldest"]);
+    assert_contains(
+        fixture.refused("route move old --to spare").await,
+        &["is not moved", "oldest"],
+    );
 
-    let far = &company.stand.b.brokers[0];
+    let far = &fixture.testbed.b.brokers[0];
     eventually("it is copied", async || far.get("queues/shop/old%28.%2A%29%7Cq").await)
         .await
         .unwrap();
@@ -83,47 +89,50 @@ pub(super) async fn a_tie_blocks_an_adopted_topic(company: &Company) {
         .basic_get("oldest".into(), Default::default())
         .await
         .unwrap_err();
-    assert_has(refusal.to_string(), &["ACCESS_REFUSED"]);
+    assert_contains(refusal.to_string(), &["ACCESS_REFUSED"]);
 }
 
 fn waits_for(what: &str) -> impl Fn(&Value) -> bool {
     move |list| list["moves"][0]["waiting_for"].as_str().is_some_and(|text| text.contains(what))
 }
 
-pub(super) async fn a_topic_moves_under_load(company: &mut Company) {
-    let key = company.stand.plane.topic("busy", "main").await.unwrap();
-    company.say("app create stray").await;
-    company.stand.plane.grant("--topic busy --producer stray --rate 1").await.unwrap();
-    let stray: Key = company.stand.plane.key("issue", "stray", "busy").await.unwrap();
-    let (old, proxy) = (company.stand.a.brokers[0].name(), company.proxy.address());
+pub(super) async fn a_topic_moves_under_load(fixture: &mut TwoPairs) {
+    let key = fixture.testbed.plane.create_topic("busy", "main").await.unwrap();
+    fixture.json_line("app create stray").await;
+    fixture.testbed.plane.grant("--topic busy --producer stray --rate 1").await.unwrap();
+    let stray: Key = fixture.testbed.plane.key("issue", "stray", "busy").await.unwrap();
+    let (old, proxy) = (fixture.testbed.a.brokers[0].name(), fixture.proxy.address());
     let (_direct, straggler) = stray.connect(&old).await.unwrap();
     publish(&straggler, "busy", "nowhere").await.unwrap();
     let application = Application::with_key(&proxy, &key).await.unwrap();
-    application.flows().await.unwrap();
+    application.wait_for_confirms().await.unwrap();
     application.set_consuming(false);
-    application.flows().await.unwrap();
+    application.wait_for_confirms().await.unwrap();
 
-    company.say("route move busy --to spare --wait 0s").await;
-    company.until("route moves", waits_for(&stray.user)).await;
-    company.say("route move busy --to spare --force --wait 0s").await;
-    company.until("route moves", |list| list["moves"][0]["phase"] == "fencing").await;
-    let leader = company.stand.plane.leader().await.unwrap();
-    company.stand.plane.node(&leader).unwrap().process().unwrap().kill();
-    company.until("route moves", waits_for("consumers to take")).await;
-    company.stand.plane.node(&leader).unwrap().start().await.unwrap();
+    fixture.json_line("route move busy --to spare --wait 0s").await;
+    fixture.until("route moves", waits_for(&stray.user)).await;
+    fixture.json_line("route move busy --to spare --force --wait 0s").await;
+    fixture.until("route moves", |list| list["moves"][0]["phase"] == "fencing").await;
+    let leader = fixture.testbed.plane.leader().await.unwrap();
+    fixture.testbed.plane.node(&leader).unwrap().process().unwrap().kill();
+    fixture.until("route moves", waits_for("consumers to take")).await;
+    fixture.testbed.plane.node(&leader).unwrap().start().await.unwrap();
 
     // The fence holds for a channel that had the right, and for a new one.
     publish(&straggler, "busy", "busy.q").await.unwrap_err();
     let (_again, channel) = stray.connect(&old).await.unwrap();
-    assert_has(publish(&channel, "busy", "busy.q").await.unwrap_err(), &["ACCESS_REFUSED"]);
+    assert_contains(publish(&channel, "busy", "busy.q").await.unwrap_err(), &["ACCESS_REFUSED"]);
     application.set_consuming(true);
-    assert_eq!(company.say("route move busy --to spare").await["pairs"], json!({ "spare": 100 }));
-    application.flows().await.unwrap();
+    assert_eq!(
+        fixture.json_line("route move busy --to spare").await["pairs"],
+        json!({ "spare": 100 })
+    );
+    application.wait_for_confirms().await.unwrap();
     application.finish().await.unwrap();
-    assert_eq!(depth(&company.stand.a, "busy.q").await, 0);
+    assert_eq!(depth(&fixture.testbed.a, "busy.q").await, 0);
 }
 
-/// As a user from before Tandem.
+/// Opens a channel with confirms as `legacy`, a broker user that Tandem did not create.
 async fn legacy(address: &str) -> (Connection, Channel) {
     let connection =
         Connection::connect(&format!("amqp://legacy:pw@{address}/shop"), Default::default())
@@ -134,8 +143,8 @@ async fn legacy(address: &str) -> (Connection, Channel) {
     (connection, channel)
 }
 
-pub(super) async fn an_adopted_topic_waits_for_its_old_producer(company: &Company) {
-    let (plane, broker) = (&company.stand.plane, &company.stand.a.brokers[0]);
+pub(super) async fn an_adopted_topic_waits_for_its_old_producer(fixture: &TwoPairs) {
+    let (plane, broker) = (&fixture.testbed.plane, &fixture.testbed.a.brokers[0]);
     broker.api("PUT", "users/legacy", json!({ "password": "pw", "tags": "" })).await.unwrap();
     broker
         .api(
@@ -151,17 +160,17 @@ pub(super) async fn an_adopted_topic_waits_for_its_old_producer(company: &Compan
         .unwrap();
     broker.api("PUT", "queues/shop/aged.q", json!({ "durable": true })).await.unwrap();
     broker.api("POST", "bindings/shop/e/aged/q/aged.q", json!({})).await.unwrap();
-    company.say("app create aged").await;
+    fixture.json_line("app create aged").await;
     plane.grant("--topic aged --queue aged.q --producer aged --consumer aged --rate 1 --vhost shop --pair main --adopt").await.unwrap();
     let key = plane.key("issue", "aged", "aged").await.unwrap();
-    let application = Application::with_key(&company.proxy.address(), &key).await.unwrap();
+    let application = Application::with_key(&fixture.proxy.address(), &key).await.unwrap();
 
     let (connection, channel) = legacy(&broker.name()).await;
 
     let keeps_publishing = async {
         loop {
             publish(&channel, "aged", "0").await.unwrap();
-            application.flows().await.unwrap();
+            application.wait_for_confirms().await.unwrap();
         }
     };
     let is_named = async {
@@ -176,52 +185,55 @@ pub(super) async fn an_adopted_topic_waits_for_its_old_producer(company: &Compan
         })
         .await
         .unwrap();
-        company.say("route move aged --to spare --wait 0s").await;
-        company.until("route moves", waits_for(r#"may come from user "legacy""#)).await
+        fixture.json_line("route move aged --to spare --wait 0s").await;
+        fixture.until("route moves", waits_for(r#"may come from user "legacy""#)).await
     };
     let moves =
         tokio::select! { moves = is_named => moves, () = keeps_publishing => unreachable!() };
     assert_eq!(moves["moves"][0]["phase"], "shifting");
     connection.close(200, "".into()).await.unwrap();
-    company.say("route move aged --to spare").await;
-    application.flows().await.unwrap();
+    fixture.json_line("route move aged --to spare").await;
+    application.wait_for_confirms().await.unwrap();
     application.finish().await.unwrap();
 
     let (_connection, channel) = legacy(&broker.name()).await;
     publish(&channel, "amq.topic", "other").await.unwrap();
-    assert_has(publish(&channel, "aged", "0").await.unwrap_err(), &["ACCESS_REFUSED"]);
+    assert_contains(publish(&channel, "aged", "0").await.unwrap_err(), &["ACCESS_REFUSED"]);
 }
 
-pub(super) async fn a_move_is_cancelled_and_a_pair_drained(company: &Company) {
-    let plane = &company.stand.plane;
-    let key = plane.topic("roam", "main").await.unwrap();
+pub(super) async fn a_move_is_cancelled_and_a_pair_drained(fixture: &TwoPairs) {
+    let plane = &fixture.testbed.plane;
+    let key = plane.create_topic("roam", "main").await.unwrap();
     let topic = Application::with_sdk_key(plane, "dc2", &key).await.unwrap();
     topic.set_consuming(false);
-    topic.flows().await.unwrap();
-    company.say("route move roam --to spare --wait 0s").await;
-    company.until("route moves", waits_for("consumers to take")).await;
-    company.say("route move roam --cancel --wait 0s").await;
+    topic.wait_for_confirms().await.unwrap();
+    fixture.json_line("route move roam --to spare --wait 0s").await;
+    fixture.until("route moves", waits_for("consumers to take")).await;
+    fixture.json_line("route move roam --cancel --wait 0s").await;
     topic.set_consuming(true);
-    company.until("route moves", |list| list["moves"][0].is_null()).await;
-    assert_eq!(company.say("route get roam --site dc1").await["weights"], json!({ "main": 100 }));
-    topic.flows().await.unwrap();
+    fixture.until("route moves", |list| list["moves"][0].is_null()).await;
+    assert_eq!(
+        fixture.json_line("route get roam --site dc1").await["weights"],
+        json!({ "main": 100 })
+    );
+    topic.wait_for_confirms().await.unwrap();
 
     // A whole vhost takes its users along, and is fenced through their permissions.
-    let broker = &company.stand.a.brokers[0];
-    let whole = Application::with_connection(legacy(&company.proxy.address()).await, "legacy.q")
+    let broker = &fixture.testbed.a.brokers[0];
+    let whole = Application::with_connection(legacy(&fixture.proxy.address()).await, "legacy.q")
         .await
         .unwrap();
-    whole.flows().await.unwrap();
-    company.say("pair drain main").await;
+    whole.wait_for_confirms().await.unwrap();
+    fixture.json_line("pair drain main").await;
     for application in [topic, whole] {
-        application.flows().await.unwrap();
+        application.wait_for_confirms().await.unwrap();
         application.finish().await.unwrap();
     }
     let (_connection, channel) = legacy(&broker.name()).await;
-    assert_has(publish(&channel, "", "legacy.q").await.unwrap_err(), &["ACCESS_REFUSED"]);
-    assert_has(plane.topic("late", "main").await.unwrap_err().to_string(), &["closed"]);
-    company.say("pair open main").await;
-    company.say("route set orders --pair main=50 --pair spare=50").await;
+    assert_contains(publish(&channel, "", "legacy.q").await.unwrap_err(), &["ACCESS_REFUSED"]);
+    assert_contains(plane.create_topic("late", "main").await.unwrap_err().to_string(), &["closed"]);
+    fixture.json_line("pair open main").await;
+    fixture.json_line("route set orders --pair main=50 --pair spare=50").await;
     eventually("the fence is lifted", async || {
         let (_connection, channel) = legacy(&broker.name()).await;
         publish(&channel, "", "legacy.q").await.map_err(anyhow::Error::msg)

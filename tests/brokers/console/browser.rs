@@ -17,8 +17,9 @@ impl Browser {
         let mut command = lab.host().command("chromedriver");
         command.arg(format!("--port={port}")).env("HOME", lab.dir()).env("TMPDIR", lab.dir());
         let mut driver = Process::spawn(command, &lab.dir().join("chromedriver.log")).unwrap();
-        driver.prints("started successfully").await.unwrap();
-        // With a pipe it ends when its driver does. It can resolve no name, and so reaches loopback alone.
+        driver.wait_for_output("started successfully").await.unwrap();
+        // With a pipe, the browser exits when its driver does. It can resolve no name, and so reaches only
+        // loopback.
         let flags = "--headless --no-sandbox --disable-gpu --disable-dev-shm-usage --remote-debugging-pipe --no-proxy-server --disable-background-networking --window-size=1280,1000";
         let args: Vec<&str> = flags
             .split(' ')
@@ -61,8 +62,8 @@ impl Browser {
         self.post("/url", json!({ "url": url })).await.unwrap();
     }
 
-    /// Waits until the page has all of those.
-    pub(super) async fn shows(&self, parts: &[&str]) -> String {
+    /// Waits until the page's text contains each of `parts`, and returns the text.
+    pub(super) async fn wait_for_text(&self, parts: &[&str]) -> String {
         let has_all = async || {
             let text = self.run("return document.body.innerText").await?;
             let text = text.as_str().unwrap_or_default().to_owned();
@@ -72,7 +73,7 @@ impl Browser {
         eventually(&format!("the page shows {parts:?}"), has_all).await.unwrap()
     }
 
-    /// Types into an element, once there is one. All here is done by the keyboard.
+    /// Waits for an element, and types into it. These tests use only the keyboard.
     async fn type_into(&self, css: &str, text: &str) {
         let attempt = async || {
             let found =
@@ -97,17 +98,17 @@ impl Browser {
     pub(super) async fn open(&self, path: &str, title: &str) {
         self.press(&format!("nav a[href='{path}']")).await;
         self.type_into(&format!("nav a[aria-current][href='{path}']"), "").await;
-        self.shows(&[title]).await;
+        self.wait_for_text(&[title]).await;
     }
 
     pub(super) async fn sign_in(&self, url: &str, token: &str) {
         self.go_to(url).await;
         self.fill("main form", &[("token", token)]).await;
-        self.shows(&["Sign out"]).await;
+        self.wait_for_text(&["Sign out"]).await;
     }
 
-    /// Into the folder that SCREENSHOTS names, if it is set.
-    pub(super) async fn photograph(&self, name: &str) {
+    /// Saves a screenshot in the folder that the variable `SCREENSHOTS` names, if it is set.
+    pub(super) async fn screenshot(&self, name: &str) {
         if let Ok(folder) = std::env::var("SCREENSHOTS") {
             let answer: Value = self
                 .http

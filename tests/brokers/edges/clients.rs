@@ -3,9 +3,11 @@
 use std::process::Stdio;
 
 use serde_json::Value;
-use tandem_lab::{PASSWORD, PATIENCE, Proxy, Stand, USERNAME};
+use tandem_lab::{PASSWORD, Proxy, USERNAME, WAIT_LIMIT};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
+
+use super::ProxiedPair;
 
 pub(super) const LIBRARIES: &[&str] = &["pika", "amqplib", "go", "spring"];
 pub(super) const FRAMEWORKS: &[&str] = &["celery", "celery-quorum", "spring-boot"];
@@ -17,7 +19,7 @@ fn command(client: &str, mode: &str, url: &str) -> Command {
 }
 
 async fn transcript(client: &str, url: &str) -> String {
-    let output = tokio::time::timeout(PATIENCE, command(client, "scenarios", url).output())
+    let output = tokio::time::timeout(WAIT_LIMIT, command(client, "scenarios", url).output())
         .await
         .unwrap()
         .unwrap();
@@ -30,14 +32,29 @@ async fn transcript(client: &str, url: &str) -> String {
     printed
 }
 
-pub(super) async fn see_no_difference(clients: &[&str], stand: &Stand, proxy: &Proxy) {
-    let direct = format!("amqp://{USERNAME}:{PASSWORD}@{}/%2f", stand.a.brokers[0].name());
-    for &client in clients {
-        assert_eq!(transcript(client, &direct).await, transcript(client, &proxy.url()).await);
-    }
+/// Runs the client's scenarios on a broker and through the proxy. It must print the same both times.
+pub(super) async fn assert_same_transcript(client: &str, pair: &ProxiedPair) {
+    let direct = format!("amqp://{USERNAME}:{PASSWORD}@{}/%2f", pair.brokers()[0].name());
+    assert_eq!(transcript(client, &direct).await, transcript(client, &pair.proxies[0].url()).await);
 }
 
-/// A client that publishes and consumes, and never connects again.
+pub(super) async fn pika_sees_no_difference(pair: &ProxiedPair) {
+    assert_same_transcript("pika", pair).await;
+}
+
+pub(super) async fn amqplib_sees_no_difference(pair: &ProxiedPair) {
+    assert_same_transcript("amqplib", pair).await;
+}
+
+pub(super) async fn amqp091_go_sees_no_difference(pair: &ProxiedPair) {
+    assert_same_transcript("go", pair).await;
+}
+
+pub(super) async fn spring_amqp_sees_no_difference(pair: &ProxiedPair) {
+    assert_same_transcript("spring", pair).await;
+}
+
+/// A running client that publishes and consumes, and never reconnects: its name, process and output.
 pub(super) struct Running(&'static str, Child, Lines<BufReader<ChildStdout>>);
 
 pub(super) async fn start(clients: &[&'static str], proxy: &Proxy) -> Vec<Running> {
@@ -46,7 +63,7 @@ pub(super) async fn start(clients: &[&'static str], proxy: &Proxy) -> Vec<Runnin
         let mut command = command(client, "failover", &proxy.url());
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
-        let first = tokio::time::timeout(PATIENCE, lines.next_line()).await.unwrap().unwrap();
+        let first = tokio::time::timeout(WAIT_LIMIT, lines.next_line()).await.unwrap().unwrap();
         assert_eq!(first.as_deref(), Some("ready"), "{client}");
         all.push(Running(client, child, lines));
     }
@@ -56,7 +73,7 @@ pub(super) async fn start(clients: &[&'static str], proxy: &Proxy) -> Vec<Runnin
 pub(super) async fn finish(all: Vec<Running>) {
     for Running(client, mut child, mut lines) in all {
         drop(child.stdin.take());
-        let last = tokio::time::timeout(PATIENCE, lines.next_line()).await.unwrap().unwrap();
+        let last = tokio::time::timeout(WAIT_LIMIT, lines.next_line()).await.unwrap().unwrap();
         let counts: Value = serde_json::from_str(&last.unwrap()).unwrap();
         assert!(
             counts["confirmed"] != 0 && counts["lost"] == 0 && counts["errors"] == 0,

@@ -5,14 +5,16 @@ use std::collections::BTreeSet;
 use amq_protocol::protocol::{AMQPClass, basic, queue, tx};
 use rand::prelude::*;
 use tandem_edge::{Frame, Refusal};
-use tandem_lab::{Proxy, Stand, eventually};
+use tandem_lab::eventually;
 
-use crate::wire::{Wire, message, method};
+use super::ProxiedPair;
+use crate::raw_client::{RawClient, message, method};
 
 const SEEDS: u64 = 8;
 const STEPS: usize = 120;
-/// Channels 1 and 2 get the random methods, and 1 begins with confirms. This one only looks.
-const LOOKING: u16 = 9;
+/// The channel that only inspects queues. Channels 1 and 2 get the random methods, and channel 1 begins with
+/// confirms.
+const INSPECTION_CHANNEL: u16 = 9;
 
 fn random_frame(rng: &mut StdRng, prefix: &str, step: usize) -> Frame {
     let (channel, [a, b, c]) = (rng.random_range(1..3), rng.random::<[bool; 3]>());
@@ -54,9 +56,9 @@ fn random_frame(rng: &mut StdRng, prefix: &str, step: usize) -> Frame {
 }
 
 struct Client {
-    wire: Wire,
+    raw_client: RawClient,
     prefix: String,
-    /// The tags in use. To use one again would end the connection.
+    /// The consumer tags in use. Using one again would close the connection.
     consumers: Vec<String>,
     transactional: BTreeSet<u16>,
     seen: Vec<String>,
@@ -64,12 +66,12 @@ struct Client {
 
 impl Client {
     async fn open(address: &str, prefix: String) -> Self {
-        let mut wire = Wire::open(address).await;
-        for channel in [2, LOOKING] {
-            wire.call(channel, method!(Channel channel::Open)).await.unwrap();
+        let mut raw_client = RawClient::open(address).await;
+        for channel in [2, INSPECTION_CHANNEL] {
+            raw_client.call(channel, method!(Channel channel::Open)).await.unwrap();
         }
         Self {
-            wire,
+            raw_client,
             prefix,
             consumers: Vec::new(),
             transactional: BTreeSet::new(),
@@ -77,32 +79,33 @@ impl Client {
         }
     }
 
-    /// Notes the next frame, and opens its channel again if it has closed. Gives an answer to a look.
+    /// Records the next frame, and reopens its channel if that has closed. Returns the frame's method if it
+    /// answers [`Self::inspect`].
     async fn read(&mut self) -> Option<AMQPClass> {
         use amq_protocol::protocol::channel::AMQPMethod::{CloseOk, FlowOk, OpenOk};
 
-        let Frame { channel, mut method, content } = self.wire.next_frame().await;
+        let Frame { channel, mut method, content } = self.raw_client.next_frame().await;
         let refusal = Refusal::in_close(&method);
         if refusal.is_some() {
             assert_ne!(channel, 0, "{refusal:?}");
-            self.wire.send(Frame::new(channel, method!(Channel channel::CloseOk))).await;
+            self.raw_client.send(Frame::new(channel, method!(Channel channel::CloseOk))).await;
         }
         if refusal.is_some() || matches!(method, AMQPClass::Channel(CloseOk(_))) {
             self.transactional.remove(&channel);
             self.consumers.retain(|tag| !tag.starts_with(&channel.to_string()));
-            self.wire.send(Frame::new(channel, method!(Channel channel::Open))).await;
-            // The broker has dropped any that was on its way.
-            self.wire
+            self.raw_client.send(Frame::new(channel, method!(Channel channel::Open))).await;
+            // The broker has dropped any `channel.flow` that was on its way, so send another.
+            self.raw_client
                 .send(Frame::new(channel, method!(Channel channel::Flow { active: true })))
                 .await;
         }
         match &mut method {
             AMQPClass::Channel(OpenOk(_)) => return None,
             AMQPClass::Channel(FlowOk(_)) => return Some(method),
-            AMQPClass::Queue(queue::AMQPMethod::DeclareOk(_)) if channel == LOOKING => {
+            AMQPClass::Queue(queue::AMQPMethod::DeclareOk(_)) if channel == INSPECTION_CHANNEL => {
                 return Some(method);
             }
-            _ if channel == LOOKING => return None,
+            _ if channel == INSPECTION_CHANNEL => return None,
             AMQPClass::Tx(_) => _ = self.transactional.insert(channel),
             AMQPClass::Basic(basic::AMQPMethod::ConsumeOk(ok)) => {
                 self.consumers.push(ok.consumer_tag.to_string())
@@ -125,22 +128,22 @@ impl Client {
             // An edge holds a transaction, so its publishes are routed and refused only at the commit.
             _ if frame.content.is_some() && self.transactional.contains(&frame.channel) => {
                 let channel = frame.channel;
-                self.wire.send(frame).await;
+                self.raw_client.send(frame).await;
                 self.commit(channel).await;
             }
             AMQPClass::Tx(tx::AMQPMethod::Commit(_)) => self.commit(frame.channel).await,
-            _ => self.wire.send(frame).await,
+            _ => self.raw_client.send(frame).await,
         }
     }
 
-    /// A broker takes no other method until it has answered.
+    /// Commits and waits for the answer, since a broker takes no other method until then.
     async fn commit(&mut self, channel: u16) {
-        self.wire.send(Frame::new(channel, method!(Tx tx::Commit))).await;
+        self.raw_client.send(Frame::new(channel, method!(Tx tx::Commit))).await;
         while self.read().await.is_none() && !self.seen.iter().any(|it| it.contains("CommitOk")) {}
     }
 
     async fn ask(&mut self, channel: u16, method: AMQPClass) -> AMQPClass {
-        self.wire.send(Frame::new(channel, method)).await;
+        self.raw_client.send(Frame::new(channel, method)).await;
         loop {
             if let Some(answer) = self.read().await {
                 return answer;
@@ -148,8 +151,9 @@ impl Client {
         }
     }
 
-    /// What each of the channel's queues holds. On a broker, all that the channel's last method has caused is then in.
-    async fn look(&mut self, channel: u16) -> Vec<Option<u32>> {
+    /// Returns the depth of each of the channel's queues. On a broker, all that the channel's last method
+    /// caused has arrived by then.
+    async fn inspect(&mut self, channel: u16) -> Vec<Option<u32>> {
         let flow = method!(Channel channel::Flow { active: true });
         self.ask(channel, flow.clone()).await;
         let mut depths = Vec::new();
@@ -157,7 +161,7 @@ impl Client {
             let queue = format!("{}.{channel}{number}", self.prefix).as_str().into();
             depths.push(
                 match self
-                    .ask(LOOKING, method!(Queue queue::Declare { queue, passive: true }))
+                    .ask(INSPECTION_CHANNEL, method!(Queue queue::Declare { queue, passive: true }))
                     .await
                 {
                     AMQPClass::Queue(queue::AMQPMethod::DeclareOk(ok)) => Some(ok.message_count),
@@ -170,9 +174,10 @@ impl Client {
     }
 }
 
-pub(super) async fn a_client_sees_what_a_broker_shows_it(stand: &Stand, proxy: &Proxy) {
+pub(super) async fn random_methods_get_the_same_answers_as_from_a_broker(pair: &ProxiedPair) {
+    let (testbed, proxy) = (&pair.testbed, &pair.proxies[0]);
     for seed in 0..SEEDS {
-        let mut direct = Client::open(&stand.a.brokers[0].name(), format!("direct{seed}")).await;
+        let mut direct = Client::open(&testbed.a.brokers[0].name(), format!("direct{seed}")).await;
         let mut proxied = Client::open(&proxy.address(), format!("proxied{seed}")).await;
         let (mut rng, mut history) = (StdRng::seed_from_u64(seed), Vec::new());
         for step in 0..STEPS {
@@ -187,11 +192,11 @@ pub(super) async fn a_client_sees_what_a_broker_shows_it(stand: &Stand, proxy: &
             history.push(format!("{channel} {:?}", own.method));
             direct.send(frame).await;
             proxied.send(own).await;
-            // The second look takes in what a closed channel has given back.
-            direct.look(channel).await;
-            let depths = direct.look(channel).await;
+            // The second inspection includes the messages that a closed channel has requeued.
+            direct.inspect(channel).await;
+            let depths = direct.inspect(channel).await;
             let is_alike = async || {
-                let own = proxied.look(channel).await;
+                let own = proxied.inspect(channel).await;
                 let (mut seen, mut wanted) = (proxied.seen.clone(), direct.seen.clone());
                 [&mut seen, &mut wanted].into_iter().for_each(|all| all.sort());
                 let last = &history[history.len().saturating_sub(12)..];

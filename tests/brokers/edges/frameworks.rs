@@ -3,10 +3,12 @@
 use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{Channel, ExchangeKind};
-use tandem_lab::{Alarm, Stand};
+use tandem_lab::Alarm;
 
-use super::super::tools::*;
+use super::super::helpers::*;
 use super::clients::{self, FRAMEWORKS};
+use super::set_up;
+use crate::support::scenes;
 
 fn table<const N: usize>(fields: [(&str, AMQPValue); N]) -> FieldTable {
     let mut table = FieldTable::default();
@@ -24,7 +26,7 @@ async fn exchange(channel: &Channel, name: &str, kind: ExchangeKind, auto_delete
     channel.exchange_declare(name.into(), kind, options, Default::default()).await.unwrap();
 }
 
-/// A queue behind an exchange of its name.
+/// Declares a queue, and binds it to the exchange of the same name.
 async fn queue(channel: &Channel, name: &str, key: &str, arguments: FieldTable) {
     channel.queue_declare(name.into(), QueueDeclareOptions::durable(), arguments).await.unwrap();
     channel
@@ -40,8 +42,10 @@ async fn feed(channel: &Channel, to: &str, from: &str, key: &str) {
         .unwrap();
 }
 
-/// It declares 28 levels of delay, each a quorum queue for one bit of the number of seconds.
-async fn nservicebus(stand: &Stand, addresses: [String; 2]) {
+/// NServiceBus declares 28 levels of delay, each a quorum queue for one bit of the number of seconds.
+async fn nservicebus_gets_plain_and_delayed_messages_from_both_sites(pair: &ProxiedPair) {
+    let testbed = &pair.testbed;
+    let addresses = pair.proxies.each_ref().map(|proxy| proxy.address());
     let level = |bit: u32| format!("nsb.v2.delay-level-{bit:02}");
     let below = |bit: u32| bit.checked_sub(1).map_or("nsb.v2.delay-delivery".into(), level);
     let ((_setup, channel), quorum) =
@@ -76,15 +80,16 @@ async fn nservicebus(stand: &Stand, addresses: [String; 2]) {
             next(&mut consumer).await.ack(Default::default()).await.unwrap();
         }
     }
-    // It refuses to start on a queue with a policy that is not its own.
-    a_whole_pass(stand).await;
-    for cluster in [&stand.a, &stand.b] {
+    // NServiceBus refuses to start on a queue with a policy that is not its own.
+    wait_for_full_pass(testbed).await;
+    for cluster in [&testbed.a, &testbed.b] {
         assert!(cluster.brokers[0].get("queues/%2F/Sales").await.unwrap()["policy"].is_null());
     }
 }
 
-/// A receive endpoint, and the temporary endpoint of a bus that gets its responses.
-async fn masstransit(addresses: [String; 2]) {
+/// MassTransit has a receive endpoint, and the temporary endpoint of a bus that gets its responses.
+async fn masstransit_gets_a_response_across_sites(pair: &ProxiedPair) {
+    let addresses = pair.proxies.each_ref().map(|proxy| proxy.address());
     let [(_service, service), (_client, client)] =
         [open(&addresses[0]).await, open(&addresses[1]).await];
     for name in ["submit-order", "Contracts:SubmitOrder"] {
@@ -100,7 +105,7 @@ async fn masstransit(addresses: [String; 2]) {
         channel.basic_qos(16, Default::default()).await.unwrap();
         consumers.push(consume(channel, queue, false).await);
     }
-    // It declares an exchange before its first send to it.
+    // MassTransit declares an exchange before its first send to it.
     exchange(&client, "Contracts:SubmitOrder", ExchangeKind::Fanout, false).await;
     send(&client, "Contracts:SubmitOrder", "", 1).await;
     let request = next(&mut consumers[0]).await;
@@ -110,18 +115,35 @@ async fn masstransit(addresses: [String; 2]) {
     assert_eq!(next(&mut consumers[1]).await.exchange.as_str(), "client_bus_1");
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn frameworks_run_unchanged_and_through_a_failover() {
-    let (stand, proxies) = super::stand().await;
-    let addresses = proxies.each_ref().map(|proxy| proxy.address());
-    nservicebus(&stand, addresses.clone()).await;
-    masstransit(addresses).await;
-    clients::see_no_difference(FRAMEWORKS, &stand, &proxies[0]).await;
+async fn celery_sees_no_difference(pair: &ProxiedPair) {
+    clients::assert_same_transcript("celery", pair).await;
+}
 
-    let (running, a) = (clients::start(FRAMEWORKS, &proxies[0]).await, &stand.a.brokers[0]);
+async fn celery_with_quorum_queues_sees_no_difference(pair: &ProxiedPair) {
+    clients::assert_same_transcript("celery-quorum", pair).await;
+}
+
+async fn spring_boot_sees_no_difference(pair: &ProxiedPair) {
+    clients::assert_same_transcript("spring-boot", pair).await;
+}
+
+async fn frameworks_see_no_error_in_a_failover(pair: &ProxiedPair) {
+    let ProxiedPair { testbed, proxies } = pair;
+    let (running, a) = (clients::start(FRAMEWORKS, &proxies[0]).await, &testbed.a.brokers[0]);
     a.raise(Alarm::Memory).await.unwrap();
-    proxies[0].flows_to("b").await.unwrap();
+    proxies[0].wait_for_confirms_from("b").await.unwrap();
     a.clear(Alarm::Memory).await.unwrap();
-    proxies[0].flows_to("a").await.unwrap();
+    proxies[0].wait_for_confirms_from("a").await.unwrap();
     clients::finish(running).await;
+}
+
+scenes! {
+    mod unchanged;
+    set_up: set_up;
+    nservicebus_gets_plain_and_delayed_messages_from_both_sites;
+    masstransit_gets_a_response_across_sites;
+    celery_sees_no_difference;
+    celery_with_quorum_queues_sees_no_difference;
+    spring_boot_sees_no_difference;
+    frameworks_see_no_error_in_a_failover;
 }

@@ -5,7 +5,9 @@ use lapin::message::Delivery;
 use lapin::options::{BasicConsumeOptions, QueueDeclareOptions};
 use lapin::{BasicProperties, Channel, Consumer};
 use serde_json::Value;
-use tandem_lab::{PATIENCE, Proxy, Stand, connect, eventually};
+use tandem_lab::{WAIT_LIMIT, connect, eventually};
+
+use super::ProxiedPair;
 
 async fn publish(
     channel: &Channel,
@@ -30,11 +32,12 @@ async fn consume(channel: &Channel, queue: &str, no_ack: bool) -> Consumer {
 }
 
 async fn next(consumer: &mut Consumer) -> Delivery {
-    tokio::time::timeout(PATIENCE, consumer.next()).await.unwrap().unwrap().unwrap()
+    tokio::time::timeout(WAIT_LIMIT, consumer.next()).await.unwrap().unwrap().unwrap()
 }
 
-/// What a link has moved comes late, and without its exchange.
-pub(super) async fn a_consumer_of_a_quorum_queue_wakes_no_link(stand: &Stand, proxy: &Proxy) {
+/// A message that a link has moved would arrive late, and without its exchange.
+pub(super) async fn a_consumer_of_a_quorum_queue_wakes_no_link(pair: &ProxiedPair) {
+    let (testbed, proxy) = (&pair.testbed, &pair.proxies[0]);
     let (_one, channel) = connect(&proxy.amqp(), "calm", "quorum").await.unwrap();
     let bind = channel.queue_bind(
         "calm".into(),
@@ -44,11 +47,11 @@ pub(super) async fn a_consumer_of_a_quorum_queue_wakes_no_link(stand: &Stand, pr
         Default::default(),
     );
     bind.await.unwrap();
-    // A direct consumer on b gets it a link, which outlasts that consumer.
-    let (direct, far) = connect(&stand.b.brokers[0].amqp(), "calm", "quorum").await.unwrap();
+    // A direct consumer on b gives the queue a link, which outlasts that consumer.
+    let (direct, far) = connect(&testbed.b.brokers[0].amqp(), "calm", "quorum").await.unwrap();
     let _reader = consume(&far, "calm", true).await;
     eventually("the queue has its link", async || {
-        let links = stand.b.brokers[0].api("GET", "federation-links", Value::Null).await?;
+        let links = testbed.b.brokers[0].api("GET", "federation-links", Value::Null).await?;
         let runs = |link: &Value| link["queue"] == "calm" && link["status"] == "running";
         anyhow::ensure!(links.as_array().is_some_and(|all| all.iter().any(runs)), "{links}");
         Ok(())
@@ -61,15 +64,16 @@ pub(super) async fn a_consumer_of_a_quorum_queue_wakes_no_link(stand: &Stand, pr
         publish(&channel, "amq.direct", "calm", &number.to_string(), Default::default()).await;
         assert_eq!(next(&mut consumer).await.exchange.as_str(), "amq.direct", "message {number}");
     }
-    // An edge hides a crossing, so only the brokers show that there was none.
-    for cluster in [&stand.a, &stand.b] {
+    // An edge hides that a message crossed a link, so only the brokers can show that none did.
+    for cluster in [&testbed.a, &testbed.b] {
         let consumers = cluster.brokers[0].ctl(&["list_consumers"]).await.unwrap();
         assert!(!consumers.contains("federation-link"), "{consumers}");
     }
     channel.queue_delete("calm".into(), Default::default()).await.unwrap();
 }
 
-pub(super) async fn work_queues(proxies: &[Proxy; 2]) {
+pub(super) async fn a_work_queue_spans_both_sites(pair: &ProxiedPair) {
+    let proxies = &pair.proxies;
     let (_one, dc1) = connect(&proxies[0].amqp(), "work", "classic").await.unwrap();
     let (_two, dc2) = connect(&proxies[1].amqp(), "work", "classic").await.unwrap();
     for (channel, site) in [(&dc1, "dc1"), (&dc2, "dc2")] {
@@ -122,7 +126,8 @@ pub(super) async fn work_queues(proxies: &[Proxy; 2]) {
     assert!(at_home >= 95, "{at_home} of 100 were consumed in their own site");
 }
 
-pub(super) async fn fan_out_and_replies(proxies: &[Proxy; 2]) {
+pub(super) async fn fan_out_and_replies_cross_sites(pair: &ProxiedPair) {
+    let proxies = &pair.proxies;
     let mut sites = Vec::new();
     for proxy in proxies {
         let (connection, channel) = connect(&proxy.amqp(), "requests", "classic").await.unwrap();

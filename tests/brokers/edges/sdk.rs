@@ -1,27 +1,29 @@
-//! The SDK's own interface. Its failovers are tested with the proxy's.
+//! The SDK's own interface. Its failovers are tested with the proxy's, in `faults`.
 
-use tandem_lab::{PASSWORD, Proxy, Stand, USERNAME, connect};
+use tandem_lab::{PASSWORD, USERNAME, connect};
 use tandem_sdk::{Error, Message, Tandem};
 
+use super::ProxiedPair;
 use crate::support::*;
 
-pub(super) async fn says_what_became_of_each_message(stand: &Stand, proxy: &Proxy) {
+pub(super) async fn the_sdk_says_what_became_of_each_message(pair: &ProxiedPair) {
+    let (testbed, proxy) = (&pair.testbed, &pair.proxies[0]);
     let (_connection, channel) = connect(&proxy.amqp(), "orders.new", "classic").await.unwrap();
     let mut example = tokio::process::Command::new(
         std::path::Path::new(TANDEM).with_file_name("examples/orders"),
     );
     example
-        .arg(stand.plane.dir.join("proxy.toml"))
+        .arg(testbed.plane.dir.join("proxy.toml"))
         .arg("dc2")
         .env("RABBIT_USER", USERNAME)
         .env("RABBIT_PASSWORD", PASSWORD);
-    assert_has(
+    assert_contains(
         String::from_utf8(example.output().await.unwrap().stdout).unwrap(),
         &["two coffees"],
     );
 
     let start = |password: &str| {
-        Tandem::builder(stand.plane.context("proxy").unwrap(), "dc1", "shop")
+        Tandem::builder(testbed.plane.context("proxy").unwrap(), "dc1", "shop")
             .login(USERNAME, password)
             .start()
             .unwrap()

@@ -7,10 +7,9 @@ use futures::future::join_all;
 use lapin::options::{BasicConsumeOptions, BasicQosOptions, QueueDeclareOptions};
 use lapin::{BasicProperties, Channel, Connection, Consumer};
 use serde_json::json;
-use tandem_lab::{PATIENCE, eventually};
+use tandem_lab::{WAIT_LIMIT, eventually};
 
-use super::super::tools::*;
-use super::no_loss::Pair;
+use super::super::helpers::*;
 
 async fn worker(address: &str, queue: &str, prefetch: u16) -> (Connection, Consumer) {
     let (connection, channel) = open(address).await;
@@ -18,8 +17,8 @@ async fn worker(address: &str, queue: &str, prefetch: u16) -> (Connection, Consu
     (connection, consume(&channel, queue, false).await)
 }
 
-/// Each body is its cluster's index and its own number.
-async fn fill(pair: &Pair, queue: &str, clusters: &[u8], count: u8) {
+/// Publishes `count` messages on each of `clusters`. Each body has its cluster's index and its own number.
+async fn fill(pair: &ProxiedPair, queue: &str, clusters: &[u8], count: u8) {
     for &at in clusters {
         let (_connection, channel) = open(&pair.brokers()[usize::from(at)].name()).await;
         for number in 0..count {
@@ -36,7 +35,8 @@ async fn fill(pair: &Pair, queue: &str, clusters: &[u8], count: u8) {
     }
 }
 
-/// Does `count` jobs, each of which must be new and the next of its cluster.
+/// Consumes `count` jobs, taking `time` for each. Each must be a first delivery, and the next in its
+/// cluster's order.
 async fn work(
     mut jobs: impl futures::Stream<Item = lapin::Result<lapin::message::Delivery>> + Unpin,
     what: &str,
@@ -45,7 +45,7 @@ async fn work(
 ) {
     let mut due = [0, 0];
     for _ in 0..count {
-        let job = tokio::time::timeout(PATIENCE, jobs.next()).await.expect(what).expect(what);
+        let job = tokio::time::timeout(WAIT_LIMIT, jobs.next()).await.expect(what).expect(what);
         let job = job.expect(what);
         let due = &mut due[usize::from(job.data[0])];
         assert_eq!((job.data[1], job.redelivered), (*due, false), "{what}");
@@ -55,7 +55,7 @@ async fn work(
     }
 }
 
-pub(super) async fn that_come_for_one_job_get_every_job(pair: &Pair) {
+pub(super) async fn workers_that_come_for_one_job_get_every_job(pair: &ProxiedPair) {
     for (queue, is_single, exclusive, count) in
         [("limited", false, false, 40), ("one", true, false, 8), ("sole", false, true, 8)]
     {
@@ -73,9 +73,9 @@ pub(super) async fn that_come_for_one_job_get_every_job(pair: &Pair) {
             let mut consumer = consumer.await.unwrap();
             let job = next(&mut consumer).await;
             assert!(!job.redelivered, "{queue}");
-            // None waits in the edge, where a consumer timeout would find it.
+            // No other job waits in the edge, where the broker's consumer timeout would apply to it.
             if left % 10 == 0 {
-                holds(&pair.brokers(), queue, left).await;
+                wait_for_depth(&pair.brokers(), queue, left).await;
             }
             channel.basic_cancel(consumer.tag(), Default::default()).await.unwrap();
             job.ack(Default::default()).await.unwrap();
@@ -84,7 +84,7 @@ pub(super) async fn that_come_for_one_job_get_every_job(pair: &Pair) {
     }
 }
 
-async fn set_consumer_timeout(pair: &Pair, timeout_ms: u32, tick_ms: u32) {
+async fn set_consumer_timeout(pair: &ProxiedPair, timeout_ms: u32, tick_ms: u32) {
     let set = format!(
         "application:set_env([{{rabbit, [{{consumer_timeout, {timeout_ms}}}, \
          {{channel_tick_interval, {tick_ms}}}]}}])."
@@ -94,8 +94,9 @@ async fn set_consumer_timeout(pair: &Pair, timeout_ms: u32, tick_ms: u32) {
     }
 }
 
-/// Its queue's name says what kind of consumer it is.
-async fn slow_worker(pair: &Pair, queue: &str) {
+/// Runs a consumer that takes 6 s for each job. Words in the queue's name choose the kind of queue and
+/// consumer.
+async fn slow_worker(pair: &ProxiedPair, queue: &str) {
     let (_connection, channel) = open(&pair.proxies[0].address()).await;
     let (is_global, other) = (queue.contains("global"), format!("{queue}-2"));
     let mut arguments = lapin::types::FieldTable::default();
@@ -122,7 +123,7 @@ async fn slow_worker(pair: &Pair, queue: &str) {
     channel.basic_qos(1, Default::default()).await.expect(queue);
 }
 
-pub(super) async fn that_are_slow_are_not_timed_out(pair: &Pair) {
+pub(super) async fn slow_workers_are_not_timed_out(pair: &ProxiedPair) {
     set_consumer_timeout(pair, 8_000, 250).await;
     let mut queues = vec!["slow", "slow-quorum", "slow-auto-delete", "slow-exclusive"];
     queues.extend(["slow-exclusive-quorum", "slow-single", "slow-single-quorum"]);
@@ -133,14 +134,14 @@ pub(super) async fn that_are_slow_are_not_timed_out(pair: &Pair) {
         fill(pair, "too-slow", &[1], 1).await;
         let (_connection, mut jobs) = worker(&pair.proxies[0].address(), "too-slow", 1).await;
         let _job = next(&mut jobs).await;
-        let end = tokio::time::timeout(PATIENCE, jobs.next()).await.unwrap();
+        let end = tokio::time::timeout(WAIT_LIMIT, jobs.next()).await.unwrap();
         assert!(format!("{end:?}").contains("timed out"), "{end:?}");
     };
     tokio::join!(join_all(queues.into_iter().map(|queue| slow_worker(pair, queue))), too_slow);
     set_consumer_timeout(pair, 1_800_000, 60_000).await;
 }
 
-pub(super) async fn of_two_that_start_together_one_is_active(pair: &Pair) {
+pub(super) async fn of_two_consumers_that_start_together_one_is_active(pair: &ProxiedPair) {
     for (round, kind) in ["classic", "quorum", "exclusive"].repeat(2).into_iter().enumerate() {
         let (queue, exclusive) = (format!("single-{round}"), kind == "exclusive");
         let arguments = json!({ "x-queue-type": kind, "x-single-active-consumer": true });
@@ -164,7 +165,7 @@ pub(super) async fn of_two_that_start_together_one_is_active(pair: &Pair) {
                 publish(broker, "", &queue, 5).await;
             }
             let mut all: Vec<usize> =
-                tokio::time::timeout(PATIENCE, deliveries.by_ref().take(10).collect())
+                tokio::time::timeout(WAIT_LIMIT, deliveries.by_ref().take(10).collect())
                     .await
                     .unwrap();
             all.dedup();
@@ -178,12 +179,14 @@ pub(super) async fn of_two_that_start_together_one_is_active(pair: &Pair) {
     }
 }
 
-async fn declare_single_active(pair: &Pair, queue: &str) {
+async fn declare_single_active(pair: &ProxiedPair, queue: &str) {
     pair.declare(queue, json!({ "x-queue-type": "quorum", "x-single-active-consumer": true }))
         .await;
 }
 
-pub(super) async fn a_standby_gets_nothing_while_the_active_one_takes_turns(pair: &Pair) {
+pub(super) async fn a_standby_gets_nothing_while_the_active_consumer_reads_both_clusters(
+    pair: &ProxiedPair,
+) {
     declare_single_active(pair, "turns").await;
     fill(pair, "turns", &[0, 1], 100).await;
     let (_active, jobs) = worker(&pair.proxies[1].address(), "turns", 5).await;
@@ -194,7 +197,9 @@ pub(super) async fn a_standby_gets_nothing_while_the_active_one_takes_turns(pair
     }
 }
 
-pub(super) async fn a_direct_client_is_not_active_beside_an_edges(pair: &Pair) {
+pub(super) async fn a_direct_consumer_and_an_edges_consumer_are_not_both_active(
+    pair: &ProxiedPair,
+) {
     declare_single_active(pair, "mixed").await;
     fill(pair, "mixed", &[0], 1).await;
     let (_connection, mut jobs) = worker(&pair.proxies[0].address(), "mixed", 1).await;
@@ -209,7 +214,7 @@ pub(super) async fn a_direct_client_is_not_active_beside_an_edges(pair: &Pair) {
     eventually("the edge's consumer stands by", has_stood_by).await.unwrap();
     job.ack(Default::default()).await.unwrap();
     fill(pair, "mixed", &[0], 2).await;
-    holds(&pair.brokers(), "mixed", 2).await;
+    wait_for_depth(&pair.brokers(), "mixed", 2).await;
     direct.close(200, "".into()).await.unwrap();
     work(jobs, "mixed", 2, Duration::ZERO).await;
 }

@@ -1,15 +1,15 @@
 //! Brokers that other people have set up.
 
-mod balanced;
-mod exchanges;
-mod lived_in;
-mod queues;
-mod statistics;
+pub(crate) mod adoption;
+pub(crate) mod exchanges;
+pub(crate) mod load_balancer;
+pub(crate) mod queues;
+pub(crate) mod statistics;
 
 use serde_json::{Value, json};
-use tandem_lab::{Broker, ClusterOptions, Layout, Proxy, Stand};
+use tandem_lab::{Broker, ClusterOptions, Lab, Layout, Proxy, Testbed};
 
-use super::tools::*;
+use super::helpers::*;
 use super::{QUICK_RETURN, release};
 use crate::support::*;
 
@@ -21,8 +21,8 @@ fn without_statistics() -> ClusterOptions {
     }
 }
 
-async fn proxy(stand: &Stand, site: &str) -> Proxy {
-    Proxy::start(&stand.lab, &stand.plane, stand.lab.host(), site, &[]).await.unwrap()
+async fn proxy(testbed: &Testbed, site: &str) -> Proxy {
+    Proxy::start(&testbed.lab, &testbed.plane, testbed.lab.host(), site, &[]).await.unwrap()
 }
 
 /// Makes a durable queue of that type, with more `arguments`.
@@ -32,13 +32,13 @@ async fn declare(broker: &Broker, name: &str, kind: &str, mut arguments: Value) 
         .await;
 }
 
-/// Binds `to`, which is "q/NAME" or "e/NAME", to an exchange of that type, which it makes.
+/// Creates the exchange `source` of the type `kind`, and binds `to` to it. `to` is "q/NAME" or "e/NAME".
 async fn bind(broker: &Broker, (source, kind): (&str, &str), to: &str, key: &str) {
     put(broker, &format!("exchanges/%2F/{source}"), json!({ "type": kind, "durable": true })).await;
     put(broker, &format!("bindings/%2F/e/{source}/{to}"), json!({ "routing_key": key })).await;
 }
 
-/// A quorum queue `orders` whose dead letters reach `rejected` by their own routing key.
+/// Creates a quorum queue `orders`, whose dead letters reach the queue `rejected` by their own routing key.
 async fn dead_letter_chain(broker: &Broker) {
     declare(broker, "orders", "quorum", json!({ "x-dead-letter-exchange": "dead" })).await;
     declare(broker, "rejected", "classic", json!({})).await;
@@ -77,7 +77,7 @@ async fn reject(address: &str, count: usize) {
     connection.close(200, "".into()).await.unwrap();
 }
 
-/// Connects that many times, each with three exclusive queues of its own naming, for up to 50 ms.
+/// Connects `times` times. Each connection declares three named exclusive queues, and lasts up to 50 ms.
 async fn churn(address: &str, times: u64) {
     let exclusive = lapin::options::QueueDeclareOptions { exclusive: true, ..Default::default() };
     let run: u32 = rand::random();
@@ -92,5 +92,5 @@ async fn churn(address: &str, times: u64) {
             connection.close(200, "".into()).await.unwrap();
         }
     };
-    tokio::time::timeout(tandem_lab::PATIENCE, connections).await.unwrap();
+    tokio::time::timeout(tandem_lab::WAIT_LIMIT, connections).await.unwrap();
 }

@@ -2,15 +2,16 @@
 
 use super::*;
 
-async fn an_edges_queue_has_the_applications_policy_alone(stand: &Stand, proxy: &Proxy) {
+async fn an_edges_queue_has_the_applications_policy_alone(pair: &ProxiedPair) {
+    let (testbed, proxy) = (&pair.testbed, &pair.proxies[0]);
     let (_connection, channel) =
         tandem_lab::connect(&proxy.amqp(), "endpoint", "quorum").await.unwrap();
     let _consumer = consume(&channel, "endpoint", true).await;
-    let brokers = [&stand.a.brokers[0], &stand.b.brokers[0]];
+    let brokers = [&testbed.a.brokers[0], &testbed.b.brokers[0]];
     for broker in brokers {
-        shows(broker, "consumers/%2F", |all| all.to_string().contains("endpoint")).await;
+        wait_for_api(broker, "consumers/%2F", |all| all.to_string().contains("endpoint")).await;
     }
-    a_whole_pass(stand).await;
+    wait_for_full_pass(testbed).await;
     let path = "queues/%2F?disable_stats=true&name=endpoint&page=1";
     for broker in brokers {
         assert_eq!(
@@ -22,29 +23,36 @@ async fn an_edges_queue_has_the_applications_policy_alone(stand: &Stand, proxy: 
         json!({ "pattern": "^endpoint$", "priority": 100, "definition": { "delivery-limit": 9 } });
     put(brokers[0], "policies/%2F/nsb.endpoint", limit).await;
     for broker in brokers {
-        shows(broker, path, |page| page["items"][0]["policy"] == "nsb.endpoint").await;
+        wait_for_api(broker, path, |page| page["items"][0]["policy"] == "nsb.endpoint").await;
     }
+    assert_nothing_moved(testbed).await;
 }
 
-async fn dead_letters_all_arrive(stand: &Stand, far_proxy: &Proxy) {
-    let (a, b) = (&stand.a.brokers[0], &stand.b.brokers[0]);
+async fn dead_letters_all_arrive(pair: &ProxiedPair) {
+    let (testbed, far_proxy) = (&pair.testbed, &pair.proxies[1]);
+    let (a, b) = (&testbed.a.brokers[0], &testbed.b.brokers[0]);
     publish(a, "sales", "order.new", 200).await;
     reject(&far_proxy.address(), 200).await;
-    holds(&[a, b], "rejected", 200).await;
+    wait_for_depth(&[a, b], "rejected", 200).await;
 
     let (connection, channel) = open(&a.name()).await;
     let _direct = consume(&channel, "orders", false).await;
-    not_ready(stand, r#"for queue \"orders\" in \"/\" (a link would misroute its dead letters)"#)
-        .await;
+    wait_for_obstacle(
+        testbed,
+        r#"on the other cluster: queue \"orders\" in \"/\" (a link would misroute its dead letters)"#,
+    )
+    .await;
     connection.close(200, "".into()).await.unwrap();
     publish(a, "sales", "order.new", 200).await;
     reject(&a.name(), 200).await;
-    holds(&[a, b], "rejected", 400).await;
-    stand.ready().await.unwrap();
+    wait_for_depth(&[a, b], "rejected", 400).await;
+    testbed.wait_until_ready().await.unwrap();
+    assert_nothing_moved(testbed).await;
 }
 
-async fn what_crosses_keeps_its_address_and_sender(stand: &Stand, proxy: &Proxy) {
-    let (a, b) = (&stand.a.brokers[0], &stand.b.brokers[0]);
+async fn what_crosses_keeps_its_address_and_sender(pair: &ProxiedPair) {
+    let (testbed, proxy) = (&pair.testbed, &pair.proxies[0]);
+    let (a, b) = (&testbed.a.brokers[0], &testbed.b.brokers[0]);
     publish(a, "jobs", "job.new", 20).await;
     let (connection, channel) = open(&b.name()).await;
     let mut direct = consume(&channel, "todo", false).await;
@@ -52,8 +60,8 @@ async fn what_crosses_keeps_its_address_and_sender(stand: &Stand, proxy: &Proxy)
         assert_eq!(next(&mut direct).await.routing_key.as_str(), "todo");
     }
     connection.close(200, "".into()).await.unwrap();
-    holds(&[b], "todo", 20).await;
-    links_only(a, &["todo"]).await;
+    wait_for_depth(&[b], "todo", 20).await;
+    wait_for_links(a, &["todo"]).await;
 
     let (_connection, channel) = open(&proxy.address()).await;
     let mut consumer = consume(&channel, "todo", true).await;
@@ -65,38 +73,52 @@ async fn what_crosses_keeps_its_address_and_sender(stand: &Stand, proxy: &Proxy)
         );
         assert_eq!(delivery.properties.user_id().as_ref().unwrap().as_str(), tandem_lab::USERNAME);
     }
+    assert_nothing_moved(testbed).await;
 }
 
-/// The process that starts and stops links is what hangs when they fail in a quick row.
-async fn a_broker_whose_declarations_hang_is_not_healthy(stand: &Stand) {
-    let b = &stand.b.brokers[0];
+/// Suspends the Erlang process that starts and stops links. That process is what hangs when links fail in
+/// quick succession.
+async fn a_broker_whose_declarations_hang_is_not_healthy(pair: &ProxiedPair) {
+    let testbed = &pair.testbed;
+    let b = &testbed.b.brokers[0];
     b.eval("sys:suspend(rabbit_federation_queue_link_sup_sup).").await.unwrap();
-    let row = stand.plane.sees("b", "degraded").await.unwrap();
-    assert_has(row["detail"].to_string(), &["declaring or deleting a queue hangs"]);
-    not_ready(stand, "b is degraded").await;
+    let row = testbed.plane.wait_for_health("b", "degraded").await.unwrap();
+    assert_contains(row["detail"].to_string(), &["declaring or deleting a queue hangs"]);
+    wait_for_obstacle(testbed, "b is degraded").await;
     b.eval("sys:resume(rabbit_federation_queue_link_sup_sup).").await.unwrap();
-    stand.settled().await.unwrap();
+    testbed.wait_until_settled().await.unwrap();
+    assert_nothing_moved(testbed).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn a_queue_is_linked_only_where_that_is_needed_and_can_work() {
-    let stand = Stand::start(lab(), Layout::SMALL, release(), [1, 1]).await.unwrap();
-    let (a, b) = (&stand.a.brokers[0], &stand.b.brokers[0]);
+async fn set_up(lab: Lab) -> ProxiedPair {
+    let testbed = Testbed::start(lab, Layout::SMALL, release(), [1, 1]).await.unwrap();
+    let a = &testbed.a.brokers[0];
     dead_letter_chain(a).await;
     declare(a, "todo", "classic", json!({})).await;
     bind(a, ("jobs", "topic"), "q/todo", "job.*").await;
-    stand.apply(QUICK_RETURN).await.unwrap();
-    let proxies = [proxy(&stand, "dc1").await, proxy(&stand, "dc2").await];
+    testbed.apply(QUICK_RETURN).await.unwrap();
+    ProxiedPair::start(testbed).await
+}
 
+async fn exclusive_queues_that_come_and_go_get_no_link(pair: &ProxiedPair) {
+    let ProxiedPair { testbed, proxies } = pair;
     churn(&proxies[0].address(), 200).await;
-    for broker in [a, b] {
-        shows(broker, "queues/%2F?disable_stats=true", |all| !all.to_string().contains("worker."))
-            .await;
+    for broker in pair.brokers() {
+        wait_for_api(broker, "queues/%2F?disable_stats=true", |all| {
+            !all.to_string().contains("worker.")
+        })
+        .await;
         assert_eq!(linked(broker).await.unwrap(), [""; 0]);
     }
-    an_edges_queue_has_the_applications_policy_alone(&stand, &proxies[0]).await;
-    dead_letters_all_arrive(&stand, &proxies[1]).await;
-    what_crosses_keeps_its_address_and_sender(&stand, &proxies[0]).await;
-    a_broker_whose_declarations_hang_is_not_healthy(&stand).await;
-    assert_eq!(stand.plane.events("moved").await.unwrap(), [""; 0]);
+    assert_nothing_moved(testbed).await;
+}
+
+scenes! {
+    mod queue_links;
+    set_up: set_up;
+    exclusive_queues_that_come_and_go_get_no_link;
+    an_edges_queue_has_the_applications_policy_alone;
+    dead_letters_all_arrive;
+    what_crosses_keeps_its_address_and_sender;
+    a_broker_whose_declarations_hang_is_not_healthy;
 }

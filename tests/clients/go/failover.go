@@ -93,7 +93,7 @@ func (t *tally) receive(deliveries <-chan amqp.Delivery) {
 	}
 }
 
-// confirm gives how many have been confirmed.
+// confirm returns how many messages have been confirmed.
 func (t *tally) confirm(number int) int {
 	t.Lock()
 	defer t.Unlock()

@@ -47,7 +47,7 @@ func depth(ch *amqp.Channel, queue string) int {
 	return must(ch.QueueDeclarePassive(queue, true, false, false, false, nil)).Messages
 }
 
-// checkGet gives the delivery tag of what it got.
+// checkGet returns the delivery tag of the message that it got.
 func checkGet(name string, ch *amqp.Channel, queue, expected string) uint64 {
 	message, found, err := ch.Get(queue, false)
 	try(err)
@@ -186,7 +186,7 @@ func content(_ *amqp.Connection, ch *amqp.Channel) {
 
 func refusals(conn *amqp.Connection, ch *amqp.Channel) {
 	queue, missing := declare(ch, "errors", nil), prefix+".missing"
-	// What a call returns is ignored, since only the closing tells of those that have no reply.
+	// Results are ignored: a method without a reply shows its failure only by closing the channel.
 	fails := func(name string, code int, act func(*amqp.Channel)) {
 		doomed := must(conn.Channel())
 		closed := doomed.NotifyClose(make(chan *amqp.Error, 1))

@@ -4,7 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use anyhow::ensure;
 use tandem_lab::{
-    Alarm, Application, Broker, Lab, Layout, PASSWORD, Proxy, Queue, Release, Stand, USERNAME,
+    Alarm, Application, Broker, Lab, Layout, PASSWORD, Proxy, Queue, Release, Testbed, USERNAME,
     connect,
 };
 
@@ -13,25 +13,25 @@ const FAILBACK: &str = r#"failback_after = "5s""#;
 const BACKLOG: u64 = 300;
 
 #[derive(clap::Args)]
-pub(crate) struct Demo {
+pub(crate) struct DemoOptions {
     /// Brokers in each cluster
     #[arg(long, env = "BROKERS", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=7))]
     brokers: u8,
 }
 
-/// In the order in which they end.
-struct Stage {
+/// All that the demo runs. The fields are in the order in which they must stop.
+struct Demo {
     application: Application,
     queue: Queue,
     proxy: Proxy,
-    stand: Stand,
+    testbed: Testbed,
 }
 
-impl Stage {
-    /// Asks a itself.
+impl Demo {
+    /// Asks cluster a directly how many messages wait in the application's queue.
     async fn waiting_on_a(&self) -> anyhow::Result<u32> {
         let (connection, channel) =
-            connect(&self.stand.a.brokers[0].amqp(), &self.queue.name, "quorum").await?;
+            connect(&self.testbed.a.brokers[0].amqp(), &self.queue.name, "quorum").await?;
         let passive = lapin::options::QueueDeclareOptions { passive: true, ..Default::default() };
         let queue = channel
             .queue_declare(self.queue.name.as_str().into(), passive, Default::default())
@@ -45,61 +45,61 @@ pub(crate) fn step(text: &str) {
     println!("\n== {text}");
 }
 
-async fn tandem(stand: &Stand, args: &[&str]) -> anyhow::Result<()> {
+async fn tandem(testbed: &Testbed, args: &[&str]) -> anyhow::Result<()> {
     println!("$ tandem {}", args.join(" "));
-    let run = stand.plane.run(args).await?;
+    let run = testbed.plane.run(args).await?;
     print!("{}{}", run.stderr, run.stdout);
     ensure!(run.ok, "the command failed");
     Ok(())
 }
 
-async fn set_up(lab: Lab, release: Release, options: &Demo) -> anyhow::Result<Stage> {
+async fn set_up(lab: Lab, release: Release, options: &DemoOptions) -> anyhow::Result<Demo> {
     step(&format!(
         "Starting RabbitMQ {} clusters a (dc1) and b (dc2), and five Tandem nodes",
         release.name()
     ));
-    let stand =
-        Stand::start(lab, Layout::RECOMMENDED, release, [options.brokers.into(); 2]).await?;
-    tandem(&stand, &["apply", "-f", &stand.write_fleet(FAILBACK)?]).await?;
-    stand.settled().await?;
-    tandem(&stand, &["status"]).await?;
+    let testbed =
+        Testbed::start(lab, Layout::RECOMMENDED, release, [options.brokers.into(); 2]).await?;
+    tandem(&testbed, &["apply", "-f", &testbed.write_fleet(FAILBACK)?]).await?;
+    testbed.wait_until_settled().await?;
+    tandem(&testbed, &["status"]).await?;
 
     step("An ordinary AMQP client in dc1 publishes and consumes, through `tandem proxy`");
-    let proxy = Proxy::start(&stand.lab, &stand.plane, stand.lab.host(), "dc1", &[]).await?;
+    let proxy = Proxy::start(&testbed.lab, &testbed.plane, testbed.lab.host(), "dc1", &[]).await?;
     let queue = Queue::new("quorum");
     let application = Application::with_client(&proxy.amqp(), &queue).await?;
-    proxy.flows_to("a").await?;
-    tandem(&stand, &["route", "get", "orders", "--site", "dc1"]).await?;
-    Ok(Stage { application, queue, proxy, stand })
+    proxy.wait_for_confirms_from("a").await?;
+    tandem(&testbed, &["route", "get", "orders", "--site", "dc1"]).await?;
+    Ok(Demo { application, queue, proxy, testbed })
 }
 
-pub(crate) async fn show(lab: Lab, release: Release, options: &Demo) -> anyhow::Result<()> {
-    let stage = set_up(lab, release, options).await?;
-    let Stage { application, proxy, stand, .. } = &stage;
-    let broker = &stand.a.brokers[0];
+pub(crate) async fn show(lab: Lab, release: Release, options: &DemoOptions) -> anyhow::Result<()> {
+    let demo = set_up(lab, release, options).await?;
+    let Demo { application, proxy, testbed, .. } = &demo;
+    let broker = &testbed.a.brokers[0];
 
     step("Its consumer falls behind, and a raises a memory alarm");
     application.set_consuming(false);
     application.until("a has a backlog", |counts| counts.lost >= BACKLOG).await?;
     broker.raise(Alarm::Memory).await?;
-    proxy.flows_to("b").await?;
+    proxy.wait_for_confirms_from("b").await?;
     println!("The client's connection is still open, and b confirms its messages.");
-    tandem(stand, &["route", "get", "orders", "--site", "dc1"]).await?;
+    tandem(testbed, &["route", "get", "orders", "--site", "dc1"]).await?;
 
     step("The consumer reads both clusters, and drains a while it is blocked");
-    println!("Waiting on a: {} messages", stage.waiting_on_a().await?);
+    println!("Waiting on a: {} messages", demo.waiting_on_a().await?);
     application.set_consuming(true);
     application.until("a is drained", |counts| counts.lost == 0).await?;
-    stand.plane.sees("a", "blocked").await?;
-    println!("Waiting on a: {} messages, and it is still blocked", stage.waiting_on_a().await?);
+    testbed.plane.wait_for_health("a", "blocked").await?;
+    println!("Waiting on a: {} messages, and it is still blocked", demo.waiting_on_a().await?);
 
     step("The alarm clears. The messages return once a has been stable");
     broker.clear(Alarm::Memory).await?;
-    proxy.flows_to("a").await?;
-    tandem(stand, &["events", "--pair", "main"]).await?;
+    proxy.wait_for_confirms_from("a").await?;
+    tandem(testbed, &["events", "--pair", "main"]).await?;
 
     step("What it cost");
-    let counts = stage.application.finish().await?;
+    let counts = demo.application.finish().await?;
     println!("The client saw no error, and never connected again.");
     println!("Longest gap between confirms: {} ms", counts.longest_gap.as_millis());
     println!("Confirmed: {}", counts.confirmed);
@@ -111,23 +111,23 @@ pub(crate) async fn show(lab: Lab, release: Release, options: &Demo) -> anyhow::
     Ok(())
 }
 
-pub(crate) async fn play(lab: Lab, release: Release, options: &Demo) -> anyhow::Result<()> {
-    let Stage { stand, proxy, .. } = &mut set_up(lab, release, options).await?;
+pub(crate) async fn play(lab: Lab, release: Release, options: &DemoOptions) -> anyhow::Result<()> {
+    let Demo { testbed, proxy, .. } = &mut set_up(lab, release, options).await?;
     let mut script = format!(
         "export TANDEM_CONTEXT={} RABBIT_PASSWORD={PASSWORD}\n",
-        quoted(stand.plane.dir.join("admin.toml"))
+        quoted(testbed.plane.dir.join("admin.toml"))
     );
-    let binary = stand.plane.command(&[]).get_args().last().map(quoted).unwrap_or_default();
+    let binary = testbed.plane.command(&[]).get_args().last().map(quoted).unwrap_or_default();
     script += &format!("tandem() {{ {binary} \"$@\"; }}\n");
-    for cluster in [&stand.a, &stand.b] {
+    for cluster in [&testbed.a, &testbed.b] {
         script +=
             &format!("ctl_{}() {{ {} \"$@\"; }}\n", cluster.name, rabbitmqctl(&cluster.brokers[0]));
     }
-    let path = stand.lab.write("play.sh", script)?;
+    let path = testbed.lab.write("play.sh", script)?;
     std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o600))?;
 
     step("It is yours until you press Ctrl-C. In another terminal:");
-    let pid = stand.a.brokers[0].process()?.id();
+    let pid = testbed.a.brokers[0].process()?.id();
     println!(
         "  source {path}
   tandem route watch orders --site dc1 &
@@ -141,9 +141,9 @@ Your own client can use the proxy: {}
 The fleet file and the logs are in {}.
 RabbitMQ's own pages: {} and {}, as {USERNAME} / {PASSWORD}.",
         proxy.url(),
-        stand.lab.dir().display(),
-        stand.a.brokers[0].management(),
-        stand.b.brokers[0].management(),
+        testbed.lab.dir().display(),
+        testbed.a.brokers[0].management(),
+        testbed.b.brokers[0].management(),
     );
     std::future::pending().await
 }

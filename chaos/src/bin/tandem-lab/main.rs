@@ -15,7 +15,7 @@ use rustix::process::{
 use tandem_lab::{Lab, Release};
 use tokio::signal::unix::{SignalKind, signal};
 
-/// The load generators share the cores with what they measure, so they should be light.
+/// The load generators share the cores with what they measure, so they get a fast allocator.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -35,15 +35,15 @@ struct Args {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Show a failover and the return
-    Demo(demo::Demo),
+    Demo(demo::DemoOptions),
     /// Take a RocketMQ cluster from three brokers to two
     DemoRocketmq,
     /// Start the demo's set-up, and leave it running until Ctrl-C
-    Play(demo::Demo),
+    Play(demo::DemoOptions),
     /// Measure Tandem, beside etcd and HAProxy
-    Bench(bench::Bench),
+    Bench(bench::BenchOptions),
     /// Break sites, links, disks and processes, and check the promises
-    Chaos(chaos::Chaos),
+    Chaos(chaos::ChaosOptions),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -52,7 +52,7 @@ fn main() -> anyhow::Result<()> {
         Command::Bench(options) => options.needs_namespaces(),
         command => matches!(command, Command::Chaos(_)),
     };
-    // Thousands of connections, here and in the processes that inherit the limit.
+    // The benchmarks open thousands of connections, here and in the processes that inherit this limit.
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
     if needs_namespaces {

@@ -3,15 +3,16 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use tandem_lab::rocketmq::Scene;
-use tandem_lab::{Lab, Plane};
+use tandem_core::history::markers::is_node_actor;
+use tandem_lab::rocketmq::ScaleInTestbed;
+use tandem_lab::{ControlPlane, Lab};
 use tandem_proto::v1::ListEventsRequest;
 use tandem_proto::v1::admin_client::AdminClient;
 
 use crate::demo::step;
 
-/// With its output as it comes.
-async fn tandem(plane: &Plane, line: &str) -> anyhow::Result<()> {
+/// Runs a `tandem` command, and shows its output as it comes.
+async fn tandem(plane: &ControlPlane, line: &str) -> anyhow::Result<()> {
     println!("$ tandem {line}");
     let command = plane.command(&line.split(' ').collect::<Vec<_>>());
     ensure!(
@@ -21,19 +22,19 @@ async fn tandem(plane: &Plane, line: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// When the first order for a broker was given, since 1970. The command's checks come before that.
-async fn first_order(plane: &Plane) -> anyhow::Result<Duration> {
+/// Returns the Unix time of the first order for a broker. The command's own checks come before that moment.
+async fn first_command(plane: &ControlPlane) -> anyhow::Result<Duration> {
     let connection = plane.connect(0).await?;
     let request = ListEventsRequest { limit: 10_000, ..Default::default() };
     let events = AdminClient::new(connection).list_events(request).await?.into_inner().events;
-    let order = events.iter().find(|it| it.kind == "broker" && !it.actor.starts_with("node "));
-    Ok(Duration::from_millis(order.context("the history has no order")?.unix_ms))
+    let event = events.iter().find(|it| it.kind == "broker" && !is_node_actor(&it.actor));
+    Ok(Duration::from_millis(event.context("the history has no order")?.unix_ms))
 }
 
 pub(crate) async fn show(lab: Lab) -> anyhow::Result<()> {
     step("Starting a name server, three brokers, RocketMQ's proxy, Tandem and three Java clients");
-    let mut scene = Scene::start(&lab).await?;
-    let Scene { plane, cluster, loads, .. } = &mut scene;
+    let mut testbed = ScaleInTestbed::start(&lab).await?;
+    let ScaleInTestbed { plane, cluster, loads, .. } = &mut testbed;
     println!(
         "They send plain, delayed, timed, retried and transactional messages. One is pinned to broker-c."
     );
@@ -46,12 +47,12 @@ pub(crate) async fn show(lab: Lab) -> anyhow::Result<()> {
     cluster.brokers[2].process()?.terminate().await?;
     println!("Its process has been stopped.");
     for (_, load) in loads.iter() {
-        load.flows().await?;
+        load.wait_for_confirms().await?;
     }
     tandem(plane, "broker list").await?;
 
     step("What it cost");
-    let ordered = first_order(plane).await?;
+    let ordered = first_command(plane).await?;
     let (ledger, retired) = (loads[0].1.ledger(), cluster.brokers[2].address());
     let last = ledger.confirms().filter(|(_, store)| *store == retired).map(|(at, _)| at).max();
     println!(

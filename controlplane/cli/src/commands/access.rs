@@ -1,4 +1,4 @@
-//! `tandem access`.
+//! `tandem access`: requests for access to topics, and the decisions on them.
 
 use std::path::PathBuf;
 
@@ -8,89 +8,92 @@ use serde_json::json;
 use tandem_proto::v1 as api;
 use tandem_textfile::TextFile;
 
-use super::key::Grant;
-use crate::args::Terms;
+use super::key::GrantArgs;
+use crate::flags::{ChangeFlags, non_empty};
 use crate::output::Output;
-use crate::remote::Remote;
-use crate::show::{apps, outcome};
+use crate::render::{apps, outcome};
+use crate::rpc::Remote;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Access {
-    /// Ask for a new topic, or for more access to one
+    /// Request a new topic, or more access to an existing one. The request waits for approval
     Request(Request),
-    /// Show the requests, and what came of them
+    /// List the requests, and whether each was approved or rejected
     List {
-        /// Only those that wait
+        /// Show only the requests that wait for a decision
         #[arg(long)]
         pending: bool,
     },
-    /// Grant a request. It returns when the topic can be used
+    /// Approve a request, and wait until its topic can be used
     Approve(Decision),
-    /// Refuse a request. It needs a --reason
+    /// Reject a request. --reason is required
     Reject(Decision),
-    /// Take an application's access to a topic away, and revoke that key
-    Withdraw(Grant),
-    /// Send requests to a ticket system, and let it decide them
+    /// Take away an application's access to a topic, and revoke its key for that topic
+    Withdraw(GrantArgs),
+    /// Post each request to a ticket system, which can then approve or reject it
     Webhook(Webhook),
 }
 
 #[derive(clap::Args)]
 pub(crate) struct Request {
-    /// The topic, and so the name of its exchange
+    /// The topic's name, which is also the name of its exchange
     #[arg(long)]
     topic: String,
-    /// A queue of it, which the consumers may read. Give it once for each [default: all that it has]
+    /// A queue of the topic that the consumers may read. Repeat for each queue [default: all the topic's
+    /// queues]
     #[arg(long)]
     queue: Vec<String>,
-    /// A binding. A new queue that has none is bound by its own name
+    /// Bind a queue to the exchange with this routing key. Repeat for each binding. A new queue without one
+    /// is bound by its own name
     #[arg(long, value_name = "QUEUE=KEY", value_parser = binding)]
     bind: Vec<api::TopicBinding>,
-    /// An application that may publish. Give it once for each
+    /// An application that may publish to the topic. Repeat for each application
     #[arg(long, value_name = "APP")]
     producer: Vec<String>,
-    /// One that may consume
+    /// An application that may consume from the topic. Repeat for each application
     #[arg(long, value_name = "APP")]
     consumer: Vec<String>,
-    /// The messages a second that the producers expect to send, together
+    /// How many messages a second the producers expect to send, in total
     #[arg(long, value_name = "N")]
     rate: Option<u64>,
-    /// The pair [default: Tandem chooses]
+    /// The pair to place the topic on [default: Tandem chooses]
     #[arg(long)]
     pair: Option<String>,
-    /// The vhost [default: /]
+    /// The vhost to create the topic in [default: /]
     #[arg(long)]
     vhost: Option<String>,
     /// The exchange's type: topic, direct or fanout [default: topic]
     #[arg(long = "type", value_name = "TYPE")]
     exchange_type: Option<String>,
-    /// The exchange and the queues exist: take them as they are, with their messages
+    /// Take over an exchange and queues that already exist, as they are and with their messages
     #[arg(long)]
     adopt: bool,
     #[command(flatten)]
-    terms: Terms,
+    flags: ChangeFlags,
 }
 
 #[derive(clap::Args)]
 pub(crate) struct Decision {
-    /// The request's id
+    /// The request's id, as `tandem access list` shows it
     id: u64,
     #[command(flatten)]
-    terms: Terms,
+    flags: ChangeFlags,
 }
 
 #[derive(clap::Args)]
 pub(crate) struct Webhook {
-    /// Where each request is posted
-    #[arg(long, required_unless_present = "remove", value_parser = super::name())]
+    /// The URL to post each request to
+    #[arg(long, required_unless_present = "remove", value_parser = non_empty())]
     url: Option<String>,
-    /// The file with the secret that signs both ways [default: one is made, and printed]
+    /// A file with the secret that signs the calls in both directions [default: generate a secret, and
+    /// print it]
     #[arg(long, value_name = "FILE")]
     secret_file: Option<PathBuf>,
-    /// Use no ticket system
+    /// Stop posting requests to a ticket system
     #[arg(long, conflicts_with_all = ["url", "secret_file"])]
     remove: bool,
     #[command(flatten)]
-    terms: Terms,
+    flags: ChangeFlags,
 }
 
 fn binding(text: &str) -> Result<api::TopicBinding, &'static str> {
@@ -110,13 +113,13 @@ pub(crate) async fn run(remote: &Remote, command: Access, out: Output) -> anyhow
             });
             return apps::requests(&answer.await?, out);
         }
-        Access::Reject(Decision { id, terms }) => {
-            let request = api::RejectRequest { options: terms.options(), id };
+        Access::Reject(Decision { id, flags }) => {
+            let request = api::RejectRequest { options: flags.options(), id };
             remote.call(async |node| node.access().reject(request.clone()).await).await?.outcome
         }
-        Access::Withdraw(Grant { app, topic, terms }) => {
+        Access::Withdraw(GrantArgs { app, topic, flags }) => {
             let request =
-                api::WithdrawRequest { options: terms.options(), application: app, topic };
+                api::WithdrawRequest { options: flags.options(), application: app, topic };
             remote.call(async |node| node.access().withdraw(request.clone()).await).await?.outcome
         }
     };
@@ -135,9 +138,9 @@ async fn request(remote: &Remote, command: Request, out: Output) -> anyhow::Resu
         vhost,
         exchange_type,
         adopt,
-        terms,
+        flags,
     } = command;
-    let wish = api::Wish {
+    let spec = api::Wish {
         topic,
         pair,
         vhost,
@@ -149,7 +152,7 @@ async fn request(remote: &Remote, command: Request, out: Output) -> anyhow::Resu
         rate: rate.unwrap_or_default(),
         adopt,
     };
-    let request = api::RequestAccessRequest { options: terms.options(), wish: Some(wish) };
+    let request = api::RequestAccessRequest { options: flags.options(), wish: Some(spec) };
     let id =
         remote.call(async |node| node.access().request_access(request.clone()).await).await?.id;
     out.print(json!({ "id": id }), format!("Request {id} waits for `tandem access approve {id}`."))
@@ -157,10 +160,10 @@ async fn request(remote: &Remote, command: Request, out: Output) -> anyhow::Resu
 
 async fn approve(
     remote: &Remote,
-    Decision { id, terms }: Decision,
+    Decision { id, flags }: Decision,
     out: Output,
 ) -> anyhow::Result<()> {
-    let request = api::ApproveRequest { options: terms.options(), id };
+    let request = api::ApproveRequest { options: flags.options(), id };
     let answer = remote.call(async |node| node.access().approve(request.clone()).await).await?;
     let api::ApproveResponse { topic, pairs, placement, waiting_for, .. } = answer;
     let why =
@@ -171,14 +174,14 @@ async fn approve(
     )?;
     ensure!(
         waiting_for.is_empty(),
-        "it cannot be used yet; Tandem goes on, and waits for {waiting_for}"
+        "the topic cannot be used yet; Tandem continues in the background, and waits for {waiting_for}"
     );
     Ok(())
 }
 
 async fn webhook(
     remote: &Remote,
-    Webhook { url, secret_file, terms, .. }: Webhook,
+    Webhook { url, secret_file, flags, .. }: Webhook,
     out: Output,
 ) -> anyhow::Result<()> {
     let given = secret_file.map(|path| TextFile::read(&path)).transpose()?;
@@ -187,7 +190,7 @@ async fn webhook(
     });
     let secret = given.map(|file| file.text().trim().to_owned()).or(made.clone());
     let request = api::SetWebhookRequest {
-        options: terms.options(),
+        options: flags.options(),
         url: url.unwrap_or_default(),
         secret: secret.unwrap_or_default(),
     };

@@ -5,39 +5,39 @@ use std::time::Duration;
 use tandem_proto::v1 as api;
 use tandem_wire::Wire;
 
-use crate::args::Terms;
+use crate::flags::{ChangeFlags, non_empty};
 use crate::output::Output;
-use crate::remote::Remote;
-use crate::show::{apps, outcome};
+use crate::render::{apps, outcome};
+use crate::rpc::Remote;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum App {
-    /// Create an application
+    /// Create an application, which can then be given access to topics
     Create {
-        /// Its name
+        /// The application's name
         name: String,
-        /// The team or person to ask about it [default: your token's name]
+        /// The team or person responsible for the application [default: your token's name]
         #[arg(long)]
         owner: Option<String>,
         #[command(flatten)]
-        terms: Terms,
+        flags: ChangeFlags,
     },
-    /// Show the applications, their owners and their topics
+    /// List the applications, with their owners and topics
     List,
-    /// Remove one that has no access
+    /// Delete an application. Withdraw its access to all topics first
     Delete {
-        /// Its name
+        /// The application's name
         name: String,
         #[command(flatten)]
-        terms: Terms,
+        flags: ChangeFlags,
     },
 }
 
 pub(crate) async fn run(remote: &Remote, command: App, out: Output) -> anyhow::Result<()> {
     let changed = match command {
-        App::Create { name, owner, terms } => {
+        App::Create { name, owner, flags } => {
             let request = api::CreateApplicationRequest {
-                options: terms.options(),
+                options: flags.options(),
                 name,
                 owner: owner.unwrap_or_default(),
             };
@@ -46,8 +46,8 @@ pub(crate) async fn run(remote: &Remote, command: App, out: Output) -> anyhow::R
                 .await?
                 .outcome
         }
-        App::Delete { name, terms } => {
-            let request = api::DeleteApplicationRequest { options: terms.options(), name };
+        App::Delete { name, flags } => {
+            let request = api::DeleteApplicationRequest { options: flags.options(), name };
             remote
                 .call(async |node| node.access().delete_application(request.clone()).await)
                 .await?
@@ -66,13 +66,13 @@ pub(crate) async fn run(remote: &Remote, command: App, out: Output) -> anyhow::R
 
 #[derive(clap::Args)]
 pub(crate) struct Usage {
-    /// Only this application's
-    #[arg(long, value_parser = super::name())]
+    /// Show only this application
+    #[arg(long, value_parser = non_empty())]
     app: Option<String>,
-    /// Only this topic's
-    #[arg(long, value_parser = super::name())]
+    /// Show only this topic
+    #[arg(long, value_parser = non_empty())]
     topic: Option<String>,
-    /// Only the grants that have not been used for this long [default: 30days]
+    /// Show only access that has not been used for this long. Without a value, 30 days
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     unused: Option<Option<Duration>>,
 }

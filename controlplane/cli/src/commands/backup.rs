@@ -4,24 +4,26 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use serde_json::json;
+use tandem_core::history::markers::RESTORED;
 use tandem_proto::v1 as api;
 
-use crate::args::Terms;
-use crate::files::write_private;
+use crate::files::private::write_private;
+use crate::flags::ChangeFlags;
 use crate::output::{Output, table};
-use crate::remote::Remote;
-use crate::show;
+use crate::render;
+use crate::rpc::Remote;
 
-/// What a node takes in one request.
-const BACKUP_BYTES: u64 = 100 << 20;
+/// The largest backup that a node accepts.
+const MAX_BACKUP_BYTES: u64 = 100 << 20;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "It holds the fleet, the tokens' hashes, the sealed passwords and the history.\n\
-    To restore it you also need the nodes' seal.key, so keep the folder that `tandem init` wrote."
+    after_help = "A backup holds the fleet, the tokens' hashes, the encrypted broker passwords and the \
+        history. To restore it you also need the nodes' seal.key, so keep the folder that \
+        `tandem init` wrote."
 )]
 pub(crate) struct Backup {
-    /// Where to write it. The file must not exist
+    /// The file to write. It must not exist yet
     #[arg(short, long, value_name = "FILE")]
     file: PathBuf,
 }
@@ -37,7 +39,7 @@ pub(crate) async fn backup(
             async |node| node.admin().backup(api::BackupRequest {}).await,
         )
         .await?;
-    show::warn_without_quorum(answer.quorum);
+    render::warn_without_quorum(answer.quorum);
     write_private(&file, &answer.backup)?;
     let api::BackupResponse { epoch, revision, quorum, .. } = answer;
     out.print(
@@ -48,27 +50,30 @@ pub(crate) async fn backup(
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "It starts a new epoch, which live edges follow. A node that does not answer now is fenced."
+    after_help = "Without --yes, nothing is changed. A restore starts a new epoch, which running proxies \
+        and SDK instances follow. A node that does not answer during the restore is fenced: it \
+        is shut out of the control plane."
 )]
 pub(crate) struct Restore {
-    /// The backup
+    /// The file that `tandem backup` wrote
     #[arg(short, long, value_name = "FILE")]
     file: PathBuf,
-    /// Say which tokens and keys would work again, and change nothing
+    /// List the tokens and keys that the backup would make valid again, and change nothing
     #[arg(long, conflicts_with = "yes")]
     dry_run: bool,
-    /// Replace the fleet, the orders and the tokens with the backup's
+    /// Go ahead, and replace the fleet, the tokens and all switches, maintenance and freezes with the
+    /// backup's
     #[arg(long)]
     yes: bool,
     #[command(flatten)]
-    terms: Terms,
+    flags: ChangeFlags,
 }
 
 fn describe(credentials: &api::RestoredCredentials) -> String {
     let lists = [
         ("These stay revoked:", &credentials.still_revoked),
         (
-            "The backup brings these back. No node knows whether they were revoked after it was taken:",
+            "The backup brings these back, so they become valid again. No node knows whether they were revoked after the backup was taken:",
             &credentials.brought_back,
         ),
     ];
@@ -78,16 +83,16 @@ fn describe(credentials: &api::RestoredCredentials) -> String {
 
 pub(crate) async fn restore(
     remote: &Remote,
-    Restore { file, dry_run, yes, terms }: Restore,
+    Restore { file, dry_run, yes, flags }: Restore,
     out: Output,
 ) -> anyhow::Result<()> {
     let unreadable = || format!("cannot read {}", file.display());
-    let about = file.metadata().with_context(unreadable)?;
+    let metadata = file.metadata().with_context(unreadable)?;
     ensure!(
-        about.is_file() && about.len() <= BACKUP_BYTES,
+        metadata.is_file() && metadata.len() <= MAX_BACKUP_BYTES,
         "{} is not a file of at most {} MiB",
         file.display(),
-        BACKUP_BYTES >> 20
+        MAX_BACKUP_BYTES >> 20
     );
     let backup = std::fs::read(&file).with_context(unreadable)?;
     if !yes {
@@ -104,34 +109,35 @@ pub(crate) async fn restore(
         );
         return Ok(());
     }
-    let request = api::RestoreRequest { options: terms.options(), backup };
+    let request = api::RestoreRequest { options: flags.options(), backup };
     let answer = remote.call(async |node| node.admin().restore(request.clone()).await).await?;
     eprint!("{}", describe(&answer.credentials.unwrap_or_default()));
     let mut outcome = answer.outcome.unwrap_or_default();
-    // The rest are the backup's own.
+    // Show only the restore and what followed it. The earlier events came from the backup.
     outcome.events.drain(
         ..outcome
             .events
             .iter()
-            .rposition(|event| event.message.starts_with("restored "))
+            .rposition(|event| event.message.starts_with(RESTORED))
             .unwrap_or_default(),
     );
-    show::outcome::print(&outcome, out)
+    render::outcome::print(&outcome, out)
 }
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Make sure first that the lost nodes are down, and not merely cut off. They are fenced when they\n\
-    next reach a survivor; until then, a lost majority that still runs can go on taking changes."
+    after_help = "First make sure that the lost nodes are down, and not merely cut off from you. A lost \
+        node is stopped only when it next reaches a survivor. Until then, a majority that is \
+        still running can go on accepting changes."
 )]
 pub(crate) struct Recover {
-    /// Show what would happen, and change nothing
+    /// Show which nodes would stay and which would be removed, and change nothing
     #[arg(long, required_unless_present = "yes", conflicts_with = "yes")]
     dry_run: bool,
-    /// Go ahead
+    /// Go ahead, and remove the nodes that do not answer
     #[arg(long)]
     yes: bool,
-    /// Your reason, for the history
+    /// Why you are doing this. It is recorded in the history
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
 }
@@ -141,7 +147,8 @@ pub(crate) async fn recover(
     Recover { dry_run, reason, .. }: Recover,
     out: Output,
 ) -> anyhow::Result<()> {
-    // The node that is asked knows only its own side of a cut. This host may reach the other.
+    // A node knows only its own side of a partition, and this host may reach the other side. So look for a
+    // quorum on every node first.
     let has_quorum = |status: &api::StatusResponse| status.quorum;
     let status = remote
         .read(has_quorum, async |node| node.admin().status(api::StatusRequest {}).await)
@@ -153,7 +160,8 @@ pub(crate) async fn recover(
         [
             node.name.clone(),
             node.last_index.to_string(),
-            if i == 0 { "has the freshest log, and leads" } else { "follows" }.to_owned(),
+            if i == 0 { "has the newest log, and becomes the leader" } else { "follows" }
+                .to_owned(),
         ]
     });
     let lost = plan
@@ -161,7 +169,9 @@ pub(crate) async fn recover(
         .iter()
         .map(|name| [name.clone(), "no answer".to_owned(), "is removed and fenced".to_owned()]);
     let risk = match plan.may_lose_changes {
-        true => "The lost nodes were a majority: changes that only they had are lost.",
+        true => {
+            "The lost nodes were a majority: any changes that were stored only on them are lost."
+        }
         false => "No acknowledged change is lost.",
     };
     let result = if dry_run {

@@ -5,21 +5,21 @@ use futures::{StreamExt, TryStreamExt};
 use serde_json::json;
 use tandem_proto::v1 as api;
 
-use crate::args::Terms;
+use crate::flags::ChangeFlags;
 use crate::output::{Output, table};
-use crate::remote::Remote;
-use crate::show::{self, outcome};
+use crate::render::{self, outcome};
+use crate::rpc::Remote;
 
-/// Fewer than a node looks at for all callers together.
-const AT_ONCE: usize = 4;
+/// How many pairs are checked at once. It is below a node's limit for all callers together.
+const MAX_CONCURRENT: usize = 4;
 
-/// The name given, or else all that the status lists.
+/// Returns the name that was `given`, or else the names that `all` picks from the status.
 async fn names(
     remote: &Remote,
     given: Option<String>,
     all: fn(api::StatusResponse) -> Vec<String>,
 ) -> anyhow::Result<Vec<String>> {
-    let status = async |node: crate::remote::Node| node.admin().status(api::StatusRequest {}).await;
+    let status = async |node: crate::rpc::Node| node.admin().status(api::StatusRequest {}).await;
     Ok(match given {
         Some(name) => vec![name],
         None => all(remote.read(|status: &api::StatusResponse| status.quorum, status).await?),
@@ -38,30 +38,31 @@ pub(crate) async fn check(
         let answer = remote.call(async |node| node.admin().check(request.clone()).await).await;
         answer.map(|answer| (pair, answer))
     });
-    let checks: Vec<(String, api::CheckResponse)> = checks.buffered(AT_ONCE).try_collect().await?;
-    show::warn_without_quorum(checks.iter().all(|(_, check)| check.quorum));
-    out.print(show::check::json(&checks), show::check::text(&checks))?;
+    let checks: Vec<(String, api::CheckResponse)> =
+        checks.buffered(MAX_CONCURRENT).try_collect().await?;
+    render::warn_without_quorum(checks.iter().all(|(_, check)| check.quorum));
+    out.print(render::check::json(&checks), render::check::text(&checks))?;
     let unready: Vec<&String> =
         checks.iter().filter(|(_, check)| !check.ready).map(|(pair, _)| pair).collect();
-    ensure!(unready.is_empty(), "not ready: {}", tandem_core::some(&unready));
+    ensure!(unready.is_empty(), "not ready: {}", tandem_core::base::short_list(&unready));
     Ok(())
 }
 
 #[derive(clap::Args)]
 pub(crate) struct Balance {
-    /// One cluster. Without it, every cluster
+    /// The cluster to show or rebalance [default: every RabbitMQ cluster]
     cluster: Option<String>,
-    /// Ask the cluster to spread them evenly. It is refused during a fault, maintenance or a drill
+    /// Ask RabbitMQ to spread the queue leaders evenly. Refused during a fault, maintenance or a drill
     #[arg(long, requires = "cluster")]
     rebalance: bool,
     #[command(flatten)]
-    terms: Terms,
+    flags: ChangeFlags,
 }
 
 pub(crate) async fn balance(remote: &Remote, command: Balance, out: Output) -> anyhow::Result<()> {
     if let (Some(cluster), true) = (&command.cluster, command.rebalance) {
         let request =
-            api::RebalanceRequest { options: command.terms.options(), cluster: cluster.clone() };
+            api::RebalanceRequest { options: command.flags.options(), cluster: cluster.clone() };
         let answer =
             remote.call(async |node| node.admin().rebalance(request.clone()).await).await?;
         return outcome::print(&answer.outcome.unwrap_or_default(), out);

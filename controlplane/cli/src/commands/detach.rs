@@ -7,36 +7,38 @@ use serde_json::json;
 use tandem_proto::v1 as api;
 use tokio::time::{Instant, sleep};
 
-use crate::args::Terms;
+use crate::flags::ChangeFlags;
 use crate::output::Output;
-use crate::remote::Remote;
+use crate::rpc::Remote;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
-#[command(after_help = "\
-Tandem stops probing, syncing and linking the pair, and applications' keys stop working on it. Its
-routes keep their directions. The next `tandem apply` of a file that names the pair attaches it again.")]
+#[command(
+    after_help = "Tandem stops probing, syncing and linking the pair's clusters, and applications' keys \
+        stop working on them. Clients of the pair's routes are still directed to it. The next \
+        `tandem apply` of a file that names the pair attaches it again."
+)]
 pub(crate) struct Detach {
-    /// The pair
+    /// The pair to detach
     pair: String,
-    /// Show what would be done on the brokers, or what is left to do, and change nothing
+    /// Show what would be done on the brokers, or what is still left to do, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Go ahead
+    /// Go ahead, and remove Tandem's objects from the brokers
     #[arg(long, required_unless_present = "dry_run")]
     yes: bool,
-    /// How long to wait until it is done. The leader goes on after that
+    /// How long to wait for the removal to finish. The control plane carries on with it after that
     #[arg(long, value_name = "TIME", default_value = "2m", value_parser = humantime::parse_duration)]
     wait: Duration,
     #[command(flatten)]
-    terms: Terms,
+    flags: ChangeFlags,
 }
 
 pub(crate) async fn run(remote: &Remote, command: Detach, out: Output) -> anyhow::Result<()> {
-    let Detach { pair, dry_run, wait, terms, .. } = command;
+    let Detach { pair, dry_run, wait, flags, .. } = command;
     let ask = async |dry_run: bool| {
-        let request = api::DetachRequest { options: terms.options(), pair: pair.clone(), dry_run };
+        let request = api::DetachRequest { options: flags.options(), pair: pair.clone(), dry_run };
         remote.call(async |node| node.admin().detach(request.clone()).await).await
     };
     let mut answer = ask(true).await?;
@@ -53,8 +55,8 @@ pub(crate) async fn run(remote: &Remote, command: Detach, out: Output) -> anyhow
                     .map(|it| format!("{} on {}", it.description, it.cluster));
                 let left: Vec<String> = answer.obstacles.into_iter().chain(left).collect();
                 bail!(
-                    "{pair} is detached, and the leader goes on with what is left: {}",
-                    tandem_core::some(&left)
+                    "{pair} is detached, but the cleanup of its brokers has not finished. It continues in the background. Remaining: {}",
+                    tandem_core::base::short_list(&left)
                 );
             }
             sleep(POLL_INTERVAL).await;

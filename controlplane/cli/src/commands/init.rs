@@ -1,36 +1,37 @@
-//! `tandem init`.
+//! `tandem init`: writes the files of a new control plane.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::{bail, ensure};
 use serde_json::json;
-use tandem_core::access::Role;
-use tandem_core::names::check_site_name;
+use tandem_core::base::check_site_name;
+use tandem_core::tokens::Role;
 use tandem_server::config::{self, ControlPlane, MemberEntry, NodeFile, TokenEntry};
 use tandem_server::{SealKey, token_hash};
 use tandem_textfile::Text;
 
-use super::random_id;
-use super::token::new_secret;
-use crate::certificates::Authority;
-use crate::files::write_private;
+use crate::files::certificates::Authority;
+use crate::files::node_folder::node_files;
+use crate::files::private::write_private;
 use crate::output::{Output, table};
+use crate::random::{new_secret, random_id};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Two nodes in each of two sites and a witness in a third survive the loss of any site.\n\
-    Each node also serves HTTPS, 100 ports above the one given."
+    after_help = "With two nodes in each of two sites and a witness in a third, the control plane survives \
+        the loss of any one site. Each node also serves HTTPS, 100 ports above the port that you \
+        give."
 )]
 pub(crate) struct Init {
-    /// Where to write. Nothing in it is overwritten
+    /// The folder to write to. No existing file is overwritten
     #[arg(long, value_name = "DIR")]
     dir: PathBuf,
-    /// A site and its nodes' addresses. Give it once for each site
+    /// A site (a data centre) and the addresses of its nodes. Repeat for each site
     #[arg(long, required = true, value_name = "NAME=HOST:PORT,...")]
     site: Vec<SiteNodes>,
-    /// A site with one node that only votes
+    /// A third site, with no brokers and one node that only votes
     #[arg(long, value_name = "NAME=HOST:PORT")]
     witness: Option<SiteNodes>,
 }
@@ -110,7 +111,7 @@ fn members(command: &Init) -> anyhow::Result<Vec<MemberEntry>> {
         .chain(command.witness.iter().map(|site| (site, true)));
     let (mut members, mut names, mut ports) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
     for (site, witness) in sites {
-        // Certificates' names do not tell upper case from lower.
+        // Names in certificates are case-insensitive.
         ensure!(names.insert(site.name.to_lowercase()), "the site {} is given twice", site.name);
         for (i, address) in site.addresses.iter().enumerate() {
             for port in [
@@ -141,13 +142,13 @@ fn layout_warnings(members: &[MemberEntry]) -> Vec<String> {
     let nodes_in = |site: &str| members.iter().filter(|member| member.site == site).count();
     let vital = sites.iter().filter(|site| nodes_in(site) * 2 >= members.len());
     let warnings = vital.map(|site| match nodes_in(site) * 2 > members.len() {
-        true => format!("{site} holds a majority by itself: if it is lost, changes stop, and the latest may be lost with it"),
-        false => format!("if {site} is lost, changes stop; a witness in a third site prevents that"),
+        true => format!("{site} holds a majority by itself: if that site is lost, nothing can be changed, and the latest changes may be lost"),
+        false => format!("if {site} is lost, nothing can be changed; a witness in a third site prevents that"),
     });
     warnings.collect()
 }
 
-/// Every file to write, by its path in the folder.
+/// Returns the path, relative to the folder, and the content of every file to write.
 fn files(members: &[MemberEntry]) -> anyhow::Result<Vec<(PathBuf, String)>> {
     let (authority, seal_key) = (Authority::generate()?, SealKey::generate());
     let mut files = vec![
@@ -187,23 +188,5 @@ fn files(members: &[MemberEntry]) -> anyhow::Result<Vec<(PathBuf, String)>> {
             &seal_key,
         )?);
     }
-    Ok(files)
-}
-
-/// One node's files.
-pub(super) fn node_files(
-    node: &NodeFile,
-    authority: &Authority,
-    seal_key: &str,
-) -> anyhow::Result<Vec<(PathBuf, String)>> {
-    let (host, _) = config::split_address(&node.address).map_err(anyhow::Error::msg)?;
-    let (pem, folder) = (authority.issue(&node.name, host)?, Path::new(&node.name));
-    let mut files = vec![
-        (folder.join(&node.tls.ca), authority.pem.certificate.clone()),
-        (folder.join(&node.tls.certificate), pem.certificate),
-        (folder.join(&node.tls.key), pem.key),
-    ];
-    files.extend(node.seal_key.iter().map(|path| (folder.join(path), format!("{seal_key}\n"))));
-    files.push((folder.join("node.toml"), toml::to_string(node)?));
     Ok(files)
 }

@@ -1,4 +1,4 @@
-//! `tandem key`.
+//! `tandem key`: the keys with which applications log in.
 
 use std::time::Duration;
 
@@ -7,55 +7,55 @@ use serde_json::json;
 use tandem_proto::v1 as api;
 use tandem_wire::Wire;
 
-use crate::args::Terms;
+use crate::flags::{ChangeFlags, non_empty};
 use crate::output::Output;
-use crate::remote::Remote;
-use crate::show::apps;
+use crate::render::apps;
+use crate::rpc::Remote;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Key {
-    /// Issue an application's key to a topic, and print it. The secret cannot be shown again
-    Issue(Grant),
+    /// Issue an application's key for a topic, and print it. The secret cannot be shown again
+    Issue(GrantArgs),
     /// Give a key a new secret, and print it
     Rotate {
         #[command(flatten)]
-        grant: Grant,
-        /// How long the old secret goes on working, up to 90 days
+        grant: GrantArgs,
+        /// How long the old secret keeps working, up to 90 days
         #[arg(long, value_name = "TIME", default_value = "24h", value_parser = humantime::parse_duration)]
         overlap: Duration,
     },
-    /// Revoke a key, on open connections too
-    Revoke(Grant),
-    /// Show the keys, and where a change is still pending
+    /// Revoke a key, and close the connections that use it
+    Revoke(GrantArgs),
+    /// List the keys, and the clusters and edges that a change has not reached yet
     List {
-        /// Only this application's
-        #[arg(long, value_parser = super::name())]
+        /// Show only this application's keys
+        #[arg(long, value_parser = non_empty())]
         app: Option<String>,
-        /// Only this topic's
-        #[arg(long, value_parser = super::name())]
+        /// Show only the keys for this topic
+        #[arg(long, value_parser = non_empty())]
         topic: Option<String>,
     },
 }
 
 #[derive(clap::Args)]
-pub(crate) struct Grant {
-    /// The application
+pub(crate) struct GrantArgs {
+    /// The application's name
     #[arg(long)]
     pub(super) app: String,
-    /// The topic
+    /// The topic's name
     #[arg(long)]
     pub(super) topic: String,
     #[command(flatten)]
-    pub(super) terms: Terms,
+    pub(super) flags: ChangeFlags,
 }
 
 pub(crate) async fn run(remote: &Remote, command: Key, out: Output) -> anyhow::Result<()> {
     match command {
         Key::Issue(grant) => issue(remote, grant, None, out).await,
         Key::Rotate { grant, overlap } => issue(remote, grant, Some(overlap), out).await,
-        Key::Revoke(Grant { app, topic, terms }) => {
+        Key::Revoke(GrantArgs { app, topic, flags }) => {
             let request =
-                api::RevokeKeyRequest { options: terms.options(), application: app, topic };
+                api::RevokeKeyRequest { options: flags.options(), application: app, topic };
             let answer =
                 remote.call(async |node| node.access().revoke_key(request.clone()).await).await?;
             let key = answer.key.unwrap_or_default();
@@ -87,16 +87,16 @@ pub(crate) async fn run(remote: &Remote, command: Key, out: Output) -> anyhow::R
 
 async fn issue(
     remote: &Remote,
-    Grant { app, topic, terms }: Grant,
+    GrantArgs { app, topic, flags }: GrantArgs,
     overlap: Option<Duration>,
     out: Output,
 ) -> anyhow::Result<()> {
     ensure!(
-        terms.request_id.is_none(),
-        "--request-id would let the secret be shown again, so give none"
+        flags.request_id.is_none(),
+        "--request-id cannot be used here, because repeating the request would show the secret again"
     );
     let request = api::IssueKeyRequest {
-        options: terms.options(),
+        options: flags.options(),
         application: app,
         topic,
         overlap_ms: overlap.to_wire(),
@@ -104,7 +104,7 @@ async fn issue(
     let answer = remote.call(async |node| node.access().issue_key(request.clone()).await).await?;
     let api::IssueKeyResponse { topic_key, secret_key, vhost, pending_clusters, .. } = answer;
     if !pending_clusters.is_empty() {
-        eprintln!("warning: it is still pending on {}", pending_clusters.join(", "));
+        eprintln!("warning: the key is still pending on {}", pending_clusters.join(", "));
     }
     out.print(
         json!({ "topic_key": topic_key, "secret_key": secret_key, "vhost": vhost, "pending_clusters": pending_clusters }),

@@ -1,55 +1,56 @@
-//! `tandem limit`.
+//! `tandem limit`: rate limits on applications.
 
 use tandem_proto::v1 as api;
 
-use crate::args::Terms;
+use crate::flags::{ChangeFlags, non_empty};
 use crate::output::Output;
-use crate::remote::Remote;
-use crate::show::outcome;
+use crate::render::outcome;
+use crate::rpc::Remote;
 
 #[derive(clap::Subcommand)]
 #[command(after_help = "`tandem usage` shows the limits.")]
 pub(crate) enum Limit {
-    /// Slow an application down to a rate, on all its edges together. Nothing is dropped
+    /// Limit an application's publish rate, across all its connections. Publishers are slowed down, and no
+    /// message is dropped
     Set {
         #[command(flatten)]
-        whose: Whose,
-        /// Messages a second
+        target: LimitTarget,
+        /// The limit, in messages a second
         #[arg(long, value_name = "N")]
         rate: u64,
-        /// Let the excess through, and say so in the history
+        /// Do not slow publishers down. Only record in the history that they exceed the limit
         #[arg(long)]
         warn_only: bool,
     },
-    /// Remove the limit
-    Clear(Whose),
-    /// Block its publishes at once, as a broker's alarm would
-    Stop(Whose),
-    /// End that. Its limit is as it was
-    Resume(Whose),
+    /// Remove an application's rate limit
+    Clear(LimitTarget),
+    /// Block an application's publishes at once, as a broker's alarm would
+    Stop(LimitTarget),
+    /// Let a stopped application publish again, under the rate limit that it had before
+    Resume(LimitTarget),
 }
 
 #[derive(clap::Args)]
-pub(crate) struct Whose {
-    /// The application
+pub(crate) struct LimitTarget {
+    /// The application's name
     #[arg(long)]
     app: String,
-    /// The topic [default: each that it publishes to]
-    #[arg(long, value_parser = super::name())]
+    /// The topic [default: each topic that the application publishes to]
+    #[arg(long, value_parser = non_empty())]
     topic: Option<String>,
     #[command(flatten)]
-    terms: Terms,
+    flags: ChangeFlags,
 }
 
 pub(crate) async fn run(remote: &Remote, command: Limit, out: Output) -> anyhow::Result<()> {
-    let (Whose { app, topic, terms }, rate, warn_only, stop) = match command {
-        Limit::Set { whose, rate, warn_only } => (whose, Some(rate), warn_only, None),
-        Limit::Clear(whose) => (whose, None, false, None),
-        Limit::Stop(whose) => (whose, None, false, Some(true)),
-        Limit::Resume(whose) => (whose, None, false, Some(false)),
+    let (LimitTarget { app, topic, flags }, rate, warn_only, stop) = match command {
+        Limit::Set { target, rate, warn_only } => (target, Some(rate), warn_only, None),
+        Limit::Clear(target) => (target, None, false, None),
+        Limit::Stop(target) => (target, None, false, Some(true)),
+        Limit::Resume(target) => (target, None, false, Some(false)),
     };
     let request = api::SetLimitRequest {
-        options: terms.options(),
+        options: flags.options(),
         application: app,
         topic: topic.unwrap_or_default(),
         rate,

@@ -1,6 +1,6 @@
-//! `tandem node` and `tandem cert`.
+//! `tandem node` and `tandem cert`: the control plane's members and their certificates.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use serde_json::json;
@@ -9,55 +9,57 @@ use tandem_proto::v1::{self as api};
 use tandem_server::config::{self, NodeFile, Seed};
 use tandem_textfile::TextFile;
 
-use crate::args::Terms;
-use crate::certificates::Authority;
-use crate::files::{replace_private, write_private};
+use crate::files::certificates::Authority;
+use crate::files::node_folder::{load_authority, node_files, node_folders};
+use crate::files::private::{replace_private, write_private};
+use crate::flags::ChangeFlags;
 use crate::output::Output;
-use crate::remote::Remote;
-use crate::show::outcome;
+use crate::render::outcome;
+use crate::rpc::Remote;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Node {
-    /// Add a node. It starts as a learner, and gets its vote when it has caught up
+    /// Write a new node's folder, and add the node. It gets its vote once it has started and caught up
     Add(Add),
-    /// Remove a node for good. It stops, and keeps its data
-    Remove(Named),
-    /// Give a node a new id, so that it can start again with an empty data folder
-    Replace(Named),
+    /// Remove a node for good. The node stops, and its data stays on its disk
+    Remove(NodeArgs),
+    /// Let a node that has lost its data rejoin with an empty data folder, by giving it a new id
+    Replace(NodeArgs),
     /// Make a node the leader
-    Lead(Named),
+    Lead(NodeArgs),
 }
 
 #[derive(clap::Args)]
-pub(crate) struct Named {
+pub(crate) struct NodeArgs {
     /// The node's name
     name: String,
     #[command(flatten)]
-    terms: Terms,
+    flags: ChangeFlags,
 }
 
 #[derive(clap::Args)]
 pub(crate) struct Add {
     /// The node's name, such as dc1-3
     name: String,
-    /// Its site
+    /// The site that the node is in
     #[arg(long)]
     site: String,
-    /// Where its peers reach it
+    /// The address at which the other nodes reach it
     #[arg(long, value_name = "HOST:PORT")]
     address: String,
-    /// It only votes
+    /// Make it a witness: a node that only votes
     #[arg(long)]
     witness: bool,
-    /// The folder that `tandem init` wrote. The node's own folder is made there, unless it exists
+    /// The folder that `tandem init` wrote. The new node's folder is created in it, unless it exists
+    /// already
     #[arg(long, value_name = "DIR")]
     dir: PathBuf,
     #[command(flatten)]
-    terms: Terms,
+    flags: ChangeFlags,
 }
 
 pub(crate) async fn run(remote: &Remote, command: Node, out: Output) -> anyhow::Result<()> {
-    let (change, terms) = match command {
+    let (change, flags) = match command {
         Node::Add(add) => {
             write_folder(remote, &add).await?;
             (
@@ -67,47 +69,22 @@ pub(crate) async fn run(remote: &Remote, command: Node, out: Output) -> anyhow::
                     address: add.address,
                     witness: add.witness,
                 }),
-                add.terms,
+                add.flags,
             )
         }
-        Node::Remove(Named { name, terms }) => (Change::Remove(name), terms),
-        Node::Replace(Named { name, terms }) => (Change::Replace(name), terms),
-        Node::Lead(Named { name, terms }) => (Change::Lead(name), terms),
+        Node::Remove(NodeArgs { name, flags }) => (Change::Remove(name), flags),
+        Node::Replace(NodeArgs { name, flags }) => (Change::Replace(name), flags),
+        Node::Lead(NodeArgs { name, flags }) => (Change::Lead(name), flags),
     };
-    let request = api::ChangeNodeRequest { options: terms.options(), change: Some(change) };
+    let request = api::ChangeNodeRequest { options: flags.options(), change: Some(change) };
     let answer = remote.call(async |node| node.admin().change_node(request.clone()).await).await?;
     outcome::print(&answer.outcome.unwrap_or_default(), out)
 }
 
-/// The nodes' folders in `dir`, with their files.
-fn node_folders(dir: &Path) -> anyhow::Result<Vec<(PathBuf, NodeFile)>> {
-    let mut folders = Vec::new();
-    for entry in std::fs::read_dir(dir).with_context(|| format!("cannot read {}", dir.display()))? {
-        let folder = entry?.path();
-        if folder.join("node.toml").exists() {
-            let file = TextFile::read(&folder.join("node.toml"))?.parse()?;
-            folders.push((folder, file));
-        }
-    }
-    ensure!(
-        !folders.is_empty(),
-        "{} holds no node's folder; give the folder that `tandem init` wrote",
-        dir.display()
-    );
-    Ok(folders)
-}
-
-fn authority(dir: &Path) -> anyhow::Result<Authority> {
-    Authority::load(
-        TextFile::read(&dir.join("ca.pem"))?.text(),
-        TextFile::read(&dir.join("ca.key"))?.text(),
-    )
-}
-
+/// Writes the new node's folder, unless an earlier run has written it for the same site and address.
 async fn write_folder(remote: &Remote, add: &Add) -> anyhow::Result<()> {
     config::check_node_name(&add.name).map_err(|why| anyhow::anyhow!("the name {why}"))?;
-    tandem_core::names::check_site_name(&add.site)
-        .map_err(|why| anyhow::anyhow!("--site {why}"))?;
+    tandem_core::base::check_site_name(&add.site).map_err(|why| anyhow::anyhow!("--site {why}"))?;
     config::default_http_address(&add.address).map_err(|why| anyhow::anyhow!("--address {why}"))?;
     let folders = node_folders(&add.dir)?;
     if let Some((folder, file)) = folders.iter().find(|(_, file)| file.name == add.name) {
@@ -115,7 +92,7 @@ async fn write_folder(remote: &Remote, add: &Add) -> anyhow::Result<()> {
             (&file.site, &file.address, file.witness) == (&add.site, &add.address, add.witness);
         ensure!(
             same,
-            "{} is for site {} and address {}; give those, or another name",
+            "{} already exists for site {} and address {}; give that site and address, or another name",
             folder.display(),
             file.site,
             file.address
@@ -142,11 +119,9 @@ async fn write_folder(remote: &Remote, add: &Add) -> anyhow::Result<()> {
             template.control_plane.clone(),
         )
     };
-    for (path, content) in super::init::node_files(
-        &node,
-        &authority(&add.dir)?,
-        TextFile::read(&seal_key)?.text().trim(),
-    )? {
+    for (path, content) in
+        node_files(&node, &load_authority(&add.dir)?, TextFile::read(&seal_key)?.text().trim())?
+    {
         write_private(&add.dir.join(path), content.as_bytes())?;
     }
     eprintln!(
@@ -158,32 +133,34 @@ async fn write_folder(remote: &Remote, add: &Add) -> anyhow::Result<()> {
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "After each step, copy the changed files to their hosts and restart the nodes one at a time.\n\
-    To change the CA, take all three steps in order, and give every context the new ca.pem after the first."
+    after_help = "This command only rewrites files in --dir. After each step, copy the changed files to \
+        their hosts, and restart the nodes one at a time.\n\n\
+        To replace the CA, run add-ca, renew and drop-old-ca in that order. After add-ca, give \
+        the new ca.pem to everyone who has a context file."
 )]
 pub(crate) struct Cert {
-    /// What to do
-    step: Step,
+    /// The step to take. To renew the certificates and keep the CA, only `renew` is needed
+    step: CertStep,
     /// The folder that `tandem init` wrote
     #[arg(long, value_name = "DIR")]
     dir: PathBuf,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Step {
-    /// Make a new CA, and trust it beside the old one
+enum CertStep {
+    /// Create a new CA, and trust it as well as the old one
     AddCa,
-    /// Give every node a new certificate and key, from the newest CA
+    /// Give every node a new certificate and key, issued by the newest CA
     Renew,
-    /// Trust only the newest CA
+    /// Stop trusting every CA but the newest
     DropOldCa,
 }
 
 pub(crate) fn cert(Cert { step, dir }: &Cert, out: Output) -> anyhow::Result<()> {
-    let (folders, authority) = (node_folders(dir)?, authority(dir)?);
+    let (folders, authority) = (node_folders(dir)?, load_authority(dir)?);
     let mut files = Vec::new();
     let trusted = match step {
-        Step::Renew => {
+        CertStep::Renew => {
             for (folder, node) in &folders {
                 let pem = authority.issue(
                     &node.name,
@@ -196,12 +173,12 @@ pub(crate) fn cert(Cert { step, dir }: &Cert, out: Output) -> anyhow::Result<()>
             }
             None
         }
-        Step::AddCa => {
+        CertStep::AddCa => {
             let new = Authority::generate()?.pem;
             files.push((dir.join("ca.key"), new.key));
             Some(new.certificate + &authority.pem.certificate)
         }
-        Step::DropOldCa => authority
+        CertStep::DropOldCa => authority
             .pem
             .certificate
             .split_inclusive("-----END CERTIFICATE-----")

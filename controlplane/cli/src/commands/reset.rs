@@ -7,42 +7,32 @@ use serde_json::json;
 use tandem_proto::v1 as api;
 use tokio::time::{Instant, sleep};
 
-use crate::args::Terms;
+use crate::flags::{ChangeFlags, non_empty};
 use crate::output::{Output, table};
-use crate::remote::{Failed, Remote};
+use crate::rpc::{Remote, list_edges};
 
 #[derive(clap::Args)]
 #[command(
     group = clap::ArgGroup::new("scope").required(true).multiple(true),
-    after_help = "Clients stay connected. What they have not acknowledged is delivered again, and an exclusive queue\n\
-    starts empty. An edge that is out of touch does it when it is back."
+    after_help = "Clients stay connected. Messages that they have not acknowledged are delivered again, \
+        and exclusive queues start empty. An edge that cannot be reached now resets when it is \
+        back."
 )]
 pub(crate) struct Reset {
-    /// The connections on this route
-    #[arg(long, group = "scope", value_parser = super::name())]
+    /// Reset the connections that use this route
+    #[arg(long, group = "scope", value_parser = non_empty())]
     route: Option<String>,
-    /// Those of the SDK's instances that have this application's name
-    #[arg(long, group = "scope", value_parser = super::name())]
+    /// Reset the connections of this application's SDK instances
+    #[arg(long, group = "scope", value_parser = non_empty())]
     app: Option<String>,
-    /// Those of one proxy or instance, by its name in `tandem status`
-    #[arg(long, group = "scope", value_parser = super::name())]
+    /// Reset the connections of one proxy or SDK instance, by its name in `tandem status`
+    #[arg(long, group = "scope", value_parser = non_empty())]
     edge: Option<String>,
-    /// How long to wait for them
+    /// How long to wait for the edges to report that they are done
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = humantime::parse_duration)]
     wait: Duration,
     #[command(flatten)]
-    terms: Terms,
-}
-
-pub(super) async fn list_edges(
-    remote: &Remote,
-    request: &api::ListEdgesRequest,
-) -> Result<Vec<api::Edge>, Failed> {
-    let current = |answer: &api::ListEdgesResponse| answer.quorum;
-    Ok(remote
-        .read(current, async |node| node.admin().list_edges(request.clone()).await)
-        .await?
-        .edges)
+    flags: ChangeFlags,
 }
 
 pub(crate) async fn run(remote: &Remote, command: Reset, out: Output) -> anyhow::Result<()> {
@@ -58,10 +48,10 @@ pub(crate) async fn run(remote: &Remote, command: Reset, out: Output) -> anyhow:
         !list_edges(remote, &scope).await?.is_empty(),
         "no edge matches; `tandem status` lists them"
     );
-    let request = api::ResetRequest { options: command.terms.options(), route, application, edge };
+    let request = api::ResetRequest { options: command.flags.options(), route, application, edge };
     let answer = remote.call(async |node| node.admin().reset(request.clone()).await).await?;
-    let (order, began) = (answer.outcome.unwrap_or_default().revision, Instant::now());
-    let is_done = |edge: &api::Edge| edge.reset.is_none_or(|done| done >= order);
+    let (revision, began) = (answer.outcome.unwrap_or_default().revision, Instant::now());
+    let is_done = |edge: &api::Edge| edge.reset.is_none_or(|done| done >= revision);
     let edges = loop {
         let edges = list_edges(remote, &scope).await?;
         if began.elapsed() >= command.wait
@@ -82,7 +72,7 @@ pub(crate) async fn run(remote: &Remote, command: Reset, out: Output) -> anyhow:
     });
     let all = edges.iter().map(|edge| json!({ "name": edge.name, "site": edge.site, "connected": edge.connected, "done": is_done(edge) }));
     out.print(
-        json!({ "revision": order, "edges": all.collect::<Vec<_>>() }),
+        json!({ "revision": revision, "edges": all.collect::<Vec<_>>() }),
         table(["EDGE", "SITE", "RESET"], rows),
     )?;
     let late: Vec<&String> = edges
@@ -90,6 +80,6 @@ pub(crate) async fn run(remote: &Remote, command: Reset, out: Output) -> anyhow:
         .filter(|edge| edge.connected && !is_done(edge))
         .map(|edge| &edge.name)
         .collect();
-    ensure!(late.is_empty(), "not reset yet: {}", tandem_core::some(&late));
+    ensure!(late.is_empty(), "not reset yet: {}", tandem_core::base::short_list(&late));
     Ok(())
 }

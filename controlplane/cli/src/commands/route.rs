@@ -4,85 +4,87 @@ use std::collections::BTreeMap;
 
 use anyhow::ensure;
 use tandem_client::{Client, Error};
-use tandem_core::fleet::Spread;
+use tandem_core::spec::Spread;
 use tandem_proto::v1 as api;
 use tandem_wire::Wire;
 
 use super::moves;
-use crate::args::Terms;
+use crate::flags::{ChangeFlags, non_empty};
 use crate::output::Output;
-use crate::remote::Remote;
-use crate::show::{directions, outcome};
+use crate::process::termination;
+use crate::render::{directions, outcome};
+use crate::rpc::Remote;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Route {
-    /// Show where a site's edges publish and consume
-    Get(Which),
-    /// Show that now and at each change, until interrupted
-    Watch(Which),
-    /// Create a route or change its pairs, without a file
+    /// Show where a site's clients publish and consume for a route
+    Get(RouteArgs),
+    /// Print a line with a route's directions now and whenever they change, until interrupted
+    Watch(RouteArgs),
+    /// Create a route or change its pairs, without a fleet file
     Set {
         /// The route's name
         name: String,
-        /// A pair that carries it, with its weight. Give it once for each pair
-        #[arg(long, required = true, value_name = "PAIR[=WEIGHT]", value_parser = weighted)]
+        /// A pair that carries the route. Its weight, 100 by default, sets its share of the messages.
+        /// Repeat for each pair
+        #[arg(long, required = true, value_name = "PAIR[=WEIGHT]", value_parser = parse_weighted_pair)]
         pair: Vec<(String, u32)>,
-        /// The vhost. By default it is kept, or "/" for a new route
+        /// The route's vhost [default: unchanged, or / for a new route]
         #[arg(long)]
         vhost: Option<String>,
-        /// How messages are shared among the pairs: by `message`, or so that each `routing-key` stays on
-        /// one. By default it is kept, or `message` for a new route
+        /// How messages are divided among the pairs: `message` places each one separately, and
+        /// `routing-key` keeps each key on one pair [default: unchanged, or `message` for a new route]
         #[arg(long, value_name = "BY")]
         spread: Option<Spread>,
-        /// The one RocketMQ topic that it is. By default it is kept, or the whole cluster for a new route
-        #[arg(long, value_parser = super::name())]
+        /// Limit a RocketMQ route to this one topic [default: unchanged, or all topics for a new route]
+        #[arg(long, value_parser = non_empty())]
         topic: Option<String>,
         #[command(flatten)]
-        terms: Terms,
+        flags: ChangeFlags,
     },
-    /// Take a route to another pair, with no restart and no loss
+    /// Move a route to another pair, without restarting clients or losing messages
     Move(moves::Move),
-    /// Show the moves under way
+    /// List the moves in progress, and what each is waiting for
     Moves,
-    /// Remove a route that `route set` made, or a topic that is granted to nobody
+    /// Delete a route that `tandem route set` created, or a topic that no application has access to
     Delete {
         /// The route's name
         name: String,
         #[command(flatten)]
-        terms: Terms,
+        flags: ChangeFlags,
     },
 }
 
 #[derive(clap::Args)]
-pub(crate) struct Which {
+pub(crate) struct RouteArgs {
     /// The route's name
     name: String,
-    /// The site that the edge is in
+    /// The site that the clients are in
     #[arg(long)]
     site: String,
 }
 
-fn weighted(text: &str) -> Result<(String, u32), String> {
+fn parse_weighted_pair(text: &str) -> Result<(String, u32), String> {
     let (pair, weight) = text.split_once('=').unwrap_or((text, "100"));
     Ok((pair.to_owned(), weight.parse().map_err(|_| "the weight must be a whole number")?))
 }
 
 pub(crate) async fn run(remote: &Remote, command: Route, out: Output) -> anyhow::Result<()> {
     let changed = match command {
-        Route::Get(which) => {
-            let found = resolve(remote, &which).await?;
+        Route::Get(target) => {
+            let found = resolve(remote, &target).await?;
             return out.print(directions::json(&found), directions::text(&found));
         }
-        Route::Watch(which) => {
-            let stop = super::termination()?;
+        Route::Watch(target) => {
+            let stop = termination()?;
             return tokio::select! {
-                ended = watch(remote, &which, out) => ended,
+                ended = watch(remote, &target, out) => ended,
                 () = stop => Ok(()),
             };
         }
         Route::Move(command) => return moves::run(remote, command, out).await,
         Route::Moves => return moves::list(remote, out).await,
-        Route::Set { name, pair, vhost, spread, topic, terms } => {
+        Route::Set { name, pair, vhost, spread, topic, flags } => {
             let pairs: BTreeMap<String, u32> = pair.iter().cloned().collect();
             ensure!(pairs.len() == pair.len(), "a pair is given twice");
             let spread = spread.to_wire().unwrap_or_default();
@@ -93,11 +95,11 @@ pub(crate) async fn run(remote: &Remote, command: Route, out: Output) -> anyhow:
                 spread,
                 topic: topic.unwrap_or_default(),
             };
-            let request = api::SetRouteRequest { options: terms.options(), route: Some(route) };
+            let request = api::SetRouteRequest { options: flags.options(), route: Some(route) };
             remote.call(async |node| node.admin().set_route(request.clone()).await).await?.outcome
         }
-        Route::Delete { name, terms } => {
-            let request = api::DeleteRouteRequest { options: terms.options(), route: name };
+        Route::Delete { name, flags } => {
+            let request = api::DeleteRouteRequest { options: flags.options(), route: name };
             remote
                 .call(async |node| node.admin().delete_route(request.clone()).await)
                 .await?
@@ -107,10 +109,10 @@ pub(crate) async fn run(remote: &Remote, command: Route, out: Output) -> anyhow:
     outcome::print(&changed.unwrap_or_default(), out)
 }
 
-async fn resolve(remote: &Remote, which: &Which) -> anyhow::Result<api::Directions> {
+async fn resolve(remote: &Remote, target: &RouteArgs) -> anyhow::Result<api::Directions> {
     let request = api::ResolveRequest {
-        route: which.name.clone(),
-        site: which.site.clone(),
+        route: target.name.clone(),
+        site: target.site.clone(),
         up_to_date: true,
     };
     let current = |answer: &api::ResolveResponse| {
@@ -121,14 +123,14 @@ async fn resolve(remote: &Remote, which: &Which) -> anyhow::Result<api::Directio
     Ok(answer.directions.unwrap_or_default())
 }
 
-async fn watch(remote: &Remote, which: &Which, out: Output) -> anyhow::Result<()> {
-    let mut shown = resolve(remote, which).await?;
-    let client = Client::builder(remote.context.clone(), &which.site).start()?;
-    let mut route = client.watch(&which.name);
+async fn watch(remote: &Remote, target: &RouteArgs, out: Output) -> anyhow::Result<()> {
+    let mut shown = resolve(remote, target).await?;
+    let client = Client::builder(remote.context.clone(), &target.site).start()?;
+    let mut route = client.watch(&target.name);
     loop {
         out.print(directions::json(&shown), directions::line(&shown))?;
         shown = loop {
-            // The node that is followed may be a moment behind the one that was asked first.
+            // The node being watched may lag a moment behind the one that gave the first answer.
             match route.next().await {
                 Ok(next)
                     if *next != shown
@@ -138,7 +140,7 @@ async fn watch(remote: &Remote, which: &Which, out: Output) -> anyhow::Result<()
                 }
                 Ok(_) | Err(Error::Unreachable(_)) => {}
                 Err(Error::UnknownRoute(_) | Error::Refused(_)) => {
-                    _ = resolve(remote, which).await?
+                    _ = resolve(remote, target).await?
                 }
                 Err(error) => return Err(error.into()),
             }

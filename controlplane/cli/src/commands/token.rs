@@ -1,59 +1,59 @@
-//! `tandem token`.
+//! `tandem token`: the tokens that authenticate calls to the control plane.
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;
-use tandem_core::access::Role;
+use strum::VariantArray;
+use tandem_core::base::Word;
+use tandem_core::tokens::Role;
 use tandem_proto::v1 as api;
 use tandem_wire::Wire;
 
-use crate::args::Terms;
+use crate::flags::ChangeFlags;
 use crate::output::{Output, table};
-use crate::remote::Remote;
-use crate::show::{self, outcome};
+use crate::random::new_secret;
+use crate::render::{self, outcome};
+use crate::rpc::Remote;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Token {
     /// Create a token and print it. It cannot be shown again
     Create {
-        /// Its name, which the history shows for each change made with it
+        /// The token's name. The history shows it for each change made with the token
         name: String,
-        /// admin: everything. operator: reads and orders. viewer: reads. edge: directions and reports.
-        /// requester: requests and keys, for the applications given
-        #[arg(long, value_parser = PossibleValuesParser::new(Role::ALL.iter().map(|role| role.word())).try_map(|word| word.parse::<Role>()))]
+        /// What the token may do. admin: everything. operator: read, and run operations such as switch,
+        /// maintenance, freeze, approve, limit and move. viewer: only read. edge: follow directions and
+        /// report, as a proxy or the SDK does. requester: request access and manage keys for the
+        /// applications given with --app
+        #[arg(long, value_parser = PossibleValuesParser::new(Role::VARIANTS.iter().map(|role| role.word())).try_map(|word| word.parse::<Role>()))]
         role: Role,
-        /// An application that a requester may act for. Give it once for each
+        /// An application that a requester may act for. Repeat for each application
         #[arg(long, required_if_eq("role", "requester"))]
         app: Vec<String>,
         #[command(flatten)]
-        terms: Terms,
+        flags: ChangeFlags,
     },
-    /// Show the tokens' names and roles
+    /// List the tokens' names and roles
     List,
-    /// Revoke a token, and end its streams
+    /// Revoke a token, and end the streams that were opened with it
     Revoke {
-        /// Its name
+        /// The token's name
         name: String,
         #[command(flatten)]
-        terms: Terms,
+        flags: ChangeFlags,
     },
-}
-
-/// The prefix lets secret scanners find one that has leaked.
-pub(crate) fn new_secret() -> String {
-    format!("tdm_{}", hex::encode(rand::random::<[u8; 32]>()))
 }
 
 pub(crate) async fn run(remote: &Remote, command: Token, out: Output) -> anyhow::Result<()> {
     match command {
-        Token::Create { name, role, app, terms } => {
+        Token::Create { name, role, app, flags } => {
             anyhow::ensure!(
-                terms.request_id.is_none(),
-                "--request-id cannot repeat this, as each run makes a new secret; revoke the token and create it again"
+                flags.request_id.is_none(),
+                "--request-id cannot be used here, because each run makes a new secret; to retry, revoke the token and create it again"
             );
             let secret = new_secret();
             let secret_sha256 = tandem_server::token_hash(&secret).to_vec();
             let request = api::CreateTokenRequest {
-                options: terms.options(),
+                options: flags.options(),
                 name,
                 role: role.to_wire(),
                 secret_sha256,
@@ -70,14 +70,14 @@ pub(crate) async fn run(remote: &Remote, command: Token, out: Output) -> anyhow:
                 .call(async |node| node.admin().list_tokens(api::ListTokensRequest {}).await)
                 .await?
                 .tokens;
-            let role = |token: &api::Token| show::word::<Role>(token.role);
-            let json = tokens.iter().map(|token| json!({ "name": token.name, "role": role(token), "applications": token.applications, "created": show::order_json(&token.created) }));
+            let role = |token: &api::Token| render::enum_name::<Role>(token.role);
+            let json = tokens.iter().map(|token| json!({ "name": token.name, "role": role(token), "applications": token.applications, "created": render::attribution_json(&token.created) }));
             let rows = tokens.iter().map(|token| {
                 [
                     token.name.clone(),
                     role(token),
                     token.applications.join(" "),
-                    token.created.iter().map(show::order).collect(),
+                    token.created.iter().map(render::attribution).collect(),
                 ]
             });
             out.print(
@@ -85,8 +85,8 @@ pub(crate) async fn run(remote: &Remote, command: Token, out: Output) -> anyhow:
                 table(["NAME", "ROLE", "FOR", "CREATED"], rows),
             )
         }
-        Token::Revoke { name, terms } => {
-            let request = api::RevokeTokenRequest { options: terms.options(), name };
+        Token::Revoke { name, flags } => {
+            let request = api::RevokeTokenRequest { options: flags.options(), name };
             let answer =
                 remote.call(async |node| node.admin().revoke_token(request.clone()).await).await?;
             outcome::print(&answer.outcome.unwrap_or_default(), out)

@@ -1,92 +1,91 @@
-//! Applications, what they have been granted, and their rate limits.
+//! Applications, their grants and their rate limits.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use super::KeyId;
-use crate::command::Refusal;
-use crate::event::{EventKind, Journal};
-use crate::limits;
-use crate::names::{AppName, RouteName};
-use crate::state::{Order, State};
-use crate::time::Timestamp;
-use crate::words::some;
+use super::Applications;
+use super::keys::KeyId;
+use crate::base::{AppName, Attribution, Refusal, RouteName, Timestamp, limits, short_list};
+use crate::fleet::Fleet;
+use crate::history::{EventKind, Journal};
 
-/// How exactly a grant's last use is stored. Anything finer would put edges' reports in the log.
-const USE_GRAIN: Duration = Duration::from_secs(24 * 3600);
+/// The precision with which a grant's last use is stored. A finer one would fill the log with the edges' reports.
+const LAST_USE_PRECISION: Duration = Duration::from_secs(24 * 3600);
 
 /// A program that publishes or consumes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Application {
     /// The team or person to ask about it.
     pub owner: String,
-    /// Who created it.
-    pub created: Order,
-    /// Its access, by topic. What has been withdrawn stays, with no rights.
+    /// Who created the application, and when.
+    pub created: Attribution,
+    /// The application's grants, by topic. A withdrawn grant stays here, with no rights.
     pub grants: BTreeMap<RouteName, Grant>,
 }
 
 /// One application's access to one topic.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Grant {
-    /// Whether it may publish to the exchange.
+    /// Whether the application may publish to the topic's exchange.
     pub produces: bool,
-    /// The queues that it may consume.
+    /// The queues that the application may consume from.
     pub queues: Vec<String>,
-    /// The messages a second that it said it would publish.
-    pub promised: u64,
-    /// What holds it back.
-    pub limit: Limit,
-    /// Its key, once one has been issued.
+    /// The number of messages a second that the application said it would publish.
+    pub declared_rate: u64,
+    /// The limit on the application's publishes to the topic.
+    pub limit: RateLimit,
+    /// The grant's key, once one has been issued.
     pub key: Option<KeyId>,
-    /// When it was first granted.
-    pub granted: Timestamp,
-    /// When it was last used, to within a day.
-    pub used: Option<Timestamp>,
+    /// When the access was first granted.
+    pub granted_at: Timestamp,
+    /// When the grant was last used, to within a day.
+    pub last_used: Option<Timestamp>,
 }
 
 impl Grant {
-    /// Whether it has not been withdrawn.
+    /// Whether the grant allows publishing or consuming. A withdrawn grant allows neither.
     pub fn has_rights(&self) -> bool {
         self.produces || !self.queues.is_empty()
     }
 
-    /// Whether it has gone unused for `time`, since it was granted.
+    /// Whether the grant has been unused for at least `time`. One that was never used counts from when it was
+    /// granted.
     pub fn is_unused(&self, time: Duration, at: Timestamp) -> bool {
-        // It may have been used for a day after the use that is stored.
-        let last = self.used.map_or(self.granted, |used| used.plus(USE_GRAIN.min(time)));
+        // A use within a day of the stored one is not recorded.
+        let last =
+            self.last_used.map_or(self.granted_at, |used| used.plus(LAST_USE_PRECISION.min(time)));
         at.since(last) >= time
     }
 
-    /// Whether a use `at` that time is worth storing.
-    pub fn is_news(&self, at: Timestamp) -> bool {
-        self.used.is_none_or(|used| at.since(used) >= USE_GRAIN)
+    /// Whether a use at time `at` should be stored: it is the first, or the stored one is at least a day old.
+    pub fn should_record_use(&self, at: Timestamp) -> bool {
+        self.last_used.is_none_or(|used| at.since(used) >= LAST_USE_PRECISION)
     }
 }
 
-/// What holds an application's publishes to a topic back.
+/// The limit on an application's publishes to one topic.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Limit {
-    /// Messages a second, for all its edges together.
+pub struct RateLimit {
+    /// The most messages a second, counted over all the application's edges.
     pub rate: Option<u64>,
-    /// Whether what is over that is only reported.
+    /// Whether publishes over the rate are only reported, and not slowed down.
     pub warn_only: bool,
-    /// Whether nothing at all is let through.
+    /// Whether the emergency stop is on, which lets no publish through.
     pub stopped: bool,
 }
 
-/// See [`super::AppOrder::Limit`].
+/// A change to a [`RateLimit`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LimitChange {
-    /// Sets the rate, or with none removes it.
+    /// Sets or removes the rate.
     Rate {
-        /// See [`Limit::rate`].
+        /// The most messages a second. `None` removes the limit.
         rate: Option<u64>,
-        /// See [`Limit::warn_only`].
+        /// Whether publishes over the rate are only reported.
         warn_only: bool,
     },
-    /// Starts or ends the emergency stop. The rate stays.
+    /// Turns the emergency stop on or off. The rate does not change.
     Stop(bool),
 }
 
@@ -104,13 +103,13 @@ impl fmt::Display for LimitChange {
     }
 }
 
-impl State {
-    /// Finds an application.
+impl Applications {
+    /// Returns the application with that name.
     pub fn application(&self, name: &str) -> Result<&Application, Refusal> {
-        self.apps.applications.get(name).ok_or_else(|| Refusal::missing("application", name))
+        self.applications.get(name).ok_or_else(|| Refusal::missing("application", name))
     }
 
-    /// Finds a grant that has not been withdrawn.
+    /// Returns the application's grant for `topic`. A withdrawn grant counts as not found.
     pub fn grant(&self, name: &str, topic: &str) -> Result<&Grant, Refusal> {
         let grant = self.application(name)?.grants.get(topic).filter(|grant| grant.has_rights());
         grant.ok_or_else(|| {
@@ -121,7 +120,7 @@ impl State {
     }
 
     pub(super) fn grant_mut(&mut self, name: &AppName, topic: &RouteName) -> Option<&mut Grant> {
-        self.apps.applications.get_mut(name)?.grants.get_mut(topic)
+        self.applications.get_mut(name)?.grants.get_mut(topic)
     }
 
     pub(super) fn create_application(
@@ -130,18 +129,18 @@ impl State {
         owner: String,
         journal: &mut Journal,
     ) -> Result<(), Refusal> {
-        if self.apps.applications.contains_key(&name) {
+        if self.applications.contains_key(&name) {
             return Err(Refusal::Exists(format!("an application named {name} exists")));
         }
-        if self.apps.applications.len() >= limits::APPLICATIONS {
+        if self.applications.len() >= limits::APPLICATIONS {
             let message = format!("the limit is {} applications", limits::APPLICATIONS);
             return Err(Refusal::invalid("name", message));
         }
         let message = format!("created application {name}, owned by {owner}");
         journal.record_access(EventKind::Access, None, message);
         let application =
-            Application { owner, created: journal.order.clone(), grants: BTreeMap::new() };
-        self.apps.applications.insert(name, application);
+            Application { owner, created: journal.attribution.clone(), grants: BTreeMap::new() };
+        self.applications.insert(name, application);
         Ok(())
     }
 
@@ -154,27 +153,30 @@ impl State {
         let held: Vec<&RouteName> =
             grants.filter(|(_, grant)| grant.has_rights()).map(|(topic, _)| topic).collect();
         if !held.is_empty() {
-            let message = format!("{name} has access to {}; withdraw that first", some(&held));
+            let message =
+                format!("{name} has access to {}; withdraw that access first", short_list(&held));
             return Err(Refusal::Unsafe(message));
         }
-        let grants = self.apps.applications.remove(name).into_iter().flat_map(|gone| gone.grants);
-        grants.filter_map(|(_, grant)| grant.key).for_each(|id| self.remove_key(&id));
+        let grants = self.applications.remove(name).into_iter().flat_map(|gone| gone.grants);
+        grants.filter_map(|(_, grant)| grant.key).for_each(|id| self.remove_key(&id, journal));
         journal.record_access(EventKind::Access, None, format!("deleted application {name}"));
         Ok(())
     }
 
     pub(super) fn withdraw(
         &mut self,
+        fleet: &mut Fleet,
         name: &AppName,
         topic: &RouteName,
         journal: &mut Journal,
     ) -> Result<(), Refusal> {
-        let Grant { promised, key, granted, .. } = *self.grant(name.as_str(), topic.as_str())?;
-        key.into_iter().for_each(|id| _ = self.drop_secrets(&id, |_| true, journal));
-        self.touch_logins_of(name, journal.revision);
-        self.edit_topic(topic, |topic| topic.rate = topic.rate.saturating_sub(promised));
+        let Grant { declared_rate: promised, key, granted_at: granted, .. } =
+            *self.grant(name.as_str(), topic.as_str())?;
+        key.into_iter().for_each(|id| _ = self.drop_secrets(fleet, &id, |_| true, journal));
+        self.mark_logins_stale(fleet, name, journal);
+        fleet.edit_topic(topic, |topic| topic.rate = topic.rate.saturating_sub(promised));
         if let Some(grant) = self.grant_mut(name, topic) {
-            *grant = Grant { key, granted, ..Grant::default() };
+            *grant = Grant { key, granted_at: granted, ..Grant::default() };
         }
         let message = format!("withdrew the access of {name} to {topic}");
         journal.record_access(EventKind::Access, Some(topic), message);
@@ -183,6 +185,7 @@ impl State {
 
     pub(super) fn set_limit(
         &mut self,
+        fleet: &Fleet,
         name: &AppName,
         topic: Option<&RouteName>,
         change: LimitChange,
@@ -200,12 +203,12 @@ impl State {
         for topic in &topics {
             let Some(Grant { limit, .. }) = self.grant_mut(name, topic) else { continue };
             let after = match change {
-                LimitChange::Rate { rate, warn_only } => Limit { rate, warn_only, ..*limit },
-                LimitChange::Stop(stopped) => Limit { stopped, ..*limit },
+                LimitChange::Rate { rate, warn_only } => RateLimit { rate, warn_only, ..*limit },
+                LimitChange::Stop(stopped) => RateLimit { stopped, ..*limit },
             };
             if std::mem::replace(limit, after) != after {
                 if matches!(change, LimitChange::Stop(_)) {
-                    self.touch_logins_on(topic, journal.revision);
+                    fleet.mark_logins_stale(topic, journal);
                 }
                 let message = format!("{change} {name} on {topic}");
                 journal.record_access(EventKind::Limit, Some(topic), message);
@@ -214,11 +217,45 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn note_use(&mut self, grants: &[(AppName, RouteName)], journal: &mut Journal) {
+    pub(super) fn record_use(&mut self, grants: &[(AppName, RouteName)], journal: &mut Journal) {
         for (name, topic) in grants {
             if let Some(grant) = self.grant_mut(name, topic) {
-                (grant.used, journal.changed) = (Some(journal.order.at), true);
+                (grant.last_used, journal.has_changed) = (Some(journal.attribution.at), true);
             }
         }
+    }
+}
+
+impl Applications {
+    /// Removes the withdrawn grants and the keys of a topic that is being deleted. Refuses if any application still
+    /// has access to the topic.
+    pub(crate) fn remove_topic(
+        &mut self,
+        fleet: &Fleet,
+        name: &RouteName,
+        journal: &mut Journal,
+    ) -> Result<(), Refusal> {
+        let users = self
+            .applications
+            .iter()
+            .filter(|(_, own)| own.grants.get(name).is_some_and(Grant::has_rights));
+        let users: Vec<&AppName> = users.map(|(application, _)| application).collect();
+        if !users.is_empty() {
+            return Err(Refusal::Unsafe(format!(
+                "{name} is granted to {}; withdraw that access first",
+                short_list(&users)
+            )));
+        }
+        let holders = self.applications.iter_mut();
+        let held: Vec<_> = holders
+            .filter_map(|(app, own)| Some((app.clone(), own.grants.remove(name)?)))
+            .collect();
+        for (application, grant) in held {
+            grant.key.into_iter().for_each(|id| self.remove_key(&id, journal));
+            self.mark_logins_stale(fleet, &application, journal);
+        }
+        fleet.mark_logins_stale(name, journal);
+
+        Ok(())
     }
 }

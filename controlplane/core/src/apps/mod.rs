@@ -1,141 +1,247 @@
-//! Applications: what each may publish and consume, how it asks for that, and its keys.
+//! Applications, with their access requests, grants and keys.
+//!
+//! An application gets access to a topic in these steps:
 //!
 //! ```text
-//! request  ->  approve  ->  a topic is placed, and made by a move  ->  grants  ->  keys
+//! request  ->  approval  ->  the topic is placed on a pair, and a move creates it  ->  grants  ->  keys
 //! ```
 
+mod access_spec;
 mod grants;
 mod keys;
 mod logins;
-mod placement;
 mod request;
-mod shares;
-mod topic;
-mod wish;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-pub use grants::{Application, Grant, Limit, LimitChange};
-pub use keys::{AppKey, Issue, KEY_PREFIX, KeyId, Secret, SecretHash};
-pub use logins::LoginPlan;
-pub use placement::{Loads, Measured, Room, Suggestion};
-pub use request::{Adoption, Approval, Decision, Request, Webhook};
-pub use shares::{Claim, Shares};
-pub(crate) use topic::split;
-pub use topic::{Index, Topic};
-pub use wish::{Binding, Wish};
+use crate::base::{
+    AppName, ClusterName, PairName, Refusal, Revision, RouteName, Timestamp, limits,
+};
+use crate::fleet::Fleet;
+use crate::history::{EventKind, Journal, Subject};
+use crate::spec::Sync;
+pub use access_spec::AccessSpec;
+pub use grants::{Application, Grant, LimitChange, RateLimit};
+pub use keys::{AppKey, IssueKey, KeyId, Secret, SecretHash};
+pub use request::{AccessRequest, Adoption, Approval, Decision, Webhook};
+pub use tandem_names::KEY_PREFIX;
 
-use crate::command::Refusal;
-use crate::event::{EventKind, Journal, Subject};
-use crate::fleet::Sync;
-use crate::names::{AppName, ClusterName, PairName, RouteName};
-use crate::state::State;
-use crate::time::{Revision, Timestamp};
-
-/// All that is stored about applications. Their topics are among the routes.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Apps {
-    /// The applications.
+/// The fields of [`Applications`], as a snapshot stores them.
+#[derive(Debug, Default)]
+pub struct StoredApplications {
+    /// The applications, by name.
     pub applications: BTreeMap<AppName, Application>,
-    /// The requests that wait, and the latest that have been decided.
-    pub requests: BTreeMap<u64, Request>,
-    /// The id of the last request.
-    pub last_request: u64,
-    /// The keys, revoked ones too.
+    /// The pending requests and the most recently decided ones, by id.
+    pub requests: BTreeMap<u64, AccessRequest>,
+    /// The id of the newest request.
+    pub last_request_id: u64,
+    /// The keys, including revoked ones.
     pub keys: BTreeMap<KeyId, AppKey>,
-    /// The ticket system, if there is one.
+    /// The ticket system's webhook, if one is set.
     pub webhook: Option<Webhook>,
-    /// The ids of its latest callbacks, so that none is taken twice.
+    /// The ids of the ticket system's recent callbacks, kept so that none is accepted twice.
     pub callbacks: BTreeMap<String, Timestamp>,
-    /// When the users and permissions that each pair should have last changed.
+    /// For each pair, the revision at which its required users and permissions last changed.
     pub logins_changed: BTreeMap<PairName, Revision>,
-    /// The revision up to which each cluster is known to have them.
-    pub logins_settled: BTreeMap<ClusterName, Revision>,
-    /// The pairs on which nothing more is placed.
-    pub closed: BTreeSet<PairName>,
-    /// It follows from the routes, and is not stored.
-    pub index: Index,
+    /// For each cluster, the revision up to which its users and permissions are known to be in place.
+    pub logins_synced: BTreeMap<ClusterName, Revision>,
 }
 
-/// A change to [`Apps`].
+/// The applications, with their requests, grants and keys. Their topics are routes of the fleet.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Applications {
+    applications: BTreeMap<AppName, Application>,
+    requests: BTreeMap<u64, AccessRequest>,
+    last_request_id: u64,
+    keys: BTreeMap<KeyId, AppKey>,
+    webhook: Option<Webhook>,
+    callbacks: BTreeMap<String, Timestamp>,
+    logins_changed: BTreeMap<PairName, Revision>,
+    logins_synced: BTreeMap<ClusterName, Revision>,
+}
+
+impl From<StoredApplications> for Applications {
+    fn from(stored: StoredApplications) -> Self {
+        let StoredApplications {
+            applications,
+            requests,
+            last_request_id,
+            keys,
+            webhook,
+            callbacks,
+            logins_changed,
+            logins_synced,
+        } = stored;
+        Self {
+            applications,
+            requests,
+            last_request_id,
+            keys,
+            webhook,
+            callbacks,
+            logins_changed,
+            logins_synced,
+        }
+    }
+}
+
+/// A change to [`Applications`].
 #[derive(Clone, Debug, PartialEq)]
-pub enum AppOrder {
-    /// Creates an application with that owner.
+pub enum AppCommand {
+    /// Creates an application with the given name and owner.
     Create(AppName, String),
-    /// Removes one that has no access.
+    /// Deletes an application that has no access left.
     Delete(AppName),
-    /// Asks for access.
-    Ask(Wish),
-    /// Grants a request.
+    /// Creates an access request.
+    RequestAccess(AccessSpec),
+    /// Approves a request.
     Approve(Approval),
-    /// Refuses the request with that id.
+    /// Rejects the request with this id.
     Reject(u64),
-    /// Takes an application's access to a topic away, and revokes its key.
+    /// Withdraws an application's access to a topic, and revokes its key.
     Withdraw(AppName, RouteName),
-    /// Sets or removes the ticket system.
+    /// Sets or removes the ticket system's webhook.
     SetWebhook(Option<Webhook>),
-    /// The ticket system has taken the request with that id.
-    Notified(u64),
-    /// Uses up a callback's id.
-    Callback(String),
+    /// Records that the ticket system has received the request with this id.
+    MarkNotified(u64),
+    /// Records a callback's id, and refuses an id that was already used.
+    RecordCallback(String),
     /// Issues or rotates a key.
-    Issue(Issue),
+    IssueKey(IssueKey),
     /// Revokes a key.
-    Revoke(AppName, RouteName),
-    /// Drops the secrets whose overlap is over.
-    Expire(Vec<KeyId>),
-    /// A cluster has the users and permissions of that revision.
-    Settled(ClusterName, Revision),
-    /// Changes an application's limit on one topic, or on all.
-    Limit(AppName, Option<RouteName>, LimitChange),
-    /// These grants have been in use.
-    Used(Vec<(AppName, RouteName)>),
+    RevokeKey(AppName, RouteName),
+    /// Removes the expired secrets of these keys.
+    ExpireSecrets(Vec<KeyId>),
+    /// Records that a cluster has the users and permissions required at this revision.
+    MarkLoginsSynced(ClusterName, Revision),
+    /// Changes an application's rate limit on one topic, or on all its topics.
+    SetLimit(AppName, Option<RouteName>, LimitChange),
+    /// Records that these grants have been used.
+    RecordUse(Vec<(AppName, RouteName)>),
 }
 
 impl Journal {
     fn record_access(&mut self, kind: EventKind, topic: Option<&RouteName>, message: String) {
-        self.record_order(kind, Subject { route: topic.cloned(), ..Subject::default() }, message);
+        self.record_with_note(
+            kind,
+            Subject { route: topic.cloned(), ..Subject::default() },
+            message,
+        );
     }
 }
 
-impl State {
-    pub(crate) fn change_apps(
-        &mut self,
-        order: AppOrder,
-        journal: &mut Journal,
-    ) -> Result<(), Refusal> {
-        match order {
-            AppOrder::Create(name, owner) => self.create_application(name, owner, journal)?,
-            AppOrder::Delete(name) => self.delete_application(&name, journal)?,
-            AppOrder::Ask(wish) => self.ask(wish, journal)?,
-            AppOrder::Approve(approval) => self.approve(approval, journal)?,
-            AppOrder::Reject(id) => self.reject(id, journal)?,
-            AppOrder::Withdraw(name, topic) => self.withdraw(&name, &topic, journal)?,
-            AppOrder::SetWebhook(webhook) => self.set_webhook(webhook, journal),
-            AppOrder::Notified(id) => self.notified(id, journal),
-            AppOrder::Callback(id) => self.take_callback(id, journal)?,
-            AppOrder::Issue(issue) => self.issue_key(issue, journal)?,
-            AppOrder::Revoke(name, topic) => self.revoke_key(&name, &topic, journal)?,
-            AppOrder::Expire(keys) => keys.iter().for_each(|id| self.expire(id, journal)),
-            AppOrder::Settled(cluster, as_of) => self.settle_logins(cluster, as_of, journal),
-            AppOrder::Limit(name, topic, change) => {
-                self.set_limit(&name, topic.as_ref(), change, journal)?
-            }
-            AppOrder::Used(grants) => self.note_use(&grants, journal),
-        }
-        Ok(())
+impl Applications {
+    /// Returns the applications, by name.
+    pub fn applications(&self) -> &BTreeMap<AppName, Application> {
+        &self.applications
     }
 
-    /// The revisions of a backup are those of another log.
-    pub(crate) fn renumber_apps(&mut self, revision: Revision) {
-        let apps = &mut self.apps;
-        apps.requests.values_mut().for_each(|request| request.revision = 0);
-        apps.keys.values_mut().for_each(|key| key.changed = revision);
-        // The brokers may have the users of keys that the backup has never heard of.
-        let managed = self.pairs.values().filter(|pair| pair.spec.sync == Sync::Full);
-        apps.logins_changed.extend(managed.map(|pair| (pair.spec.name.clone(), revision)));
-        apps.logins_changed.values_mut().for_each(|changed| *changed = revision);
-        apps.logins_settled.clear();
-        self.moves.values_mut().for_each(|moving| moving.since = revision);
+    /// Returns the pending requests and the most recently decided ones, by id.
+    pub fn requests(&self) -> &BTreeMap<u64, AccessRequest> {
+        &self.requests
+    }
+
+    /// Returns the id of the newest request.
+    pub fn last_request_id(&self) -> u64 {
+        self.last_request_id
+    }
+
+    /// Returns the keys, including revoked ones.
+    pub fn keys(&self) -> &BTreeMap<KeyId, AppKey> {
+        &self.keys
+    }
+
+    /// Returns the ticket system's webhook, if one is set.
+    pub fn webhook(&self) -> Option<&Webhook> {
+        self.webhook.as_ref()
+    }
+
+    /// Returns the ids of the ticket system's recent callbacks, kept so that none is accepted twice.
+    pub fn callbacks(&self) -> &BTreeMap<String, Timestamp> {
+        &self.callbacks
+    }
+
+    /// Returns, for each pair, the revision at which its required users and permissions last changed.
+    pub fn logins_changed(&self) -> &BTreeMap<PairName, Revision> {
+        &self.logins_changed
+    }
+
+    /// Returns, for each cluster, the revision up to which its users and permissions are known to be in place.
+    pub fn logins_synced(&self) -> &BTreeMap<ClusterName, Revision> {
+        &self.logins_synced
+    }
+
+    /// Prepares a backup's applications to be restored with `fleet`. The backup's revisions belong to another log,
+    /// so they are replaced.
+    pub(crate) fn rebase(&mut self, fleet: &Fleet, revision: Revision) {
+        self.requests.values_mut().for_each(|request| request.revision = 0);
+        self.keys.values_mut().for_each(|key| key.changed = revision);
+        // The brokers may have users for keys that were issued after the backup.
+        let managed = fleet.pairs().values().filter(|pair| pair.spec.sync == Sync::Full);
+        self.logins_changed.extend(managed.map(|pair| (pair.spec.name.clone(), revision)));
+        self.logins_changed.values_mut().for_each(|changed| *changed = revision);
+        self.logins_synced.clear();
+    }
+
+    /// Panics if the applications are in a state that no command should lead to.
+    pub(crate) fn check_invariants(&self, fleet: &Fleet) {
+        for (name, application) in &self.applications {
+            for (topic, grant) in &application.grants {
+                let route = fleet.routes().get(topic).and_then(|route| route.topic.as_ref());
+                let queues =
+                    &route.unwrap_or_else(|| panic!("{name} has a grant for no topic")).queues;
+                assert!(
+                    grant.queues.iter().all(|it| queues.contains(it)),
+                    "{name} reads outside {topic}"
+                );
+                assert!(
+                    grant.key.is_none_or(|id| self.keys.contains_key(&id)),
+                    "{name} has lost a key"
+                );
+            }
+        }
+        for (id, key) in &self.keys {
+            let grant =
+                self.applications.get(&key.application).and_then(|it| it.grants.get(&key.topic));
+            assert!(grant.is_some_and(|grant| grant.key == Some(*id)), "{id} belongs to no grant");
+            assert!(
+                key.secrets.is_empty() || grant.is_some_and(Grant::has_rights),
+                "{id} outlives its grant"
+            );
+            assert!(key.secrets.len() <= limits::SECRETS);
+        }
+        assert!(self.requests.keys().all(|id| *id <= self.last_request_id));
+    }
+
+    pub(crate) fn apply(
+        &mut self,
+        fleet: &mut Fleet,
+        command: AppCommand,
+        journal: &mut Journal,
+    ) -> Result<(), Refusal> {
+        match command {
+            AppCommand::Create(name, owner) => self.create_application(name, owner, journal)?,
+            AppCommand::Delete(name) => self.delete_application(&name, journal)?,
+            AppCommand::RequestAccess(access) => self.create_request(fleet, access, journal)?,
+            AppCommand::Approve(approval) => self.approve(fleet, approval, journal)?,
+            AppCommand::Reject(id) => self.reject(id, journal)?,
+            AppCommand::Withdraw(name, topic) => self.withdraw(fleet, &name, &topic, journal)?,
+            AppCommand::SetWebhook(webhook) => self.set_webhook(webhook, journal),
+            AppCommand::MarkNotified(id) => self.mark_notified(id, journal),
+            AppCommand::RecordCallback(id) => self.record_callback(id, journal)?,
+            AppCommand::IssueKey(issue) => self.issue_key(fleet, issue, journal)?,
+            AppCommand::RevokeKey(name, topic) => self.revoke_key(fleet, &name, &topic, journal)?,
+            AppCommand::ExpireSecrets(keys) => {
+                keys.iter().for_each(|id| self.expire_secrets(fleet, id, journal))
+            }
+            AppCommand::MarkLoginsSynced(cluster, as_of) => {
+                self.mark_logins_synced(fleet, cluster, as_of, journal)
+            }
+            AppCommand::SetLimit(name, topic, change) => {
+                self.set_limit(fleet, &name, topic.as_ref(), change, journal)?
+            }
+            AppCommand::RecordUse(grants) => self.record_use(&grants, journal),
+        }
+        Ok(())
     }
 }

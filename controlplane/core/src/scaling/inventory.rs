@@ -1,45 +1,44 @@
-//! What a broker is set up with, and what one lacks of others'.
+//! A broker's settings, topics, groups and offsets, and the steps that copy them to another broker.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
 use serde_json::Value;
+use tandem_names::{DEAD_LETTER_PREFIX, RETRY_PREFIX};
 
-use crate::names::BrokerName;
+use crate::base::BrokerName;
 
 const READ: u32 = 4;
 const WRITE: u32 = 2;
-/// The year 9999.
-const FAR_AHEAD: u64 = 253_402_300_799_000;
-pub(super) const RETRY: &str = "%RETRY%";
-pub(super) const DEAD_LETTERS: &str = "%DLQ%";
-pub(super) const PARKED: &str = "TRANS_CHECK_MAX_TIME_TOPIC";
-/// Ends the name of a group in [`Offsets`] if it reads by broadcast.
-pub(super) const BROADCAST: &str = "@broadcast";
+/// The end of the year 9999, in Unix milliseconds.
+const FAR_FUTURE_MS: u64 = 253_402_300_799_000;
+pub(crate) const PARKED_TRANSACTIONS_TOPIC: &str = "TRANS_CHECK_MAX_TIME_TOPIC";
+/// The suffix of a group's name in [`Offsets`] if the group consumes by broadcast.
+pub(crate) const BROADCAST_SUFFIX: &str = "@broadcast";
 
-/// The two settings that stop a broker's writes. It saves both in its own file.
+/// The two settings that stop writes to a broker. The broker saves both in its own configuration file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Gates {
-    /// `brokerPermission`, which changes routes, and refuses next to nothing.
+pub struct WriteSettings {
+    /// `brokerPermission`. It changes the routes that producers get, but makes the broker refuse almost nothing.
     pub permission: u32,
-    /// `startAcceptSendRequestTimeStamp`, which refuses every send, and changes no route.
+    /// `startAcceptSendRequestTimeStamp`. The broker refuses every send before this time, but routes do not change.
     pub accepts_from: u64,
 }
 
-impl Gates {
-    pub(super) fn closed(self) -> Self {
+impl WriteSettings {
+    pub(crate) fn closed(self) -> Self {
         Self { permission: self.permission & !WRITE, ..self }
     }
 
-    pub(super) fn opened(self) -> Self {
+    pub(crate) fn opened(self) -> Self {
         Self { permission: self.permission | READ | WRITE, accepts_from: 0 }
     }
 
-    /// The same, but refusing every send.
+    /// Returns these settings, changed so that the broker refuses every send.
     #[must_use]
     pub fn fenced(self) -> Self {
-        Self { accepts_from: FAR_AHEAD, ..self }
+        Self { accepts_from: FAR_FUTURE_MS, ..self }
     }
 
     /// Whether routes offer the broker to producers.
@@ -48,128 +47,131 @@ impl Gates {
     }
 }
 
-/// What matters here of a broker's settings.
+/// The broker's settings that matter for scaling.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Settings {
-    /// Its gates.
-    pub gates: Gates,
-    /// The setting by which another of its servers can become the master, if one is on.
-    pub elected_by: Option<String>,
-    /// The setting that keeps pop's checkpoints where no call shows them, if one is on.
-    pub hides_pops: Option<String>,
-    /// The delay of each level, from the first.
+pub struct BrokerSettings {
+    /// The settings that stop writes.
+    pub write_settings: WriteSettings,
+    /// The name of the setting that lets another of the broker's servers become master, if such a setting is on.
+    pub election_setting: Option<String>,
+    /// The name of the setting that keeps pop checkpoints where no request can read them, if such a setting is on.
+    pub hidden_pop_setting: Option<String>,
+    /// The delay of each delay level, starting with the first level.
     pub delays: Vec<Duration>,
-    /// The furthest that a message can be timed.
-    pub longest_timer: Duration,
+    /// The longest delay that a timed message can have.
+    pub max_timer_delay: Duration,
 }
 
-/// A topic on one broker.
+/// A topic's settings on one broker.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TopicSettings {
-    /// The queues that consumers read.
+    /// The number of queues that consumers read.
     pub read_queues: u32,
-    /// Those that producers write.
+    /// The number of queues that producers write to.
     pub write_queues: u32,
-    /// Its own permissions.
+    /// The topic's permission bits.
     pub permission: u32,
-    /// Its `order` flag.
+    /// The topic's `order` flag.
     pub order: bool,
-    /// Such as `message.type`.
+    /// The topic's attributes, such as `message.type`.
     pub attributes: BTreeMap<String, String>,
-    /// Whether its queues are mapped to brokers by hand.
+    /// Whether this is a static topic, whose queues are mapped to brokers by hand.
     pub is_static: bool,
 }
 
 impl TopicSettings {
-    pub(super) fn message_type(&self) -> &str {
+    pub(crate) fn message_type(&self) -> &str {
         self.attributes.get("message.type").map_or("NORMAL", String::as_str)
     }
 
-    pub(super) fn is_ordered(&self) -> bool {
+    pub(crate) fn is_ordered(&self) -> bool {
         self.order || self.message_type() == "FIFO"
     }
 }
 
-/// By topic, group and queue.
+/// Committed offsets, by topic, group and queue id.
 pub type Offsets = BTreeMap<String, BTreeMap<String, BTreeMap<u32, u64>>>;
 
-/// What one broker is set up with, without RocketMQ's own topics and groups.
+/// One broker's settings, topics, groups and offsets. RocketMQ's system topics and groups are left out.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Inventory {
-    /// Its settings.
-    pub settings: Settings,
-    /// Its topics, with those for retries, dead letters and parked transactions.
+    /// The broker's settings.
+    pub settings: BrokerSettings,
+    /// The topics, including those for retries, dead letters and parked transactions.
     pub topics: BTreeMap<String, TopicSettings>,
-    /// Its groups' settings, as it gives them.
+    /// Each group's settings, exactly as the broker returns them.
     pub groups: BTreeMap<String, Value>,
-    /// What they have committed.
+    /// The offsets that the groups have committed.
     pub offsets: Offsets,
 }
 
-/// Those of a cluster's brokers that answer.
+/// The inventories of those brokers of a cluster that answered.
 pub type Inventories = BTreeMap<BrokerName, Inventory>;
 
-/// Whether producers write to that topic.
-pub(super) fn is_users(topic: &str) -> bool {
-    !topic.starts_with(RETRY) && !is_local(topic)
+/// Whether `topic` is one that producers write to, rather than one for retries, dead letters or parked transactions.
+pub(crate) fn is_user_topic(topic: &str) -> bool {
+    !topic.starts_with(RETRY_PREFIX) && !is_broker_local_topic(topic)
 }
 
-/// Whether each broker makes that topic for itself.
-fn is_local(topic: &str) -> bool {
-    topic.starts_with(DEAD_LETTERS) || topic == PARKED
+/// Whether each broker creates `topic` for itself.
+fn is_broker_local_topic(topic: &str) -> bool {
+    topic.starts_with(DEAD_LETTER_PREFIX) || topic == PARKED_TRANSACTIONS_TOPIC
 }
 
-/// One write to a broker. None changes what is there.
+/// One write to a broker. A step only adds something, and never changes what exists.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Provision {
+pub enum ProvisionStep {
     /// Creates a group.
-    Group(String, Value),
+    CreateGroup(String, Value),
     /// Creates a topic.
-    Topic(String, TopicSettings),
-    /// Has a group start at the beginning of a topic's queue, where it might skip to the end.
-    Start {
+    CreateTopic(String, TopicSettings),
+    /// Sets a group's offset to the beginning of a queue. Without an offset, the group might skip to the end.
+    InitOffset {
         /// The topic.
         topic: String,
         /// The group.
         group: String,
-        /// The queue.
+        /// The queue's id.
         queue: u32,
     },
 }
 
-impl fmt::Display for Provision {
+impl fmt::Display for ProvisionStep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Group(name, _) => write!(f, "create group {name}"),
-            Self::Topic(name, _) => write!(f, "create topic {name}"),
-            Self::Start { topic, group, queue } => write!(f, "start {group} on {topic}/{queue}"),
+            Self::CreateGroup(name, _) => write!(f, "create group {name}"),
+            Self::CreateTopic(name, _) => write!(f, "create topic {name}"),
+            Self::InitOffset { topic, group, queue } => {
+                write!(f, "start {group} on {topic}/{queue}")
+            }
         }
     }
 }
 
 impl Inventory {
-    /// The topics that producers can write here.
+    /// Returns the topics that producers can write to on this broker.
     pub fn writable_topics(&self) -> impl Iterator<Item = &String> {
         let writable = self.topics.iter().filter(|(name, topic)| {
-            is_users(name) && topic.permission & WRITE != 0 && topic.write_queues > 0
+            is_user_topic(name) && topic.permission & WRITE != 0 && topic.write_queues > 0
         });
         writable.map(|(name, _)| name)
     }
 
-    pub(super) fn ordered_topics(&self) -> impl Iterator<Item = &String> {
+    pub(crate) fn ordered_topics(&self) -> impl Iterator<Item = &String> {
         self.topics
             .iter()
-            .filter(|(name, topic)| is_users(name) && topic.is_ordered())
+            .filter(|(name, topic)| is_user_topic(name) && topic.is_ordered())
             .map(|(name, _)| name)
     }
 
-    /// What it lacks of the `others`' groups and topics, as far as those are wanted.
-    pub(super) fn lacks(
+    /// Returns the steps that give this broker the wanted groups, topics and offsets that the `others` have and it
+    /// lacks.
+    pub(crate) fn steps_to_copy(
         &self,
         others: &[&Self],
         wants_group: impl Fn(&str) -> bool,
         wants_topic: impl Fn(&str, &TopicSettings) -> bool,
-    ) -> Vec<Provision> {
+    ) -> Vec<ProvisionStep> {
         let groups: BTreeMap<&String, &Value> = others
             .iter()
             .flat_map(|other| &other.groups)
@@ -177,15 +179,19 @@ impl Inventory {
             .collect();
         let topics = others.iter().flat_map(|other| &other.topics);
         let topics: BTreeMap<&String, &TopicSettings> = topics
-            .filter(|(name, topic)| !is_local(name) && !topic.is_static && wants_topic(name, topic))
+            .filter(|(name, topic)| {
+                !is_broker_local_topic(name) && !topic.is_static && wants_topic(name, topic)
+            })
             .collect();
         let new_groups = groups.iter().filter(|(name, _)| !self.groups.contains_key(**name));
-        let mut steps: Vec<Provision> = new_groups
-            .map(|(name, group)| Provision::Group((*name).clone(), (*group).clone()))
+        let mut steps: Vec<ProvisionStep> = new_groups
+            .map(|(name, group)| ProvisionStep::CreateGroup((*name).clone(), (*group).clone()))
             .collect();
         for (name, topic) in topics {
             let own = self.topics.get(name);
-            steps.extend(own.is_none().then(|| Provision::Topic(name.clone(), topic.clone())));
+            steps.extend(
+                own.is_none().then(|| ProvisionStep::CreateTopic(name.clone(), topic.clone())),
+            );
             let readers: BTreeMap<_, _> =
                 others.iter().filter_map(|other| other.offsets.get(name)).flatten().collect();
             for group in readers
@@ -195,7 +201,7 @@ impl Inventory {
                 let committed = self.offsets.get(name).and_then(|groups| groups.get(group));
                 let queues = (0..own.unwrap_or(topic).read_queues)
                     .filter(|queue| committed.is_none_or(|it| !it.contains_key(queue)));
-                steps.extend(queues.map(|queue| Provision::Start {
+                steps.extend(queues.map(|queue| ProvisionStep::InitOffset {
                     topic: name.clone(),
                     group: group.clone(),
                     queue,
@@ -205,23 +211,23 @@ impl Inventory {
         steps
     }
 
-    /// What a new broker needs before it is opened. A further queue would move the keys of an
-    /// ordered topic, so it gets one of those only if that is among the `named`.
-    pub fn needs_to_join(&self, others: &[&Self], named: &[String]) -> Vec<Provision> {
-        self.lacks(
+    /// Returns the steps that a new broker needs before it is opened. It gets an ordered topic only if that topic is
+    /// in `named`, because more queues would send the topic's keys to different queues.
+    pub fn steps_to_join(&self, others: &[&Self], named: &[String]) -> Vec<ProvisionStep> {
+        self.steps_to_copy(
             others,
             |_| true,
             |name, topic| match named {
-                _ if !is_users(name) || self.topics.contains_key(name) => true,
+                _ if !is_user_topic(name) || self.topics.contains_key(name) => true,
                 [] => !topic.is_ordered(),
                 named => named.iter().any(|one| one == name),
             },
         )
     }
 
-    /// What a successor needs. A closed broker takes no message back, so consumers send their
-    /// retries to the group's topic on another.
-    pub fn needs_to_succeed(&self, leaving: &Self) -> Vec<Provision> {
-        self.lacks(&[leaving], |_| true, |name, _| name.starts_with(RETRY))
+    /// Returns the steps that this broker needs to be the successor of `leaving`. A closed broker refuses messages
+    /// that are sent back, so consumers send their retries to the group's retry topic on another broker.
+    pub fn steps_to_take_over(&self, leaving: &Self) -> Vec<ProvisionStep> {
+        self.steps_to_copy(&[leaving], |_| true, |name, _| name.starts_with(RETRY_PREFIX))
     }
 }

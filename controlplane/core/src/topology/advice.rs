@@ -1,92 +1,38 @@
-//! What would hurt in a failover without barring one. Only `tandem check` looks for it.
+//! Advice: findings that would hurt in a failover, but do not make the pair unready. Only `tandem
+//! check` looks for them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::plan::{Plan, Side};
-use super::{Brief, Dialect, Key, Kind, Survey, is_link_name};
-use crate::fleet::Mode;
-use crate::names::BrokerName;
-use crate::readiness::{Finding, FindingKind};
-use crate::state::Cluster;
+use super::client::ClientConnection;
+use super::compatibility::SupportedSettings;
+use super::input::{PassInput, SurveyedCluster};
+use super::plan::Plan;
+use super::survey::Survey;
+use crate::base::{BrokerName, short_list};
+use crate::fleet::{Cluster, Finding, FindingKind};
+use crate::objects::{Key, Kind};
+use crate::spec::Mode;
 
-/// Past this, a broker's restart and each policy change get slow. A stated capacity replaces it.
+/// With more queues than this, a broker's restart and each policy change get slow. A cluster's
+/// `capacity.queues` replaces this number.
 const MANY_QUEUES: u64 = 5_000;
 
-/// What a cluster's brokers say of themselves and their clients.
+/// What a cluster's brokers report about themselves and their clients. Advice needs this in addition to
+/// a [`Survey`].
 #[derive(Clone, Debug, Default)]
 pub struct Inspection {
-    /// The names of the cluster's nodes.
+    /// The names of the cluster's RabbitMQ nodes.
     pub members: BTreeSet<String>,
-    /// For each broker of the fleet file that answered, the node that it is.
+    /// The RabbitMQ node name of each broker in the fleet file that answered.
     pub brokers: Vec<(BrokerName, String)>,
-    /// The connections.
-    pub clients: Vec<Client>,
+    /// The open client connections.
+    pub clients: Vec<ClientConnection>,
     /// Whether each feature flag is enabled.
     pub feature_flags: BTreeMap<String, bool>,
 }
 
-/// A connection to a broker.
-#[derive(Clone, Debug, Default)]
-pub struct Client {
-    /// Its vhost.
-    pub vhost: String,
-    /// Its user.
-    pub user: String,
-    /// Where it comes from.
-    pub host: String,
-    /// The name that it gave itself, or empty. `None` if the broker does not say: it keeps no
-    /// statistics, or has not put the connection in them yet.
-    pub name: Option<String>,
-    /// Its channels, or zero if the broker does not say.
-    pub channels: u64,
-    /// The name that its broker knows it by.
-    pub connection: String,
-}
-
-impl Client {
-    fn own_name(&self) -> &str {
-        self.name.as_deref().unwrap_or_default()
-    }
-
-    /// Whether it says that it is an edge's or a node's.
-    pub fn is_edge(&self) -> bool {
-        self.own_name().starts_with("tandem ")
-    }
-
-    /// Whether it says that it is a node's.
-    pub fn is_node(&self) -> bool {
-        self.own_name().starts_with("tandem node")
-    }
-
-    pub(crate) fn only_consumes(&self) -> bool {
-        self.is_edge() && self.own_name().ends_with(", consuming")
-    }
-
-    pub(crate) fn only_publishes(&self) -> bool {
-        self.is_edge() && self.own_name().ends_with(", publishing")
-    }
-
-    /// Whether it is a federation link's.
-    pub fn is_link(&self) -> bool {
-        is_link_name(&self.user) || self.own_name().starts_with("Federation link")
-    }
-
-    /// Whether it is known to be an application's own.
-    pub fn is_direct(&self) -> bool {
-        self.name.is_some() && !self.is_edge() && !self.is_link()
-    }
-}
-
-impl std::fmt::Display for Client {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "user {:?} from {}", self.user, self.host)?;
-        let name: String = self.own_name().chars().take(100).collect();
-        if name.is_empty() { Ok(()) } else { write!(f, " as {name:?}") }
-    }
-}
-
-impl Brief {
-    /// The advice, from one survey and one inspection for each cluster.
+impl PassInput {
+    /// Returns the advice for the pair. `surveys` and `inspections` have one entry for each cluster.
     pub fn advise(
         &self,
         surveys: &[Result<Survey, String>],
@@ -104,18 +50,18 @@ impl Brief {
             }
             plan.note(FindingKind::SplitBrain, name, cluster.spec.split_brain);
             match inspection {
-                Some(inspection) => self.advise_on(cluster, inspection, &mut plan),
+                Some(inspection) => self.advise_on_members(cluster, inspection, &mut plan),
                 None => {
                     plan.note(FindingKind::Unknown, &cluster.spec.name, "its members and clients")
                 }
             }
         }
         if let ([one, other], [Some(own), Some(others)]) = (self.clusters.as_slice(), inspections) {
-            flags(one, own, others, &mut plan);
-            flags(other, others, own, &mut plan);
+            advise_on_flags(one, own, others, &mut plan);
+            advise_on_flags(other, others, own, &mut plan);
         }
         for side in &sides {
-            queues(side, &mut plan);
+            advise_on_queues(side, &mut plan);
             self.advise_on_statistics(side, &mut plan);
             for other in sides.iter().filter(|other| other.name() != side.name()) {
                 self.advise_on_differences(side, other, &mut plan);
@@ -136,19 +82,25 @@ impl Brief {
         plan.findings([])
     }
 
-    fn advise_on_statistics(&self, side: &Side<'_>, plan: &mut Plan) {
+    /// Reports what cannot be known about a cluster that keeps no statistics.
+    fn advise_on_statistics(&self, side: &SurveyedCluster<'_>, plan: &mut Plan) {
         if !side.survey.has_statistics {
             let what = "which clients are direct, the rate of messages, the plugins";
             plan.note(FindingKind::NoStatistics, side.name(), what);
             let expiring = side.survey.expiring_queues.iter().filter(|key| !key.is_reserved());
-            for key in expiring.filter(|_| self.pair.is_linked()) {
+            for key in expiring.filter(|_| self.pair.has_monitored_links()) {
                 plan.note(FindingKind::NoStatistics, side.name(), format!("who consumes {key}"));
             }
         }
     }
 
-    /// What `side` lacks or refuses of what `other` has.
-    fn advise_on_differences(&self, side: &Side<'_>, other: &Side<'_>, plan: &mut Plan) {
+    /// Reports the features, settings and limits of `other` that `side` lacks or refuses.
+    fn advise_on_differences(
+        &self,
+        side: &SurveyedCluster<'_>,
+        other: &SurveyedCluster<'_>,
+        plan: &mut Plan,
+    ) {
         let (own, others, name) = (side.survey, other.survey, side.name());
         if let Some((own, others)) = own.plugins.as_ref().zip(others.plugins.as_ref()) {
             for plugin in others.difference(own) {
@@ -158,21 +110,21 @@ impl Brief {
         for kind in others.exchange_types.difference(&own.exchange_types) {
             plan.note(FindingKind::Features, name, format!("the exchange type {kind:?}"));
         }
-        // RabbitMQ 3.10 lists none, and `versions` covers mirroring.
+        // RabbitMQ 3.10 lists no denied features. Mirroring is left to the `versions` finding.
         let denied = own.denied_features.difference(&others.denied_features);
         for feature in denied.filter(|feature| *feature != "classic_queue_mirroring") {
             plan.note(FindingKind::Features, name, format!("the deprecated feature {feature}"));
         }
-        let dialect = Dialect::of([own]);
+        let supported = SupportedSettings::of([own]);
         for (key, settings) in
             others.objects.iter().filter(|(key, _)| self.vhosts.contains(&key.vhost))
         {
-            let refused = dialect.refused(key, settings);
+            let refused = supported.refused(key, settings);
             if !refused.is_empty() && !key.is_reserved() {
                 plan.note(
                     FindingKind::Obsolete,
                     name,
-                    format!("{} of {key}", crate::some(&refused)),
+                    format!("{} of {key}", short_list(&refused)),
                 );
             }
         }
@@ -185,7 +137,9 @@ impl Brief {
         }
     }
 
-    fn advise_on(&self, cluster: &Cluster, inspection: &Inspection, plan: &mut Plan) {
+    /// Reports direct clients, and differences between the cluster's members and the fleet file's
+    /// brokers.
+    fn advise_on_members(&self, cluster: &Cluster, inspection: &Inspection, plan: &mut Plan) {
         let name = &cluster.spec.name;
         let direct = inspection
             .clients
@@ -205,7 +159,7 @@ impl Brief {
                 plan.note(FindingKind::Brokers, name, format!("{node} is listed twice"));
             }
         }
-        // One that does not answer may be any of them.
+        // A broker that did not answer may be any of the members that seem to be unlisted.
         let silent = cluster.spec.brokers.len().saturating_sub(inspection.brokers.len());
         let unlisted: Vec<&String> =
             inspection.members.iter().filter(|node| !listed.contains(node)).collect();
@@ -222,8 +176,8 @@ impl Brief {
     }
 }
 
-/// The feature flags that `cluster` has, and has not enabled though the other has.
-fn flags(cluster: &Cluster, own: &Inspection, others: &Inspection, plan: &mut Plan) {
+/// Reports the feature flags that are disabled on `cluster` and enabled on the other cluster.
+fn advise_on_flags(cluster: &Cluster, own: &Inspection, others: &Inspection, plan: &mut Plan) {
     for (flag, _) in others.feature_flags.iter().filter(|(_, is_enabled)| **is_enabled) {
         if own.feature_flags.get(flag) == Some(&false) {
             plan.note(
@@ -235,7 +189,8 @@ fn flags(cluster: &Cluster, own: &Inspection, others: &Inspection, plan: &mut Pl
     }
 }
 
-fn queues(side: &Side<'_>, plan: &mut Plan) {
+/// Reports transient queues, unreplicated queues, and too many queues.
+fn advise_on_queues(side: &SurveyedCluster<'_>, plan: &mut Plan) {
     let Survey { transient_queues, unreplicated_queues, load, .. } = side.survey;
     let lists: [(FindingKind, &[Key]); 2] = [
         (FindingKind::Transient, transient_queues),

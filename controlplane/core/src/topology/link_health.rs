@@ -1,31 +1,33 @@
-//! Judges each direction of a pair's federation. A link can say "running" for half a minute while
-//! it carries nothing, so a real message must cross too.
+//! Judges whether each direction of a pair's federation works, and finds links to restart.
+//!
+//! A link can report "running" for half a minute while it carries nothing. So its status is not enough:
+//! a test message, called a canary, must arrive too.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::links::{BACKLOG_BYTES, LINK, OVERFLOW_LENGTH, OVERFLOW_QUEUE, canary_name};
-use super::plan::{Plan, Side};
-use super::{Brief, Key, Kind, LinkQueue, LinkStatus, OWN_VHOST, Survey};
-use crate::fleet::{Federation, Sync};
-use crate::names::ClusterName;
-use crate::readiness::{FindingKind, Link, LinkState};
-use crate::state::Cluster;
-use crate::time::Tick;
-use crate::verdict::Health;
+use super::input::{PassInput, SurveyedCluster};
+use super::plan::Plan;
+use super::survey::{LinkQueue, LinkStatus, Survey};
+use crate::base::{ClusterName, Tick};
+use crate::fleet::{Cluster, FindingKind, Link, LinkState};
+use crate::health::Health;
+use crate::objects::{BACKLOG_BYTES, Key, Kind, LINK, OVERFLOW_LENGTH, OVERFLOW_QUEUE, OWN_VHOST};
+use crate::spec::{ClusterSpec, Federation, Sync};
 
-/// How long no test message may cross.
-const CROSSING_LIMIT: Duration = Duration::from_secs(6);
-/// How long the API may show trouble. A new queue's link fails until its copy has been made.
-const TROUBLE_LIMIT: Duration = Duration::from_secs(4);
-/// How long a link may be starting before it is restarted. A login to a silent broker ends sooner.
-const START_LIMIT: Duration = Duration::from_secs(15);
-/// By this time after a crash, the quorum queues have new leaders.
-const ELECTION_LIMIT: Duration = Duration::from_secs(2);
-/// The messages in a link's queue at which a pair without a `link_backlog` stops being ready.
+/// A direction is broken if no test message arrives for this long.
+const CANARY_TIMEOUT: Duration = Duration::from_secs(6);
+/// How long the management API may show a fault before the direction counts as broken. A new queue's
+/// link fails until the queue has been copied.
+const FAULT_GRACE: Duration = Duration::from_secs(4);
+/// How long a link may be starting before it is restarted. A login to a silent broker times out sooner.
+const START_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long after a broker's crash its quorum queues have new leaders.
+const ELECTION_TIME: Duration = Duration::from_secs(2);
+/// A pair without a `link_backlog` stops being ready when a link's queue holds more messages than this.
 const LARGE_BACKLOG: u64 = 50_000;
 
-/// Test messages that go one way, in Tandem's own vhost.
+/// A stream of test messages from one cluster to the other, in Tandem's own vhost.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Canary {
     /// Where they are published.
@@ -38,44 +40,48 @@ pub struct Canary {
     pub queue: String,
 }
 
-/// What has become of a canary's messages.
+/// Whether a canary's messages are arriving.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Crossing {
+pub enum CanaryStatus {
     /// It is too early to tell.
-    Awaited,
-    /// They arrive.
-    Seen,
-    /// They do not.
+    Pending,
+    /// A message has arrived recently.
+    Arriving,
+    /// No message has arrived for too long.
     Overdue,
 }
 
-impl Crossing {
-    /// For a canary that was `started` then, and whose last message `arrived` then.
+impl CanaryStatus {
+    /// Returns the status of a canary that began at `started`, and whose latest message came at
+    /// `arrived`.
     pub fn of(started: Tick, arrived: Option<Tick>, now: Tick) -> Self {
         match arrived {
-            _ if now >= arrived.unwrap_or(started) + CROSSING_LIMIT => Self::Overdue,
-            Some(_) => Self::Seen,
-            None => Self::Awaited,
+            _ if now >= arrived.unwrap_or(started) + CANARY_TIMEOUT => Self::Overdue,
+            Some(_) => Self::Arriving,
+            None => Self::Pending,
         }
     }
 }
 
-impl Brief {
+impl PassInput {
+    /// Returns both directions as `[from, to]`, or none if the pair is not linked.
     fn directions(&self) -> Vec<[&Cluster; 2]> {
         match self.clusters.as_slice() {
-            [one, other] if self.pair.is_linked() && !self.vhosts.is_empty() => {
+            [one, other] if self.pair.has_monitored_links() && !self.vhosts.is_empty() => {
                 vec![[one, other], [other, one]]
             }
             _ => Vec::new(),
         }
     }
 
-    /// The canaries that should be running. Without one, a link is judged by its status alone.
+    /// Returns the canaries that should be running. A direction without one is judged by the links'
+    /// status alone.
     pub fn canaries(&self) -> Vec<Canary> {
         let mut canaries = Vec::new();
         for [from, to] in self.directions().into_iter().filter(|_| self.pair.sync == Sync::Full) {
-            let publishes = matches!(from.headline().health, Health::Healthy | Health::Degraded);
-            if !publishes || self.out_of_reach(from).or(self.out_of_reach(to)).is_some() {
+            let publishes =
+                matches!(from.overall_verdict().health, Health::Healthy | Health::Degraded);
+            if !publishes || self.reason_to_skip(from).or(self.reason_to_skip(to)).is_some() {
                 continue;
             }
             let queue = canary_name(&from.spec);
@@ -87,9 +93,11 @@ impl Brief {
         canaries
     }
 
-    /// What the API shows to be wrong with the links that feed `to`.
-    fn link_trouble(&self, from: Option<&Survey>, to: &Survey, own: bool) -> Option<String> {
-        // A link to something that the other side lacks fails, and that is reported as the lack.
+    /// Returns the first fault that the management API shows in the links that feed `to`. `own` says
+    /// whether Tandem manages the pair's links.
+    fn link_fault(&self, from: Option<&Survey>, to: &Survey, own: bool) -> Option<String> {
+        // A link to an object that the other cluster lacks always fails. The missing object has its own
+        // finding.
         let matters = |key: &Key| {
             to.objects.contains_key(key) && from.is_none_or(|from| from.objects.contains_key(key))
         };
@@ -112,12 +120,12 @@ impl Brief {
             return links().next().is_none().then(|| "there is none".to_owned());
         }
         let unlinked =
-            vhosts().flat_map(|vhost| to.lacking_links(vhost)).find(|key| matters(key))?;
+            vhosts().flat_map(|vhost| to.missing_links(vhost)).find(|key| matters(key))?;
         Some(format!("{unlinked} has no link"))
     }
 
-    /// Reports the queues on `side` that are filling while their link does not take from them.
-    pub(super) fn check_backlog(&self, side: &Side<'_>, plan: &mut Plan) {
+    /// Reports the link queues on `side` that hold too many messages.
+    pub(super) fn check_backlog(&self, side: &SurveyedCluster<'_>, plan: &mut Plan) {
         let most = self.pair.link_backlog.map_or(LARGE_BACKLOG, |length| length / 2);
         for (key, queue) in
             side.survey.link_queues.iter().filter(|(key, _)| key.name != OVERFLOW_QUEUE)
@@ -130,14 +138,16 @@ impl Brief {
 }
 
 impl Survey {
-    /// Tandem's links that have not started. A broker keeps listing one that now runs on another.
+    /// Returns Tandem's links that have not started. An entry is ignored if the same object has a
+    /// running link, because a broker keeps listing a link that has moved to another broker.
     fn starting_links(&self) -> impl Iterator<Item = &LinkStatus> {
         let own = || self.links.iter().filter(|link| link.upstream == LINK);
         let running = BTreeSet::from_iter(own().filter(|it| it.is_running).map(|it| &it.object));
         own().filter(move |link| link.error.is_none() && !running.contains(&link.object))
     }
 
-    /// Tandem's running exchange links for which messages wait on `upstream`. Test messages always do.
+    /// Returns Tandem's running exchange links for which messages wait on `upstream`. The canary's link
+    /// always counts.
     fn links_behind(&self, upstream: &Self) -> Vec<&LinkStatus> {
         let waiting = upstream.link_buffers().filter(|it| it.has_backlog).map(|it| it.source);
         let waiting = BTreeSet::from_iter(waiting);
@@ -146,24 +156,10 @@ impl Survey {
         own.filter(|link| link.object.kind == Kind::Exchange && is_behind(&link.object)).collect()
     }
 
-    /// The queues and exchanges of `vhost` that a policy links to Tandem's upstream, and that have no link.
-    pub(super) fn lacking_links(&self, vhost: &str) -> impl Iterator<Item = &Key> + use<'_> {
-        let links = self.links.iter().map(|link| &link.object);
-        let linked: BTreeSet<&Key> = links.filter(|key| key.vhost == vhost).collect();
-        let all = self.all_in(Kind::Exchange, vhost).chain(self.all_in(Kind::Queue, vhost));
-        let lacking = all.filter(move |(key, settings)| {
-            let policy = self.policy_of(key).map(|(_, policy)| &policy["definition"]);
-            policy.is_some_and(|definition| definition["federation-upstream"] == LINK)
-                && settings["internal"] != true
-                && !key.name.is_empty()
-                && !linked.contains(key)
-        });
-        lacking.map(|(key, _)| key)
-    }
-
-    /// How many messages its links' queues have dropped, and whether that is only the least number.
-    /// The overflow queue shows exactly whether anything was dropped, but holds only the last few. The
-    /// rest is worked out from statistics, which are taken at different moments.
+    /// Returns how many messages the link queues have dropped, and whether that is only a lower bound.
+    ///
+    /// The overflow queue shows for certain whether anything was dropped, but keeps only the last
+    /// messages. The rest is estimated from statistics, which the broker takes at different moments.
     fn dropped(&self) -> (u64, bool) {
         let queues = |are_overflow: bool| {
             let all = self.link_queues.iter();
@@ -182,37 +178,42 @@ impl Survey {
     }
 }
 
-/// Remembers since when each direction has shown trouble.
+/// Follows one pair's links from pass to pass, to tell a lasting fault from a short one.
+///
+/// The leader keeps one in memory. After the steps of each pass it calls [`Self::links_to_restart`] and
+/// then [`Self::judge`].
 #[derive(Debug, Default)]
-pub struct LinkWatch {
-    troubled: BTreeMap<ClusterName, Tick>,
+pub struct LinkMonitor {
+    /// Since when each direction has shown a fault, by the cluster that its messages leave.
+    faulty_since: BTreeMap<ClusterName, Tick>,
     /// Since when each link has been starting, by its cluster, its broker and its id.
     starting: BTreeMap<(ClusterName, String, String), Tick>,
     /// Since when each cluster of RabbitMQ 3 has had a broker out. `None` once its links have been restarted.
     degraded: BTreeMap<ClusterName, Option<Tick>>,
 }
 
-impl LinkWatch {
-    /// Tandem's links that are to be restarted now, each with the place of its cluster in `surveys`.
-    pub fn stuck<'a>(
+impl LinkMonitor {
+    /// Returns Tandem's links that should be restarted now, each with the index of its cluster in
+    /// `surveys`.
+    pub fn links_to_restart<'a>(
         &mut self,
-        brief: &Brief,
+        input: &PassInput,
         surveys: &'a [Result<Survey, String>],
         now: Tick,
     ) -> Vec<(usize, &'a LinkStatus)> {
         let (before, mut stuck) = (std::mem::take(&mut self.starting), Vec::new());
         // A link cannot start while either cluster is out of reach.
-        let is_own = brief.pair.sync == Sync::Full && brief.is_upgraded();
-        let sides = Some(brief.sides(surveys)).filter(|it| is_own && it.len() == surveys.len());
+        let is_own = input.pair.sync == Sync::Full && input.is_upgraded();
+        let sides = Some(input.sides(surveys)).filter(|it| is_own && it.len() == surveys.len());
         for (i, survey) in surveys.iter().flatten().enumerate().filter(|_| sides.is_some()) {
             for link in survey.starting_links() {
-                let key = (brief.clusters[i].spec.name.clone(), link.node.clone(), link.id.clone());
+                let key = (input.clusters[i].spec.name.clone(), link.node.clone(), link.id.clone());
                 let since = before.get(&key).copied().unwrap_or(now);
-                let is_stuck = now >= since + START_LIMIT;
+                let is_stuck = now >= since + START_TIMEOUT;
                 stuck.extend(is_stuck.then_some((i, link)));
                 self.starting.insert(key, if is_stuck { now } else { since });
             }
-            if self.has_just_elected(&brief.clusters[i], survey, now) {
+            if self.has_just_elected(&input.clusters[i], survey, now) {
                 let upstreams = surveys.iter().enumerate().filter(|(other, _)| *other != i);
                 let upstreams = upstreams.flat_map(|(_, it)| it);
                 stuck.extend(upstreams.flat_map(|it| survey.links_behind(it)).map(|it| (i, it)));
@@ -221,56 +222,60 @@ impl LinkWatch {
         stuck
     }
 
-    /// True once in each outage of a broker of RabbitMQ 3, when its quorum queues have new leaders. A channel that
-    /// first published to one during the election is nacked until that broker is back, and each link has one channel.
+    /// Returns true once in each outage of a RabbitMQ 3 broker, when its quorum queues have new
+    /// leaders.
+    ///
+    /// If a channel first publishes to such a queue during the election, it gets nacks until that
+    /// broker is back. Each link has one channel, so the link must be restarted.
     fn has_just_elected(&mut self, cluster: &Cluster, survey: &Survey, now: Tick) -> bool {
-        if cluster.headline().health != Health::Degraded || !survey.is_version_3_cluster() {
+        if cluster.overall_verdict().health != Health::Degraded || !survey.is_version_3_cluster() {
             self.degraded.remove(&cluster.spec.name);
             return false;
         }
         let since = self.degraded.entry(cluster.spec.name.clone()).or_insert(Some(now));
-        since.take_if(|since| now >= *since + ELECTION_LIMIT).is_some()
+        since.take_if(|since| now >= *since + ELECTION_TIME).is_some()
     }
 
-    /// The state of each direction. `surveys` has one for each of the pair's clusters.
+    /// Returns the state of each direction. `surveys` has one entry for each of the pair's clusters.
     pub fn judge(
         &mut self,
-        brief: &Brief,
+        input: &PassInput,
         surveys: &[Result<Survey, String>],
-        crossings: &BTreeMap<Canary, Crossing>,
+        canary_statuses: &BTreeMap<Canary, CanaryStatus>,
         now: Tick,
     ) -> Vec<Link> {
         let survey = |name: &ClusterName| {
-            let mut all = brief.clusters.iter().zip(surveys);
+            let mut all = input.clusters.iter().zip(surveys);
             all.find(|(cluster, _)| cluster.spec.name == *name)?.1.as_ref().ok()
         };
-        let own = brief.pair.sync == Sync::Full
-            && brief.is_upgraded()
-            && surveys.iter().flatten().all(|survey| brief.foreign_links(survey).is_empty());
-        let before = std::mem::take(&mut self.troubled);
+        let own = input.pair.sync == Sync::Full
+            && input.is_upgraded()
+            && surveys.iter().flatten().all(|survey| input.foreign_links(survey).is_empty());
+        let before = std::mem::take(&mut self.faulty_since);
         let mut links = Vec::new();
-        for [from, to] in brief.directions().into_iter().map(|way| way.map(|end| &end.spec.name)) {
-            let last = brief.readiness.links.iter().find(|link| link.from == *from);
-            let trouble = survey(to).and_then(|to| brief.link_trouble(survey(from), to, own));
+        for [from, to] in input.directions().into_iter().map(|ends| ends.map(|end| &end.spec.name))
+        {
+            let last = input.readiness.links.iter().find(|link| link.from == *from);
+            let fault = survey(to).and_then(|to| input.link_fault(survey(from), to, own));
             let since = before.get(from).copied().unwrap_or(now);
-            self.troubled.extend(trouble.is_some().then(|| (from.clone(), since)));
-            let canaries = || crossings.iter().filter(|(canary, _)| canary.from == *from);
-            let overdue = canaries().find(|(_, crossing)| **crossing == Crossing::Overdue);
+            self.faulty_since.extend(fault.is_some().then(|| (from.clone(), since)));
+            let canaries = || canary_statuses.iter().filter(|(canary, _)| canary.from == *from);
+            let overdue = canaries().find(|(_, status)| **status == CanaryStatus::Overdue);
             let untested = canaries().next().is_none() && own;
             let unsure =
-                trouble.is_some() || canaries().any(|(_, crossing)| *crossing == Crossing::Awaited);
-            let (state, detail) = match (trouble, overdue, last) {
-                // Its first cause stands, since a failing link's status changes with each attempt.
+                fault.is_some() || canaries().any(|(_, status)| *status == CanaryStatus::Pending);
+            let (state, detail) = match (fault, overdue, last) {
+                // Keep the first cause, since a failing link's status changes with each attempt.
                 (Some(_), _, Some(last)) if last.state == LinkState::Broken => {
                     (last.state, last.detail.clone())
                 }
-                (Some(trouble), ..) if now >= since + TROUBLE_LIMIT => (LinkState::Broken, trouble),
+                (Some(fault), ..) if now >= since + FAULT_GRACE => (LinkState::Broken, fault),
                 (_, Some(_), _) => (LinkState::Broken, "no test message crosses it".into()),
                 _ if untested || survey(to).is_none() => {
                     (LinkState::Unknown, "it cannot be tested now".into())
                 }
-                // A new leader, or a new queue, is no news.
-                (.., Some(last)) if unsure && brief.readiness.unchecked.is_empty() => {
+                // A new leader or a new queue causes a short doubt, which should not change the state.
+                (.., Some(last)) if unsure && input.readiness.unchecked.is_empty() => {
                     (last.state, last.detail.clone())
                 }
                 _ if unsure => (LinkState::Unknown, "it is being tested".into()),
@@ -283,14 +288,20 @@ impl LinkWatch {
                 None => counted,
             };
             let (from, to, dropped_unknown) =
-                (from.clone(), to.clone(), dropped_unknown && brief.is_upgraded());
+                (from.clone(), to.clone(), dropped_unknown && input.is_upgraded());
             links.push(Link { from, to, state, detail, dropped, dropped_unknown });
         }
         links
     }
 
-    /// Whether some trouble has yet to prove lasting, or to pass.
+    /// Whether a fault is so recent that it may yet clear or prove lasting. The next pass should come
+    /// soon.
     pub fn is_in_doubt(&self, now: Tick) -> bool {
-        self.troubled.values().any(|since| now < *since + TROUBLE_LIMIT * 2)
+        self.faulty_since.values().any(|since| now < *since + FAULT_GRACE * 2)
     }
+}
+
+/// The queue or exchange that carries the test messages which leave `cluster`.
+pub(super) fn canary_name(cluster: &ClusterSpec) -> String {
+    format!("{LINK}.from.{}", cluster.site)
 }

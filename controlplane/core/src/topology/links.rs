@@ -1,69 +1,58 @@
-//! The user, upstreams and policies that federate a pair.
+//! Plans the users, upstreams and policies that federate a pair, and removes those that are no longer
+//! needed.
+//!
+//! `queue_links` and `exchange_links` choose what to link. This file turns that choice into objects on
+//! the brokers.
 
 use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
 use url::Url;
 
-use super::declared::{BindingSpec, exchange, policy, queue};
-use super::dialect::federates;
-use super::exchange_links::{EXCHANGE_LINKS, ExchangeLinks};
-use super::object::{OWN_PREFIX, text};
-use super::overrides::{Family, Overrides};
-use super::pattern::{escape, exactly};
-use super::plan::{Plan, Purpose, Side, Step};
+use super::direct_clients::DirectClientHistory;
+use super::exchange_links::EXCHANGE_LINKS;
+use super::input::{PassInput, SurveyedCluster};
+use super::link_health::canary_name;
+use super::link_policies::{LinkPolicies, LinkPolicyKind};
+use super::plan::Plan;
 use super::queue_links::QUEUE_LINKS;
-use super::{Brief, Demand, Key, Kind, OWN_VHOST, Objects, Survey};
-use crate::fleet::{ClusterSpec, Federation, Sync};
-use crate::limits;
-use crate::readiness::{FindingKind, LinkState};
-use crate::time::Tick;
+use super::step::{Purpose, Step};
+use super::survey::Survey;
+use crate::base::{Tick, limits};
+use crate::fleet::{ExchangeLinks, FindingKind, LinkState};
+use crate::objects::{
+    BACKLOG_BYTES, Key, Kind, LINK, OVERFLOW_LENGTH, OVERFLOW_QUEUE, OWN_PREFIX, OWN_VHOST,
+    Objects, RESTART_COMMENT, escape, exactly, exchange, federates, is_link_name, no_links, policy,
+    queue, text,
+};
+use crate::spec::{BindingSpec, Federation, Sync};
 
-/// The links' upstream, and the start of every other name here.
-pub const LINK: &str = "tandem.link";
-/// Keeps the last messages that overflowed a link's queue.
-pub const OVERFLOW_QUEUE: &str = "tandem.link.overflow";
-pub(super) const OVERFLOW_LENGTH: u64 = 1_000;
+/// The most bytes that the overflow queue keeps.
 const OVERFLOW_BYTES: u64 = 32 << 20;
-/// What a link's queue may hold under a `link_backlog`, however few messages that is.
-pub(super) const BACKLOG_BYTES: u64 = 256 << 20;
-/// Changes a pattern, but not what it matches.
-pub(super) const RESTART_COMMENT: &str = "(?#restart)";
-/// Far from the priorities that people give, so that a new policy seldom moves Tandem's.
-const FAR: i64 = 1_000_000;
+/// Tandem's priorities are at least this far from zero, and so far from those that people choose. A new
+/// policy of the user's then seldom forces Tandem's to change.
+const PRIORITY_OFFSET: i64 = 1_000_000;
 
-/// What the links of one vhost log in with, which its policymakers can see. It has no `Debug`.
+/// The login of one vhost's links. Whoever may set policies in that vhost can read it. It holds a
+/// password, and so has no `Debug`.
 #[derive(Clone)]
 pub struct LinkLogin {
-    /// It begins with [`LINK`] and a dot.
+    /// The user name, which begins with [`LINK`] and a dot.
     pub user: String,
     /// The password, in characters that a URL can hold.
     pub password: String,
-    /// RabbitMQ's salted SHA-256 of it. It must be the same each time, or it would seem to drift.
+    /// The password's salted SHA-256, in RabbitMQ's format. It must be the same in every pass, or the
+    /// user would be rewritten each time.
     pub hash: String,
 }
 
-/// Gives each vhost's.
+/// A function that returns the links' login for a vhost.
 pub type LinkLogins<'a> = &'a dyn Fn(&str) -> LinkLogin;
 
-/// Whether it is a name of the links' users, or of their other objects.
-pub fn is_link_name(name: &str) -> bool {
-    name.strip_prefix(LINK).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-}
-
-/// The queue or exchange that carries the test messages which leave `cluster`.
-pub(super) fn canary_name(cluster: &ClusterSpec) -> String {
-    format!("{LINK}.from.{}", cluster.site)
-}
-
-/// A policy must have a setting. This one names a set of upstreams that does not exist.
-pub(super) fn no_links() -> Value {
-    json!({ "federation-upstream-set": "tandem.none" })
-}
-
-impl Brief {
-    /// The user's policies that leave the pair to links of the user's own: any that federates, if
-    /// the pair is only reported on, and otherwise those that would take in Tandem's upstream too.
+impl PassInput {
+    /// Returns the user's policies that show that the user manages the pair's links. Under full sync,
+    /// those are the policies that use every upstream, and so would use Tandem's too. Otherwise they
+    /// are all that federate.
     pub(super) fn foreign_links<'a>(&self, survey: &'a Survey) -> Vec<&'a Key> {
         let policies = self.vhosts.iter().flat_map(|vhost| survey.user_policies(vhost));
         let foreign = policies.filter(|(_, policy)| match self.pair.sync {
@@ -73,19 +62,19 @@ impl Brief {
         foreign.map(|(key, _)| key).collect()
     }
 
-    /// Plans all that makes the links as they should be, and removes those that should not be.
-    pub(super) fn link(
+    /// Plans the steps that create, correct and remove the objects of Tandem's links.
+    pub(super) fn plan_links(
         &self,
-        sides: &[Side<'_>],
+        sides: &[SurveyedCluster<'_>],
         logins: LinkLogins<'_>,
-        (demand, now): (&mut Demand, Tick),
+        (direct_clients, now): (&mut DirectClientHistory, Tick),
         plan: &mut Plan,
     ) {
-        plan.linked = self.pair.is_linked();
+        plan.linked = self.pair.has_monitored_links();
         for side in sides {
             for key in self.foreign_links(side.survey) {
                 plan.linked = false;
-                if self.pair.sync == Sync::Full && self.pair.is_linked() {
+                if self.pair.sync == Sync::Full && self.pair.has_monitored_links() {
                     plan.note(FindingKind::OwnLinks, side.name(), key);
                 }
             }
@@ -98,23 +87,24 @@ impl Brief {
         if let ([one, other], true) = (sides, plan.linked) {
             let both = [one, other];
             let linked = if self.pair.federation == Federation::Exchange {
-                // A link's queue is named for the cluster, as the broker that runs the link knows it.
+                // A link's queue is named after the downstream cluster, as the broker that runs the
+                // link knows that name. So all of its brokers must agree on one.
                 let unnamed =
                     sides.iter().filter(|it| !it.survey.is_named && it.survey.brokers > 1);
-                plan.names
+                plan.cluster_names
                     .extend(unnamed.map(|it| (it.name().clone(), it.survey.cluster_name.clone())));
-                let chosen = self.exchanges(both, plan);
-                self.check_copies(both, &chosen, (demand, now), plan);
+                let chosen = self.choose_exchanges(both, plan);
+                self.check_unlinked_publishers(both, &chosen, (direct_clients, now), plan);
                 exchanges = chosen.linked;
                 [exchanges.clone(), exchanges.clone()]
             } else {
-                self.linked_queues(both, demand, now, plan)
+                self.choose_queues(both, direct_clients, now, plan)
             };
             for (i, wanted) in wanted.iter_mut().enumerate() {
                 let (side, peer) = (both[i], both[1 - i]);
                 for vhost in self.vhosts.iter().map(String::as_str).chain([OWN_VHOST]) {
-                    Linking { brief: self, side, peer, vhost, wanted }
-                        .all(&logins(vhost), &linked[i]);
+                    DesiredLinks { input: self, side, peer, vhost, wanted }
+                        .add_all(&logins(vhost), &linked[i]);
                 }
             }
         }
@@ -124,7 +114,8 @@ impl Brief {
         for (side, wanted) in sides.iter().zip(&wanted) {
             let held = &side.survey.objects;
             for (key, settings) in wanted {
-                // Only these can be changed in place, and so only these can drift.
+                // Exchanges, queues and bindings cannot be changed in place, so their settings cannot
+                // drift.
                 let can_drift = key.kind < Kind::Exchange;
                 if held.get(key).is_none_or(|held| can_drift && held != settings) {
                     plan.steps.push(Step::put(side, key, settings.clone(), Purpose::Link));
@@ -142,9 +133,14 @@ impl Brief {
         }
     }
 
-    /// Removes the queues of exchange links that are to go, once they are empty. False while such
-    /// a link is still taking messages away, and so must stay.
-    fn retire_buffers(&self, sides: &[Side<'_>], linked: &BTreeSet<Key>, plan: &mut Plan) -> bool {
+    /// Plans the removal of the buffers of unwanted exchange links, once they are empty. Returns false
+    /// while such a link is still emptying its queue, in which case no link may be changed yet.
+    fn retire_buffers(
+        &self,
+        sides: &[SurveyedCluster<'_>],
+        linked: &BTreeSet<Key>,
+        plan: &mut Plan,
+    ) -> bool {
         let (mut steps, mut is_free) = (Vec::new(), true);
         for side in sides {
             let peer = sides.iter().find(|peer| peer.name() != side.name());
@@ -185,47 +181,50 @@ impl Brief {
     }
 }
 
-/// What one cluster needs in one vhost.
-struct Linking<'a> {
-    brief: &'a Brief,
-    side: &'a Side<'a>,
-    peer: &'a Side<'a>,
+/// Collects in `wanted` the link objects that one cluster should have in one vhost.
+struct DesiredLinks<'a> {
+    input: &'a PassInput,
+    side: &'a SurveyedCluster<'a>,
+    peer: &'a SurveyedCluster<'a>,
     vhost: &'a str,
     wanted: &'a mut Objects,
 }
 
-impl Linking<'_> {
+impl DesiredLinks<'_> {
     fn want(&mut self, kind: Kind, name: &str, settings: Value) {
         let vhost = if kind == Kind::User { "" } else { self.vhost };
         self.wanted.insert(Key::new(kind, vhost, name), settings);
     }
 
     fn by_exchange(&self) -> bool {
-        self.brief.pair.federation == Federation::Exchange
+        self.input.pair.federation == Federation::Exchange
     }
 
-    fn all(&mut self, login: &LinkLogin, linked: &BTreeSet<Key>) {
-        self.upstream(login);
+    /// Adds everything that the vhost needs to link the queues or exchanges in `linked`.
+    fn add_all(&mut self, login: &LinkLogin, linked: &BTreeSet<Key>) {
+        self.add_upstream(login);
         let names = linked.iter().filter(|key| key.vhost == self.vhost);
         let names = names.map(|key| key.name.as_str()).collect();
         if self.vhost == OWN_VHOST {
-            self.canaries();
+            self.add_canaries();
         } else if self.by_exchange() {
-            self.cover(&EXCHANGE_LINKS, &names);
-            self.backlog();
+            self.add_policies(&EXCHANGE_LINKS, &names);
+            self.add_backlog_policies();
         } else {
-            self.cover(&QUEUE_LINKS, &names);
+            self.add_policies(&QUEUE_LINKS, &names);
         }
         self.restart_forgotten();
     }
 
-    fn upstream(&mut self, login: &LinkLogin) {
+    /// Adds the upstream that points at the peer, and the user that the peer's links log in with.
+    fn add_upstream(&mut self, login: &LinkLogin) {
         let algorithm = "rabbit_password_hashing_sha256";
         let user =
             json!({ "password_hash": login.hash, "hashing_algorithm": algorithm, "tags": "" });
         self.want(Kind::User, &login.user, user);
-        // A link whose upstream lacks this deletes its queue, backlog and all, when it is restarted.
-        // Putting that right restarts it, so until then it has no right to delete.
+        // Unless its upstream has `resource-cleanup-mode = never`, a link deletes its queue and backlog
+        // when it is restarted. Correcting the upstream restarts the link, so until then its user may
+        // not delete.
         let peers = self.peer.survey.objects.get(&Key::new(Kind::Upstream, self.vhost, LINK));
         let would_delete = peers.is_some_and(|it| it["value"]["resource-cleanup-mode"] != "never");
         // Without the right to declare, a link cannot bring back a queue that was deleted.
@@ -253,22 +252,25 @@ impl Linking<'_> {
         self.want(Kind::Upstream, LINK, json!({ "value": upstream }));
     }
 
-    fn cover(&mut self, family: &Family, names: &BTreeSet<&str>) {
+    /// Adds the policies that link `names`.
+    fn add_policies(&mut self, policy_kind: &LinkPolicyKind, names: &BTreeSet<&str>) {
         let overrides =
-            Overrides::new(family, self.side.survey, self.vhost, self.lowest_priority());
+            LinkPolicies::new(policy_kind, self.side.survey, self.vhost, self.lowest_priority());
         self.wanted.extend(overrides.cover(names));
     }
 
-    /// RabbitMQ 3.10 starts no link for the quorum queues that it recovers, until their policy
-    /// changes. So such a policy gets a comment in its pattern, which the next pass takes out again.
-    /// An exchange's policy is left out for a pass instead: a change begins by stopping the link, and
-    /// goes no further if there is none.
+    /// Makes the broker start the links that it has forgotten, if this direction is broken.
+    ///
+    /// RabbitMQ 3.10 starts no link for a quorum queue that it recovers, until the queue's policy
+    /// changes. So that policy gets a comment in its pattern, which the next pass takes out again. An
+    /// exchange's policy is removed for one pass instead, because a change begins by stopping the link
+    /// and goes no further if there is none.
     fn restart_forgotten(&mut self) {
-        let (survey, mut links) = (self.side.survey, self.brief.readiness.links.iter());
+        let (survey, mut links) = (self.side.survey, self.input.readiness.links.iter());
         if !links.any(|link| link.to == *self.side.name() && link.state == LinkState::Broken) {
             return;
         }
-        for object in survey.lacking_links(self.vhost) {
+        for object in survey.missing_links(self.vhost) {
             let Some((key, held)) = survey.policy_of(object) else { continue };
             let Some(policy) = self.wanted.get_mut(key).filter(|it| *it == held) else { continue };
             if object.kind == Kind::Queue {
@@ -279,6 +281,7 @@ impl Linking<'_> {
         }
     }
 
+    /// Returns the URI by which a link logs in to `endpoint`, a broker of the peer.
     fn uri(&self, endpoint: &str, login: &LinkLogin) -> Option<String> {
         let mut uri = Url::parse(endpoint).ok()?;
         uri.set_username(&login.user).ok()?;
@@ -286,28 +289,34 @@ impl Linking<'_> {
         uri.path_segments_mut().ok()?.pop_if_empty().push(self.vhost);
         let options = &self.side.cluster.spec.link_options;
         uri.set_query(Some(options.as_str()).filter(|options| !options.is_empty()));
-        // Unless it is told to, RabbitMQ 3.10 gives the password to whoever shows a certificate.
+        // Unless it is told to verify, RabbitMQ 3.10 sends the password to any server that has a
+        // certificate.
         if uri.scheme() == "amqps" && uri.query_pairs().all(|(name, _)| name != "verify") {
             uri.query_pairs_mut().append_pair("verify", "verify_peer");
         }
         Some(uri.into())
     }
 
+    /// The priorities of the user's policies in the vhost.
     fn priorities(&self) -> impl Iterator<Item = i64> {
         let policies = self.side.survey.user_policies(self.vhost);
         policies.filter_map(|(_, policy)| policy["priority"].as_i64())
     }
 
+    /// A priority above all of the user's policies and their overrides.
     fn top_priority(&self) -> i64 {
-        self.priorities().map(|priority| priority.saturating_add(2)).fold(FAR, i64::max)
+        self.priorities().map(|priority| priority.saturating_add(2)).fold(PRIORITY_OFFSET, i64::max)
     }
 
-    /// With room above it for an override.
+    /// A priority below all of the user's policies, with room for an override in between.
     fn lowest_priority(&self) -> i64 {
-        self.priorities().map(|priority| priority.saturating_sub(2)).fold(-FAR, i64::min)
+        self.priorities()
+            .map(|priority| priority.saturating_sub(2))
+            .fold(-PRIORITY_OFFSET, i64::min)
     }
 
-    /// A link's queue is classic. While its broker is out, RabbitMQ 3 would drop the other site's copies.
+    /// Adds mirroring to a policy for link queues, on a RabbitMQ 3 cluster. Those queues are classic,
+    /// and RabbitMQ 3 would drop the other site's copies while such a queue's broker is out.
     fn mirrored(&self, mut definition: Value) -> Value {
         if self.side.survey.is_version_3_cluster() {
             definition["ha-mode"] = "all".into();
@@ -316,7 +325,8 @@ impl Linking<'_> {
         definition
     }
 
-    fn canaries(&mut self) {
+    /// Adds the queues, exchanges and policies that the test messages pass through.
+    fn add_canaries(&mut self) {
         let [outgoing, incoming] =
             [self.side, self.peer].map(|side| canary_name(&side.cluster.spec));
         let small = queue(json!({
@@ -348,11 +358,12 @@ impl Linking<'_> {
         self.want(Kind::Policy, &format!("{LINK}.backlog"), small);
     }
 
-    /// The peer's links leave messages in queues here while they cannot take them. This policy
-    /// keeps the user's off those, whose limits would drop the messages or refuse their publishers.
-    fn backlog(&mut self) {
+    /// Adds the policies for the queues here in which messages wait for the peer's links. They keep the
+    /// user's policies off those queues, since a limit of the user's would drop the messages or refuse
+    /// their publishers.
+    fn add_backlog_policies(&mut self) {
         let mut definition = json!({ "overflow": "drop-head" });
-        if let Some(length) = self.brief.pair.link_backlog {
+        if let Some(length) = self.input.pair.link_backlog {
             let arguments = json!({ "x-queue-type": "quorum", "x-max-length": OVERFLOW_LENGTH, "x-max-length-bytes": OVERFLOW_BYTES });
             self.want(Kind::Queue, OVERFLOW_QUEUE, queue(arguments));
             let own = policy(&exactly(OVERFLOW_QUEUE), "queues", self.top_priority(), definition);
@@ -371,8 +382,8 @@ impl Linking<'_> {
         let backlog =
             policy(&format!(r"{name}\z"), "queues", self.top_priority(), self.mirrored(definition));
         self.want(Kind::Policy, &format!("{LINK}.backlog"), backlog);
-        // The exchange in front of such a queue turns away what has crossed already. A policy's
-        // alternate exchange would take that to the user's queues.
+        // The exchange in front of such a queue does not route a message that has crossed already. An
+        // alternate exchange from a user's policy would send that message to the user's queues.
         let front =
             policy(&format!(r"{name}( [AB])?\z"), "exchanges", self.top_priority(), no_links());
         self.want(Kind::Policy, &format!("{LINK}.backlog-exchanges"), front);

@@ -1,44 +1,62 @@
-//! Keeps a pair's clusters equal and linked: **survey → plan → commit → carry out**.
+//! Keeps the two RabbitMQ clusters of a pair equal and federated.
 //!
-//! A [`Survey`] is what one cluster holds. [`Brief::plan`] compares two of them with each other,
-//! with the fleet file and with the [`Record`] of what has been on both, and gives the steps to
-//! take. Every step is safe to repeat, and none deletes or alters what Tandem did not make.
+//! The leader works in passes. Each pass is one round of these four parts:
+//!
+//! 1. **Observe.** It takes a [`PassInput`] from the state, and reads a [`Survey`] of each cluster.
+//! 2. **Plan.** [`PassInput::plan`] compares the surveys with each other, with the fleet file, and with
+//!    the [`SyncRecord`] of what earlier passes saw. It returns a [`Plan`].
+//! 3. **Commit.** The plan's changes to the sync record enter the log.
+//! 4. **Carry out.** Each [`Step`] of the plan is written to a broker. Whatever is still wrong is then
+//!    committed as findings, with the links' state from a [`LinkMonitor`].
+//!
+//! This module only plans; the server does the I/O. Every step is safe to repeat, and none deletes an
+//! object that is not Tandem's own or its links'.
+//!
+//! | Job | Files |
+//! |---|---|
+//! | What a cluster holds | `client`, `survey`, `link_buffer`, `compatibility` |
+//! | A pass's input and output | `direct_clients`, `input`, `from_state`, `step`, `plan` |
+//! | Shared analysis | `shovel`, `routing`, `headroom` |
+//! | Planning a pass | `pass`, which calls `sync`, `links`, `standby_checks` and `partial_routing` |
+//! | Federation links | `queue_links`, `exchange_links`, `link_policies`, `link_health` |
+//! | Work outside a pass | `advice`, `move_topology`, `fence`, `queue_repair`, `removal` |
 
 mod advice;
-mod cargo;
-mod declared;
-mod dialect;
-mod equal;
+mod client;
+mod compatibility;
+mod direct_clients;
 mod exchange_links;
+mod fence;
+mod from_state;
+mod headroom;
+mod input;
+mod link_buffer;
 mod link_health;
+mod link_policies;
 mod links;
-mod object;
-mod overrides;
-mod parity;
-mod partial;
-mod pattern;
+mod move_topology;
+mod partial_routing;
+mod pass;
 mod plan;
-mod probe;
 mod queue_links;
+mod queue_repair;
 mod removal;
 mod routing;
+mod shovel;
+mod standby_checks;
+mod step;
 mod survey;
+mod sync;
 
-pub use advice::{Client, Inspection};
-pub use declared::{BindingSpec, ExchangeSpec, PolicySpec, QueueKind, QueueSpec, Topology};
-pub(crate) use dialect::Dialect;
-pub use equal::{Mark, Record, Stage};
-pub use exchange_links::{Carried, ExchangeLinks};
-pub use link_health::{Canary, Crossing, LinkWatch};
-pub use links::{LINK, LinkLogin, LinkLogins, OVERFLOW_QUEUE, is_link_name};
-pub use object::{Key, Kind, OWN_PREFIX, Objects, PLUGIN_PREFIX};
-pub(crate) use pattern::{PATTERN_BYTES, any_of, names_in};
-pub(crate) use plan::granted_rights;
-pub use plan::{Brief, Plan, Step};
-pub use probe::{
-    DRILL_QUEUE, NOWHERE, OWN_VHOST, PROBE_QUEUE, TRIAL_QUEUE_PREFIX, is_own_queue, is_probe_queue,
-    spans_cluster,
-};
-pub use queue_links::Demand;
+pub use advice::Inspection;
+pub use client::ClientConnection;
+pub(crate) use compatibility::SupportedSettings;
+pub use direct_clients::DirectClientHistory;
+pub(crate) use fence::Fence;
+pub use input::PassInput;
+pub use link_health::{Canary, CanaryStatus, LinkMonitor};
+pub use links::{LinkLogin, LinkLogins};
+pub use plan::Plan;
 pub use removal::Removal;
-pub use survey::{LinkQueue, LinkStatus, Readers, Survey};
+pub use step::Step;
+pub use survey::{ConsumerCounts, LinkQueue, LinkStatus, Survey};

@@ -1,29 +1,32 @@
-//! The steps that take Tandem's objects off clusters which it has left.
+//! Plans the removal of Tandem's objects from clusters that it no longer manages.
 
-use super::plan::{GRANTED, MARK};
-use super::{Key, Kind, OWN_VHOST, Step, Survey, is_link_name, is_probe_queue};
+use super::fence::Fence;
+use super::step::Step;
+use super::survey::Survey;
 use crate::apps::KEY_PREFIX;
-use crate::detach::{Cleanup, Use};
-use crate::moves::Fence;
-use crate::state::{Cluster, State};
+use crate::fleet::{Cleanup, Cluster, ClusterUse};
+use crate::objects::{
+    GRANTED_PATTERN, Key, Kind, MARKER_EXCHANGE, OWN_VHOST, is_link_name, is_probe_queue,
+};
+use crate::state::State;
 
-/// What is left of a cleanup.
+/// The work that remains in a cleanup.
 #[derive(Default)]
 pub struct Removal {
     /// The writes, in order of their stages.
     pub steps: Vec<Step>,
-    /// What holds up the rest, for people.
+    /// What prevents the rest of the cleanup, as messages for an operator.
     pub obstacles: Vec<String>,
 }
 
-impl State {
-    /// Plans it from one survey of each of its clusters, with all their vhosts.
-    pub fn removal(&self, cleanup: &Cleanup, surveys: &[Result<Survey, String>]) -> Removal {
-        let (mut removal, mut is_draining) = (Removal::default(), false);
+impl Removal {
+    /// Plans `cleanup` from one survey of each of its clusters. The surveys must cover all their vhosts.
+    pub fn new(state: &State, cleanup: &Cleanup, surveys: &[Result<Survey, String>]) -> Self {
+        let (mut removal, mut is_draining) = (Self::default(), false);
         for (cluster, survey) in cleanup.clusters.iter().zip(surveys) {
-            let (name, used) = (&cluster.spec.name, self.use_of(cluster));
+            let (name, used) = (&cluster.spec.name, state.fleet().use_of(cluster));
             let survey = match survey {
-                _ if used == Use::Paired => continue,
+                _ if used == ClusterUse::Paired => continue,
                 Ok(survey) => survey,
                 Err(cause) => {
                     removal.obstacles.push(format!("{name} cannot be read: {cause}"));
@@ -53,10 +56,10 @@ impl State {
                     false => gone.push(key.clone()),
                 }
             }
-            // What is in Tandem's vhost goes with it.
+            // Deleting Tandem's vhost deletes everything in it.
             gone.retain(|key| {
                 let is_inside =
-                    used == Use::None && key.vhost == OWN_VHOST && key.kind != Kind::Vhost;
+                    used == ClusterUse::None && key.vhost == OWN_VHOST && key.kind != Kind::Vhost;
                 survey.objects.contains_key(key) && !is_inside
             });
             let held = &survey.objects;
@@ -69,7 +72,7 @@ impl State {
         if is_draining {
             removal.steps.clear();
         } else if !removal.obstacles.is_empty() {
-            // The rights are needed for what is left.
+            // Keep Tandem's permissions, which it needs to remove the rest later.
             removal
                 .steps
                 .retain(|step| step.settings.is_some() || step.key.kind != Kind::Permission);
@@ -83,18 +86,22 @@ fn holds_messages(cluster: &Cluster, queue: &Key) -> String {
     format!("{queue} on {} holds messages; take them out, or delete it", cluster.spec.name)
 }
 
-/// Whether Tandem made it, and has no more use for it. A user's permissions go with the user.
-fn is_tandems(cluster: &Cluster, survey: &Survey, key: &Key, used: Use) -> bool {
+/// Whether Tandem created the object and no longer needs it. The permissions of the users that it
+/// created are deleted with those users.
+fn is_tandems(cluster: &Cluster, survey: &Survey, key: &Key, used: ClusterUse) -> bool {
     match key.kind {
-        Kind::Vhost => key.vhost == OWN_VHOST && used == Use::None,
+        Kind::Vhost => key.vhost == OWN_VHOST && used == ClusterUse::None,
         Kind::User => is_link_name(&key.name) || key.name.starts_with(KEY_PREFIX),
         Kind::Permission => {
-            let is_granted = survey.objects.get(key).is_some_and(|it| it["configure"] == GRANTED);
+            let is_granted =
+                survey.objects.get(key).is_some_and(|it| it["configure"] == GRANTED_PATTERN);
             key.name == cluster.spec.username && key.vhost != OWN_VHOST && is_granted
         }
         Kind::Upstream | Kind::Policy => is_link_name(&key.name),
-        Kind::Exchange => is_link_name(&key.name) || key.name == MARK,
-        Kind::Queue => is_link_name(&key.name) || is_probe_queue(&key.name) && used == Use::None,
+        Kind::Exchange => is_link_name(&key.name) || key.name == MARKER_EXCHANGE,
+        Kind::Queue => {
+            is_link_name(&key.name) || is_probe_queue(&key.name) && used == ClusterUse::None
+        }
         _ => false,
     }
 }

@@ -5,29 +5,31 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::object::text;
-use super::parity::is_shovel_within;
-use super::{Key, Kind, Survey};
+use super::shovel::is_shovel_within;
+use super::survey::Survey;
+use crate::objects::{Key, Kind, text};
 
 /// A binding's source and destination.
-pub(super) fn ends(binding: &Key, settings: &Value) -> [Key; 2] {
+pub(super) fn binding_ends(binding: &Key, settings: &Value) -> [Key; 2] {
     let kind = if settings["destination_type"] == "queue" { Kind::Queue } else { Kind::Exchange };
     [(Kind::Exchange, "source"), (kind, "destination")]
         .map(|(kind, field)| Key::new(kind, &binding.vhost, text(settings, field)))
 }
 
 impl Survey {
-    /// An argument, which outweighs the same setting in a policy.
+    /// Returns a setting of a queue or an exchange: from its arguments if it is there, otherwise from
+    /// its policy.
     fn setting<'a>(&'a self, key: &Key, argument: &str) -> Option<&'a str> {
-        let settings = self.objects.get(key).or_else(|| self.passing_queues.get(key))?;
+        let settings = self.objects.get(key).or_else(|| self.transient_queue_settings.get(key))?;
         let given = settings["arguments"][argument].as_str();
         given.or_else(|| {
             self.policy_of(key)?.1["definition"][argument.trim_start_matches("x-")].as_str()
         })
     }
 
-    /// Where an object sends the messages that it cannot keep or route.
-    pub(super) fn outlet(&self, key: &Key) -> Option<(&'static str, Key)> {
+    /// Returns an exchange's alternate exchange or a queue's dead-letter target, with a description for
+    /// messages.
+    pub(super) fn fallback_target(&self, key: &Key) -> Option<(&'static str, Key)> {
         let to = |kind: Kind, name: &str| Key::new(kind, &key.vhost, name);
         if key.kind == Kind::Exchange {
             let alternate = self.setting(key, "alternate-exchange")?;
@@ -50,7 +52,7 @@ fn shovel_end(vhost: &str, settings: &Value, end: &str) -> Option<Key> {
     })
 }
 
-/// The ways through one vhost.
+/// The graph of where messages can go within one vhost.
 pub(super) struct Routing<'a> {
     survey: &'a Survey,
     vhost: &'a str,
@@ -64,7 +66,7 @@ impl<'a> Routing<'a> {
     pub(super) fn of(survey: &'a Survey, vhost: &'a str) -> Self {
         let (mut next, mut keyed) = (BTreeMap::<Key, Vec<Key>>::new(), BTreeSet::new());
         for (key, settings) in survey.all_in(Kind::Binding, vhost) {
-            let [from, to] = ends(key, settings);
+            let [from, to] = binding_ends(key, settings);
             let is_direct = survey.objects.get(&from).is_some_and(|it| it["type"] == "direct");
             if !is_direct || text(settings, "routing_key") != to.name {
                 keyed.insert(to.clone());
@@ -76,7 +78,9 @@ impl<'a> Routing<'a> {
             .map(|(key, _)| key)
             .chain(survey.every_queue(vhost))
         {
-            next.entry(key.clone()).or_default().extend(survey.outlet(key).map(|(_, to)| to));
+            next.entry(key.clone())
+                .or_default()
+                .extend(survey.fallback_target(key).map(|(_, to)| to));
         }
         for (_, settings) in survey.all(Kind::Shovel) {
             if let [Some(from), Some(to)] =
@@ -89,40 +93,42 @@ impl<'a> Routing<'a> {
         Self { survey, vhost, next, keyed }
     }
 
-    /// Whether exchange federation would link it.
-    fn is_entrance(&self, key: &Key) -> bool {
+    /// Whether clients can publish to this exchange, which makes it a candidate for a link.
+    fn is_publishable(&self, key: &Key) -> bool {
         let is_builtin = key.name.starts_with("amq.") && !key.name.starts_with("amq.rabbitmq.");
         let is_open = self.survey.objects.get(key).is_some_and(|it| it["internal"] != true);
         key.kind == Kind::Exchange && is_open && (is_builtin || !key.is_reserved())
     }
 
-    pub(super) fn entrances(&self) -> impl Iterator<Item = &'a Key> {
+    /// Returns the exchanges that clients can publish to.
+    pub(super) fn publishable_exchanges(&self) -> impl Iterator<Item = &'a Key> {
         self.survey
             .all_in(Kind::Exchange, self.vhost)
             .map(|(key, _)| key)
-            .filter(|key| self.is_entrance(key))
+            .filter(|key| self.is_publishable(key))
     }
 
-    /// The exchanges that a message can reach after it has passed one with a link. Each cluster
-    /// routes its own copy to them, so a link of their own would make a second.
+    /// Returns the exchanges that a message can reach after it has passed a linked exchange. Each
+    /// cluster routes its own copy of the message to them, so linking them too would duplicate it.
     pub(super) fn inner_exchanges(&self) -> BTreeSet<&str> {
-        let mut open: Vec<&Key> = self.entrances().collect();
+        let mut open: Vec<&Key> = self.publishable_exchanges().collect();
         let mut reached: BTreeSet<&Key> = BTreeSet::new();
         while let Some(from) = open.pop() {
             open.extend(self.next.get(from).into_iter().flatten().filter(|to| reached.insert(to)));
         }
-        let inner = reached.into_iter().filter(|key| self.is_entrance(key));
+        let inner = reached.into_iter().filter(|key| self.is_publishable(key));
         inner.map(|key| key.name.as_str()).collect()
     }
 
-    /// Whether its dead letters go where their routing key says.
+    /// Returns the dead-letter exchange of `queue`, if its dead letters keep their original routing
+    /// key.
     fn dead_letters_by_key(&self, queue: &Key) -> Option<&str> {
         let exchange = self.survey.setting(queue, "x-dead-letter-exchange")?;
         self.survey.setting(queue, "x-dead-letter-routing-key").is_none().then_some(exchange)
     }
 
-    /// Whether a link would misroute the dead letters of `queue`. What crosses a link gets the
-    /// queue's name as its routing key.
+    /// Whether a link would misroute the dead letters of `queue`. A message that crosses a link gets
+    /// the queue's name as its routing key.
     pub(super) fn needs_routing_keys(&self, queue: &Key) -> bool {
         let Some(name) = self.dead_letters_by_key(queue).filter(|_| self.keyed.contains(queue))
         else {

@@ -4,73 +4,77 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::{Client, Key, Kind, Objects};
-use crate::load::Load;
+use super::client::ClientConnection;
+use crate::health::Load;
+use crate::objects::{Key, Kind, LINK, Objects};
 
-/// One reading of a cluster. It holds secrets, and so has no `Debug`.
+/// One reading of a cluster's objects, links and clients. It holds secrets, and so has no `Debug`.
 #[derive(Clone, Default)]
 pub struct Survey {
-    /// The first two numbers of its RabbitMQ version.
+    /// The major and minor number of the cluster's RabbitMQ version.
     pub version: (u32, u32),
-    /// What it calls itself.
+    /// The cluster's name in RabbitMQ.
     pub cluster_name: String,
-    /// Whether that name is set. Otherwise each broker takes its own for the cluster's.
+    /// Whether the cluster name was set. If not, each broker reports its own name as the cluster's.
     pub is_named: bool,
-    /// How many brokers it has, whatever the fleet lists.
+    /// How many brokers the cluster really has, which may differ from the fleet file.
     pub brokers: usize,
-    /// Whether its management API has statistics. Without, it does not say who a client is.
+    /// Whether the management API has statistics. Without them, it does not say who a client is.
     pub has_statistics: bool,
-    /// The types of exchange that it has.
+    /// The exchange types that the cluster supports.
     pub exchange_types: BTreeSet<String>,
-    /// The plugins that are enabled, if it says.
+    /// The enabled plugins, if the cluster reports them.
     pub plugins: Option<BTreeSet<String>>,
-    /// The deprecated features that it denies.
+    /// The deprecated features that the cluster denies.
     pub denied_features: BTreeSet<String>,
-    /// The names of the shovels in its configuration files.
+    /// The names of the shovels in the brokers' configuration files.
     pub static_shovels: BTreeSet<String>,
-    /// Every user, vhost, permission, policy, parameter and limit, and what is in the pair's vhosts.
+    /// Every user, vhost, permission, policy, parameter and limit, and the exchanges, queues and
+    /// bindings of the pair's vhosts.
     pub objects: Objects,
     /// The name of the policy that applies to each queue and exchange, if one does.
     pub policies: BTreeMap<Key, String>,
-    /// Set if a list changed while it was being paged through, so that something may be left out.
-    pub shifted: bool,
-    /// The queues that do not outlast a restart or their consumers, but for exclusive ones.
+    /// Whether a list changed while its pages were read, so that an object may be missing from the
+    /// survey.
+    pub may_be_incomplete: bool,
+    /// The queues that do not outlast a restart or their consumers. Exclusive queues are left out.
     pub transient_queues: Vec<Key>,
-    /// The settings of those, and of the exclusive ones. They are not copied, but do route messages.
-    pub passing_queues: Objects,
+    /// The settings of the transient and exclusive queues. These queues are not copied, but can
+    /// dead-letter messages.
+    pub transient_queue_settings: Objects,
     /// The queues that are deleted when they have been idle for a while.
     pub expiring_queues: BTreeSet<Key>,
     /// The durable queues that live on one broker.
     pub unreplicated_queues: Vec<Key>,
-    /// Those of them that do not run.
+    /// The unreplicated queues that are not running.
     pub down_queues: Vec<Key>,
-    /// The federation links that bring messages to it.
+    /// The federation links that bring messages to this cluster.
     pub links: Vec<LinkStatus>,
     /// The queues in which messages wait for an exchange link to take them away.
     pub link_queues: BTreeMap<Key, LinkQueue>,
     /// The exchanges that the plugin has made for Tandem's links, one in front of each such queue.
     pub link_exchanges: BTreeSet<Key>,
-    /// What it carries.
+    /// The cluster's measured load.
     pub load: Load,
-    /// Its connections, if links or limits depend on them.
-    pub clients: Vec<Client>,
-    /// Who consumes each queue, if links depend on that.
-    pub readers: BTreeMap<Key, Readers>,
-    /// The vhosts in which that could not be found out.
+    /// The client connections. They are read only if links or limits depend on them.
+    pub clients: Vec<ClientConnection>,
+    /// The consumers of each queue. They are read only if links depend on them.
+    pub consumers: BTreeMap<Key, ConsumerCounts>,
+    /// The vhosts whose consumers could not be counted.
     pub uncounted: BTreeSet<String>,
-    /// How many messages clients have published to each exchange that has had any, if links
-    /// depend on that.
+    /// How many messages clients have published to each exchange that has had any. This is read only if
+    /// links depend on it.
     pub published: BTreeMap<Key, u64>,
 }
 
-/// The consumers of one queue.
+/// How many consumers one queue has, by kind of client.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Readers {
-    /// Those that connect straight to the broker.
+pub struct ConsumerCounts {
+    /// Consumers of direct clients.
     pub direct: u32,
-    /// Those of edges.
+    /// Consumers of edges.
     pub edges: u32,
-    /// Those of which only the number is known. Links are among them.
+    /// Consumers that could be counted but not identified. They include links.
     pub unknown: u32,
 }
 
@@ -79,37 +83,38 @@ pub struct Readers {
 pub struct LinkStatus {
     /// The queue or exchange that it feeds.
     pub object: Key,
-    /// The broker that it runs on, and its id there.
+    /// The RabbitMQ node that runs the link.
     pub node: String,
-    /// See `node`.
+    /// The link's id on that node.
     pub id: String,
     /// The upstream's name.
     pub upstream: String,
     /// Whether it has started, and so has made its bindings on the upstream.
     pub is_running: bool,
-    /// What is wrong with it, unless it is running or starting.
+    /// The link's error. `None` if it is running or starting.
     pub error: Option<String>,
 }
 
-/// A queue of exchange federation, or the one that takes what overflows those.
+/// The counters of an exchange link's queue, or of the overflow queue.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LinkQueue {
     /// Its messages, ready or unacknowledged, if the broker can count them.
     pub messages: Option<u64>,
     /// The size of its messages, if there are statistics.
     pub bytes: Option<u64>,
-    /// The messages put in it, less those taken out and those in it, if there are statistics.
+    /// The messages that entered the queue, less those that were taken out and those still in it: an
+    /// estimate of what it dropped. `None` without statistics.
     pub unaccounted: Option<u64>,
 }
 
 impl Survey {
-    /// Its objects of one kind.
+    /// Returns the objects of one kind.
     pub fn all(&self, kind: Kind) -> impl Iterator<Item = (&Key, &Value)> {
         let from = self.objects.range(Key::new(kind, "", "")..);
         from.take_while(move |(key, _)| key.kind == kind)
     }
 
-    /// Those in `vhost`.
+    /// Returns the objects of one kind in `vhost`.
     pub(super) fn all_in<'a>(
         &'a self,
         kind: Kind,
@@ -128,29 +133,48 @@ impl Survey {
         self.all_in(Kind::Policy, vhost).filter(|(key, _)| !key.is_reserved())
     }
 
-    /// Its queues in `vhost`, durable or not.
+    /// Returns the queues in `vhost`, durable or not.
     pub(super) fn every_queue<'a>(&'a self, vhost: &'a str) -> impl Iterator<Item = &'a Key> {
-        let passing = self.passing_queues.keys().filter(move |key| key.vhost == vhost);
-        self.all_in(Kind::Queue, vhost).map(|(key, _)| key).chain(passing)
+        let transient = self.transient_queue_settings.keys().filter(move |key| key.vhost == vhost);
+        self.all_in(Kind::Queue, vhost).map(|(key, _)| key).chain(transient)
     }
 
-    /// Whether it is RabbitMQ 3 with several brokers, which forgets a queue while its only broker is out.
+    /// Whether this is RabbitMQ 3 with several brokers. Such a cluster forgets an unreplicated queue
+    /// while the queue's broker is out.
     pub(super) fn is_version_3_cluster(&self) -> bool {
         self.version < (4, 0) && self.brokers > 1
     }
 
-    /// Whether it counts what is published, which `rates_mode = none` ends too.
+    /// Whether the cluster counts publishes. It does not without statistics, or with `rates_mode =
+    /// none`.
     pub(super) fn has_rates(&self) -> bool {
         self.has_statistics && self.load.messages_per_second.is_some()
     }
 
+    /// Whether the cluster supports the type of the exchange with these settings.
     pub(super) fn has_type_of(&self, exchange: &Value) -> bool {
         exchange["type"].as_str().is_none_or(|kind| self.exchange_types.contains(kind))
     }
 
-    /// The policy that applies to a queue or an exchange. One of Tandem's has all the settings of
-    /// the user's that it stands in for.
+    /// Returns the policy that applies to a queue or an exchange. If that is a link policy of Tandem's,
+    /// it has all the settings of the user's policy that it displaces.
     pub(super) fn policy_of(&self, key: &Key) -> Option<(&Key, &Value)> {
         self.objects.get_key_value(&Key::new(Kind::Policy, &key.vhost, self.policies.get(key)?))
+    }
+
+    /// Returns the queues and exchanges of `vhost` that have no link, though their policy names
+    /// Tandem's upstream.
+    pub(super) fn missing_links(&self, vhost: &str) -> impl Iterator<Item = &Key> + use<'_> {
+        let links = self.links.iter().map(|link| &link.object);
+        let linked: BTreeSet<&Key> = links.filter(|key| key.vhost == vhost).collect();
+        let all = self.all_in(Kind::Exchange, vhost).chain(self.all_in(Kind::Queue, vhost));
+        let lacking = all.filter(move |(key, settings)| {
+            let policy = self.policy_of(key).map(|(_, policy)| &policy["definition"]);
+            policy.is_some_and(|definition| definition["federation-upstream"] == LINK)
+                && settings["internal"] != true
+                && !key.name.is_empty()
+                && !linked.contains(key)
+        });
+        lacking.map(|(key, _)| key)
     }
 }

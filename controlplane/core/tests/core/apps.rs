@@ -1,42 +1,45 @@
-//! Requests, placement, keys, and the users that brokers get for them.
+//! Access requests, the placement of topics, keys, and the broker users that are created for keys.
 
 use std::time::Duration;
 
-use tandem_core::apps::*;
-use tandem_core::command::{Command, Outcome, Refusal};
-use tandem_core::fleet::Sync;
-use tandem_core::moves::MoveOrder;
-use tandem_core::topology::{Key, Kind, Objects};
+use tandem_core::apps::{AccessSpec, AppCommand, Approval, IssueKey, KeyId, LimitChange};
+use tandem_core::base::Refusal;
+use tandem_core::fleet::{MoveCommand, PairLoad, PairLoads, SuggestedMove};
+use tandem_core::objects::{Key, Kind, Objects};
+use tandem_core::planning::LoginPlanner;
+use tandem_core::spec::Sync;
+use tandem_core::state::{Command, Outcome};
 
-use crate::world::*;
+use crate::harness::*;
 
-/// main can carry 1,000 messages a second and spare 500, since that is their smaller clusters'.
-pub(crate) fn company() -> World {
+/// Returns a control plane with the application "shop" and two pairs. "main" can carry 1,000 messages a
+/// second and "spare" 500, because a pair's capacity is that of its smaller cluster.
+pub(crate) fn two_pairs() -> Harness {
     let mut fleet = fleet();
     fleet.clusters.extend([cluster("c", "dc1", 3), cluster("d", "dc2", 3)]);
     for (cluster, rate) in fleet.clusters.iter_mut().zip([1_000, 9_000, 9_000, 500]) {
         cluster.capacity.messages_per_second = Some(rate);
-        fleet.passwords.insert(cluster.name.clone(), tandem_core::fleet::Sealed(vec![1]));
+        fleet.passwords.insert(cluster.name.clone(), tandem_core::spec::Sealed(vec![1]));
     }
     fleet.pairs[0].sync = Sync::Full;
-    fleet.pairs.push(tandem_core::fleet::PairSpec {
+    fleet.pairs.push(tandem_core::spec::PairSpec {
         name: "spare".into(),
         clusters: vec!["c".into(), "d".into()],
         ..fleet.pairs[0].clone()
     });
-    let mut world = World::with(fleet);
-    world.order(AppOrder::Create("shop".into(), "ann".into())).unwrap();
-    world
+    let mut harness = Harness::with(fleet);
+    harness.run_app_command(AppCommand::Create("shop".into(), "ann".into())).unwrap();
+    harness
 }
 
-pub(crate) fn loads(main: u64, spare: u64) -> Loads {
+pub(crate) fn loads(main: u64, spare: u64) -> PairLoads {
     [("main", main), ("spare", spare)]
-        .map(|(pair, rate)| (pair.into(), Measured { rate, ..Default::default() }))
+        .map(|(pair, rate)| (pair.into(), PairLoad { rate, ..Default::default() }))
         .into()
 }
 
-pub(crate) fn wish(topic: &str, rate: u64) -> Wish {
-    Wish {
+pub(crate) fn access_spec(topic: &str, rate: u64) -> AccessSpec {
+    AccessSpec {
         topic: topic.into(),
         pair: None,
         vhost: None,
@@ -50,16 +53,17 @@ pub(crate) fn wish(topic: &str, rate: u64) -> Wish {
     }
 }
 
-impl World {
-    pub(crate) fn order(&mut self, order: AppOrder) -> Result<Outcome, Refusal> {
-        self.run(Command::Apps(order))
+impl Harness {
+    pub(crate) fn run_app_command(&mut self, command: AppCommand) -> Result<Outcome, Refusal> {
+        self.run(Command::Apps(command))
     }
 
-    fn ask(&mut self, wish: Wish, loads: Loads) -> Result<Approval, Refusal> {
-        self.order(AppOrder::Ask(wish.clone()))?;
-        let (pair, placement) = self.state.place(&wish, &loads)?;
+    /// Requests access, and returns an approval that has not been committed yet.
+    fn request_access(&mut self, spec: AccessSpec, loads: PairLoads) -> Result<Approval, Refusal> {
+        self.run_app_command(AppCommand::RequestAccess(spec.clone()))?;
+        let (pair, placement) = spec.place(self.state.fleet(), &loads)?;
         Ok(Approval {
-            id: self.state.apps.last_request,
+            id: self.state.apps().last_request_id(),
             pair: Some(pair),
             placement,
             loads,
@@ -68,29 +72,33 @@ impl World {
     }
 
     /// Ends the phase that the route's move is in.
-    pub(crate) fn advance(&mut self, route: &str) {
-        let since = self.state.moves[route].since;
-        self.run(Command::Move(MoveOrder::Advance(vec![(route.into(), since, None)]))).unwrap();
+    pub(crate) fn advance_move(&mut self, route: &str) {
+        let since = self.state.fleet().moves()[route].since;
+        self.run(Command::Move(MoveCommand::Advance(vec![(route.into(), since, None)]))).unwrap();
     }
 
-    /// Gives the pair.
-    pub(crate) fn grant(&mut self, wish: Wish, loads: Loads) -> Result<String, Refusal> {
-        let approval = self.ask(wish.clone(), loads)?;
-        self.order(AppOrder::Approve(approval.clone()))?;
-        while self.state.moves.contains_key(&wish.topic) {
-            self.advance(wish.topic.as_str());
+    /// Requests and approves access, finishes the move that this starts, and returns the topic's pair.
+    pub(crate) fn grant_access(
+        &mut self,
+        spec: AccessSpec,
+        loads: PairLoads,
+    ) -> Result<String, Refusal> {
+        let approval = self.request_access(spec.clone(), loads)?;
+        self.run_app_command(AppCommand::Approve(approval.clone()))?;
+        while self.state.fleet().moves().contains_key(&spec.topic) {
+            self.advance_move(spec.topic.as_str());
         }
         Ok(approval.pair.unwrap().to_string())
     }
 
-    pub(crate) fn issue(
+    pub(crate) fn issue_key(
         &mut self,
         topic: &str,
         secret: u8,
         overlap: Option<u64>,
     ) -> Result<Outcome, Refusal> {
         let (id, overlap) = (KeyId([topic.as_bytes()[0]; 12]), overlap.map(Duration::from_secs));
-        self.order(AppOrder::Issue(Issue {
+        self.run_app_command(AppCommand::IssueKey(IssueKey {
             application: "shop".into(),
             topic: topic.into(),
             id,
@@ -99,13 +107,14 @@ impl World {
         }))
     }
 
-    /// Carries out the plan for a cluster that holds `held`, and gives its steps.
-    pub(crate) fn settle(&self, pair: &str, held: &mut Objects) -> Vec<String> {
-        let steps = self.state.login_plan(&pair.into(), &"a".into(), held).steps;
+    /// Plans the users and permissions for a cluster that holds `objects`, applies the plan to them, and
+    /// returns its steps.
+    pub(crate) fn reconcile_logins(&self, pair: &str, objects: &mut Objects) -> Vec<String> {
+        let steps = LoginPlanner::new(&self.state).plan(&pair.into(), &"a".into(), objects).steps;
         for step in &steps {
             match &step.settings {
-                Some(settings) => _ = held.insert(step.key.clone(), settings.clone()),
-                None => held.retain(|key, _| {
+                Some(settings) => _ = objects.insert(step.key.clone(), settings.clone()),
+                None => objects.retain(|key, _| {
                     *key != step.key && (step.key.kind != Kind::User || key.name != step.key.name)
                 }),
             }
@@ -123,21 +132,26 @@ impl World {
     }
 }
 
-pub(crate) fn rights(held: &Objects, right: &str) -> String {
-    let permissions = held.iter().filter(|(key, _)| key.kind == Kind::Permission);
-    permissions.map(|(_, rights)| rights[right].as_str().unwrap()).collect::<Vec<_>>().join(" ")
+/// Returns every permission's pattern for `access`, which is "read" or "write".
+pub(crate) fn permission_patterns(objects: &Objects, access: &str) -> String {
+    let permissions = objects.iter().filter(|(key, _)| key.kind == Kind::Permission);
+    permissions
+        .map(|(_, patterns)| patterns[access].as_str().unwrap())
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 #[test]
-fn a_topic_goes_where_one_site_has_room_beside_promises_and_load() {
-    let mut world = company();
-    assert_eq!(world.grant(wish("first", 100), loads(800, 0)).unwrap(), "spare");
-    assert_eq!(world.grant(wish("second", 600), loads(0, 0)).unwrap(), "main");
-    let refusal = world.grant(wish("third", 401), loads(0, 0)).unwrap_err().to_string();
+fn a_topic_is_placed_where_one_cluster_has_room_after_granted_rates_and_measured_load() {
+    let mut harness = two_pairs();
+    assert_eq!(harness.grant_access(access_spec("first", 100), loads(800, 0)).unwrap(), "spare");
+    assert_eq!(harness.grant_access(access_spec("second", 600), loads(0, 0)).unwrap(), "main");
+    let refusal =
+        harness.grant_access(access_spec("third", 401), loads(0, 0)).unwrap_err().to_string();
     assert!(refusal.contains("600 of its 1000") && refusal.contains("100 of its 500"), "{refusal}");
     assert!(
-        world
-            .grant(wish("fourth", 1), Loads::new())
+        harness
+            .grant_access(access_spec("fourth", 1), PairLoads::new())
             .unwrap_err()
             .to_string()
             .contains("cannot be read")
@@ -145,33 +159,46 @@ fn a_topic_goes_where_one_site_has_room_beside_promises_and_load() {
 }
 
 #[test]
-fn two_approvals_cannot_both_have_the_last_room() {
-    let mut world = company();
-    let [one, other] =
-        ["one", "other"].map(|topic| world.ask(wish(topic, 600), loads(0, 0)).unwrap());
-    world.order(AppOrder::Approve(one)).unwrap();
-    assert!(world.order(AppOrder::Approve(other)).unwrap_err().to_string().contains("no room"));
+fn two_approvals_cannot_both_use_the_remaining_capacity() {
+    let mut harness = two_pairs();
+    let [one, other] = ["one", "other"]
+        .map(|topic| harness.request_access(access_spec(topic, 600), loads(0, 0)).unwrap());
+    harness.run_app_command(AppCommand::Approve(one)).unwrap();
+    assert!(
+        harness
+            .run_app_command(AppCommand::Approve(other))
+            .unwrap_err()
+            .to_string()
+            .contains("no room")
+    );
 }
 
 #[test]
-fn a_hot_pair_is_told_to_move_what_fits_elsewhere() {
-    let mut world = company();
+fn a_busy_pair_gets_a_suggestion_to_move_a_topic_that_fits_elsewhere() {
+    let mut harness = two_pairs();
     for (topic, rate) in [("large", 600), ("small", 250)] {
-        world.grant(Wish { pair: Some("main".into()), ..wish(topic, rate) }, loads(0, 0)).unwrap();
+        harness
+            .grant_access(
+                AccessSpec { pair: Some("main".into()), ..access_spec(topic, rate) },
+                loads(0, 0),
+            )
+            .unwrap();
     }
     let expected =
-        Suggestion { route: "small".into(), from: "main".into(), to: "spare".into(), rate: 250 };
-    assert_eq!(world.state.suggest(&loads(0, 0), &Default::default()), [expected]);
-    assert_eq!(world.state.suggest(&loads(0, 200), &Default::default()), []);
+        SuggestedMove { route: "small".into(), from: "main".into(), to: "spare".into(), rate: 250 };
+    assert_eq!(harness.state.fleet().suggest_moves(&loads(0, 0), &Default::default()), [expected]);
+    assert_eq!(harness.state.fleet().suggest_moves(&loads(0, 200), &Default::default()), []);
 }
 
 #[test]
 fn a_name_belongs_to_one_topic_whatever_its_kind() {
-    let mut world = company();
-    world.grant(wish("pay", 1), loads(0, 0)).unwrap();
+    let mut harness = two_pairs();
+    harness.grant_access(access_spec("pay", 1), loads(0, 0)).unwrap();
     for (topic, queue) in [("mine", "pay"), ("mine", "pay.q"), ("pay.q", "mine")] {
-        let refusal =
-            world.order(AppOrder::Ask(Wish { queues: vec![queue.into()], ..wish(topic, 1) }));
+        let refusal = harness.run_app_command(AppCommand::RequestAccess(AccessSpec {
+            queues: vec![queue.into()],
+            ..access_spec(topic, 1)
+        }));
         assert!(
             refusal.unwrap_err().to_string().contains("belongs to topic pay"),
             "{topic} and {queue}"
@@ -179,85 +206,133 @@ fn a_name_belongs_to_one_topic_whatever_its_kind() {
     }
     let mut survey = tandem_core::topology::Survey::default();
     survey.objects.insert(Key::new(Kind::Exchange, "/", "mine.q"), Default::default());
-    let (_, new, members) = world.state.additions(&wish("mine", 1)).unwrap();
-    assert!(wish("mine", 1).check_on(&"a".into(), &survey, &new, &members).is_err());
+    let (_, new, members) =
+        harness.state.apps().additions(harness.state.fleet(), &access_spec("mine", 1)).unwrap();
+    assert!(
+        access_spec("mine", 1).check_against_cluster(&"a".into(), &survey, &new, &members).is_err()
+    );
 }
 
 #[test]
 fn an_old_secret_lasts_for_its_overlap() {
-    let (mut world, mut held) = (company(), Objects::new());
-    world.grant(wish("sales", 1), loads(0, 0)).unwrap();
-    assert!(world.issue("sales", 1, Some(60)).is_err());
-    world.issue("sales", 1, None).unwrap();
-    world.issue("sales", 2, Some(60)).unwrap();
+    let (mut harness, mut objects) = (two_pairs(), Objects::new());
+    harness.grant_access(access_spec("sales", 1), loads(0, 0)).unwrap();
+    assert!(harness.issue_key("sales", 1, Some(60)).is_err());
+    harness.issue_key("sales", 1, None).unwrap();
+    harness.issue_key("sales", 2, Some(60)).unwrap();
     assert_eq!(
-        world.settle("main", &mut held),
+        harness.reconcile_logins("main", &mut objects),
         ["put user", "put user", "put permission", "put permission"]
     );
-    let overdue = |world: &World| world.state.overdue_keys(world.proposal(freeze(true)).at);
-    world.now += Duration::from_secs(59);
-    assert_eq!(overdue(&world), []);
-    world.now += Duration::from_secs(1);
-    world.order(AppOrder::Expire(overdue(&world))).unwrap();
-    assert_eq!(world.settle("main", &mut held), ["delete user"]);
+    let overdue = |harness: &Harness| {
+        harness.state.apps().keys_with_expired_secrets(harness.proposal(freeze(true)).at)
+    };
+    harness.now += Duration::from_secs(59);
+    assert_eq!(overdue(&harness), []);
+    harness.now += Duration::from_secs(1);
+    harness.run_app_command(AppCommand::ExpireSecrets(overdue(&harness))).unwrap();
+    assert_eq!(harness.reconcile_logins("main", &mut objects), ["delete user"]);
 
-    let key = world.state.apps.keys.values().next().unwrap().clone();
-    world.order(AppOrder::Settled("a".into(), world.state.revision)).unwrap();
-    assert_eq!(world.state.pending_on(&key), ["b".into()]);
+    let key = harness.state.apps().keys().values().next().unwrap().clone();
+    harness
+        .run_app_command(AppCommand::MarkLoginsSynced("a".into(), harness.state.revision()))
+        .unwrap();
+    assert_eq!(harness.state.apps().pending_clusters(harness.state.fleet(), &key), ["b".into()]);
 }
 
 #[test]
 fn a_withdrawal_ends_the_connections_of_other_keys_and_a_stop_does_not() {
-    let (mut world, mut held) = (company(), Objects::new());
+    let (mut harness, mut objects) = (two_pairs(), Objects::new());
     let foreign = (Key::new(Kind::User, "", "legacy"), serde_json::Value::Null);
-    held.extend([foreign.clone()]);
+    objects.extend([foreign.clone()]);
     for topic in ["a.b", "sales"] {
-        world.grant(Wish { pair: Some("main".into()), ..wish(topic, 1) }, loads(0, 0)).unwrap();
+        harness
+            .grant_access(
+                AccessSpec { pair: Some("main".into()), ..access_spec(topic, 1) },
+                loads(0, 0),
+            )
+            .unwrap();
     }
-    world.issue("sales", 1, None).unwrap();
-    world.settle("main", &mut held);
-    assert_eq!(rights(&held, "write"), r"^a\.b\z|^sales\z");
+    harness.issue_key("sales", 1, None).unwrap();
+    harness.reconcile_logins("main", &mut objects);
+    assert_eq!(permission_patterns(&objects, "write"), r"^a\.b\z|^sales\z");
 
-    world
-        .order(AppOrder::Limit("shop".into(), Some("sales".into()), LimitChange::Stop(true)))
+    harness
+        .run_app_command(AppCommand::SetLimit(
+            "shop".into(),
+            Some("sales".into()),
+            LimitChange::Stop(true),
+        ))
         .unwrap();
-    assert_eq!(world.settle("main", &mut held), ["put permission"]);
-    world.order(AppOrder::Withdraw("shop".into(), "a.b".into())).unwrap();
-    assert_eq!(world.settle("main", &mut held), ["delete user", "put user", "put permission"]);
-    assert_eq!([rights(&held, "write"), rights(&held, "read")], ["^$", r"^sales\.q\z"]);
-    assert!(world.settle("main", &mut held).is_empty() && held.contains_key(&foreign.0));
+    assert_eq!(harness.reconcile_logins("main", &mut objects), ["put permission"]);
+    harness.run_app_command(AppCommand::Withdraw("shop".into(), "a.b".into())).unwrap();
+    assert_eq!(
+        harness.reconcile_logins("main", &mut objects),
+        ["delete user", "put user", "put permission"]
+    );
+    assert_eq!(
+        [permission_patterns(&objects, "write"), permission_patterns(&objects, "read")],
+        ["^$", r"^sales\.q\z"]
+    );
+    assert!(
+        harness.reconcile_logins("main", &mut objects).is_empty()
+            && objects.contains_key(&foreign.0)
+    );
 }
 
 #[test]
-fn a_callback_is_taken_once() {
-    let mut world = company();
-    world.order(AppOrder::Callback("one".into())).unwrap();
-    assert!(matches!(world.order(AppOrder::Callback("one".into())), Err(Refusal::Exists(_))));
+fn a_new_leader_knows_who_is_stopped_after_the_permissions_were_written() {
+    let (mut harness, mut objects) = (two_pairs(), Objects::new());
+    let access = AccessSpec { pair: Some("main".into()), ..access_spec("sales", 1) };
+    harness.grant_access(access, loads(0, 0)).unwrap();
+    harness.issue_key("sales", 1, None).unwrap();
+    harness.reconcile_logins("main", &mut objects);
+    assert!(LoginPlanner::new(&harness.state).all_stopped_users(&"main".into()).is_empty());
+
+    let stop = AppCommand::SetLimit("shop".into(), Some("sales".into()), LimitChange::Stop(true));
+    harness.run_app_command(stop).unwrap();
+    let (planner, pair, cluster) = (LoginPlanner::new(&harness.state), "main".into(), "a".into());
+    let stopped = planner.plan(&pair, &cluster, &objects).stopped_users;
+    assert_eq!(stopped.len(), 1);
+    harness.reconcile_logins("main", &mut objects);
+    assert!(planner.plan(&pair, &cluster, &objects).stopped_users.is_empty());
+    assert_eq!(planner.all_stopped_users(&pair), stopped);
+    assert!(planner.all_stopped_users(&"other".into()).is_empty());
+}
+
+#[test]
+fn a_repeated_callback_is_refused() {
+    let mut harness = two_pairs();
+    harness.run_app_command(AppCommand::RecordCallback("one".into())).unwrap();
+    assert!(matches!(
+        harness.run_app_command(AppCommand::RecordCallback("one".into())),
+        Err(Refusal::Exists(_))
+    ));
 }
 
 #[test]
 fn no_restore_brings_back_a_secret_that_has_ended_or_lengthens_an_overlap() {
-    use tandem_core::command::Restore;
-    use tandem_core::time::Epoch;
+    use tandem_core::base::Epoch;
+    use tandem_core::state::Restore;
 
-    let mut world = company();
+    let mut harness = two_pairs();
     for (topic, secret) in [("gone", 1), ("rotated", 2), ("overlapping", 3), ("kept", 4)] {
-        let approval = world.ask(wish(topic, 1), loads(0, 0)).unwrap();
-        world.order(AppOrder::Approve(approval)).unwrap();
-        world.issue(topic, secret, None).unwrap();
+        let approval = harness.request_access(access_spec(topic, 1), loads(0, 0)).unwrap();
+        harness.run_app_command(AppCommand::Approve(approval)).unwrap();
+        harness.issue_key(topic, secret, None).unwrap();
     }
-    let backup = world.state.clone();
-    world.order(AppOrder::Revoke("shop".into(), "gone".into())).unwrap();
-    world.issue("rotated", 5, Some(0)).unwrap();
-    world.issue("overlapping", 6, Some(60)).unwrap();
+    let backup = harness.state.clone();
+    harness.run_app_command(AppCommand::RevokeKey("shop".into(), "gone".into())).unwrap();
+    harness.issue_key("rotated", 5, Some(0)).unwrap();
+    harness.issue_key("overlapping", 6, Some(60)).unwrap();
     for number in [20, 21] {
         let epoch = Epoch { number, id: number.to_string() };
         let restore = Restore { epoch, state: backup.clone(), history: vec![] };
-        world.run(Command::Restore(Box::new(restore))).unwrap();
-        let secrets = world.state.apps.keys.values().flat_map(|key| &key.secrets);
-        let secrets = Vec::from_iter(secrets.map(|it| (it.hash[0], it.until.is_some())));
+        harness.run(Command::Restore(Box::new(restore))).unwrap();
+        let secrets = harness.state.apps().keys().values().flat_map(|key| &key.secrets);
+        let secrets = Vec::from_iter(secrets.map(|it| (it.hash[0], it.expires_at.is_some())));
         assert_eq!(secrets, [(4, false), (3, true)]);
     }
-    let credentials = World::new().state.keep_revoked(&mut backup.clone());
+    let (_, credentials) = Harness::new().state.without_revoked(backup.clone());
     assert_eq!(credentials.brought_back[0], "key of shop for gone, secret 1");
 }

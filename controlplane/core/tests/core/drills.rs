@@ -1,158 +1,169 @@
-//! Drills: their moves, their verdicts, what aborts them, and their schedules.
+//! Drills: how they move traffic, when they pass, what aborts them, and their schedules.
 
 use std::time::Duration;
 
-use tandem_core::command::{Command, Outcome, Refusal};
-use tandem_core::drill::*;
-use tandem_core::event::EventKind;
-use tandem_core::fleet::{ApplyOptions, FleetSpec, Mode};
-use tandem_core::load::{Load, shortfalls};
-use tandem_core::time::Timestamp;
-use tandem_core::verdict::BrokerState;
+use tandem_core::base::{Refusal, Timestamp};
+use tandem_core::failover::{DrillCommand, DrillStep};
+use tandem_core::health::{BrokerState, Load, shortfalls};
+use tandem_core::history::{EventKind, RoundCounts};
+use tandem_core::planning::{DrillAction, DrillTracker};
+use tandem_core::spec::{ApplyOptions, Blackout, DrillOptions, FleetSpec, Mode};
+use tandem_core::state::{Command, Outcome};
 
-use crate::world::*;
+use crate::harness::*;
 
-fn take(world: &mut World, step: DrillStep) -> Result<Outcome, Refusal> {
-    world.run(Command::Drill(DrillOrder { pair: "main".into(), step }))
+fn run_step(harness: &mut Harness, step: DrillStep) -> Result<Outcome, Refusal> {
+    harness.run(Command::Drill(DrillCommand { pair: "main".into(), step }))
 }
 
-fn start(world: &mut World, own_messages_only: bool) -> Result<u64, Refusal> {
-    let terms = DrillTerms { own_messages_only, ..DrillTerms::default() };
-    take(world, DrillStep::Start { terms, force: false }).map(|outcome| outcome.revision)
+fn start(harness: &mut Harness, own_messages_only: bool) -> Result<u64, Refusal> {
+    let terms = DrillOptions { own_messages_only, ..DrillOptions::default() };
+    run_step(harness, DrillStep::Start { options: terms, force: false })
+        .map(|outcome| outcome.revision)
 }
 
-fn make_move(world: &mut World, id: u64, moves: u32) -> String {
-    take(world, DrillStep::Move { id, moves }).unwrap();
-    world.publishing()
+fn make_move(harness: &mut Harness, id: u64, moves: u32) -> String {
+    run_step(harness, DrillStep::Move { id, moves }).unwrap();
+    harness.publishing()
 }
 
-fn finish(world: &mut World, id: u64, tallies: &[Tally]) -> String {
-    let outcome = take(world, DrillStep::Finish { id, tallies: tallies.to_vec() }).unwrap();
+fn finish(harness: &mut Harness, id: u64, tallies: &[RoundCounts]) -> String {
+    let outcome = run_step(harness, DrillStep::Finish { id, counts: tallies.to_vec() }).unwrap();
     outcome.events[0].drill.as_ref().unwrap().failures.join("; ")
 }
 
-/// Runs it as the leader does, with brokers that confirm and deliver unless they are `mute`.
-fn conduct(world: &mut World, id: u64, mute: &str) -> String {
-    let drill = |world: &World| world.state.pairs["main"].drill.clone().unwrap();
-    let mut conductor = Conductor::new(&drill(world), world.now);
+/// Runs the drill as the leader does, and returns its failures. Every cluster except `silent_cluster`
+/// confirms and delivers the drill's messages.
+fn run_drill(harness: &mut Harness, id: u64, silent_cluster: &str) -> String {
+    let drill = |harness: &Harness| harness.state.failover().pairs()["main"].drill.clone().unwrap();
+    let mut tracker = DrillTracker::new(&drill(harness), harness.now);
     for number in 0.. {
-        world.pass(0.1);
-        for round in 0..drill(world).rounds.len() {
-            let target = world.state.drill_target(&"main".into(), round);
-            if let Some(target) = target.filter(|target| target.cluster.as_str() != mute) {
-                conductor.confirmed(round, number, &target.cluster, world.now);
-                conductor.delivered(round, number);
+        harness.run_for(0.1);
+        for round in 0..drill(harness).rounds.len() {
+            let target =
+                harness.state.failover().drill_target(harness.state.fleet(), &"main".into(), round);
+            if let Some(target) = target.filter(|target| target.cluster.as_str() != silent_cluster)
+            {
+                tracker.record_confirm(round, number, &target.cluster, harness.now);
+                tracker.record_delivery(round, number);
             }
         }
-        match conductor.cue(&drill(world), world.now) {
-            Cue::Wait => {}
-            Cue::Move(moves) => _ = make_move(world, id, moves),
-            Cue::GiveUp(cause) => _ = take(world, DrillStep::GiveUp { id, cause }).unwrap(),
-            Cue::Stop => break,
+        match tracker.next_action(&drill(harness), harness.now) {
+            DrillAction::Wait => {}
+            DrillAction::Move(moves) => _ = make_move(harness, id, moves),
+            DrillAction::GiveUp(cause) => {
+                _ = run_step(harness, DrillStep::GiveUp { id, cause }).unwrap()
+            }
+            DrillAction::Stop => break,
         }
     }
-    let tallies = conductor.tallies(&drill(world).rounds, world.now, &[]);
-    finish(world, id, &tallies)
+    let tallies = tracker.round_counts(&drill(harness).rounds, harness.now, &[]);
+    finish(harness, id, &tallies)
 }
 
 #[test]
 fn each_site_goes_away_and_back_and_a_repeated_step_does_nothing() {
-    let mut world = World::new();
-    let before = world.state.pairs["main"].steering["dc1"].stable.clone();
-    let id = start(&mut world, false).unwrap();
-    let moves = [1, 1, 3, 2, 1, 3, 4, 5].map(|moves| make_move(&mut world, id, moves));
+    let mut harness = Harness::new();
+    let before = harness.state.failover().pairs()["main"].sites["dc1"].stable.clone();
+    let id = start(&mut harness, false).unwrap();
+    let moves = [1, 1, 3, 2, 1, 3, 4, 5].map(|moves| make_move(&mut harness, id, moves));
     assert_eq!(moves, ["bb", "bb", "bb", "ab", "ab", "aa", "ab", "ab"]);
-    assert_eq!(world.state.pairs["main"].steering["dc1"].stable, before);
-    assert!(world.messages(EventKind::Moved)[0].ends_with("and a drill has moved to it"));
-    assert!(start(&mut world, false).unwrap_err().to_string().contains("one is running"));
+    assert_eq!(harness.state.failover().pairs()["main"].sites["dc1"].stable, before);
+    assert!(harness.event_messages(EventKind::Moved)[0].ends_with("and a drill has moved to it"));
+    assert!(start(&mut harness, false).unwrap_err().to_string().contains("one is running"));
 }
 
 #[test]
-fn it_passes_with_the_routes_or_without_and_gives_up_on_a_cluster_that_does_not_confirm() {
-    let mut world = World::new();
-    let id = start(&mut world, true).unwrap();
-    assert_eq!(conduct(&mut world, id, ""), "");
-    assert_eq!(world.messages(EventKind::Moved).len(), 0);
-    let id = start(&mut world, false).unwrap();
-    assert_eq!(conduct(&mut world, id, ""), "");
-    assert_eq!(world.messages(EventKind::Moved).len(), 4);
-    let id = start(&mut world, false).unwrap();
-    assert_eq!(conduct(&mut world, id, "b"), "aborted: b does not confirm its messages");
-    assert_eq!(world.messages(EventKind::Moved).len(), 4);
+fn a_drill_passes_with_or_without_moving_routes_and_aborts_if_a_cluster_does_not_confirm() {
+    let mut harness = Harness::new();
+    let id = start(&mut harness, true).unwrap();
+    assert_eq!(run_drill(&mut harness, id, ""), "");
+    assert_eq!(harness.event_messages(EventKind::Moved).len(), 0);
+    let id = start(&mut harness, false).unwrap();
+    assert_eq!(run_drill(&mut harness, id, ""), "");
+    assert_eq!(harness.event_messages(EventKind::Moved).len(), 4);
+    let id = start(&mut harness, false).unwrap();
+    assert_eq!(run_drill(&mut harness, id, "b"), "aborted: b does not confirm its messages");
+    assert_eq!(harness.event_messages(EventKind::Moved).len(), 4);
 }
 
 #[test]
-fn a_single_active_pair_is_drilled_through_its_gate() {
+fn a_drill_of_a_single_active_pair_uses_switchovers() {
     let mut fleet = fleet();
     fleet.pairs[0].mode = Mode::SingleActive;
-    let mut world = World::with(fleet);
-    let id = start(&mut world, false).unwrap();
-    assert_eq!(conduct(&mut world, id, ""), "");
-    let switches = world.messages(EventKind::Switch);
+    let mut harness = Harness::with(fleet);
+    let id = start(&mut harness, false).unwrap();
+    assert_eq!(run_drill(&mut harness, id, ""), "");
+    let switches = harness.event_messages(EventKind::Switch);
     assert_eq!(switches.iter().filter(|message| message.ends_with("is read first")).count(), 2);
-    assert_eq!(world.publishing(), "aa");
+    assert_eq!(harness.publishing(), "aa");
 
-    let (id, began) = (start(&mut world, false).unwrap(), world.now);
-    assert!(conduct(&mut world, id, "b").starts_with("aborted: publishing has stopped"));
-    assert_eq!((world.now - began).as_secs(), 21);
-    // The way back has a lease to wait out too.
-    world.pass(4.0);
-    assert_eq!(world.publishing(), "aa");
+    let (id, began) = (start(&mut harness, false).unwrap(), harness.now);
+    assert!(run_drill(&mut harness, id, "b").starts_with("aborted: publishing has stopped"));
+    assert_eq!((harness.now - began).as_secs(), 21);
+    // The switch back must also wait for a lease to expire.
+    harness.run_for(4.0);
+    assert_eq!(harness.publishing(), "aa");
 }
 
 #[test]
-fn each_thing_that_it_promises_can_fail_it() {
-    let good = Tally { confirmed: 9, confirmed_away: 3, duplicated: 1, ..Tally::default() };
-    for (tally, expected) in [
+fn a_drill_fails_on_no_traffic_lost_or_stranded_messages_or_a_long_gap() {
+    let good =
+        RoundCounts { confirmed: 9, confirmed_away: 3, duplicated: 1, ..RoundCounts::default() };
+    for (counts, expected) in [
         (good.clone(), ""),
-        (Tally { confirmed_away: 0, ..good.clone() }, "no traffic was seen on a"),
-        (Tally { lost: 1, ..good.clone() }, "confirmed messages were lost"),
-        (Tally { stranded: 1, ..good.clone() }, "confirmed messages are stranded"),
+        (RoundCounts { confirmed_away: 0, ..good.clone() }, "no traffic was seen on a"),
+        (RoundCounts { lost: 1, ..good.clone() }, "confirmed messages were lost"),
+        (RoundCounts { stranded: 1, ..good.clone() }, "confirmed messages are stranded"),
         (
-            Tally { longest_gap: Duration::from_secs(2), ..good.clone() },
+            RoundCounts { longest_gap: Duration::from_secs(2), ..good.clone() },
             "the gap was not under 2000 ms",
         ),
     ] {
-        let mut world = World::new();
-        let id = start(&mut world, false).unwrap();
-        assert_eq!(finish(&mut world, id, &[good.clone(), tally]), expected);
+        let mut harness = Harness::new();
+        let id = start(&mut harness, false).unwrap();
+        assert_eq!(finish(&mut harness, id, &[good.clone(), counts]), expected);
     }
 }
 
 #[test]
-fn a_fault_or_an_order_restores_the_traffic_in_its_own_entry_and_keeps_the_next_from_starting() {
-    type Trouble = fn(&mut World);
-    let cases: [(Trouble, &str, &str); 5] = [
-        (|world| world.see("b", BrokerState::Blocked), "aa", "b is blocked"),
-        (|world| world.see_from("dc1", "b", BrokerState::Silent), "ab", "b is down"),
-        (|world| world.see("a1", BrokerState::Stopped), "ab", "a is degraded"),
-        (|world| _ = world.run(freeze(true)), "ab", "automation is frozen"),
-        (|world| _ = world.run(maintenance("b", None, true, false)), "aa", "b is in maintenance"),
+fn a_fault_or_a_command_aborts_a_drill_in_the_same_entry_and_blocks_the_next_drill() {
+    type Disruption = fn(&mut Harness);
+    let cases: [(Disruption, &str, &str); 5] = [
+        (|harness| harness.observe("b", BrokerState::Blocked), "aa", "b is blocked"),
+        (|harness| harness.observe_from("dc1", "b", BrokerState::Silent), "ab", "b is down"),
+        (|harness| harness.observe("a1", BrokerState::Stopped), "ab", "a is degraded"),
+        (|harness| _ = harness.run(freeze(true)), "ab", "automation is frozen"),
+        (
+            |harness| _ = harness.run(maintenance("b", None, true, false)),
+            "aa",
+            "b is in maintenance",
+        ),
     ];
-    for (trouble, publishing, cause) in cases {
-        let mut world = World::new();
-        let id = start(&mut world, false).unwrap();
-        assert_eq!(make_move(&mut world, id, 1), "bb");
-        trouble(&mut world);
-        assert_eq!(world.publishing(), publishing);
-        assert_eq!(make_move(&mut world, id, 2), publishing);
-        assert!(finish(&mut world, id, &[]).contains(cause));
-        assert!(start(&mut world, true).unwrap_err().to_string().contains(cause));
+    for (disrupt, publishing, cause) in cases {
+        let mut harness = Harness::new();
+        let id = start(&mut harness, false).unwrap();
+        assert_eq!(make_move(&mut harness, id, 1), "bb");
+        disrupt(&mut harness);
+        assert_eq!(harness.publishing(), publishing);
+        assert_eq!(make_move(&mut harness, id, 2), publishing);
+        assert!(finish(&mut harness, id, &[]).contains(cause));
+        assert!(start(&mut harness, true).unwrap_err().to_string().contains(cause));
     }
 }
 
 #[test]
 fn a_file_leaves_a_drill_running_or_is_a_conflict() {
-    let mut world = World::new();
-    let id = start(&mut world, false).unwrap();
-    make_move(&mut world, id, 1);
-    world.apply(scheduled(60, &[])).unwrap();
-    assert_eq!(world.publishing(), "bb");
+    let mut harness = Harness::new();
+    let id = start(&mut harness, false).unwrap();
+    make_move(&mut harness, id, 1);
+    harness.apply(scheduled(60, &[])).unwrap();
+    assert_eq!(harness.publishing(), "bb");
 
     let prune = |overwrite| ApplyOptions { prune: true, overwrite };
-    let refusal = world.apply_with(FleetSpec::default(), prune(false)).unwrap_err();
+    let refusal = harness.apply_with(FleetSpec::default(), prune(false)).unwrap_err();
     assert!(refusal.to_string().contains("would abort the drill of main"), "{refusal}");
-    let events = world.apply_with(FleetSpec::default(), prune(true)).unwrap().events;
+    let events = harness.apply_with(FleetSpec::default(), prune(true)).unwrap().events;
     assert!(events.iter().any(|event| event.drill.as_ref().is_some_and(|report| report.id == id)));
 }
 
@@ -165,20 +176,20 @@ fn scheduled(every: u64, blackout: &[&str]) -> FleetSpec {
 
 #[test]
 fn a_scheduled_drill_waits_for_its_time_and_is_put_off_by_a_fault() {
-    let mut world = World::with(scheduled(86_400, &[]));
-    let attempt = |world: &mut World, after: u64| {
-        world.now += Duration::from_secs(after);
-        let outcome = take(world, DrillStep::StartScheduled).unwrap();
+    let mut harness = Harness::with(scheduled(86_400, &[]));
+    let attempt = |harness: &mut Harness, after: u64| {
+        harness.now += Duration::from_secs(after);
+        let outcome = run_step(harness, DrillStep::StartScheduled).unwrap();
         outcome.events.first().map(|event| event.message.clone()).unwrap_or_default()
     };
-    assert_eq!(attempt(&mut world, 86_399), "");
-    world.see("b", BrokerState::Blocked);
-    assert!(attempt(&mut world, 1).starts_with("put off by 1h: main cannot be drilled"));
-    world.see("b", BrokerState::Confirming);
-    assert!(start(&mut world, true).unwrap_err().to_string().ends_with("have yet to return"));
-    world.pass(30.0);
-    assert_eq!(attempt(&mut world, 3_569), "");
-    assert!(attempt(&mut world, 1).ends_with("which moves the routes: scheduled"));
+    assert_eq!(attempt(&mut harness, 86_399), "");
+    harness.observe("b", BrokerState::Blocked);
+    assert!(attempt(&mut harness, 1).starts_with("put off by 1h: main cannot be drilled"));
+    harness.observe("b", BrokerState::Confirming);
+    assert!(start(&mut harness, true).unwrap_err().to_string().ends_with("have yet to return"));
+    harness.run_for(30.0);
+    assert_eq!(attempt(&mut harness, 3_569), "");
+    assert!(attempt(&mut harness, 1).ends_with("which moves the routes: scheduled"));
 }
 
 #[test]
@@ -186,10 +197,11 @@ fn no_drill_starts_in_a_blackout_window_or_just_before_one() {
     let is_due = |window: &str, time: &str| {
         let at = humantime::parse_rfc3339(&format!("{time}:00Z")).unwrap();
         let at = at.duration_since(std::time::UNIX_EPOCH).unwrap().as_millis() as u64;
-        World::with(scheduled(60, &[window])).state.drill_due(Timestamp(at)).is_some()
+        let state = Harness::with(scheduled(60, &[window])).state;
+        state.failover().pair_due_for_drill(state.fleet(), Timestamp(at)).is_some()
     };
     // 25 December 2026 is a Friday.
-    for (window, barred, free) in [
+    for (window, blocked_at, allowed_at) in [
         ("Mon-Fri 08:00-18:00", "2026-12-25T17:59", "2026-12-25T18:00"),
         ("Mon-Fri 08:00-18:00", "2026-12-25T07:59", "2026-12-26T12:00"),
         ("sat, SUN", "2026-12-27T23:59", "2026-12-28T00:00"),
@@ -199,15 +211,20 @@ fn no_drill_starts_in_a_blackout_window_or_just_before_one() {
         ("2026-12-20..2027-01-03", "2027-01-03T23:59", "2027-01-04T00:00"),
         ("2026-12-25  12:00-13:00", "2026-12-25T12:30", "2026-12-26T12:30"),
     ] {
-        assert_eq!((is_due(window, barred), is_due(window, free)), (false, true), "{window}");
+        assert_eq!(
+            (is_due(window, blocked_at), is_due(window, allowed_at)),
+            (false, true),
+            "{window}"
+        );
     }
     for text in ["", "Monday", "08:00", "08:00-08:00", "8:60-9:00", "2027-01-03..2026-12-20"] {
         assert!(text.parse::<Blackout>().is_err(), "{text}");
     }
 
-    let mut world = World::with(scheduled(60, &["Mon-Sun"]));
-    assert!(start(&mut world, true).unwrap_err().to_string().contains("window Mon-Sun"));
-    take(&mut world, DrillStep::Start { terms: DrillTerms::default(), force: true }).unwrap();
+    let mut harness = Harness::with(scheduled(60, &["Mon-Sun"]));
+    assert!(start(&mut harness, true).unwrap_err().to_string().contains("window Mon-Sun"));
+    run_step(&mut harness, DrillStep::Start { options: DrillOptions::default(), force: true })
+        .unwrap();
 }
 
 #[test]

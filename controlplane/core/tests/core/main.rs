@@ -1,23 +1,27 @@
-//! The core's decisions, from observations and orders to directions.
+//! Tests of the core's decisions, from observations and commands to directions.
+//!
+//! `harness` is an in-memory control plane, and `fake_brokers` adds a pair of RabbitMQ clusters to it.
 #![allow(clippy::unwrap_used)]
 
 mod admission;
 mod apps;
-mod brokers;
+mod broker_settings;
+mod cluster_recovery;
 mod detach;
 mod drills;
 mod failover;
+mod fake_brokers;
 mod fleet;
-mod judging;
+mod harness;
+mod invariants;
 mod links;
+mod move_phases;
 mod moves;
-mod orders;
+mod operator_commands;
 mod overlay;
-mod parity;
 mod properties;
-mod refill;
 mod scaling;
 mod single_active;
 mod topology;
 mod upgrade;
-mod world;
+mod verdicts;

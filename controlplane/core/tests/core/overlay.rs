@@ -1,50 +1,56 @@
-use tandem_core::command::Command;
-use tandem_core::event::EventKind;
-use tandem_core::overlay::{Evidence, Overlay};
-use tandem_core::verdict::BrokerState::*;
+//! The overlay: directions that a node serves from its own observations, outside the log.
 
-use crate::world::*;
+use tandem_core::health::BrokerState::*;
+use tandem_core::history::EventKind;
+use tandem_core::planning::{LocalEvidence, Overlay};
+use tandem_core::state::Command;
 
-/// Where dc2-1 sends the publishers of dc1 and dc2, after looking at its own probes.
-fn serves(overlay: &mut Overlay, world: &World, quorum: bool) -> String {
+use crate::harness::*;
+
+/// Updates the overlay from dc2-1's own probes, and returns where it sends dc1's and dc2's publishers.
+fn served_targets(overlay: &mut Overlay, harness: &Harness, quorum: bool) -> String {
     overlay.update(
-        &world.state,
-        Evidence {
-            observations: world.observations("dc2-1"),
-            quorum,
-            now: world.now,
+        &harness.state,
+        LocalEvidence {
+            observations: harness.observations("dc2-1"),
+            has_quorum: quorum,
+            now: harness.now,
             ..Default::default()
         },
     );
     let sites = ["dc1", "dc2"].map(|site| {
-        let directions = overlay.directions(&world.state, "orders", site).unwrap();
+        let directions = overlay.directions(&harness.state, "orders", site).unwrap();
         assert_eq!(
             directions.revision,
-            world.state.directions("orders", site).unwrap().revision,
-            "it is outside the version"
+            harness.state.directions("orders", site).unwrap().revision,
+            "the overlay must not change the revision"
         );
-        directions.legs[0].heading.publish.as_ref().map_or("-".into(), |to| to.cluster.to_string())
+        directions.pairs[0]
+            .directions
+            .publish
+            .as_ref()
+            .map_or("-".into(), |to| to.cluster.to_string())
     });
     sites.concat()
 }
 
 #[test]
-fn without_a_quorum_a_node_leaves_and_returns_on_its_own_evidence() {
-    let (mut world, mut overlay) = (World::new(), Overlay::new("dc2-1".into()));
-    world.committing = false;
-    world.see("b", Blocked);
+fn without_a_quorum_a_node_fails_over_and_back_on_its_own_observations() {
+    let (mut harness, mut overlay) = (Harness::new(), Overlay::new("dc2-1".into()));
+    harness.has_leader = false;
+    harness.observe("b", Blocked);
     assert_eq!(
-        (serves(&mut overlay, &world, false).as_str(), world.publishing().as_str()),
+        (served_targets(&mut overlay, &harness, false).as_str(), harness.publishing().as_str()),
         ("aa", "ab")
     );
 
-    world.see("b", Confirming);
-    assert_eq!(serves(&mut overlay, &world, false), "aa");
-    world.pass(30.0);
-    assert_eq!(serves(&mut overlay, &world, false), "ab");
+    harness.observe("b", Confirming);
+    assert_eq!(served_targets(&mut overlay, &harness, false), "aa");
+    harness.run_for(30.0);
+    assert_eq!(served_targets(&mut overlay, &harness, false), "ab");
 
-    world.run(Command::Record(overlay.unrecorded().to_vec())).unwrap();
-    let moves = world.messages(EventKind::Moved);
+    harness.run(Command::RecordEvents(overlay.unrecorded_events().to_vec())).unwrap();
+    let moves = harness.event_messages(EventKind::Moved);
     assert_eq!(moves.len(), 2);
     assert_eq!(
         moves[0],
@@ -53,39 +59,39 @@ fn without_a_quorum_a_node_leaves_and_returns_on_its_own_evidence() {
 }
 
 #[test]
-fn the_log_takes_over_without_a_step_back() {
-    let (mut world, mut overlay) = (World::new(), Overlay::new("dc2-1".into()));
-    world.committing = false;
-    world.see("a", Stopped);
-    assert_eq!(serves(&mut overlay, &world, false), "bb");
-    assert_eq!(serves(&mut overlay, &world, true), "bb");
+fn publishers_do_not_move_back_when_the_log_takes_over_from_the_overlay() {
+    let (mut harness, mut overlay) = (Harness::new(), Overlay::new("dc2-1".into()));
+    harness.has_leader = false;
+    harness.observe("a", Stopped);
+    assert_eq!(served_targets(&mut overlay, &harness, false), "bb");
+    assert_eq!(served_targets(&mut overlay, &harness, true), "bb");
 
-    world.committing = true;
-    world.tick();
-    assert_eq!(serves(&mut overlay, &world, true), "bb");
-    assert_eq!(overlay.directions(&world.state, "orders", "dc1").unwrap().overlay, None);
-    assert_eq!(overlay.unrecorded().len(), 1);
+    harness.has_leader = true;
+    harness.tick();
+    assert_eq!(served_targets(&mut overlay, &harness, true), "bb");
+    assert_eq!(overlay.directions(&harness.state, "orders", "dc1").unwrap().overlay, None);
+    assert_eq!(overlay.unrecorded_events().len(), 1);
 }
 
 #[test]
-fn a_freeze_and_maintenance_bind_it_too() {
-    for (order, expected) in [(freeze(true), "ab"), (maintenance("b", None, true, false), "aa")] {
-        let (mut world, mut overlay) = (World::new(), Overlay::new("dc2-1".into()));
-        world.run(order).unwrap();
-        world.committing = false;
-        world.see("a", Stopped);
-        assert_eq!(serves(&mut overlay, &world, false), expected);
+fn the_overlay_obeys_a_freeze_and_maintenance() {
+    for (command, expected) in [(freeze(true), "ab"), (maintenance("b", None, true, false), "aa")] {
+        let (mut harness, mut overlay) = (Harness::new(), Overlay::new("dc2-1".into()));
+        harness.run(command).unwrap();
+        harness.has_leader = false;
+        harness.observe("a", Stopped);
+        assert_eq!(served_targets(&mut overlay, &harness, false), expected);
     }
 }
 
 #[test]
-fn an_edge_of_a_lost_site_that_still_reaches_a_node_is_moved_but_the_log_is_not() {
-    let (mut world, mut overlay) = (World::new(), Overlay::new("dc2-1".into()));
-    world.reporting.retain(|(_, site)| *site == "dc2");
-    world.see("a", Silent);
-    world.pass(4.0);
+fn the_overlay_moves_the_edges_of_a_site_without_nodes_and_leaves_the_log_unchanged() {
+    let (mut harness, mut overlay) = (Harness::new(), Overlay::new("dc2-1".into()));
+    harness.reporting_nodes.retain(|(_, site)| *site == "dc2");
+    harness.observe("a", Silent);
+    harness.run_for(4.0);
     assert_eq!(
-        (serves(&mut overlay, &world, true).as_str(), world.publishing().as_str()),
+        (served_targets(&mut overlay, &harness, true).as_str(), harness.publishing().as_str()),
         ("bb", "ab")
     );
 }

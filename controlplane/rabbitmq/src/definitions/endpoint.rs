@@ -7,12 +7,12 @@ use url::Url;
 /// An AMQP URL without a user or a vhost, and so safe to show.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Endpoint {
-    /// In lower case.
+    /// The host name or IP address, in lower case.
     pub host: String,
     pub(super) listener: Listener,
 }
 
-/// An AMQP port.
+/// An AMQP port, and whether it uses TLS.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Listener {
     pub(super) tls: bool,
@@ -30,12 +30,12 @@ impl Listener {
 }
 
 impl Endpoint {
-    /// Reads `HOST`, `HOST:PORT`, or either after `amqp://` or `amqps://`.
+    /// Parses `HOST` or `HOST:PORT`, optionally after `amqp://` or `amqps://`.
     pub fn parse(text: &str) -> Option<Self> {
         Self::parse_among(text, &[])
     }
 
-    /// The same, with what it leaves out taken from the first of `known` that fits.
+    /// Like [`Self::parse`], but takes a missing scheme or port from the first of `known` that fits.
     pub(super) fn parse_among(text: &str, known: &[Listener]) -> Option<Self> {
         let has_scheme = text.contains("://");
         let uri = if has_scheme { text.to_owned() } else { format!("amqp://{text}") };
@@ -50,7 +50,7 @@ impl Endpoint {
 
     pub(super) fn of_uri(uri: &str) -> Option<Self> {
         let url = Url::parse(uri).ok().filter(|url| matches!(url.scheme(), "amqp" | "amqps"))?;
-        // With an unescaped `/`, `?` or `#` in a password, a part of it would pass for the host.
+        // If a password has an unescaped `/`, `?` or `#`, part of it would be mistaken for the host.
         if url[url::Position::BeforePath..].contains('@') {
             return None;
         }
@@ -59,13 +59,14 @@ impl Endpoint {
         Some(listener.on(url.host_str().filter(|host| !host.is_empty())?))
     }
 
-    /// Whether, on one host, both would be the same broker. The two usual ports are.
+    /// Whether both would be the same broker if they were on one host. Ports 5671 and 5672 count as one
+    /// broker.
     pub fn shares_port(&self, other: &Self) -> bool {
         let is_usual = |it: &Self| it.listener == Listener::usual(it.listener.tls);
         self.listener.port == other.listener.port || is_usual(self) && is_usual(other)
     }
 
-    /// Whether both are surely the same broker.
+    /// Whether both are certainly the same broker.
     pub fn is(&self, other: &Self) -> bool {
         self.host == other.host && self.shares_port(other)
     }

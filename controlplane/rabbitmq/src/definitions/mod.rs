@@ -1,19 +1,19 @@
-//! What an existing cluster looks like, for writing a fleet file.
+//! Reads the definitions of an existing cluster, from which `tandem import` writes a fleet file.
 
+mod discovery;
 mod endpoint;
-mod whereabouts;
 
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
-use tandem_core::fleet::Federation;
-use tandem_core::topology::OWN_PREFIX;
+use tandem_core::objects::OWN_PREFIX;
+use tandem_core::spec::Federation;
 
-use crate::api::{Api, Trouble, text};
+use crate::management_client::{ManagementClient, ManagementError, text};
+pub use discovery::BrokerAddresses;
 pub use endpoint::Endpoint;
-pub use whereabouts::Whereabouts;
 
-/// The lists whose entries are each in a vhost.
+/// The lists in an export whose entries each belong to a vhost.
 const IN_VHOSTS: [&str; 7] = [
     "queues",
     "exchanges",
@@ -24,29 +24,29 @@ const IN_VHOSTS: [&str; 7] = [
     "topic_permissions",
 ];
 
-/// A `definitions.json`. It holds passwords, so it has no `Debug`.
+/// The content of a `definitions.json`. It has no `Debug`, because it holds passwords.
 pub struct Definitions(Value);
 
-/// One upstream of one policy that federates.
-pub struct Feed<'a> {
+/// One upstream of one federation policy.
+pub struct FederationSource<'a> {
     /// The policy's name.
     pub policy: &'a str,
     /// What the policy federates.
     pub kinds: &'static [Federation],
     /// The upstream's name.
     pub upstream: &'a str,
-    /// Where the upstream is. Empty if it is not defined, or its URI cannot be read.
+    /// The upstream's addresses. Empty if the upstream is not defined, or its URI cannot be parsed.
     pub endpoints: BTreeSet<Endpoint>,
 }
 
-/// What a user is on a cluster.
+/// Whether a user exists on a cluster, and is an administrator there.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Account {
     /// There is no such user.
     Missing,
-    /// It lacks the administrator tag.
+    /// The user lacks the administrator tag.
     Ordinary,
-    /// It has that tag.
+    /// The user has the administrator tag.
     Administrator,
 }
 
@@ -54,7 +54,7 @@ fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// Older brokers give tags as one text.
+/// Older brokers list a user's tags as one comma-separated string.
 fn is_administrator(user: &Value) -> bool {
     let listed = items(&user["tags"]).iter().filter_map(Value::as_str);
     listed.chain(text(user, "tags").split(',')).any(|tag| tag.trim() == "administrator")
@@ -66,7 +66,7 @@ fn uris(upstream: &Value) -> impl Iterator<Item = &str> {
 }
 
 impl Definitions {
-    /// Takes the export of a cluster or of one vhost. No error quotes it.
+    /// Checks and wraps the export of a cluster or of one vhost. Errors never quote the export.
     pub fn from_json(export: Value) -> Result<Self, String> {
         let lists = || IN_VHOSTS.into_iter().chain(["vhosts", "users"]);
         if lists().all(|key| export[key].is_null()) {
@@ -78,7 +78,7 @@ impl Definitions {
             }
         }
         if items(&export["vhosts"]).iter().any(|vhost| text(vhost, "name").is_empty()) {
-            return Err("each of vhosts must have a name".into());
+            return Err("each entry in vhosts must have a name".into());
         }
         Ok(Self(export))
     }
@@ -99,27 +99,27 @@ impl Definitions {
         listed.chain(used).chain([only]).filter(|name| !name.is_empty())
     }
 
-    /// The user's vhosts: those that it lists, and those that its objects are in.
+    /// Returns the vhosts that the export lists or has objects in, except Tandem's own.
     pub fn vhosts(&self) -> BTreeSet<&str> {
         self.named_vhosts().filter(|name| !name.starts_with(OWN_PREFIX)).collect()
     }
 
-    /// Whether it is the export of one vhost, and does not say of which.
-    pub fn hides_its_vhost(&self) -> bool {
+    /// Whether this is the export of a single vhost that does not name that vhost.
+    pub fn lacks_vhost_name(&self) -> bool {
         let mut objects = IN_VHOSTS.iter().flat_map(|key| self.list(key));
         self.named_vhosts().next().is_none()
             && (self.0["vhosts"].is_null() && self.0["users"].is_null()
                 || objects.any(|object| object["vhost"].is_null()))
     }
 
-    /// What it calls itself, if it says.
+    /// Returns the cluster's name, if the export has it.
     pub fn cluster_name(&self) -> Option<&str> {
         let set = self.list("global_parameters").iter().find(|set| set["name"] == "cluster_name");
         let name = set.map_or(&self.0["original_cluster_name"], |set| &set["value"]);
         name.as_str().filter(|name| !name.is_empty())
     }
 
-    /// What `user` is, if users are listed.
+    /// Looks up `user`. Returns `None` if the export lists no users.
     pub fn account(&self, user: &str) -> Option<Account> {
         let users = self.list("users");
         match users.iter().find(|listed| listed["name"] == user) {
@@ -129,7 +129,8 @@ impl Definitions {
         }
     }
 
-    /// The vhosts in which `user` has permissions, if permissions are listed.
+    /// Returns the vhosts in which `user` has permissions, or `None` if the export has no list of
+    /// permissions.
     pub fn vhosts_of(&self, user: &str) -> Option<BTreeSet<&str>> {
         let own = self.0["permissions"].as_array()?.iter().filter(|it| it["user"] == user);
         Some(own.map(|permission| text(permission, "vhost")).collect())
@@ -139,18 +140,18 @@ impl Definitions {
         self.list("parameters").iter().filter(move |set| set["component"] == component)
     }
 
-    /// Where the upstreams of that name are, whatever their vhost.
+    /// Returns the addresses of the upstreams called `name`, in any vhost.
     pub fn upstreams(&self, name: &str) -> BTreeSet<Endpoint> {
         let named = self.parameters("federation-upstream").filter(|it| it["name"] == name);
         named.flat_map(uris).filter_map(Endpoint::of_uri).collect()
     }
 
-    /// What its policies federate, and from where.
-    pub fn feeds(&self) -> Vec<Feed<'_>> {
-        self.list("policies").iter().flat_map(|policy| self.feeds_of(policy)).collect()
+    /// Returns the upstreams of every federation policy, except those that point at the broker itself.
+    pub fn federation_sources(&self) -> Vec<FederationSource<'_>> {
+        self.list("policies").iter().flat_map(|policy| self.sources_of(policy)).collect()
     }
 
-    fn feeds_of<'a>(&'a self, policy: &'a Value) -> Vec<Feed<'a>> {
+    fn sources_of<'a>(&'a self, policy: &'a Value) -> Vec<FederationSource<'a>> {
         let (vhost, definition) = (text(policy, "vhost"), &policy["definition"]);
         let here = |component| self.parameters(component).filter(|it| text(it, "vhost") == vhost);
         let names: Vec<&str> = match definition["federation-upstream-set"].as_str() {
@@ -166,33 +167,37 @@ impl Definitions {
             "all" | "" => &[Federation::Queue, Federation::Exchange],
             _ => &[Federation::Queue],
         };
-        let feed = |upstream: &'a str| {
+        let source = |upstream: &'a str| {
             let defined = here("federation-upstream").filter(|it| it["name"] == upstream);
             let uris: Vec<&str> = defined.flat_map(uris).collect();
             // A URI without a host is the broker itself.
             let is_local = |uri: &&str| *uri == "amqp://" || uri.starts_with("amqp:///");
-            (uris.is_empty() || !uris.iter().all(is_local)).then(|| Feed {
+            (uris.is_empty() || !uris.iter().all(is_local)).then(|| FederationSource {
                 policy: text(policy, "name"),
                 kinds,
                 upstream,
                 endpoints: uris.into_iter().filter_map(Endpoint::of_uri).collect(),
             })
         };
-        names.into_iter().filter_map(feed).collect()
+        names.into_iter().filter_map(source).collect()
     }
 }
 
-impl Api {
-    /// The cluster's definitions, and where its brokers are. `hosts` are those that the user gave.
-    pub async fn describe(&self, hosts: &[&str]) -> Result<(Definitions, Whereabouts), Trouble> {
+impl ManagementClient {
+    /// Reads the cluster's definitions, and finds its brokers' addresses. `hosts` are the addresses that the
+    /// user gave, if any.
+    pub async fn describe(
+        &self,
+        hosts: &[&str],
+    ) -> Result<(Definitions, BrokerAddresses), ManagementError> {
         let overview: Value =
             self.get(&["overview"], "columns=cluster_name,node,listeners").await?;
-        // Anyone else is shown only a part of the cluster, with no sign that it is a part.
+        // Any other user is shown only part of the cluster, with no sign that something is missing.
         if !is_administrator(&self.get::<Value>(&["whoami"], "").await?) {
-            return Err(Trouble::Denied("it lacks the administrator tag".into()));
+            return Err(ManagementError::Denied("it lacks the administrator tag".into()));
         }
         let user = &self.access.username;
-        // One from LDAP or OAuth has none that the broker could list.
+        // This may fail: the broker cannot list the permissions of a user from LDAP or OAuth.
         let permissions = self.get::<Value>(&["users", user, "permissions"], "").await.ok();
         let definitions = Definitions::from_json(json!({
             "original_cluster_name": overview["cluster_name"],
@@ -202,7 +207,7 @@ impl Api {
             "policies": self.get::<Value>(&["policies"], "").await?,
             "parameters": self.get::<Value>(&["parameters"], "").await?,
         }));
-        let definitions = definitions.map_err(|_| Trouble::NotTheApi)?;
-        Ok((definitions, whereabouts::find(self, &overview, hosts).await?))
+        let definitions = definitions.map_err(|_| ManagementError::NotTheApi)?;
+        Ok((definitions, discovery::find(self, &overview, hosts).await?))
     }
 }

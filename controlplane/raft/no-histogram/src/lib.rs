@@ -1,8 +1,9 @@
 //! Takes the place of `base2histogram`, and records nothing.
 //!
-//! openraft and raft-log keep latency statistics with that crate, and have no way to switch them
-//! off. On first use it builds 26 MiB of tables, which is more than all the rest of an idle node.
-//! Tandem reads none of those statistics. Delete this once the crate builds its tables on demand.
+//! openraft and raft-log keep latency statistics with `base2histogram`, and have no way to switch them off.
+//! On first use that crate builds 26 MiB of lookup tables, which is more than all the rest of an idle node.
+//! Tandem reads none of those statistics. Delete this stand-in once `base2histogram` builds only the table
+//! that is asked for.
 #![allow(missing_docs)]
 
 use std::fmt;

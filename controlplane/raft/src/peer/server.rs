@@ -1,40 +1,41 @@
-//! Answers other nodes.
+//! Serves the calls of other nodes.
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use openraft::raft::AppendEntriesResponse;
+use openraft::async_runtime::WatchReceiver;
+use openraft::raft::{AppendError, VoteRequest};
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::MESSAGE_BYTES;
-use super::gate::Gate;
+use super::admission::Admission;
 use crate::pb::peer_server::{Peer, PeerServer};
 use crate::storage::file;
-use crate::types::{Formed, Snapshot, required};
-use crate::{Consensus, Told, pb};
+use crate::types::{ProtoConvert, Snapshot, Types, encode_append_result, required};
+use crate::{Consensus, LeaderMessage, pb};
 
-/// The largest snapshot that a node takes in.
+/// The largest snapshot that a node accepts.
 const SNAPSHOT_BYTES: usize = 1 << 30;
 
 /// The gRPC service for peers. Serve it over TLS that asks for client certificates.
-pub type PeerService = InterceptedService<PeerServer<Handler>, Admission>;
+pub type PeerService = InterceptedService<PeerServer<PeerHandler>, AdmissionInterceptor>;
 
-pub(crate) fn service(consensus: Consensus, gate: Arc<Gate>) -> PeerService {
+pub(crate) fn service(consensus: Consensus, admission: Arc<Admission>) -> PeerService {
     InterceptedService::new(
-        PeerServer::new(Handler(consensus)).max_decoding_message_size(MESSAGE_BYTES),
-        Admission(gate),
+        PeerServer::new(PeerHandler(consensus)).max_decoding_message_size(MESSAGE_BYTES),
+        AdmissionInterceptor(admission),
     )
 }
 
 /// Checks each call before its body is read.
 #[derive(Clone)]
-pub struct Admission(Arc<Gate>);
+pub struct AdmissionInterceptor(Arc<Admission>);
 
-impl Interceptor for Admission {
+impl Interceptor for AdmissionInterceptor {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         let header = self.0.admit(&request)?;
         request.extensions_mut().insert(header);
@@ -42,11 +43,11 @@ impl Interceptor for Admission {
     }
 }
 
-/// Hands calls to openraft.
-pub struct Handler(Consensus);
+/// Passes admitted calls on to openraft and [`Consensus`].
+pub struct PeerHandler(Consensus);
 
-fn read<T: Formed>(request: Request<T::Form>) -> Result<T, Status> {
-    T::from_form(request.into_inner()).map_err(malformed)
+fn read<T: ProtoConvert>(request: Request<T::Proto>) -> Result<T, Status> {
+    T::from_proto(request.into_inner()).map_err(malformed)
 }
 
 fn malformed(error: impl ToString) -> Status {
@@ -58,7 +59,7 @@ fn stopped(error: impl ToString) -> Status {
 }
 
 #[tonic::async_trait]
-impl Peer for Handler {
+impl Peer for PeerHandler {
     async fn greet(&self, _: Request<pb::Empty>) -> Result<Response<pb::Greeting>, Status> {
         self.0.greeting().await.map(Response::new)
     }
@@ -74,7 +75,7 @@ impl Peer for Handler {
         &self,
         request: Request<pb::NextEpoch>,
     ) -> Result<Response<pb::Empty>, Status> {
-        self.0.take_epoch(request.into_inner()).map(|()| Response::new(pb::Empty {}))
+        self.0.accept_epoch(request.into_inner()).map(|()| Response::new(pb::Empty {}))
     }
 
     async fn append(
@@ -86,25 +87,32 @@ impl Peer for Handler {
         let response = self.0.raft.append_entries(read(request)?).await.map_err(stopped)?;
         *self.0.last_append.lock() = tokio::time::Instant::now();
         if let Some(age) =
-            quorum_age.filter(|_| !matches!(response, AppendEntriesResponse::HigherVote(_)))
+            quorum_age.filter(|_| !matches!(response, Err(AppendError::HigherVote(_))))
         {
-            self.0.quorum.seen(age + received.elapsed());
+            self.0.quorum.record_ack(age + received.elapsed());
         }
-        Ok(Response::new(response.to_form()))
+        Ok(Response::new(encode_append_result(&response)))
     }
 
     async fn vote(
         &self,
         request: Request<pb::VoteRequest>,
     ) -> Result<Response<pb::VoteResponse>, Status> {
-        Ok(Response::new(self.0.raft.vote(read(request)?).await.map_err(stopped)?.to_form()))
+        let is_transfer = request.get_ref().transfer;
+        let mut request: VoteRequest<Types> = read(request)?;
+        // A transfer overrides the leader's lease. openraft wants to know which leader ordered it, and the
+        // peer protocol says only that one did, so take it to be the leader that this node follows. That is
+        // safe because Tandem serves no reads from the lease.
+        request.leadership_transfer_from =
+            is_transfer.then(|| self.0.metrics.borrow_watched().vote);
+        Ok(Response::new(self.0.raft.vote(request).await.map_err(stopped)?.to_proto()))
     }
 
     async fn pre_vote(
         &self,
         request: Request<pb::VoteRequest>,
     ) -> Result<Response<pb::VoteResponse>, Status> {
-        Ok(Response::new(self.0.raft.pre_vote(read(request)?).await.map_err(stopped)?.to_form()))
+        Ok(Response::new(self.0.raft.pre_vote(read(request)?).await.map_err(stopped)?.to_proto()))
     }
 
     async fn transfer_leader(
@@ -130,12 +138,12 @@ impl Peer for Handler {
             bytes.extend_from_slice(&chunk.data);
             vote = chunk.vote;
         }
-        let form =
+        let proto =
             file::decode(Path::new("the snapshot sent"), bytes.freeze()).map_err(malformed)?;
         let (vote, snapshot) =
-            (required(vote).map_err(malformed)?, Snapshot::from_form(form).map_err(malformed)?);
+            (required(vote).map_err(malformed)?, Snapshot::from_proto(proto).map_err(malformed)?);
         let response = self.0.raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?;
-        Ok(Response::new(response.vote.to_form()))
+        Ok(Response::new(response.vote.to_proto()))
     }
 
     async fn propose(
@@ -156,7 +164,7 @@ impl Peer for Handler {
 
     async fn tell(&self, mut request: Request<pb::Payload>) -> Result<Response<pb::Empty>, Status> {
         let header: pb::Header = request.extensions_mut().remove().unwrap_or_default();
-        self.0.deliver(Told {
+        self.0.deliver(LeaderMessage {
             node: header.from_name,
             site: header.from_site,
             data: request.into_inner().data,

@@ -1,4 +1,4 @@
-//! Who this node is, and whom it has met.
+//! The file `identity`, which holds this node's id, epoch and incarnation, and its peers' incarnations.
 
 use std::path::{Path, PathBuf};
 
@@ -32,7 +32,7 @@ impl IdentityFile {
         self.identity.read()
     }
 
-    /// The change takes effect only once it is on disk.
+    /// Changes the identity. Readers see the change only once it is on disk.
     pub(crate) fn update<T>(
         &self,
         change: impl FnOnce(&mut pb::Identity) -> T,

@@ -1,4 +1,4 @@
-//! The log and the vote, in raft-log.
+//! Stores the log and the vote for openraft, using the raft-log crate.
 
 use std::fmt::Debug;
 use std::io;
@@ -16,18 +16,18 @@ use raft_log::{DumpApi, RaftLog, Types as _};
 use tokio::sync::oneshot;
 
 use super::log_end::LogEnd;
-use super::record::{Record, Records, Synced};
+use super::record::{Record, RecordTypes, SyncCallback};
 use super::{StorageError, file};
 use crate::types::{Entry, LogId, Types, Vote};
 
-/// The size of a log file, which is the unit of compaction, and about what is cached.
+/// The size of one log file, which is the unit of compaction. The cache is about this size too.
 const CHUNK_BYTES: usize = 4 << 20;
-/// What one replication call carries, unless a single entry is larger.
+/// The most that one replication call carries, unless a single entry is larger.
 const BATCH_BYTES: u64 = 1 << 20;
 
 #[derive(Clone)]
 pub(crate) struct LogStore {
-    log: Arc<Mutex<RaftLog<Records>>>,
+    log: Arc<Mutex<RaftLog<RecordTypes>>>,
     end: Arc<LogEnd>,
 }
 
@@ -48,7 +48,7 @@ impl LogStore {
             Some(_) => StorageError::io(&path)(error),
             None => StorageError::damaged(&path, error),
         };
-        // Before raft-log opens it, since that would cut off what it cannot read, and go on.
+        // Check before raft-log opens the log, since it would silently cut off what it cannot read.
         let readable = readable_end(&config).map_err(unusable)?;
         if readable < synced {
             return Err(StorageError::damaged(
@@ -56,18 +56,19 @@ impl LogStore {
                 format!("it can be read up to byte {readable}, but {synced} had been synced"),
             ));
         }
-        let log = RaftLog::<Records>::open(config).map_err(unusable)?;
+        let log = RaftLog::<RecordTypes>::open(config).map_err(unusable)?;
         let store = Self { log: Arc::new(Mutex::new(log)), end: Arc::new(end) };
         store.check_start().map_err(|error| StorageError::damaged(&path, error))?;
         Ok(store)
     }
 
-    /// raft-log notices a missing file between two others, but not a missing first one.
+    /// Checks that the first entry is present. raft-log notices a missing file between two others, but not a
+    /// missing first file.
     fn check_start(&self) -> io::Result<()> {
         let log = self.log.lock();
         let state = log.log_state();
-        let first = Records::next_log_index(state.purged());
-        if first < Records::next_log_index(state.last())
+        let first = RecordTypes::next_log_index(state.purged());
+        if first < RecordTypes::next_log_index(state.last())
             && log.read(first, first + 1).next().is_none()
         {
             return Err(io::Error::other(format!("entry {first} is missing")));
@@ -91,20 +92,22 @@ impl LogStore {
     /// Makes a change, and calls `done` when it is on disk.
     fn write(
         &self,
-        change: impl FnOnce(&mut RaftLog<Records>) -> io::Result<raft_log::Segment>,
+        change: impl FnOnce(&mut RaftLog<RecordTypes>) -> io::Result<raft_log::Segment>,
         done: impl FnOnce(io::Result<()>) + Send + 'static,
     ) -> io::Result<()> {
         let mut log = self.log.lock();
         let (offset, end) = (change(&mut log)?.end().0, Arc::clone(&self.end));
         log.flush(
             true,
-            Some(Synced(Box::new(move |result| done(result.and_then(|()| end.advance(offset)))))),
+            Some(SyncCallback(Box::new(move |result| {
+                done(result.and_then(|()| end.advance(offset)))
+            }))),
         )
     }
 
     async fn write_and_wait(
         &self,
-        change: impl FnOnce(&mut RaftLog<Records>) -> io::Result<raft_log::Segment>,
+        change: impl FnOnce(&mut RaftLog<RecordTypes>) -> io::Result<raft_log::Segment>,
     ) -> io::Result<()> {
         let (done, synced) = oneshot::channel();
         self.write(change, move |result| _ = done.send(result))?;
@@ -115,7 +118,7 @@ impl LogStore {
         let (mut entries, mut bytes) = (Vec::new(), 0);
         for record in self.log.lock().read(from, to.max(from)) {
             let (id, content) = record?;
-            bytes += Records::payload_size(&content);
+            bytes += RecordTypes::payload_size(&content);
             if bytes > budget && !entries.is_empty() {
                 break;
             }
@@ -125,10 +128,10 @@ impl LogStore {
     }
 }
 
-/// The offset at which the last whole record ends.
+/// Returns the offset at which the last whole record ends.
 fn readable_end(config: &Arc<raft_log::Config>) -> io::Result<u64> {
     let mut end = 0;
-    raft_log::Dump::<Records>::new(Arc::clone(config))?.write_with(|file, _, record| {
+    raft_log::Dump::<RecordTypes>::new(Arc::clone(config))?.write_with(|file, _, record| {
         end = record.map_or(end, |(segment, _)| file.offset() + segment.end().0);
         Ok(())
     })?;
@@ -178,8 +181,8 @@ impl RaftLogStorage<Types> for LogStore {
         self.write_and_wait(|log| log.save_vote(Record(*vote))).await
     }
 
-    /// It lets a node restart with its last directions when there is no leader to tell it. Losing
-    /// it loses no change, so it is not synced.
+    /// Saving the commit point lets a node restart with its last directions when there is no leader. It is
+    /// not synced, since losing it loses no change.
     async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
         let mut log = self.log.lock();
         let state = log.log_state();

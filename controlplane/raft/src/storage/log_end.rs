@@ -1,8 +1,8 @@
-//! A lower bound on the log's length.
+//! The file `log-end`, which holds a lower bound on the log's length.
 //!
-//! raft-log takes a short last file for a write cut off by a crash, and silently drops the rest.
-//! That is right only past what was synced. This mark is written after each sync and needs none of
-//! its own: if a power cut takes it back, it is still a lower bound.
+//! raft-log takes a short last file for a write that a crash cut off, and silently drops the rest. That is
+//! right only beyond the synced part of the log, so this file records where that part ends. It is written
+//! after each sync and is not synced itself: if a power cut rolls it back, it is still a lower bound.
 
 use std::fs::File;
 use std::io;
@@ -14,7 +14,7 @@ use super::{StorageError, file};
 pub(super) struct LogEnd(File);
 
 impl LogEnd {
-    /// Gives the mark, and the offset that it holds.
+    /// Opens or creates the file. Also returns the offset that it holds.
     pub(super) fn open(dir: &Path, must_exist: bool) -> Result<(Self, u64), StorageError> {
         let path = dir.join("log-end");
         let synced = match file::read::<Vec<u8>>(&path)? {
@@ -35,7 +35,7 @@ impl LogEnd {
     }
 }
 
-/// Always one size, so that it can be written in place, within one sector.
+/// Encodes the offset at a fixed size, so that the file can be overwritten in place, within one sector.
 fn fixed(offset: u64) -> Vec<u8> {
     offset.to_be_bytes().to_vec()
 }

@@ -25,24 +25,24 @@ pub(crate) use identity::IdentityFile;
 pub(crate) use log::LogStore;
 pub(crate) use state::StateStore;
 
-use crate::{Machine, pb};
+use crate::{StateMachine, pb};
 
-/// Why a data folder cannot be used. Each names the file.
+/// Why a data folder cannot be used. Each variant names the file or folder.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum StorageError {
-    /// Another process has it open.
+    /// Another process has the folder open.
     #[error("the data folder {0} is in use by another process")]
     InUse(PathBuf),
     /// A file does not hold what was written.
     #[error("{0} is damaged: {1}")]
     Damaged(PathBuf, String),
-    /// A later release wrote it.
+    /// A later release wrote the file.
     #[error("{0} has format {1}, and this release reads up to format {max}: start a later release", max = file::FORMAT)]
     Format(PathBuf, u32),
-    /// It belongs to another node or control plane.
+    /// The folder belongs to another node or control plane.
     #[error("the data folder {0} belongs to {1}")]
     Foreign(PathBuf, String),
-    /// The operating system refused.
+    /// The operating system reported an error.
     #[error("cannot use {0}: {1}")]
     Io(PathBuf, String),
 }
@@ -58,19 +58,19 @@ impl StorageError {
 }
 
 /// An open data folder.
-pub(crate) struct Folder {
+pub(crate) struct DataFolder {
     pub(crate) lock: File,
     pub(crate) identity: IdentityFile,
     pub(crate) log: LogStore,
     pub(crate) state: StateStore,
 }
 
-impl Folder {
-    /// Opens and checks the folder. A blank one is given the identity `fresh`.
+impl DataFolder {
+    /// Locks, opens and checks the folder. A blank folder is given the identity `fresh`.
     pub(crate) fn open(
         dir: &Path,
         fresh: pb::Identity,
-        machine: Arc<dyn Machine>,
+        machine: Arc<dyn StateMachine>,
     ) -> Result<Self, StorageError> {
         let lock = lock(dir)?;
         let stored = IdentityFile::load(dir)?;
@@ -82,7 +82,8 @@ impl Folder {
                 return Err(StorageError::Foreign(dir.to_owned(), format!("node {}", stored.name)));
             }
         }
-        // The identity is written last, so with it the rest must exist, and without it be empty.
+        // The identity is created last. If it exists, the log must too; if it does not, the log must be
+        // empty.
         let log = LogStore::open(dir, stored.is_some())?;
         let identity = match stored {
             Some(identity) => identity,

@@ -5,16 +5,16 @@ use std::io::{self, Read, Write};
 use prost::Message;
 use raft_log::codeq::{Decode, Encode};
 
-use crate::types::{Content, Formed, LogId, Vote, invalid};
+use crate::types::{Content, LogId, ProtoConvert, Vote, invalid};
 
-/// A value as protobuf, after its length and that length's complement. Without the complement, a
-/// damaged length would read as a write cut short, and raft-log would drop the rest of the file.
+/// A value stored as its length, that length's complement, and its protobuf. Without the complement, a
+/// damaged length would look like an interrupted write, and raft-log would drop the rest of the file.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Record<T>(pub(super) T);
 
-impl<T: Formed> Encode for Record<T> {
+impl<T: ProtoConvert> Encode for Record<T> {
     fn encode<W: Write>(&self, mut writer: W) -> io::Result<usize> {
-        let bytes = self.0.to_form().encode_to_vec();
+        let bytes = self.0.to_proto().encode_to_vec();
         let length = u32::try_from(bytes.len()).map_err(invalid)?;
         let header = Encode::encode(&length, &mut writer)? + Encode::encode(&!length, &mut writer)?;
         writer.write_all(&bytes)?;
@@ -22,7 +22,7 @@ impl<T: Formed> Encode for Record<T> {
     }
 }
 
-impl<T: Formed> Decode for Record<T> {
+impl<T: ProtoConvert> Decode for Record<T> {
     fn decode<R: Read>(mut reader: R) -> io::Result<Self> {
         let (length, complement) =
             (<u32 as Decode>::decode(&mut reader)?, <u32 as Decode>::decode(&mut reader)?);
@@ -31,27 +31,27 @@ impl<T: Formed> Decode for Record<T> {
         }
         let mut bytes = vec![0; length as usize];
         reader.read_exact(&mut bytes)?;
-        T::from_form(T::Form::decode(bytes::Bytes::from(bytes)).map_err(invalid)?).map(Self)
+        T::from_proto(T::Proto::decode(bytes::Bytes::from(bytes)).map_err(invalid)?).map(Self)
     }
 }
 
-/// Runs when the log has been synced, or could not be.
-pub(super) struct Synced(pub(super) Box<dyn FnOnce(io::Result<()>) + Send>);
+/// Called when a sync of the log has finished or failed.
+pub(super) struct SyncCallback(pub(super) Box<dyn FnOnce(io::Result<()>) + Send>);
 
-impl raft_log::Callback for Synced {
+impl raft_log::Callback for SyncCallback {
     fn send(self, result: io::Result<()>) {
         (self.0)(result);
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Records;
+pub(super) struct RecordTypes;
 
-impl raft_log::Types for Records {
+impl raft_log::Types for RecordTypes {
     type LogId = Record<LogId>;
     type LogPayload = Record<Content>;
     type Vote = Record<Vote>;
-    type Callback = Synced;
+    type Callback = SyncCallback;
     type UserData = u32;
 
     fn log_index(id: &Self::LogId) -> u64 {

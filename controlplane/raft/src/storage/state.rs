@@ -1,4 +1,4 @@
-//! Feeds committed entries to the machine, and keeps its snapshot.
+//! Applies committed entries to the state machine, and stores its snapshot.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -13,24 +13,26 @@ use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 
 use super::{StorageError, file};
-use crate::Machine;
+use crate::StateMachine;
 use crate::types::{
-    Content, Formed, LogId, Opaque, Snapshot, SnapshotMeta, StoredMembership, Types,
+    Content, LogId, Opaque, ProtoConvert, Snapshot, SnapshotMeta, StoredMembership, Types,
 };
 
-/// A larger command is applied off the async threads, so that heartbeats keep flowing.
+/// A command larger than this is applied on a blocking thread, so that heartbeats keep flowing.
 const INLINE_COMMAND_BYTES: usize = 16 << 10;
 
 struct SnapshotFile {
     path: PathBuf,
-    /// Locked across a write: a snapshot being built must not replace a newer one just installed.
+    /// The last entry that the file covers. It stays locked during a write, so that a snapshot being built
+    /// cannot replace a newer one that was just installed.
     last: Mutex<Option<LogId>>,
 }
 
 impl SnapshotFile {
     fn read(&self) -> Result<Option<Snapshot>, StorageError> {
-        let form = file::read(&self.path)?;
-        form.map(Snapshot::from_form)
+        let proto = file::read(&self.path)?;
+        proto
+            .map(Snapshot::from_proto)
             .transpose()
             .map_err(|error| StorageError::damaged(&self.path, error))
     }
@@ -38,26 +40,27 @@ impl SnapshotFile {
     fn write(&self, snapshot: &Snapshot) -> io::Result<()> {
         let mut last = self.last.lock();
         if snapshot.meta.last_log_id >= *last {
-            file::write(&self.path, &snapshot.to_form()).map_err(io::Error::other)?;
+            file::write(&self.path, &snapshot.to_proto()).map_err(io::Error::other)?;
             *last = snapshot.meta.last_log_id;
         }
         Ok(())
     }
 }
 
+/// Adapts a [`StateMachine`] to openraft.
 pub(crate) struct StateStore {
-    machine: Arc<dyn Machine>,
+    machine: Arc<dyn StateMachine>,
     file: Arc<SnapshotFile>,
     applied: SnapshotMeta,
     /// How long the entries since the last snapshot took to apply, and so would take to replay.
-    pub(crate) replay: Arc<Mutex<Duration>>,
+    pub(crate) replay_time: Arc<Mutex<Duration>>,
 }
 
 impl StateStore {
-    /// Loads the snapshot, which must cover all that the log has dropped.
+    /// Loads the snapshot, which must cover every entry that was purged from the log.
     pub(super) fn open(
         dir: &Path,
-        machine: Arc<dyn Machine>,
+        machine: Arc<dyn StateMachine>,
         purged: Option<LogId>,
     ) -> Result<Self, StorageError> {
         let file = SnapshotFile { path: dir.join("snapshot"), last: Mutex::new(None) };
@@ -73,13 +76,13 @@ impl StateStore {
             ));
         }
         *file.last.lock() = applied.last_log_id;
-        Ok(Self { machine, file: Arc::new(file), applied, replay: Arc::default() })
+        Ok(Self { machine, file: Arc::new(file), applied, replay_time: Arc::default() })
     }
 }
 
 impl RaftStateMachine<Types> for StateStore {
     type SnapshotData = Bytes;
-    type SnapshotBuilder = Builder;
+    type SnapshotBuilder = SnapshotWriter;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
         Ok((self.applied.last_log_id, self.applied.last_membership.clone()))
@@ -107,7 +110,7 @@ impl RaftStateMachine<Types> for StateStore {
                 }
             };
             self.applied.last_log_id = Some(entry.log_id);
-            *self.replay.lock() += began.elapsed();
+            *self.replay_time.lock() += began.elapsed();
             if let Some(responder) = responder {
                 responder.send(Opaque(reply.into()));
             }
@@ -115,16 +118,16 @@ impl RaftStateMachine<Types> for StateStore {
         Ok(())
     }
 
-    /// The state is encoded here, while nothing is applied. The builder only writes it.
-    async fn get_snapshot_builder(&mut self) -> Builder {
-        *self.replay.lock() = Duration::ZERO;
+    /// Encodes the state here, while no entry is being applied. The builder only writes it to disk.
+    async fn get_snapshot_builder(&mut self) -> SnapshotWriter {
+        *self.replay_time.lock() = Duration::ZERO;
         let machine = Arc::clone(&self.machine);
         let state = spawn_blocking(move || machine.snapshot())
             .await
             .unwrap_or_else(|error| Err(error.into()));
         let snapshot =
             state.map(|state| Snapshot { meta: self.applied.clone(), snapshot: state.into() });
-        Builder {
+        SnapshotWriter {
             file: Arc::clone(&self.file),
             snapshot: snapshot.map_err(|error| error.to_string()),
         }
@@ -133,7 +136,8 @@ impl RaftStateMachine<Types> for StateStore {
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, state: Bytes) -> io::Result<()> {
         let (machine, file) = (Arc::clone(&self.machine), Arc::clone(&self.file));
         let snapshot = Snapshot { meta: meta.clone(), snapshot: state };
-        // Restored first, so that one which this release cannot read does not replace its own.
+        // Restore before writing, so that a snapshot which this release cannot read does not replace a good
+        // one.
         spawn_blocking(move || {
             machine.restore(&snapshot.snapshot).and_then(|()| file.write(&snapshot))
         })
@@ -148,12 +152,12 @@ impl RaftStateMachine<Types> for StateStore {
     }
 }
 
-pub(crate) struct Builder {
+pub(crate) struct SnapshotWriter {
     file: Arc<SnapshotFile>,
     snapshot: Result<Snapshot, String>,
 }
 
-impl RaftSnapshotBuilder<Types> for Builder {
+impl RaftSnapshotBuilder<Types> for SnapshotWriter {
     type SnapshotData = Bytes;
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {

@@ -5,14 +5,14 @@ use openraft::testing::log::{StoreBuilder, Suite};
 use openraft::{RaftLogReader, RaftSnapshotBuilder};
 
 use super::*;
-use crate::tests::group::Tape;
-use crate::types::{Content, Entry, Formed, LogId, Opaque, Types, Vote};
+use crate::tests::group::RecordingMachine;
+use crate::types::{Content, Entry, LogId, Opaque, ProtoConvert, Types, Vote};
 
-fn open(dir: &Path) -> Result<Folder, StorageError> {
-    Folder::open(
+fn open(dir: &Path) -> Result<DataFolder, StorageError> {
+    DataFolder::open(
         dir,
         pb::Identity { name: "n1".into(), ..Default::default() },
-        Arc::new(Tape::default()),
+        Arc::new(RecordingMachine::default()),
     )
 }
 
@@ -34,11 +34,11 @@ async fn passes_openrafts_suite() {
 }
 
 fn entry(index: u64, bytes: usize) -> Entry {
-    let log_id = LogId::from_form(pb::LogId { term: 1, leader: 1, index }).unwrap();
+    let log_id = LogId::from_proto(pb::LogId { term: 1, leader: 1, index }).unwrap();
     Entry { log_id, payload: Content::Normal(Opaque(vec![index as u8; bytes].into())) }
 }
 
-/// A folder with a vote, `entries` entries, and a snapshot of the first that lets it be purged.
+/// Returns a folder with a vote and `entries` entries, of which the first is in a snapshot and purged.
 async fn filled(entries: u64, bytes: usize) -> tempfile::TempDir {
     let dir = tempfile::tempdir().unwrap();
     let mut folder = open(dir.path()).unwrap();
@@ -132,7 +132,7 @@ fn a_folder_opens_once_and_only_for_its_own_node() {
 
     let other = pb::Identity { name: "n2".into(), ..Default::default() };
     assert!(matches!(
-        Folder::open(dir.path(), other, Arc::new(Tape::default())),
+        DataFolder::open(dir.path(), other, Arc::new(RecordingMachine::default())),
         Err(StorageError::Foreign(..))
     ));
 }

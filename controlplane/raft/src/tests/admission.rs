@@ -1,4 +1,4 @@
-//! Who may speak as a member, and in which epoch.
+//! Tests which callers are admitted as members, and in which epoch.
 
 use prost::Message;
 use tonic::metadata::MetadataValue;
@@ -8,14 +8,15 @@ use super::group::{TestGroup, until};
 use crate::MemberChange;
 use crate::pb::peer_client::PeerClient;
 use crate::pb::{Header, NextEpoch, Payload};
-use crate::peer::client::{Lane, endpoint};
+use crate::peer::client::{TrafficClass, endpoint};
 
 /// Proposes to node `to` with the certificate of node `from`, under any header.
 fn propose(group: &TestGroup, from: usize, to: usize, header: &Header) -> Result<(), Status> {
     let mut request = Request::new(Payload { data: "forged".into() });
     let header = MetadataValue::from_bytes(&header.encode_to_vec());
     request.metadata_mut().insert_bin("tandem-peer-bin", header);
-    let endpoint = endpoint(&group.settings[to].me, &group.settings[from].tls, Lane::Control)?;
+    let endpoint =
+        endpoint(&group.settings[to].me, &group.settings[from].tls, TrafficClass::Control)?;
     group
         .on(to, async |_| PeerClient::new(endpoint.connect_lazy()).propose(request).await)
         .map(drop)
@@ -27,7 +28,7 @@ fn the_certificate_of_a_node_that_was_removed_or_replaced_changes_nothing_and_fe
         let mut group = TestGroup::started(4, None);
         group.write(0, "a");
         group.change(0, &MemberChange::Lead("n0".into()));
-        let incarnation = group.node(3).consensus.peers.gate.incarnation();
+        let incarnation = group.node(3).consensus.peers.admission.incarnation();
         group.change(0, &change);
         group.kill(3);
         if matches!(change, MemberChange::Replace(_)) {
@@ -57,7 +58,11 @@ fn the_certificate_of_a_node_that_was_removed_or_replaced_changes_nothing_and_fe
                 own,
             ] {
                 assert!(propose(&group, 3, 0, &header).is_err(), "{header:?}");
-                assert_eq!(group.node(0).consensus.peers.gate.identity().fenced, 0, "{header:?}");
+                assert_eq!(
+                    group.node(0).consensus.peers.admission.identity().fenced,
+                    0,
+                    "{header:?}"
+                );
             }
         }
         group.write(0, "c");
@@ -91,7 +96,7 @@ fn a_node_that_joins_does_not_believe_a_founder_that_has_been_removed() {
     group.kill(2);
     group.change(0, &MemberChange::Add(group.settings[3].me.clone()));
     let added = group.node(0).consensus.all_peers().into_iter().find(|it| it.member.name == "n3");
-    // So that its log stays empty.
+    // Cut it off from the members, so that its log stays empty.
     group.cut(&[3], &[0, 1]);
     group.start(3);
     let header = Header {
@@ -104,7 +109,7 @@ fn a_node_that_joins_does_not_believe_a_founder_that_has_been_removed() {
         ..Header::default()
     };
     assert!(propose(&group, 2, 3, &header).is_err());
-    assert_eq!(group.node(3).consensus.peers.gate.identity().fenced, 0);
+    assert_eq!(group.node(3).consensus.peers.admission.identity().fenced, 0);
     group.heal();
     group.applied(&[3], "a");
 }
@@ -115,17 +120,17 @@ fn restores_that_overlap_fence_nobody() {
     group.write(0, "a");
     for round in 0..8 {
         let (one, other) = (&group.node(0).consensus, &group.node(1).consensus);
-        // In one round they want the same number, and in the next each its own.
+        // In even rounds both restores want the same epoch number, and in odd rounds different ones.
         let above = (round + 1) << 40;
         let both = async |_: &_| {
             let [first, second] = [(one, above), (other, above + round % 2)]
                 .map(|(node, above)| node.begin_epoch(above));
-            // Or the second comes before its node has heard that the first has begun.
+            // In the later rounds, the second starts before its node has heard that the first has begun.
             if round < 4 { tokio::join!(first, second) } else { (first.await, second.await) }
         };
         let _ = group.on(0, both);
         until("all are in one epoch", || {
-            let all = [0, 1, 2].map(|i| group.node(i).consensus.peers.gate.identity());
+            let all = [0, 1, 2].map(|i| group.node(i).consensus.peers.admission.identity());
             assert!(all.iter().all(|identity| identity.fenced == 0));
             all.iter().all(|identity| identity.epoch_id == all[0].epoch_id).then_some(())
         });
@@ -139,6 +144,6 @@ fn a_node_never_begins_an_epoch_below_its_own() {
     let group = TestGroup::started(1, None);
     let node = &group.node(group.leader(&[0])).consensus;
     let next = |epoch| NextEpoch { epoch, epoch_id: "x".into(), begin: true, ..Default::default() };
-    assert!(node.take_epoch(next(9)).is_ok() && node.take_epoch(next(8)).is_err());
+    assert!(node.accept_epoch(next(9)).is_ok() && node.accept_epoch(next(8)).is_err());
     assert_eq!(node.epoch().0, 9);
 }

@@ -17,24 +17,24 @@ use tonic::service::Routes;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Certificate, ClientTlsConfig, Identity, Server, ServerTlsConfig};
 
-use crate::{Consensus, Machine, Member, MemberChange, Settings, Tuning, pb};
+use crate::{Consensus, Member, MemberChange, Settings, StateMachine, Tuning, pb};
 
-/// A machine that lists its commands.
+/// A state machine that concatenates its commands.
 #[derive(Default)]
-pub(crate) struct Tape(Mutex<Vec<u8>>);
+pub(crate) struct RecordingMachine(Mutex<Vec<u8>>);
 
-impl Tape {
+impl RecordingMachine {
     pub(crate) fn text(&self) -> String {
         String::from_utf8(self.0.lock().clone()).unwrap()
     }
 }
 
-impl Machine for Tape {
+impl StateMachine for RecordingMachine {
     fn apply(&self, _: u64, command: &[u8]) -> io::Result<Vec<u8>> {
-        let mut tape = self.0.lock();
+        let mut machine = self.0.lock();
         // A write may be sent again.
-        if !tape.ends_with(command) {
-            tape.extend(command);
+        if !machine.ends_with(command) {
+            machine.extend(command);
         }
         Ok(Vec::new())
     }
@@ -50,7 +50,7 @@ impl Machine for Tape {
 }
 
 #[derive(Default)]
-pub(crate) struct Links {
+pub(crate) struct TestNetwork {
     /// Calls from the first node to the second get no answer.
     cut: BTreeSet<(String, String)>,
     pub(crate) round_trip: Duration,
@@ -58,14 +58,14 @@ pub(crate) struct Links {
 
 pub(crate) struct Running {
     pub(crate) consensus: Consensus,
-    pub(crate) tape: Arc<Tape>,
+    pub(crate) machine: Arc<RecordingMachine>,
     runtime: Runtime,
 }
 
 pub(crate) struct TestGroup {
     running: Vec<Option<Running>>,
     pub(crate) settings: Vec<Settings>,
-    pub(crate) links: Arc<Mutex<Links>>,
+    pub(crate) links: Arc<Mutex<TestNetwork>>,
     authority: CertifiedIssuer<'static, KeyPair>,
     _dir: tempfile::TempDir,
 }
@@ -82,7 +82,7 @@ pub(crate) fn until<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
 }
 
 impl TestGroup {
-    /// Nodes n0, n1 and so on, none of them started.
+    /// Returns a group of nodes n0, n1 and so on, none of them started.
     pub(crate) fn new(size: usize, witness: Option<usize>) -> Self {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -127,7 +127,7 @@ impl TestGroup {
         group
     }
 
-    /// The same, of which only the first `founders` are members and run.
+    /// Returns a group in which only the first `founders` nodes are members and running.
     pub(crate) fn founded_by(founders: usize, size: usize) -> Self {
         let mut group = Self::new(size, None);
         for settings in &mut group.settings {
@@ -169,8 +169,8 @@ impl TestGroup {
             .enable_all()
             .build()
             .unwrap();
-        let tape = Arc::new(Tape::default());
-        let (consensus, _) = runtime.block_on(Consensus::start(settings, tape.clone())).unwrap();
+        let machine = Arc::new(RecordingMachine::default());
+        let (consensus, _) = runtime.block_on(Consensus::start(settings, machine.clone())).unwrap();
         let incoming = runtime.block_on(async {
             TcpIncoming::bind(me.address.parse().unwrap()).unwrap().with_nodelay(Some(true))
         });
@@ -190,10 +190,10 @@ impl TestGroup {
                 next.run(request).await
             }
         });
-        let routes = Routes::new(consensus.service()).add_service(consensus.door());
+        let routes = Routes::new(consensus.peer_service()).add_service(consensus.join_service());
         let routes = Routes::from(routes.into_axum_router().layer(link));
         runtime.spawn(server.add_routes(routes).serve_with_incoming(incoming));
-        self.running[i] = Some(Running { consensus, tape, runtime });
+        self.running[i] = Some(Running { consensus, machine, runtime });
     }
 
     pub(crate) fn kill(&mut self, i: usize) {
@@ -236,7 +236,9 @@ impl TestGroup {
 
     pub(crate) fn applied(&self, nodes: &[usize], text: &str) {
         nodes.iter().for_each(|i| {
-            until("a node has applied it all", || (self.node(*i).tape.text() == text).then_some(()))
+            until("a node has applied it all", || {
+                (self.node(*i).machine.text() == text).then_some(())
+            })
         });
     }
 }

@@ -1,4 +1,4 @@
-//! Each of openraft's known hazards, against a real group.
+//! Tests each of openraft's known hazards against a real group.
 
 mod admission;
 pub(crate) mod group;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use group::{TestGroup, except, until};
 
 use crate::peer::client::{Peer, Peers};
-use crate::{Fault, Fence, WriteError};
+use crate::{FatalError, FenceReason, WriteError};
 
 #[test]
 fn any_node_takes_a_write_and_reads_it_back_at_once() {
@@ -19,7 +19,7 @@ fn any_node_takes_a_write_and_reads_it_back_at_once() {
         until("a read is up to date", || {
             group.on(reader, async |node| node.catch_up().await).then_some(())
         });
-        assert!(group.node(reader).tape.text().ends_with(text));
+        assert!(group.node(reader).machine.text().ends_with(text));
     }
 }
 
@@ -34,7 +34,7 @@ fn a_lone_voter_is_its_own_majority_for_good() {
     });
 }
 
-/// In its old term it could give a new entry the id of one that only its followers had stored.
+/// In its old term, the leader could give a new entry the id of one that only its followers had stored.
 #[test]
 fn a_leader_that_restarts_does_not_resume_its_term() {
     let mut group = TestGroup::started(1, None);
@@ -82,7 +82,7 @@ fn a_leader_in_the_minority_and_its_follower_know_that_they_have_no_quorum() {
     group.applied(&except(5, &[]), "ab");
 }
 
-/// Its heartbeats would keep that follower from voting for anyone else.
+/// The old leader's heartbeats would keep that follower from voting for anyone else.
 #[test]
 fn a_leader_without_a_majority_lets_go_of_the_follower_that_it_still_reaches() {
     let mut group = TestGroup::started(5, None);
@@ -115,10 +115,10 @@ fn a_log_that_would_be_slow_to_replay_gets_a_snapshot() {
     let group = TestGroup::started(1, None);
     group.write(0, "a");
     let (node, snapshot) = (&group.node(0).consensus, group.settings[0].dir.join("snapshot"));
-    assert!(!node.replay.lock().is_zero() && !snapshot.exists());
-    *node.replay.lock() = Duration::from_secs(60);
+    assert!(!node.replay_time.lock().is_zero() && !snapshot.exists());
+    *node.replay_time.lock() = Duration::from_secs(60);
     until("there is a snapshot", || snapshot.exists().then_some(()));
-    assert!(node.replay.lock().is_zero());
+    assert!(node.replay_time.lock().is_zero());
 }
 
 #[test]
@@ -130,7 +130,7 @@ fn a_node_that_is_cut_off_does_not_raise_its_term() {
     group.cut(&[follower], &except(3, &[follower]));
     let term = group.node(follower).consensus.term();
 
-    // By then, its election timeout has run out at least once.
+    // Once the quorum is lost, the follower's election timeout has run out at least once.
     until("it has no quorum", || (!group.node(follower).consensus.has_quorum()).then_some(()));
     assert_eq!(group.node(follower).consensus.term(), term);
 }
@@ -151,13 +151,13 @@ fn a_wiped_node_stops_instead_of_forming_a_majority_that_has_lost_a_write() {
     group.kill(0);
     group.kill(1);
     std::fs::remove_dir_all(&group.settings[1].dir).unwrap();
-    // First, or it would be told before it starts.
+    // Start the wiped node first, or a peer would fence it before it starts.
     group.start(1);
     group.start(2);
 
     assert!(matches!(
         group.on(1, async |node| node.failed().await),
-        Fault::Fenced { why: Fence::Wiped, .. }
+        FatalError::Fenced { why: FenceReason::Wiped, .. }
     ));
     assert!(!group.node(2).consensus.has_quorum());
     group.start(0);
@@ -169,15 +169,15 @@ fn only_this_control_planes_nodes_are_let_in() {
     let mut group = TestGroup::new(4, None);
     group.settings[1].group.id = "another".into();
     group.settings[2].group.epoch_id = "another".into();
-    // Alone, or it would take the others' epoch.
+    // Start n2 alone first, or it would take the others' epoch.
     group.start(2);
     group.kill(2);
     [0, 1, 3, 2].into_iter().for_each(|i| group.start(i));
     let first = Peer { id: 1, member: group.settings[0].me.clone() };
     let greet = |from: usize, tls| {
-        let gate = group.node(from).consensus.peers.gate.clone();
+        let admission = group.node(from).consensus.peers.admission.clone();
         group.on(from, async |_| {
-            Peers::new(gate, tls)
+            Peers::new(admission, tls)
                 .greet(&first, Duration::from_secs(30))
                 .await
                 .map(drop)
@@ -189,7 +189,7 @@ fn only_this_control_planes_nodes_are_let_in() {
     assert!(greet(1, group.settings[1].tls.clone()).unwrap_err().contains("another control plane"));
     assert!(greet(2, group.settings[2].tls.clone()).unwrap_err().contains("epoch"));
     let later = crate::pb::Header { format: 2, ..Default::default() };
-    let refusal = group.node(0).consensus.peers.gate.check_group(&later).unwrap_err();
+    let refusal = group.node(0).consensus.peers.admission.check_group(&later).unwrap_err();
     assert!(refusal.message().contains("speaks peer format 2"));
     assert!(greet(3, group.client_tls()).unwrap_err().contains("need a node's certificate"));
     assert!(
@@ -236,7 +236,7 @@ fn a_node_behind_the_compacted_log_gets_a_snapshot_in_chunks() {
     (0..3).for_each(|i| group.kill(i));
     group.start(2);
     assert!(
-        group.node(2).tape.text().len() > 1 << 20,
+        group.node(2).machine.text().len() > 1 << 20,
         "it starts from its own snapshot, with no leader"
     );
 }
@@ -248,7 +248,7 @@ fn a_leader_that_stops_leaves_another_in_its_place() {
     group.applied(&[0, 1, 2], "a");
     let leader = group.leader(&[0, 1, 2]);
     let others = except(3, &[leader]);
-    // So that only a hand-over can make one of them the leader.
+    // Switch elections off, so that only a transfer can make one of the others the leader.
     others.iter().for_each(|i| group.node(*i).consensus.raft.runtime_config().elect(false));
     group.on(leader, async |node| node.stop().await);
 

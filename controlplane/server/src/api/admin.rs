@@ -1,30 +1,31 @@
-//! `tandem.v1.Admin`: checks each caller and request, and hands it on.
+//! `tandem.v1.Admin`: status, the fleet, operators' commands, tokens and the nodes. Each method checks the
+//! caller and the request, and then commits a command or calls another module.
 
-use tandem_core::access::{Right, Role, TokenSpec};
-use tandem_core::command::Command;
-use tandem_core::drill::{DrillOrder, DrillStep, DrillTerms};
-use tandem_core::fleet::{RouteSpec, check_route};
-use tandem_core::limits;
-use tandem_core::names::ClusterName;
+use tandem_core::base::{ClusterName, limits};
+use tandem_core::failover::{DrillCommand, DrillStep};
+use tandem_core::spec::{DrillOptions, RouteSpec, check_route};
+use tandem_core::state::Command;
+use tandem_core::tokens::{Right, Role, TokenSpec};
 use tandem_proto::v1::{self as api, admin_server};
 use tonic::{Request, Response};
 
 use super::auth::authorize;
-use super::desk::{Answer, Desk, from_wire};
-use super::{
-    change, check_count, check_given_names, check_name, detach, inspect, invalid, life_cycle,
-    queries, refuse,
-};
-use crate::brokers::ask;
+use super::service::{ApiResult, ApiService, from_wire};
+use super::validate::{check_count, check_given_names, check_name, invalid, refuse};
+use super::{change, detach, inspect, lifecycle, queries};
+use crate::brokers::rabbitmq::call_any_broker;
 
 #[tonic::async_trait]
-impl admin_server::Admin for Desk {
-    async fn status(&self, request: Request<api::StatusRequest>) -> Answer<api::StatusResponse> {
+impl admin_server::Admin for ApiService {
+    async fn status(&self, request: Request<api::StatusRequest>) -> ApiResult<api::StatusResponse> {
         let (_permit, _) = self.read(request, Right::Read)?;
         Ok(Response::new(queries::status(&self.node).await))
     }
 
-    async fn explain(&self, request: Request<api::ExplainRequest>) -> Answer<api::ExplainResponse> {
+    async fn explain(
+        &self,
+        request: Request<api::ExplainRequest>,
+    ) -> ApiResult<api::ExplainResponse> {
         let (_permit, request) = self.read(request, Right::Read)?;
         queries::explain_route(&self.node, request).await.map(Response::new)
     }
@@ -32,12 +33,12 @@ impl admin_server::Admin for Desk {
     async fn list_events(
         &self,
         request: Request<api::ListEventsRequest>,
-    ) -> Answer<api::ListEventsResponse> {
+    ) -> ApiResult<api::ListEventsResponse> {
         let (_permit, request) = self.read(request, Right::Read)?;
         queries::events(&self.node, request).await.map(Response::new)
     }
 
-    async fn export(&self, request: Request<api::ExportRequest>) -> Answer<api::ExportResponse> {
+    async fn export(&self, request: Request<api::ExportRequest>) -> ApiResult<api::ExportResponse> {
         let (_permit, _) = self.read(request, Right::Read)?;
         queries::export(&self.node).await.map(Response::new)
     }
@@ -45,29 +46,29 @@ impl admin_server::Admin for Desk {
     async fn list_tokens(
         &self,
         request: Request<api::ListTokensRequest>,
-    ) -> Answer<api::ListTokensResponse> {
+    ) -> ApiResult<api::ListTokensResponse> {
         let (_permit, _) = self.read(request, Right::Administer)?;
         Ok(Response::new(queries::tokens(&self.node).await))
     }
 
-    async fn apply(&self, request: Request<api::ApplyRequest>) -> Answer<api::ApplyResponse> {
+    async fn apply(&self, request: Request<api::ApplyRequest>) -> ApiResult<api::ApplyResponse> {
         let (caller, request) = authorize(request, Right::Administer)?;
         let _permit = self.changes.enter()?;
-        let _look = request.dry_run.then(|| self.looks.enter()).transpose()?;
+        let _read_permit = request.dry_run.then(|| self.broker_reads.enter()).transpose()?;
         change::apply(&self.node, &caller, request).await.map(Response::new)
     }
 
-    async fn detach(&self, request: Request<api::DetachRequest>) -> Answer<api::DetachResponse> {
+    async fn detach(&self, request: Request<api::DetachRequest>) -> ApiResult<api::DetachResponse> {
         let (caller, request) = authorize(request, Right::Administer)?;
         let _permit = self.changes.enter()?;
-        let _look = request.dry_run.then(|| self.looks.enter()).transpose()?;
+        let _read_permit = request.dry_run.then(|| self.broker_reads.enter()).transpose()?;
         detach::detach(&self.node, &caller, request).await.map(Response::new)
     }
 
     async fn list_edges(
         &self,
         request: Request<api::ListEdgesRequest>,
-    ) -> Answer<api::ListEdgesResponse> {
+    ) -> ApiResult<api::ListEdgesResponse> {
         let (_permit, request) = self.read(request, Right::Read)?;
         let api::ListEdgesRequest { route, pair, application, edge } = &request;
         check_given_names([
@@ -77,11 +78,12 @@ impl admin_server::Admin for Desk {
             ("edge", edge),
         ])?;
         let _place = self.edge_lists.enter()?;
-        let (edges, quorum) = (self.node.edges(&request).await, self.node.consensus.has_quorum());
+        let (edges, quorum) =
+            (self.node.gather_edges(&request).await, self.node.consensus.has_quorum());
         Ok(Response::new(api::ListEdgesResponse { edges, quorum }))
     }
 
-    async fn reset(&self, request: Request<api::ResetRequest>) -> Answer<api::ResetResponse> {
+    async fn reset(&self, request: Request<api::ResetRequest>) -> ApiResult<api::ResetResponse> {
         let (caller, mut request) = authorize(request, Right::Operate)?;
         let api::ResetRequest { route, application, edge, .. } = &request;
         check_given_names([("route", route), ("application", application), ("edge", edge)])?;
@@ -91,38 +93,43 @@ impl admin_server::Admin for Desk {
         Ok(Response::new(api::ResetResponse { outcome }))
     }
 
-    async fn check(&self, request: Request<api::CheckRequest>) -> Answer<api::CheckResponse> {
-        let ((_, request), _permit) = (authorize(request, Right::Read)?, self.looks.enter()?);
+    async fn check(&self, request: Request<api::CheckRequest>) -> ApiResult<api::CheckResponse> {
+        let ((_, request), _permit) =
+            (authorize(request, Right::Read)?, self.broker_reads.enter()?);
         inspect::check(&self.node, request).await.map(Response::new)
     }
 
     async fn get_balance(
         &self,
         request: Request<api::GetBalanceRequest>,
-    ) -> Answer<api::GetBalanceResponse> {
-        let ((_, request), _permit) = (authorize(request, Right::Read)?, self.looks.enter()?);
+    ) -> ApiResult<api::GetBalanceResponse> {
+        let ((_, request), _permit) =
+            (authorize(request, Right::Read)?, self.broker_reads.enter()?);
         inspect::balance(&self.node, request.cluster).await.map(Response::new)
     }
 
     async fn rebalance(
         &self,
         request: Request<api::RebalanceRequest>,
-    ) -> Answer<api::RebalanceResponse> {
+    ) -> ApiResult<api::RebalanceResponse> {
         let (caller, request) = authorize(request, Right::Operate)?;
         check_name("cluster", &request.cluster)?;
         inspect::check_has_key(&self.node)?;
         let cluster = ClusterName::from(request.cluster);
         let outcome =
             self.commit(caller, request.options, Command::Rebalance(cluster.clone())).await?;
-        let asked = ask(self.node.accesses_of(&cluster), async |api| api.rebalance().await).await;
-        asked.map_err(|trouble| inspect::broker_trouble(&cluster, &trouble))?;
+        let asked = call_any_broker(self.node.rabbitmq_accesses_of(&cluster), async |api| {
+            api.rebalance().await
+        })
+        .await;
+        asked.map_err(|error| inspect::broker_error(&cluster, &error))?;
         Ok(Response::new(api::RebalanceResponse { outcome }))
     }
 
     async fn set_route(
         &self,
         request: Request<api::SetRouteRequest>,
-    ) -> Answer<api::SetRouteResponse> {
+    ) -> ApiResult<api::SetRouteResponse> {
         let (caller, request) = authorize(request, Right::Administer)?;
         let route = request.route.ok_or_else(|| invalid("route", "is missing"))?;
         let keep_vhost = route.vhost.is_empty();
@@ -142,7 +149,7 @@ impl admin_server::Admin for Desk {
     async fn delete_route(
         &self,
         request: Request<api::DeleteRouteRequest>,
-    ) -> Answer<api::DeleteRouteResponse> {
+    ) -> ApiResult<api::DeleteRouteResponse> {
         let (caller, request) = authorize(request, Right::Administer)?;
         check_name("route", &request.route)?;
         let outcome = self
@@ -151,7 +158,7 @@ impl admin_server::Admin for Desk {
         Ok(Response::new(api::DeleteRouteResponse { outcome }))
     }
 
-    async fn switch(&self, request: Request<api::SwitchRequest>) -> Answer<api::SwitchResponse> {
+    async fn switch(&self, request: Request<api::SwitchRequest>) -> ApiResult<api::SwitchResponse> {
         let (caller, mut request) = authorize(request, Right::Operate)?;
         check_name("pair", &request.pair)?;
         check_given_names([("to", &request.to), ("site", &request.site)])?;
@@ -164,7 +171,7 @@ impl admin_server::Admin for Desk {
     async fn set_maintenance(
         &self,
         request: Request<api::SetMaintenanceRequest>,
-    ) -> Answer<api::SetMaintenanceResponse> {
+    ) -> ApiResult<api::SetMaintenanceResponse> {
         let (caller, mut request) = authorize(request, Right::Operate)?;
         check_name("cluster", &request.cluster)?;
         check_given_names([("broker", &request.broker)])?;
@@ -177,7 +184,7 @@ impl admin_server::Admin for Desk {
     async fn set_freeze(
         &self,
         request: Request<api::SetFreezeRequest>,
-    ) -> Answer<api::SetFreezeResponse> {
+    ) -> ApiResult<api::SetFreezeResponse> {
         let (caller, mut request) = authorize(request, Right::Operate)?;
         check_given_names([("pair", &request.pair)])?;
         let outcome = self
@@ -189,13 +196,13 @@ impl admin_server::Admin for Desk {
     async fn start_drill(
         &self,
         request: Request<api::StartDrillRequest>,
-    ) -> Answer<api::StartDrillResponse> {
+    ) -> ApiResult<api::StartDrillResponse> {
         let (caller, request) = authorize(request, Right::Operate)?;
         check_name("pair", &request.pair)?;
-        let terms: DrillTerms = from_wire(request.terms.unwrap_or_default())?;
-        terms.check().map_err(refuse)?;
-        let step = DrillStep::Start { terms, force: request.force };
-        let command = Command::Drill(DrillOrder { pair: request.pair.into(), step });
+        let options: DrillOptions = from_wire(request.terms.unwrap_or_default())?;
+        options.check().map_err(refuse)?;
+        let step = DrillStep::Start { options, force: request.force };
+        let command = Command::Drill(DrillCommand { pair: request.pair.into(), step });
         let outcome = self.commit(caller, request.options, command).await?;
         Ok(Response::new(api::StartDrillResponse { outcome }))
     }
@@ -203,18 +210,18 @@ impl admin_server::Admin for Desk {
     async fn abort_drill(
         &self,
         request: Request<api::AbortDrillRequest>,
-    ) -> Answer<api::AbortDrillResponse> {
+    ) -> ApiResult<api::AbortDrillResponse> {
         let (caller, request) = authorize(request, Right::Operate)?;
         check_name("pair", &request.pair)?;
-        let order = DrillOrder { pair: request.pair.into(), step: DrillStep::Abort };
-        let outcome = self.commit(caller, request.options, Command::Drill(order)).await?;
+        let command = DrillCommand { pair: request.pair.into(), step: DrillStep::Abort };
+        let outcome = self.commit(caller, request.options, Command::Drill(command)).await?;
         Ok(Response::new(api::AbortDrillResponse { outcome }))
     }
 
     async fn create_token(
         &self,
         request: Request<api::CreateTokenRequest>,
-    ) -> Answer<api::CreateTokenResponse> {
+    ) -> ApiResult<api::CreateTokenResponse> {
         let (caller, request) = authorize(request, Right::Administer)?;
         check_name("name", &request.name)?;
         let hash = request
@@ -227,7 +234,7 @@ impl admin_server::Admin for Desk {
         if applications.is_empty() == (role == Role::Requester) {
             return Err(invalid(
                 "applications",
-                "a requester's token names some, and no other does",
+                "a requester's token must name at least one application, and a token of any other role must name none",
             ));
         }
         let spec = TokenSpec {
@@ -243,7 +250,7 @@ impl admin_server::Admin for Desk {
     async fn revoke_token(
         &self,
         request: Request<api::RevokeTokenRequest>,
-    ) -> Answer<api::RevokeTokenResponse> {
+    ) -> ApiResult<api::RevokeTokenResponse> {
         let (caller, request) = authorize(request, Right::Administer)?;
         check_name("name", &request.name)?;
         let outcome =
@@ -254,37 +261,43 @@ impl admin_server::Admin for Desk {
     async fn change_node(
         &self,
         request: Request<api::ChangeNodeRequest>,
-    ) -> Answer<api::ChangeNodeResponse> {
+    ) -> ApiResult<api::ChangeNodeResponse> {
         let (caller, request) = authorize(request, Right::Administer)?;
         let _permit = self.changes.enter()?;
         Ok(Response::new(api::ChangeNodeResponse {
-            outcome: Some(life_cycle::change_node(&self.node, &caller, request).await?),
+            outcome: Some(lifecycle::change_node(&self.node, &caller, request).await?),
         }))
     }
 
-    async fn backup(&self, request: Request<api::BackupRequest>) -> Answer<api::BackupResponse> {
+    async fn backup(&self, request: Request<api::BackupRequest>) -> ApiResult<api::BackupResponse> {
         let (_permit, _) = self.read(request, Right::Administer)?;
-        life_cycle::backup(&self.node).await.map(Response::new)
+        lifecycle::backup(&self.node).await.map(Response::new)
     }
 
-    async fn restore(&self, request: Request<api::RestoreRequest>) -> Answer<api::RestoreResponse> {
+    async fn restore(
+        &self,
+        request: Request<api::RestoreRequest>,
+    ) -> ApiResult<api::RestoreResponse> {
         let (caller, request) = authorize(request, Right::Administer)?;
         let _permit = self.changes.enter()?;
-        life_cycle::restore(&self.node, &caller, request).await.map(Response::new)
+        lifecycle::restore(&self.node, &caller, request).await.map(Response::new)
     }
 
     async fn plan_restore(
         &self,
         request: Request<api::PlanRestoreRequest>,
-    ) -> Answer<api::PlanRestoreResponse> {
+    ) -> ApiResult<api::PlanRestoreResponse> {
         let (caller, request) = authorize(request, Right::Administer)?;
         let _permit = self.reads.enter()?;
-        life_cycle::plan_restore(&self.node, &caller, request).await.map(Response::new)
+        lifecycle::plan_restore(&self.node, &caller, request).await.map(Response::new)
     }
 
-    async fn recover(&self, request: Request<api::RecoverRequest>) -> Answer<api::RecoverResponse> {
+    async fn recover(
+        &self,
+        request: Request<api::RecoverRequest>,
+    ) -> ApiResult<api::RecoverResponse> {
         let (caller, request) = authorize(request, Right::Administer)?;
         let _permit = self.changes.enter()?;
-        life_cycle::recover(&self.node, &caller, request).await.map(Response::new)
+        lifecycle::recover(&self.node, &caller, request).await.map(Response::new)
     }
 }

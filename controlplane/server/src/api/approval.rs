@@ -1,21 +1,22 @@
-//! Decides a request: looks at the brokers, commits, and waits until the topic can be used.
+//! Approves or rejects an access request. An approval reads the brokers, commits, and waits until the topic
+//! can be used.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use tandem_core::access::TokenSpec;
-use tandem_core::apps::{Adoption, AppOrder, Approval, Wish};
-use tandem_core::command::Command;
-use tandem_core::names::{PairName, RouteName};
-use tandem_core::state::{Cluster, State};
-use tandem_core::time::Revision;
+use tandem_core::apps::{AccessSpec, Adoption, AppCommand, Approval};
+use tandem_core::base::{PairName, Revision, RouteName};
+use tandem_core::fleet::Cluster;
+use tandem_core::state::{Command, State};
+use tandem_core::tokens::TokenSpec;
 use tandem_proto::v1 as api;
 use tonic::Status;
 
 use super::change::{commit, prepare};
-use super::inspect::broker_trouble;
-use super::{invalid, refuse, until};
-use crate::brokers::{ask, reachable};
+use super::inspect::broker_error;
+use super::validate::{invalid, refuse};
+use super::wait::until;
+use crate::brokers::rabbitmq::{call_any_broker, reachable};
 use crate::node::Node;
 
 const READY_LIMIT: Duration = Duration::from_secs(20);
@@ -26,9 +27,9 @@ pub(super) async fn reject(
     request: api::RejectRequest,
 ) -> Result<api::Outcome, Status> {
     if request.options.as_ref().is_none_or(|options| options.note.trim().is_empty()) {
-        return Err(invalid("reason", "a rejection needs one"));
+        return Err(invalid("reason", "a rejection needs a reason"));
     }
-    commit(node, caller, request.options, Command::Apps(AppOrder::Reject(request.id))).await
+    commit(node, caller, request.options, Command::Apps(AppCommand::Reject(request.id))).await
 }
 
 pub(super) async fn approve(
@@ -38,76 +39,96 @@ pub(super) async fn approve(
 ) -> Result<api::ApproveResponse, Status> {
     prepare(node).await?;
     let (id, asked) =
-        (request.id, node.store.state().request(request.id).cloned().map_err(refuse)?);
-    // If it is decided, the state machine tells a retry from a second decision.
+        (request.id, node.store.state().apps().request(request.id).cloned().map_err(refuse)?);
+    // If the request is already decided, the state machine tells a retry from a second decision.
     let approval = match asked.decision {
         Some(_) => Approval::default(),
-        None => examine(node, &asked.wish).await?,
+        None => plan_approval(node, &asked.spec).await?,
     };
-    let command = Command::Apps(AppOrder::Approve(Approval { id, ..approval }));
+    let command = Command::Apps(AppCommand::Approve(Approval { id, ..approval }));
     let outcome = commit(node, caller, request.options, command).await?;
 
-    let (topic, revision) = (&asked.wish.topic, outcome.revision);
+    let (topic, revision) = (&asked.spec.topic, outcome.revision);
     until(node, READY_LIMIT, |state| awaited(state, topic, revision).is_none()).await;
     let mut waiting_for = awaited(&node.store.state(), topic, revision);
     if waiting_for.is_some() {
-        waiting_for = node.progress().await.remove(topic.as_str()).or(waiting_for);
+        waiting_for = node.move_progress().await.remove(topic.as_str()).or(waiting_for);
     }
     let state = node.store.state();
-    let decision = state.request(id).ok().and_then(|request| request.decision.as_ref());
+    let decision = state.apps().request(id).ok().and_then(|request| request.decision.as_ref());
     Ok(api::ApproveResponse {
         outcome: Some(outcome),
         topic: topic.to_string(),
-        pairs: state.home_of(&asked.wish).iter().flatten().map(ToString::to_string).collect(),
+        pairs: asked
+            .spec
+            .existing_pairs(state.fleet())
+            .iter()
+            .flatten()
+            .map(ToString::to_string)
+            .collect(),
         placement: decision.map(|decision| decision.placement.clone()).unwrap_or_default(),
         waiting_for: waiting_for.unwrap_or_default(),
     })
 }
 
-/// What keeps the approval at `revision` from being used, if anything.
+/// Returns what the approval at `revision` is still waiting for, or `None` once the topic can be used.
 fn awaited(state: &State, topic: &RouteName, revision: Revision) -> Option<String> {
-    let moving = state.moves.get(topic);
-    if state.revision < revision
+    let moving = state.fleet().moves().get(topic);
+    if state.revision() < revision
         || moving.is_some_and(|it| it.before.is_empty() || it.before == it.goal)
     {
-        return Some("its exchange and queues to be made".into());
+        return Some("its exchange and queues to be created".into());
     }
-    let unsettled =
-        reachable(state, state.unsettled(state.routes.get(topic)?.spec.pairs.keys(), revision));
-    (!unsettled.is_empty()).then(|| format!("permissions on {}", tandem_core::some(&unsettled)))
+    let unsynced = reachable(
+        state,
+        state.apps().unsynced_clusters(
+            state.fleet(),
+            state.fleet().routes().get(topic)?.spec.pairs.keys(),
+            revision,
+        ),
+    );
+    (!unsynced.is_empty())
+        .then(|| format!("permissions on {}", tandem_core::base::short_list(&unsynced)))
 }
 
-async fn examine(node: &Node, wish: &Wish) -> Result<Approval, Status> {
-    let home = node.store.state().home_of(wish);
+/// Chooses a pair for the topic if it has none, and checks the request against the brokers.
+async fn plan_approval(node: &Node, spec: &AccessSpec) -> Result<Approval, Status> {
+    let home = spec.existing_pairs(node.store.state().fleet());
     let is_concerned = |pair: &PairName| match &home {
         Some(home) => home.contains(pair),
-        None => wish.pair.as_ref().is_none_or(|wanted| wanted == pair),
+        None => spec.pair.as_ref().is_none_or(|wanted| wanted == pair),
     };
     let (mut loads, _) = node.loads(is_concerned).await;
-    let placed = home.is_none().then(|| node.store.state().place(wish, &loads));
+    let placed = home.is_none().then(|| spec.place(node.store.state().fleet(), &loads));
     let (pair, placement) = placed.transpose().map_err(refuse)?.unzip();
     let pairs: Vec<PairName> = home.into_iter().flatten().chain(pair.clone()).collect();
     loads.retain(|name, _| pairs.contains(name));
-    let adoption = look_for(node, wish, &pairs).await?;
+    let adoption = check_on_brokers(node, spec, &pairs).await?;
     Ok(Approval { id: 0, pair, placement: placement.unwrap_or_default(), loads, adoption })
 }
 
-/// Holds what `wish` adds against each cluster of `pairs`.
-async fn look_for(
+/// Checks what `spec` would add against each cluster of `pairs`. For an adoption, it returns what was found
+/// there.
+async fn check_on_brokers(
     node: &Node,
-    wish: &Wish,
+    spec: &AccessSpec,
     pairs: &[PairName],
 ) -> Result<Option<Adoption>, Status> {
-    let (vhost, new, members) = node.store.state().additions(wish).map_err(refuse)?;
-    let clusters: Vec<Cluster> = node.store.state().clusters_of(pairs).cloned().collect();
+    let (vhost, new, members) = {
+        let state = node.store.state();
+        state.apps().additions(state.fleet(), spec).map_err(refuse)?
+    };
+    let clusters: Vec<Cluster> = node.store.state().fleet().clusters_of(pairs).cloned().collect();
     let (vhosts, mut adoption, mut lack) = (BTreeSet::from([vhost]), None, None);
-    for cluster in clusters.iter().filter(|_| wish.adopt || !new.is_empty()) {
-        let survey = ask(node.accesses(cluster), async |api| api.survey(&vhosts).await).await;
-        let survey = survey.map_err(|trouble| broker_trouble(&cluster.spec.name, &trouble))?;
-        match wish.check_on(&cluster.spec.name, &survey, &new, &members) {
+    for cluster in clusters.iter().filter(|_| spec.adopt || !new.is_empty()) {
+        let survey =
+            call_any_broker(node.rabbitmq_accesses(cluster), async |api| api.survey(&vhosts).await)
+                .await;
+        let survey = survey.map_err(|error| broker_error(&cluster.spec.name, &error))?;
+        match spec.check_against_cluster(&cluster.spec.name, &survey, &new, &members) {
             Ok(found) => adoption = adoption.or(found),
-            // What one cluster has is copied to the other.
-            Err(refusal) if wish.adopt => lack = Some(refusal),
+            // It is enough for one cluster to have the topic, since it is then copied to the other.
+            Err(refusal) if spec.adopt => lack = Some(refusal),
             Err(refusal) => return Err(refuse(refusal)),
         }
     }

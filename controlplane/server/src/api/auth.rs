@@ -1,35 +1,24 @@
-//! Who is calling, and whether they may.
+//! Authentication and authorization: who is calling, and whether they may make the call.
 
 use std::net::IpAddr;
 
 use hyper::HeaderMap;
-use tandem_core::access::{Right, TokenHash, TokenSpec};
-use tandem_core::names::AppName;
+use tandem_core::base::AppName;
 use tandem_core::state::State;
+use tandem_core::tokens::{Right, TokenHash, TokenSpec};
 use tonic::{Request, Status};
 
-use super::check_name;
-use crate::keys::{Holder, SECRET_PREFIX};
+use super::validate::check_name;
+use crate::crypto::hash::token_hash;
 use crate::node::Node;
+use crate::node::keys::{KeyHolder, SECRET_PREFIX};
 
-pub(crate) fn sha256(bytes: &[u8]) -> [u8; 32] {
-    let mut hash = [0; 32];
-    hash.copy_from_slice(ring::digest::digest(&ring::digest::SHA256, bytes).as_ref());
-    hash
-}
-
-/// What is stored of a token's secret. Tokens are looked up by it, so the time that a look-up
-/// takes says nothing about any secret.
-pub fn token_hash(secret: &str) -> TokenHash {
-    sha256(secret.as_bytes())
-}
-
-/// Who is calling.
+/// An authenticated caller.
 #[derive(Clone)]
 pub(super) enum Caller {
     Token(TokenSpec),
     /// An application, which may act as an edge for its own topics.
-    Key(Holder),
+    Key(KeyHolder),
 }
 
 impl Caller {
@@ -47,7 +36,10 @@ impl Caller {
                 format!("token {} has the role {}, which may not do this", token.name, token.role)
             }
             Self::Key(key) => {
-                format!("the key of application {} only follows its topics", key.application)
+                format!(
+                    "the key of application {} may only follow its topics; this call needs a token",
+                    key.application
+                )
             }
         })
     }
@@ -59,8 +51,10 @@ impl Caller {
         }
     }
 
+    /// Whether the caller may follow `route`. A token may follow any, and a key only its application's
+    /// topics.
     pub(super) fn reaches(&self, state: &State, route: &str) -> bool {
-        self.application().is_none_or(|own| state.grant(own.as_str(), route).is_ok())
+        self.application().is_none_or(|own| state.apps().grant(own.as_str(), route).is_ok())
     }
 
     pub(super) fn check_route(&self, state: &State, route: &str) -> Result<(), Status> {
@@ -83,7 +77,7 @@ impl Caller {
     }
 }
 
-/// A call by the holder of `token`, from within this node.
+/// Builds a request from within this node, made as the holder of `token`.
 pub(crate) fn call_as<T>(token: &TokenSpec, message: T) -> Request<T> {
     let mut request = Request::new(message);
     request.extensions_mut().insert(Caller::Token(token.clone()));
@@ -107,14 +101,15 @@ pub(super) async fn authenticate(
     let (topic_key, key) =
         secret.split_once(':').map_or((None, secret), |(name, key)| (Some(name), key));
     match key.starts_with(SECRET_PREFIX) {
-        true => node.key_holder(source, topic_key, key).await.map(Caller::Key),
-        false => node.token(&token_hash(secret)).await.map(Caller::Token),
+        true => node.authenticate_key(source, topic_key, key).await.map(Caller::Key),
+        false => node.authenticate_token(&token_hash(secret)).await.map(Caller::Token),
     }
 }
 
 impl Node {
-    /// Catches up before it refuses, since the token may have been made a moment ago.
-    pub(crate) async fn token(&self, hash: &TokenHash) -> Result<TokenSpec, Status> {
+    /// Returns the token with that hash. It catches up before it refuses, because the token may have been
+    /// created a moment ago.
+    pub(crate) async fn authenticate_token(&self, hash: &TokenHash) -> Result<TokenSpec, Status> {
         if let Some(token) = self.find_token(hash) {
             return Ok(token);
         }
@@ -124,9 +119,10 @@ impl Node {
 
     fn find_token(&self, hash: &TokenHash) -> Option<TokenSpec> {
         let state = self.store.state();
-        match state.is_founded() {
-            true => state.tokens.get(hash).map(|token| token.spec.clone()),
-            // So that `status` can say why the group has not formed.
+        match state.is_bootstrapped() {
+            true => state.tokens().get(hash).map(|token| token.spec.clone()),
+            // Before the first entry, the tokens in `node.toml` count, so that `status` can say why the nodes
+            // have not formed a group.
             false => self.config.founding.tokens.iter().find(|token| token.hash == *hash).cloned(),
         }
     }
@@ -136,7 +132,7 @@ pub(crate) fn unknown_token() -> Status {
     refuse_token(true)
 }
 
-/// A node that may be out of date sends the caller to another.
+/// A node that may be out of date answers `UNAVAILABLE`, so that the caller tries another node.
 fn refuse_token(is_up_to_date: bool) -> Status {
     metrics::counter!("tandem_refused_total", "limit" => "token").increment(1);
     match is_up_to_date {
@@ -145,7 +141,7 @@ fn refuse_token(is_up_to_date: bool) -> Status {
     }
 }
 
-/// Gives the caller and the message, if the caller has a key or a token with `right`.
+/// Returns the caller and the message, if the caller's key or token has `right`.
 pub(super) fn authorize_edge<T>(
     mut request: Request<T>,
     right: Right,
@@ -154,7 +150,7 @@ pub(super) fn authorize_edge<T>(
     caller.check(right).map(|()| (caller, request.into_inner()))
 }
 
-/// The same for the calls that no key may make.
+/// Like [`authorize_edge`], for the calls that need a token.
 pub(super) fn authorize<T>(request: Request<T>, right: Right) -> Result<(TokenSpec, T), Status> {
     match authorize_edge(request, right)? {
         (Caller::Token(token), message) => Ok((token, message)),
@@ -162,8 +158,8 @@ pub(super) fn authorize<T>(request: Request<T>, right: Right) -> Result<(TokenSp
     }
 }
 
-/// Refuses a requester that acts for an application which its token does not cover.
-pub(super) fn covered(caller: &TokenSpec, application: String) -> Result<AppName, Status> {
+/// Checks an application's name, and that the caller's token covers that application.
+pub(super) fn check_covered(caller: &TokenSpec, application: String) -> Result<AppName, Status> {
     check_name("application", &application)?;
     let application = AppName::from(application);
     match caller.covers(&application) {

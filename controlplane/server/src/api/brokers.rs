@@ -2,35 +2,37 @@
 
 use std::time::Duration;
 
-use tandem_core::access::{Right, TokenSpec};
-use tandem_core::command::Command;
-use tandem_core::directions::member_view;
-use tandem_core::limits;
-use tandem_core::names::{BrokerName, check_length, check_text};
+use tandem_core::base::{BrokerName, check_length, check_text, limits};
+use tandem_core::failover::registered_broker_view;
+use tandem_core::fleet::Cluster;
+use tandem_core::planning::{ScaleInComparison, ScaleInOption};
 use tandem_core::scaling::{
-    Assessment, Comparison, Goal, Inventories, Member, Pace, ScaleOrder, ScaleStep, Way, Wish, host,
+    Assessment, DrainRate, Inventories, OperationKind, OperationSpec, RegisteredBroker,
+    ScaleCommand, ScaleStep, host,
 };
-use tandem_core::state::Cluster;
+use tandem_core::state::Command;
+use tandem_core::tokens::{Right, TokenSpec};
 use tandem_proto::v1::{self as api, brokers_server};
-use tandem_rocketmq::Trouble;
+use tandem_rocketmq::RemotingError;
 use tandem_wire::{Wire, optional_name};
 use tonic::{Request, Response, Status};
 
 use super::auth::authorize;
-use super::desk::{Answer, Desk};
-use super::{ROWS, change, check_count, check_given_names, check_name, inspect, invalid, refuse};
+use super::service::{ApiResult, ApiService};
+use super::validate::{ROWS, check_count, check_given_names, check_name, invalid, refuse};
+use super::{change, inspect};
+use crate::brokers::rocketmq::others;
 use crate::clock;
-use crate::rocketmq::others;
 
-/// How long a plan watches the consumers. They commit every 5 s.
+/// How long `PlanBroker` measures the consumers' rate. Consumers commit their offsets every 5 s.
 const SAMPLE: Duration = Duration::from_secs(6);
 const DEFAULT_COPY_RATE: u64 = 100_000_000;
 const WAIVER_KINDS: [&str; 6] =
     ["group:", "topic:", "broadcast:", "dead-letters:", "parked-transactions", "pop"];
 
-fn wish(goal: Goal) -> Wish {
-    Wish {
-        goal,
+fn default_options(kind: OperationKind) -> OperationSpec {
+    OperationSpec {
+        kind,
         successor: None,
         topics: Vec::new(),
         waivers: Default::default(),
@@ -39,15 +41,15 @@ fn wish(goal: Goal) -> Wish {
     }
 }
 
-fn check_wish(wish: &Wish) -> Result<(), Status> {
-    wish.successor.iter().try_for_each(|name| check_name("successor", name.as_str()))?;
-    check_count("topics", wish.topics.len(), limits::WAIVERS)?;
-    check_count("waivers", wish.waivers.len(), limits::WAIVERS)?;
-    for (field, text) in wish
+fn check_options(spec: &OperationSpec) -> Result<(), Status> {
+    spec.successor.iter().try_for_each(|name| check_name("successor", name.as_str()))?;
+    check_count("topics", spec.topics.len(), limits::WAIVERS)?;
+    check_count("waivers", spec.waivers.len(), limits::WAIVERS)?;
+    for (field, text) in spec
         .topics
         .iter()
         .map(|topic| ("topics", topic))
-        .chain(wish.waivers.iter().map(|waiver| ("waivers", waiver)))
+        .chain(spec.waivers.iter().map(|waiver| ("waivers", waiver)))
     {
         check_length(text, limits::TEXT_BYTES)
             .and_then(|()| check_text(text, limits::TEXT_BYTES))
@@ -58,42 +60,51 @@ fn check_wish(wish: &Wish) -> Result<(), Status> {
             waiver.strip_prefix(kind).is_some_and(|name| name.is_empty() != kind.ends_with(':'))
         })
     };
-    if let Some(waiver) = wish.waivers.iter().find(|waiver| !is_known(waiver)) {
+    if let Some(waiver) = spec.waivers.iter().find(|waiver| !is_known(waiver)) {
         return Err(invalid(
             "waivers",
-            format!("{waiver:?} is none of {}", WAIVER_KINDS.join(", ").replace(':', ":NAME")),
+            format!(
+                "{waiver:?} is not a known waiver; use one of {}",
+                WAIVER_KINDS.join(", ").replace(':', ":NAME")
+            ),
         ));
     }
-    if wish.discard_after > Some(limits::DRAIN_DEADLINE) {
+    if spec.discard_after > Some(limits::DRAIN_DEADLINE) {
         return Err(invalid("discard_after_ms", "must be at most a year"));
     }
     Ok(())
 }
 
-fn status(cluster: &Cluster, name: &BrokerName, member: &Member) -> api::BrokerStatus {
+fn status(
+    cluster: &Cluster,
+    name: &BrokerName,
+    registered: &RegisteredBroker,
+) -> api::BrokerStatus {
     let status = api::BrokerStatus {
         cluster: cluster.spec.name.to_string(),
         name: name.to_string(),
-        master: member.master.clone(),
-        host: host(&member.master).to_owned(),
-        rocketmq: Some(tandem_wire::member_view(&member_view(name, member))),
-        finding: cluster.headline().brokers.get(name).map(Wire::to_wire),
+        master: registered.master.clone(),
+        host: host(&registered.master).to_owned(),
+        rocketmq: Some(tandem_wire::registered_broker_view(&registered_broker_view(
+            name, registered,
+        ))),
+        finding: cluster.overall_verdict().brokers.get(name).map(Wire::to_wire),
         ..Default::default()
     };
-    let Some(task) = &member.task else { return status };
+    let Some(operation) = &registered.operation else { return status };
     api::BrokerStatus {
-        operation: task.goal.to_wire(),
-        order: Some(task.order.to_wire()),
-        cancelled: task.cancelled,
-        old_address: task.old_address.clone(),
-        waivers: task.waivers.to_wire(),
-        discard_unix_ms: task.discard_at.to_wire(),
-        given_up: task.given_up.clone(),
+        operation: operation.kind.to_wire(),
+        order: Some(operation.attribution.to_wire()),
+        cancelled: operation.cancelled,
+        old_address: operation.old_address.clone(),
+        waivers: operation.waivers.to_wire(),
+        discard_unix_ms: operation.discard_at.to_wire(),
+        given_up: operation.given_up.clone(),
         ..status
     }
 }
 
-fn way(Way { time, obstacle, drawbacks }: Way) -> Option<api::BrokerWay> {
+fn way(ScaleInOption { time, obstacle, drawbacks }: ScaleInOption) -> Option<api::BrokerWay> {
     Some(api::BrokerWay {
         estimate_ms: time.to_wire(),
         obstacle: obstacle.unwrap_or_default(),
@@ -101,56 +112,65 @@ fn way(Way { time, obstacle, drawbacks }: Way) -> Option<api::BrokerWay> {
     })
 }
 
-impl Desk {
-    fn member(&self, cluster: &str, broker: &str) -> Result<(Cluster, BrokerName, Member), Status> {
+impl ApiService {
+    fn registered_broker(
+        &self,
+        cluster: &str,
+        broker: &str,
+    ) -> Result<(Cluster, BrokerName, RegisteredBroker), Status> {
         let state = self.node.store.state();
-        let (name, member) = state.member(cluster, broker).map_err(refuse)?;
-        Ok((state.cluster(cluster).map_err(refuse)?.clone(), name.clone(), member.clone()))
+        let (name, registered) = state.fleet().rocketmq_broker(cluster, broker).map_err(refuse)?;
+        Ok((
+            state.fleet().cluster(cluster).map_err(refuse)?.clone(),
+            name.clone(),
+            registered.clone(),
+        ))
     }
 
-    /// Commits the step that `prepare` makes for a broker, as it is once this node has caught up.
+    /// Catches up with the leader, has `prepare` make a step from the broker's current state, and commits
+    /// that step.
     async fn scale(
         &self,
         caller: TokenSpec,
         (options, cluster, broker): (Option<api::ChangeOptions>, String, String),
-        prepare: impl AsyncFnOnce(Cluster, BrokerName, Member) -> Result<ScaleStep, Status>,
+        prepare: impl AsyncFnOnce(Cluster, BrokerName, RegisteredBroker) -> Result<ScaleStep, Status>,
     ) -> Result<Option<api::Outcome>, Status> {
-        let _permit = self.errands.enter()?;
+        let _permit = self.slow_changes.enter()?;
         check_name("cluster", &cluster)?;
         check_name("broker", &broker)?;
         change::prepare(&self.node).await?;
-        let (found, name, member) = self.member(&cluster, &broker)?;
-        let order =
-            ScaleOrder { cluster: cluster.into(), step: prepare(found, name, member).await? };
-        self.commit(caller, options, Command::Scale(Box::new(order))).await
+        let (found, name, registered) = self.registered_broker(&cluster, &broker)?;
+        let command =
+            ScaleCommand { cluster: cluster.into(), step: prepare(found, name, registered).await? };
+        self.commit(caller, options, Command::Scale(Box::new(command))).await
     }
 
     async fn begin(
         &self,
         caller: TokenSpec,
         which: (Option<api::ChangeOptions>, String, String),
-        wish: Wish,
+        spec: OperationSpec,
     ) -> Result<Option<api::Outcome>, Status> {
-        check_wish(&wish)?;
-        let prepare = async |cluster: Cluster, name: BrokerName, member: Member| {
-            let all = if member.task.is_none() {
+        check_options(&spec)?;
+        let prepare = async |cluster: Cluster, name: BrokerName, registered: RegisteredBroker| {
+            let all = if registered.operation.is_none() {
                 self.node.inventories(&cluster).await
             } else {
                 Inventories::new()
             };
-            let found = Assessment::new(&wish, (&name, &member), &all);
-            Ok(ScaleStep::Begin(name, wish.clone(), found))
+            let found = Assessment::new(&spec, (&name, &registered), &all);
+            Ok(ScaleStep::Begin(name, spec.clone(), found))
         };
         self.scale(caller, which, prepare).await
     }
 }
 
 #[tonic::async_trait]
-impl brokers_server::Brokers for Desk {
+impl brokers_server::Brokers for ApiService {
     async fn list_brokers(
         &self,
         request: Request<api::ListBrokersRequest>,
-    ) -> Answer<api::ListBrokersResponse> {
+    ) -> ApiResult<api::ListBrokersResponse> {
         let (_permit, api::ListBrokersRequest { cluster, broker }) =
             self.read(request, Right::Read)?;
         check_given_names([("cluster", &cluster), ("broker", &broker)])?;
@@ -159,29 +179,35 @@ impl brokers_server::Brokers for Desk {
         let state = self.node.store.state();
         match (cluster.as_str(), broker.as_str()) {
             ("", _) => {}
-            (cluster, "") => _ = state.cluster(cluster).map_err(refuse)?,
-            (cluster, broker) => _ = state.member(cluster, broker).map_err(refuse)?,
+            (cluster, "") => _ = state.fleet().cluster(cluster).map_err(refuse)?,
+            (cluster, broker) => {
+                _ = state.fleet().rocketmq_broker(cluster, broker).map_err(refuse)?
+            }
         }
         let is = |wanted: &str, name: &str| wanted.is_empty() || wanted == name;
         let mut answer = api::ListBrokersResponse { quorum, ..Default::default() };
-        for (name, found) in state.clusters.iter().filter(|(name, _)| is(&cluster, name.as_str())) {
+        for (name, found) in
+            state.fleet().clusters().iter().filter(|(name, _)| is(&cluster, name.as_str()))
+        {
             answer
                 .warnings
-                .extend(found.roll.trouble.iter().map(|trouble| format!("{name}: {trouble}")));
+                .extend(found.registry.problem().iter().map(|error| format!("{name}: {error}")));
             answer.warnings.extend(
                 state
+                    .fleet()
                     .crowded_hosts(name)
                     .iter()
                     .map(|host| format!("a host of {name} is crowded: {host}")),
             );
-            let members = found.roll.members.iter().filter(|(name, _)| is(&broker, name.as_str()));
-            answer.brokers.extend(members.take(ROWS - answer.brokers.len()).map(
-                |(broker, member)| {
+            let brokers =
+                found.registry.brokers().iter().filter(|(name, _)| is(&broker, name.as_str()));
+            answer.brokers.extend(brokers.take(ROWS - answer.brokers.len()).map(
+                |(broker, registered)| {
                     api::BrokerStatus {
                         progress: progress
                             .remove(&(name.to_string(), broker.to_string()))
-                            .filter(|_| member.task.is_some()),
-                        ..status(found, broker, member)
+                            .filter(|_| registered.operation.is_some()),
+                        ..status(found, broker, registered)
                     }
                 },
             ));
@@ -192,49 +218,62 @@ impl brokers_server::Brokers for Desk {
     async fn plan_broker(
         &self,
         request: Request<api::PlanBrokerRequest>,
-    ) -> Answer<api::PlanBrokerResponse> {
-        let ((_, request), _permit) = (authorize(request, Right::Read)?, self.looks.enter()?);
+    ) -> ApiResult<api::PlanBrokerResponse> {
+        let ((_, request), _permit) =
+            (authorize(request, Right::Read)?, self.broker_reads.enter()?);
         check_name("cluster", &request.cluster)?;
         check_name("broker", &request.broker)?;
         inspect::check_has_key(&self.node)?;
         self.node.consensus.catch_up().await;
-        let (cluster, name, member) = self.member(&request.cluster, &request.broker)?;
-        let troubled = |trouble: Trouble| Status::failed_precondition(format!("{name}: {trouble}"));
-        let (broker, mut pace) =
-            (self.node.open(&cluster, &name).await.map_err(troubled)?, Pace::default());
-        pace.read(&broker.holdings().await.map_err(troubled)?, &mut [], clock::tick());
+        let (cluster, name, registered) =
+            self.registered_broker(&request.cluster, &request.broker)?;
+        let refused =
+            |error: RemotingError| Status::failed_precondition(format!("{name}: {error}"));
+        let (broker, mut pace) = (
+            self.node.connect_rocketmq(&cluster, &name).await.map_err(refused)?,
+            DrainRate::default(),
+        );
+        pace.observe(&broker.contents().await.map_err(refused)?, &mut [], clock::tick());
         let (all, ()) = tokio::join!(self.node.inventories(&cluster), tokio::time::sleep(SAMPLE));
-        let holdings = broker.holdings().await.map_err(troubled)?;
-        pace.read(&holdings, &mut [], clock::tick());
+        let contents = broker.contents().await.map_err(refused)?;
+        pace.observe(&contents, &mut [], clock::tick());
 
-        let (found, remains) = (
-            Assessment::new(&wish(Goal::Drain), (&name, &member), &all),
-            holdings.remains(&others(&all, &name)),
+        let (found, remainders) = (
+            Assessment::new(&default_options(OperationKind::Drain), (&name, &registered), &all),
+            contents.remainders(&others(&all, &name)),
         );
         let copy_rate = Some(request.copy_bytes_per_second)
             .filter(|rate| *rate > 0)
             .unwrap_or(DEFAULT_COPY_RATE);
-        let Comparison { drain, relocate, advice, reason } =
-            Comparison::new(&cluster, &found, (&holdings, &remains, &pace), copy_rate);
+        let ScaleInComparison { drain, relocate, advice, reason } =
+            ScaleInComparison::new(&cluster, &found, (&contents, &remainders, &pace), copy_rate);
         Ok(Response::new(api::PlanBrokerResponse {
             recommended: advice.to_wire().unwrap_or_default(),
             reason,
             drain: way(drain),
             relocate: way(relocate),
-            backlog: remains.iter().filter(|remain| remain.is_lag).map(|remain| remain.count).sum(),
+            backlog: remainders
+                .iter()
+                .filter(|remainder| remainder.is_lag)
+                .map(|remainder| remainder.count)
+                .sum(),
             consume_rate: pace.rate(),
-            disk_bytes: holdings.log.end.saturating_sub(holdings.log.start),
+            disk_bytes: contents.log.end.saturating_sub(contents.log.start),
         }))
     }
 
     async fn add_broker(
         &self,
         request: Request<api::AddBrokerRequest>,
-    ) -> Answer<api::AddBrokerResponse> {
+    ) -> ApiResult<api::AddBrokerResponse> {
         let (caller, api::AddBrokerRequest { options, cluster, broker, topics }) =
             authorize(request, Right::Operate)?;
         let outcome = self
-            .begin(caller, (options, cluster, broker), Wish { topics, ..wish(Goal::Add) })
+            .begin(
+                caller,
+                (options, cluster, broker),
+                OperationSpec { topics, ..default_options(OperationKind::Add) },
+            )
             .await?;
         Ok(Response::new(api::AddBrokerResponse { outcome }))
     }
@@ -242,33 +281,36 @@ impl brokers_server::Brokers for Desk {
     async fn drain_broker(
         &self,
         request: Request<api::DrainBrokerRequest>,
-    ) -> Answer<api::DrainBrokerResponse> {
+    ) -> ApiResult<api::DrainBrokerResponse> {
         let (caller, request) = authorize(request, Right::Operate)?;
-        let wish = Wish {
+        let spec = OperationSpec {
             successor: optional_name(request.successor),
             waivers: request.waivers.into_iter().collect(),
             discard_after: request.discard_after_ms.map(Duration::from_millis),
-            ..wish(Goal::Drain)
+            ..default_options(OperationKind::Drain)
         };
         let outcome =
-            self.begin(caller, (request.options, request.cluster, request.broker), wish).await?;
+            self.begin(caller, (request.options, request.cluster, request.broker), spec).await?;
         Ok(Response::new(api::DrainBrokerResponse { outcome }))
     }
 
     async fn retire_broker(
         &self,
         request: Request<api::RetireBrokerRequest>,
-    ) -> Answer<api::RetireBrokerResponse> {
+    ) -> ApiResult<api::RetireBrokerResponse> {
         let (caller, api::RetireBrokerRequest { options, cluster, broker, discard }) =
             authorize(request, Right::Operate)?;
-        let prepare = async |cluster: Cluster, broker: BrokerName, _: Member| {
-            let log_end =
-                match async { self.node.open(&cluster, &broker).await?.log_end().await }.await {
-                    Err(trouble @ Trouble::Refused(_)) => {
-                        return Err(Status::failed_precondition(format!("{broker}: {trouble}")));
-                    }
-                    answer => answer.ok(),
-                };
+        let prepare = async |cluster: Cluster, broker: BrokerName, _: RegisteredBroker| {
+            let log_end = match async {
+                self.node.connect_rocketmq(&cluster, &broker).await?.log_end().await
+            }
+            .await
+            {
+                Err(error @ RemotingError::Refused(_)) => {
+                    return Err(Status::failed_precondition(format!("{broker}: {error}")));
+                }
+                answer => answer.ok(),
+            };
             Ok(ScaleStep::Retire { broker, log_end, discard })
         };
         let outcome = self.scale(caller, (options, cluster, broker), prepare).await?;
@@ -278,22 +320,27 @@ impl brokers_server::Brokers for Desk {
     async fn relocate_broker(
         &self,
         request: Request<api::RelocateBrokerRequest>,
-    ) -> Answer<api::RelocateBrokerResponse> {
+    ) -> ApiResult<api::RelocateBrokerResponse> {
         let (caller, api::RelocateBrokerRequest { options, cluster, broker, successor, force }) =
             authorize(request, Right::Operate)?;
-        let wish = Wish { successor: optional_name(successor), force, ..wish(Goal::Relocate) };
-        let outcome = self.begin(caller, (options, cluster, broker), wish).await?;
+        let spec = OperationSpec {
+            successor: optional_name(successor),
+            force,
+            ..default_options(OperationKind::Relocate)
+        };
+        let outcome = self.begin(caller, (options, cluster, broker), spec).await?;
         Ok(Response::new(api::RelocateBrokerResponse { outcome }))
     }
 
     async fn cancel_broker(
         &self,
         request: Request<api::CancelBrokerRequest>,
-    ) -> Answer<api::CancelBrokerResponse> {
+    ) -> ApiResult<api::CancelBrokerResponse> {
         let (caller, api::CancelBrokerRequest { options, cluster, broker, force }) =
             authorize(request, Right::Operate)?;
-        let prepare =
-            async |_: Cluster, broker: BrokerName, _: Member| Ok(ScaleStep::Cancel(broker, force));
+        let prepare = async |_: Cluster, broker: BrokerName, _: RegisteredBroker| {
+            Ok(ScaleStep::Cancel(broker, force))
+        };
         let outcome = self.scale(caller, (options, cluster, broker), prepare).await?;
         Ok(Response::new(api::CancelBrokerResponse { outcome }))
     }

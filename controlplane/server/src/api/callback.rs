@@ -9,27 +9,29 @@ use axum::response::IntoResponse;
 use futures::future::join_all;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tandem_core::access::{Role, TokenSpec};
-use tandem_core::apps::{AppOrder, Request};
-use tandem_core::command::Command;
-use tandem_core::limits::NAME_BYTES;
-use tandem_core::names::{AppName, check_text};
+use tandem_core::apps::{AccessRequest, AppCommand};
+use tandem_core::base::limits::NAME_BYTES;
+use tandem_core::base::{AppName, check_text};
+use tandem_core::state::Command;
+use tandem_core::tokens::{Role, TokenSpec};
 use tandem_proto::v1 as api;
 use tonic::{Code, Status};
 
 use super::change::{commit, prepare};
-use super::{approval, invalid, keys, refuse};
-use crate::node::Node;
-use crate::{clock, tickets};
+use super::validate::{invalid, refuse};
+use super::{approval, keys};
+use crate::clock;
+use crate::crypto::signature;
+use crate::node::{Node, tickets};
 
 const BODY_BYTES: usize = 16 << 10;
 const BODY_LIMIT: Duration = Duration::from_secs(10);
-/// How far its timestamp may be from this node's clock, in seconds.
+/// How far a callback's timestamp may be from this node's clock, in seconds.
 const TOLERANCE: u64 = 300;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Verdict {
+enum CallbackDecision {
     Approve,
     Reject,
 }
@@ -38,7 +40,7 @@ enum Verdict {
 #[serde(deny_unknown_fields)]
 struct Callback {
     request: u64,
-    decision: Verdict,
+    decision: CallbackDecision,
     #[serde(default)]
     reason: String,
     #[serde(default)]
@@ -47,7 +49,7 @@ struct Callback {
     return_keys: bool,
 }
 
-pub(crate) async fn take(node: Arc<Node>, headers: HeaderMap, body: Body) -> impl IntoResponse {
+pub(crate) async fn handle(node: Arc<Node>, headers: HeaderMap, body: Body) -> impl IntoResponse {
     let (status, answer) = match decide(&node, &headers, body).await {
         Ok(answer) => (StatusCode::OK, answer),
         Err(refusal) => {
@@ -65,7 +67,7 @@ pub(crate) async fn take(node: Arc<Node>, headers: HeaderMap, body: Body) -> imp
     (status, headers, answer.to_string())
 }
 
-/// Gives its id too.
+/// Checks a callback's signature and timestamp, and returns its webhook id and its body.
 async fn verified(
     node: &Node,
     headers: &HeaderMap,
@@ -75,8 +77,9 @@ async fn verified(
         .await
         .ok()
         .and_then(Result::ok);
-    let body = body.ok_or_else(|| invalid("body", "may have 16 KiB, and take 10 s"))?;
-    let [id, timestamp, signatures] = tickets::HEADERS
+    let body =
+        body.ok_or_else(|| invalid("body", "must be at most 16 KiB, and arrive within 10 s"))?;
+    let [id, timestamp, signatures] = signature::HEADERS
         .map(|name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default());
     super::inspect::check_has_key(node)?;
     if !node
@@ -87,9 +90,11 @@ async fn verified(
     }
     let now = clock::timestamp().0 / 1_000;
     if !timestamp.parse().is_ok_and(|sent| now.abs_diff(sent) <= TOLERANCE) {
-        return Err(Status::unauthenticated("the timestamp is over five minutes off"));
+        return Err(Status::unauthenticated(
+            "the timestamp differs from this node's clock by more than five minutes",
+        ));
     }
-    // With a dot, one signature would fit two ids.
+    // The signed text is joined with dots, so with a dot in the id one signature could fit two ids.
     if id.is_empty() || id.len() > NAME_BYTES || id.contains('.') {
         return Err(invalid("webhook-id", "must have from 1 to 255 bytes, and no dot"));
     }
@@ -100,7 +105,7 @@ async fn verified(
 }
 
 async fn decide(node: &Node, headers: &HeaderMap, body: Body) -> Result<Value, Status> {
-    let (ticket, Callback { request: id, decision, reason, by, return_keys }) =
+    let (callback_id, Callback { request: id, decision, reason, by, return_keys }) =
         verified(node, headers, body).await?;
     let name =
         if by.is_empty() { tickets::NAME.into() } else { format!("{} ({by})", tickets::NAME) };
@@ -111,29 +116,32 @@ async fn decide(node: &Node, headers: &HeaderMap, body: Body) -> Result<Value, S
         applications: Vec::new(),
     };
     prepare(node).await?;
-    // First, so that one which is refused now cannot be replayed when it would succeed.
-    commit(node, &caller, None, Command::Apps(AppOrder::Callback(ticket))).await?;
+    // The id is recorded first, so that a callback which is refused now cannot be replayed later, when it
+    // would succeed.
+    commit(node, &caller, None, Command::Apps(AppCommand::RecordCallback(callback_id))).await?;
     let options = Some(api::ChangeOptions { note: reason, ..Default::default() });
-    if let Verdict::Reject = decision {
+    if let CallbackDecision::Reject = decision {
         approval::reject(node, &caller, api::RejectRequest { options, id }).await?;
         return Ok(json!({ "request": id, "approved": false }));
     }
     let api::ApproveResponse { topic, pairs, placement, waiting_for, .. } =
         approval::approve(node, &caller, api::ApproveRequest { options, id }).await?;
 
-    let Request { wish, asked, .. } = node.store.state().request(id).map_err(refuse)?.clone();
-    // A key reaches all its application's topics, so the ticket gets only those that its author may issue.
+    let AccessRequest { spec, asked, .. } =
+        node.store.state().apps().request(id).map_err(refuse)?.clone();
+    // A key gives access to all its application's topics, so the ticket system gets only the keys that the
+    // request's author could issue.
     let author = node
         .store
         .state()
-        .tokens
-        .values()
+        .tokens()
+        .iter()
         .map(|token| &token.spec)
         .find(|spec| spec.name.as_str() == asked.by)
         .cloned();
     let is_due =
         |name: &&AppName| return_keys && author.as_ref().is_some_and(|author| author.covers(name));
-    let keys = wish.applications().into_iter().filter(is_due).map(|application| {
+    let keys = spec.applications().into_iter().filter(is_due).map(|application| {
         let request = api::IssueKeyRequest { application: application.to_string(), topic: topic.clone(), ..Default::default() };
         let issued = keys::issue(node, &caller, request);
         async move {

@@ -1,7 +1,7 @@
-//! One gRPC connection, as one task.
+//! Serves one gRPC connection in one task.
 //!
-//! tonic's own server gives each call a task, and each answer a system call. Here all the calls that are
-//! ready take their step, and what they have to say goes out in one write.
+//! tonic's own server uses a task for each call, and a system call for each response. Here all the calls that
+//! are ready are polled together, and their output goes out in one write.
 
 use std::convert::Infallible;
 use std::io;
@@ -23,10 +23,10 @@ use tokio::io::{AsyncRead, AsyncWrite, BufWriter, ReadBuf};
 use tonic::body::Body;
 
 const STREAMS: u32 = 2_048;
-/// A caller that has vanished is noticed after this, and as long again for the ping's answer.
+/// The interval of keep-alive pings, and how long the answer to one may take.
 const KEEPALIVE: Duration = Duration::from_secs(10);
 
-pub(super) type Answer = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+pub(super) type ResponseFuture = BoxFuture<'static, Result<Response<Body>, Infallible>>;
 
 /// The connection that a call came on.
 #[derive(Clone, Copy)]
@@ -35,7 +35,7 @@ pub(super) struct Origin {
     pub(super) serial: u64,
 }
 
-/// A call from within this node has none, and gets a blank one.
+/// A call from within this node has no connection, and gets this blank origin.
 impl Default for Origin {
     fn default() -> Self {
         Self { ip: Ipv4Addr::UNSPECIFIED.into(), serial: 0 }
@@ -48,20 +48,21 @@ impl Origin {
     }
 }
 
-/// The calls that hyper has begun since they were last taken.
+/// hyper's executor. It collects new calls for [`serve`] to poll, in place of spawning them.
 #[derive(Clone, Default)]
-struct Begun(Arc<Mutex<Vec<BoxFuture<'static, ()>>>>);
+struct NewCalls(Arc<Mutex<Vec<BoxFuture<'static, ()>>>>);
 
-impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Begun {
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for NewCalls {
     fn execute(&self, call: F) {
         self.0.lock().push(call.boxed());
     }
 }
 
-/// hyper's side of the socket. Its flushes, one for each large frame, are left to [`serve`].
-struct Corked<S>(Arc<Mutex<BufWriter<S>>>);
+/// The socket as hyper sees it. hyper flushes after each large frame; this ignores those flushes, and
+/// [`serve`] flushes once.
+struct CorkedSocket<S>(Arc<Mutex<BufWriter<S>>>);
 
-impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for Corked<S> {
+impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for CorkedSocket<S> {
     fn poll_read(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -71,7 +72,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for Corked<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Corked<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for CorkedSocket<S> {
     fn poll_write(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -89,20 +90,20 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Corked<S> {
     }
 }
 
-/// Serves until the caller hangs up, or until `stop` has resolved and its calls have ended. An answer that
-/// blocks holds up the whole connection.
+/// Serves until the caller disconnects, or until `stop` has resolved and the open calls have ended. A handler
+/// that blocks holds up the whole connection.
 pub(super) async fn serve(
     socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    answer: impl Fn(Request<Incoming>) -> Answer,
+    answer: impl Fn(Request<Incoming>) -> ResponseFuture,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
-    let (socket, begun) = (Arc::new(Mutex::new(BufWriter::new(socket))), Begun::default());
-    let mut builder = http2::Builder::new(begun.clone());
+    let (socket, new_calls) = (Arc::new(Mutex::new(BufWriter::new(socket))), NewCalls::default());
+    let mut builder = http2::Builder::new(new_calls.clone());
     builder.timer(TokioTimer::new()).auto_date_header(false).max_concurrent_streams(STREAMS);
     builder.keep_alive_interval(KEEPALIVE).keep_alive_timeout(KEEPALIVE);
-    // A caller may give up on all its calls at once.
+    // A caller may cancel all its calls at once.
     builder.max_pending_accept_reset_streams(STREAMS as usize);
-    let io = TokioIo::new(Corked(Arc::clone(&socket)));
+    let io = TokioIo::new(CorkedSocket(Arc::clone(&socket)));
     let mut connection = pin!(builder.serve_connection(io, hyper::service::service_fn(answer)));
     let (mut calls, mut stop) = (FuturesUnordered::new(), pin!(stop.fuse()));
     poll_fn(|context| {
@@ -111,16 +112,16 @@ pub(super) async fn serve(
         }
         // Twice at most, so that a caller who never pauses cannot keep the thread.
         for _ in 0..2 {
-            calls.extend(begun.0.lock().drain(..));
+            calls.extend(new_calls.0.lock().drain(..));
             while let Poll::Ready(Some(())) = calls.poll_next_unpin(context) {}
             if let Poll::Ready(ended) = connection.as_mut().poll(context) {
                 return Poll::Ready(Ok(ended?));
             }
-            if begun.0.lock().is_empty() {
+            if new_calls.0.lock().is_empty() {
                 break;
             }
         }
-        if !begun.0.lock().is_empty() {
+        if !new_calls.0.lock().is_empty() {
             context.waker().wake_by_ref();
         }
         ready!(Pin::new(&mut *socket.lock()).poll_flush(context))?;

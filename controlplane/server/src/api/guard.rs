@@ -1,5 +1,5 @@
-//! The layer in front of every call of the API. It finds the caller, checks its right and its quota, and
-//! only then reads the request. So a caller cannot make a node decode what it may not ask.
+//! The layer in front of every API call. It authenticates the caller and checks its rights and its quota
+//! before it reads the request, so that a caller cannot make a node decode a request that it may not make.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -10,28 +10,29 @@ use bytes::{Buf, Bytes, BytesMut};
 use http_body_util::{BodyExt, Full};
 use hyper::{Request, Response};
 use prost::encoding::{DecodeContext, decode_key, skip_field};
-use tandem_core::access::Right;
+use tandem_core::tokens::Right;
 use tokio::sync::OwnedSemaphorePermit;
 use tonic::Status;
 use tonic::body::Body;
 use tonic::codegen::Service;
 
-use super::Limit;
 use super::auth::{Caller, authenticate};
-use super::connection::{Answer, Origin};
+use super::connection::{Origin, ResponseFuture};
 use super::quota::{ENTRY_BYTES, Quota, Quotas};
+use crate::limit::Limit;
 use crate::node::Node;
 
-/// How the path of each call that needs a token or a key begins.
+/// The prefix of the path of every call that needs a token or a key.
 const API_PATH: &str = "/tandem.v1.";
 /// A gRPC message begins with a flag and its length.
 const PREFIX_BYTES: usize = 5;
-/// The fields of a request, with each entry of a list as one. An empty entry takes two bytes to send, and
-/// many times that once it is decoded.
+/// The most fields in a request, with each entry of a list counted as one. An empty entry takes two bytes to
+/// send, but many times that once it is decoded.
 const ENTRIES: usize = 120_000;
 const READ_LIMIT: Duration = Duration::from_secs(30);
 
-/// What a call needs. The services check it again, since the console calls them directly.
+/// Returns the right that `method` needs. The services check it again, because the console calls them
+/// directly.
 fn right_for(method: &str) -> Option<Right> {
     Some(match method {
         "Resolve" | "Watch" | "FindRoutes" | "DescribeQueue" => Right::Follow,
@@ -51,7 +52,7 @@ fn right_for(method: &str) -> Option<Right> {
     })
 }
 
-/// The largest request of a caller with a quota.
+/// Returns the size of the largest request that a caller with a quota may send.
 fn request_bytes(caller: &Caller, right: Right) -> usize {
     match (caller, right) {
         (Caller::Key(_), _) => 256 << 10,
@@ -74,7 +75,7 @@ impl<S> Guard<S> {
         Self { node, quotas: Arc::default(), inner }
     }
 
-    /// Gives what the call holds of the caller's quota until it is answered.
+    /// Checks the call, and returns the permits from the caller's quota that it holds until it is answered.
     async fn admit(
         &mut self,
         request: &mut Request<Body>,
@@ -102,7 +103,8 @@ impl<S> Guard<S> {
     }
 }
 
-/// An answer that its caller does not read goes on counting.
+/// Ties the permits to the response's body, so that a response which the caller does not read still counts
+/// against its quota.
 fn keep_with(body: Body, held: Vec<OwnedSemaphorePermit>) -> Body {
     Body::new(body.map_frame(move |frame| {
         let _ = &held;
@@ -142,14 +144,17 @@ async fn read(
 
 async fn fill(body: &mut Body, bytes: &mut BytesMut, length: usize) -> Result<(), Status> {
     while bytes.len() < length {
-        let frame =
-            body.frame().await.ok_or_else(|| Status::internal("the request is cut short"))?;
+        let frame = body
+            .frame()
+            .await
+            .ok_or_else(|| Status::internal("the request ended before its message was complete"))?;
         bytes.extend_from_slice(&frame?.into_data().unwrap_or_default());
     }
     Ok(())
 }
 
-/// It stops past the limit, or at a mistake, which the decoder then reports.
+/// Counts the fields of a message. It stops past the limit, or at malformed data, which the decoder then
+/// reports.
 fn count_entries(mut message: &[u8]) -> usize {
     let entries = std::iter::from_fn(|| {
         let (tag, kind) = decode_key(&mut message).ok()?;
@@ -160,18 +165,23 @@ fn count_entries(mut message: &[u8]) -> usize {
 
 impl<S> Service<Request<Body>> for Guard<S>
 where
-    S: Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future = Answer>,
+    S: Service<
+            Request<Body>,
+            Response = Response<Body>,
+            Error = Infallible,
+            Future = ResponseFuture,
+        >,
     S: Clone + Send + 'static,
 {
     type Response = Response<Body>;
     type Error = Infallible;
-    type Future = Answer;
+    type Future = ResponseFuture;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
         self.inner.poll_ready(context)
     }
 
-    fn call(&mut self, mut request: Request<Body>) -> Answer {
+    fn call(&mut self, mut request: Request<Body>) -> ResponseFuture {
         if !request.uri().path().starts_with(API_PATH) {
             return self.inner.call(request);
         }

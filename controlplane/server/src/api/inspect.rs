@@ -1,34 +1,36 @@
-//! The calls that look at the brokers as they are now: a check, a dry run, and the balance.
+//! The calls that read the brokers' current state: the check of a pair, the dry run of an apply, and the
+//! balance of queue leaders.
 
 use std::time::Duration;
 
 use futures::StreamExt;
 use futures::future::join_all;
-use tandem_core::balance::is_even;
-use tandem_core::fleet::{DEFAULT_VHOST, Sync};
-use tandem_core::names::{ClusterName, PairName};
-use tandem_core::readiness::{Finding, FindingKind};
-use tandem_core::state::{Cluster, State};
+use tandem_core::base::{ClusterName, PairName};
+use tandem_core::fleet::{Cluster, Finding, FindingKind};
+use tandem_core::objects::{OWN_VHOST, PROBE_QUEUE};
+use tandem_core::planning::{advise_on_brokers, is_balanced};
+use tandem_core::spec::{DEFAULT_VHOST, Sync};
+use tandem_core::state::State;
 use tandem_core::topology::{
-    Brief, Demand, Inspection, OWN_VHOST, PROBE_QUEUE, Plan, Step, Survey,
+    DirectClientHistory, Inspection, PassInput, Plan, Removal, Step, Survey,
 };
 use tandem_proto::v1 as api;
-use tandem_rabbitmq::Trouble;
+use tandem_rabbitmq::ManagementError;
 use tandem_wire::Wire;
 use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout_at};
 use tonic::Status;
 
-use super::{check_name, refuse};
-use crate::SealKey;
-use crate::brokers::ask;
+use super::validate::{check_name, refuse};
+use crate::brokers::rabbitmq::call_any_broker;
 use crate::clock;
+use crate::crypto::seal::SealKey;
 use crate::node::Node;
 
-/// How long the brokers get, which is less than a caller waits.
-pub(super) const LOOK_LIMIT: Duration = Duration::from_secs(25);
+/// How long the brokers get to answer. This is less than a caller waits.
+pub(super) const BROKER_READ_LIMIT: Duration = Duration::from_secs(25);
 const PAIRS_AT_ONCE: usize = 8;
-/// The changes that a dry run lists for each pair.
+/// The most changes that a dry run lists for each pair.
 const CHANGES_SHOWN: usize = 1_000;
 
 pub(super) fn seal_key(node: &Node) -> Result<&SealKey, Status> {
@@ -40,53 +42,58 @@ pub(super) fn check_has_key(node: &Node) -> Result<(), Status> {
     seal_key(node).map(drop)
 }
 
-async fn look(
+async fn survey_and_plan(
     node: &Node,
-    brief: &mut Brief,
+    input: &mut PassInput,
     deadline: Instant,
 ) -> (Vec<Result<Survey, String>>, Plan) {
-    let count = brief.clusters.len();
-    let late = |_| vec![Err("its management API takes too long".to_owned()); count];
+    let count = input.clusters.len();
+    let late = |_| vec![Err("its management API did not answer in time".to_owned()); count];
     let surveys =
-        timeout_at(deadline, node.survey(brief)).await.map_or_else(late, |(surveys, _)| surveys);
-    let logins = node.link_logins(&brief.pair.name);
+        timeout_at(deadline, node.survey(input)).await.map_or_else(late, |(surveys, _)| surveys);
+    let logins = node.link_logins(&input.pair.name);
     let plan = logins.map(|logins| {
-        block_in_place(|| brief.plan(&surveys, &logins, &mut Demand::default(), clock::tick()))
+        block_in_place(|| {
+            input.plan(&surveys, &logins, &mut DirectClientHistory::default(), clock::tick())
+        })
     });
     (surveys, plan.unwrap_or_default())
 }
 
 async fn inspect(node: &Node, cluster: &Cluster) -> Option<Inspection> {
     let identities = cluster.spec.brokers.iter().map(|broker| async move {
-        let access = node.access(cluster, broker).into_iter().collect();
-        Some((broker.name.clone(), ask(access, async |api| api.node().await).await.ok()?))
+        let access = node.rabbitmq_access(cluster, broker).into_iter().collect();
+        Some((
+            broker.name.clone(),
+            call_any_broker(access, async |api| api.node().await).await.ok()?,
+        ))
     });
     let (brokers, inspection) = tokio::join!(
         join_all(identities),
-        ask(node.accesses(cluster), async |api| api.inspect().await)
+        call_any_broker(node.rabbitmq_accesses(cluster), async |api| api.inspect().await)
     );
     Some(Inspection { brokers: brokers.into_iter().flatten().collect(), ..inspection.ok()? })
 }
 
-async fn check_rabbitmq(node: &Node, brief: &mut Brief) -> Vec<Finding> {
-    let deadline = Instant::now() + LOOK_LIMIT;
-    let clusters = brief.clusters.clone();
+async fn check_rabbitmq(node: &Node, input: &mut PassInput) -> Vec<Finding> {
+    let deadline = Instant::now() + BROKER_READ_LIMIT;
+    let clusters = input.clusters.clone();
     let inspections = clusters.iter().map(|cluster| async move {
         timeout_at(deadline, inspect(node, cluster)).await.ok().flatten()
     });
     let ((surveys, plan), inspections) =
-        tokio::join!(look(node, brief, deadline), join_all(inspections));
-    [brief.advise(&surveys, &inspections), brief.findings_now(&plan)].concat()
+        tokio::join!(survey_and_plan(node, input, deadline), join_all(inspections));
+    [input.advise(&surveys, &inspections), input.findings_now(&plan)].concat()
 }
 
-async fn check_rocketmq(node: &Node, brief: &Brief) -> Vec<Finding> {
-    let sides = join_all(brief.clusters.iter().map(|cluster| node.inventories(cluster))).await;
+async fn check_rocketmq(node: &Node, input: &PassInput) -> Vec<Finding> {
+    let sides = join_all(input.clusters.iter().map(|cluster| node.inventories(cluster))).await;
     let state = node.store.state();
-    brief
+    input
         .clusters
         .iter()
-        .flat_map(|cluster| state.advise_on_brokers(cluster))
-        .chain(brief.twin_findings(&sides))
+        .flat_map(|cluster| advise_on_brokers(state.fleet(), cluster))
+        .chain(input.rocketmq_findings(&sides))
         .collect()
 }
 
@@ -97,20 +104,20 @@ pub(super) async fn check(
     check_name("pair", &request.pair)?;
     check_has_key(node)?;
     let (name, quorum) = (PairName::from(request.pair), node.consensus.catch_up().await);
-    let (mut brief, ailments) = block_in_place(|| {
+    let (mut input, obstacles) = block_in_place(|| {
         let state = node.store.state();
-        let vhosts = state.vhosts().remove(&name).unwrap_or_default();
-        let brief = state.brief(&name, vhosts, node.me().site.as_str().into());
-        brief.zip(state.pairs.get(&name).map(|pair| state.ailments(pair)))
+        let vhosts = state.fleet().vhosts().remove(&name).unwrap_or_default();
+        let input = PassInput::new(&state, &name, vhosts, node.me().site.as_str().into());
+        input.zip(state.fleet().pairs().get(&name).map(|pair| state.operational_obstacles(pair)))
     })
     .ok_or_else(|| Status::not_found(format!("no pair is named {:?}", name.as_str())))?;
 
-    let mut findings = if brief.is_rocketmq() {
-        check_rocketmq(node, &brief).await
+    let mut findings = if input.is_rocketmq() {
+        check_rocketmq(node, &input).await
     } else {
-        check_rabbitmq(node, &mut brief).await
+        check_rabbitmq(node, &mut input).await
     };
-    findings.extend(ailments.into_iter().map(|detail| Finding {
+    findings.extend(obstacles.into_iter().map(|detail| Finding {
         kind: FindingKind::Health,
         cluster: "".into(),
         detail,
@@ -119,14 +126,14 @@ pub(super) async fn check(
     let findings: Vec<api::CheckFinding> =
         findings.iter().map(tandem_wire::check_finding).collect();
     let ready = findings.iter().all(|finding| !finding.blocking);
-    Ok(api::CheckResponse { ready, findings, links: brief.readiness.links.to_wire(), quorum })
+    Ok(api::CheckResponse { ready, findings, links: input.readiness.links.to_wire(), quorum })
 }
 
 fn change(cluster: &ClusterName, description: String) -> api::BrokerChange {
     api::BrokerChange { cluster: cluster.to_string(), description }
 }
 
-/// The first of one pair's `steps`, and how many more there are.
+/// Describes the first of one pair's `steps`, and says how many more there are.
 pub(super) fn broker_changes(steps: &[Step]) -> Vec<api::BrokerChange> {
     let shown =
         steps.iter().take(CHANGES_SHOWN).map(|step| change(&step.cluster, step.to_string()));
@@ -136,14 +143,15 @@ pub(super) fn broker_changes(steps: &[Step]) -> Vec<api::BrokerChange> {
     shown.chain(more).collect()
 }
 
-/// What the first pass would do if the state were `draft`, and what keeps that from being known.
+/// Returns what the controllers would change on the brokers if the state were `draft`, and warnings about
+/// what could not be determined.
 pub(super) async fn preview(
     node: &Node,
     draft: &State,
 ) -> (Vec<api::BrokerChange>, Vec<api::Problem>) {
     let (mut changes, mut warnings) = (Vec::new(), Vec::new());
-    for (name, cluster) in &draft.clusters {
-        if !cluster.is_rocketmq() && !node.store.state().clusters.contains_key(name) {
+    for (name, cluster) in draft.fleet().clusters() {
+        if !cluster.is_rocketmq() && !node.store.state().fleet().clusters().contains_key(name) {
             let probe = match cluster.spec.probe_vhost.as_str() {
                 DEFAULT_VHOST => {
                     format!("create vhost {OWN_VHOST:?}, and queue {PROBE_QUEUE:?} in it")
@@ -153,13 +161,15 @@ pub(super) async fn preview(
             changes.push(change(name, probe));
         }
     }
-    let briefs: Vec<Brief> = (draft.vhosts().into_iter())
-        .filter_map(|(name, vhosts)| draft.brief(&name, vhosts, node.me().site.as_str().into()))
-        .filter(|brief| brief.pair.sync == Sync::Full && !brief.is_rocketmq())
+    let inputs: Vec<PassInput> = (draft.fleet().vhosts().into_iter())
+        .filter_map(|(name, vhosts)| {
+            PassInput::new(draft, &name, vhosts, node.me().site.as_str().into())
+        })
+        .filter(|input| input.pair.sync == Sync::Full && !input.is_rocketmq())
         .collect();
-    let deadline = Instant::now() + LOOK_LIMIT;
-    let plans = futures::stream::iter(briefs)
-        .map(async |mut brief| look(node, &mut brief, deadline).await.1);
+    let deadline = Instant::now() + BROKER_READ_LIMIT;
+    let plans = futures::stream::iter(inputs)
+        .map(async |mut input| survey_and_plan(node, &mut input, deadline).await.1);
     for plan in plans.buffered(PAIRS_AT_ONCE).collect::<Vec<Plan>>().await {
         changes.extend(broker_changes(&plan.steps));
         let findings = plan.findings([]).into_iter();
@@ -168,10 +178,12 @@ pub(super) async fn preview(
                 .map(|finding| api::Problem { field: String::new(), message: finding.to_string() }),
         );
     }
-    for (_, cleanup) in draft.cleanups.iter().filter(|(_, it)| it.since == draft.revision) {
-        match timeout_at(deadline, node.survey_whole(cleanup)).await {
+    for (_, cleanup) in
+        draft.fleet().cleanups().iter().filter(|(_, it)| it.since == draft.revision())
+    {
+        match timeout_at(deadline, node.survey_all_vhosts(cleanup)).await {
             Ok((surveys, _)) => {
-                changes.extend(broker_changes(&draft.removal(cleanup, &surveys).steps))
+                changes.extend(broker_changes(&Removal::new(draft, cleanup, &surveys).steps))
             }
             Err(_) => break,
         }
@@ -179,8 +191,8 @@ pub(super) async fn preview(
     (changes, warnings)
 }
 
-pub(super) fn broker_trouble(cluster: &ClusterName, trouble: &Trouble) -> Status {
-    Status::failed_precondition(format!("{cluster}: {trouble}"))
+pub(super) fn broker_error(cluster: &ClusterName, error: &ManagementError) -> Status {
+    Status::failed_precondition(format!("{cluster}: {error}"))
 }
 
 pub(super) async fn balance(
@@ -190,19 +202,20 @@ pub(super) async fn balance(
     check_name("cluster", &cluster)?;
     check_has_key(node)?;
     node.consensus.catch_up().await;
-    let cluster = node.store.state().cluster(&cluster).map_err(refuse)?.clone();
+    let cluster = node.store.state().fleet().cluster(&cluster).map_err(refuse)?.clone();
     if cluster.is_rocketmq() {
         return Err(Status::failed_precondition(format!(
             "{} is RocketMQ, which has no queue leaders",
             cluster.spec.name
         )));
     }
-    let spread = ask(node.accesses(&cluster), async |api| api.leaders().await).await;
-    let spread = spread.map_err(|trouble| broker_trouble(&cluster.spec.name, &trouble))?;
+    let spread =
+        call_any_broker(node.rabbitmq_accesses(&cluster), async |api| api.leaders().await).await;
+    let spread = spread.map_err(|error| broker_error(&cluster.spec.name, &error))?;
     let brokers = spread.iter().map(|(node, leaders)| api::BrokerLeaders {
         node: node.clone(),
         replicated: leaders.replicated,
-        fixed: leaders.fixed,
+        fixed: leaders.unreplicated,
     });
-    Ok(api::GetBalanceResponse { brokers: brokers.collect(), even: is_even(&spread) })
+    Ok(api::GetBalanceResponse { brokers: brokers.collect(), even: is_balanced(&spread) })
 }

@@ -2,20 +2,21 @@
 
 use std::time::{Duration, Instant};
 
-use tandem_core::access::TokenSpec;
-use tandem_core::apps::{AppOrder, Issue, KeyId};
-use tandem_core::command::Command;
-use tandem_core::names::RouteName;
-use tandem_core::time::Revision;
+use tandem_core::apps::{AppCommand, IssueKey, KeyId};
+use tandem_core::base::{Revision, RouteName};
+use tandem_core::state::Command;
+use tandem_core::tokens::TokenSpec;
 use tandem_proto::v1 as api;
 use tonic::Status;
 
-use super::auth::covered;
+use super::auth::check_covered;
 use super::change::commit;
-use super::{ROWS, check_name, inspect, until, usage};
-use crate::brokers::reachable;
-use crate::keys::{derive_secret, key_id};
+use super::validate::{ROWS, check_name};
+use super::wait::until;
+use super::{inspect, usage};
+use crate::brokers::rabbitmq::reachable;
 use crate::node::Node;
+use crate::node::keys::{derive_secret, key_id};
 
 /// How long a change of a key waits for the brokers, and then for the edges' next reports.
 const BROKERS_LIMIT: Duration = Duration::from_secs(10);
@@ -24,8 +25,12 @@ const EDGES_PAUSE: Duration = Duration::from_millis(100);
 
 async fn await_brokers(node: &Node, id: &KeyId, revision: Revision) {
     until(node, BROKERS_LIMIT, |state| {
-        let pending = state.apps.keys.get(id).map(|key| state.pending_on(key));
-        state.revision >= revision && reachable(state, pending.unwrap_or_default()).is_empty()
+        let pending = state
+            .apps()
+            .keys()
+            .get(id)
+            .map(|key| state.apps().pending_clusters(state.fleet(), key));
+        state.revision() >= revision && reachable(state, pending.unwrap_or_default()).is_empty()
     })
     .await;
 }
@@ -37,36 +42,48 @@ pub(super) async fn issue(
 ) -> Result<api::IssueKeyResponse, Status> {
     check_name("topic", &request.topic)?;
     let (application, topic) =
-        (covered(caller, request.application)?, RouteName::from(request.topic));
+        (check_covered(caller, request.application)?, RouteName::from(request.topic));
     let (id, mut options) = (key_id(&application, &topic), request.options.unwrap_or_default());
     if options.request_id.is_empty() {
         options.request_id = hex::encode(rand::random::<[u8; 16]>());
     }
-    // By the token's hash, since its name may be another's one day.
+    // The token is identified by its hash, because its name may later be given to another token.
     let occasion = format!("{} {}", hex::encode(caller.hash), options.request_id);
     let seal = inspect::seal_key(node)?;
     let secret = derive_secret(seal, &id, &occasion, &rand::random::<[u8; 4]>());
-    let (mut secret_key, hash) = secret.ok_or_else(|| Status::internal("no secret can be made"))?;
+    let (mut secret_key, hash) =
+        secret.ok_or_else(|| Status::internal("cannot derive a secret for the key"))?;
     let overlap = request.overlap_ms.map(Duration::from_millis);
-    let order = AppOrder::Issue(Issue { application, topic: topic.clone(), id, hash, overlap });
-    let outcome = commit(node, caller, Some(options), Command::Apps(order)).await?;
+    let command =
+        AppCommand::IssueKey(IssueKey { application, topic: topic.clone(), id, hash, overlap });
+    let outcome = commit(node, caller, Some(options), Command::Apps(command)).await?;
     await_brokers(node, &id, outcome.revision).await;
 
     let state = node.store.state();
     if outcome.repeated {
-        let mut stored = state.apps.keys.get(&id).into_iter().flat_map(|key| &key.secrets);
+        let mut stored = state.apps().keys().get(&id).into_iter().flat_map(|key| &key.secrets);
         let first = stored.find_map(|known| {
             derive_secret(seal, &id, &occasion, &known.hash).filter(|(_, hash)| *hash == known.hash)
         });
-        let ended = || Status::failed_precondition("the secret that this request made has ended");
+        let ended = || {
+            Status::failed_precondition(
+                "the secret that this request created has ended and no longer works; rotate the key to get a new one",
+            )
+        };
         secret_key = first.ok_or_else(ended)?.0;
     }
-    let pending = state.apps.keys.get(&id).map(|key| state.pending_on(key));
+    let pending =
+        state.apps().keys().get(&id).map(|key| state.apps().pending_clusters(state.fleet(), key));
     Ok(api::IssueKeyResponse {
         outcome: Some(outcome),
         topic_key: id.to_string(),
         secret_key,
-        vhost: state.routes.get(&topic).map(|route| route.spec.vhost.clone()).unwrap_or_default(),
+        vhost: state
+            .fleet()
+            .routes()
+            .get(&topic)
+            .map(|route| route.spec.vhost.clone())
+            .unwrap_or_default(),
         pending_clusters: pending.iter().flatten().map(ToString::to_string).collect(),
     })
 }
@@ -78,11 +95,11 @@ pub(super) async fn revoke(
 ) -> Result<api::RevokeKeyResponse, Status> {
     check_name("topic", &request.topic)?;
     let (application, topic) =
-        (covered(caller, request.application)?, RouteName::from(request.topic));
+        (check_covered(caller, request.application)?, RouteName::from(request.topic));
     let this =
         api::ListKeysRequest { application: application.to_string(), topic: topic.to_string() };
-    let (id, order) = (key_id(&application, &topic), AppOrder::Revoke(application, topic));
-    let outcome = commit(node, caller, request.options, Command::Apps(order)).await?;
+    let (id, command) = (key_id(&application, &topic), AppCommand::RevokeKey(application, topic));
+    let outcome = commit(node, caller, request.options, Command::Apps(command)).await?;
     await_brokers(node, &id, outcome.revision).await;
     let began = Instant::now();
     loop {
@@ -106,7 +123,7 @@ pub(super) async fn list(
     let state = node.store.state();
     let grants = usage::grants(&state, caller, &request.application, &request.topic);
     let mut keys = grants.filter_map(|(_, _, grant)| {
-        let (id, key) = state.apps.keys.get_key_value(grant.key.as_ref()?)?;
+        let (id, key) = state.apps().keys().get_key_value(grant.key.as_ref()?)?;
         Some(api::Key {
             topic_key: id.to_string(),
             application: key.application.to_string(),
@@ -115,9 +132,14 @@ pub(super) async fn list(
             overlap_ends_unix_ms: key
                 .secrets
                 .iter()
-                .filter_map(|secret| Some(secret.until?.0))
+                .filter_map(|secret| Some(secret.expires_at?.0))
                 .max(),
-            pending_clusters: state.pending_on(key).iter().map(ToString::to_string).collect(),
+            pending_clusters: state
+                .apps()
+                .pending_clusters(state.fleet(), key)
+                .iter()
+                .map(ToString::to_string)
+                .collect(),
             pending_edges: stale.remove(&id.to_string()).unwrap_or_default(),
         })
     });

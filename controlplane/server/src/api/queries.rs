@@ -1,21 +1,21 @@
 //! The admin service's reads.
 
-use tandem_core::event::EventKind;
-use tandem_core::explain::explain;
-use tandem_core::names::SiteName;
-use tandem_core::overlay::Overlay;
-use tandem_core::readiness::LinkState;
-use tandem_core::state::{Cluster, State};
-use tandem_core::verdict::{Health, Verdict};
+use strum::VariantArray;
+use tandem_core::base::{SiteName, Word, parse_word};
+use tandem_core::fleet::{Cluster, LinkState};
+use tandem_core::health::{Health, Verdict};
+use tandem_core::history::EventKind;
+use tandem_core::planning::{Overlay, explain};
+use tandem_core::state::State;
 use tandem_proto::v1 as api;
 use tandem_raft::MemberStatus;
 use tandem_wire::Wire;
 use tonic::Status;
 
-use super::{check_count, check_given_names, check_name, invalid, refuse};
+use super::validate::{check_count, check_given_names, check_name, invalid, refuse};
 use crate::clock;
-use crate::history::Topic;
 use crate::node::Node;
+use crate::store::history::EventTag;
 
 const DEFAULT_EVENTS: usize = 50;
 const MOST_EVENTS: usize = 10_000;
@@ -26,7 +26,7 @@ pub(super) async fn status(node: &Node) -> api::StatusResponse {
     status_of(node, quorum, members)
 }
 
-/// The same from what is at hand, with no wait.
+/// Builds the status from the given members and this node's own state, without waiting for any other node.
 pub(crate) fn status_of(
     node: &Node,
     quorum: bool,
@@ -45,23 +45,25 @@ pub(crate) fn status_of(
     let mut nodes: Vec<api::NodeStatus> = nodes.collect();
     nodes.sort_by(|a, b| a.name.cmp(&b.name));
     let state = node.store.state();
-    // Whoever waits for a quorum goes on to use it, and that needs the founding too.
-    let quorum = quorum && state.is_founded();
+    // A caller who waits for a quorum will go on to make changes, which also need the first entry to be
+    // applied.
+    let quorum = quorum && state.is_bootstrapped();
     let overlay = node.overlay.lock();
-    let pairs = state.pairs.values().map(|pair| tandem_wire::pair_status(&state, &overlay, pair));
+    let pairs =
+        state.fleet().pairs().values().map(|pair| tandem_wire::pair_status(&state, &overlay, pair));
     let mut status = api::StatusResponse {
         node: node.me().name.clone(),
         quorum,
         leader: node.consensus.leader().filter(|_| quorum).unwrap_or_default(),
-        epoch: state.epoch.number,
-        revision: state.revision,
+        epoch: state.epoch().number,
+        revision: state.revision(),
         nodes,
-        clusters: state.clusters.values().map(tandem_wire::cluster_status).collect(),
+        clusters: state.fleet().clusters().values().map(tandem_wire::cluster_status).collect(),
         pairs: pairs.collect(),
-        freeze: state.freeze.to_wire(),
-        route_count: state.routes.len() as u64,
-        machine_version: state.machine_version,
-        lost_nodes: state.lost_nodes.to_wire(),
+        freeze: state.failover().freeze().map(Wire::to_wire),
+        route_count: state.fleet().routes().len() as u64,
+        machine_version: state.fleet().machine_version(),
+        lost_nodes: state.lost_nodes().iter().map(Wire::to_wire).collect(),
     };
     if !quorum {
         show_own_view(&mut status, &state, &overlay, &node.me().site.as_str().into());
@@ -69,24 +71,29 @@ pub(crate) fn status_of(
     status
 }
 
-/// Without a quorum nothing is committed, so the stored verdicts and links may be long out of date.
+/// Replaces the committed verdicts with what this node sees itself. Without a quorum nothing is committed, so
+/// the stored verdicts and link states may be long out of date.
 fn show_own_view(
     status: &mut api::StatusResponse,
     state: &State,
     overlay: &Overlay,
     site: &SiteName,
 ) {
-    let unseen = Verdict { detail: "this node does not see it".into(), ..Verdict::default() };
+    let unseen = Verdict {
+        detail: "this node has no observation of the cluster".into(),
+        ..Verdict::default()
+    };
     let own = |cluster: &Cluster| overlay.own_verdict(cluster, site).unwrap_or(&unseen);
-    for (row, cluster) in status.clusters.iter_mut().zip(state.clusters.values()) {
+    for (row, cluster) in status.clusters.iter_mut().zip(state.fleet().clusters().values()) {
         row.verdict = Some(own(cluster).to_wire());
         for (seen_from, verdict) in &mut row.verdicts {
             let other = Verdict { detail: "no quorum".into(), ..Verdict::default() };
             *verdict = if seen_from == site.as_str() { own(cluster) } else { &other }.to_wire();
         }
     }
-    for (row, name) in status.pairs.iter_mut().zip(state.pairs.keys()) {
-        let unwell = state.clusters_of([name]).filter(|it| own(it).health != Health::Healthy);
+    for (row, name) in status.pairs.iter_mut().zip(state.fleet().pairs().keys()) {
+        let unwell =
+            state.fleet().clusters_of([name]).filter(|it| own(it).health != Health::Healthy);
         row.obstacles =
             unwell.map(|it| format!("{} is {}", it.spec.name, own(it).summary())).collect();
         row.obstacles.push("without a quorum, its topology and links are not checked".into());
@@ -111,9 +118,9 @@ pub(super) async fn explain_route(
     let api::ListEventsResponse { events, quorum } = events(node, latest).await?;
 
     let state = node.store.state();
-    state.route(&request.route).map_err(refuse)?;
+    state.fleet().route(&request.route).map_err(refuse)?;
     let sites: Vec<&str> = match request.site.as_str() {
-        "" => state.traffic_sites().map(|(site, _)| site.as_str()).collect(),
+        "" => state.fleet().traffic_sites().map(|(site, _)| site.as_str()).collect(),
         site => vec![site],
     };
     let mut explanations = Vec::new();
@@ -122,7 +129,7 @@ pub(super) async fn explain_route(
         let directions = overlay.directions(&state, &request.route, site).map_err(refuse)?;
         let facts = explain(&state, &directions, &node.returns.lock(), clock::tick());
         explanations.push(api::Explanation {
-            directions: Some(tandem_wire::directions(&directions, &state.epoch, quorum)),
+            directions: Some(tandem_wire::directions(&directions, state.epoch(), quorum)),
             facts,
         });
     }
@@ -139,8 +146,8 @@ pub(super) async fn events(
         ("route", &request.route),
     ])?;
     check_count("limit", request.limit as usize, MOST_EVENTS)?;
-    check_count("kinds", request.kinds.len(), EventKind::ALL.len())?;
-    let kinds = request.kinds.iter().map(|kind| kind.parse().map(EventKind::word));
+    check_count("kinds", request.kinds.len(), EventKind::VARIANTS.len())?;
+    let kinds = request.kinds.iter().map(|kind| parse_word(kind).map(EventKind::word));
     let kinds = kinds.collect::<Result<Vec<_>, String>>().map_err(|why| invalid("kinds", why))?;
     let times =
         request.since_unix_ms..Some(request.until_unix_ms).filter(|it| *it > 0).unwrap_or(u64::MAX);
@@ -149,16 +156,16 @@ pub(super) async fn events(
     };
     let quorum = node.consensus.catch_up().await;
 
-    let route = node.store.state().route(&request.route).map(|route| route.spec.clone());
+    let route = node.store.state().fleet().route(&request.route).map(|route| route.spec.clone());
     let mut pairs: Vec<&str> =
         route.iter().flat_map(|route| route.pairs.keys()).map(|pair| pair.as_str()).collect();
     pairs.extend(given(&request.pair));
-    let mut topics: Vec<Topic<'_>> = pairs.iter().map(|pair| Topic::Pair(pair)).collect();
-    topics.extend((!pairs.is_empty()).then_some(Topic::AllPairs));
-    topics.extend(given(&request.cluster).map(Topic::Cluster));
-    topics.extend(given(&request.route).map(Topic::Route));
+    let mut tags: Vec<EventTag<'_>> = pairs.iter().map(|pair| EventTag::Pair(pair)).collect();
+    tags.extend((!pairs.is_empty()).then_some(EventTag::AllPairs));
+    tags.extend(given(&request.cluster).map(EventTag::Cluster));
+    tags.extend(given(&request.route).map(EventTag::Route));
     if request.drill_results {
-        topics = vec![Topic::Drills(&request.pair)];
+        tags = vec![EventTag::Drills(&request.pair)];
     }
 
     let before = if request.before == 0 { u64::MAX } else { request.before };
@@ -166,14 +173,14 @@ pub(super) async fn events(
     let events = node
         .store
         .long_reads
-        .run(|| node.store.history()?.latest(&topics, is_picked, before, limit))?;
+        .run(|| node.store.history()?.latest(&tags, is_picked, before, limit))?;
     let mut events =
         events.map_err(|error| Status::internal(format!("the history cannot be read: {error}")))?;
     if request.before == 0 && !request.drill_results {
         let unrecorded: Vec<api::Event> =
-            node.overlay.lock().unrecorded().iter().map(tandem_wire::event).collect();
+            node.overlay.lock().unrecorded_events().iter().map(tandem_wire::event).collect();
         let wanted = |event: &api::Event| {
-            topics.is_empty()
+            tags.is_empty()
                 || pairs.contains(&event.pair.as_str())
                 || event.cluster == request.cluster
         };
@@ -189,13 +196,14 @@ fn given(name: &str) -> Option<&str> {
 
 pub(super) async fn export(node: &Node) -> Result<api::ExportResponse, Status> {
     let quorum = node.consensus.catch_up().await;
-    // An empty fleet from a node that knows nothing yet would be a dangerous thing to prune with.
-    if let Some(reason) = node.unready() {
+    // A node that has not joined yet would export an empty fleet, and applying that with `--prune` would be
+    // dangerous.
+    if let Some(reason) = node.unready_reason() {
         return Err(Status::unavailable(reason));
     }
     node.store.long_reads.run(|| {
         let state = node.store.state();
-        let (fleet, revision) = (state.export(), state.revision);
+        let (fleet, revision) = (state.fleet().export(), state.revision());
         drop(state);
         api::ExportResponse { fleet: Some(fleet.to_wire()), revision, quorum }
     })
@@ -204,7 +212,7 @@ pub(super) async fn export(node: &Node) -> Result<api::ExportResponse, Status> {
 pub(super) async fn tokens(node: &Node) -> api::ListTokensResponse {
     node.consensus.catch_up().await;
     let mut tokens: Vec<api::Token> =
-        node.store.state().tokens.values().map(tandem_wire::token).collect();
+        node.store.state().tokens().iter().map(tandem_wire::token).collect();
     tokens.sort_by(|a, b| a.name.cmp(&b.name));
     api::ListTokensResponse { tokens }
 }

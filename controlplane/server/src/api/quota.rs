@@ -1,46 +1,46 @@
-//! What one caller may have of a node at once, so that the rest is left for the others.
+//! Limits how much of a node one caller may use at once, so that the rest is left for other callers.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tandem_core::access::{Role, TokenHash};
-use tandem_core::limits;
-use tandem_core::names::AppName;
+use tandem_core::base::{AppName, limits};
+use tandem_core::tokens::{Role, TokenHash};
 use tokio::time::Instant;
 use tonic::Status;
 
-use super::Limit;
 use super::auth::Caller;
+use crate::limit::Limit;
 
-/// Roughly what an entry of a list takes up once it is decoded and kept, beside its own bytes.
+/// Roughly the memory that an entry of a list takes once it is decoded and kept, on top of its own bytes.
 pub(super) const ENTRY_BYTES: usize = 128;
-/// For how long a caller may send ahead of its rate.
+/// How far a caller may send ahead of its rate.
 const BURST: Duration = Duration::from_secs(2);
-/// With more than there can be at once, those that have nothing under way are forgotten.
+/// More callers than can exist at once. At this many quotas, those that are not in use are forgotten.
 const CALLERS: usize = limits::TOKENS + limits::APPLICATIONS + 1_000;
 
 pub(super) struct Quota {
     /// Calls of `Routing`, which many edges may make with one token.
     pub(super) edge_calls: Limit,
     pub(super) other_calls: Limit,
-    /// Each of these is at most half of what the node does at once.
+    /// This limit and the next two are each at most half of the node's own limit.
     checks: Limit,
     long_reads: Limit,
     descriptions: Limit,
     pub(super) request_bytes: Limit,
     pub(super) watches: Limit,
     pub(super) watch_bytes: Limit,
-    /// What the node remembers of its edges and their reports.
+    /// The memory that the node spends on the caller's edges and their reports.
     pub(super) edge_bytes: Limit,
     bytes_per_second: usize,
-    /// Until when the bytes that it has sent use up its rate.
+    /// The time until which the bytes already sent use up the caller's rate.
     paid_until: Mutex<Instant>,
 }
 
 impl Quota {
-    /// An application has at most 256 topics, so it gets less than a token, which may serve every proxy.
+    /// An application has at most 256 topics, so its keys get a smaller quota than a token, which may serve
+    /// every proxy.
     fn new(is_key: bool) -> Self {
         let either = |key: usize, token: usize| if is_key { key } else { token };
         Self {
@@ -58,7 +58,7 @@ impl Quota {
         }
     }
 
-    /// The further limit on `method`, if a node does only few such calls at once.
+    /// Returns the additional limit on `method`, if a node runs only a few such calls at once.
     pub(super) fn limit_of(&self, method: &str) -> Option<&Limit> {
         match method {
             "Check" | "GetBalance" | "ListEdges" | "ListPairs" | "PlanBroker" => Some(&self.checks),
@@ -68,8 +68,8 @@ impl Quota {
         }
     }
 
-    /// Refuses a caller that is too far ahead of its rate. Ask once for each request, or one that is sent
-    /// again and again would pay for a part each time, and never pass.
+    /// Refuses a caller that is too far ahead of its rate. Call it only once for each request. Otherwise a
+    /// request that is retried would pay for a part of itself each time, and never get through.
     pub(super) fn check_rate(&self) -> Result<(), Status> {
         if *self.paid_until.lock() <= Instant::now() + BURST {
             return Ok(());
@@ -79,7 +79,7 @@ impl Quota {
         Err(Status::resource_exhausted(format!("one caller may send {most} MiB a second")))
     }
 
-    /// Counts those bytes against its rate.
+    /// Counts `bytes` against the caller's rate.
     pub(super) fn spend(&self, bytes: usize) {
         let time = Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
         let mut paid_until = self.paid_until.lock();
@@ -88,28 +88,28 @@ impl Quota {
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Holder {
+enum QuotaOwner {
     Token(TokenHash),
-    /// All its keys share one.
+    /// All the keys of an application share one quota.
     Application(AppName),
 }
 
 #[derive(Default)]
-pub(super) struct Quotas(Mutex<BTreeMap<Holder, Arc<Quota>>>);
+pub(super) struct Quotas(Mutex<BTreeMap<QuotaOwner, Arc<Quota>>>);
 
 impl Quotas {
-    /// An admin has none, since it can do worse.
+    /// Returns the caller's quota. An admin has none, since an admin can do worse than overload a node.
     pub(super) fn of(&self, caller: &Caller) -> Option<Arc<Quota>> {
-        let holder = match caller {
+        let owner = match caller {
             Caller::Token(token) if token.role == Role::Admin => return None,
-            Caller::Token(token) => Holder::Token(token.hash),
-            Caller::Key(key) => Holder::Application(key.application.clone()),
+            Caller::Token(token) => QuotaOwner::Token(token.hash),
+            Caller::Key(key) => QuotaOwner::Application(key.application.clone()),
         };
         let mut all = self.0.lock();
         if all.len() >= CALLERS {
             all.retain(|_, quota| Arc::strong_count(quota) > 1);
         }
-        let is_key = matches!(holder, Holder::Application(_));
-        Some(Arc::clone(all.entry(holder).or_insert_with(|| Arc::new(Quota::new(is_key)))))
+        let is_key = matches!(owner, QuotaOwner::Application(_));
+        Some(Arc::clone(all.entry(owner).or_insert_with(|| Arc::new(Quota::new(is_key)))))
     }
 }

@@ -4,20 +4,21 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::stream::BoxStream;
-use tandem_core::access::Right;
-use tandem_core::limits::{RATE, TEXT_BYTES};
-use tandem_core::names::check_text;
-use tandem_core::state::Route;
+use tandem_core::base::check_text;
+use tandem_core::base::limits::{RATE, TEXT_BYTES};
+use tandem_core::fleet::Route;
+use tandem_core::tokens::Right;
 use tandem_proto::v1::{self as api, routing_server};
-use tandem_rabbitmq::Api;
+use tandem_rabbitmq::ManagementClient;
 use tonic::{Request, Response, Status};
 
 use super::auth::{Caller, authorize_edge};
 use super::connection::Origin;
 use super::quota::{ENTRY_BYTES, Quota};
+use super::validate::{check_count, check_given_names, check_name, invalid, refuse};
 use super::watch::{self, Watcher};
-use super::{Limit, check_count, check_given_names, check_name, invalid, refuse};
-use crate::brokers::ask;
+use crate::brokers::rabbitmq::call_any_broker;
+use crate::limit::Limit;
 use crate::node::Node;
 
 const WATCHES: usize = 50_000;
@@ -26,7 +27,7 @@ const ROUTES_PER_REPORT: usize = 10_000;
 const LOGINS: usize = 10_000;
 const ROUTES_FOUND: usize = 10;
 const ROUTES_LISTED: usize = 1_000;
-/// Each is a call to a management API.
+/// How many `DescribeQueue` calls may run at once. Each calls a broker's management API.
 const DESCRIPTIONS: usize = 64;
 const QUEUE_NAME_BYTES: usize = 255;
 const TROUBLES_PER_REPORT: usize = 100;
@@ -48,15 +49,15 @@ impl Routing {
         }
     }
 
-    /// An application may not speak for another's edge.
+    /// Refuses an application that uses the name of another's edge.
     fn check_edge(&self, caller: &Caller, edge: &str) -> Result<(), Status> {
         match caller
             .application()
             .filter(|own| self.node.store.edges.is_foreign(edge, own.as_str()))
         {
-            Some(own) => {
-                Err(Status::permission_denied(format!("edge {edge} is not of application {own}")))
-            }
+            Some(own) => Err(Status::permission_denied(format!(
+                "edge {edge} does not belong to application {own}"
+            ))),
             None => Ok(()),
         }
     }
@@ -65,7 +66,7 @@ impl Routing {
         let witness =
             self.node.me().witness.then_some("the witness gives no directions; ask another node");
         witness
-            .or_else(|| self.node.unready())
+            .or_else(|| self.node.unready_reason())
             .map_or(Ok(()), |reason| Err(Status::unavailable(reason)))
     }
 }
@@ -82,7 +83,7 @@ impl routing_server::Routing for Routing {
         self.check_serving()?;
         check_name("route", &request.route)?;
         check_name("site", &request.site)?;
-        self.node.lookout.has_looked().await;
+        self.node.probes.wait_for_first_results().await;
         let consensus = &self.node.consensus;
         let quorum =
             if request.up_to_date { consensus.catch_up().await } else { consensus.has_quorum() };
@@ -100,7 +101,7 @@ impl routing_server::Routing for Routing {
             })?;
         self.resolves.increment(1);
         Ok(Response::new(api::ResolveResponse {
-            directions: Some(tandem_wire::directions(&directions, &state.epoch, quorum)),
+            directions: Some(tandem_wire::directions(&directions, state.epoch(), quorum)),
         }))
     }
 
@@ -112,19 +113,20 @@ impl routing_server::Routing for Routing {
         let quota: Option<Arc<Quota>> = request.extensions().get().cloned();
         let (caller, mut request) = authorize_edge(request, Right::Follow)?;
         self.check_serving()?;
-        self.node.lookout.has_looked().await;
+        self.node.probes.wait_for_first_results().await;
         let api::WatchRequest { route, site, routes, edge, application, logins, .. } = &mut request;
         check_name("site", site)?;
         check_given_names([("edge", edge), ("application", application)])?;
         check_count("routes", routes.len(), ROUTES_PER_WATCH)?;
         check_count("logins", logins.len(), LOGINS)?;
-        // Any other bad name is only missing: it must not end the stream that good ones share.
+        // A name that is invalid in any other way is reported as missing. It must not end a stream that valid
+        // routes share.
         routes
             .iter()
             .chain(&*logins)
             .try_for_each(|name| check_text(name, TEXT_BYTES))
             .map_err(|message| invalid("routes", message))?;
-        self.node.store.state().traffic_site(site).map_err(refuse)?;
+        self.node.store.state().fleet().traffic_site(site).map_err(refuse)?;
         if let Caller::Key(holder) = &caller {
             if !application.is_empty() {
                 caller.check_application(application)?;
@@ -136,7 +138,7 @@ impl routing_server::Routing for Routing {
         if !route.is_empty() {
             check_name("route", route)?;
             caller.check_route(&self.node.store.state(), route)?;
-            self.node.store.state().route(route).map_err(refuse)?;
+            self.node.store.state().fleet().route(route).map_err(refuse)?;
             routes.push(route.clone());
         }
         let mut held = vec![self.watches.enter()?];
@@ -158,9 +160,9 @@ impl routing_server::Routing for Routing {
             authorize_edge(request, Right::Report)?;
         self.check_serving()?;
         check_text(&secret_key, TEXT_BYTES).map_err(|message| invalid("secret_key", message))?;
-        // It may have been issued, or revoked, a moment ago.
+        // The key may have been issued or revoked a moment ago.
         self.node.consensus.catch_up().await;
-        let holder = self.node.recognise(source, Some(&topic_key), &secret_key)?;
+        let holder = self.node.verify_key(source, Some(&topic_key), &secret_key)?;
         caller.check_application(holder.application.as_str())?;
         let state = self.node.store.state();
         let access = watch::versioned(tandem_wire::key_access(&state, &holder.login), &state);
@@ -178,13 +180,17 @@ impl routing_server::Routing for Routing {
         let mut claimed = BTreeSet::new();
         for claim in &request.claims {
             if !claimed.insert((&claim.application, &claim.topic)) {
-                return Err(invalid("claims", "names one limit twice"));
+                return Err(invalid("claims", "names the same application and topic twice"));
             }
             caller.check_application(&claim.application)?;
             check_name("topic", &claim.topic)?;
         }
-        let shares = self.node.shares(&request).await;
-        shares.map(Response::new).ok_or_else(|| Status::unavailable("no leader answers"))
+        let shares = self.node.claim_shares(&request).await;
+        shares.map(Response::new).ok_or_else(|| {
+            Status::unavailable(
+                "the leader does not answer, and only it can divide rate limits among edges",
+            )
+        })
     }
 
     async fn describe_queue(
@@ -202,19 +208,21 @@ impl routing_server::Routing for Routing {
             let state = self.node.store.state();
             caller.check_route(&state, &route)?;
             let directions = state.directions(&route, &site).map_err(refuse)?;
-            // A topic's holder may not look at the rest of its vhost.
-            let legs = directions.legs.iter().filter(|_| !directions.is_topic);
-            let read = legs
-                .filter(|leg| !state.is_rocketmq(leg.pair))
-                .flat_map(|leg| &leg.heading.consume);
+            // Access to a topic gives no right to look at the other queues of its vhost.
+            let pairs = directions.pairs.iter().filter(|_| !directions.is_topic);
+            let read = pairs
+                .filter(|it| !state.fleet().is_rocketmq(it.pair))
+                .flat_map(|it| &it.directions.consume);
             (
                 directions.route.vhost.clone(),
                 Vec::from_iter(read.map(|target| target.cluster.clone())),
             )
         };
         for cluster in clusters {
-            let describe = async |api: Api| api.describe_queue(&vhost, &queue).await;
-            if let Ok(found) = ask(self.node.accesses_of(&cluster), describe).await {
+            let describe = async |api: ManagementClient| api.describe_queue(&vhost, &queue).await;
+            if let Ok(found) =
+                call_any_broker(self.node.rabbitmq_accesses_of(&cluster), describe).await
+            {
                 return Ok(Response::new(api::DescribeQueueResponse {
                     temporary: found.exclusive || found.auto_delete,
                     single_active_consumer: found.arguments["x-single-active-consumer"] == true,
@@ -232,12 +240,13 @@ impl routing_server::Routing for Routing {
         let (_, api::CheckBrokerRequest { cluster, endpoint }) =
             authorize_edge(request, Right::Report)?;
         self.check_serving()?;
-        let broker = self.node.store.state().clusters.get(cluster.as_str()).and_then(|found| {
-            let broker = found.spec.brokers.iter().find(|broker| broker.amqp == endpoint);
-            broker.map(|broker| broker.name.clone())
-        });
+        let broker =
+            self.node.store.state().fleet().clusters().get(cluster.as_str()).and_then(|found| {
+                let broker = found.spec.brokers.iter().find(|broker| broker.amqp == endpoint);
+                broker.map(|broker| broker.name.clone())
+            });
         let may_be_cut_off =
-            broker.is_some_and(|broker| self.node.lookout.may_be_cut_off(&cluster, &broker));
+            broker.is_some_and(|broker| self.node.probes.may_be_cut_off(&cluster, &broker));
         Ok(Response::new(api::CheckBrokerResponse { may_be_cut_off }))
     }
 
@@ -248,14 +257,15 @@ impl routing_server::Routing for Routing {
         let (caller, api::FindRoutesRequest { vhost }) = authorize_edge(request, Right::Follow)?;
         self.check_serving()?;
         let state = self.node.store.state();
-        // A topic is part of a vhost, and does not stand for it.
-        let whole = state.routes.values().filter(|route| route.topic.is_none());
-        let routes: Vec<_> = match state.routes.get(vhost.as_str()) {
+        // A topic is only part of a vhost, so it is not a route for that vhost.
+        let whole = state.fleet().routes().values().filter(|route| route.topic.is_none());
+        let routes: Vec<_> = match state.fleet().routes().get(vhost.as_str()) {
             Some(route) => vec![route],
             None if vhost.is_empty() => whole.take(ROUTES_LISTED).collect(),
             None => {
-                let has_vhosts =
-                    |route: &&Route| !route.spec.pairs.keys().any(|pair| state.is_rocketmq(pair));
+                let has_vhosts = |route: &&Route| {
+                    !route.spec.pairs.keys().any(|pair| state.fleet().is_rocketmq(pair))
+                };
                 whole
                     .filter(|route| route.spec.vhost == vhost)
                     .filter(has_vhosts)
@@ -275,14 +285,13 @@ impl routing_server::Routing for Routing {
         let (caller, request) = authorize_edge(request, Right::Report)?;
         self.check_serving()?;
         check_name("pair", &request.pair)?;
+        let has_topic_on_pair = |application| {
+            let state = self.node.store.state();
+            let pairs = state.apps().pairs_of(state.fleet(), application);
+            pairs.iter().any(|pair| pair.as_str() == request.pair)
+        };
         if let Some(own) = caller.application()
-            && !self
-                .node
-                .store
-                .state()
-                .pairs_of(own)
-                .iter()
-                .any(|pair| pair.as_str() == request.pair)
+            && !has_topic_on_pair(own)
         {
             return Err(Status::permission_denied(format!(
                 "application {own} has no topic on {}",
@@ -291,14 +300,18 @@ impl routing_server::Routing for Routing {
         }
         let up_to_date = self.node.consensus.catch_up().await;
         let state = self.node.store.state();
-        // Until a new epoch's first entry is applied, the gates are still those of the old one.
-        if !up_to_date || state.epoch.number != self.node.consensus.epoch().0 {
+        // Until a new epoch's first entry is applied, the lease state is still that of the old one.
+        if !up_to_date || state.epoch().number != self.node.consensus.epoch().0 {
             return Err(Status::unavailable("this node has no quorum, so it grants no lease"));
         }
-        let cluster = state.leasable(&request.pair).map(ToString::to_string).unwrap_or_default();
+        let cluster = state
+            .failover()
+            .leasable_cluster(&request.pair)
+            .map(ToString::to_string)
+            .unwrap_or_default();
         Ok(Response::new(api::LeaseResponse {
             cluster,
-            length_ms: tandem_core::gate::LEASE.as_millis() as u64,
+            length_ms: tandem_core::failover::LEASE_DURATION.as_millis() as u64,
         }))
     }
 
@@ -325,29 +338,29 @@ impl routing_server::Routing for Routing {
         report.usage.retain(|usage| {
             let is_sane = |rate: &f64| (0.0..=RATE as f64).contains(rate);
             caller.check_application(&usage.application).is_ok()
-                && state.grant(&usage.application, &usage.topic).is_ok()
+                && state.apps().grant(&usage.application, &usage.topic).is_ok()
                 && [usage.publish_rate, usage.consume_rate].iter().all(is_sane)
         });
-        let site = ("site", state.traffic_site(&report.site).map_err(refuse)?.to_string());
+        let site = ("site", state.fleet().traffic_site(&report.site).map_err(refuse)?.to_string());
 
-        for trouble in report
+        for failure in report
             .troubles
             .iter()
-            .filter(|trouble| state.clusters.contains_key(trouble.cluster.as_str()))
+            .filter(|failure| state.fleet().clusters().contains_key(failure.cluster.as_str()))
         {
-            tracing::debug!(edge = report.edge, cluster = trouble.cluster, detail = ?trouble.detail.chars().take(200).collect::<String>(), "an edge reports trouble");
+            tracing::debug!(edge = report.edge, cluster = failure.cluster, detail = ?failure.detail.chars().take(200).collect::<String>(), "an edge reports a cluster failure");
             metrics::counter!(
                 "tandem_edge_troubles_total",
-                &[site.clone(), ("cluster", trouble.cluster.clone())]
+                &[site.clone(), ("cluster", failure.cluster.clone())]
             )
             .increment(1);
-            self.node.lookout.nudge(&trouble.cluster);
+            self.node.probes.probe_now(&failure.cluster);
         }
         self.node.store.edges.reported(&report, &state, quota.as_ref().map(|it| &it.edge_bytes))?;
         let lagging = report.routes.iter().any(|route| {
             let current = state.directions(&route.route, &report.site);
             current.is_ok_and(|current| {
-                (route.epoch, route.revision) < (state.epoch.number, current.revision)
+                (route.epoch, route.revision) < (state.epoch().number, current.revision)
             })
         });
         metrics::counter!(

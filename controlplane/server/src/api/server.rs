@@ -1,4 +1,4 @@
-//! Hands each gRPC connection to its runtime, and each call to its service.
+//! The gRPC server. It assigns each connection to a runtime, and each call to its service.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -23,16 +23,17 @@ use tonic::transport::server::Connected;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
-use super::connection::{self, Answer, Origin};
+use super::connection::{self, Origin, ResponseFuture};
 use super::guard::Guard;
 use super::routing::Routing;
-use super::{Desk, founded};
-use crate::listener::{Counted, Listener};
+use super::service::ApiService;
+use super::wait::founded;
+use crate::listener::{LimitedSocket, Listener};
 use crate::node::Node;
 
 const ADMIN_MESSAGE_BYTES: usize = 100 << 20;
 const ROUTING_MESSAGE_BYTES: usize = 8 << 20;
-/// For health and reflection, which anyone may call.
+/// The largest request to the health and reflection services, which anyone may call.
 const OPEN_MESSAGE_BYTES: usize = 1 << 10;
 
 #[derive(Clone)]
@@ -42,22 +43,22 @@ struct Services {
 }
 
 impl Services {
-    fn new(desk: Arc<Desk>) -> anyhow::Result<(Self, HealthReporter)> {
-        let node = Arc::clone(&desk.node);
+    fn new(service: Arc<ApiService>) -> anyhow::Result<(Self, HealthReporter)> {
+        let node = Arc::clone(&service.node);
         let routing = RoutingServer::new(Routing::new(Arc::clone(&node)))
             .max_decoding_message_size(ROUTING_MESSAGE_BYTES);
-        let access = AccessServer::from_arc(Arc::clone(&desk));
-        let placement = PlacementServer::from_arc(Arc::clone(&desk));
-        let brokers = BrokersServer::from_arc(Arc::clone(&desk));
-        let admin = AdminServer::from_arc(desk).max_decoding_message_size(ADMIN_MESSAGE_BYTES);
+        let access = AccessServer::from_arc(Arc::clone(&service));
+        let placement = PlacementServer::from_arc(Arc::clone(&service));
+        let brokers = BrokersServer::from_arc(Arc::clone(&service));
+        let admin = AdminServer::from_arc(service).max_decoding_message_size(ADMIN_MESSAGE_BYTES);
         let (reporter, health) = tonic_health::server::health_reporter();
         let reflection = || {
             tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(tandem_proto::DESCRIPTORS)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
-        let others = Routes::new(node.consensus.service())
-            .add_service(node.consensus.door())
+        let others = Routes::new(node.consensus.peer_service())
+            .add_service(node.consensus.join_service())
             .add_service(access)
             .add_service(placement)
             .add_service(brokers)
@@ -75,29 +76,32 @@ impl Services {
 impl Service<Request<Body>> for Services {
     type Response = Response<Body>;
     type Error = Infallible;
-    type Future = Answer;
+    type Future = ResponseFuture;
 
     /// tonic's services are always ready.
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, request: Request<Body>) -> Answer {
+    fn call(&mut self, request: Request<Body>) -> ResponseFuture {
         if request.uri().path().split('/').nth(1) == Some(routing_server::SERVICE_NAME) {
             return self.routing.call(request);
         }
-        // These may block, and so get a task of their own.
+        // The other services may block, so each of their calls gets its own task.
         let call = AbortOnDropHandle::new(tokio::spawn(Routes::clone(&self.others).call(request)));
         call.map(|ended| {
-            ended.unwrap_or_else(|_| Ok(Status::internal("the call has failed").into_http()))
+            ended.unwrap_or_else(|_| {
+                Ok(Status::internal("the call has failed inside the node; see the node's log")
+                    .into_http())
+            })
         })
         .boxed()
     }
 }
 
-async fn converse(
+async fn serve_connection(
     (node, services): (Arc<Node>, Guard<Services>),
-    mut socket: TlsStream<Counted>,
+    mut socket: TlsStream<LimitedSocket>,
     serial: u64,
     is_peer: bool,
 ) -> anyhow::Result<()> {
@@ -116,18 +120,19 @@ async fn converse(
     connection::serve(socket, answer, node.stopped.cancelled()).await
 }
 
-/// Peers are served on the runtime `control`, where no caller can keep them waiting.
+/// Serves gRPC until the node has stopped. Connections from other nodes are served on the runtime `control`,
+/// where no API caller can keep them waiting.
 pub(crate) async fn serve(
-    desk: Arc<Desk>,
+    service: Arc<ApiService>,
     listener: Listener,
     control: Handle,
 ) -> anyhow::Result<()> {
-    let (node, tasks) = (Arc::clone(&desk.node), TaskTracker::new());
-    let (services, reporter) = Services::new(desk)?;
+    let (node, tasks) = (Arc::clone(&service.node), TaskTracker::new());
+    let (services, reporter) = Services::new(service)?;
     let shared = (Arc::clone(&node), Guard::new(Arc::clone(&node), services));
     let accept = listener.connections().enumerate().for_each(|(serial, socket)| {
         let is_peer = socket.get_ref().1.peer_certificates().is_some();
-        let connection = Box::pin(converse(shared.clone(), socket, serial as u64, is_peer));
+        let connection = Box::pin(serve_connection(shared.clone(), socket, serial as u64, is_peer));
         let connection = connection
             .map(|ended| ended.inspect_err(|error| tracing::debug!(%error, "a connection failed")));
         tasks.spawn_on(connection, &if is_peer { control.clone() } else { Handle::current() });

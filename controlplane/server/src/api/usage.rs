@@ -1,22 +1,22 @@
-//! Who talks to whom: the grants, beside what edges report.
+//! Lists the grants, each with the traffic that edges report for it.
 
 use std::time::Duration;
 
-use tandem_core::access::TokenSpec;
 use tandem_core::apps::Grant;
-use tandem_core::names::{AppName, RouteName};
+use tandem_core::base::{AppName, RouteName};
 use tandem_core::state::State;
+use tandem_core::tokens::TokenSpec;
 use tandem_proto::v1 as api;
 use tandem_wire::Wire;
 
-use super::ROWS;
+use super::validate::ROWS;
 use crate::clock;
 use crate::node::Node;
-use crate::questions::rate;
+use crate::node::peer_queries::rate;
 
 const UNUSED_FOR: Duration = Duration::from_secs(30 * 24 * 3600);
 
-/// Those that the caller may see. An empty name stands for any.
+/// Returns the grants that the caller may see. An empty `application` or `topic` matches any.
 pub(super) fn grants<'a>(
     state: &'a State,
     caller: &'a TokenSpec,
@@ -25,8 +25,8 @@ pub(super) fn grants<'a>(
 ) -> impl Iterator<Item = (&'a AppName, &'a RouteName, &'a Grant)> {
     let is = |wanted: &str, name: &str| wanted.is_empty() || wanted == name;
     let seen = state
-        .apps
-        .applications
+        .apps()
+        .applications()
         .iter()
         .filter(move |(name, _)| is(application, name.as_str()) && caller.covers(name));
     let all = seen
@@ -59,16 +59,17 @@ pub(super) async fn usage(
             topic: topic.to_string(),
             application: name.to_string(),
             owner: state
+                .apps()
                 .application(name.as_str())
                 .map(|own| own.owner.clone())
                 .unwrap_or_default(),
             produces: grant.produces,
             consumes: grant.queues.clone(),
-            promised_rate: grant.promised,
+            promised_rate: grant.declared_rate,
             publish_rate: rate(&instances, |usage| usage.publish_rate),
             consume_rate: rate(&instances, |usage| usage.consume_rate),
             limit: Some(grant.limit.to_wire()),
-            used_unix_ms: grant.used.to_wire(),
+            used_unix_ms: grant.last_used.to_wire(),
             unused,
             instances,
         }

@@ -1,7 +1,7 @@
-//! One Watch stream.
+//! One Watch stream, which sends an edge its directions whenever they change.
 //!
-//! It has no queue. When the transport has room for a message, the stream compares what it last
-//! sent with the state as it is then, so a slow reader skips straight to the latest.
+//! The stream has no queue. When the transport has room for a message, the stream compares what it last sent
+//! with the current state, so a slow reader skips straight to the latest directions.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,48 +10,52 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 use prost::Message;
 
-use tandem_core::names::RouteName;
-use tandem_core::overlay::Overlay;
+use tandem_core::base::{Revision, RouteName};
+use tandem_core::planning::Overlay;
 use tandem_core::state::State;
-use tandem_core::time::Revision;
 use tandem_proto::v1::{KeyAccess, ResetOrder, WatchRequest, WatchResponse};
 use tokio::sync::OwnedSemaphorePermit;
 use tonic::Status;
 
-use super::auth::{Caller, sha256, unknown_token};
+use super::auth::{Caller, unknown_token};
 use super::quota::Quota;
-use crate::audience::{Bell, Due, Seat};
+use super::validate::refuse;
+use crate::crypto::hash::sha256;
 use crate::node::Node;
+use crate::store::watches::{PendingWork, StreamKey, Wakeup};
 
-/// A message is cut off past this size, well below the 4 MiB that gRPC clients take by default.
+/// Nothing more is added to a message past this size, which is well below the 4 MiB that gRPC clients accept
+/// by default.
 const MESSAGE_BYTES: usize = 256 << 10;
 
-/// All that directions depend on, beside their route and site.
+/// Everything that directions depend on, apart from their route and site.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Stamp {
+struct DirectionsVersion {
     epoch: u64,
     revision: Revision,
     quorum: bool,
     overlay: Option<u64>,
 }
 
+/// What the stream last sent for a route.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Sent {
     Nothing,
     Missing,
-    Directions(Stamp),
+    Directions(DirectionsVersion),
 }
 
 pub(super) fn versioned(access: KeyAccess, state: &State) -> KeyAccess {
     KeyAccess {
-        epoch: state.epoch.number,
-        epoch_id: state.epoch.id.clone(),
-        revision: state.revision,
+        epoch: state.epoch().number,
+        epoch_id: state.epoch().id.clone(),
+        revision: state.revision(),
         ..access
     }
 }
 
-/// Its part of the node's limit, and of its caller's quota, which is kept while anything holds it.
+/// The caller's quota, and the stream's permits from that and from the node's limit. Holding the quota keeps
+/// it from being forgotten.
 type Held = (Option<Arc<Quota>>, Vec<OwnedSemaphorePermit>);
 
 pub(super) struct Watcher {
@@ -60,22 +64,23 @@ pub(super) struct Watcher {
     site: String,
     /// The edge's name and application. Either may be empty.
     edge: (String, String),
-    /// The last reset that has been sent.
+    /// The revision up to which resets have been sent.
     reset: Revision,
     routes: Vec<(RouteName, Sent)>,
-    /// Each with the hash of the access that has been sent.
+    /// Each login, with the hash of the access rights that were last sent for it.
     logins: Vec<(String, [u8; 32])>,
-    /// How many routes are still to be looked at, from the cursor on. It goes round, so that busy routes
-    /// cannot starve the rest.
+    /// How many routes a full sweep has yet to check, starting at `cursor`. The cursor wraps around, so that
+    /// busy routes cannot starve the rest.
     unswept: usize,
     cursor: usize,
-    /// The places of routes that have changed by themselves.
+    /// The indexes of the routes that have changed individually.
     changed: BTreeSet<usize>,
     are_logins_sent: bool,
-    /// The epoch, quorum and overlay at the last look. These can change with no word to the bell.
+    /// The epoch, the quorum and the overlay's generation at the last check. These can change without a
+    /// wake-up.
     basis: Option<(u64, bool, u64)>,
-    seat: Seat,
-    bell: Arc<Bell>,
+    key: StreamKey,
+    wakeup: Arc<Wakeup>,
     _held: Held,
 }
 
@@ -100,8 +105,8 @@ impl Watcher {
         routes.dedup();
         let routes: Vec<(RouteName, Sent)> =
             routes.into_iter().map(|route| (route.into(), Sent::Nothing)).collect();
-        let (seat, bell) =
-            node.store.audience.join(connection, routes.iter().map(|(route, _)| route));
+        let (key, wakeup) =
+            node.store.watches.register(connection, routes.iter().map(|(route, _)| route));
         Self {
             node,
             caller,
@@ -115,14 +120,14 @@ impl Watcher {
             changed: BTreeSet::new(),
             are_logins_sent: false,
             basis: None,
-            seat,
-            bell,
+            key,
+            wakeup,
             _held: held,
         }
     }
 
     pub(super) fn into_stream(self) -> BoxStream<'static, Result<WatchResponse, Status>> {
-        // Boxed, or each state of the stream's future would have room for it.
+        // The watcher is boxed, or each state of the stream's future would reserve room for it.
         futures::stream::try_unfold(Box::new(self), async |mut watcher| {
             Ok(Some((watcher.next().await?, watcher)))
         })
@@ -134,15 +139,15 @@ impl Watcher {
         loop {
             let is_behind = self.unswept > 0 || !self.changed.is_empty() || !self.are_logins_sent;
             if !is_behind {
-                self.bell.rung().await;
+                self.wakeup.woken().await;
             }
             if node.draining.is_cancelled() {
                 return Err(Status::unavailable("this node is stopping"));
             }
-            let due = self.bell.take();
-            let must_speak = due.heartbeat || self.basis.is_none();
-            let response = self.news(&node, due)?;
-            if must_speak
+            let due = self.wakeup.take();
+            let must_send = due.heartbeat || self.basis.is_none();
+            let response = self.next_response(&node, due)?;
+            if must_send
                 || !response.directions.is_empty()
                 || !response.missing_routes.is_empty()
                 || !response.resets.is_empty()
@@ -153,35 +158,36 @@ impl Watcher {
         }
     }
 
-    fn news(&mut self, node: &Node, due: Due) -> Result<WatchResponse, Status> {
+    fn next_response(&mut self, node: &Node, due: PendingWork) -> Result<WatchResponse, Status> {
         let state = &*node.store.state();
         match &self.caller {
-            Caller::Token(token) if !state.tokens.contains_key(&token.hash) => {
+            Caller::Token(token) if state.tokens().get(&token.hash).is_none() => {
                 return Err(unknown_token());
             }
-            Caller::Key(holder) if state.login(&holder.login).is_none() => {
-                self.node.store.edges.turned_away(&self.edge.0);
+            Caller::Key(holder) if state.apps().find_login(&holder.login).is_none() => {
+                self.node.store.edges.forget_logins(&self.edge.0);
                 return Err(self.node.unknown_key());
             }
             _ => {}
         }
-        state.traffic_site(&self.site).map_err(super::refuse)?;
+        state.fleet().traffic_site(&self.site).map_err(refuse)?;
         let (quorum, mut overlay) = (node.consensus.has_quorum(), node.overlay.lock());
-        let basis = (state.epoch.number, quorum, overlay.generation());
+        let basis = (state.epoch().number, quorum, overlay.generation());
         if self.basis.replace(basis) != Some(basis) || due.everything {
             (self.unswept, self.are_logins_sent) = (self.routes.len(), false);
         }
         self.changed.extend(due.routes);
         let mut response = WatchResponse {
-            epoch: state.epoch.number,
-            epoch_id: state.epoch.id.clone(),
-            revision: state.revision,
+            epoch: state.epoch().number,
+            epoch_id: state.epoch().id.clone(),
+            revision: state.revision(),
             quorum,
             node: self.node.me().name.clone(),
             node_site: self.node.me().site.clone(),
             ..WatchResponse::default()
         };
-        // With every message, since an edge ignores a reset from before the last revision that it was told.
+        // Resets go out with every message, because an edge ignores one that is older than the last revision
+        // it was sent.
         let resets = state
             .resets_for(&self.edge.0, &self.edge.1, self.reset)
             .filter(|_| !self.edge.0.is_empty());
@@ -189,14 +195,14 @@ impl Watcher {
             revision,
             route: route.map(ToString::to_string).unwrap_or_default(),
         }));
-        self.reset = state.revision;
+        self.reset = state.revision();
         self.scan(state, &mut overlay, &mut response);
         drop(overlay);
         self.are_logins_sent = self.are_logins_sent || self.scan_logins(state, &mut response);
         Ok(response)
     }
 
-    /// Adds the logins that have changed to `response`. False if they did not all fit.
+    /// Adds the logins that have changed to `response`. Returns false if they did not all fit.
     fn scan_logins(&mut self, state: &State, response: &mut WatchResponse) -> bool {
         let mut bytes = 0;
         for (login, sent) in &mut self.logins {
@@ -213,8 +219,8 @@ impl Watcher {
         true
     }
 
-    /// The place of the next route to look at.
-    fn next_place(&mut self) -> Option<usize> {
+    /// Returns the index of the next route to check.
+    fn next_index(&mut self) -> Option<usize> {
         if self.unswept == 0 {
             return self.changed.pop_first();
         }
@@ -227,13 +233,13 @@ impl Watcher {
     fn scan(&mut self, state: &State, overlay: &mut Overlay, response: &mut WatchResponse) {
         let (epoch, quorum, mut bytes) = (response.epoch, response.quorum, 0);
         while bytes <= MESSAGE_BYTES
-            && let Some(place) = self.next_place()
+            && let Some(index) = self.next_index()
         {
-            let (route, sent) = &mut self.routes[place];
+            let (route, sent) = &mut self.routes[index];
             let directions = overlay.directions(state, route.as_str(), &self.site).ok();
             let directions = directions.filter(|_| self.caller.reaches(state, route.as_str()));
             let current = directions.as_ref().map_or(Sent::Missing, |found| {
-                Sent::Directions(Stamp {
+                Sent::Directions(DirectionsVersion {
                     epoch,
                     revision: found.revision,
                     quorum,
@@ -244,7 +250,7 @@ impl Watcher {
                 continue;
             }
             if let Some(directions) = directions {
-                let directions = tandem_wire::directions(&directions, &state.epoch, quorum);
+                let directions = tandem_wire::directions(&directions, state.epoch(), quorum);
                 bytes += directions.encoded_len();
                 response.directions.push(directions);
             } else {
@@ -257,7 +263,7 @@ impl Watcher {
 
 impl Drop for Watcher {
     fn drop(&mut self) {
-        self.node.store.audience.leave(self.seat, self.routes.drain(..).map(|(route, _)| route));
+        self.node.store.watches.unregister(self.key, self.routes.drain(..).map(|(route, _)| route));
         self.node.store.edges.disconnected(&self.edge.0);
         metrics::gauge!("tandem_watches").decrement(1);
     }

@@ -1,18 +1,20 @@
-//! Drills' reports.
+//! The list of drills, and the report of one drill.
 
 use askama::Template;
 use axum::extract::Query;
 use serde::Deserialize;
-use tandem_core::event::EventKind;
+use tandem_core::base::Word;
+use tandem_core::history::EventKind;
 use tandem_proto::v1 as api;
 use tandem_proto::v1::admin_server::Admin;
 use tonic::Status;
 
-use super::fleet::{Filter, older};
-use super::session::Visit;
-use super::{Failure, PAGE, Page, words};
+use super::display;
+use super::fleet::{EventFilter, older};
+use super::render::{ErrorPage, PAGE_ROWS, PageResult};
+use super::session::Session;
 
-/// The area of a plot.
+/// The size of a chart.
 const WIDTH: f64 = 900.0;
 const HEIGHT: f64 = 120.0;
 
@@ -24,43 +26,46 @@ struct Drills {
 }
 
 async fn events(
-    visit: &Visit,
+    session: &Session,
     request: api::ListEventsRequest,
-) -> Result<Vec<api::Event>, Failure> {
-    Ok(visit.take(visit.console.desk.list_events(visit.call(request)).await)?.events)
+) -> Result<Vec<api::Event>, ErrorPage> {
+    Ok(session.message_of(session.console.service.list_events(session.call(request)).await)?.events)
 }
 
-pub(super) async fn list(visit: Visit, Query(Filter { before, .. }): Query<Filter>) -> Page {
+pub(super) async fn list(
+    session: Session,
+    Query(EventFilter { before, .. }): Query<EventFilter>,
+) -> PageResult {
     let events = events(
-        &visit,
+        &session,
         api::ListEventsRequest {
-            limit: PAGE as u32,
+            limit: PAGE_ROWS as u32,
             before,
             drill_results: true,
             ..Default::default()
         },
     )
     .await?;
-    Ok(visit.show("Drills", &Drills { older: older(&events), events }))
+    Ok(session.show("Drills", &Drills { older: older(&events), events }))
 }
 
-/// One round's picture.
-struct Plot {
+/// The chart of confirms over time for one round of a drill.
+struct RoundChart {
     round: api::DrillRound,
-    tally: api::DrillTally,
-    /// Points of the two lines.
+    counts: api::DrillTally,
+    /// The SVG points of the two lines: confirms by the usual cluster, and by the other.
     home: String,
     away: String,
-    /// The confirms a second at its top, and the seconds at its right.
+    /// The ends of the axes: confirms a second at the top, and seconds at the right.
     top: u64,
     seconds: String,
-    /// Each with its place.
+    /// The moves and verdicts to mark, each with its x coordinate.
     faults: Vec<(u64, String)>,
 }
 
-fn plot(round: &api::DrillRound, verdicts: &[(u64, &str)]) -> Plot {
-    let tally = round.tally.clone().unwrap_or_default();
-    let api::DrillPlot { step_ms, home, away, moves_ms } = tally.plot.clone().unwrap_or_default();
+fn chart(round: &api::DrillRound, verdicts: &[(u64, &str)]) -> RoundChart {
+    let counts = round.tally.clone().unwrap_or_default();
+    let api::DrillPlot { step_ms, home, away, moves_ms } = counts.plot.clone().unwrap_or_default();
     let (steps, most) = (
         home.len().max(1) as f64,
         home.iter().chain(&away).copied().max().unwrap_or_default().max(1),
@@ -87,9 +92,9 @@ fn plot(round: &api::DrillRound, verdicts: &[(u64, &str)]) -> Plot {
             format!("{:.1} s: {text}", at as f64 / 1e3),
         )
     });
-    Plot {
+    RoundChart {
         round: round.clone(),
-        tally,
+        counts,
         home: line(&home),
         away: line(&away),
         top: u64::from(most) * 1_000 / step_ms.max(1),
@@ -102,19 +107,22 @@ fn plot(round: &api::DrillRound, verdicts: &[(u64, &str)]) -> Plot {
 #[template(path = "drill.html")]
 struct Drill<'a> {
     report: &'a api::DrillReport,
-    plots: Vec<Plot>,
+    charts: Vec<RoundChart>,
 }
 
 #[derive(Deserialize)]
-pub(super) struct Which {
+pub(super) struct DrillQuery {
     pair: String,
-    /// The sequence number of the event that ended it.
+    /// The sequence number of the event that ended the drill.
     event: u64,
 }
 
-pub(super) async fn one(visit: Visit, Query(Which { pair, event }): Query<Which>) -> Page {
+pub(super) async fn one(
+    session: Session,
+    Query(DrillQuery { pair, event }): Query<DrillQuery>,
+) -> PageResult {
     let events = events(
-        &visit,
+        &session,
         api::ListEventsRequest {
             limit: 200,
             before: event.saturating_add(1),
@@ -126,12 +134,12 @@ pub(super) async fn one(visit: Visit, Query(Which { pair, event }): Query<Which>
     let report =
         events.last().filter(|last| last.sequence == event).and_then(|last| last.drill.as_ref());
     let report =
-        report.ok_or_else(|| visit.fail(&Status::not_found("the history has no such drill")))?;
-    let began = report.order.as_ref().map_or(0, |order| order.unix_ms);
+        report.ok_or_else(|| session.fail(&Status::not_found("the history has no such drill")))?;
+    let began = report.order.as_ref().map_or(0, |attribution| attribution.unix_ms);
     let verdicts = events.iter().filter(|one| one.kind == EventKind::Verdict.word());
     let verdicts: Vec<(u64, &str)> = verdicts
         .filter_map(|one| Some((one.unix_ms.checked_sub(began)?, one.message.as_str())))
         .collect();
-    let plots = report.rounds.iter().map(|round| plot(round, &verdicts)).collect();
-    Ok(visit.show(&format!("Drill {} of {pair}", report.id), &Drill { report, plots }))
+    let charts = report.rounds.iter().map(|round| chart(round, &verdicts)).collect();
+    Ok(session.show(&format!("Drill {} of {pair}", report.id), &Drill { report, charts }))
 }

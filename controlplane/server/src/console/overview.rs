@@ -1,96 +1,64 @@
-//! The live picture of the sites. It waits for no other node, so it is as quick without a quorum.
-
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+//! The live overview of the sites and pairs. It waits for no other node, so it is just as quick without a
+//! quorum.
 
 use askama::Template;
 use axum::extract::Query;
-use parking_lot::Mutex;
 use serde::Deserialize;
-use tandem_core::access::Right;
-use tandem_core::fleet::Mode;
-use tandem_core::readiness::LinkState;
-use tandem_core::verdict::Health;
+use tandem_core::fleet::LinkState;
+use tandem_core::health::Health;
+use tandem_core::spec::Mode;
+use tandem_core::tokens::Right;
 use tandem_proto::v1 as api;
-use tandem_raft::MemberStatus;
 use tandem_wire::Wire;
 
-use super::session::Visit;
-use super::words::{self, Mark};
-use super::{PAGE, Page};
+use super::display::{self, Badge};
+use super::render::{PAGE_ROWS, PageResult};
+use super::session::Session;
 use crate::api::queries::status_of;
 use crate::node::Node;
 
-const MEMBERS_FRESH: Duration = Duration::from_secs(1);
-/// The width of a site in a pair's picture.
+/// The width of one site in a pair's diagram.
 const COLUMN: usize = 500;
-
-/// Which nodes answered lately, and when they were last asked.
-#[derive(Default)]
-pub(super) struct Members(Mutex<(Vec<MemberStatus>, Option<Instant>)>);
-
-async fn members(visit: &Visit) -> Vec<MemberStatus> {
-    let (console, node) = (Arc::clone(&visit.console), Arc::clone(visit.node()));
-    let (known, age) = {
-        let mut members = console.members.0.lock();
-        let age = members.1.map_or(Duration::MAX, |asked| asked.elapsed());
-        members.1 = members.1.filter(|_| age < MEMBERS_FRESH).or(Some(Instant::now()));
-        (members.0.clone(), age)
-    };
-    if age < MEMBERS_FRESH && !known.is_empty() {
-        return known;
-    }
-    let asked = tokio::spawn(async move {
-        let members = node.consensus.members().await;
-        console.members.0.lock().0.clone_from(&members);
-        members
-    });
-    // Only the first look in a while waits for the answer.
-    if age < MEMBERS_FRESH * 3 && !known.is_empty() {
-        known
-    } else {
-        asked.await.unwrap_or_default()
-    }
-}
 
 struct Site {
     name: String,
-    /// Each with its role and whether it answers.
-    nodes: Vec<(String, &'static str, Mark)>,
+    /// Each node's name, its role, and whether it answers.
+    nodes: Vec<(String, &'static str, Badge)>,
 }
 
 struct ClusterBox {
     name: String,
     site: String,
     x: usize,
-    health: Mark,
-    brokers: Vec<(String, Mark)>,
+    health: Badge,
+    brokers: Vec<(String, Badge)>,
     notes: Vec<String>,
 }
 
+/// The arrow from one site's publishers to the cluster that they use.
 struct Flow {
     traffic: api::SiteTraffic,
     x: usize,
-    /// The middle of the cluster that it goes to.
+    /// The x coordinate of the middle of that cluster.
     to: Option<usize>,
 }
 
 impl Flow {
-    /// Beside the arrow of that cluster's own site.
+    /// Returns where an arrow to the other site ends: beside the arrow from that site's own publishers.
     fn landing(&self) -> usize {
         self.to.map_or(self.x, |to| if to > self.x { to - 70 } else { to + 70 })
     }
 }
 
-struct Picture {
+struct PairDiagram {
     pair: api::PairStatus,
     mode: Mode,
-    ready: Mark,
+    ready: Badge,
     width: usize,
     flows: Vec<Flow>,
     clusters: Vec<ClusterBox>,
-    /// Each with the two edges that it joins.
-    links: Vec<(usize, usize, Mark)>,
+    /// Each link's start and end on the x axis, and its state.
+    links: Vec<(usize, usize, Badge)>,
 }
 
 #[derive(Template)]
@@ -98,13 +66,13 @@ struct Picture {
 struct Overview {
     sites: Vec<Site>,
     freeze: String,
-    pictures: Vec<Picture>,
+    diagrams: Vec<PairDiagram>,
     unshown: usize,
     unpaired: Vec<ClusterBox>,
 }
 
 fn cluster_box(node: &Node, cluster: &api::ClusterStatus, x: usize) -> ClusterBox {
-    let verdict = words::verdict(&cluster.verdict);
+    let verdict = display::verdict(&cluster.verdict);
     let mut notes: Vec<String> = [&verdict.detail, &cluster.census_trouble]
         .into_iter()
         .filter(|note| !note.is_empty())
@@ -114,7 +82,7 @@ fn cluster_box(node: &Node, cluster: &api::ClusterStatus, x: usize) -> ClusterBo
         notes.push(backlog(node, &cluster.name));
     }
     let seen =
-        cluster.verdicts.iter().map(|(site, seen)| (site, words::verdict(&Some(seen.clone()))));
+        cluster.verdicts.iter().map(|(site, seen)| (site, display::verdict(&Some(seen.clone()))));
     notes.extend(
         seen.filter(|(_, seen)| seen.health != verdict.health)
             .map(|(site, seen)| format!("from {site}: {}", seen.summary())),
@@ -124,21 +92,21 @@ fn cluster_box(node: &Node, cluster: &api::ClusterStatus, x: usize) -> ClusterBo
         cluster
             .maintenance
             .is_some()
-            .then(|| format!("in maintenance: {}", words::order(&cluster.maintenance))),
+            .then(|| format!("in maintenance: {}", display::attribution(&cluster.maintenance))),
     );
     let brokers = verdict.brokers.iter().map(|(name, finding)| {
         match cluster.broker_maintenance.contains_key(name.as_str()) {
             true => {
-                (name.to_string(), Mark::doubtful(format!("{}, in maintenance", finding.state)))
+                (name.to_string(), Badge::doubtful(format!("{}, in maintenance", finding.state)))
             }
-            false => (name.to_string(), Mark::broker(finding.state)),
+            false => (name.to_string(), Badge::broker(finding.state)),
         }
     });
     ClusterBox {
         name: cluster.name.clone(),
         site: cluster.site.clone(),
         x,
-        health: Mark::health(verdict.health),
+        health: Badge::health(verdict.health),
         brokers: brokers.collect(),
         notes,
     }
@@ -147,13 +115,13 @@ fn cluster_box(node: &Node, cluster: &api::ClusterStatus, x: usize) -> ClusterBo
 pub(super) fn backlog(node: &Node, cluster: &str) -> String {
     match node.backlogs.lock().get(cluster) {
         Some((messages, at)) => {
-            format!("last known backlog: {messages} messages, at {}", words::time(&at.0))
+            format!("last known backlog: {messages} messages, at {}", display::time(&at.0))
         }
         None => "this node has not read its backlog".to_owned(),
     }
 }
 
-fn picture(node: &Node, status: &api::StatusResponse, pair: &api::PairStatus) -> Picture {
+fn diagram(node: &Node, status: &api::StatusResponse, pair: &api::PairStatus) -> PairDiagram {
     let middle = |site: &str| {
         pair.traffic.iter().position(|one| one.site == site).unwrap_or_default() * COLUMN
             + COLUMN / 2
@@ -173,19 +141,19 @@ fn picture(node: &Node, status: &api::StatusResponse, pair: &api::PairStatus) ->
         let (from, to, state) =
             (place(&link.from)?, place(&link.to)?, LinkState::from_wire(link.state).ok()?);
         let mark = match state {
-            LinkState::Up => Mark::good,
-            LinkState::Unknown => Mark::doubtful,
-            LinkState::Broken => Mark::bad,
+            LinkState::Up => Badge::good,
+            LinkState::Unknown => Badge::doubtful,
+            LinkState::Broken => Badge::bad,
         }(format!("link {state}"));
         Some(if from < to { (from + 130, to - 136, mark) } else { (from - 130, to + 136, mark) })
     });
     let (flows, links) = (flows.collect(), links.collect());
     let ready = if pair.ready {
-        Mark::good("ready to fail over")
+        Badge::good("ready to fail over")
     } else {
-        Mark::bad("not ready to fail over")
+        Badge::bad("not ready to fail over")
     };
-    Picture {
+    PairDiagram {
         pair: pair.clone(),
         mode: Wire::from_wire(pair.mode).unwrap_or_default(),
         ready,
@@ -197,14 +165,17 @@ fn picture(node: &Node, status: &api::StatusResponse, pair: &api::PairStatus) ->
 }
 
 #[derive(Deserialize)]
-pub(super) struct Seen {
+pub(super) struct LiveQuery {
     #[serde(default)]
     pub(super) seen: String,
 }
 
-pub(super) async fn page(visit: Visit, Query(Seen { seen }): Query<Seen>) -> Page {
-    visit.needs(Right::Read)?;
-    let (node, members) = (visit.node(), members(&visit).await);
+pub(super) async fn page(
+    session: Session,
+    Query(LiveQuery { seen }): Query<LiveQuery>,
+) -> PageResult {
+    session.needs(Right::Read)?;
+    let (node, members) = (session.node(), session.console.members().await);
     let mut status = status_of(node, node.consensus.has_quorum(), members);
     status.nodes.sort_by_cached_key(|one| (one.witness, one.site.clone()));
     let sites = status.nodes.chunk_by(|one, next| one.site == next.site).map(|nodes| {
@@ -218,7 +189,7 @@ pub(super) async fn page(visit: Visit, Query(Seen { seen }): Query<Seen>) -> Pag
             (
                 one.name.clone(),
                 role,
-                if one.reachable { Mark::good("up") } else { Mark::bad("unreachable") },
+                if one.reachable { Badge::good("up") } else { Badge::bad("unreachable") },
             )
         };
         Site { name: nodes[0].site.clone(), nodes: nodes.iter().map(row).collect() }
@@ -231,10 +202,10 @@ pub(super) async fn page(visit: Visit, Query(Seen { seen }): Query<Seen>) -> Pag
         .filter(|cluster| pairs.iter().all(|pair| !pair.clusters.contains(&cluster.name)));
     let overview = Overview {
         sites: sites.collect(),
-        freeze: words::order(&status.freeze),
-        pictures: pairs.iter().take(PAGE).map(|pair| picture(node, &status, pair)).collect(),
-        unshown: pairs.len().saturating_sub(PAGE),
-        unpaired: unpaired.take(PAGE).map(|cluster| cluster_box(node, cluster, 0)).collect(),
+        freeze: display::attribution(&status.freeze),
+        diagrams: pairs.iter().take(PAGE_ROWS).map(|pair| diagram(node, &status, pair)).collect(),
+        unshown: pairs.len().saturating_sub(PAGE_ROWS),
+        unpaired: unpaired.take(PAGE_ROWS).map(|cluster| cluster_box(node, cluster, 0)).collect(),
     };
-    Ok(visit.show_live("Overview", &overview, "/", &seen))
+    Ok(session.show_live("Overview", &overview, "/", &seen))
 }

@@ -1,28 +1,34 @@
-//! Signing in. The cookie is a token's hash, its count of sign-outs and an expiry, sealed: no node stores
-//! it, any can open it, and it is of no use to the API.
+//! Signing in and out. The session cookie holds a token's hash, the token's count of sign-outs and an expiry
+//! time, all sealed. No node stores the cookie, every node with the seal key can read it, and the gRPC API
+//! does not accept it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use askama::Template;
 use axum::Form;
 use axum::extract::{FromRequestParts, State};
+use axum::http::StatusCode;
 use axum::http::request::Parts;
-use axum::http::{HeaderName, StatusCode, header};
 use axum::response::{Html, IntoResponse, Redirect, Response};
+use axum_extra::extract::cookie::{Cookie, CookieJar, SameSite};
 use serde::Deserialize;
-use tandem_core::access::{Right, TokenHash, TokenSpec};
-use tandem_core::command::Command;
-use tandem_core::fleet::Sealed;
+use tandem_core::base::Word;
+use tandem_core::spec::Sealed;
+use tandem_core::state::Command;
+use tandem_core::tokens::{Right, TokenHash, TokenSpec};
 use tonic::{Code, Status};
 
-use super::{Console, Failure, Frame, rendered};
-use crate::api::auth::{call_as, token_hash};
+use super::context::Console;
+use super::render::{ErrorPage, Layout, ResultPage, rendered};
+use crate::api::auth::call_as;
 use crate::api::change;
 use crate::clock;
+use crate::crypto::hash::token_hash;
 use crate::node::Node;
 
 const COOKIE: &str = "__Host-tandem";
-/// What it is sealed for. No cluster has the name.
+/// The name that the cookie is sealed under. No cluster can have this name.
 const PURPOSE: &str = "console session 2";
 const LIFETIME_SECONDS: u64 = 12 * 3600;
 const LINKS: [(&str, &str, Right); 9] = [
@@ -37,14 +43,14 @@ const LINKS: [(&str, &str, Right); 9] = [
     ("/topics", "Topics", Right::Review),
 ];
 
-/// A request by somebody who has signed in.
-pub(super) struct Visit {
+/// The signed-in user of a request. As an extractor, it redirects everyone else to the sign-in page.
+pub(super) struct Session {
     pub(super) console: Arc<Console>,
     pub(super) token: TokenSpec,
 }
 
-fn frame<'a>(node: &'a Node, title: &'a str, body: String) -> Frame<'a> {
-    Frame {
+fn layout<'a>(node: &'a Node, title: &'a str, body: String) -> Layout<'a> {
+    Layout {
         title,
         user: None,
         links: Vec::new(),
@@ -55,9 +61,9 @@ fn frame<'a>(node: &'a Node, title: &'a str, body: String) -> Frame<'a> {
     }
 }
 
-impl Visit {
+impl Session {
     pub(super) fn node(&self) -> &Arc<Node> {
-        &self.console.desk.node
+        &self.console.service.node
     }
 
     pub(super) fn call<T>(&self, message: T) -> tonic::Request<T> {
@@ -68,56 +74,99 @@ impl Visit {
         self.token.role.has(right)
     }
 
-    /// For a page that reads the state itself.
-    pub(super) fn needs(&self, right: Right) -> Result<(), Failure> {
+    /// Checks a right, for a page that reads the state directly and so bypasses the API's own check.
+    pub(super) fn needs(&self, right: Right) -> Result<(), ErrorPage> {
         let refusal =
             || Status::permission_denied(format!("the role {} may not see this", self.token.role));
         self.may(right).then_some(()).ok_or_else(|| self.fail(&refusal()))
     }
 
-    pub(super) fn frame<'a>(&'a self, title: &'a str, body: String) -> Frame<'a> {
+    pub(super) fn layout<'a>(&'a self, title: &'a str, body: String) -> Layout<'a> {
         let links = LINKS
             .into_iter()
             .filter(|(.., right)| self.may(*right))
             .map(|(path, name, _)| (path, name));
-        Frame {
+        Layout {
             user: Some((self.token.name.as_str(), self.token.role.word())),
             links: links.collect(),
-            ..frame(self.node(), title, body)
+            ..layout(self.node(), title, body)
         }
     }
 }
 
-fn sign_outs(node: &Node, hash: &TokenHash) -> u64 {
-    node.store.state().tokens.get(hash).map_or(0, |token| token.sign_outs)
+impl Session {
+    pub(super) fn show(&self, title: &str, body: &impl Template) -> Response {
+        Html(rendered(&self.layout(title, rendered(body)))).into_response()
+    }
+
+    /// Like [`Self::show`], for a page that updates itself. `seen` is the hash of the version that the
+    /// browser has. An unchanged page is not sent again, so that its reader is not disturbed.
+    pub(super) fn show_live(
+        &self,
+        title: &str,
+        body: &impl Template,
+        path: &str,
+        seen: &str,
+    ) -> Response {
+        let layout = self.layout(title, rendered(body));
+        let now = hex::encode(&token_hash(&rendered(&layout))[..8]);
+        if now == seen {
+            return StatusCode::NO_CONTENT.into_response();
+        }
+        Html(rendered(&Layout { refresh: Some(format!("{path}?seen={now}")), ..layout }))
+            .into_response()
+    }
+
+    pub(super) fn fail(&self, status: &Status) -> ErrorPage {
+        let (code, title) = match status.code() {
+            Code::PermissionDenied => (StatusCode::FORBIDDEN, "Not allowed"),
+            Code::NotFound => (StatusCode::NOT_FOUND, "Not found"),
+            Code::InvalidArgument => (StatusCode::BAD_REQUEST, "Refused"),
+            Code::AlreadyExists | Code::FailedPrecondition | Code::Aborted => {
+                (StatusCode::CONFLICT, "Refused")
+            }
+            _ => (StatusCode::SERVICE_UNAVAILABLE, "Not available"),
+        };
+        let result =
+            ResultPage { error: Some(status.message().to_owned()), ..ResultPage::default() };
+        ErrorPage(Box::new((code, self.show(title, &result)).into_response()))
+    }
+
+    /// Returns the message of an API response, or the error page for its status.
+    pub(super) fn message_of<T>(
+        &self,
+        answer: Result<tonic::Response<T>, Status>,
+    ) -> Result<T, ErrorPage> {
+        answer.map(tonic::Response::into_inner).map_err(|status| self.fail(&status))
+    }
 }
 
-/// The cookie's token, unless the cookie is forged, has expired or has been signed out.
+fn sign_outs(node: &Node, hash: &TokenHash) -> u64 {
+    node.store.state().tokens().get(hash).map_or(0, |token| token.sign_outs)
+}
+
+/// Returns the cookie's token, unless the cookie is forged, has expired or has been signed out.
 async fn open(node: &Node, cookie: &str) -> Option<TokenSpec> {
     let text =
         node.config.seal_key.as_ref()?.open(&PURPOSE.into(), &Sealed(hex::decode(cookie).ok()?))?;
     let [hash, count, until] = Vec::from_iter(text.split(' ')).try_into().ok()?;
-    let token = node.token(&hex::FromHex::from_hex(hash).ok()?).await.ok()?;
+    let token = node.authenticate_token(&hex::FromHex::from_hex(hash).ok()?).await.ok()?;
     let is_live = clock::timestamp().0 < until.parse().ok()?
         && sign_outs(node, &token.hash) <= count.parse().ok()?;
     is_live.then_some(token)
 }
 
-impl FromRequestParts<Arc<Console>> for Visit {
+impl FromRequestParts<Arc<Console>> for Session {
     type Rejection = Response;
 
     async fn from_request_parts(
         parts: &mut Parts,
         console: &Arc<Console>,
     ) -> Result<Self, Response> {
-        let cookies =
-            parts.headers.get_all(header::COOKIE).iter().filter_map(|line| line.to_str().ok());
-        let mut values = cookies
-            .flat_map(|line| line.split("; "))
-            .filter_map(|one| one.strip_prefix(COOKIE)?.strip_prefix('='));
-        let node = &console.desk.node;
-        let token = match values.next() {
-            Some(cookie) => open(node, cookie).await,
+        let cookies = CookieJar::from_headers(&parts.headers);
+        let node = &console.service.node;
+        let token = match cookies.get(COOKIE) {
+            Some(cookie) => open(node, cookie.value()).await,
             None => None,
         };
         match token {
@@ -137,13 +186,18 @@ struct SignIn {
 }
 
 fn page(node: &Node, error: Option<String>) -> Html<String> {
-    Html(rendered(&frame(node, "Sign in", rendered(&SignIn { error }))))
+    Html(rendered(&layout(node, "Sign in", rendered(&SignIn { error }))))
 }
 
-fn set_cookie(value: &str, seconds: u64) -> [(HeaderName, String); 1] {
-    let cookie =
-        format!("{COOKIE}={value}; Max-Age={seconds}; Path=/; Secure; HttpOnly; SameSite=Strict");
-    [(header::SET_COOKIE, cookie)]
+/// Sets the session cookie. A lifetime of zero deletes it.
+fn set_cookie(value: &str, seconds: u64) -> CookieJar {
+    let cookie = Cookie::build((COOKIE, value.to_owned()))
+        .max_age(Duration::from_secs(seconds).try_into().unwrap_or_default())
+        .path("/")
+        .secure(true)
+        .http_only(true)
+        .same_site(SameSite::Strict);
+    CookieJar::new().add(cookie)
 }
 
 fn with_cookie(value: &str, seconds: u64, to: &str) -> Response {
@@ -151,7 +205,7 @@ fn with_cookie(value: &str, seconds: u64, to: &str) -> Response {
 }
 
 pub(super) async fn form(State(console): State<Arc<Console>>) -> Html<String> {
-    page(&console.desk.node, None)
+    page(&console.service.node, None)
 }
 
 #[derive(Deserialize)]
@@ -163,10 +217,10 @@ pub(super) async fn sign_in(
     State(console): State<Arc<Console>>,
     Form(login): Form<Login>,
 ) -> Response {
-    let (node, hash) = (&console.desk.node, token_hash(login.token.trim()));
+    let (node, hash) = (&console.service.node, token_hash(login.token.trim()));
     let refuse =
         |code: StatusCode, why: &str| (code, page(node, Some(why.to_owned()))).into_response();
-    let token = match node.token(&hash).await {
+    let token = match node.authenticate_token(&hash).await {
         Ok(token) => token,
         Err(unsure) if unsure.code() == Code::Unavailable => {
             return refuse(StatusCode::SERVICE_UNAVAILABLE, unsure.message());
@@ -174,7 +228,7 @@ pub(super) async fn sign_in(
         Err(unknown) => return refuse(StatusCode::FORBIDDEN, unknown.message()),
     };
     let first = LINKS.into_iter().find(|(.., right)| token.role.has(*right));
-    // It may have signed out on another node a moment ago.
+    // The token may have signed out on another node a moment ago.
     node.catch_up_shared().await;
     let until = clock::timestamp().0 + LIFETIME_SECONDS * 1_000;
     let text = format!("{} {} {until}", hex::encode(hash), sign_outs(node, &hash));
@@ -186,9 +240,9 @@ pub(super) async fn sign_in(
     }
 }
 
-pub(super) async fn sign_out(visit: Visit) -> Response {
-    let (node, command) = (visit.node(), Command::SignOut(visit.token.hash));
-    let Err(refusal) = change::commit(node, &visit.token, None, command).await else {
+pub(super) async fn sign_out(session: Session) -> Response {
+    let (node, command) = (session.node(), Command::SignOut(session.token.hash));
+    let Err(refusal) = change::commit(node, &session.token, None, command).await else {
         return with_cookie("", 0, "/sign-in");
     };
     let why = format!(

@@ -1,7 +1,11 @@
-//! How a RocketMQ pair is shown to clients as one cluster, and where each of their requests goes.
+//! Presents a RocketMQ pair to clients as one cluster, and decides where each of their requests goes.
 
-mod atlas;
+mod broker_table;
 mod request;
+mod send;
 
-pub use atlas::{Atlas, Broker, Cluster, Routes};
-pub use request::{Errand, Sending, for_client, is_read, is_refusal, reply_for_client};
+pub use broker_table::{Broker, BrokerTable, Cluster, TopicRoutes};
+pub use request::{
+    Dispatch, SendRequest, is_read, reply_for_client, reply_for_unanswered, request_for_client,
+};
+pub use send::{AttemptOutcome, NextAttempt, SendAttempts, SendStatus};

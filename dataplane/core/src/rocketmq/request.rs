@@ -1,18 +1,21 @@
-//! What a request is for.
+//! Classifies a client's request, and rewrites the requests and replies that go back to the client.
+
+use std::fmt::Display;
 
 use tandem_remoting::Command;
 use tandem_remoting::code::{self, reply};
 
-use super::{Atlas, Broker};
+use super::{Broker, BrokerTable};
 
 /// The bits of `sysFlag` that mark a part of a transaction.
 const TRANSACTION: u32 = 0b1100;
 
-/// About 15,000 queues.
-const LOCK_BYTES: usize = 1 << 20;
+/// The largest body of a lock or unlock request: enough for about 15,000 queues.
+const MAX_LOCK_BYTES: usize = 1 << 20;
 
-/// Whether producers or consumers make that request of one broker. Others could lift its fence.
-fn is_clients(code: i32) -> bool {
+/// Returns whether `code` is a request that producers or consumers make of one broker. Other requests are
+/// refused, because an admin request could reopen a broker that Tandem has closed.
+fn is_client_request(code: i32) -> bool {
     const EARLIEST_TIME: i32 = 32;
     let is_pop = matches!(code, 200_050..=200_055 | 200_151);
     is_pop
@@ -20,7 +23,7 @@ fn is_clients(code: i32) -> bool {
         || matches!(code, code::SEND_BACK | code::END_TRANSACTION | EARLIEST_TIME)
 }
 
-/// Whether a slave can stand in for that request.
+/// Returns whether a slave can answer a request with this `code`.
 pub fn is_read(code: i32) -> bool {
     use code::{
         COMMIT_OFFSET, LITE_PULL, MAX_OFFSET, MIN_OFFSET, PULL, QUERY_OFFSET, SEARCH_OFFSET,
@@ -31,20 +34,20 @@ pub fn is_read(code: i32) -> bool {
     )
 }
 
-/// What matters of a send.
+/// The fields of a send that decide where it may go.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Sending {
-    /// Its topic.
+pub struct SendRequest {
+    /// The topic.
     pub topic: String,
-    /// Its queue.
+    /// The queue id that the client chose.
     pub queue: u32,
-    /// Whether any broker will do: it is of no transaction, and has no key to be ordered by.
+    /// Whether any broker may take the send: it is not part of a transaction, and has no sharding key.
     pub is_plain: bool,
-    /// Whether its queue cannot be changed.
+    /// Whether the request has a signature, which would break if the queue id were changed.
     pub is_signed: bool,
 }
 
-/// The fields for a send's topic, queue, flags and properties.
+/// Returns the names of the fields that hold a send's topic, queue id, flags and properties.
 fn send_fields(request: &Command) -> [&'static str; 4] {
     if request.code == code::SEND {
         ["topic", "queueId", "sysFlag", "properties"]
@@ -53,8 +56,8 @@ fn send_fields(request: &Command) -> [&'static str; 4] {
     }
 }
 
-impl Sending {
-    fn of(request: &Command) -> Option<Self> {
+impl SendRequest {
+    fn parse(request: &Command) -> Option<Self> {
         let [topic, queue, flags, properties] =
             send_fields(request).map(|name| request.field(name));
         let mut properties =
@@ -64,15 +67,15 @@ impl Sending {
         });
         Some(Self {
             topic: topic?.to_owned(),
-            // Below zero, the broker picks one.
+            // A negative queue id leaves the choice to the broker.
             queue: queue?.parse::<i32>().ok()?.try_into().unwrap_or_default(),
             is_plain: !is_bound && flags?.parse::<i32>().ok()?.cast_unsigned() & TRANSACTION == 0,
             is_signed: request.is_signed(),
         })
     }
 
-    /// The `request` that this was read from, for that queue.
-    pub fn to_queue(&self, request: &Command, queue: u32) -> Command {
+    /// Returns a copy of `request`, the send that this was read from, addressed to `queue`.
+    pub(super) fn to_queue(&self, request: &Command, queue: u32) -> Command {
         if queue == self.queue {
             request.clone()
         } else {
@@ -81,17 +84,18 @@ impl Sending {
     }
 }
 
-/// Whether a send that gets this reply is worth trying on another broker.
-pub fn is_refusal(answer: &Command) -> bool {
+/// Returns whether a send that gets this reply should be tried on another broker.
+pub(super) fn is_retryable(answer: &Command) -> bool {
     [reply::ERROR, reply::BUSY, reply::UNAVAILABLE, reply::FORBIDDEN, reply::NO_TOPIC]
         .contains(&answer.code)
 }
 
-/// The `answer` to `request`, as its client is to get it.
+/// Adapts the `answer` to `request` before it goes to the client.
 ///
-/// Java clients of 4.9 take any error from a query of an offset to mean that the group has none, and skip
-/// to the queue's end. A success that lacks its `offset` makes every Java client throw, and ask again.
-/// A client in another language might read that as offset 0.
+/// A Java 4.9 client takes any error from an offset query to mean that the group has no offset, and skips
+/// to the end of the queue. So Java clients get a success without an `offset` field instead, which makes
+/// them throw and ask again. Other clients get the error, because they might read a missing field as offset
+/// 0.
 pub fn reply_for_client(request: &Command, answer: Command) -> Command {
     let has_failed = [reply::ERROR, reply::BUSY, reply::UNAVAILABLE].contains(&answer.code);
     if has_failed && request.code == code::QUERY_OFFSET && request.is_from_java() {
@@ -101,48 +105,57 @@ pub fn reply_for_client(request: &Command, answer: Command) -> Command {
     }
 }
 
-/// What to do with a request.
-pub enum Errand<'a> {
-    /// Give the route of that topic.
-    Route(String),
-    /// Pass it to a broker that takes writes. It names this one.
-    Send(&'a Broker, Sending),
-    /// Pass it to that broker, which it names, and to no other.
-    Pass(&'a Broker),
-    /// Pass it to every broker.
-    Announce,
-    /// Pass it to any one.
-    Ask,
-    /// Give this answer.
-    Answer(Command),
-    /// The same after a while, as to a pull that finds nothing.
-    Hold(Command),
+/// Returns the reply for a client whose `request` got no answer from `broker`.
+pub fn reply_for_unanswered(request: &Command, broker: &Broker, cause: &impl Display) -> Command {
+    request.refuse(
+        reply::UNAVAILABLE,
+        format!("{} of {} does not answer: {cause}", broker.name, broker.cluster),
+    )
 }
 
-impl Atlas {
-    /// What to do with `request`.
-    pub fn errand(&self, request: &Command) -> Errand<'_> {
+/// What to do with a request.
+pub enum Dispatch<'a> {
+    /// Reply with the route of this topic.
+    Route(String),
+    /// A send addressed to this broker. [`super::SendAttempts`] decides where it goes.
+    Send(&'a Broker, SendRequest),
+    /// Forward it to this broker, which the request names, and to no other.
+    Forward(&'a Broker),
+    /// Forward it to every readable broker.
+    Broadcast,
+    /// Forward it to any one readable broker.
+    AnyBroker,
+    /// Send this reply without asking a broker.
+    Reply(Command),
+    /// Send this reply after a delay, as a broker does for a pull that finds no message.
+    DelayedReply(Command),
+}
+
+impl BrokerTable {
+    /// Decides what to do with `request`.
+    pub fn dispatch(&self, request: &Command) -> Dispatch<'_> {
         let is_send = matches!(request.code, code::SEND | code::SEND_V2 | code::SEND_BATCH);
         let topic = request.field(if is_send { send_fields(request)[0] } else { "topic" });
-        let refuse = |code: i32, remark: &str| Errand::Answer(request.refuse(code, remark));
+        let refuse = |code: i32, remark: &str| Dispatch::Reply(request.refuse(code, remark));
         let alias = match request.code {
             _ if topic.is_some_and(|topic| !self.serves(topic)) => {
-                return refuse(reply::NO_TOPIC, "this proxy's route is another topic");
+                return refuse(reply::NO_TOPIC, "this proxy's route serves another topic");
             }
-            code::ROUTE => return Errand::Route(topic.unwrap_or_default().to_owned()),
-            code::HEARTBEAT | code::UNREGISTER => return Errand::Announce,
-            code::CONSUMERS | code::CHECK_FILTER => return Errand::Ask,
-            code::LOCK | code::UNLOCK if request.body.len() > LOCK_BYTES => {
-                return refuse(reply::ERROR, "a lock may have 1 MiB");
+            code::ROUTE => return Dispatch::Route(topic.unwrap_or_default().to_owned()),
+            code::HEARTBEAT | code::UNREGISTER => return Dispatch::Broadcast,
+            code::CONSUMERS | code::CHECK_FILTER => return Dispatch::AnyBroker,
+            code::LOCK | code::UNLOCK if request.body.len() > MAX_LOCK_BYTES => {
+                return refuse(reply::ERROR, "a lock request may be at most 1 MiB");
             }
-            // A broker takes the names in these as they are.
+            // These requests name their broker in the body. The broker does not check that name, so the
+            // alias can stay.
             code::LOCK | code::UNLOCK => tandem_remoting::json::read(&request.body)
                 .ok()
                 .and_then(|body| Some(body["mqSet"][0]["brokerName"].as_str()?.to_owned())),
-            code if !is_send && !is_clients(code) => {
+            code if !is_send && !is_client_request(code) => {
                 return refuse(
                     reply::UNSUPPORTED,
-                    "Tandem's proxy serves producers and consumers alone",
+                    "Tandem's proxy serves only producers and consumers",
                 );
             }
             _ => {
@@ -152,29 +165,31 @@ impl Atlas {
         let Some(alias) = alias else {
             return refuse(
                 reply::UNSUPPORTED,
-                "Tandem's proxy takes only what names a broker, as Java clients do from 4.9.5",
+                "Tandem's proxy needs each request to name its broker, as Java clients do from 4.9.5",
             );
         };
         match self.brokers.get(&alias) {
             None => refuse(reply::UNAVAILABLE, "no broker of this proxy's route has that name"),
-            Some(broker) if is_send => Sending::of(request).map_or_else(
-                || refuse(reply::ERROR, "the send lacks a field"),
-                |send| Errand::Send(broker, send),
+            Some(broker) if is_send => SendRequest::parse(request).map_or_else(
+                || refuse(reply::ERROR, "the send has no valid topic, queue id or flags"),
+                |send| Dispatch::Send(broker, send),
             ),
-            Some(broker) if broker.is_retired => for_retired(request),
-            Some(broker) => Errand::Pass(broker),
+            Some(broker) if broker.is_retired => reply_for_retired(request),
+            Some(broker) => Dispatch::Forward(broker),
         }
     }
 }
 
-/// An offset is stored by topic, group and queue, with no broker's name. On another broker, a pull
-/// or a commit would be taken as one for that broker's own queue, and move its offset.
-fn for_retired(request: &Command) -> Errand<'static> {
-    Errand::Answer(match request.code {
+/// Answers a request for a retired broker locally.
+///
+/// It must not go to another broker. Offsets are stored by topic, group and queue id, without a broker
+/// name, so that broker would apply a pull or a commit to its own queue and move its own offset.
+fn reply_for_retired(request: &Command) -> Dispatch<'static> {
+    Dispatch::Reply(match request.code {
         code::PULL | code::LITE_PULL => {
             let offset = request.field("queueOffset").unwrap_or("0");
             let empty = request.reply(reply::NO_MESSAGE).with("suggestWhichBrokerId", 0);
-            return Errand::Hold(
+            return Dispatch::DelayedReply(
                 ["nextBeginOffset", "minOffset", "maxOffset"]
                     .iter()
                     .fold(empty, |empty, name| empty.with(name, offset)),
@@ -190,9 +205,9 @@ fn for_retired(request: &Command) -> Errand<'static> {
     })
 }
 
-/// What the broker `name` asks of a client, which knows it as `alias`.
-pub fn for_client(mut request: Command, name: &str, alias: &str) -> Command {
-    /// It has new offsets for queues, each named with its broker.
+/// Rewrites a request from the broker `name` to a client, which knows that broker as `alias`.
+pub fn request_for_client(mut request: Command, name: &str, alias: &str) -> Command {
+    /// The body of this request lists queues with their broker's name.
     const RESET_OFFSETS: i32 = 220;
     if let Some(own) = request.fields.get_mut("bname") {
         alias.clone_into(own);

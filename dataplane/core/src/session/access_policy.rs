@@ -1,24 +1,24 @@
-//! What a session under an application's key has been granted, and what it has used.
+//! Enforces the grants of an application's key, and counts the session's use of each topic.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use amq_protocol::protocol::{AMQPClass, basic, queue};
 
 use super::Counters;
-use crate::{Access, Cluster, Refusal, RouteTable};
+use crate::{Access, Refusal, RouteCluster, RouteTable};
 
-/// Without a key it allows everything, and leaves the checking to the brokers.
+/// Without a key, the policy allows everything and leaves the checking to the brokers.
 #[derive(Debug, Default)]
 pub(super) struct AccessPolicy {
     /// Whether the client has done more than publish, and so needs more than its publishing upstreams.
     is_used: bool,
-    /// The queues that a key has used. It needs only the clusters that have them.
+    /// The queues that the client has used with its key. It needs only the clusters that have them.
     queues: BTreeSet<String>,
-    /// What a key has done with each topic since it was last asked.
+    /// The counters of each topic since they were last taken.
     usage: BTreeMap<String, Counters>,
 }
 
-/// The queue that a method looks at or takes from.
+/// Returns the queue that a consume, get, declare or purge names.
 pub(super) fn queue_of(method: &AMQPClass) -> Option<&str> {
     use {basic::AMQPMethod as B, queue::AMQPMethod as Q};
     match method {
@@ -33,7 +33,7 @@ pub(super) fn queue_of(method: &AMQPClass) -> Option<&str> {
 }
 
 impl AccessPolicy {
-    /// Refuses a method that is not granted. Gives its answer if that needs no broker.
+    /// Refuses a method that is not granted. Returns its reply, if that is known without asking a broker.
     pub(super) fn admit(
         &mut self,
         access: Option<&Access>,
@@ -43,7 +43,7 @@ impl AccessPolicy {
         let Some(access) = access else { return Ok(None) };
         let answer = access.check(method)?;
         self.queues.extend(queue_of(method).map(str::to_owned));
-        // Tandem has made the queue, so the brokers are asked only for its counts.
+        // Tandem has already created the queue, so the brokers are asked only for its counts.
         if let AMQPClass::Queue(queue::AMQPMethod::Declare(declare)) = method {
             let queue = declare.queue.clone();
             *declare = queue::Declare { queue, passive: true, ..Default::default() };
@@ -52,7 +52,7 @@ impl AccessPolicy {
     }
 
     /// Whether the session needs a consuming upstream to `cluster`.
-    pub(super) fn needs(&self, routes: &RouteTable, cluster: &Cluster) -> bool {
+    pub(super) fn needs(&self, routes: &RouteTable, cluster: &RouteCluster) -> bool {
         match routes.access {
             Some(_) => self.queues.iter().any(|queue| routes.has_queue(cluster, queue)),
             None => self.is_used,

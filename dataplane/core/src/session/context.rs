@@ -1,4 +1,5 @@
-//! What every part of a session may use: the time, the routes, the upstreams and the outputs.
+//! The state that all of a session's handlers share: the time, the routes, the upstreams and the pending
+//! effects.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
@@ -9,7 +10,7 @@ use amq_protocol::types::ShortString;
 use super::access_policy::AccessPolicy;
 use super::upstreams::Upstreams;
 use super::{Action, Counters, Role, SessionConfig};
-use crate::{Cluster, Frame, Health, Refusal, RouteTable};
+use crate::{Frame, Health, Refusal, RouteCluster, RouteTable};
 
 #[derive(Debug)]
 pub(super) struct Context {
@@ -19,36 +20,37 @@ pub(super) struct Context {
     pub(super) now: Duration,
     pub(super) upstreams: Upstreams,
     pub(super) access: AccessPolicy,
-    pub(super) out: Output,
-    /// The last number given to a round, a consumer, a subscription or a name.
+    pub(super) out: Effects,
+    /// The last number given to a request sequence, a consumer, a subscription or a generated name.
     pub(super) serial: u64,
 }
 
-/// What a part asks of the session as a whole.
+/// A handler's request that the session close a client channel, or the connection, with an error.
 #[derive(Debug)]
 pub(super) enum Failure {
-    /// The channel closes once its publishes are safe.
+    /// Close the channel once its publishes are finished.
     Channel(u16, Refusal),
-    /// A publish was refused. The channel's later publishes go with it, as they would on a broker.
+    /// A publish was refused: close the channel and drop its later publishes, as a broker would.
     Publish(u16, Refusal),
     Connection(Refusal),
 }
 
+/// What the handlers have produced, for the session or its driver to act on.
 #[derive(Debug, Default)]
-pub(super) struct Output {
+pub(super) struct Effects {
     pub(super) actions: VecDeque<Action>,
     pub(super) counters: Counters,
     pub(super) failures: VecDeque<Failure>,
-    /// The client's channels that may now be able to go on.
-    pub(super) woken: BTreeSet<u16>,
+    /// The client channels that may be able to make progress.
+    pub(super) runnable: BTreeSet<u16>,
 }
 
-impl Output {
+impl Effects {
     pub(super) fn send(&mut self, frame: Frame) {
         self.actions.push_back(Action::Client(frame));
     }
 
-    pub(super) fn tell(&mut self, channel: u16, method: AMQPClass) {
+    pub(super) fn send_method(&mut self, channel: u16, method: AMQPClass) {
         self.send(Frame::new(channel, method));
     }
 
@@ -56,7 +58,7 @@ impl Output {
         self.failures.push_back(failure);
     }
 
-    /// A refusal from 500 up ends the whole connection.
+    /// Fails the channel, or the whole connection if the reply code is 500 or above.
     pub(super) fn refuse(&mut self, channel: u16, refusal: Refusal) {
         self.fail(match refusal.code {
             500.. => Failure::Connection(refusal),
@@ -71,27 +73,27 @@ impl Context {
         self.serial
     }
 
-    /// A name that is the same on every cluster.
+    /// Generates a name for a queue or consumer tag, to be used on every cluster.
     pub(super) fn new_name(&mut self, prefix: &str) -> ShortString {
         let serial = self.next_serial();
-        ShortString::truncated(format!("{prefix}-{:016x}-{serial}", self.config.seed))
+        ShortString::truncated(format!("{prefix}{:016x}-{serial}", self.config.seed))
     }
 
     pub(super) fn has_passed(&self, since: Duration, wait: Duration) -> bool {
         self.now >= since + wait
     }
 
-    pub(super) fn no_cluster(&self) -> Refusal {
+    pub(super) fn no_cluster_error(&self) -> Refusal {
         let reason = &self.routes.reason;
         Refusal::new(320, format!("CONNECTION_FORCED - no cluster can be reached; {reason}"))
     }
 
-    /// Whether the cluster has a say in the client's login. Directions that are not current must not keep
-    /// it out for one that the session cannot reach.
+    /// Whether the cluster's answer to the client's login counts. Stale directions must not lock the client
+    /// out by leaving the decision to a cluster that the session cannot reach.
     pub(super) fn decides_login(&self, cluster: &str) -> bool {
         let Some(cluster) = self.routes.cluster(cluster) else { return false };
         let is_out_of_reach =
-            |other: &Cluster| match self.upstreams.active(&other.name, Role::Consuming) {
+            |other: &RouteCluster| match self.upstreams.active(&other.name, Role::Consuming) {
                 Some(id) => self.upstreams.is_stalled(id),
                 None => self.upstreams.endpoint(&self.routes, &other.name).is_none(),
             };
@@ -100,8 +102,9 @@ impl Context {
             || !cluster.is_incomplete && other.is_some_and(is_out_of_reach)
     }
 
-    /// Whether consumers read it. With none of its pair's listed clusters in reach, they read any.
-    pub(super) fn reads(&self, cluster: &Cluster) -> bool {
+    /// Whether consumers read `cluster`. If none of the clusters that the directions list for its pair can
+    /// be reached, they read any.
+    pub(super) fn reads(&self, cluster: &RouteCluster) -> bool {
         let listed = self.routes.clusters.iter().filter(|it| it.consume && it.pair == cluster.pair);
         let mut upstreams =
             listed.filter_map(|it| self.upstreams.active(&it.name, Role::Consuming));
@@ -109,8 +112,8 @@ impl Context {
             || !upstreams.any(|id| self.upstreams[id].is_open() || !self.upstreams.is_stalled(id))
     }
 
-    /// Whether it holds the other site's copies under exchange federation.
-    pub(super) fn is_far(&self, cluster: &str) -> bool {
+    /// Whether `cluster` holds the other site's copies under exchange federation.
+    pub(super) fn is_remote(&self, cluster: &str) -> bool {
         self.routes.cluster(cluster).is_some_and(|it| it.has_copies && !self.reads(it))
     }
 }

@@ -1,4 +1,4 @@
-//! What passes between a session and its driver.
+//! The types that pass between a session and its driver.
 
 use std::time::Duration;
 
@@ -7,27 +7,28 @@ use amq_protocol::types::AMQPValue;
 
 use crate::{Frame, Refusal};
 
-/// The channels that a client may open, unless its brokers allow fewer. It is RabbitMQ's default.
+/// How many channels a client may open, unless its brokers allow fewer. It is RabbitMQ's default.
 pub const CHANNELS: u16 = 2_047;
 
-/// Names an upstream. One is never used again.
+/// Identifies an upstream: one connection from a session to a broker. An id is never reused.
 pub type UpstreamId = u64;
 
 /// What an upstream is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// It declares, gets and consumes.
+    /// Declares, gets and consumes.
     Consuming,
-    /// It publishes.
+    /// Only publishes.
     Publishing,
 }
 
-/// What the driver is to do.
+/// Something that a session asks its driver to do.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     /// Send this to the client.
     Client(Frame),
-    /// Connect and log in. Frames for the upstream may follow at once, and wait for that.
+    /// Connect to a broker and log in. Frames for the upstream may follow at once, and must wait for the
+    /// login.
     Connect {
         /// The new upstream.
         upstream: UpstreamId,
@@ -35,101 +36,105 @@ pub enum Action {
         cluster: String,
         /// The broker's URL.
         endpoint: String,
-        /// What it is for.
+        /// What the upstream is for.
         role: Role,
     },
-    /// Send this to a broker. After a close of the connection, wait for the answer and hang up.
+    /// Send this to a broker. After a `connection.close`, wait for the reply and then close the socket.
     Upstream(UpstreamId, Frame),
-    /// Reset an upstream's socket. An ordinary close would let a blocked broker read what is in it later.
+    /// Reset an upstream's socket. After an ordinary close, a blocked broker could still read the abandoned
+    /// messages later.
     Reset(UpstreamId),
-    /// Tell the control plane that a cluster has failed this edge.
+    /// Tell the control plane that this edge has seen a cluster fail.
     ReportFailure {
         /// The cluster.
         cluster: String,
         /// What happened.
         detail: String,
     },
-    /// Ask the control plane whether a broker may be cut off, for [`Activity::doubted`]. It is repeated
-    /// while a confirm is late.
+    /// Ask the control plane whether a broker may be cut off from its cluster, and report a yes in
+    /// [`Activity::doubted`]. The action is repeated while a confirm is late.
     CheckBroker {
         /// The cluster.
         cluster: String,
         /// The broker's URL.
         endpoint: String,
     },
-    /// Find out what kind of queue that is. AMQP tells it only to whoever declares it.
+    /// Ask the control plane what kind of queue this is, since AMQP has no way to ask a broker. Pass the
+    /// answer to [`Session::handle_description`](super::Session::handle_description).
     Describe {
-        /// Its name.
+        /// The queue's name.
         queue: String,
     },
 }
 
-/// What a session is started with.
+/// The settings of a session.
 #[derive(Clone, Copy, Debug)]
 pub struct SessionConfig {
-    /// How long a broker may be silent while a publish or a declaration waits, if there is another.
+    /// How long a broker may stay silent while a publish or a declaration waits, before the session turns
+    /// to another.
     pub confirm_timeout: Duration,
-    /// Whether the client wants to be told that it is blocked.
+    /// Whether the client accepts `connection.blocked`.
     pub notify_blocked: bool,
-    /// Whether it wants to be told that a consumer has been cancelled.
+    /// Whether the client accepts `basic.cancel` from the server.
     pub notify_cancel: bool,
-    /// The highest channel that it may open.
+    /// The highest channel number that the client may open.
     pub channel_max: u16,
-    /// A random number, which names its queues and spreads it over brokers.
+    /// A random number, used to name the session's queues and to spread sessions over brokers.
     pub seed: u64,
     /// The Unix time at which the session's clock reads zero.
     pub started_at: Duration,
 }
 
-/// What a broker tells when it lets an upstream in.
+/// What a broker says about itself during the login.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BrokerInfo {
-    /// Its major and minor version.
+    /// The major and minor version of RabbitMQ.
     pub version: (u32, u32),
-    /// The highest channel that it allows.
+    /// The highest channel number that the broker allows.
     pub channel_max: u16,
 }
 
-/// What the driver knows of an upstream's broker, and the session does not: when each last happened.
+/// Signs of life of an upstream's broker that only the driver can see. Each field is the time of the last
+/// one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Activity {
-    /// It sent anything to any of the edge's sessions.
+    /// The broker sent anything to any of the edge's sessions.
     pub heard: Duration,
-    /// It confirmed a message of any of them.
+    /// The broker confirmed a message for any of the edge's sessions.
     pub confirmed: Duration,
-    /// It took bytes from this upstream's socket, which had been full.
+    /// The broker read from this upstream's socket, which had been full.
     pub written: Duration,
-    /// The control plane said that it may be cut off from its cluster.
+    /// The control plane said that the broker may be cut off from its cluster.
     pub doubted: Duration,
 }
 
-/// How an upstream ended, or failed to begin.
+/// Why an upstream ended, or failed to connect.
 #[derive(Clone, Debug, Default)]
-pub struct Loss {
-    /// The cause, for people.
+pub struct UpstreamLoss {
+    /// The cause, for people to read.
     pub detail: String,
     /// The broker's reason, if it gave one.
     pub refusal: Option<Refusal>,
-    /// Whether it was given up because nothing came by it.
+    /// Whether the driver gave up on the connection because nothing arrived on it.
     pub was_silent: bool,
 }
 
 /// A queue's `x-queue-type`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum QueueType {
-    /// It has no delivery limit, and a message that is given back keeps its place.
+    /// Has no delivery limit, and a requeued message keeps its position.
     #[default]
     Classic,
-    /// It counts a message's deliveries.
+    /// Counts each message's deliveries towards a limit.
     Quorum,
-    /// It keeps what it has delivered.
+    /// Keeps messages after delivering them.
     Stream,
-    /// A plugin's, or whatever the broker's default is.
+    /// A plugin's type, or whatever the broker's default is.
     Unknown,
 }
 
 impl QueueType {
-    /// The type that a broker knows by that name.
+    /// Parses the name that a broker uses for the type.
     pub fn named(name: &[u8]) -> Self {
         match name {
             b"classic" => Self::Classic,
@@ -143,9 +148,9 @@ impl QueueType {
 /// What kind of queue a consumer reads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct QueueInfo {
-    /// Its type.
+    /// The queue's type.
     pub queue_type: QueueType,
-    /// Whether it is exclusive or auto-delete.
+    /// Whether the queue is exclusive or auto-delete.
     pub is_temporary: bool,
     /// Whether only one of its consumers is active at a time.
     pub is_single_active: bool,
@@ -168,14 +173,14 @@ impl QueueInfo {
     }
 }
 
-/// What a session has done since it was last asked.
+/// Message counts of a session, since they were last taken.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
     /// Messages that a broker confirmed.
     pub published: u64,
     /// Messages that were sent again.
     pub resent: u64,
-    /// Messages handed to the client.
+    /// Messages delivered to the client.
     pub consumed: u64,
     /// Messages for an exchange without a link, whose copy the other cluster did not confirm.
     pub uncopied: u64,

@@ -1,4 +1,8 @@
-//! A session's beginning and its end.
+//! The phases of a session, from the login to the close.
+//!
+//! A session logs in to one trusted cluster before it sends `connection.open-ok`. It ends in steps, so that
+//! nothing in flight is lost: it stops delivering, waits for the confirms of what the client has published,
+//! closes its upstreams, and only then sends its last method to the client.
 
 use std::time::Duration;
 
@@ -7,51 +11,52 @@ use amq_protocol::protocol::{AMQPClass, connection};
 use super::Role;
 use super::client_channels::ClientChannels;
 use super::context::Context;
-use super::parts::Parts;
-use super::upstreams::State;
+use super::handlers::Handlers;
+use super::upstreams::UpstreamState;
 use crate::Refusal;
 
-/// How long it may take to find a broker that lets the client in.
+/// How long the session may take to find a broker that accepts the login.
 const OPEN_LIMIT: Duration = Duration::from_secs(8);
 /// How long consumers get to acknowledge what they have, when the edge stops.
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
-/// A client that has been silent for this long has nothing more on its way.
+/// A client that has been silent for this long is assumed to have nothing more in flight.
 const QUIET: Duration = Duration::from_millis(100);
-/// How long the messages of a client that has gone are kept while no broker takes any.
+/// How long a closing session keeps the client's messages while no broker confirms any.
 const FLUSH_LIMIT: Duration = Duration::from_secs(30);
-/// The same while they wait for a single-active pair to open, which may need an operator.
+/// The same limit while the messages wait for a single-active pair to open, which may need an operator.
 const PAUSE_LIMIT: Duration = Duration::from_secs(900);
 
-/// Each holds when it began.
+/// The `Duration` is when the phase began. The method, if any, is the last that the client will be sent.
 #[derive(Clone, Debug, PartialEq)]
-enum Phase {
+enum SessionPhase {
     Opening(Duration),
     Open,
-    /// No more is delivered, and the client may finish what it has.
+    /// Nothing more is delivered, and the client may finish what it has.
     Draining(Duration),
-    /// The client is no longer listened to. What it has sent is seen through, and it is told that.
+    /// The client's frames are no longer read. What it has already sent is completed.
     Flushing(Duration, Option<AMQPClass>),
-    /// The brokers let go of its queues and messages first.
+    /// The upstreams are closing, so that the brokers release the client's queues and messages before it is
+    /// told.
     Closing(Duration, Option<AMQPClass>),
     Done,
 }
 
 #[derive(Debug)]
 pub(super) struct Lifecycle {
-    phase: Phase,
-    /// When the client last sent a frame, or could not.
+    phase: SessionPhase,
+    /// When the client last sent a frame, or was kept from sending one.
     pub(super) heard: Duration,
     /// Whether the edge is stopping, and so cannot wait out a pause.
     pub(super) is_stopping: bool,
     pub(super) has_lost_client: bool,
-    /// When its messages last waited for a single-active pair to open.
+    /// When the client's messages last waited for a single-active pair to open.
     last_paused: Duration,
 }
 
 impl Lifecycle {
     pub(super) fn new(now: Duration) -> Self {
         Self {
-            phase: Phase::Opening(now),
+            phase: SessionPhase::Opening(now),
             heard: now,
             is_stopping: false,
             has_lost_client: false,
@@ -60,47 +65,52 @@ impl Lifecycle {
     }
 
     pub(super) fn is_open(&self) -> bool {
-        self.phase == Phase::Open
+        self.phase == SessionPhase::Open
     }
 
     pub(super) fn takes_frames(&self) -> bool {
-        matches!(self.phase, Phase::Open | Phase::Draining(_))
+        matches!(self.phase, SessionPhase::Open | SessionPhase::Draining(_))
     }
 
     pub(super) fn is_flushing(&self) -> bool {
-        matches!(self.phase, Phase::Flushing(..))
+        matches!(self.phase, SessionPhase::Flushing(..))
     }
 
     pub(super) fn is_serving(&self) -> bool {
-        !matches!(self.phase, Phase::Closing(..) | Phase::Done)
+        !matches!(self.phase, SessionPhase::Closing(..) | SessionPhase::Done)
     }
 
     pub(super) fn is_done(&self) -> bool {
-        self.phase == Phase::Done
+        self.phase == SessionPhase::Done
     }
 
-    fn let_in(&mut self, cx: &mut Context) {
-        self.phase = Phase::Open;
-        cx.out
-            .tell(0, AMQPClass::Connection(connection::AMQPMethod::OpenOk(connection::OpenOk {})));
+    fn open(&mut self, cx: &mut Context) {
+        self.phase = SessionPhase::Open;
+        cx.out.send_method(
+            0,
+            AMQPClass::Connection(connection::AMQPMethod::OpenOk(connection::OpenOk {})),
+        );
     }
 
     pub(super) fn drain(&mut self, now: Duration) {
-        if matches!(self.phase, Phase::Opening(_) | Phase::Open) {
-            self.phase = Phase::Draining(now);
+        if matches!(self.phase, SessionPhase::Opening(_) | SessionPhase::Open) {
+            self.phase = SessionPhase::Draining(now);
         }
     }
 
-    /// The client is sent `last_word` once what it has published is safe.
-    pub(super) fn end(&mut self, now: Duration, last_word: Option<AMQPClass>) {
-        if matches!(self.phase, Phase::Opening(_) | Phase::Open | Phase::Draining(_)) {
-            self.phase = Phase::Flushing(now, last_word);
+    /// Begins to end the session. The client is sent `final_method` once its publishes are finished.
+    pub(super) fn end(&mut self, now: Duration, final_method: Option<AMQPClass>) {
+        if matches!(
+            self.phase,
+            SessionPhase::Opening(_) | SessionPhase::Open | SessionPhase::Draining(_)
+        ) {
+            self.phase = SessionPhase::Flushing(now, final_method);
         }
     }
 
-    /// A client that has asked to close must not hear that all is well.
+    /// If the client has asked to close, replaces the `close-ok` that it would get with this error.
     pub(super) fn report_failure(&mut self, refusal: Refusal) {
-        if let Phase::Flushing(
+        if let SessionPhase::Flushing(
             _,
             Some(word @ AMQPClass::Connection(connection::AMQPMethod::CloseOk(_))),
         ) = &mut self.phase
@@ -109,98 +119,107 @@ impl Lifecycle {
         }
     }
 
-    /// Whether a wait that began then has reached its limit.
-    fn is_over(&self, cx: &Context, parts: &Parts, since: Duration, limit: Duration) -> bool {
-        match (self.is_stopping, parts.publisher.is_paused(cx)) {
+    /// Whether a wait that began at `since` has reached its limit. Unless the edge is stopping, a pause or
+    /// progress in publishing extends the wait.
+    fn is_over(&self, cx: &Context, handlers: &Handlers, since: Duration, limit: Duration) -> bool {
+        match (self.is_stopping, handlers.publisher.is_paused(cx)) {
             (true, _) => cx.has_passed(since, limit),
             (false, true) => cx.has_passed(since, PAUSE_LIMIT),
             (false, false) => cx.has_passed(
-                since.max(self.last_paused).max(parts.publisher.last_progress()),
+                since.max(self.last_paused).max(handlers.publisher.last_progress()),
                 limit,
             ),
         }
     }
 
-    /// Gives whether it has gone on to another phase.
+    /// Moves to the next phase if the present one is finished. Returns whether it did.
     pub(super) fn advance(
         &mut self,
         cx: &mut Context,
         channels: &ClientChannels,
-        parts: &Parts,
+        handlers: &Handlers,
     ) -> bool {
-        if !self.is_open() && parts.publisher.is_paused(cx) {
+        if !self.is_open() && handlers.publisher.is_paused(cx) {
             self.last_paused = cx.now;
         }
         match &self.phase {
-            Phase::Opening(since) if cx.has_passed(*since, OPEN_LIMIT) => {
-                self.end(cx.now, Some(cx.no_cluster().close_connection()))
+            SessionPhase::Opening(since) if cx.has_passed(*since, OPEN_LIMIT) => {
+                self.end(cx.now, Some(cx.no_cluster_error().close_connection()))
             }
-            Phase::Opening(_) if cx.routes.access.is_some() || is_logged_in(cx) => self.let_in(cx),
-            Phase::Opening(_) if log_in(cx) => return false,
-            Phase::Opening(_) => self.end(cx.now, Some(cx.no_cluster().close_connection())),
-            &Phase::Draining(since) => {
-                let is_delivering = parts.consumers.await_unacknowledged_deliveries(|_| true);
+            SessionPhase::Opening(_) if cx.routes.access.is_some() || is_logged_in(cx) => {
+                self.open(cx)
+            }
+            SessionPhase::Opening(_) if log_in(cx) => return false,
+            SessionPhase::Opening(_) => {
+                self.end(cx.now, Some(cx.no_cluster_error().close_connection()))
+            }
+            &SessionPhase::Draining(since) => {
+                let is_delivering = handlers.consumers.await_unacknowledged_deliveries(|_| true);
                 let is_settled =
-                    parts.consumers.are_settled() && !channels.have_open_transactions();
+                    handlers.consumers.are_settled() && !channels.have_open_transactions();
                 let is_done =
                     !is_delivering && is_settled && cx.has_passed(since.max(self.heard), QUIET);
                 let limit = if is_delivering { FLUSH_LIMIT } else { DRAIN_LIMIT };
-                if !is_done && !self.is_over(cx, parts, since, limit) {
+                if !is_done && !self.is_over(cx, handlers, since, limit) {
                     return false;
                 }
                 let refusal = Refusal::new(320, "CONNECTION_FORCED - this edge is stopping");
                 self.end(cx.now, Some(refusal.close_connection()));
             }
-            Phase::Flushing(since, last_word) => {
-                let is_flushed = parts.publisher.is_empty() && channels.are_idle(parts);
-                // A broker's answer to a fatal mistake comes after all that it had delivered.
+            SessionPhase::Flushing(since, final_method) => {
+                let is_flushed = handlers.publisher.is_empty() && channels.are_idle(handlers);
+                // A broker would report the client's error only after all the messages that it had
+                // delivered.
                 let is_delivering =
-                    is_mistake(last_word) && parts.consumers.await_last_deliveries();
-                if !(is_flushed && parts.publisher.is_idle() && !is_delivering
-                    || self.is_over(cx, parts, *since, FLUSH_LIMIT))
+                    is_client_error(final_method) && handlers.consumers.await_last_deliveries();
+                if !(is_flushed && handlers.publisher.is_idle() && !is_delivering
+                    || self.is_over(cx, handlers, *since, FLUSH_LIMIT))
                 {
                     return false;
                 }
-                // A close-ok would say that all is well.
-                let failure = || cx.no_cluster().close_connection();
-                let last_word =
-                    last_word.clone().map(|word| if is_flushed { word } else { failure() });
-                self.phase = Phase::Closing(cx.now, last_word);
-                for id in cx.upstreams.ids(|upstream| upstream.state != State::Closing) {
-                    match parts.publisher.is_sending(id) {
+                // If messages were left unconfirmed, a `close-ok` would wrongly tell the client that all is
+                // well.
+                let failure = || cx.no_cluster_error().close_connection();
+                let final_method =
+                    final_method.clone().map(|word| if is_flushed { word } else { failure() });
+                self.phase = SessionPhase::Closing(cx.now, final_method);
+                for id in cx.upstreams.ids(|upstream| upstream.state != UpstreamState::Closing) {
+                    match handlers.publisher.is_sending(id) {
                         true => cx.upstreams.abort(id),
                         false => cx.upstreams.close(id),
                     }
                 }
             }
-            Phase::Closing(since, last_word) => {
+            SessionPhase::Closing(since, final_method) => {
                 let left = cx.upstreams.ids(|_| true);
                 if !left.is_empty() && !cx.has_passed(*since, cx.config.confirm_timeout) {
                     return false;
                 }
                 left.into_iter().for_each(|id| cx.upstreams.abort(id));
-                last_word.iter().for_each(|method| cx.out.tell(0, method.clone()));
-                self.phase = Phase::Done;
+                final_method.iter().for_each(|method| cx.out.send_method(0, method.clone()));
+                self.phase = SessionPhase::Done;
             }
-            Phase::Open | Phase::Done => return false,
+            SessionPhase::Open | SessionPhase::Done => return false,
         }
         true
     }
 }
 
-/// Whether the connection closes over one of the client's methods.
-fn is_mistake(last_word: &Option<AMQPClass>) -> bool {
-    last_word.as_ref().and_then(Refusal::in_close).is_some_and(|it| it.cause != (0, 0))
+/// Whether the connection is closing because of one of the client's methods.
+fn is_client_error(final_method: &Option<AMQPClass>) -> bool {
+    final_method.as_ref().and_then(Refusal::in_close).is_some_and(|it| it.cause != (0, 0))
 }
 
 fn is_logged_in(cx: &Context) -> bool {
-    let mut open = cx.upstreams.iter().filter(|(_, it)| it.is_open() && it.state == State::Active);
+    let mut open =
+        cx.upstreams.iter().filter(|(_, it)| it.is_open() && it.state == UpstreamState::Active);
     open.any(|(_, it)| cx.decides_login(&it.cluster))
 }
 
-/// Tries one cluster after another, each for the confirm timeout. Gives whether there is still hope.
+/// Tries one cluster after another, giving each the confirm timeout. Returns false once every attempt has
+/// failed.
 fn log_in(cx: &mut Context) -> bool {
-    let mut active = cx.upstreams.iter().filter(|(_, it)| it.state == State::Active);
+    let mut active = cx.upstreams.iter().filter(|(_, it)| it.state == UpstreamState::Active);
     if active.any(|(_, it)| !cx.has_passed(it.since, cx.config.confirm_timeout)) {
         return true;
     }

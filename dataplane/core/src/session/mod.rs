@@ -1,7 +1,10 @@
 //! One client's AMQP connection, spread over a route's clusters so that they look like one broker.
 //!
-//! For each cluster a session opens up to two **upstreams**: a consuming connection, which owns the
-//! queues and never publishes, and a publishing one, always with confirms.
+//! The session terminates the client's connection, and opens connections of its own to brokers, called
+//! **upstreams**. Each cluster gets up to two. The consuming upstream declares, gets and consumes, and owns
+//! the exclusive queues. The publishing upstream only publishes, and has every message confirmed. They are
+//! separate because a broker with a resource alarm stops reading any connection that publishes, and
+//! consumers must be able to go on.
 //!
 //! ```text
 //!                             ┌─ Publisher ────┐
@@ -9,8 +12,16 @@
 //!                             └─ Declarations ─┘
 //! ```
 //!
-//! Each part owns its state. All of them may use the [`Context`], which holds the upstreams and the
-//! access policy. This module passes the upstreams' events to the parts, and carries out their failures.
+//! - [`ClientChannels`] runs each client channel's methods in order, and passes them to the three
+//!   **handlers**.
+//! - [`publisher`] sends each message to one cluster, and to another if the first does not confirm it.
+//! - [`consumers`] merges the clusters' deliveries under the client's prefetch, with new delivery tags.
+//! - [`declarations`] sends exchange and queue methods to every cluster, and replays them where needed.
+//! - [`Upstreams`] tracks the connections to brokers, their channels, and the requests that await a reply.
+//!
+//! Each handler owns its state, and they share a [`Context`]. A handler never closes a client's channel or
+//! connection itself, but queues a [`Failure`]. This module carries out those failures, and passes the
+//! upstreams' events to the handlers.
 
 mod access_policy;
 mod backoff;
@@ -18,12 +29,12 @@ mod client_channels;
 mod consumers;
 mod context;
 mod declarations;
+mod handlers;
 mod interface;
 mod lifecycle;
-mod parts;
 mod publisher;
+mod request_sequence;
 mod retirement;
-mod round;
 mod upstreams;
 
 use std::collections::BTreeMap;
@@ -34,47 +45,51 @@ use client_channels::ClientChannels;
 use consumers::Consumers;
 use context::{Context, Failure};
 use declarations::Declarations;
+use handlers::{Handlers, connect_everywhere};
 pub use interface::{
-    Action, Activity, BrokerInfo, CHANNELS, Counters, Loss, QueueInfo, QueueType, Role,
-    SessionConfig, UpstreamId,
+    Action, Activity, BrokerInfo, CHANNELS, Counters, QueueInfo, QueueType, Role, SessionConfig,
+    UpstreamId, UpstreamLoss,
 };
 use lifecycle::Lifecycle;
-use parts::{Parts, connect_everywhere};
-use upstreams::{Answer, ChannelId, Departure, Event, Purpose, Requester, State, Upstreams};
+use upstreams::{
+    Answer, ChannelId, Purpose, ReplaceReason, Requester, UpstreamEvent, UpstreamState, Upstreams,
+};
 
 use crate::{Frame, Health, Refusal, RouteTable};
 
-/// What may wait, in messages and in bytes, before the client's next publish is left unread.
-const WINDOW: (usize, usize) = (4_096, 4 << 20);
-/// How many times that a client may have which has nowhere to publish for now, if it consumes or its
-/// pair is paused. Its acknowledgements, or its close, come behind those publishes.
-const WIDE_WINDOW: usize = 16;
-/// How often a session with nothing to wait for is given the time.
+/// How much may be unconfirmed, in messages and in bytes, before the client's next publish is left unread.
+const PUBLISH_WINDOW: (usize, usize) = (4_096, 4 << 20);
+/// The window is this many times larger for a client that has nowhere to publish, if it also consumes or
+/// its pair is paused. Its acknowledgements, or its close, are in the socket behind those publishes.
+const WIDE_WINDOW_FACTOR: usize = 16;
+/// How often an idle session wants [`Session::handle_timeout`].
 const IDLE_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A client's connection, as a state machine without I/O.
 ///
-/// The driver sets the time with [`Self::at`], calls one of the `handle_` methods, and then does what
-/// [`Self::poll_action`] gives. It calls [`Self::handle_timeout`] within [`Self::poll_timeout`], until
-/// [`Self::is_done`].
+/// The **driver** is the code that owns the sockets and the clock. For each input, it sets the time with
+/// [`Self::at`], calls one of the `handle_` methods, and then carries out every action from
+/// [`Self::poll_action`]. It also calls [`Self::handle_timeout`] as often as [`Self::poll_timeout`] asks,
+/// until [`Self::is_done`].
 #[derive(Debug)]
 pub struct Session {
     cx: Context,
     lifecycle: Lifecycle,
     channels: ClientChannels,
-    parts: Parts,
+    handlers: Handlers,
     /// The upstreams that a reset is replacing.
     resetting: Vec<UpstreamId>,
-    /// Whether the edge's sessions together hold more than they should.
+    /// Whether the edge's sessions together are over its memory limit.
     is_memory_short: bool,
-    /// Whether the client waits for a broker to take its new secret.
+    /// Whether the client waits for the reply to a `connection.update-secret`.
     is_updating_secret: bool,
 }
 
 impl Session {
-    /// Begins to log in. The client is sent `connection.open-ok` once a broker has let it in.
+    /// Starts logging in. The client is sent `connection.open-ok` once a broker has accepted the login, or
+    /// at once if it has an application's key.
     pub fn new(config: SessionConfig, routes: RouteTable, now: Duration) -> Self {
-        let (upstreams, (access, out, channels, parts)) =
+        let (upstreams, (access, out, channels, handlers)) =
             (Upstreams::new(config, now), Default::default());
         let cx = Context { config, routes, now, upstreams, access, out, serial: 0 };
         let (lifecycle, resetting) = (Lifecycle::new(now), Vec::new());
@@ -82,7 +97,7 @@ impl Session {
             cx,
             lifecycle,
             channels,
-            parts,
+            handlers,
             resetting,
             is_memory_short: false,
             is_updating_secret: false,
@@ -97,18 +112,20 @@ impl Session {
         self
     }
 
-    /// Makes a consumer's timeout close its channel with 406, so that a cancel always means a deletion.
+    /// Makes a consumer timeout close the channel with 406, so that a `basic.cancel` always means that the
+    /// queue was deleted.
     pub fn close_on_timeout(&mut self) {
-        self.parts.consumers.closes_on_timeout = true;
+        self.handlers.consumers.closes_on_timeout = true;
     }
 
-    /// Takes a frame from the client. See [`Self::wants_frames`] and [`Self::wants_publishes`].
+    /// Handles a frame from the client. Check [`Self::wants_frames`] and [`Self::wants_publishes`] before
+    /// reading one.
     pub fn handle_client_frame(&mut self, frame: Frame) {
         use connection::AMQPMethod::{Close, CloseOk, UpdateSecret};
 
         self.lifecycle.heard = self.cx.now;
         let mut refuse = |code: u16, text: &str| {
-            self.cx.out.refuse(0, Refusal::new(code, text).of(&frame.method))
+            self.cx.out.refuse(0, Refusal::new(code, text).caused_by(&frame.method))
         };
         match (&frame.method, frame.channel) {
             (AMQPClass::Connection(Close(_)), 0) => {
@@ -122,109 +139,116 @@ impl Session {
                     self.confirm_secret();
                 }
             }
-            (AMQPClass::Connection(_), _) | (_, 0) => {
-                refuse(504, "CHANNEL_ERROR - that method does not belong on that channel")
-            }
-            _ => self.channels.handle_frame(&mut self.cx, &mut self.parts, frame),
+            (AMQPClass::Connection(_), _) | (_, 0) => refuse(
+                504,
+                "CHANNEL_ERROR - connection methods must use channel 0, and no others may",
+            ),
+            _ => self.channels.handle_frame(&mut self.cx, &mut self.handlers, frame),
         }
         self.run();
     }
 
-    /// The client's next frame is a publish, which waits for [`Self::wants_publishes`].
+    /// Reports that the client's next frame is a publish, left unread until [`Self::wants_publishes`].
     pub fn handle_unread_publish(&mut self) {
         self.lifecycle.heard = self.cx.now;
-        self.parts.publisher.handle_unread_publish();
+        self.handlers.publisher.handle_unread_publish();
     }
 
-    /// The client has sent its last. What it published is still seen through.
+    /// Reports that the client will send nothing more. What it has published still goes to the brokers.
     pub fn handle_client_gone(&mut self) {
         self.lifecycle.has_lost_client = !self.lifecycle.is_stopping;
         self.lifecycle.end(self.cx.now, None);
         self.handle_timeout();
     }
 
-    /// The client takes nothing more. What it has sent is still read.
-    pub fn handle_client_deaf(&mut self) {
+    /// Reports that nothing more can be written to the client. The frames that it has sent are still
+    /// handled.
+    pub fn handle_client_unwritable(&mut self) {
         self.lifecycle.has_lost_client = !self.lifecycle.is_stopping;
         self.lifecycle.drain(self.cx.now);
-        self.parts.consumers.drain(&mut self.cx);
+        self.handlers.consumers.drain(&mut self.cx);
         self.handle_timeout();
     }
 
-    /// The edge is stopping: finishes what is in flight, and then closes.
+    /// Reports that the edge is stopping. The session finishes what is in flight, and then closes.
     pub fn handle_shutdown(&mut self) {
         self.lifecycle.is_stopping = true;
-        self.handle_client_deaf();
+        self.handle_client_unwritable();
     }
 
-    /// Closes the client's connection with an error, once what it has published is safe.
+    /// Closes the client's connection with an error, once brokers have confirmed what it has published.
     pub fn handle_error(&mut self, refusal: Refusal) {
         self.cx.out.fail(Failure::Connection(refusal));
         self.run();
     }
 
-    /// The same at once. What the client has sent and no broker has confirmed is dropped.
+    /// Closes the client's connection with an error at once. Messages that no broker has confirmed are
+    /// dropped.
     pub fn handle_fatal_error(&mut self, refusal: Refusal) {
         self.abandon_all();
         self.handle_error(refusal);
     }
 
-    /// Takes new directions.
+    /// Applies new directions.
     pub fn handle_routes(&mut self, routes: RouteTable) {
         self.cx.routes = routes;
         if self.is_serving() {
             self.cx.upstreams.follow(&self.cx.routes);
-            self.parts.consumers.enforce_grants(&mut self.cx);
-            self.parts.publisher.handle_routes(&mut self.cx);
+            self.handlers.consumers.enforce_grants(&mut self.cx);
+            self.handlers.publisher.handle_routes(&mut self.cx);
         }
         self.handle_timeout();
     }
 
-    /// Says, for each single-active pair that it publishes to, whether the lease on its open cluster is
-    /// held. Call it before each batch of frames.
+    /// Updates the leases of the single-active pairs that the session publishes to. `is_held` is given a
+    /// pair and its open cluster. Call this before each batch of frames.
     pub fn handle_leases(&mut self, is_held: impl FnMut(&str, &str) -> bool) {
-        if self.parts.publisher.handle_leases(is_held) {
+        if self.handlers.publisher.handle_leases(is_held) {
             self.handle_timeout();
         }
     }
 
-    /// Lets that many of a topic's [throttled](Self::throttled) messages go.
-    pub fn handle_allowance(&mut self, topic: &str, count: usize) {
-        self.parts.publisher.admit(&self.cx, topic, count);
+    /// Releases up to `count` of a topic's [throttled](Self::throttled) messages.
+    pub fn handle_rate_grant(&mut self, topic: &str, count: usize) {
+        self.handlers.publisher.admit(&self.cx, topic, count);
         self.run();
     }
 
-    /// Replaces every connection that can be replaced at no loss, and so restarts the consumers.
+    /// Replaces every upstream that can be replaced without loss, which also restarts the consumers on the
+    /// brokers.
     pub fn handle_reset(&mut self) {
-        self.resetting =
-            self.cx.upstreams.ids(|it| it.state == State::Active && it.departure.is_none());
+        self.resetting = self
+            .cx
+            .upstreams
+            .ids(|it| it.state == UpstreamState::Active && it.replacement.is_none());
         self.resetting
             .iter()
-            .for_each(|id| self.cx.upstreams.set_departure(*id, Some(Departure::Reset)));
+            .for_each(|id| self.cx.upstreams.set_replacement(*id, Some(ReplaceReason::Reset)));
         self.handle_timeout();
     }
 
-    /// The answer to [`Action::Describe`], or `None` if there is none.
+    /// Handles the answer to [`Action::Describe`]. `info` is `None` if the queue's kind could not be found
+    /// out.
     pub fn handle_description(&mut self, queue: &str, info: Option<QueueInfo>) {
-        self.parts.consumers.handle_description(queue, info);
+        self.handlers.consumers.handle_description(queue, info);
         self.handle_timeout();
     }
 
-    /// Says whether the edge's sessions together hold more than they should.
+    /// Reports whether the edge's sessions together are over its memory limit.
     pub fn handle_memory(&mut self, is_short: bool) {
         self.is_memory_short = is_short;
     }
 
-    /// A broker has let the upstream in.
+    /// Reports that a broker has accepted the upstream's login.
     pub fn handle_upstream_opened(&mut self, id: UpstreamId, broker: BrokerInfo) {
-        // Here and below, the driver may have read it before the session ended the upstream.
+        // Here and below, the session may have ended the upstream since the driver read the event.
         if self.cx.upstreams.get(id).is_some() {
             self.cx.upstreams.handle_opened(id, broker);
             self.handle_timeout();
         }
     }
 
-    /// Takes a frame from a broker.
+    /// Handles a frame from a broker.
     pub fn handle_upstream_frame(&mut self, id: UpstreamId, frame: Frame) {
         if self.cx.upstreams.get(id).is_some() {
             let is_about_connection = frame.channel == 0;
@@ -238,24 +262,26 @@ impl Session {
         }
     }
 
-    /// Call it for each upstream before [`Self::handle_timeout`].
+    /// Reports what the driver has seen of the upstream's broker. Call this for each upstream before
+    /// [`Self::handle_timeout`].
     pub fn handle_upstream_activity(&mut self, id: UpstreamId, activity: Activity) {
         if self.cx.upstreams.get(id).is_some() {
             self.cx.upstreams.handle_activity(id, activity);
         }
     }
 
-    /// The upstream has ended, or could not be made.
-    pub fn handle_upstream_lost(&mut self, id: UpstreamId, loss: &Loss) {
+    /// Reports that the upstream has ended, or could not connect.
+    pub fn handle_upstream_lost(&mut self, id: UpstreamId, loss: &UpstreamLoss) {
         let Some(upstream) = self.cx.upstreams.get(id) else { return };
         let refusal = loss
             .refusal
             .clone()
-            .filter(|it| !it.is_brokers_fault() && upstream.state != State::Closing);
-        let is_the_clients = refusal.as_ref().is_some_and(|refusal| match upstream.is_open() {
-            // The part that has asked decides what a request's refusal means.
+            .filter(|it| !it.is_brokers_fault() && upstream.state != UpstreamState::Closing);
+        let is_client_error = refusal.as_ref().is_some_and(|refusal| match upstream.is_open() {
+            // If a pending request caused the error, the handler that sent it decides what it means.
             true => !self.cx.upstreams.is_asking(id, refusal),
-            // A key has been verified, and the cluster may yet get its user.
+            // A refused login. With a key, that is never the client's fault: the key has been verified, and
+            // the cluster may not have its user yet.
             false => {
                 self.cx.routes.access.is_none()
                     && self.cx.decides_login(&upstream.cluster)
@@ -263,8 +289,8 @@ impl Session {
                         .all(|(_, it)| !it.is_open() || !self.cx.decides_login(&it.cluster))
             }
         });
-        // Whatever the broker took offence at must not be sent again.
-        if let Some(refusal) = refusal.filter(|_| is_the_clients) {
+        // Drop all pending work, so that whatever caused the broker's error is not sent again.
+        if let Some(refusal) = refusal.filter(|_| is_client_error) {
             self.abandon_all();
             self.cx.out.fail(Failure::Connection(refusal));
         }
@@ -272,60 +298,60 @@ impl Session {
         self.handle_timeout();
     }
 
-    /// Does whatever is due.
+    /// Checks every deadline, and lets each handler do the work that is due.
     pub fn handle_timeout(&mut self) {
         self.run();
         self.cx.upstreams.handle_timeout();
         self.dispatch();
         if self.is_memory_short && self.lifecycle.has_lost_client && self.is_alarmed() {
-            // A blocked broker forgets such a client's messages too.
+            // A blocked broker would also lose the messages of a client that has disconnected.
             self.abandon_all();
-            self.fail(self.cx.no_cluster());
+            self.fail(self.cx.no_cluster_error());
         }
         if self.lifecycle.is_flushing() {
-            self.parts.consumers.wind_down(&mut self.cx);
+            self.handlers.consumers.wind_down(&mut self.cx);
         } else if self.lifecycle.takes_frames() && !self.wants_frames() {
             self.lifecycle.heard = self.cx.now;
         }
-        let steps: [fn(&mut Context, &mut Parts); 6] = [
-            |cx, Parts { declarations: Declarations { temporary, log, .. }, consumers, .. }| {
+        let steps: [fn(&mut Context, &mut Handlers); 6] = [
+            |cx, Handlers { declarations: Declarations { temporary, log, .. }, consumers, .. }| {
                 let foreign = consumers.foreign_temporary_queues(log);
-                temporary.count(cx, log, &foreign, |queue, id| consumers.reading(queue, id));
+                temporary.count(cx, log, &foreign, |queue, id| consumers.status(queue, id));
             },
             retirement::advance,
-            |cx, parts| parts.publisher.leave_upstreams(cx),
+            |cx, handlers| handlers.publisher.leave_upstreams(cx),
             connect_everywhere,
-            |cx, parts| parts.consumers.handle_timeout(cx, &mut parts.declarations.log),
-            |cx, parts| parts.publisher.route(cx, &parts.declarations.log),
+            |cx, handlers| handlers.consumers.handle_timeout(cx, &mut handlers.declarations.log),
+            |cx, handlers| handlers.publisher.route(cx, &handlers.declarations.log),
         ];
         for step in steps {
             if self.is_serving() {
-                step(&mut self.cx, &mut self.parts);
+                step(&mut self.cx, &mut self.handlers);
                 self.dispatch();
             }
         }
-        self.cx.out.woken.extend(self.channels.numbers());
+        self.cx.out.runnable.extend(self.channels.numbers());
         self.run();
     }
 
-    /// The next thing to be done.
+    /// Returns the next action for the driver to carry out.
     pub fn poll_action(&mut self) -> Option<Action> {
         self.cx.upstreams.poll_action().or_else(|| self.cx.out.actions.pop_front())
     }
 
-    /// How soon [`Self::handle_timeout`] is wanted.
+    /// Returns the longest time that may pass before the next [`Self::handle_timeout`].
     pub fn poll_timeout(&self) -> Duration {
-        let (upstreams, Parts { publisher, consumers, declarations }) =
-            (&self.cx.upstreams, &self.parts);
+        let (upstreams, Handlers { publisher, consumers, declarations }) =
+            (&self.cx.upstreams, &self.handlers);
         let is_busy = !self.lifecycle.is_open()
             || !publisher.is_idle()
-            || upstreams.iter().any(|(_, it)| !it.is_open() || it.state == State::Closing)
-            || !self.channels.are_idle(&self.parts);
+            || upstreams.iter().any(|(_, it)| !it.is_open() || it.state == UpstreamState::Closing)
+            || !self.channels.are_idle(&self.handlers);
         let intervals = [
             (is_busy, self.cx.config.confirm_timeout / 40),
             (
-                consumers.need_attention() || publisher.throttled().next().is_some(),
-                Consumers::ATTENTION,
+                consumers.need_poll() || publisher.throttled().next().is_some(),
+                Consumers::POLL_INTERVAL,
             ),
             (declarations.temporary.is_counting(), declarations::COUNT_INTERVAL),
         ];
@@ -335,170 +361,179 @@ impl Session {
             .fold(IDLE_INTERVAL, |least, (_, it)| least.min(it))
     }
 
-    /// Takes what it has done since the last call.
+    /// Returns the counters since the last call, and resets them.
     pub fn poll_counters(&mut self) -> Counters {
         std::mem::take(&mut self.cx.out.counters)
     }
 
-    /// The same for each topic of a key. One that it has only begun to use has zeros.
+    /// Like [`Self::poll_counters`], for each topic of an application's key. A topic that the session has
+    /// only begun to use is listed with zeros.
     pub fn poll_usage(&mut self) -> BTreeMap<String, Counters> {
         self.cx.access.take_usage()
     }
 
-    /// Whether the client may be read, up to its next publish.
+    /// Whether the driver may read from the client, up to its next publish.
     pub fn wants_frames(&self) -> bool {
-        self.lifecycle.takes_frames() && self.channels.waiting_bytes() < WINDOW.1
+        self.lifecycle.takes_frames() && self.channels.waiting_bytes() < PUBLISH_WINDOW.1
     }
 
-    /// Whether it may be read further. It is how a full buffer pushes back.
+    /// Whether the driver may read publishes too. This is how a full buffer pushes back on the client.
     pub fn wants_publishes(&self) -> bool {
-        let Parts { publisher, consumers, .. } = &self.parts;
+        let Handlers { publisher, consumers, .. } = &self.handlers;
         let is_held_up = publisher.is_blocked() || self.cx.routes.has_nowhere_to_publish();
         let is_wide = is_held_up && (!consumers.is_empty() || publisher.is_paused(&self.cx));
-        let (times, messages) = (if is_wide { WIDE_WINDOW } else { 1 }, publisher.size().0);
+        let (times, messages) = (if is_wide { WIDE_WINDOW_FACTOR } else { 1 }, publisher.size().0);
         self.wants_frames()
             && !(is_held_up && self.is_memory_short)
-            && messages < WINDOW.0 * times
-            && self.held_bytes() < WINDOW.1 * times
+            && messages < PUBLISH_WINDOW.0 * times
+            && self.held_bytes() < PUBLISH_WINDOW.1 * times
     }
 
-    /// Whether its messages can go nowhere because of the brokers, and not of a pause.
+    /// Whether messages have nowhere to go because the brokers are blocked or out of reach, and not because
+    /// a pair is paused.
     pub fn is_alarmed(&self) -> bool {
         let routes = &self.cx.routes;
-        (self.parts.publisher.is_blocked()
+        (self.handlers.publisher.is_blocked()
             || routes.has_nowhere_to_publish() && !routes.publish.is_empty())
-            && !self.parts.publisher.is_paused(&self.cx)
+            && !self.handlers.publisher.is_paused(&self.cx)
     }
 
-    /// The size of what the client has sent, and the brokers have yet to take.
+    /// Returns the size of what the client has sent and the brokers have not yet accepted.
     pub fn held_bytes(&self) -> usize {
-        self.parts.publisher.size().1 + self.channels.waiting_bytes()
+        self.handlers.publisher.size().1 + self.channels.waiting_bytes()
     }
 
-    /// The messages that no broker has confirmed yet.
+    /// Returns the number of messages that no broker has confirmed yet.
     pub fn unconfirmed(&self) -> usize {
-        self.parts.publisher.unconfirmed()
+        self.handlers.publisher.unconfirmed()
     }
 
-    /// The topics whose messages wait for [`Self::handle_allowance`], each with how many do.
+    /// Returns the topics whose messages wait for [`Self::handle_rate_grant`], each with the number
+    /// waiting.
     pub fn throttled(&self) -> Vec<(String, usize)> {
-        self.parts.publisher.throttled().map(|(topic, count)| (topic.clone(), count)).collect()
+        self.handlers.publisher.throttled().map(|(topic, count)| (topic.clone(), count)).collect()
     }
 
-    /// Refuses if the client has a key that does not let it publish to `exchange`.
+    /// Returns an error if the client's key does not allow it to publish to `exchange`.
     pub fn check_publish(&self, exchange: &str) -> Result<(), Refusal> {
         self.cx.routes.access.iter().try_for_each(|access| access.check_publish(exchange))
     }
 
-    /// The clusters that it is connected to in that role.
+    /// Returns the clusters to which the session has an open upstream in that role.
     pub fn clusters(&self, role: Role) -> impl Iterator<Item = &str> {
         let all = self.cx.upstreams.iter().map(|(_, upstream)| upstream);
-        let own =
-            all.filter(move |it| it.role == role && it.is_open() && it.state == State::Active);
+        let own = all
+            .filter(move |it| it.role == role && it.is_open() && it.state == UpstreamState::Active);
         own.map(|upstream| upstream.cluster.as_str())
     }
 
-    /// The clusters that take its messages, one for each pair.
+    /// Returns the clusters that take the client's messages, one for each pair.
     pub fn publishes_to(&self) -> impl Iterator<Item = &str> {
-        self.parts.publisher.upstreams().map(|id| self.cx.upstreams[id].cluster.as_str())
+        self.handlers.publisher.upstreams().map(|id| self.cx.upstreams[id].cluster.as_str())
     }
 
-    /// Whether the last reset is complete, but for what the client has yet to settle or be answered.
+    /// Whether the last [reset](Self::handle_reset) is complete. An old upstream may still be open, for
+    /// deliveries that the client has not settled or direct replies that it awaits.
     pub fn is_reset(&self) -> bool {
         self.cx.upstreams.iter().all(|(id, upstream)| match upstream.state {
-            State::Active => {
+            UpstreamState::Active => {
                 upstream.is_open()
-                    && upstream.departure.is_none_or(|(_, why)| why != Departure::Reset)
+                    && upstream.replacement.is_none_or(|(_, why)| why != ReplaceReason::Reset)
             }
             _ if !self.resetting.contains(&id) => true,
-            State::Retiring => {
-                !self.cx.upstreams.is_waiting(id) && !self.parts.publisher.is_sending(id)
+            UpstreamState::Retiring => {
+                !self.cx.upstreams.is_waiting(id) && !self.handlers.publisher.is_sending(id)
             }
-            State::Closing => false,
+            UpstreamState::Closing => false,
         })
     }
 
-    /// Whether it has not begun to close its upstreams.
+    /// Whether the session has not yet begun to close its upstreams.
     pub fn is_serving(&self) -> bool {
         self.lifecycle.is_serving()
     }
 
-    /// Whether it is over, once the last actions have been taken.
+    /// Whether the session has ended. The driver must still carry out the remaining actions.
     pub fn is_done(&self) -> bool {
         self.lifecycle.is_done()
     }
 
-    /// Panics if the parts disagree with themselves or with each other. It is slow, and for tests.
+    /// Panics if the session's state is inconsistent. It is slow, and meant for tests.
     pub fn check_invariants(&self) {
-        assert!(self.cx.out.failures.is_empty() && self.cx.out.woken.is_empty(), "work was left");
+        assert!(
+            self.cx.out.failures.is_empty() && self.cx.out.runnable.is_empty(),
+            "work was left undone"
+        );
         self.cx.upstreams.check_invariants();
         self.channels.check_invariants();
-        self.parts.publisher.check_invariants(&self.cx);
-        self.parts.consumers.check_invariants(&self.cx);
-        self.parts.declarations.check_invariants(&self.cx);
+        self.handlers.publisher.check_invariants(&self.cx);
+        self.handlers.consumers.check_invariants(&self.cx);
+        self.handlers.declarations.check_invariants(&self.cx);
     }
 
     fn confirm_secret(&mut self) {
         if std::mem::take(&mut self.is_updating_secret) {
             let ok = connection::AMQPMethod::UpdateSecretOk(connection::UpdateSecretOk {});
-            self.cx.out.tell(0, AMQPClass::Connection(ok));
+            self.cx.out.send_method(0, AMQPClass::Connection(ok));
         }
     }
 
     fn abandon_all(&mut self) {
         for number in Vec::from_iter(self.channels.numbers()) {
-            self.channels.abandon(&mut self.cx, &mut self.parts, number);
+            self.channels.abandon(&mut self.cx, &mut self.handlers, number);
         }
     }
 
-    /// Goes on until only time or a frame can take it further. Gives whether something has happened
-    /// that all parts must look at.
+    /// Works until nothing more can happen without a new frame or the passing of time. Returns whether an
+    /// event occurred that every handler must look at, through [`Self::handle_timeout`].
     fn run(&mut self) -> bool {
-        let mut is_news = false;
+        let mut needs_full_pass = false;
         loop {
-            is_news |= self.dispatch();
-            let (cx, parts) = (&mut self.cx, &mut self.parts);
+            needs_full_pass |= self.dispatch();
+            let (cx, handlers) = (&mut self.cx, &mut self.handlers);
             if !self.lifecycle.is_serving() {
-                cx.out.woken.clear();
-            } else if let Some(number) = cx.out.woken.pop_first() {
-                if self.channels.step(cx, parts, number) {
-                    cx.out.woken.insert(number);
+                cx.out.runnable.clear();
+            } else if let Some(number) = cx.out.runnable.pop_first() {
+                if self.channels.step(cx, handlers, number) {
+                    cx.out.runnable.insert(number);
                 }
                 continue;
-            } else if !parts.publisher.dispatch(cx) {
-                parts.publisher.route(cx, &parts.declarations.log);
+            } else if !handlers.publisher.dispatch(cx) {
+                handlers.publisher.route(cx, &handlers.declarations.log);
             }
             let has_work = cx.upstreams.has_events()
-                || !cx.out.woken.is_empty()
+                || !cx.out.runnable.is_empty()
                 || !cx.out.failures.is_empty();
-            if !has_work && !self.lifecycle.advance(cx, &self.channels, parts) {
-                return is_news;
+            if !has_work && !self.lifecycle.advance(cx, &self.channels, handlers) {
+                return needs_full_pass;
             }
         }
     }
 
-    /// Carries out the parts' failures, and gives the upstreams' events to the parts.
+    /// Carries out the handlers' failures, and passes the upstreams' events to the handlers. Returns
+    /// whether every handler must look at one of those events.
     fn dispatch(&mut self) -> bool {
-        let mut is_news = false;
+        let mut needs_full_pass = false;
         loop {
-            let (cx, parts) = (&mut self.cx, &mut self.parts);
+            let (cx, handlers) = (&mut self.cx, &mut self.handlers);
             match cx.out.failures.pop_front() {
                 Some(Failure::Channel(number, refusal)) => {
-                    self.channels.fail(cx, parts, number, refusal, false)
+                    self.channels.fail(cx, handlers, number, refusal, false)
                 }
                 Some(Failure::Publish(number, refusal)) => {
-                    self.channels.fail(cx, parts, number, refusal, true)
+                    self.channels.fail(cx, handlers, number, refusal, true)
                 }
                 Some(Failure::Connection(refusal)) => self.fail(refusal),
                 None => match cx.upstreams.poll_event() {
-                    Some(event) => is_news |= self.handle_event(event),
-                    None => return is_news,
+                    Some(event) => needs_full_pass |= self.handle_event(event),
+                    None => return needs_full_pass,
                 },
             }
         }
     }
 
-    /// A broker ignores what follows a fatal error. What came before it is still seen through.
+    /// Closes the connection with an error. As on a broker, the frames after the failed method are ignored,
+    /// and the work before it is still completed.
     fn fail(&mut self, refusal: Refusal) {
         if refusal.cause != (0, 0) {
             Vec::from_iter(self.channels.numbers())
@@ -507,21 +542,22 @@ impl Session {
         }
         self.lifecycle.end(self.cx.now, Some(refusal.close_connection()));
         self.lifecycle.report_failure(refusal);
-        self.parts.consumers.wind_down(&mut self.cx);
+        self.handlers.consumers.wind_down(&mut self.cx);
     }
 
-    fn handle_event(&mut self, event: Event) -> bool {
-        let (cx, Parts { publisher, consumers, declarations }) = (&mut self.cx, &mut self.parts);
+    fn handle_event(&mut self, event: UpstreamEvent) -> bool {
+        let (cx, Handlers { publisher, consumers, declarations }) =
+            (&mut self.cx, &mut self.handlers);
         match event {
-            Event::Frame(id, Purpose::Publish, frame) => {
+            UpstreamEvent::Frame(id, Purpose::Publish, frame) => {
                 let reply = publisher.handle_frame(cx, &declarations.log, id, frame);
-                reply.into_iter().for_each(|reply| consumers.hand_over_reply(cx, reply));
+                reply.into_iter().for_each(|reply| consumers.deliver_reply(cx, reply));
             }
-            Event::Frame(id, _, frame) => {
+            UpstreamEvent::Frame(id, _, frame) => {
                 consumers.handle_frame(cx, &mut declarations.log, id, frame)
             }
-            Event::Answer(id, by, answer) => return self.handle_answer(id, by, answer),
-            Event::ChannelClosed(id, purpose, refusal) => {
+            UpstreamEvent::Answer(id, by, answer) => return self.handle_answer(id, by, answer),
+            UpstreamEvent::ChannelClosed(id, purpose, refusal) => {
                 match purpose {
                     Purpose::Publish => publisher.handle_channel_closed(cx, id, refusal),
                     Purpose::Deliver => consumers.handle_channel_closed(cx, id, refusal),
@@ -529,12 +565,12 @@ impl Session {
                 }
                 return true;
             }
-            Event::ChannelFree => return true,
-            Event::Closed { id, was_active, was_silent } => {
+            UpstreamEvent::ChannelReleased => return true,
+            UpstreamEvent::Closed { id, was_active, was_silent } => {
                 publisher.handle_upstream_closed(id);
                 let cluster = cx.upstreams[id].cluster.clone();
                 if was_active && cx.upstreams[id].role == Role::Consuming {
-                    declarations.log.lose(&cluster, None);
+                    declarations.log.mark_lost(&cluster, None);
                 }
                 let is_up = cx.routes.cluster(&cluster).is_some_and(|it| it.health == Health::Up);
                 let lost = declarations.temporary.handle_lost(id, &cluster, was_silent && is_up);
@@ -548,15 +584,20 @@ impl Session {
     }
 
     fn handle_answer(&mut self, id: ChannelId, by: Requester, answer: Answer) -> bool {
-        let (cx, Parts { consumers, declarations, .. }) = (&mut self.cx, &mut self.parts);
+        let (cx, Handlers { consumers, declarations, .. }) = (&mut self.cx, &mut self.handlers);
         let cluster = cx.upstreams[id.upstream].cluster.clone();
         match by {
-            Requester::Declaration { channel, round } => {
-                declarations.handle_answer(cx, (channel, round), (id.upstream, &cluster), answer);
+            Requester::Declaration { channel, sequence } => {
+                declarations.handle_answer(
+                    cx,
+                    (channel, sequence),
+                    (id.upstream, &cluster),
+                    answer,
+                );
                 return false;
             }
-            Requester::Get { channel, round } => {
-                consumers.handle_got(cx, &declarations.log, (channel, round), id, answer)
+            Requester::Get { channel, sequence } => {
+                consumers.handle_get_answer(cx, &declarations.log, (channel, sequence), id, answer)
             }
             Requester::Consumer(consumer, request) => {
                 consumers.handle_answer(cx, &mut declarations.log, id, (consumer, request), answer);
@@ -571,6 +612,6 @@ impl Session {
             Requester::LateDeclaration => return true,
             Requester::Nobody => {}
         }
-        cx.upstreams[id.upstream].departure.is_some()
+        cx.upstreams[id.upstream].replacement.is_some()
     }
 }

@@ -1,49 +1,60 @@
-//! Replaces a consuming upstream without losing what is on it.
+//! Replaces a consuming upstream without losing its queues' messages or its deliveries.
 //!
-//! First its temporary queues must be empty, since they go with it. Then its consumers move to a new
-//! upstream, and it stays open until the client has settled what came by it.
+//! Temporary queues are deleted with their connection, so they must be empty first. Then the consumers move
+//! to a new upstream. The old one stays open until the client has settled the deliveries that came through
+//! it.
 
 use std::time::Duration;
 
 use super::Role;
 use super::context::Context;
-use super::parts::Parts;
-use super::upstreams::{Departure, State};
+use super::handlers::Handlers;
+use super::upstreams::{ReplaceReason, UpstreamState};
 
-/// How long that may take, by the reason. The last is a broker's default consumer timeout.
-fn limit(departure: Departure) -> Duration {
-    Duration::from_secs(match departure {
-        Departure::Failure => 10,
-        Departure::Reset => 60,
-        Departure::Maintenance => 1_800,
+/// Returns how long a retirement may take. The limit for maintenance is a broker's default consumer
+/// timeout.
+fn limit(replacement: ReplaceReason) -> Duration {
+    Duration::from_secs(match replacement {
+        ReplaceReason::Failure => 10,
+        ReplaceReason::Reset => 60,
+        ReplaceReason::Maintenance => 1_800,
     })
 }
 
-pub(super) fn advance(cx: &mut Context, parts: &mut Parts) {
-    let (consumers, declarations) = (&mut parts.consumers, &mut parts.declarations);
-    for id in cx.upstreams.ids(|it| it.role == Role::Consuming && it.state != State::Closing) {
-        let Some((since, why)) = cx.upstreams[id].departure else { continue };
-        let (is_active, is_tied) =
-            (cx.upstreams[id].state == State::Active, consumers.are_tied_to(&declarations.log, id));
-        // A queue that is declared anew misses what is published meanwhile, and a reset is no reason for that.
-        if is_active && why == Departure::Reset && (is_tied || declarations.temporary.are_on(id)) {
-            cx.upstreams.set_departure(id, None);
+pub(super) fn advance(cx: &mut Context, handlers: &mut Handlers) {
+    let (consumers, declarations) = (&mut handlers.consumers, &mut handlers.declarations);
+    for id in
+        cx.upstreams.ids(|it| it.role == Role::Consuming && it.state != UpstreamState::Closing)
+    {
+        let Some((since, why)) = cx.upstreams[id].replacement else { continue };
+        let (is_active, is_tied) = (
+            cx.upstreams[id].state == UpstreamState::Active,
+            consumers.are_tied_to(&declarations.log, id),
+        );
+        // A queue that is deleted and declared again misses what is published in between. A reset is not
+        // worth that, so this upstream stays.
+        if is_active
+            && why == ReplaceReason::Reset
+            && (is_tied || declarations.temporary.are_on(id))
+        {
+            cx.upstreams.set_replacement(id, None);
             continue;
         }
-        let is_free = why == Departure::Failure || !is_tied;
+        let is_free = why == ReplaceReason::Failure || !is_tied;
         if is_active && is_free && declarations.temporary.are_drained(id, since) {
             cx.upstreams.retire(id);
             consumers.leave(cx, id);
             declarations.temporary.release(cx, &declarations.log, id);
-            declarations.log.lose(&cx.upstreams[id].cluster, None);
+            declarations.log.mark_lost(&cx.upstreams[id].cluster, None);
         }
-        let is_retiring = cx.upstreams[id].state == State::Retiring;
+        let is_retiring = cx.upstreams[id].state == UpstreamState::Retiring;
         let is_finished =
             is_retiring && !consumers.use_upstream(id) && !cx.upstreams.is_waiting(id);
-        // That takes as long as the client takes to read. Heartbeats find a broker that is dead.
+        // Deliveries without acknowledgements take as long as the client takes to read them. If the broker
+        // is dead, heartbeats will show it.
         let is_delivering = consumers.await_unacknowledged_deliveries(|by| by == id);
         let is_late = cx.has_passed(since, limit(why))
-            && (why == Departure::Failure || is_retiring && !is_delivering);
+            && (why == ReplaceReason::Failure || is_retiring && !is_delivering);
         if is_finished || is_late || !cx.upstreams[id].is_open() {
             cx.upstreams.close(id);
         }

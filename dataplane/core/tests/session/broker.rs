@@ -1,4 +1,5 @@
-//! A cluster, as one broker with exchanges that each feed the queue of their name. It is strict where RabbitMQ is.
+//! A model of a cluster: one broker, on which each exchange feeds the queue of the same name. It rejects
+//! the protocol errors that RabbitMQ rejects.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -7,25 +8,25 @@ use tandem_edge::{Content, Frame, UpstreamId};
 
 use crate::client::id;
 use crate::methods::method;
-use crate::{Verdict, ensure};
+use crate::{CheckResult, ensure};
 
 #[derive(Debug)]
 pub(crate) enum Event {
     Opened,
     Frame(Frame),
-    /// With the messages that it is for.
+    /// A confirm or `tx.commit-ok`, with the messages that it covers.
     Confirm(Frame, Vec<Content>),
     Lost,
 }
 
 #[derive(Default)]
-pub(crate) struct Link {
+pub(crate) struct BrokerConnection {
     pub(crate) unread: VecDeque<Frame>,
     pub(crate) events: VecDeque<Event>,
     /// Whether nothing passes on this one connection.
     pub(crate) is_stalled: bool,
     pub(crate) is_consuming: bool,
-    /// As if their queues were in exclusive use.
+    /// Whether consumes are refused, as if their queues were in exclusive use.
     pub(crate) refuses_consumers: bool,
     is_open: bool,
     is_blocked: bool,
@@ -40,48 +41,49 @@ struct Channel {
     unconfirmed: Vec<Content>,
     /// The publishes that wait for a commit, in a channel that has transactions.
     transaction: Option<Vec<Frame>>,
-    /// For each new consumer, and for all together.
+    /// The prefetch for each new consumer, and for the whole channel.
     prefetch: (usize, usize),
     /// By tag, each with its prefetch.
     consumers: BTreeMap<String, (basic::Consume, usize)>,
     last_tag: u64,
-    unacked: BTreeMap<u64, Taken>,
-    /// The tags whose messages it has taken back. The consumer is suspended until they are answered.
+    unacked: BTreeMap<u64, Unacked>,
+    /// The tags whose messages the broker has requeued after a cancel. Delivery is suspended until they are
+    /// settled.
     released: BTreeSet<u64>,
 }
 
-struct Taken {
+struct Unacked {
     queue: String,
     consumer: String,
     content: Content,
 }
 
-/// While a broker has a queue of this name, those that it lacks are on a node that has stopped. Of those,
-/// `homeless` cannot be declared either.
+/// While a broker has a queue of this name, it reports every missing queue as being on a stopped node. The
+/// queue `homeless` then cannot be declared either.
 pub(crate) const STOPPED: &str = "stopped";
 
 type Queues = BTreeMap<String, VecDeque<Content>>;
 
 #[derive(Default)]
 pub(crate) struct Broker {
-    pub(crate) links: BTreeMap<UpstreamId, Link>,
+    pub(crate) connections: BTreeMap<UpstreamId, BrokerConnection>,
     pub(crate) queues: Queues,
     pub(crate) has_alarm: bool,
     pub(crate) is_frozen: bool,
-    /// Whether it answers, but holds its confirms back.
+    /// Whether the broker answers requests, but holds back its confirms.
     pub(crate) is_slow: bool,
     /// Whether its queues refuse messages.
     pub(crate) is_full: bool,
     /// Whether its queues are quorum queues of RabbitMQ 3. They put a nacked message last, and count a
     /// cancelled consumer until its messages are settled.
     pub(crate) is_quorum: bool,
-    /// The consumers of `q` that are not the session's.
+    /// How many consumers of `q` do not belong to the session.
     pub(crate) others: usize,
-    /// The messages that are dropped if they go back to their queue.
+    /// The messages that are dropped if they are requeued.
     pub(crate) expired: Vec<usize>,
-    /// Each message that has gone back to its queue, once for each time.
+    /// Each message that has been requeued, once for each time.
     pub(crate) returned: Vec<usize>,
-    /// Every frame that it has read.
+    /// Every frame that the broker has read.
     pub(crate) log: Vec<Frame>,
 }
 
@@ -90,14 +92,14 @@ struct Store<'a> {
     queues: &'a mut Queues,
     returned: &'a mut Vec<usize>,
     expired: &'a [usize],
-    /// Each consumer's queue, as of the frame before.
+    /// The queue of each consumer, as it was before the present frame.
     consumed: Vec<String>,
     is_full: bool,
     is_quorum: bool,
 }
 
 impl Store<'_> {
-    fn requeue(&mut self, Taken { queue, content, .. }: Taken, is_nacked: bool) {
+    fn requeue(&mut self, Unacked { queue, content, .. }: Unacked, is_nacked: bool) {
         self.returned.push(id(&content));
         let queue = self.queues.get_mut(&queue).filter(|_| !self.expired.contains(&id(&content)));
         let Some(queue) = queue else { return };
@@ -111,33 +113,36 @@ impl Store<'_> {
 impl Broker {
     /// Whether every message has been acknowledged.
     pub(crate) fn is_empty(&self) -> bool {
-        let mut channels = self.links.values().flat_map(|link| link.channels.values());
+        let mut channels =
+            self.connections.values().flat_map(|connection| connection.channels.values());
         self.queues.values().all(VecDeque::is_empty) && channels.all(|one| one.unacked.is_empty())
     }
 
-    /// The upstream and the channel of each consumer.
+    /// Returns the upstream and the channel of each consumer.
     pub(crate) fn consumers(&self) -> Vec<(UpstreamId, u16)> {
         let all = self
-            .links
+            .connections
             .iter()
-            .flat_map(|(id, link)| link.channels.iter().map(move |one| (*id, one)));
+            .flat_map(|(id, connection)| connection.channels.iter().map(move |one| (*id, one)));
         all.flat_map(|(id, (number, one))| one.consumers.keys().map(move |_| (id, *number)))
             .collect()
     }
 
-    /// The deliveries that have not been settled, each by its upstream, channel and tag.
+    /// Returns the upstream, channel and tag of each unsettled delivery.
     pub(crate) fn unacked(&self) -> Vec<(UpstreamId, u16, u64)> {
-        let links = self.links.iter();
-        let channels = links.flat_map(|(id, link)| link.channels.iter().map(move |it| (*id, it)));
+        let connections = self.connections.iter();
+        let channels = connections
+            .flat_map(|(id, connection)| connection.channels.iter().map(move |it| (*id, it)));
         channels
             .flat_map(|(id, (number, it))| it.unacked.keys().map(move |tag| (id, *number, *tag)))
             .collect()
     }
 
-    fn open(&mut self, upstream: UpstreamId) -> (&mut Link, Store<'_>) {
+    fn open(&mut self, upstream: UpstreamId) -> (&mut BrokerConnection, Store<'_>) {
         let (mut consumed, is_full, is_quorum) =
             (vec!["q".to_owned(); self.others], self.is_full, self.is_quorum);
-        for channel in self.links.values().flat_map(|link| link.channels.values()) {
+        for channel in self.connections.values().flat_map(|connection| connection.channels.values())
+        {
             let active = channel.consumers.iter().map(|(tag, it)| (tag, it.0.queue.as_str()));
             let unsettled =
                 channel.unacked.values().filter(|it| is_quorum && !it.consumer.is_empty());
@@ -146,74 +151,77 @@ impl Broker {
         }
         let (queues, returned, expired) = (&mut self.queues, &mut self.returned, &self.expired);
         let store = Store { queues, returned, expired, consumed, is_full, is_quorum };
-        (self.links.get_mut(&upstream).unwrap(), store)
+        (self.connections.get_mut(&upstream).unwrap(), store)
     }
 
-    /// Sends each consumer a cancel. One that has timed out stays, as on RabbitMQ 4.3.
+    /// Sends each consumer a `basic.cancel`. A consumer that has timed out stays registered, as on
+    /// RabbitMQ 4.3.
     pub(crate) fn cancel_consumers(&mut self, has_timed_out: bool) {
         for (upstream, number) in self.consumers() {
-            let (link, mut store) = self.open(upstream);
-            let channel = link.channels.get_mut(&number).unwrap();
+            let (connection, mut store) = self.open(upstream);
+            let channel = connection.channels.get_mut(&number).unwrap();
             let consumer_tag = channel.consumers.keys().next().unwrap().as_str().into();
             channel.consumers.retain(|_, _| has_timed_out);
             channel.released.extend(channel.unacked.keys());
             channel.release(&mut store);
-            link.say(number, method!(Basic basic::Cancel { consumer_tag, nowait: true }));
+            connection.emit(number, method!(Basic basic::Cancel { consumer_tag, nowait: true }));
         }
     }
 
-    /// Ends the connection. What it has already sent may still arrive.
+    /// Ends the connection. What the broker has already sent may still arrive.
     pub(crate) fn cut(&mut self, upstream: UpstreamId) {
-        if self.links.get(&upstream).is_some_and(|link| !link.is_lost) {
-            let (link, mut store) = self.open(upstream);
-            std::mem::take(&mut link.channels).values_mut().for_each(|it| it.release(&mut store));
-            link.is_lost = true;
-            link.events.push_back(Event::Lost);
+        if self.connections.get(&upstream).is_some_and(|connection| !connection.is_lost) {
+            let (connection, mut store) = self.open(upstream);
+            std::mem::take(&mut connection.channels)
+                .values_mut()
+                .for_each(|it| it.release(&mut store));
+            connection.is_lost = true;
+            connection.events.push_back(Event::Lost);
         }
     }
 
     /// Reads up to `most` frames of a connection, and then confirms and delivers.
-    pub(crate) fn serve(&mut self, upstream: UpstreamId, most: usize) -> Verdict {
+    pub(crate) fn serve(&mut self, upstream: UpstreamId, most: usize) -> CheckResult {
         let (has_alarm, is_slow) = (self.has_alarm, self.is_slow);
-        let link = self
-            .links
+        let connection = self
+            .connections
             .get_mut(&upstream)
             .filter(|it| !it.is_lost && !it.is_stalled && !self.is_frozen);
-        let Some(link) = link else { return Ok(()) };
-        if !std::mem::replace(&mut link.is_open, true) {
-            link.events.push_back(Event::Opened);
+        let Some(connection) = connection else { return Ok(()) };
+        if !std::mem::replace(&mut connection.is_open, true) {
+            connection.events.push_back(Event::Opened);
         }
-        if !has_alarm && std::mem::take(&mut link.is_blocked) {
-            link.say(0, method!(Connection connection::Unblocked));
+        if !has_alarm && std::mem::take(&mut connection.is_blocked) {
+            connection.emit(0, method!(Connection connection::Unblocked));
         }
         for _ in 0..most {
-            let link = self.links.get_mut(&upstream).unwrap();
-            let Some(frame) = link.unread.front() else { break };
-            // A connection hears of an alarm only when it publishes, and is then read no more.
+            let connection = self.connections.get_mut(&upstream).unwrap();
+            let Some(frame) = connection.unread.front() else { break };
+            // A connection is told of an alarm only when it publishes, and is not read after that.
             if has_alarm && frame.content.is_some() {
-                if !std::mem::replace(&mut link.is_blocked, true) {
-                    link.say(0, method!(Connection connection::Blocked));
+                if !std::mem::replace(&mut connection.is_blocked, true) {
+                    connection.emit(0, method!(Connection connection::Blocked));
                 }
                 break;
             }
-            let frame = link.unread.pop_front().unwrap();
+            let frame = connection.unread.pop_front().unwrap();
             if matches!(frame.method, AMQPClass::Connection(connection::AMQPMethod::Close(_))) {
                 self.cut(upstream);
                 return Ok(());
             }
             self.log.push(frame.clone());
-            let (link, mut store) = self.open(upstream);
-            link.take(frame, &mut store)?;
-            link.push(&mut store, false);
+            let (connection, mut store) = self.open(upstream);
+            connection.take(frame, &mut store)?;
+            connection.push(&mut store, false);
         }
-        let (link, mut store) = self.open(upstream);
-        link.push(&mut store, !is_slow);
+        let (connection, mut store) = self.open(upstream);
+        connection.push(&mut store, !is_slow);
         Ok(())
     }
 }
 
-impl Link {
-    fn say(&mut self, number: u16, method: AMQPClass) {
+impl BrokerConnection {
+    fn emit(&mut self, number: u16, method: AMQPClass) {
         self.events.push_back(Event::Frame(Frame::new(number, method)));
     }
 
@@ -229,17 +237,17 @@ impl Link {
         }
     }
 
-    fn take(&mut self, frame: Frame, store: &mut Store<'_>) -> Verdict {
+    fn take(&mut self, frame: Frame, store: &mut Store<'_>) -> CheckResult {
         use channel::AMQPMethod::{Close, CloseOk, Flow, Open};
 
         let number = frame.channel;
         match (&frame.method, self.channels.get_mut(&number)) {
             (AMQPClass::Connection(_), _) => {
-                self.say(0, method!(Connection connection::UpdateSecretOk))
+                self.emit(0, method!(Connection connection::UpdateSecretOk))
             }
             (AMQPClass::Channel(Open(_)), None) => {
                 self.channels.insert(number, Channel::default());
-                self.say(number, method!(Channel channel::OpenOk));
+                self.emit(number, method!(Channel channel::OpenOk));
             }
             (AMQPClass::Channel(Close(_)), Some(channel)) => {
                 channel.release(store);
@@ -248,14 +256,14 @@ impl Link {
                 if !channel.is_closing {
                     self.channels.remove(&number);
                 }
-                self.say(number, method!(Channel channel::CloseOk));
+                self.emit(number, method!(Channel channel::CloseOk));
             }
             (AMQPClass::Channel(CloseOk(_)), Some(Channel { is_closing: true, .. })) => {
                 self.channels.remove(&number);
             }
             (_, Some(Channel { is_closing: true, .. })) => {}
             (AMQPClass::Channel(Flow(_)), Some(_)) => {
-                self.say(number, method!(Channel channel::FlowOk))
+                self.emit(number, method!(Channel channel::FlowOk))
             }
             (AMQPClass::Channel(_), _) | (_, None) => {
                 return Err(format!("a broker did not expect {frame:?}"));
@@ -264,7 +272,7 @@ impl Link {
                 if self.refuses_consumers =>
             {
                 channel.is_closing = true;
-                self.say(number, method!(Channel channel::Close { reply_code: 403, class_id: 60, method_id: 20 }));
+                self.emit(number, method!(Channel channel::Close { reply_code: 403, class_id: 60, method_id: 20 }));
             }
             (_, Some(channel)) if lacks(&frame.method, store.queues) => {
                 channel.release(store);
@@ -282,7 +290,7 @@ impl Link {
                 let reply_text = reply_text.as_str().into();
                 let (class_id, method_id) =
                     (frame.method.get_amqp_class_id(), frame.method.get_amqp_method_id());
-                self.say(number, method!(Channel channel::Close { reply_code: 404, reply_text, class_id, method_id }));
+                self.emit(number, method!(Channel channel::Close { reply_code: 404, reply_text, class_id, method_id }));
             }
             (_, Some(channel)) => channel.run(frame, store, &mut self.events)?,
         }
@@ -347,7 +355,7 @@ fn declare(method: AMQPClass, store: &mut Store<'_>) -> Result<AMQPClass, String
     })
 }
 
-/// Gives the return, if the message matches no queue and is mandatory.
+/// Routes a message. Returns a `basic.return` if it is mandatory and matches no queue.
 fn route(frame: &Frame, store: &mut Store<'_>) -> Option<Event> {
     let AMQPClass::Basic(basic::AMQPMethod::Publish(publish)) = &frame.method else { panic!() };
     let name = if publish.exchange.is_empty() { &publish.routing_key } else { &publish.exchange };
@@ -367,7 +375,7 @@ impl Channel {
             .for_each(|taken| store.requeue(taken, false));
     }
 
-    fn settle(&mut self, tag: u64) -> Result<Taken, String> {
+    fn settle(&mut self, tag: u64) -> Result<Unacked, String> {
         self.unacked.remove(&tag).ok_or_else(|| format!("a broker was sent the unknown tag {tag}"))
     }
 
@@ -379,7 +387,7 @@ impl Channel {
                 let nack = method!(Basic basic::Nack { delivery_tag: self.published });
                 events.push_back(Event::Frame(Frame::new(frame.channel, nack)));
             }
-            // It is confirmed even if it matches no queue.
+            // A message is confirmed even if it matches no queue.
             None => {
                 events.extend(route(&frame, store));
                 self.unconfirmed.extend(frame.content);
@@ -392,7 +400,7 @@ impl Channel {
         frame: Frame,
         store: &mut Store<'_>,
         events: &mut VecDeque<Event>,
-    ) -> Verdict {
+    ) -> CheckResult {
         use AMQPClass::{Basic, Confirm, Tx};
         use basic::AMQPMethod as B;
 
@@ -454,7 +462,7 @@ impl Channel {
                 Some(content.clone().map_or(method!(Basic basic::GetEmpty), |content| {
                     self.last_tag += 1;
                     let (queue, consumer) = (get.queue.to_string(), String::new());
-                    self.unacked.insert(self.last_tag, Taken { queue, consumer, content });
+                    self.unacked.insert(self.last_tag, Unacked { queue, consumer, content });
                     method!(Basic basic::GetOk { delivery_tag: self.last_tag, routing_key: get.queue })
                 }))
             }
@@ -492,8 +500,10 @@ impl Channel {
                 self.last_tag += 1;
                 if !consume.no_ack {
                     let (queue, consumer) = (consume.queue.to_string(), tag.clone());
-                    self.unacked
-                        .insert(self.last_tag, Taken { queue, consumer, content: content.clone() });
+                    self.unacked.insert(
+                        self.last_tag,
+                        Unacked { queue, consumer, content: content.clone() },
+                    );
                 }
                 let (consumer_tag, delivery_tag) = (consume.consumer_tag.clone(), self.last_tag);
                 let (routing_key, redelivered) =

@@ -1,4 +1,4 @@
-//! A client that keeps to the protocol, and checks what it is sent.
+//! A model client that acts at random within the protocol, and checks everything that it is sent.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -10,10 +10,10 @@ use tandem_edge::{Content, Frame, Refusal};
 
 use crate::methods::method;
 use crate::script::message;
-use crate::world::TOPICS;
-use crate::{Verdict, ensure};
+use crate::simulation::TOPICS;
+use crate::{CheckResult, ensure};
 
-/// The number of a message.
+/// Returns the number that identifies a test message.
 pub(crate) fn id(content: &Content) -> usize {
     content.body.clone().try_get_u64().unwrap_or_default() as usize
 }
@@ -23,7 +23,7 @@ struct Channel {
     /// The methods to send, each after the answer to the one before.
     script: VecDeque<AMQPClass>,
     asked: Option<AMQPClass>,
-    /// Those whose declaration has been sent. Each has a consumer of the same name.
+    /// The queues whose declaration has been sent. Each has a consumer of the same name.
     queues: Vec<String>,
     consumers: BTreeSet<String>,
     is_quorum: bool,
@@ -35,16 +35,17 @@ struct Channel {
     is_global: bool,
     last_tag: u64,
     unsettled: BTreeMap<u64, (String, usize)>,
-    /// Whether it has been closed over a purge, and has yet to answer that.
+    /// Whether the session has closed the channel because of a purge, and the `close-ok` is still to be
+    /// sent.
     is_closed: bool,
 }
 
 pub(crate) struct Sent {
     queue: String,
-    /// How often it has been consumed and acknowledged.
+    /// How many times the message has been consumed and acknowledged.
     pub(crate) consumed: usize,
-    /// Whether it has been refused or purged, and so may never come.
-    is_excused: bool,
+    /// Whether the message has been refused or purged, and so may never be delivered.
+    may_be_lost: bool,
 }
 
 pub(crate) struct Client {
@@ -120,7 +121,7 @@ impl Channel {
         deliver: basic::Deliver,
         id: usize,
         messages: &mut [Sent],
-    ) -> Verdict {
+    ) -> CheckResult {
         let consumer = deliver.consumer_tag.to_string();
         ensure(self.consumers.contains(&consumer), || format!("there is no consumer {consumer}"))?;
         ensure(messages[id].queue == consumer, || format!("message {id} went to {consumer}"))?;
@@ -136,7 +137,7 @@ impl Channel {
         Ok(())
     }
 
-    fn on_answer(&mut self, method: AMQPClass) -> Verdict {
+    fn on_answer(&mut self, method: AMQPClass) -> CheckResult {
         ensure(self.asked.take().is_some(), || format!("unasked: {method:?}"))?;
         match method {
             AMQPClass::Basic(basic::AMQPMethod::ConsumeOk(ok)) => {
@@ -156,7 +157,7 @@ impl Channel {
         Ok(())
     }
 
-    /// It begins again, as a client's library would have it do.
+    /// Opens the channel again and restarts its consumers, as a client library would.
     fn reopen(&mut self) {
         let Self { is_quorum, no_ack, confirms, prefetch, is_global, .. } = *self;
         let queues = std::mem::take(&mut self.queues);
@@ -186,18 +187,18 @@ impl Client {
         Self { channels, messages: Vec::new(), has_key, has_faults }
     }
 
-    /// What it still waits for.
+    /// Describes something that the client is still waiting for, if there is anything.
     pub(crate) fn outstanding(&self) -> Option<String> {
         if self.channels.iter().any(|one| one.asked.is_some() || !one.script.is_empty()) {
             return Some("a method was never answered".into());
         }
         let unconfirmed = self.channels.iter().flat_map(|one| one.unconfirmed.values()).next();
-        let lost = self.messages.iter().position(|it| it.consumed == 0 && !it.is_excused);
+        let lost = self.messages.iter().position(|it| it.consumed == 0 && !it.may_be_lost);
         let unconfirmed = unconfirmed.map(|id| format!("message {id} was never confirmed"));
         unconfirmed.or(lost.map(|id| format!("message {id} was never delivered")))
     }
 
-    /// Unless it `is_busy`, it only finishes what it has begun.
+    /// Returns the client's next frame. Unless `is_busy` is set, it only finishes what it has begun.
     pub(crate) fn next(&mut self, is_busy: bool, rng: &mut StdRng) -> Option<Frame> {
         let at = rng.random_range(0..self.channels.len());
         let (number, channel) = (at as u16 + 1, &mut self.channels[at]);
@@ -233,9 +234,9 @@ impl Client {
                 let exchange = if self.has_key { queue.as_str() } else { "" }.into();
                 let method =
                     method!(Basic basic::Publish { exchange, routing_key: queue.as_str().into() });
-                let (id, is_excused) =
+                let (id, may_be_lost) =
                     (self.messages.len(), self.has_faults && (channel.no_ack || !channel.confirms));
-                self.messages.push(Sent { queue, consumed: 0, is_excused });
+                self.messages.push(Sent { queue, consumed: 0, may_be_lost });
                 channel.published += 1;
                 channel.unconfirmed.extend(channel.confirms.then_some((channel.published, id)));
                 return Some(Frame { channel: number, method, content: Some(message(id as u64)) });
@@ -247,11 +248,11 @@ impl Client {
         self.messages
             .iter_mut()
             .filter(|it| Some(it.queue.as_str()) == purged)
-            .for_each(|it| it.is_excused = true);
+            .for_each(|it| it.may_be_lost = true);
         Some(Frame::new(number, asked.or_else(|| channel.settle(&mut self.messages, rng))?))
     }
 
-    /// Gives the message that the frame confirms, if it is a confirm.
+    /// Checks a frame from the session. If it is a confirm, returns the message that it confirms.
     pub(crate) fn take(&mut self, frame: Frame) -> Result<Option<usize>, String> {
         use AMQPClass::{Basic, Connection};
         use basic::AMQPMethod as B;
@@ -268,23 +269,23 @@ impl Client {
             (Basic(B::Nack(nack)), Some(channel)) if self.has_faults => {
                 let id =
                     channel.unconfirmed.remove(&nack.delivery_tag).ok_or("a nack was not due")?;
-                self.messages[id].is_excused = true;
+                self.messages[id].may_be_lost = true;
             }
             (Basic(B::Deliver(deliver)), Some(channel)) => {
                 channel.on_delivery(deliver, id(&frame.content.unwrap()), &mut self.messages)?;
             }
-            // It may yet be done, and so may take what is published from now on.
+            // The purge may still be carried out, and so may remove messages published from now on.
             (_, Some(channel))
                 if refusal.is_some() && self.has_faults && channel.purged().is_some() =>
             {
-                channel.unconfirmed.values().for_each(|id| self.messages[*id].is_excused = true);
+                channel.unconfirmed.values().for_each(|id| self.messages[*id].may_be_lost = true);
                 let purged = channel.purged().map(str::to_owned);
                 channel.reopen();
                 channel.queues.retain(|queue| Some(queue) != purged.as_ref());
                 self.messages
                     .iter_mut()
                     .filter(|it| Some(&it.queue) == purged.as_ref())
-                    .for_each(|it| it.is_excused = true);
+                    .for_each(|it| it.may_be_lost = true);
             }
             (method, None)
             | (

@@ -8,7 +8,7 @@ use tandem_edge::{Content, Frame, Refusal, Session};
 use crate::broker::{Event, STOPPED};
 use crate::methods::method;
 use crate::script::message;
-use crate::world::{CONFIRM_TIMEOUT, World, routes};
+use crate::simulation::{CONFIRM_TIMEOUT, World, routes};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
@@ -20,13 +20,13 @@ fn field(name: &str, value: &[u8]) -> Vec<u8> {
     [&[name.len() as u8], name.as_bytes(), value].concat()
 }
 
-/// With a content type before the headers, and a delivery mode after them.
+/// Builds a message with those headers, a content type before them, and a delivery mode after them.
 fn with_headers(fields: &[&[u8]]) -> Content {
     let properties = [b"\xb0\x00\x01t", &long(0, &fields.concat())[1..], &[2]].concat();
     Content { properties: properties.into(), ..message(0) }
 }
 
-/// The headers of links that fed those queues, the newest first.
+/// Builds the headers of a message that links have carried into those queues, the newest hop first.
 fn link_headers(queues: &[&str], key: &[u8]) -> Vec<u8> {
     let hop = |queue: &&str| {
         let (uri, queue) = (long(b'S', b"amqp://b"), long(b'S', queue.as_bytes()));
@@ -45,15 +45,15 @@ fn link_headers(queues: &[&str], key: &[u8]) -> Vec<u8> {
 }
 
 fn consume(world: &mut World, prefetch_count: u16) {
-    world.say(method!(Basic basic::Qos { prefetch_count }));
-    world.say(method!(Basic basic::Consume { queue: "q".into(), consumer_tag: "c".into() }));
+    world.call(method!(Basic basic::Qos { prefetch_count }));
+    world.call(method!(Basic basic::Consume { queue: "q".into(), consumer_tag: "c".into() }));
 }
 
-/// The last message that the client was given, as "EXCHANGE/KEY" and its content.
+/// Returns the last message that the client was given, as "EXCHANGE/KEY" and its content.
 fn last_given(world: &mut World) -> (String, Content) {
     use basic::AMQPMethod::{Deliver, GetOk};
 
-    let frame = world.heard.pop().unwrap();
+    let frame = world.received.pop().unwrap();
     let AMQPClass::Basic(
         Deliver(basic::Deliver { exchange, routing_key, .. })
         | GetOk(basic::GetOk { exchange, routing_key, .. }),
@@ -67,7 +67,7 @@ fn last_given(world: &mut World) -> (String, Content) {
 fn given(content: &Content) -> (String, Content) {
     let mut world = World::scripted(false, (4, 2), true);
     world.fill(0, [content.clone(), content.clone()]);
-    world.say(method!(Basic basic::Get { queue: "q".into() }));
+    world.call(method!(Basic basic::Get { queue: "q".into() }));
     let got = last_given(&mut world);
     consume(&mut world, 1);
     assert_eq!(last_given(&mut world), got);
@@ -117,32 +117,32 @@ fn any_other_message_is_left_alone() {
     }
 }
 
-/// The nacks and rejects that a cluster has read.
+/// Returns the nacks and rejects that a cluster has read, each with its `requeue` flag.
 fn refusals(world: &World, at: usize) -> Vec<(&'static str, bool)> {
-    let verbs = world.brokers[at].log.iter().filter_map(|frame| match &frame.method {
+    let refusals = world.brokers[at].log.iter().filter_map(|frame| match &frame.method {
         AMQPClass::Basic(basic::AMQPMethod::Nack(nack)) => Some(("nack", nack.requeue)),
         AMQPClass::Basic(basic::AMQPMethod::Reject(reject)) => Some(("reject", reject.requeue)),
         _ => None,
     });
-    verbs.collect()
+    refusals.collect()
 }
 
 #[test]
 fn on_the_far_cluster_a_crossed_message_is_delivered_and_a_copy_is_nacked() {
     let (mut world, mut routes) = (World::scripted(false, (4, 3), true), routes(0, false));
     (routes.clusters[1].consume, routes.clusters[1].has_copies) = (false, true);
-    world.direct(routes);
+    world.set_routes(routes);
     let crossed = with_headers(&[&link_headers(&["q"], b"k")]);
     world.fill(1, [crossed.clone()]);
     consume(&mut world, 5);
-    world.pass(CONFIRM_TIMEOUT);
+    world.advance(CONFIRM_TIMEOUT);
     assert_eq!(last_given(&mut world).0, "orders/k");
 
     // It has the same headers, but came through an exchange.
     world.fill(1, [crossed]);
     let (upstream, _) = world.brokers[1].consumers()[0];
     world.brokers[1].serve(upstream, 0).unwrap();
-    let event = world.brokers[1].links.get_mut(&upstream).unwrap().events.back_mut();
+    let event = world.brokers[1].connections.get_mut(&upstream).unwrap().events.back_mut();
     let Some(Event::Frame(Frame {
         method: AMQPClass::Basic(basic::AMQPMethod::Deliver(deliver)),
         ..
@@ -151,13 +151,13 @@ fn on_the_far_cluster_a_crossed_message_is_delivered_and_a_copy_is_nacked() {
         panic!()
     };
     deliver.exchange = "fanned".into();
-    world.told();
+    world.take_received();
     world.flush().unwrap();
-    assert_eq!((world.told(), refusals(&world, 1)), (vec![], vec![("nack", true)]));
+    assert_eq!((world.take_received(), refusals(&world, 1)), (vec![], vec![("nack", true)]));
 }
 
 #[test]
-fn a_broker_gets_the_clients_own_verb() {
+fn a_broker_gets_the_clients_own_kind_of_refusal() {
     for (method, expected) in [
         (method!(Basic basic::Nack { delivery_tag: 1, requeue: true }), ("nack", true)),
         (method!(Basic basic::Nack { multiple: true }), ("nack", false)),
@@ -168,36 +168,36 @@ fn a_broker_gets_the_clients_own_verb() {
         let mut world = World::scripted(false, (4, 3), true);
         world.fill(0, [message(1)]);
         consume(&mut world, 1);
-        world.say(method);
+        world.call(method);
         assert_eq!(refusals(&world, 0), [expected]);
     }
 }
 
-/// The client has a message from a, and one from b waits in the edge. Nobody knows its queue's kind, so
-/// it stays on both.
+/// The client has a message from a, and one from b is held in the edge. The queue's kind is unknown, so the
+/// consumer stays subscribed to both.
 fn busy(version: (u32, u32), notify_cancel: bool) -> World {
     let mut world = World::scripted(false, version, notify_cancel);
     world.description = None;
     consume(&mut world, 1);
-    world.pass(CONFIRM_TIMEOUT);
+    world.advance(CONFIRM_TIMEOUT);
     world.fill(0, [message(1)]);
     world.fill(1, [message(2)]);
     world.upstreams().into_iter().for_each(|(at, id)| world.brokers[at].serve(id, 0).unwrap());
     world.flush().unwrap();
-    world.told();
+    world.take_received();
     world
 }
 
 #[test]
 fn what_the_edge_gives_back_is_nacked() {
     let mut world = busy((4, 3), true);
-    world.say(method!(Basic basic::Cancel { consumer_tag: "c".into() }));
+    world.call(method!(Basic basic::Cancel { consumer_tag: "c".into() }));
     assert_eq!(refusals(&world, 1), [("nack", true)]);
 
     world.fill(0, [message(3)]);
     world.brokers[0].is_frozen = true;
-    world.say(method!(Basic basic::Get { queue: "q".into() }));
-    world.pass(CONFIRM_TIMEOUT * 2);
+    world.call(method!(Basic basic::Get { queue: "q".into() }));
+    world.advance(CONFIRM_TIMEOUT * 2);
     world.brokers[0].is_frozen = false;
     world.flush().unwrap();
     assert_eq!(refusals(&world, 0), [("nack", true)]);
@@ -211,17 +211,17 @@ fn consumers(world: &World) -> [usize; 2] {
 fn a_timeout_ends_the_consumer_on_both_clusters() {
     for version in [(4, 3), (4, 10), (5, 0)] {
         let mut world = busy(version, true);
-        world.pass(Duration::from_secs(1));
+        world.advance(Duration::from_secs(1));
         world.brokers[0].cancel_consumers(true);
         world.brokers[0].cancel_consumers(true);
-        world.pass(MINUTE);
+        world.advance(MINUTE);
         let cancel = method!(Basic basic::Cancel { consumer_tag: "c".into(), nowait: true });
-        assert_eq!(world.told(), [cancel]);
-        world.say(method!(Basic basic::Ack { delivery_tag: 1 }));
-        assert_eq!((world.told(), consumers(&world)), (vec![], [0, 0]));
+        assert_eq!(world.take_received(), [cancel]);
+        world.call(method!(Basic basic::Ack { delivery_tag: 1 }));
+        assert_eq!((world.take_received(), consumers(&world)), (vec![], [0, 0]));
         assert_eq!(world.ready("q"), [[1], [2]]);
         consume(&mut world, 1);
-        assert_eq!(world.told().len(), 3, "its tag is free, and it gets a message");
+        assert_eq!(world.take_received().len(), 3, "its tag is free, and it gets a message");
         assert_eq!(consumers(&world), [1, 0], "a busy consumer reads one cluster");
     }
 }
@@ -233,11 +233,14 @@ fn a_timeout_closes_the_channel_of_a_client_that_takes_no_cancel() {
         if is_sdk {
             world.with(Session::close_on_timeout).unwrap();
         }
-        world.pass(MINUTE);
+        world.advance(MINUTE);
         world.brokers[0].cancel_consumers(true);
         world.flush().unwrap();
-        let codes: Vec<_> =
-            world.told().iter().map(|it| Refusal::in_close(it).map(|it| it.code)).collect();
+        let codes: Vec<_> = world
+            .take_received()
+            .iter()
+            .map(|it| Refusal::in_close(it).map(|it| it.code))
+            .collect();
         assert_eq!((codes, consumers(&world)), (vec![Some(406)], [0, 0]));
     }
 }
@@ -249,10 +252,14 @@ fn other_cancels_are_hidden() {
         [((4, 2), MINUTE, 0), ((4, 3), Duration::ZERO, 0), ((4, 3), MINUTE, 1)]
     {
         let mut world = busy(version, true);
-        world.pass(time);
+        world.advance(time);
         world.brokers[at].cancel_consumers(at == 1);
-        world.pass(MINUTE);
-        assert_eq!((world.told(), consumers(&world)), (vec![], [1, 1]), "{version:?} {time:?}");
+        world.advance(MINUTE);
+        assert_eq!(
+            (world.take_received(), consumers(&world)),
+            (vec![], [1, 1]),
+            "{version:?} {time:?}"
+        );
     }
 }
 
@@ -260,18 +267,18 @@ fn other_cancels_are_hidden() {
 fn a_queue_whose_broker_stops_is_no_timeout() {
     for is_answer_late in [false, true] {
         let mut world = busy((4, 3), true);
-        world.pass(MINUTE);
+        world.advance(MINUTE);
         world.brokers[0].cancel_consumers(false);
         world.brokers[0].queues = [(STOPPED.into(), [].into())].into();
         world.brokers[0].is_frozen = is_answer_late;
-        world.pass(Duration::from_secs(5));
+        world.advance(Duration::from_secs(5));
         world.brokers[0].queues = [("q".into(), [].into())].into();
         world.brokers[0].is_frozen = false;
-        world.say(method!(Basic basic::Nack { delivery_tag: 1 }));
-        world.say(method!(Basic basic::Ack { delivery_tag: 2 }));
+        world.call(method!(Basic basic::Nack { delivery_tag: 1 }));
+        world.call(method!(Basic basic::Ack { delivery_tag: 2 }));
         assert_eq!(last_given(&mut world).1, message(2));
-        world.pass(MINUTE);
-        assert_eq!((world.told(), consumers(&world)), (vec![], [1, 1]));
+        world.advance(MINUTE);
+        assert_eq!((world.take_received(), consumers(&world)), (vec![], [1, 1]));
     }
 }
 
@@ -279,11 +286,11 @@ fn a_queue_whose_broker_stops_is_no_timeout() {
 fn a_deleted_queue_is_no_timeout() {
     let mut world = busy((4, 3), true);
     world.with(Session::close_on_timeout).unwrap();
-    world.pass(MINUTE);
+    world.advance(MINUTE);
     world.brokers[0].queues.remove("q");
     world.flush().unwrap();
     assert_eq!(
-        world.told(),
+        world.take_received(),
         [method!(Basic basic::Cancel { consumer_tag: "c".into(), nowait: true })]
     );
 }

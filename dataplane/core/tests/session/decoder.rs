@@ -1,4 +1,4 @@
-//! Framing.
+//! Encoding and decoding of frames.
 
 use bytes::{BufMut, BytesMut};
 use rand::prelude::*;
@@ -26,7 +26,7 @@ fn encode(frames: &[Frame], frame_max: u32, rng: &mut StdRng) -> Vec<u8> {
     out.to_vec()
 }
 
-/// Feeds it in pieces of any size.
+/// Decodes the bytes, feeding them to the decoder in pieces of random size.
 fn decode(mut bytes: &[u8], frame_max: u32, rng: &mut StdRng) -> (Vec<Frame>, Option<Refusal>) {
     let (mut decoder, mut unread, mut frames) = (Decoder::default(), BytesMut::new(), Vec::new());
     decoder.frame_max = frame_max;
@@ -51,7 +51,7 @@ fn what_is_encoded_is_decoded_however_it_is_split() {
         let sizes = [rng.random_range(9..100), rng.random_range(100..700), FRAME_BYTES];
         let (frames, frame_max) = (some_frames(&mut rng), *sizes.choose(&mut rng).unwrap());
         let bytes = encode(&frames, frame_max, &mut rng);
-        // Only a body can be cut up, so a method needs room.
+        // Only a body can be split over frames, so the limit must leave room for a whole method.
         let decoded = decode(&bytes, frame_max.max(100), &mut rng);
         ensure(decoded == (frames, None), || format!("it became {decoded:?}"))
     });

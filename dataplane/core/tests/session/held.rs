@@ -1,4 +1,5 @@
-//! What waits in the edge keeps its timeout, its attempts and its place, for every kind of consumer.
+//! A delivery that is held in the edge keeps its timeout, its delivery attempts and its order, for every
+//! kind of consumer.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -9,11 +10,11 @@ use tandem_edge::{QueueInfo, QueueType};
 use crate::client::id;
 use crate::methods::method;
 use crate::script::{SECOND, message, world};
-use crate::world::{World, routes};
+use crate::simulation::{World, routes};
 
 const STEP: Duration = Duration::from_millis(50);
-/// What the edge may take from a delivery's timeout.
-const ALLOWANCE: Duration = Duration::from_millis(1_100);
+/// How much of a delivery's consumer timeout the edge may use up.
+const MAX_HOLD: Duration = Duration::from_millis(1_100);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kind {
@@ -33,18 +34,18 @@ const KINDS: [(Kind, QueueType); 7] = [
     (Kind::SingleActive, QueueType::Quorum),
 ];
 
-/// What a worker has been through.
+/// What was observed while a worker consumed.
 #[derive(Debug, Default)]
-pub(crate) struct Work {
+pub(crate) struct WorkerStats {
     pub(crate) done: Vec<usize>,
     redelivered: Vec<usize>,
-    /// The longest that a broker has waited for an answer.
+    /// The longest that a broker has waited for an acknowledgement.
     longest: Duration,
     /// The most deliveries that have waited in the edge.
     most_held: usize,
 }
 
-impl Work {
+impl WorkerStats {
     fn is_in_order(&self) -> bool {
         let (a, b): (Vec<usize>, Vec<usize>) = self.done.iter().partition(|id| **id < 100);
         a.is_sorted() && b.is_sorted()
@@ -52,7 +53,7 @@ impl Work {
 }
 
 impl World {
-    /// A pair whose queues are of that kind.
+    /// Creates a pair whose queues are of that kind.
     pub(crate) fn of_kind((kind, queue_type): (Kind, QueueType), is_leased: bool) -> Self {
         let mut this = Self::scripted(is_leased, (3, 10), true);
         this.has_exchange_links = false;
@@ -65,8 +66,8 @@ impl World {
     }
 
     fn consume_as(&mut self, kind: Kind, prefetch_count: u16) {
-        self.say(method!(Basic basic::Qos { prefetch_count }));
-        self.say(
+        self.call(method!(Basic basic::Qos { prefetch_count }));
+        self.call(
             method!(Basic basic::Consume { queue: "q".into(), exclusive: kind == Kind::Exclusive }),
         );
     }
@@ -76,18 +77,19 @@ impl World {
         self.fill(1, (100..100 + count).map(message));
     }
 
-    /// Both brokers deliver before the session hears of either.
+    /// Makes both brokers deliver before the session hears from either.
     fn race(&mut self) {
         self.upstreams().into_iter().for_each(|(at, id)| self.brokers[at].serve(id, 0).unwrap());
     }
 
-    /// Takes `job` for one delivery after another, until none has come for five seconds.
-    pub(crate) fn work(&mut self, job: Duration) -> Work {
-        let (mut work, mut jobs, mut ages) = (Work::default(), VecDeque::new(), BTreeMap::new());
+    /// Acts as a worker that spends `job` on each delivery, until none has come for five seconds.
+    pub(crate) fn work(&mut self, job: Duration) -> WorkerStats {
+        let (mut work, mut jobs, mut ages) =
+            (WorkerStats::default(), VecDeque::new(), BTreeMap::new());
         let mut spent = Duration::ZERO;
         while !jobs.is_empty() || spent < SECOND * 5 {
             self.flush().unwrap();
-            for frame in self.heard.drain(..) {
+            for frame in self.received.drain(..) {
                 if let AMQPClass::Basic(basic::AMQPMethod::Deliver(it)) = frame.method {
                     let id = id(&frame.content.unwrap());
                     spent = if jobs.is_empty() { Duration::ZERO } else { spent };
@@ -102,7 +104,7 @@ impl World {
             self.wait(STEP).unwrap();
             spent += STEP;
             if let Some((delivery_tag, id)) = (spent >= job).then(|| jobs.pop_front()).flatten() {
-                self.say(method!(Basic basic::Ack { delivery_tag }));
+                self.call(method!(Basic basic::Ack { delivery_tag }));
                 work.done.push(id);
                 spent = Duration::ZERO;
             }
@@ -126,7 +128,7 @@ fn a_backlog_on_both_clusters_costs_a_message_nothing_and_each_gets_its_turns() 
         let case = format!("{kind:?}, prefetch {prefetch}, {job:?}: {work:?}");
         assert!(work.done.len() as u64 == count * 2 && work.is_in_order(), "{case}");
         assert!(work.done[..count as usize * 3 / 4].contains(&100), "b has waited: {case}");
-        assert!(work.longest <= job * prefetch.into() + ALLOWANCE, "{case}");
+        assert!(work.longest <= job * prefetch.into() + MAX_HOLD, "{case}");
         assert!(work.redelivered.is_empty(), "{case}");
         if kind.0 == Kind::Plain || kind.1 == QueueType::Quorum {
             assert_eq!((work.most_held, world.returned()), (0, vec![]), "{case}");
@@ -139,23 +141,23 @@ fn a_channels_prefetch_over_two_queues_costs_a_message_nothing() {
     let mut world = world();
     world.fill(0, (0..10).map(message));
     world.brokers[1].queues.get_mut("inner").unwrap().extend((100..110).map(message));
-    world.say(method!(Basic basic::Qos { prefetch_count: 1, global: true }));
+    world.call(method!(Basic basic::Qos { prefetch_count: 1, global: true }));
     for queue in ["q", "inner"] {
         // Its type is left to the broker.
-        world.say(method!(Queue queue::Declare { queue: queue.into(), durable: true }));
-        world.say(method!(Basic basic::Consume { queue: queue.into() }));
+        world.call(method!(Queue queue::Declare { queue: queue.into(), durable: true }));
+        world.call(method!(Basic basic::Consume { queue: queue.into() }));
     }
     let work = world.work(SECOND * 6);
     assert!(work.done.len() == 20 && work.done[..5].contains(&100), "{work:?}");
     assert!(work.is_in_order() && work.redelivered.is_empty(), "{work:?}");
-    assert!(work.longest <= SECOND * 6 + ALLOWANCE, "{work:?}");
+    assert!(work.longest <= SECOND * 6 + MAX_HOLD, "{work:?}");
 }
 
 #[test]
 fn a_queue_that_is_quorum_by_the_brokers_default_is_not_taken_for_a_classic_one() {
     let mut world = World::of_kind((Kind::Exclusive, QueueType::Quorum), false);
     world.fill_both(5);
-    world.say(method!(Queue queue::Declare { queue: "q".into(), durable: true }));
+    world.call(method!(Queue queue::Declare { queue: "q".into(), durable: true }));
     world.consume_as(Kind::Exclusive, 1);
     let work = world.work(SECOND * 6);
     assert_eq!((work.done.len(), work.most_held, world.returned()), (10, 0, vec![]));
@@ -166,19 +168,19 @@ fn after_a_switch_nothing_times_out_while_the_old_cluster_is_read() {
     for (kind, job) in KINDS.into_iter().flat_map(|it| [(it, SECOND * 6), (it, SECOND / 4)]) {
         let (mut world, count) = (World::of_kind(kind, true), if job > SECOND { 6 } else { 60 });
         world.consume_as(kind.0, 1);
-        world.pass(SECOND);
+        world.advance(SECOND);
         world.lease = Some(1);
         world.follow(routes(1, true)).unwrap();
         world.fill_both(count);
         world.race();
         let work = world.work(job);
         assert!(work.done.len() as u64 == count * 2 && work.done.is_sorted(), "{kind:?}: {work:?}");
-        assert!(work.longest <= SECOND * 6 + ALLOWANCE, "{kind:?}: {work:?}");
+        assert!(work.longest <= SECOND * 6 + MAX_HOLD, "{kind:?}: {work:?}");
     }
 }
 
 #[test]
-fn a_worker_that_comes_for_one_job_costs_the_other_clusters_nothing() {
+fn a_worker_that_takes_one_job_fetches_nothing_from_the_other_cluster() {
     let kinds = KINDS.into_iter().filter(|it| it.0 == Kind::Plain || it.1 == QueueType::Quorum);
     // A single-active pair's closed cluster is read first.
     for (kind, first) in kinds.flat_map(|kind| [(kind, 0), (kind, 1)]) {
@@ -187,13 +189,13 @@ fn a_worker_that_comes_for_one_job_costs_the_other_clusters_nothing() {
         world.fill(1 - first, [message(9)]);
         for _ in 0..4 {
             world.consume_as(kind.0, 1);
-            world.pass(SECOND * 3);
+            world.advance(SECOND * 3);
             let [(delivery_tag, _)] = world.delivered()[..] else { panic!("{kind:?}") };
-            world.say(method!(Basic basic::Ack { delivery_tag }));
-            world.pass(SECOND / 2);
-            world.say(method!(Channel channel::Close));
-            world.say(method!(Channel channel::Open));
-            world.told();
+            world.call(method!(Basic basic::Ack { delivery_tag }));
+            world.advance(SECOND / 2);
+            world.call(method!(Channel channel::Close));
+            world.call(method!(Channel channel::Open));
+            world.take_received();
         }
         assert_eq!(world.brokers[1 - first].returned, [0; 0], "{kind:?}");
     }
@@ -204,12 +206,12 @@ fn a_delivery_that_loses_a_race_keeps_its_place_and_its_timeout_and_loses_one_at
     for kind in KINDS {
         let mut world = World::of_kind(kind, false);
         world.consume_as(kind.0, 1);
-        world.pass(SECOND * 2);
+        world.advance(SECOND * 2);
         world.fill_both(3);
         world.race();
         let work = world.work(SECOND * 6);
         assert!(work.done.len() == 6 && work.is_in_order(), "{kind:?}: {work:?}");
-        assert!(work.longest <= SECOND * 6 + ALLOWANCE, "{kind:?}: {work:?}");
+        assert!(work.longest <= SECOND * 6 + MAX_HOLD, "{kind:?}: {work:?}");
         assert!(kind.1 == QueueType::Classic || world.returned() == [100], "{kind:?}");
     }
 }
@@ -220,14 +222,14 @@ fn those_that_lose_a_race_go_back_together_and_keep_their_order() {
         let mut world = World::of_kind((Kind::Plain, QueueType::Quorum), false);
         world.version = version;
         world.consume_as(Kind::Plain, 2);
-        world.pass(SECOND * 2);
+        world.advance(SECOND * 2);
         world.fill_both(1);
         world.fill(0, [message(1)]);
         world.race();
         world.fill(1, [message(101)]);
         world.upstreams().into_iter().for_each(|(at, id)| world.brokers[at].serve(id, 0).unwrap());
         world.fill(1, [message(102)]);
-        world.pass(SECOND * 2);
+        world.advance(SECOND * 2);
         assert_eq!(world.ready("q")[1], [100, 101, 102], "{version:?}");
     }
 }
@@ -237,7 +239,7 @@ fn with_two_held(kind: Kind) -> World {
     let mut world = World::of_kind((kind, QueueType::Classic), false);
     world.fill_both(4);
     world.consume_as(kind, 2);
-    world.pass(SECOND * 3);
+    world.advance(SECOND * 3);
     assert_eq!(world.delivered(), [(1, 0), (2, 1)]);
     world
 }
@@ -257,7 +259,7 @@ fn an_auto_delete_queue_is_never_left() {
 #[test]
 fn a_renewal_that_does_not_come_back_holds_up_nothing_and_is_not_overtaken() {
     let mut world = with_two_held(Kind::Exclusive);
-    let (far, _) = world.brokers[1].consumers()[0];
+    let (on_b, _) = world.brokers[1].consumers()[0];
     world
         .send(tandem_edge::Frame::new(
             1,
@@ -266,7 +268,7 @@ fn a_renewal_that_does_not_come_back_holds_up_nothing_and_is_not_overtaken() {
         .unwrap();
     // Its time to live has run out.
     world.brokers[1].expired.push(100);
-    world.brokers[1].serve(far, usize::MAX).unwrap();
+    world.brokers[1].serve(on_b, usize::MAX).unwrap();
     let work = world.work(SECOND / 2);
     assert!(work.done.len() == 5 && work.is_in_order(), "{work:?}");
 }
@@ -275,25 +277,25 @@ fn a_renewal_that_does_not_come_back_holds_up_nothing_and_is_not_overtaken() {
 fn a_cluster_that_fails_during_a_renewal_costs_no_message() {
     for kind in [Kind::Exclusive, Kind::AutoDelete] {
         let mut world = with_two_held(kind);
-        let (far, _) = world.brokers[1].consumers()[0];
+        let (on_b, _) = world.brokers[1].consumers()[0];
         world.brokers[1].queues.get_mut("q").unwrap().clear();
-        world.pass(SECOND);
+        world.advance(SECOND);
         world.brokers[1].is_frozen = true;
-        world.say(method!(Basic basic::Ack { delivery_tag: 2, multiple: true }));
-        world.pass(SECOND * 3);
+        world.call(method!(Basic basic::Ack { delivery_tag: 2, multiple: true }));
+        world.advance(SECOND * 3);
         let is_lasting = kind == Kind::Exclusive;
-        assert_eq!(world.heard.is_empty(), !is_lasting, "a's messages go on");
-        world.brokers[1].cut(far);
+        assert_eq!(world.received.is_empty(), !is_lasting, "a's messages go on");
+        world.brokers[1].cut(on_b);
         world.brokers[1].queues.get_mut("q").unwrap().retain(|_| is_lasting);
         world.brokers[1].is_frozen = false;
         world.flush().unwrap();
         let mut done = Vec::new();
         for _ in 0..10 {
             for (delivery_tag, id) in world.delivered() {
-                world.say(method!(Basic basic::Ack { delivery_tag }));
+                world.call(method!(Basic basic::Ack { delivery_tag }));
                 done.push(id);
             }
-            world.pass(SECOND);
+            world.advance(SECOND);
         }
         done.sort_unstable();
         assert_eq!(done, [2, 3, 100, 101], "{kind:?}");

@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use tandem_edge::{
-    Action, BrokerInfo, CHANNELS, Cluster, Health, Loss, Refusal, Session, SessionConfig,
+    Action, BrokerInfo, CHANNELS, Health, Refusal, RouteCluster, Session, SessionConfig,
+    UpstreamLoss,
 };
 
-use crate::world::{CONFIRM_TIMEOUT, routes};
+use crate::simulation::{CONFIRM_TIMEOUT, routes};
 
-/// Whether a client is let in, if only the clusters that `accept` know its login. One with a dash is dead.
-fn is_let_in(change: fn(&mut [Cluster]), accept: &[&str]) -> bool {
+/// Whether a client can log in, if only the clusters in `accept` know its login. A name with a leading dash
+/// is a dead cluster.
+fn is_let_in(change: fn(&mut [RouteCluster]), accept: &[&str]) -> bool {
     let config = SessionConfig {
         confirm_timeout: CONFIRM_TIMEOUT,
         notify_blocked: true,
@@ -30,11 +32,14 @@ fn is_let_in(change: fn(&mut [Cluster]), accept: &[&str]) -> bool {
             Action::Connect { upstream, cluster, .. }
                 if accept.contains(&&*format!("-{cluster}")) =>
             {
-                session.handle_upstream_lost(upstream, &Loss::default());
+                session.handle_upstream_lost(upstream, &UpstreamLoss::default());
             }
             Action::Connect { upstream, .. } => {
                 let refusal = Some(Refusal::new(403, "ACCESS_REFUSED"));
-                session.handle_upstream_lost(upstream, &Loss { refusal, ..Loss::default() });
+                session.handle_upstream_lost(
+                    upstream,
+                    &UpstreamLoss { refusal, ..UpstreamLoss::default() },
+                );
             }
             Action::Client(frame) => return Refusal::in_close(&frame.method).is_none(),
             _ => {}
@@ -44,7 +49,7 @@ fn is_let_in(change: fn(&mut [Cluster]), accept: &[&str]) -> bool {
 
 #[test]
 fn the_cluster_that_is_not_in_doubt_decides() {
-    let doubts: [fn(&mut [Cluster]); 4] = [
+    let doubts: [fn(&mut [RouteCluster]); 4] = [
         |all| all[0].is_unchecked = true,
         |all| all[0].is_in_maintenance = true,
         |all| all[0].health = Health::Unknown,
@@ -62,21 +67,21 @@ fn a_login_that_the_sites_own_cluster_has_revoked_gets_nowhere() {
 
 #[test]
 fn with_the_other_down_an_unchecked_cluster_decides() {
-    let alone: fn(&mut [Cluster]) =
+    let alone: fn(&mut [RouteCluster]) =
         |all| (all[0].is_unchecked, all[1].endpoints) = (true, Vec::new());
     assert!(is_let_in(alone, &["a"]) && !is_let_in(alone, &["b"]));
 }
 
 #[test]
 fn a_split_cluster_outweighs_a_wiped_one() {
-    let split: fn(&mut [Cluster]) =
+    let split: fn(&mut [RouteCluster]) =
         |all| (all[0].is_unchecked, all[1].health) = (true, Health::Failing);
     assert!(is_let_in(split, &["b"]) && !is_let_in(split, &["a"]));
 }
 
 #[test]
 fn old_directions_lock_nobody_out_when_the_deciding_cluster_dies() {
-    let cached: fn(&mut [Cluster]) = |all| {
+    let cached: fn(&mut [RouteCluster]) = |all| {
         (all[0].is_unchecked, all[0].health, all[1].health) =
             (true, Health::Unknown, Health::Unknown)
     };

@@ -1,7 +1,8 @@
-//! The decoder under any bytes, and a session between a model client and model brokers.
+//! Tests of the frame decoder on arbitrary bytes, and of a session between a model client and model
+//! brokers.
 //!
-//! Time is virtual and a seed reproduces a run. `SEEDS=N` runs that many seeds, and `SEED=N` that
-//! one, with a trace.
+//! Time is virtual, and a seed reproduces a run. Set `SEEDS=N` to run N seeds, or `SEED=N` to run seed N
+//! with a trace.
 #![allow(clippy::unwrap_used)]
 
 mod broker;
@@ -9,29 +10,29 @@ mod client;
 mod consumers;
 mod decoder;
 mod held;
-mod inner;
 mod logins;
 mod methods;
-mod misses;
 mod no_ack;
 mod no_loss;
 mod overload;
 mod promises;
 mod script;
+mod simulation;
 mod single_active;
+mod site_copies;
 mod streams;
 mod temporary;
-mod world;
+mod unqueued;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
-/// Which promise was broken, if any.
-type Verdict = Result<(), String>;
+/// The result of a check. An error says which promise was broken.
+type CheckResult = Result<(), String>;
 
-fn ensure(holds: bool, broken: impl FnOnce() -> String) -> Verdict {
+fn ensure(holds: bool, broken: impl FnOnce() -> String) -> CheckResult {
     if holds { Ok(()) } else { Err(broken()) }
 }
 
@@ -40,11 +41,11 @@ fn variable(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|value| value.parse().unwrap())
 }
 
-fn for_seeds(usual: u64, run: impl Fn(StdRng) -> Verdict) {
+fn for_seeds(usual: u64, run: impl Fn(StdRng) -> CheckResult) {
     let all = 0..variable("SEEDS").unwrap_or(usual);
     let failure = |seed| {
-        let verdict = catch_unwind(AssertUnwindSafe(|| run(StdRng::seed_from_u64(seed))));
-        let broken = verdict.unwrap_or_else(|_| Err("a panic".into())).err()?;
+        let result = catch_unwind(AssertUnwindSafe(|| run(StdRng::seed_from_u64(seed))));
+        let broken = result.unwrap_or_else(|_| Err("a panic".into())).err()?;
         Some(format!("SEED={seed}: {broken}"))
     };
     let seeds = variable("SEED").map_or(all, |seed| seed..seed + 1);

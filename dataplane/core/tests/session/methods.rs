@@ -1,4 +1,5 @@
-//! Well-formed frames, in no sensible order. Names are few, so that they meet.
+//! Generates well-formed frames in no sensible order. They use only a few names, so that methods often
+//! refer to the same object.
 
 use std::sync::LazyLock;
 
@@ -33,7 +34,7 @@ pub(crate) fn any_method(rng: &mut StdRng) -> AMQPClass {
     fill(method, rng)
 }
 
-/// One that a client may send on an open channel, and that so does not end the run at once.
+/// Returns a method that a client may send on an open channel, and so does not end the run at once.
 pub(crate) fn client_method(rng: &mut StdRng) -> AMQPClass {
     let method = match rng.random_range(0..36) {
         0..8 => method!(Basic basic::Publish),
@@ -98,7 +99,7 @@ pub(crate) fn noise(size: usize, rng: &mut StdRng) -> Vec<u8> {
     bytes
 }
 
-/// Gives it content if it must have some.
+/// Wraps a method in a frame, with random content if the method needs some.
 pub(crate) fn framed(channel: u16, method: AMQPClass, rng: &mut StdRng) -> Frame {
     use basic::AMQPMethod::{Deliver, GetOk, Publish, Return};
 

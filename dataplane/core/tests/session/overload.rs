@@ -1,4 +1,4 @@
-//! A broker that is busy has not failed.
+//! A broker that is only busy is not treated as failed.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use tandem_edge::{Activity, Content, Frame, Health, Session};
 
 use crate::methods::method;
 use crate::script::message;
-use crate::world::{CONFIRM_TIMEOUT, World, routes};
+use crate::simulation::{CONFIRM_TIMEOUT, World, routes};
 
 fn publish(world: &mut World, content: Content) {
     let method = method!(Basic basic::Publish { routing_key: "q".into() });
@@ -29,9 +29,9 @@ fn is_resent(world: &World) -> bool {
 #[test]
 fn a_broker_that_answers_is_left_only_when_it_has_confirmed_nothing_for_long() {
     let mut world = slow();
-    world.pass(CONFIRM_TIMEOUT * 4);
+    world.advance(CONFIRM_TIMEOUT * 4);
     assert!(!is_resent(&world));
-    world.pass(CONFIRM_TIMEOUT * 2);
+    world.advance(CONFIRM_TIMEOUT * 2);
     assert!(is_resent(&world));
 }
 
@@ -41,10 +41,10 @@ fn a_broker_that_is_silent_or_failing_is_left_at_the_confirm_timeout() {
         let (mut world, mut routes) = (slow(), routes(0, false));
         world.brokers[0].is_frozen = is_silent;
         routes.clusters[0].health = if is_silent { Health::Up } else { Health::Failing };
-        world.direct(routes);
-        world.pass(CONFIRM_TIMEOUT.mul_f32(0.9));
+        world.set_routes(routes);
+        world.advance(CONFIRM_TIMEOUT.mul_f32(0.9));
         assert!(!is_resent(&world));
-        world.pass(CONFIRM_TIMEOUT.mul_f32(0.2));
+        world.advance(CONFIRM_TIMEOUT.mul_f32(0.2));
         assert!(is_resent(&world));
     }
 }
@@ -54,15 +54,15 @@ fn a_broker_that_the_probe_waits_for_too_is_left_at_the_confirm_timeout_but_not_
     for (backlog, is_left) in [(0, true), (100, false)] {
         let mut world = slow();
         (0..backlog).for_each(|id| publish(&mut world, message(id + 2)));
-        world.pass(CONFIRM_TIMEOUT.mul_f32(0.9));
+        world.advance(CONFIRM_TIMEOUT.mul_f32(0.9));
         assert_eq!(world.is_broker_checked, is_left);
         let activity = Activity { doubted: CONFIRM_TIMEOUT.mul_f32(0.9), ..Activity::default() };
         for (_, id) in world.upstreams().into_iter().filter(|(at, _)| *at == 0) {
             world.with(|session| session.handle_upstream_activity(id, activity)).unwrap();
         }
-        world.pass(CONFIRM_TIMEOUT.mul_f32(0.05));
+        world.advance(CONFIRM_TIMEOUT.mul_f32(0.05));
         assert!(!is_resent(&world));
-        world.pass(CONFIRM_TIMEOUT.mul_f32(0.15));
+        world.advance(CONFIRM_TIMEOUT.mul_f32(0.15));
         assert_eq!(is_resent(&world), is_left);
     }
 }
@@ -94,7 +94,7 @@ fn a_broker_that_confirms_for_others_or_takes_bytes_is_waited_for() {
 fn a_message_is_sent_again_for_lateness_three_times_at_most() {
     let mut world = slow();
     world.brokers[1].is_slow = true;
-    (0..20).for_each(|_| world.pass(Duration::from_secs(10)));
+    (0..20).for_each(|_| world.advance(Duration::from_secs(10)));
     assert_eq!((world.ready("q").concat().len(), world.session.poll_counters().resent), (4, 3));
 }
 
@@ -103,8 +103,8 @@ fn blocked(is_consuming: bool) -> (World, usize) {
     let (mut world, mut routes) = (World::scripted(false, (3, 10), true), routes(0, false));
     world.brokers.iter_mut().for_each(|broker| broker.has_alarm = true);
     routes.clusters.iter_mut().for_each(|cluster| cluster.blocked = true);
-    world.direct(routes);
-    is_consuming.then(|| world.say(method!(Basic basic::Consume { queue: "q".into() })));
+    world.set_routes(routes);
+    is_consuming.then(|| world.call(method!(Basic basic::Consume { queue: "q".into() })));
     let mut count = 0;
     while world.session.wants_publishes() {
         publish(&mut world, Content { body: vec![0; 1 << 20].into(), ..message(0) });
@@ -122,24 +122,25 @@ fn a_blocked_client_that_consumes_is_read_for_longer_and_always_up_to_its_next_p
 #[test]
 fn while_memory_is_short_a_blocked_client_that_has_gone_is_let_go() {
     let (mut world, _) = blocked(false);
-    world.with(Session::handle_client_deaf).unwrap();
-    world.pass(CONFIRM_TIMEOUT);
+    world.with(Session::handle_client_unwritable).unwrap();
+    world.advance(CONFIRM_TIMEOUT);
     assert!(!world.session.is_done());
     world.session.handle_memory(true);
-    world.pass(CONFIRM_TIMEOUT * 2);
+    world.advance(CONFIRM_TIMEOUT * 2);
     assert!(world.session.is_done());
 }
 
 #[test]
 fn a_slow_login_moves_a_backlog_only_when_its_broker_has_long_been_silent() {
-    for (messages, is_heard, patience) in [(1, true, 1), (100, false, 5), (100, true, 30)] {
+    for (messages, is_heard, timeouts) in [(1, true, 1), (100, false, 5), (100, true, 30)] {
         let mut world = World::scripted(false, (3, 10), true);
         (0..messages).for_each(|id| publish(&mut world, message(id)));
-        let links = world.brokers[0].links.values_mut();
-        links.for_each(|link| link.is_stalled = !(is_heard && link.is_consuming));
-        world.pass((CONFIRM_TIMEOUT * patience).mul_f32(0.9));
-        assert!(!is_resent(&world), "within {patience} timeouts");
-        world.pass((CONFIRM_TIMEOUT * patience).mul_f32(0.2));
-        assert!(is_resent(&world), "after {patience} timeouts");
+        let connections = world.brokers[0].connections.values_mut();
+        connections
+            .for_each(|connection| connection.is_stalled = !(is_heard && connection.is_consuming));
+        world.advance((CONFIRM_TIMEOUT * timeouts).mul_f32(0.9));
+        assert!(!is_resent(&world), "within {timeouts} timeouts");
+        world.advance((CONFIRM_TIMEOUT * timeouts).mul_f32(0.2));
+        assert!(is_resent(&world), "after {timeouts} timeouts");
     }
 }

@@ -1,4 +1,4 @@
-//! What a session promises its client and its brokers.
+//! Seeded runs that check what a session promises its client and its brokers.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -10,8 +10,8 @@ use tandem_edge::{CHANNELS, Content, Frame, Session};
 use crate::broker::Broker;
 use crate::client::Client;
 use crate::methods::{any_method, client_method, framed, method};
-use crate::world::{Sabotage, TOPICS, World};
-use crate::{Verdict, ensure, for_seeds};
+use crate::simulation::{Sabotage, TOPICS, World};
+use crate::{CheckResult, ensure, for_seeds};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Conditions {
@@ -21,9 +21,9 @@ enum Conditions {
     Faults,
 }
 
-/// A slow broker is a fault, so without those the brokers keep up with the time. It stays well under a
-/// method's limit.
-fn disturb(world: &mut World, conditions: Conditions) -> Verdict {
+/// Randomly lets time pass or injects an event. A slow broker counts as a fault, so without faults the
+/// brokers catch up before time passes. The total time stays well under a method's time limit.
+fn disturb(world: &mut World, conditions: Conditions) -> CheckResult {
     let time = Duration::from_millis(world.rng.random_range(0..250));
     match (conditions, world.rng.random_range(0..100)) {
         (Conditions::Faults, 0..3) => world.fault(),
@@ -34,10 +34,10 @@ fn disturb(world: &mut World, conditions: Conditions) -> Verdict {
     }
 }
 
-/// The client goes, and the session must end whatever state the brokers are in.
-fn end(world: &mut World) -> Verdict {
+/// Disconnects the client, and checks that the session ends whatever state the brokers are in.
+fn end(world: &mut World) -> CheckResult {
     world.with(Session::handle_client_gone)?;
-    // It would wait out a pause for much longer.
+    // Without a shutdown, the session would wait out a pause for much longer.
     world.with(Session::handle_shutdown)?;
     for _ in 0..40 {
         if world.session.is_done() {
@@ -49,7 +49,7 @@ fn end(world: &mut World) -> Verdict {
     Err("the session never ended".into())
 }
 
-fn converge(world: &mut World) -> Verdict {
+fn converge(world: &mut World) -> CheckResult {
     let mut outstanding = None;
     for _ in 0..600 {
         world.flush()?;
@@ -60,7 +60,7 @@ fn converge(world: &mut World) -> Verdict {
         {
             return Ok(());
         }
-        (0..8).try_for_each(|_| world.let_client(false))?;
+        (0..8).try_for_each(|_| world.step_client(false))?;
         world.flush()?;
         world.wait(Duration::from_millis(100))?;
     }
@@ -72,7 +72,7 @@ fn traffic(
     is_leased: bool,
     conditions: Conditions,
     sabotage: Option<Sabotage>,
-) -> Verdict {
+) -> CheckResult {
     let (mut world, has_faults) = (World::new(rng, is_leased), conditions == Conditions::Faults);
     world.has_key = world.rng.random_ratio(1, 4);
     world.has_exchange_links = world.rng.random();
@@ -88,7 +88,7 @@ fn traffic(
         (Some(Client::new(&mut world.rng, world.has_key, has_faults, is_quorum)), sabotage);
     for _ in 0..400 {
         if world.rng.random_ratio(1, 3) {
-            world.let_client(true)?;
+            world.step_client(true)?;
         }
         world.step()?;
         disturb(&mut world, conditions)?;
@@ -172,7 +172,7 @@ fn any_methods_in_any_order_end_in_order() {
             (World::new(rng, is_leased), BTreeSet::new(), BTreeSet::new());
         for _ in 0..400 {
             // Channels are mostly opened and closed properly, or the run would end at once.
-            for Frame { channel, method, .. } in std::mem::take(&mut world.heard) {
+            for Frame { channel, method, .. } in std::mem::take(&mut world.received) {
                 if let AMQPClass::Channel(end @ (Close(_) | CloseOk(_))) = method {
                     open.remove(&channel);
                     closing.remove(&channel);

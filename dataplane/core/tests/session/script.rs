@@ -1,4 +1,4 @@
-//! Steps for tests that follow a script. The client has channel 1, and its own cluster is a.
+//! Helpers for scripted tests. The client uses channel 1, and its preferred cluster is a.
 
 use std::time::Duration;
 
@@ -8,11 +8,11 @@ use tandem_edge::{Content, Frame, Refusal, RouteTable};
 
 use crate::client::id;
 use crate::methods::method;
-use crate::world::{World, routes};
+use crate::simulation::{World, routes};
 
 pub(crate) const SECOND: Duration = Duration::from_secs(1);
 
-/// An active-active pair of RabbitMQ 3.10.
+/// Returns a world with an active-active pair of RabbitMQ 3.10.
 pub(crate) fn world() -> World {
     World::scripted(false, (3, 10), true)
 }
@@ -25,44 +25,44 @@ impl World {
     pub(crate) fn scripted(is_leased: bool, version: (u32, u32), notify_cancel: bool) -> Self {
         let mut this = Self::of(StdRng::seed_from_u64(0), is_leased, version, notify_cancel);
         this.lease = Some(0);
-        this.direct(routes(0, is_leased));
+        this.set_routes(routes(0, is_leased));
         for broker in &mut this.brokers {
             broker.queues = ["q", "inner", "inner2"].map(|name| (name.into(), [].into())).into();
         }
-        this.say(method!(Channel channel::Open));
-        this.told();
+        this.call(method!(Channel channel::Open));
+        this.take_received();
         this
     }
 
-    pub(crate) fn direct(&mut self, routes: RouteTable) {
+    pub(crate) fn set_routes(&mut self, routes: RouteTable) {
         self.with(|session| session.handle_routes(routes)).and_then(|()| self.flush()).unwrap();
     }
 
-    pub(crate) fn say(&mut self, method: AMQPClass) {
+    pub(crate) fn call(&mut self, method: AMQPClass) {
         self.send(Frame::new(1, method)).and_then(|()| self.flush()).unwrap();
     }
 
     /// Lets that much time pass, in small steps.
-    pub(crate) fn pass(&mut self, time: Duration) {
+    pub(crate) fn advance(&mut self, time: Duration) {
         for _ in 0..20 {
             self.flush().and_then(|()| self.wait(time / 20)).unwrap();
         }
         self.flush().unwrap();
     }
 
-    /// What the client has been told since the last call.
-    pub(crate) fn told(&mut self) -> Vec<AMQPClass> {
-        self.heard.drain(..).map(|frame| frame.method).collect()
+    /// Returns the methods that the client has been sent since the last call.
+    pub(crate) fn take_received(&mut self) -> Vec<AMQPClass> {
+        self.received.drain(..).map(|frame| frame.method).collect()
     }
 
     pub(crate) fn consume(&mut self, prefetch_count: u16) {
-        self.say(method!(Basic basic::Qos { prefetch_count }));
-        self.say(method!(Basic basic::Consume { queue: "q".into(), consumer_tag: "t".into() }));
+        self.call(method!(Basic basic::Qos { prefetch_count }));
+        self.call(method!(Basic basic::Consume { queue: "q".into(), consumer_tag: "t".into() }));
     }
 
-    /// The tag and the number of each message that has been delivered since the last call.
+    /// Returns the tag and the number of each message delivered since the last call.
     pub(crate) fn delivered(&mut self) -> Vec<(u64, usize)> {
-        let deliveries = self.heard.drain(..).filter_map(|frame| match frame.method {
+        let deliveries = self.received.drain(..).filter_map(|frame| match frame.method {
             AMQPClass::Basic(basic::AMQPMethod::Deliver(it)) => {
                 Some((it.delivery_tag, id(&frame.content?)))
             }
@@ -72,14 +72,17 @@ impl World {
     }
 
     pub(crate) fn codes(&mut self) -> Vec<u16> {
-        self.told().iter().filter_map(|method| Some(Refusal::in_close(method)?.code)).collect()
+        self.take_received()
+            .iter()
+            .filter_map(|method| Some(Refusal::in_close(method)?.code))
+            .collect()
     }
 
     pub(crate) fn fill(&mut self, at: usize, messages: impl IntoIterator<Item = Content>) {
         self.brokers[at].queues.get_mut("q").unwrap().extend(messages);
     }
 
-    /// The messages that wait in that queue, on each cluster.
+    /// Returns the messages that wait in that queue, on each cluster.
     pub(crate) fn ready(&self, queue: &str) -> [Vec<usize>; 2] {
         [0, 1].map(|at| self.brokers[at].queues.get(queue).into_iter().flatten().map(id).collect())
     }

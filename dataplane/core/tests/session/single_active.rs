@@ -6,7 +6,7 @@ use tandem_edge::{QueueInfo, QueueType, Session};
 use crate::held::Kind;
 use crate::methods::method;
 use crate::script::{SECOND, message};
-use crate::world::{World, routes};
+use crate::simulation::{World, routes};
 
 fn consumers(world: &World) -> [usize; 2] {
     world.brokers.each_ref().map(|broker| broker.consumers().len())
@@ -20,20 +20,20 @@ fn locks(world: &World) -> [bool; 2] {
 fn active(queue_type: QueueType, prefetch: u16) -> World {
     let mut world = World::of_kind((Kind::SingleActive, queue_type), false);
     world.consume(prefetch);
-    world.pass(SECOND * 2);
+    world.advance(SECOND * 2);
     world
 }
 
-/// With a second consumer, whose queue's kind may be told late.
+/// Adds a second consumer to an active one. It may learn its queue's kind late.
 fn with_a_standby(queue_type: QueueType, is_told_late: bool) -> World {
     let mut world = active(queue_type, 1);
     let info: Option<QueueInfo> = world.description;
     world.description = info.filter(|_| !is_told_late);
-    world.say(method!(Basic basic::Consume { queue: "q".into(), consumer_tag: "standby".into() }));
-    world.pass(SECOND);
+    world.call(method!(Basic basic::Consume { queue: "q".into(), consumer_tag: "standby".into() }));
+    world.advance(SECOND);
     world.with(|session| session.handle_description("q", info)).unwrap();
-    world.pass(SECOND * 3);
-    world.told();
+    world.advance(SECOND * 3);
+    world.take_received();
     world
 }
 
@@ -48,9 +48,9 @@ fn a_consumer_stands_by_however_late_it_learns_that_it_must() {
 fn a_standby_is_told_that_its_queue_is_deleted() {
     let mut world = with_a_standby(QueueType::Classic, false);
     world.brokers.iter_mut().for_each(|broker| _ = broker.queues.remove("q"));
-    world.pass(SECOND * 5);
+    world.advance(SECOND * 5);
     let cancel = method!(Basic basic::Cancel { consumer_tag: "standby".into(), nowait: true });
-    assert!(world.told().contains(&cancel));
+    assert!(world.take_received().contains(&cancel));
 }
 
 #[test]
@@ -60,15 +60,15 @@ fn one_that_takes_turns_keeps_its_lock_and_one_subscription_on_a_cluster() {
     world.fill(1, (100..120).map(message));
     let mut done = 0;
     for _ in 0..100 {
-        for frame in std::mem::take(&mut world.heard) {
+        for frame in std::mem::take(&mut world.received) {
             let AMQPClass::Basic(basic::AMQPMethod::Deliver(it)) = frame.method else { panic!() };
             assert_eq!(it.consumer_tag.as_str(), "t");
-            world.pass(SECOND / 2);
-            world.say(method!(Basic basic::Ack { delivery_tag: it.delivery_tag }));
+            world.advance(SECOND / 2);
+            world.call(method!(Basic basic::Ack { delivery_tag: it.delivery_tag }));
             done += 1;
             assert!(consumers(&world).iter().all(|count| *count <= 1));
         }
-        world.pass(SECOND / 2);
+        world.advance(SECOND / 2);
         assert_eq!(locks(&world), [true, false]);
     }
     assert_eq!(done, 40);
@@ -78,11 +78,11 @@ fn one_that_takes_turns_keeps_its_lock_and_one_subscription_on_a_cluster() {
 fn one_that_takes_turns_gets_its_whole_prefetch_through_one_subscription() {
     let mut world = active(QueueType::Quorum, 10);
     world.fill(0, (0..10).map(message));
-    world.pass(SECOND);
+    world.advance(SECOND);
     world.fill(1, (100..200).map(message));
     for delivery_tag in 1..30 {
-        world.say(method!(Basic basic::Ack { delivery_tag }));
-        world.pass(SECOND);
+        world.call(method!(Basic basic::Ack { delivery_tag }));
+        world.advance(SECOND);
         assert!(consumers(&world).iter().all(|count| *count <= 1));
         assert_eq!(world.brokers.iter().flat_map(|it| it.unacked()).count(), 10);
     }
@@ -96,11 +96,11 @@ fn its_lock_follows_the_first_cluster_and_outlasts_a_reset() {
         log.filter(|it| matches!(&it.method, AMQPClass::Queue(queue::AMQPMethod::Declare(it)) if it.exclusive)).count()
     };
     world.with(Session::handle_reset).unwrap();
-    world.pass(SECOND * 3);
+    world.advance(SECOND * 3);
     assert_eq!((declarations(&world), consumers(&world)), (2, [1, 1]));
     without_a.clusters[0].consume = false;
     world.follow(without_a).unwrap();
-    world.pass(SECOND * 3);
+    world.advance(SECOND * 3);
     assert_eq!((locks(&world), consumers(&world)), ([false, true], [0, 1]));
 }
 
@@ -122,14 +122,18 @@ fn it_stands_by_while_a_direct_client_is_active() {
         world.version = if is_busy { (3, 10) } else { (4, 2) };
         world.consume(1);
         world.fill(0, is_busy.then(|| message(1)));
-        world.pass(SECOND * 2);
+        world.advance(SECOND * 2);
         assert_eq!(consumers(&world), [1, usize::from(!is_busy)]);
         world.brokers[1].others = 1;
-        world.pass(SECOND * 2);
+        world.advance(SECOND * 2);
         assert_eq!((consumers(&world), locks(&world)), ([0, 0], [false, false]));
         world.brokers[1].others = 0;
-        world.pass(SECOND * 2);
-        assert_eq!(locks(&world), [true, false], "its own unsettled delivery is no rival");
+        world.advance(SECOND * 2);
+        assert_eq!(
+            locks(&world),
+            [true, false],
+            "its own unsettled delivery is not another consumer"
+        );
     }
 }
 
@@ -140,9 +144,9 @@ fn a_standby_that_takes_over_a_backlog_takes_no_more_than_its_prefetch() {
     world.fill(0, (0..5).map(message));
     world.fill(1, (100..105).map(message));
     world.consume(1);
-    world.pass(SECOND * 5);
+    world.advance(SECOND * 5);
     world.brokers[0].others = 0;
-    world.pass(SECOND * 2);
+    world.advance(SECOND * 2);
     assert_eq!(world.brokers.iter().flat_map(|it| it.unacked()).count(), 1);
 }
 
@@ -151,11 +155,11 @@ fn one_that_stands_by_hands_over_nothing_more() {
     let mut world = World::of_kind((Kind::SingleActive, QueueType::Quorum), false);
     world.version = (4, 2);
     world.consume(1);
-    world.pass(SECOND * 2);
+    world.advance(SECOND * 2);
     world.brokers[1].others = 1;
     [0, 1].into_iter().for_each(|at| world.fill(at, [message(at as u64)]));
     world.upstreams().into_iter().for_each(|(at, id)| world.brokers[at].serve(id, 0).unwrap());
-    world.pass(SECOND * 3);
-    world.say(method!(Basic basic::Ack { delivery_tag: 1 }));
+    world.advance(SECOND * 3);
+    world.call(method!(Basic basic::Ack { delivery_tag: 1 }));
     assert_eq!((world.delivered(), world.ready("q")), (vec![(1, 0)], [vec![], vec![1]]));
 }

@@ -1,8 +1,8 @@
-//! The listener for RocketMQ's clients, to which it is the name server and every broker.
+//! Serves RocketMQ clients. To them, the proxy is both the name server and every broker.
 
-mod desk;
-mod lines;
 mod session;
+mod shared;
+mod upstreams;
 
 use std::collections::VecDeque;
 use std::io;
@@ -11,32 +11,34 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-pub(crate) use desk::Desk;
 use futures::stream::FuturesUnordered;
 use futures::{Sink, SinkExt, StreamExt};
 use session::Session;
+pub(crate) use shared::SharedState;
 use tandem_relay::Stream;
 use tandem_remoting::{Command, FRAME_BYTES, code, frames};
 use tokio::time::{Instant, sleep_until};
 
 use crate::Proxy;
-use crate::roster::Subject;
+use crate::registry::Subject;
 
-/// One client's requests under way. Each queue that it reads has one. Past this it is not read.
-const IN_FLIGHT: usize = 8_192;
-/// The same for their bytes.
-const IN_FLIGHT_BYTES: usize = 2 * FRAME_BYTES;
-/// As in a broker. Clients send a heartbeat every 30 s.
-const IDLE_LIMIT: Duration = Duration::from_secs(120);
-/// How long a client may leave a frame untaken.
-const WRITE_LIMIT: Duration = Duration::from_secs(30);
-/// The replies that wait for it. Past this it is closed.
-const UNSENT_BYTES: usize = 256 << 20;
-const NOT_TAKEN: &str = "it does not take what it is sent";
+/// The most requests of one client in flight. A consumer has one for each queue that it reads. At the
+/// limit, the proxy stops reading from the client.
+const MAX_IN_FLIGHT: usize = 8_192;
+/// The most bytes of one client's requests and unsent replies, with the same effect.
+const MAX_IN_FLIGHT_BYTES: usize = 2 * FRAME_BYTES;
+/// How long a client may be silent, as on a broker. Clients send a heartbeat every 30 s.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long a client may leave a frame unread.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
+/// The most bytes that may wait to be written to a client. Above this, it is disconnected.
+const MAX_UNSENT_BYTES: usize = 256 << 20;
+const NOT_READING: &str = "the client is not reading the data that the proxy sends";
 /// How long sends in flight get when the proxy stops.
-const STOP_LIMIT: Duration = Duration::from_secs(5);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Writes the first frame, and gives its size. An empty one stands in for it until it is flushed.
+/// Writes the first frame of `outbox`, and returns its size. Until the frame is flushed, an empty one keeps
+/// its place in the queue.
 fn write_first(
     sink: &mut (impl Sink<Bytes, Error = io::Error> + Unpin),
     outbox: &mut VecDeque<(Bytes, usize)>,
@@ -52,23 +54,25 @@ fn write_first(
 
 pub(crate) async fn serve(
     proxy: &Proxy,
-    desk: &Desk,
+    shared: &SharedState,
     stream: Box<dyn Stream>,
     (peer, local): (SocketAddr, SocketAddr),
 ) {
-    let entry = proxy.roster.enter_as(peer, String::new(), Subject::Route(desk.route.clone()));
-    let (session, mut asked) = Session::new(desk, entry, local);
+    let entry =
+        proxy.registry.register_named(peer, String::new(), Subject::Route(shared.route.clone()));
+    let (session, mut broker_requests) = Session::new(shared, entry, local);
     let ((mut sink, mut socket), mut pending) = (frames(stream).split(), FuturesUnordered::new());
-    // Requests go on while a frame is written, since other clients may wait for what they look up.
-    let (mut outbox, mut unsent, mut taken) = (VecDeque::new(), 0, Instant::now());
+    // Requests keep running while a frame is written, because other clients may be waiting for a route that
+    // they fetch.
+    let (mut outbox, mut unsent, mut last_write) = (VecDeque::new(), 0, Instant::now());
     let (mut bytes, mut writes, mut deadline, mut is_stopping) =
-        (0, 0_usize, Instant::now() + IDLE_LIMIT, false);
+        (0, 0_usize, Instant::now() + IDLE_TIMEOUT, false);
     let cause = loop {
         if is_stopping && writes == 0 && outbox.is_empty() {
             return;
         }
         let has_room =
-            !is_stopping && pending.len() < IN_FLIGHT && bytes + unsent < IN_FLIGHT_BYTES;
+            !is_stopping && pending.len() < MAX_IN_FLIGHT && bytes + unsent < MAX_IN_FLIGHT_BYTES;
         let outgoing: Option<Command> = tokio::select! {
             frame = socket.next(), if has_room => {
                 let frame = match frame {
@@ -82,35 +86,35 @@ pub(crate) async fn serve(
                     Err(error) => break format!("a frame is malformed: {error}"),
                 };
                 let write = usize::from(!matches!(command.code, code::PULL | code::LITE_PULL));
-                (bytes, writes, deadline) = (bytes + size, writes + write, Instant::now() + IDLE_LIMIT);
+                (bytes, writes, deadline) = (bytes + size, writes + write, Instant::now() + IDLE_TIMEOUT);
                 let session = &session;
-                pending.push(async move { (session.take(command).await, size, write) });
+                pending.push(async move { (session.handle_client_command(command).await, size, write) });
                 None
             }
             Some((answer, size, write)) = pending.next() => {
                 (bytes, writes) = (bytes - size, writes - write);
                 answer
             }
-            Some(request) = asked.recv() => Some(session.ask_client(request)),
+            Some(request) = broker_requests.recv() => Some(session.handle_broker_request(request)),
             () = proxy.stopping.cancelled(), if !is_stopping => {
-                (is_stopping, deadline) = (true, Instant::now() + STOP_LIMIT);
+                (is_stopping, deadline) = (true, Instant::now() + STOP_TIMEOUT);
                 None
             }
             written = std::future::poll_fn(|cx| write_first(&mut sink, &mut outbox, cx)), if !outbox.is_empty() => {
                 let Ok(size) = written else { return };
-                (unsent, taken) = (unsent - size, Instant::now());
+                (unsent, last_write) = (unsent - size, Instant::now());
                 None
             }
-            () = sleep_until(taken + WRITE_LIMIT), if !outbox.is_empty() => break NOT_TAKEN.to_owned(),
+            () = sleep_until(last_write + WRITE_TIMEOUT), if !outbox.is_empty() => break NOT_READING.to_owned(),
             () = sleep_until(deadline) => return,
         };
         if let Some(frame) = outgoing.map(|command| command.encode()) {
-            taken = if outbox.is_empty() { Instant::now() } else { taken };
+            last_write = if outbox.is_empty() { Instant::now() } else { last_write };
             unsent += frame.len();
             outbox.push_back((frame.clone(), frame.len()));
         }
-        if unsent > UNSENT_BYTES {
-            break NOT_TAKEN.to_owned();
+        if unsent > MAX_UNSENT_BYTES {
+            break NOT_READING.to_owned();
         }
     };
     metrics::counter!("tandem_proxy_closed_total", "code" => "501").increment(1);

@@ -1,4 +1,4 @@
-//! Carries out one client's requests.
+//! Carries out one RocketMQ client's requests. `tandem_edge::rocketmq` decides where each one goes.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -8,94 +8,104 @@ use std::time::Duration;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tandem_edge::rocketmq::{
-    Broker, Errand, Routes, Sending, for_client, is_read, is_refusal, reply_for_client,
+    Broker, Dispatch, NextAttempt, SendAttempts, SendRequest, SendStatus, TopicRoutes, is_read,
+    reply_for_client, reply_for_unanswered, request_for_client,
 };
 use tandem_remoting::code::{self, reply};
 use tandem_remoting::{Command, write_route};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::desk::{Desk, View};
-use super::lines::{Asked, Lines};
-use crate::roster::Entry;
+use super::shared::{SharedState, View};
+use super::upstreams::{BrokerRequest, Upstreams};
+use crate::registry::Registration;
 
-/// How old a route may be when a client asks for it, and when a send is passed on by it.
-const FRESH_TO_GIVE: Duration = Duration::from_millis(500);
-const FRESH_TO_SEND: Duration = Duration::from_secs(10);
-/// Longer than a client lets a broker hold a pull.
-const ANSWER_LIMIT: Duration = Duration::from_secs(60);
-/// How long a pull of a retired broker is held.
-const HOLD: Duration = Duration::from_secs(5);
-/// The brokers that one send is tried on.
-const TRIES: usize = 8;
-/// A client sends its heartbeat once for each broker, and the first has gone to all.
-const HEARTBEAT_ECHO: Duration = Duration::from_secs(1);
-/// The brokers' requests whose answers are awaited from the client.
-const AWAITED: usize = 256;
+/// How old a topic's cached routes may be when they answer a client's look-up, and when they redirect a
+/// send.
+const LOOKUP_MAX_AGE: Duration = Duration::from_millis(500);
+const SEND_MAX_AGE: Duration = Duration::from_secs(10);
+/// How long a broker has to reply. It is longer than a client lets a broker hold a pull.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a pull from a retired broker waits for its empty reply.
+const RETIRED_PULL_DELAY: Duration = Duration::from_secs(5);
+/// The most brokers that are asked a question which any of them can answer.
+const MAX_BROKERS_ASKED: usize = 8;
+/// A client sends its heartbeat once for each broker, but the proxy has passed the first to all of them.
+/// Repeats within this time are answered locally.
+const HEARTBEAT_REPEAT_WINDOW: Duration = Duration::from_secs(1);
+/// The most requests from brokers that can await the client's reply.
+const MAX_AWAITED: usize = 256;
 
+/// The state of one client's connection. Its requests are handled concurrently.
 pub(super) struct Session<'a> {
-    desk: &'a Desk,
-    entry: Entry,
+    shared: &'a SharedState,
+    entry: Registration,
+    /// The proxy's address, which the client is given for every broker.
     address: String,
-    lines: Lines,
-    announced: Mutex<Option<Instant>>,
-    /// By the `opaque` that the client was given: the server that asked, and its own.
+    upstreams: Upstreams,
+    /// When a heartbeat last reached the brokers.
+    last_broadcast: Mutex<Option<Instant>>,
+    /// Maps the request id (`opaque`) that the client was given to the server that asked and its own id.
     awaited: Mutex<BTreeMap<i32, (String, i32)>>,
 }
 
 impl<'a> Session<'a> {
     pub(super) fn new(
-        desk: &'a Desk,
-        entry: Entry,
+        shared: &'a SharedState,
+        entry: Registration,
         local: SocketAddr,
-    ) -> (Self, mpsc::Receiver<Asked>) {
-        let (lines, asked) = Lines::new();
-        let address = desk
+    ) -> (Self, mpsc::Receiver<BrokerRequest>) {
+        let (upstreams, broker_requests) = Upstreams::new();
+        let address = shared
             .advertise
             .clone()
             .unwrap_or_else(|| format!("{}:{}", local.ip().to_canonical(), local.port()));
         (
             Self {
-                desk,
+                shared,
                 entry,
                 address,
-                lines,
-                announced: Mutex::default(),
+                upstreams,
+                last_broadcast: Mutex::default(),
                 awaited: Mutex::default(),
             },
-            asked,
+            broker_requests,
         )
     }
 
-    /// A broker's request, as the client is to get it.
-    pub(super) fn ask_client(&self, Asked { request, cluster, broker, address }: Asked) -> Command {
-        let mut request = for_client(request, &broker, &self.desk.alias(&cluster, &broker));
+    /// Rewrites a broker's request for the client, and remembers where the reply must go.
+    pub(super) fn handle_broker_request(
+        &self,
+        BrokerRequest { request, cluster, broker, address }: BrokerRequest,
+    ) -> Command {
+        let mut request =
+            request_for_client(request, &broker, &self.shared.alias(&cluster, &broker));
         if request.wants_reply() {
             let mut awaited = self.awaited.lock();
             let opaque = awaited.last_key_value().map_or(0, |(last, _)| last.wrapping_add(1));
             awaited.insert(opaque, (address, std::mem::replace(&mut request.opaque, opaque)));
-            if awaited.len() > AWAITED {
+            if awaited.len() > MAX_AWAITED {
                 awaited.pop_first();
             }
         }
         request
     }
 
-    /// Gives the reply, if the client is to get one.
-    pub(super) async fn take(&self, mut command: Command) -> Option<Command> {
+    /// Handles a request or a reply from the client. Returns the reply to send back, if one is due.
+    pub(super) async fn handle_client_command(&self, mut command: Command) -> Option<Command> {
         if command.is_reply() {
             let address;
             (address, command.opaque) = self.awaited.lock().remove(&command.opaque)?;
-            let _ = timeout(ANSWER_LIMIT, self.lines.existing(&address)?.send(&command)).await;
+            let _ = timeout(REPLY_TIMEOUT, self.upstreams.existing(&address)?.send(&command)).await;
             return None;
         }
-        let answer = match self.desk.view().await {
+        let answer = match self.shared.view().await {
             Some(view) => self.answer(&view, &command).await,
             None => command.refuse(
                 reply::ERROR,
                 format!(
                     "this proxy has no directions for a RocketMQ route named {}",
-                    self.desk.route
+                    self.shared.route
                 ),
             ),
         };
@@ -103,42 +113,42 @@ impl<'a> Session<'a> {
     }
 
     async fn answer(&self, view: &View, request: &Command) -> Command {
-        self.lines.reset(view.reset);
-        match view.atlas.errand(request) {
-            Errand::Answer(answer) => answer,
-            Errand::Hold(answer) => {
-                sleep(HOLD).await;
+        self.upstreams.reset(view.reset);
+        match view.table.dispatch(request) {
+            Dispatch::Reply(answer) => answer,
+            Dispatch::DelayedReply(answer) => {
+                sleep(RETIRED_PULL_DELAY).await;
                 answer
             }
-            Errand::Route(topic) => {
-                let routes = self.desk.routes(&view.atlas, &topic, FRESH_TO_GIVE).await;
-                match view.atlas.route(&routes) {
+            Dispatch::Route(topic) => {
+                let routes = self.shared.routes(&view.table, &topic, LOOKUP_MAX_AGE).await;
+                match view.table.route(&routes) {
                     none if none.is_empty() => request.refuse(
                         reply::NO_TOPIC,
                         "no broker of this proxy's route is known to have that topic",
                     ),
                     queues => request.reply(reply::OK).with_body(write_route(
                         &queues,
-                        &self.desk.route,
+                        &self.shared.route,
                         &self.address,
                     )),
                 }
             }
-            Errand::Send(named, sending) => self.send(view, request, named, &sending).await,
-            Errand::Pass(broker) => {
+            Dispatch::Send(named, send) => self.send(view, request, named, &send).await,
+            Dispatch::Forward(broker) => {
                 let address = if is_read(request.code) { &broker.reader } else { &broker.master };
-                self.pass(broker, address, request, ANSWER_LIMIT)
+                self.forward(broker, address, request, REPLY_TIMEOUT)
                     .await
-                    .unwrap_or_else(|error| unanswered(request, broker, &error))
+                    .unwrap_or_else(|error| reply_for_unanswered(request, broker, &error))
             }
-            Errand::Announce => self.announce(view, request).await,
-            Errand::Ask => {
+            Dispatch::Broadcast => self.broadcast(view, request).await,
+            Dispatch::AnyBroker => {
                 let mut answer = request.refuse(reply::ERROR, "no broker answers");
-                let mut all: Vec<&Broker> = view.atlas.audience().collect();
-                all.sort_by_key(|broker| self.desk.doubts(&broker.reader));
-                for broker in all.into_iter().take(TRIES) {
+                let mut all: Vec<&Broker> = view.table.readable_brokers().collect();
+                all.sort_by_key(|broker| self.shared.is_suspect(&broker.reader));
+                for broker in all.into_iter().take(MAX_BROKERS_ASKED) {
                     answer = self
-                        .pass(broker, &broker.reader, request, self.desk.patience)
+                        .forward(broker, &broker.reader, request, self.shared.confirm_timeout)
                         .await
                         .unwrap_or(answer);
                     if answer.code == reply::OK {
@@ -150,7 +160,8 @@ impl<'a> Session<'a> {
         }
     }
 
-    async fn pass(
+    /// Sends `request` to one server, and returns its reply. A server that fails is marked as suspect.
+    async fn forward(
         &self,
         broker: &Broker,
         address: &str,
@@ -158,115 +169,92 @@ impl<'a> Session<'a> {
         limit: Duration,
     ) -> io::Result<Command> {
         let call = async {
-            let line = self.lines.to(broker, address).await?;
+            let connection = self.upstreams.get_or_connect(broker, address).await?;
             if request.wants_reply() {
-                line.call(request.clone()).await
+                connection.call(request.clone()).await
             } else {
-                line.send(request).await.map(|()| request.reply(reply::OK))
+                connection.send(request).await.map(|()| request.reply(reply::OK))
             }
         };
         let answer = timeout(limit, call).await.unwrap_or_else(|late| Err(late.into()));
-        answer.inspect_err(|error| self.desk.doubt(broker, address, &error.to_string()))
+        answer.inspect_err(|error| self.shared.mark_suspect(broker, address, &error.to_string()))
     }
 
-    async fn announce(&self, view: &View, request: &Command) -> Command {
+    /// Sends a heartbeat or an unregistration to every readable broker. Succeeds if any of them does.
+    async fn broadcast(&self, view: &View, request: &Command) -> Command {
         let heartbeat = (request.code == code::HEARTBEAT).then(|| request.clone());
         let is_same = self
-            .lines
+            .upstreams
             .heartbeat
             .lock()
             .as_ref()
             .is_some_and(|last| heartbeat.is_some() && last.body == request.body);
-        if is_same && self.announced.lock().is_some_and(|at| at.elapsed() < HEARTBEAT_ECHO) {
+        if is_same
+            && self.last_broadcast.lock().is_some_and(|at| at.elapsed() < HEARTBEAT_REPEAT_WINDOW)
+        {
             return request.reply(reply::OK);
         }
-        *self.lines.heartbeat.lock() = heartbeat;
-        let answers = join_all(
-            view.atlas
-                .audience()
-                .map(|broker| self.pass(broker, &broker.reader, request, self.desk.patience)),
-        )
+        *self.upstreams.heartbeat.lock() = heartbeat;
+        let answers = join_all(view.table.readable_brokers().map(|broker| {
+            self.forward(broker, &broker.reader, request, self.shared.confirm_timeout)
+        }))
         .await;
         let best = answers.into_iter().flatten().min_by_key(|answer| answer.code != reply::OK);
-        *self.announced.lock() =
+        *self.last_broadcast.lock() =
             best.as_ref().filter(|best| best.code == reply::OK).map(|_| Instant::now());
-        // Without its fields, so that the client never shortens a heartbeat which may be needed again.
+        // Drop the reply's fields. They could make the client shorten its heartbeats, and the proxy needs a
+        // full one for each new connection.
         best.map_or_else(
             || request.refuse(reply::ERROR, "no broker answers"),
             |best| request.refuse(best.code, best.remark.unwrap_or_default()),
         )
     }
 
+    /// Tries a send on one broker after another, as [`SendAttempts`] decides.
     async fn send(
         &self,
         view: &View,
         request: &Command,
         named: &Broker,
-        sending: &Sending,
+        send: &SendRequest,
     ) -> Command {
-        let mut last = request.refuse(
-            reply::UNAVAILABLE,
-            format!("{} takes no writes now, and no other broker can take this one", named.name),
-        );
-        let mut tried: Vec<String> = Vec::new();
-        while tried.len() < TRIES {
-            // Each try follows the latest directions.
-            let latest = self.desk.view().await;
-            let view = latest.as_deref().unwrap_or(view);
-            let named = view
-                .atlas
-                .brokers
-                .values()
-                .find(|now| (&now.cluster, &now.name) == (&named.cluster, &named.name))
-                .unwrap_or(named);
-            let is_usual =
-                tried.is_empty() && named.rank == Some(0) && !self.desk.doubts(&named.master);
-            let routes = if is_usual {
-                Routes::new().into()
+        let mut attempts = SendAttempts::new(request, named, send);
+        let is_suspect = |address: &str| self.shared.is_suspect(address);
+        loop {
+            let latest = self.shared.view().await;
+            let View { table, lease, .. } = latest.as_deref().unwrap_or(view);
+            let may_publish =
+                |cluster: &str| lease.as_ref().is_none_or(|lease| lease.permits(cluster));
+            let routes = if attempts.needs_routes(table, is_suspect) {
+                self.shared.routes(table, &send.topic, SEND_MAX_AGE).await
             } else {
-                self.desk.routes(&view.atlas, &sending.topic, FRESH_TO_SEND).await
+                TopicRoutes::new().into()
             };
-            let is_leased = |broker: &Broker| {
-                view.lease.as_ref().is_none_or(|lease| lease.permits(&broker.cluster))
-            };
-            let mut fit = view.atlas.destinations(named, sending, &routes);
-            fit.retain(|(broker, _)| is_leased(broker) && !tried.contains(&broker.master));
-            let Some((broker, queue)) =
-                fit.iter().min_by_key(|(broker, _)| self.desk.doubts(&broker.master))
-            else {
-                break;
-            };
-            // With nowhere else to go, it is for the client to give up.
-            let limit = if fit.len() > 1 { self.desk.patience } else { ANSWER_LIMIT };
-            match self.pass(broker, &broker.master, &sending.to_queue(request, *queue), limit).await
-            {
-                Ok(_) if !is_leased(broker) => {
-                    last = request.refuse(reply::UNAVAILABLE, "this proxy's lease has run out")
-                }
-                Ok(answer) if !is_refusal(&answer) => {
-                    if answer.code == reply::OK {
-                        self.entry.confirmed(&broker.cluster, tried.len() as u64);
-                        self.desk.watch.count_published(1);
+            let (broker, result) =
+                match attempts.next_attempt(table, &routes, is_suspect, may_publish) {
+                    NextAttempt::Try { broker, request, has_alternative } => {
+                        let limit = if has_alternative {
+                            self.shared.confirm_timeout
+                        } else {
+                            REPLY_TIMEOUT
+                        };
+                        (broker, self.forward(broker, &broker.master, &request, limit).await)
                     }
-                    return answer;
-                }
-                Ok(answer) => {
-                    if matches!(answer.code, reply::BUSY | reply::UNAVAILABLE) {
-                        self.desk.doubt(broker, &broker.master, "it refuses sends");
-                    }
-                    last = answer;
-                }
-                Err(error) => last = unanswered(request, broker, &error),
+                    NextAttempt::GiveUp(reply) => return reply,
+                };
+            let outcome = attempts.handle_result(broker, result, may_publish(&broker.cluster));
+            if outcome.is_broker_unavailable {
+                self.shared.mark_suspect(broker, &broker.master, "it refuses sends");
             }
-            tried.push(broker.master.clone());
+            match outcome.status {
+                SendStatus::Confirmed { reply, resent } => {
+                    self.entry.confirmed(&broker.cluster, resent);
+                    self.shared.watch.count_published(1);
+                    return reply;
+                }
+                SendStatus::Unconfirmed(reply) => return reply,
+                SendStatus::Retry => {}
+            }
         }
-        last
     }
-}
-
-fn unanswered(request: &Command, broker: &Broker, error: &io::Error) -> Command {
-    request.refuse(
-        reply::UNAVAILABLE,
-        format!("{} of {} does not answer: {error}", broker.name, broker.cluster),
-    )
 }

@@ -2,7 +2,7 @@
 {{- required "site must be set" .Values.site -}}
 {{- end }}
 
-{{- /* Each of these takes the root and a component, in a list. */ -}}
+{{- /* The templates below take a list of two: the root context, and a component's name. */ -}}
 {{- define "tandem.labels" -}}
 app.kubernetes.io/name: tandem
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
@@ -26,7 +26,7 @@ affinity:
           matchLabels: {{- include "tandem.labels" . | nindent 12 }}
 {{- end }}
 
-{{- /* The label is not called `site`, since it would hide the metrics' own where labels are copied. */ -}}
+{{- /* The label is not called `site`: if pod labels are copied to metrics, it would hide the metrics' own `site`. */ -}}
 {{- define "tandem.metadata" -}}
 labels: {{- include "tandem.labels" . | nindent 2 }}
   tandem-site: {{ include "tandem.site" (first .) | quote }}
@@ -57,7 +57,7 @@ spec:
     matchLabels: {{- include "tandem.labels" . | nindent 6 }}
 {{- end }}
 
-{{- /* This takes the root and a size. */ -}}
+{{- /* This template takes a list of two: the root context, and the volume's size. */ -}}
 {{- define "tandem.claim" -}}
 - metadata: { name: state }
   spec:

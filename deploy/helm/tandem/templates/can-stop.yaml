@@ -20,7 +20,8 @@ spec:
           command:
             - sh
             - -c
-            # With 6, 7 or 28, curl has not reached the node. It is down, and its restart costs nothing.
+            # Exit codes 6, 7 and 28 mean that curl did not reach the node. That node is already down, so
+            # restarting it costs nothing.
             - |
               for url; do
                 echo "$url"

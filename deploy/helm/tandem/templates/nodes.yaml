@@ -10,8 +10,9 @@ spec:
   replicas: {{ .Values.nodes.count }}
   ordinals: { start: 1 }
   serviceName: {{ $site }}
-  # A node is not ready before it has met a majority, which may need the next one. A rollout then does not
-  # wait for a node that is down already, so the hook in can-stop.yaml looks first.
+  # The pods must start together, because a node is not ready until it has met a majority, which may need the
+  # next pod. With Parallel, a rollout does not wait for a node that is already down, so the hook in
+  # can-stop.yaml checks for that first.
   podManagementPolicy: Parallel
   minReadySeconds: 10
   selector:
@@ -28,7 +29,7 @@ spec:
             - --data-dir=/var/lib/tandem/data
             - --listen=0.0.0.0:{{ .Values.nodes.port }}
           volumeMounts:
-            # The pods of a StatefulSet have the same volumes. Each mounts its own folder alone.
+            # All pods of a StatefulSet have the same volumes, so each mounts only its own node's folder.
             - { name: files, mountPath: /etc/tandem, subPathExpr: $(POD), readOnly: true }
             - { name: state, mountPath: /var/lib/tandem }
           ports:

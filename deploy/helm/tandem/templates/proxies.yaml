@@ -4,7 +4,7 @@
 {{- if .Values.proxies.count }}
 {{- $site := include "tandem.site" . }}
 {{- $me := list . "proxy" }}
-# Stateful, so that a proxy which is moved while the nodes are away still has its last directions.
+# A StatefulSet, so that a proxy keeps its last directions if its pod is moved while the nodes are down.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -23,7 +23,7 @@ spec:
     metadata: {{- include "tandem.metadata" $me | nindent 6 }}
     spec:
       {{- include "tandem.pod" $me | nindent 6 }}
-      # The delay, and then up to 35 s for what is in flight.
+      # A proxy needs its stop delay, and then up to 35 s to finish the messages in flight.
       terminationGracePeriodSeconds: {{ add .Values.proxies.stopDelaySeconds 45 }}
       containers:
         - {{- include "tandem.container" $me | nindent 10 }}

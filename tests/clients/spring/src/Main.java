@@ -39,7 +39,7 @@ final class Main {
         return factory;
     }
 
-    /** Gives the message's correlation once it has been acked or nacked. */
+    /** Returns the message's correlation once it has been acked or nacked. */
     static CorrelationData publish(RabbitTemplate template, String exchange, String key, String body)
             throws Exception {
         var correlation = new CorrelationData();

@@ -266,7 +266,7 @@ final class Scenarios {
                 return act.doInRabbit(channel);
             });
         } catch (AmqpException error) {
-            // Only the signal tells of the methods that have no reply, so it is used for all.
+            // A method without a reply fails only by the shutdown signal, so all cases use that.
         }
         var close = (AMQP.Channel.Close) next(signals).getReason();
         check(name, close.getReplyCode(), code);
@@ -290,7 +290,7 @@ final class Scenarios {
         container.setQueueNames(queue);
         container.setMessageListener(listener);
         container.setRecoveryBackOff(new FixedBackOff(0, 0));
-        // It notices a cancel or a stop only this often.
+        // The container notices a cancel or a stop only this often.
         container.setReceiveTimeout(50);
         return container;
     }

@@ -10,14 +10,15 @@ use tokio::net::TcpStream;
 
 pub(super) const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x00\x00\x09\x01";
 
-pub(super) struct Wire {
+/// One end of an AMQP connection, which sends and reads whole frames.
+pub(super) struct FrameSocket {
     socket: TcpStream,
     decoder: Decoder,
     unread: BytesMut,
     out: BytesMut,
 }
 
-impl Wire {
+impl FrameSocket {
     pub(super) fn new(socket: TcpStream) -> anyhow::Result<Self> {
         socket.set_nodelay(true)?;
         let (decoder, unread, out) = Default::default();
@@ -47,7 +48,7 @@ impl Wire {
         Ok(this)
     }
 
-    /// It is sent when [`Self::next`] has to wait.
+    /// Queues a frame. It is sent when [`Self::next`] has to wait.
     pub(super) fn put(&mut self, frame: &Frame) -> anyhow::Result<()> {
         frame.encode(FRAME_BYTES, &mut self.out).map_err(anyhow::Error::msg)
     }
@@ -57,7 +58,7 @@ impl Wire {
         self.next().await
     }
 
-    /// The next frame. A close is an error.
+    /// Returns the next frame. A close of the channel or the connection is an error.
     pub(super) async fn next(&mut self) -> anyhow::Result<Frame> {
         loop {
             if let Some(frame) = self.decoder.next(&mut self.unread).map_err(anyhow::Error::msg)? {

@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use futures::future::try_join_all;
 use serde_json::{Value, json};
 use tandem_lab::{
-    Alarm, Lab, Layout, PASSWORD, PATIENCE, Process, Proxy, Release, Stand, USERNAME, network,
+    Alarm, Lab, Layout, PASSWORD, Process, Proxy, Release, Testbed, USERNAME, WAIT_LIMIT, network,
 };
 use tokio::time::{sleep, timeout};
 
@@ -29,55 +29,57 @@ fn url(endpoint: &str) -> String {
     endpoint.replacen("://", &format!("://{USERNAME}:{PASSWORD}@"), 1) + "/%2f"
 }
 
-/// Runs the client, and gives what it prints.
+/// Runs the client, and returns what it prints.
 async fn run_client(client: &Path, args: Vec<String>) -> anyhow::Result<Vec<u8>> {
     let mut command = tokio::process::Command::new(PYTHON);
-    let output = timeout(PATIENCE, command.arg(client).args(args).kill_on_drop(true).output());
+    let output = timeout(WAIT_LIMIT, command.arg(client).args(args).kill_on_drop(true).output());
     let output = output.await??;
     ensure!(output.status.success(), "the client: {}", String::from_utf8_lossy(&output.stderr));
     Ok(output.stdout)
 }
 
 /// A pair, with HAProxy and two proxies in front of it.
-struct Rig<'a> {
+struct GapBench<'a> {
     client: &'a Path,
-    /// HAProxy, the proxy at its defaults, and the proxy with HAProxy's patience.
+    /// HAProxy, the proxy at its defaults, and the proxy with a timeout as short as HAProxy's.
     endpoints: [String; 3],
     proxies: [Proxy; 2],
     _haproxy: Haproxy,
-    stand: Stand,
+    testbed: Testbed,
 }
 
-impl<'a> Rig<'a> {
-    async fn start(stand: Stand, client: &'a Path) -> anyhow::Result<Self> {
-        stand.apply("").await?;
+impl<'a> GapBench<'a> {
+    async fn start(testbed: Testbed, client: &'a Path) -> anyhow::Result<Self> {
+        testbed.apply("").await?;
         let start = async |flags: &[&str]| {
-            Proxy::start(&stand.lab, &stand.plane, stand.lab.host(), "dc1", flags).await
+            Proxy::start(&testbed.lab, &testbed.plane, testbed.lab.host(), "dc1", flags).await
         };
-        // Two of HAProxy's checks.
+        // 400 ms is the time of two of HAProxy's checks.
         let proxies = [start(&[]).await?, start(&["--confirm-timeout", "400ms"]).await?];
-        let _haproxy = Haproxy::start(&stand, true).await?;
+        let _haproxy = Haproxy::start(&testbed, true).await?;
         let endpoints =
             [format!("amqp://{}", _haproxy.address), proxies[0].amqp(), proxies[1].amqp()];
-        Ok(Self { client, endpoints, proxies, _haproxy, stand })
+        Ok(Self { client, endpoints, proxies, _haproxy, testbed })
     }
 
-    /// With all but a's first broker in maintenance, new clients of a proxy go to that one.
+    /// Starts or ends maintenance of a's other brokers. While it lasts, new clients of a proxy go to a's
+    /// first broker.
     async fn close_peers(&self, verb: &str) -> anyhow::Result<()> {
-        for broker in &self.stand.a.brokers[1..] {
-            self.stand.plane.ok(&["maintenance", verb, "a", "--broker", &broker.name()]).await?;
+        for broker in &self.testbed.a.brokers[1..] {
+            self.testbed.plane.ok(&["maintenance", verb, "a", "--broker", &broker.name()]).await?;
         }
         Ok(())
     }
 
     async fn inject(&mut self, fault: Fault) -> anyhow::Result<()> {
         for proxy in &self.proxies {
-            proxy.flows_to("a").await?;
+            proxy.wait_for_confirms_from("a").await?;
         }
         self.close_peers("end").await?;
         // Faults fall at any point between two checks.
         sleep(Duration::from_millis(rand::random_range(1_000..1_200))).await;
-        let (broker, peers) = self.stand.a.brokers.split_first_mut().context("a has no broker")?;
+        let (broker, peers) =
+            self.testbed.a.brokers.split_first_mut().context("a has no broker")?;
         let peers: Vec<_> = peers.iter().map(|peer| peer.host.ip).collect();
         match fault {
             Fault::Alarm => broker.raise(Alarm::Memory).await.map(drop),
@@ -87,24 +89,25 @@ impl<'a> Rig<'a> {
         }
     }
 
-    async fn mend(&mut self, fault: Fault) -> anyhow::Result<()> {
-        let broker = &mut self.stand.a.brokers[0];
+    async fn repair(&mut self, fault: Fault) -> anyhow::Result<()> {
+        let broker = &mut self.testbed.a.brokers[0];
         match fault {
             Fault::Alarm => broker.clear(Alarm::Memory).await?,
             Fault::Kill => broker.start().await?,
             Fault::Freeze => broker.process()?.thaw(),
             Fault::Minority => network::heal()?,
         }
-        self.stand.plane.sees("a", "healthy").await?;
-        self.stand.ready().await?;
-        self.stand.plane.ok(&["switch", "main", "--auto"]).await?;
-        self.stand.settled().await
+        self.testbed.plane.wait_for_health("a", "healthy").await?;
+        self.testbed.wait_until_ready().await?;
+        self.testbed.plane.ok(&["switch", "main", "--auto"]).await?;
+        self.testbed.wait_until_settled().await
     }
 
-    /// For each endpoint: the longest gap in ms, the errors, and the messages lost.
+    /// Injects the fault once. Returns, for each endpoint, the longest gap in ms, the errors, and the
+    /// messages lost.
     async fn round(&mut self, fault: Fault) -> anyhow::Result<Vec<[f64; 3]>> {
         let client = self.client;
-        let ledgers = [0, 1, 2].map(|i| format!("{}/ledger-{i}", self.stand.lab.dir().display()));
+        let ledgers = [0, 1, 2].map(|i| format!("{}/ledger-{i}", self.testbed.lab.dir().display()));
         self.close_peers("start").await?;
         let publishers = self.endpoints.iter().zip(&ledgers).map(|(endpoint, ledger)| {
             let args = ["publish", &url(endpoint), ledger, "--seconds", "8"].map(str::to_owned);
@@ -112,11 +115,11 @@ impl<'a> Rig<'a> {
         });
         let publishers = try_join_all(publishers);
         tokio::try_join!(publishers, self.inject(fault))?;
-        self.mend(fault).await?;
+        self.repair(fault).await?;
 
         let mut results = Vec::new();
         for ledger in ledgers {
-            let brokers = [&self.stand.a, &self.stand.b].map(|one| url(&one.brokers[0].amqp()));
+            let brokers = [&self.testbed.a, &self.testbed.b].map(|one| url(&one.brokers[0].amqp()));
             let args = ["audit".to_owned(), ledger].into_iter().chain(brokers).collect();
             let seen: Value = serde_json::from_slice(&run_client(client, args).await?)?;
             ensure!(seen["confirmed"] != 0, "nothing was confirmed: {seen}");
@@ -177,17 +180,18 @@ pub(crate) async fn run(
     rounds: u8,
     client: &Path,
 ) -> anyhow::Result<Vec<Value>> {
-    let stand = Stand::start(Lab::new(tandem)?, Layout::RECOMMENDED, release, [1, 1]).await?;
-    let (mut rig, mut rows) = (Rig::start(stand, client).await?, Vec::new());
+    let testbed = Testbed::start(Lab::new(tandem)?, Layout::RECOMMENDED, release, [1, 1]).await?;
+    let (mut bench, mut rows) = (GapBench::start(testbed, client).await?, Vec::new());
     for (name, fault) in
         [("Alarm", Fault::Alarm), ("Broker killed", Fault::Kill), ("Broker frozen", Fault::Freeze)]
     {
-        rows.extend(rig.rows(name, fault, rounds).await?);
+        rows.extend(bench.rows(name, fault, rounds).await?);
     }
-    drop(rig);
+    drop(bench);
 
-    let stand = Stand::start(Lab::isolated(tandem)?, Layout::RECOMMENDED, release, [3, 1]).await?;
-    // The client names no type for its queue.
+    let testbed =
+        Testbed::start(Lab::isolated(tandem)?, Layout::RECOMMENDED, release, [3, 1]).await?;
+    // The client gives its queue no type, so a policy or the vhost's default must replicate it.
     let mirrored = json!({ "pattern": "^confirm-gap-", "definition": { "ha-mode": "all" } });
     let (path, replicate) = match release {
         Release::V3_10 => ("policies/%2f/mirror", mirrored),
@@ -195,10 +199,10 @@ pub(crate) async fn run(
             ("vhosts/%2f", json!({ "default_queue_type": "quorum" }))
         }
     };
-    for cluster in [&stand.a, &stand.b] {
+    for cluster in [&testbed.a, &testbed.b] {
         cluster.brokers[0].api("PUT", path, replicate.clone()).await?;
     }
-    let mut rig = Rig::start(stand, client).await?;
-    rows.extend(rig.rows("Broker in a minority", Fault::Minority, rounds).await?);
+    let mut bench = GapBench::start(testbed, client).await?;
+    rows.extend(bench.rows("Broker in a minority", Fault::Minority, rounds).await?);
     Ok(rows)
 }

@@ -1,4 +1,4 @@
-//! A bare gRPC client. It calls etcd and Tandem alike, and leaves the cores to them.
+//! A minimal gRPC client. It calls both etcd and Tandem, and is light enough to leave the cores to them.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderValue, Request, Uri};
 use prost::Message;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
-use tandem_lab::Plane;
+use tandem_lab::ControlPlane;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_util::task::AbortOnDropHandle;
@@ -44,8 +44,8 @@ impl Target {
         Ok(Self { address, tls: Arc::new(tls).into(), headers })
     }
 
-    /// Each node of `plane`, with the admin's token.
-    pub(super) fn nodes(plane: &Plane) -> anyhow::Result<Vec<Self>> {
+    /// Returns a target for each node of `plane`, with the admin's token.
+    pub(super) fn nodes(plane: &ControlPlane) -> anyhow::Result<Vec<Self>> {
         let context: toml::Table =
             std::fs::read_to_string(plane.dir.join("admin.toml"))?.parse()?;
         let token =
@@ -58,17 +58,17 @@ impl Target {
         targets.collect()
     }
 
-    pub(super) async fn connect(&self) -> anyhow::Result<Line> {
+    pub(super) async fn connect(&self) -> anyhow::Result<GrpcConnection> {
         let socket = TcpStream::connect(&self.address).await?;
         socket.set_nodelay(true)?;
-        // Or closed connections would use up the local ports.
+        // Without this, closed connections would use up the local ports.
         socket.set_zero_linger()?;
         let name = ServerName::from(socket.peer_addr()?.ip());
         let mut builder = h2::client::Builder::new();
         builder.initial_window_size(WINDOW_BYTES).initial_connection_window_size(WINDOW_BYTES);
         let (sender, connection) = builder.handshake(self.tls.connect(name, socket).await?).await?;
         let task = Arc::new(AbortOnDropHandle::new(tokio::spawn(connection)));
-        Ok(Line {
+        Ok(GrpcConnection {
             sender,
             headers: self.headers.clone(),
             authority: self.address.parse()?,
@@ -100,21 +100,22 @@ impl Call {
 
 /// One connection. It closes when its last clone is dropped.
 #[derive(Clone)]
-pub(super) struct Line {
+pub(super) struct GrpcConnection {
     sender: h2::client::SendRequest<Bytes>,
     headers: HeaderMap,
     authority: http::uri::Authority,
     _task: Arc<AbortOnDropHandle<Result<(), h2::Error>>>,
 }
 
-impl Line {
-    /// Sends the request `times` on one stream, which is left open for more unless it `ends`.
+impl GrpcConnection {
+    /// Sends the request `times` times on one stream. The stream stays open for more requests unless `ends`
+    /// is set.
     pub(super) async fn open(
         &self,
         call: &Call,
         times: usize,
         ends: bool,
-    ) -> anyhow::Result<Answers> {
+    ) -> anyhow::Result<ResponseStream> {
         let uri = Uri::builder().scheme("https").authority(self.authority.clone());
         let path = http::uri::PathAndQuery::from_static(call.path);
         let mut request = Request::post(uri.path_and_query(path).build()?).body(())?;
@@ -126,7 +127,7 @@ impl Line {
         }
         let (head, body) = response.await?.into_parts();
         check(&head.headers)?;
-        Ok(Answers { body, unread: BytesMut::new(), _requests: requests })
+        Ok(ResponseStream { body, unread: BytesMut::new(), _requests: requests })
     }
 
     /// Makes a call that has one answer, and checks its status.
@@ -146,13 +147,13 @@ fn check(headers: &HeaderMap) -> anyhow::Result<()> {
 }
 
 /// The messages that answer one call.
-pub(super) struct Answers {
+pub(super) struct ResponseStream {
     body: h2::RecvStream,
     unread: BytesMut,
     _requests: h2::SendStream<Bytes>,
 }
 
-impl Answers {
+impl ResponseStream {
     pub(super) async fn next(&mut self) -> anyhow::Result<Bytes> {
         loop {
             if let Some(size) =

@@ -1,4 +1,4 @@
-//! As many messages as a broker will take.
+//! A load of as many messages as a broker will take.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};

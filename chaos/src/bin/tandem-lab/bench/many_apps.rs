@@ -3,12 +3,11 @@
 
 use anyhow::Context;
 use serde_json::Value;
-use tandem_core::apps::{AppOrder, Approval, Issue, KeyId, Measured, Wish};
-use tandem_core::command::{Command, Proposal};
-use tandem_core::moves::MoveOrder;
-use tandem_core::names::{AppName, PairName, RouteName};
-use tandem_core::state::State;
-use tandem_lab::{Lab, Layout, Plane, eventually};
+use tandem_core::apps::{AccessSpec, AppCommand, Approval, IssueKey, KeyId};
+use tandem_core::base::{AppName, PairName, RouteName};
+use tandem_core::fleet::{MoveCommand, PairLoad};
+use tandem_core::state::{Command, Proposal, State};
+use tandem_lab::{ControlPlane, Lab, Layout, eventually};
 
 use super::row::row;
 
@@ -33,8 +32,11 @@ fn fleet(lab: &Lab) -> String {
 }
 
 fn run_on(state: &mut State, command: Command) -> anyhow::Result<()> {
-    let (actor, (at, note, ticket, if_revision)) = ("admin".to_owned(), Default::default());
-    state.apply(state.revision + 1, Proposal { actor, at, note, ticket, if_revision, command })?;
+    let (actor, (at, note, request_id, if_revision)) = ("admin".to_owned(), Default::default());
+    state.apply(
+        state.revision() + 1,
+        Proposal { actor, at, note, request_id, if_revision, command },
+    )?;
     Ok(())
 }
 
@@ -42,14 +44,17 @@ fn run_on(state: &mut State, command: Command) -> anyhow::Result<()> {
 fn fill(state: &mut State) -> anyhow::Result<()> {
     let application = |i: usize| AppName::from(format!("application-{}", i % APPLICATIONS));
     for i in 0..APPLICATIONS {
-        run_on(state, Command::Apps(AppOrder::Create(application(i), format!("team-{}", i / 10))))?;
+        run_on(
+            state,
+            Command::Apps(AppCommand::Create(application(i), format!("team-{}", i / 10))),
+        )?;
     }
     for i in 0..TOPICS {
         let (topic, pair) = (
             RouteName::from(format!("department.topic-{i}")),
             PairName::from(format!("p{}", i % PAIRS)),
         );
-        let wish = Wish {
+        let spec = AccessSpec {
             topic: topic.clone(),
             pair: None,
             vhost: None,
@@ -61,35 +66,40 @@ fn fill(state: &mut State) -> anyhow::Result<()> {
             rate: 10,
             adopt: false,
         };
-        run_on(state, Command::Apps(AppOrder::Ask(wish)))?;
-        let (id, loads) = (state.apps.last_request, [(pair.clone(), Measured::default())].into());
+        run_on(state, Command::Apps(AppCommand::RequestAccess(spec)))?;
+        let (id, loads) =
+            (state.apps().last_request_id(), [(pair.clone(), PairLoad::default())].into());
         run_on(
             state,
-            Command::Apps(AppOrder::Approve(Approval {
+            Command::Apps(AppCommand::Approve(Approval {
                 id,
                 pair: Some(pair),
                 loads,
                 ..Approval::default()
             })),
         )?;
-        while let Some(since) = state.moves.get(&topic).map(|moving| moving.since) {
-            run_on(state, Command::Move(MoveOrder::Advance(vec![(topic.clone(), since, None)])))?;
+        while let Some(since) = state.fleet().moves().get(&topic).map(|moving| moving.since) {
+            run_on(state, Command::Move(MoveCommand::Advance(vec![(topic.clone(), since, None)])))?;
         }
         for application in [application(i), application(i + 1)] {
-            let issue = Issue {
+            let issue = IssueKey {
                 application,
                 topic: topic.clone(),
                 id: KeyId(rand::random()),
                 hash: rand::random(),
                 overlap: None,
             };
-            run_on(state, Command::Apps(AppOrder::Issue(issue)))?;
+            run_on(state, Command::Apps(AppCommand::IssueKey(issue)))?;
         }
     }
     Ok(())
 }
 
-fn memory(plane: &mut Plane, when: &str, peak_goal: Option<f64>) -> anyhow::Result<[Value; 2]> {
+fn memory(
+    plane: &mut ControlPlane,
+    when: &str,
+    peak_goal: Option<f64>,
+) -> anyhow::Result<[Value; 2]> {
     let (mut resident, mut peak) = (0.0_f64, 0.0_f64);
     for node in &mut plane.nodes {
         let process = node.process()?;
@@ -107,7 +117,7 @@ fn memory(plane: &mut Plane, when: &str, peak_goal: Option<f64>) -> anyhow::Resu
 }
 
 pub(crate) async fn run(lab: Lab) -> anyhow::Result<Vec<Value>> {
-    let mut plane = Plane::start(&lab, Layout::SMALL).await?;
+    let mut plane = ControlPlane::start(&lab, Layout::SMALL).await?;
     plane.ok(&["apply", "-f", &lab.write("fleet.toml", fleet(&lab))?]).await?;
     let file = lab.dir().join("tandem.backup").display().to_string();
     plane.ok(&["backup", "-f", &file]).await?;
@@ -135,23 +145,23 @@ pub(crate) async fn run(lab: Lab) -> anyhow::Result<Vec<Value>> {
     Ok(rows)
 }
 
-/// The largest reads on each node, and enough changes for a snapshot.
-async fn work(plane: &Plane, name: &str) -> anyhow::Result<()> {
+/// Makes the largest reads on each node, and enough changes for a snapshot.
+async fn work(plane: &ControlPlane, name: &str) -> anyhow::Result<()> {
     for node in plane.nodes.iter().filter(|node| node.site != "dc3") {
         for line in ["usage", "key list", "app list", "access list", "pair list"] {
             eventually(line, async || {
-                plane.say(&format!("{line} --endpoint {}", node.address())).await
+                plane.json_line(&format!("{line} --endpoint {}", node.address())).await
             })
             .await?;
         }
     }
     for i in 0..25 {
         eventually("a change is taken", async || {
-            plane.say(&format!("app create {name}-{i} --request-id {name}-{i}")).await
+            plane.json_line(&format!("app create {name}-{i} --request-id {name}-{i}")).await
         })
         .await?;
     }
-    let status = plane.say("status").await?;
+    let status = plane.json_line("status").await?;
     (status["route_count"] == TOPICS)
         .then_some(())
         .with_context(|| format!("the status is {status}"))

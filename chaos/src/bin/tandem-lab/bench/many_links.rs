@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 use futures::StreamExt;
 use serde_json::{Value, json};
-use tandem_lab::{Broker, Lab, Layout, Release, Stand, connect};
+use tandem_lab::{Broker, Lab, Layout, Release, Testbed, connect};
 
 use super::row::row;
 
@@ -24,12 +24,12 @@ async fn running_links(broker: &Broker) -> anyhow::Result<usize> {
 }
 
 pub(crate) async fn run(lab: Lab, release: Release, rounds: u8) -> anyhow::Result<Vec<Value>> {
-    let stand = Stand::start(lab, Layout::SMALL, release, [1, 1]).await?;
-    let (a, b) = (&stand.a.brokers[0], &stand.b.brokers[0]);
+    let testbed = Testbed::start(lab, Layout::SMALL, release, [1, 1]).await?;
+    let (a, b) = (&testbed.a.brokers[0], &testbed.b.brokers[0]);
     let queues = (0..QUEUES).map(|i| json!({ "vhost": "/", "name": name(i), "durable": true, "auto_delete": false, "arguments": {} }));
     a.api("POST", "definitions", json!({ "queues": queues.collect::<Vec<_>>() })).await?;
     let began = Instant::now();
-    stand.apply("").await?;
+    testbed.apply("").await?;
     let ready = began.elapsed().as_secs_f64();
 
     let (_connection, channel) = connect(&b.amqp(), "unused", "classic").await?;
@@ -58,7 +58,7 @@ pub(crate) async fn run(lab: Lab, release: Release, rounds: u8) -> anyhow::Resul
         )
         .await?
         .await?;
-        // So that it falls at any point of a pass.
+        // A random pause makes the consumer start at any point of a pass.
         tokio::time::sleep(Duration::from_millis(rand::random_range(0..5_000))).await;
         let began = Instant::now();
         tokio::time::timeout(LINKING_LIMIT, consume(number..number + 1).await?[0].next()).await?;
@@ -72,8 +72,8 @@ pub(crate) async fn run(lab: Lab, release: Release, rounds: u8) -> anyhow::Resul
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
     let linked = began.elapsed().as_secs_f64();
-    stand.ready().await?;
-    let moves = stand.plane.events("moved").await?.len();
+    testbed.wait_until_ready().await?;
+    let moves = testbed.plane.events("moved").await?.len();
     Ok(vec![
         row("Apply to ready, with 2,000 queues to copy", "s", Some(30.0), vec![ready]),
         row("A first direct consumer to a message of the other cluster", "s", Some(15.0), first),

@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 use tandem_lab::{Lab, Release};
 
 #[derive(clap::Args)]
-pub(crate) struct Bench {
+pub(crate) struct BenchOptions {
     /// The parts to run
     #[arg(
         long,
@@ -29,24 +29,24 @@ pub(crate) struct Bench {
         default_value = "etcd,haproxy,scale,reactions,gaps,applications,many-queues,many-links,many-apps"
     )]
     parts: Vec<Part>,
-    /// How often each figure is taken
+    /// How many times each measurement is taken
     #[arg(long, env = "ROUNDS", default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
     /// How long the brokers are loaded
     #[arg(long, env = "LOAD_SECONDS", default_value_t = 600)]
     load_seconds: u64,
-    /// How long the part soak runs
+    /// How long the `soak` part runs
     #[arg(long, env = "SOAK_SECONDS", default_value_t = 1_800, value_parser = clap::value_parser!(u64).range(60..))]
     soak_seconds: u64,
-    /// The Python program that publishes in the part gaps
+    /// The Python program that publishes in the `gaps` part
     #[arg(long, env = "GAP_CLIENT", default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/gap_client.py"))]
     gap_client: PathBuf,
-    /// Where to write the figures
+    /// Where to write the results
     #[arg(long)]
     json: PathBuf,
 }
 
-impl Bench {
+impl BenchOptions {
     pub(crate) fn needs_namespaces(&self) -> bool {
         self.parts.contains(&Part::Gaps)
     }
@@ -66,8 +66,12 @@ enum Part {
     ManyApps,
 }
 
-/// A part that fails costs its own figures, and not those of the others.
-pub(crate) async fn run(tandem: &Path, release: Release, options: &Bench) -> anyhow::Result<()> {
+/// Runs the chosen parts. If one fails, the others still run and are recorded.
+pub(crate) async fn run(
+    tandem: &Path,
+    release: Release,
+    options: &BenchOptions,
+) -> anyhow::Result<()> {
     let rounds = options.rounds;
     println!("RabbitMQ {}. The median and range of {rounds} rounds.", release.name());
     row::print_heading();
@@ -105,5 +109,5 @@ async fn generate<T: Send + 'static>(
     work: impl Future<Output = anyhow::Result<T>> + Send + 'static,
 ) -> anyhow::Result<T> {
     let work = tokio_util::task::AbortOnDropHandle::new(runtime.spawn(work));
-    tokio::time::timeout(tandem_lab::PATIENCE, work).await??
+    tokio::time::timeout(tandem_lab::WAIT_LIMIT, work).await??
 }

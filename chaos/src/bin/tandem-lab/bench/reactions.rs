@@ -7,13 +7,13 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::bail;
 use serde_json::Value;
 use tandem_client::{Client, RouteWatch};
-use tandem_lab::{Alarm, Lab, Layout, PATIENCE, Release, Stand};
+use tandem_lab::{Alarm, Lab, Layout, Release, Testbed, WAIT_LIMIT};
 use tandem_proto::v1::admin_client::AdminClient;
 use tandem_proto::v1::routing_client::RoutingClient;
 use tandem_proto::v1::{ResolveRequest, Route, SetRouteRequest};
 use tokio::time::{sleep, timeout};
 
-use super::Bench;
+use super::BenchOptions;
 use super::row::{millis, row};
 
 #[derive(Clone, Copy)]
@@ -23,10 +23,14 @@ pub(crate) enum Fault {
     Freeze,
 }
 
-pub(super) async fn run(lab: Lab, release: Release, options: &Bench) -> anyhow::Result<Vec<Value>> {
-    let mut stand = Stand::start(lab, Layout::RECOMMENDED, release, [1, 1]).await?;
-    stand.apply("").await?;
-    let client = Client::builder(stand.plane.context("proxy")?, "dc1").start()?;
+pub(super) async fn run(
+    lab: Lab,
+    release: Release,
+    options: &BenchOptions,
+) -> anyhow::Result<Vec<Value>> {
+    let mut testbed = Testbed::start(lab, Layout::RECOMMENDED, release, [1, 1]).await?;
+    testbed.apply("").await?;
+    let client = Client::builder(testbed.plane.context("proxy")?, "dc1").start()?;
     let mut route = client.watch("orders");
 
     let mut rows = Vec::new();
@@ -38,11 +42,11 @@ pub(super) async fn run(lab: Lab, release: Release, options: &Bench) -> anyhow::
     for (name, fault, goal) in faults {
         let mut samples = Vec::new();
         for _ in 0..options.rounds {
-            samples.push(millis(fail_over(&mut stand, &mut route, fault).await?));
+            samples.push(millis(fail_over(&mut testbed, &mut route, fault).await?));
         }
         rows.push(row(&format!("{name} to new directions"), "ms", Some(goal), samples));
     }
-    let memory = stand
+    let memory = testbed
         .plane
         .nodes
         .iter_mut()
@@ -57,7 +61,7 @@ pub(super) async fn run(lab: Lab, release: Release, options: &Bench) -> anyhow::
 
     let (mut outages, mut pauses) = (Vec::new(), Vec::new());
     for round in 0..options.rounds {
-        let (outage, pause) = kill_leader(&mut stand, round).await?;
+        let (outage, pause) = kill_leader(&mut testbed, round).await?;
         outages.push(millis(outage));
         pauses.push(millis(pause));
     }
@@ -66,11 +70,11 @@ pub(super) async fn run(lab: Lab, release: Release, options: &Bench) -> anyhow::
 
     let mut samples = Vec::new();
     for _ in 0..options.rounds {
-        samples.push(millis(leave_silent_node(&mut stand, &client).await?));
+        samples.push(millis(leave_silent_node(&mut testbed, &client).await?));
     }
     rows.push(row("Node frozen to a client following another", "ms", Some(3_000.0), samples));
 
-    let (moves, rate) = under_load(&stand, Duration::from_secs(options.load_seconds)).await?;
+    let (moves, rate) = under_load(&testbed, Duration::from_secs(options.load_seconds)).await?;
     rows.push(row(
         &format!("Failovers in {} s of full load", options.load_seconds),
         "moves",
@@ -78,7 +82,7 @@ pub(super) async fn run(lab: Lab, release: Release, options: &Bench) -> anyhow::
         vec![moves as f64],
     ));
     rows.push(row("That load", "msg/s", None, vec![rate]));
-    rows.extend(single_active(&mut stand, &client, options.rounds).await?);
+    rows.extend(single_active(&mut testbed, &client, options.rounds).await?);
     Ok(rows)
 }
 
@@ -88,20 +92,21 @@ async fn directed_to(route: &mut RouteWatch, cluster: &str) -> anyhow::Result<Sy
         .current()
         .is_none_or(|directions| directions.publish.iter().all(|target| target.cluster != cluster))
     {
-        timeout(PATIENCE, route.next()).await??;
+        timeout(WAIT_LIMIT, route.next()).await??;
     }
     Ok(SystemTime::now())
 }
 
+/// Injects a fault in a's broker, and repairs it. Returns the time from the fault to the new directions.
 pub(crate) async fn fail_over(
-    stand: &mut Stand,
+    testbed: &mut Testbed,
     route: &mut RouteWatch,
     fault: Fault,
 ) -> anyhow::Result<Duration> {
     directed_to(route, "a").await?;
     // Faults fall at any point between two probes.
     sleep(Duration::from_millis(rand::random_range(500..700))).await;
-    let broker = &mut stand.a.brokers[0];
+    let broker = &mut testbed.a.brokers[0];
     let inject = async {
         let now = SystemTime::now();
         match fault {
@@ -117,17 +122,17 @@ pub(crate) async fn fail_over(
         Fault::Kill => broker.start().await?,
         Fault::Freeze => broker.process()?.thaw(),
     }
-    stand.plane.sees("a", "healthy").await?;
-    stand.ready().await?;
-    stand.plane.ok(&["switch", "main", "--auto"]).await?;
+    testbed.plane.wait_for_health("a", "healthy").await?;
+    testbed.wait_until_ready().await?;
+    testbed.plane.ok(&["switch", "main", "--auto"]).await?;
     Ok(ended.duration_since(began)?)
 }
 
-/// Gives the time to the next commit, and the longest that a Resolve took in it.
-async fn kill_leader(stand: &mut Stand, round: u8) -> anyhow::Result<(Duration, Duration)> {
-    let leader = stand.plane.leader().await?;
-    let other = (stand.plane.leader_index().await? + 1) % 4;
-    let connection = stand.plane.connect(other).await?;
+/// Kills the leader. Returns the time to the next commit, and the slowest Resolve meanwhile.
+async fn kill_leader(testbed: &mut Testbed, round: u8) -> anyhow::Result<(Duration, Duration)> {
+    let leader = testbed.plane.leader().await?;
+    let other = (testbed.plane.leader_index().await? + 1) % 4;
+    let connection = testbed.plane.connect(other).await?;
     let (mut admin, mut routing) =
         (AdminClient::new(connection.clone()), RoutingClient::new(connection));
     let route = Route {
@@ -139,7 +144,7 @@ async fn kill_leader(stand: &mut Stand, round: u8) -> anyhow::Result<(Duration, 
     sleep(Duration::from_millis(rand::random_range(1_000..1_100))).await;
 
     let (began, mut slowest) = (Instant::now(), Duration::ZERO);
-    stand.plane.node(&leader)?.process()?.kill();
+    testbed.plane.node(&leader)?.process()?.kill();
     let commit = async {
         while admin.set_route(change.clone()).await.is_err() {
             sleep(Duration::from_millis(5)).await;
@@ -163,25 +168,25 @@ async fn kill_leader(stand: &mut Stand, round: u8) -> anyhow::Result<(Duration, 
         }
     };
     tokio::select! {
-        committed = timeout(PATIENCE, commit) => committed?,
+        committed = timeout(WAIT_LIMIT, commit) => committed?,
         status = resolve => bail!("Resolve failed while there was no leader: {status}"),
     }
     let outage = began.elapsed();
-    let node = stand.plane.node(&leader)?;
+    let node = testbed.plane.node(&leader)?;
     node.start().await?;
     let address = node.address();
-    stand
+    testbed
         .plane
         .until(&["status", "--endpoint", &address], |status| status["quorum"] == true)
         .await?;
     Ok((outage, slowest))
 }
 
-/// Gives how often publishers were moved, and the messages per second.
-async fn under_load(stand: &Stand, time: Duration) -> anyhow::Result<(usize, f64)> {
-    let before = stand.plane.events("moved").await?.len();
+/// Loads both clusters fully. Returns how often publishers were moved, and the messages per second.
+async fn under_load(testbed: &Testbed, time: Duration) -> anyhow::Result<(usize, f64)> {
+    let before = testbed.plane.events("moved").await?.len();
     let (delivered, mut tasks) = (Arc::new(AtomicU64::new(0)), tokio::task::JoinSet::new());
-    for cluster in [&stand.a, &stand.b] {
+    for cluster in [&testbed.a, &testbed.b] {
         super::load::start(&cluster.brokers[0].amqp(), &delivered, &mut tasks);
     }
     if let Ok(ended) = timeout(time, tasks.join_next()).await {
@@ -189,7 +194,7 @@ async fn under_load(stand: &Stand, time: Duration) -> anyhow::Result<(usize, f64
     }
     let rate = delivered.load(Ordering::Relaxed) as f64 / time.as_secs_f64();
     tasks.shutdown().await;
-    let moves = stand.plane.events("moved").await?;
+    let moves = testbed.plane.events("moved").await?;
     moves[before..].iter().for_each(|moved| println!("  {moved}"));
     Ok((moves.len() - before, rate))
 }
@@ -200,31 +205,32 @@ async fn when(condition: impl Fn() -> bool) -> anyhow::Result<()> {
             sleep(Duration::from_millis(2)).await;
         }
     };
-    Ok(timeout(PATIENCE, wait).await?)
+    Ok(timeout(WAIT_LIMIT, wait).await?)
 }
 
-async fn leave_silent_node(stand: &mut Stand, client: &Client) -> anyhow::Result<Duration> {
+async fn leave_silent_node(testbed: &mut Testbed, client: &Client) -> anyhow::Result<Duration> {
     when(|| client.node().is_some()).await?;
     let (followed, began) = (client.node(), Instant::now());
-    let process = stand.plane.node(followed.as_deref().unwrap_or_default())?.process()?;
+    let process = testbed.plane.node(followed.as_deref().unwrap_or_default())?.process()?;
     process.freeze();
     when(|| client.node().is_some() && client.node() != followed).await?;
     process.thaw();
     Ok(began.elapsed())
 }
 
-/// From the freezing of the open cluster's broker, the slowest fault to see, to a lease on the other.
+/// Measures the time from freezing the active cluster's broker, which is the slowest fault to detect, to a
+/// lease on the other cluster.
 async fn single_active(
-    stand: &mut Stand,
+    testbed: &mut Testbed,
     client: &Client,
     rounds: u8,
 ) -> anyhow::Result<Vec<Value>> {
-    stand
+    testbed
         .plane
         .ok(&[
             "apply",
             "-f",
-            &stand.write_fleet("mode = \"single-active\"\nfailback_after = \"never\"")?,
+            &testbed.write_fleet("mode = \"single-active\"\nfailback_after = \"never\"")?,
         ])
         .await?;
     let (lease, mut rows) = (client.lease("main"), Vec::new());
@@ -234,13 +240,13 @@ async fn single_active(
     ] {
         let mut samples = Vec::new();
         for _ in 0..rounds {
-            stand.plane.until(&["status"], |status| status["pairs"][0]["ready"] == true).await?;
+            testbed.plane.until(&["status"], |status| status["pairs"][0]["ready"] == true).await?;
             when(|| lease.permits("a") || lease.permits("b")).await?;
             let (open, other) =
-                if lease.permits("a") { (&mut stand.a, "b") } else { (&mut stand.b, "a") };
-            let leader = stand.plane.leader().await?;
+                if lease.permits("a") { (&mut testbed.a, "b") } else { (&mut testbed.b, "a") };
+            let leader = testbed.plane.leader().await?;
             let (broker, leader, began) =
-                (open.brokers[0].process()?, stand.plane.node(&leader)?, Instant::now());
+                (open.brokers[0].process()?, testbed.plane.node(&leader)?, Instant::now());
             broker.freeze();
             if lose_leader {
                 leader.process()?.kill();

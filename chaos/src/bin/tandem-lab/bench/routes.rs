@@ -10,7 +10,7 @@ pub(super) fn name(route: usize) -> String {
     format!("route-{route:06}")
 }
 
-/// That many routes for a fleet file, each on its `pair`.
+/// Returns the fleet file's tables for `count` routes. `pair` gives the pair of each.
 pub(super) fn tables(count: usize, pair: impl Fn(usize) -> String) -> String {
     (0..count)
         .map(|i| format!("[[route]]\nname = {:?}\npairs = {{ {} = 100 }}\n", name(i), pair(i)))

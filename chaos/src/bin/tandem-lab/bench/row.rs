@@ -17,14 +17,14 @@ pub(super) fn millis(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3
 }
 
-/// The sample that `share` of them are below.
+/// Returns the sample below which the fraction `share` of the samples lie.
 pub(super) fn quantile(samples: &mut [f64], share: f64) -> f64 {
     samples.sort_by(f64::total_cmp);
     let last = samples.len().saturating_sub(1);
     samples.get(last.min((samples.len() as f64 * share) as usize)).copied().unwrap_or(f64::NAN)
 }
 
-/// The least, the median and the most.
+/// Returns the minimum, the median and the maximum.
 fn spread(samples: &mut [f64]) -> Option<[f64; 3]> {
     (!samples.is_empty()).then(|| [0.0, 0.5, 1.0].map(|share| quantile(samples, share)))
 }
@@ -44,12 +44,12 @@ pub(super) fn print_heading() {
     print(["WORK", "UNIT", "TANDEM", "PEER", "RATIO", "GOAL"]);
 }
 
-/// Prints a row that has no peer, and gives it as JSON. The goal is an upper bound.
+/// Prints a row that has no peer, and returns it as JSON. The goal is an upper bound.
 pub(super) fn row(name: &str, unit: &str, goal: Option<f64>, samples: Vec<f64>) -> Value {
     versus(name, unit, goal.map_or(Goal::None, Goal::AtMost), [samples, Vec::new()])
 }
 
-/// Prints a row with Tandem's samples and the peer's, and gives it as JSON.
+/// Prints a row with Tandem's samples and the peer's, and returns it as JSON.
 pub(super) fn versus(name: &str, unit: &str, goal: Goal, mut samples: [Vec<f64>; 2]) -> Value {
     let [ours, theirs] = samples.each_mut().map(|samples| spread(samples));
     let [tandem, peer] = [ours, theirs].map(|spread| spread.map(|[_, median, _]| median));
@@ -77,11 +77,11 @@ pub(super) fn versus(name: &str, unit: &str, goal: Goal, mut samples: [Vec<f64>;
     })
 }
 
-/// Several figures of each round, for Tandem (side 0) and the peer (side 1).
+/// `N` measurements from each round, for Tandem (side 0) and the peer (side 1).
 pub(super) struct Rounds<const N: usize>([Vec<[f64; N]>; 2]);
 
 impl<const N: usize> Rounds<N> {
-    /// The sides take turns, and each goes first in every other round.
+    /// Measures both sides in each round. Each side goes first in every other round.
     pub(super) async fn interleave(
         rounds: u8,
         mut measure: impl AsyncFnMut(usize) -> anyhow::Result<[f64; N]>,
@@ -95,9 +95,9 @@ impl<const N: usize> Rounds<N> {
         Ok(Self(all))
     }
 
-    /// A row for each figure, from its name, unit and goal.
-    pub(super) fn rows(&self, figures: [(&str, &str, Goal); N]) -> Vec<Value> {
-        let rows = figures.into_iter().enumerate().map(|(i, (name, unit, goal))| {
+    /// Prints and returns a row for each measurement, given its name, unit and goal.
+    pub(super) fn rows(&self, measures: [(&str, &str, Goal); N]) -> Vec<Value> {
+        let rows = measures.into_iter().enumerate().map(|(i, (name, unit, goal))| {
             versus(
                 name,
                 unit,

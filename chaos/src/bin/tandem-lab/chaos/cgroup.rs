@@ -6,11 +6,12 @@ use anyhow::Context;
 
 const ROOT: &str = "/sys/fs/cgroup";
 
-/// It is removed when it is dropped, so end its processes first.
+/// The control group is removed when this is dropped, so end its processes first.
 pub(super) struct Cgroup(Vec<PathBuf>);
 
 impl Cgroup {
-    /// Under version 1 it is made in each of `hierarchies` that is mounted, below this process's own.
+    /// Makes a control group. Under version 1 it is made in each of `hierarchies` that is mounted, below this
+    /// process's own group.
     pub(super) fn new(hierarchies: &[&str]) -> anyhow::Result<Self> {
         let (name, root) = (format!("tandem-lab-{:x}", rand::random::<u64>()), Path::new(ROOT));
         let own = std::fs::read_to_string("/proc/self/cgroup")?;
@@ -28,8 +29,8 @@ impl Cgroup {
         Ok(this)
     }
 
-    /// The files that a process's id is written to, for it to join.
-    pub(super) fn entrances(&self) -> impl Iterator<Item = PathBuf> {
+    /// Returns the `cgroup.procs` files. A process joins the group when its id is written to each.
+    pub(super) fn procs_files(&self) -> impl Iterator<Item = PathBuf> {
         self.0.iter().map(|dir| dir.join("cgroup.procs"))
     }
 

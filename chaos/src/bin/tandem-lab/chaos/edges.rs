@@ -1,19 +1,19 @@
 //! A client of the proxy, and an application on the SDK. No fault may show them an error.
 
 use anyhow::Context;
-use tandem_lab::{Application, Host, Proxy, Queue, Stand, connect};
+use tandem_lab::{Application, Host, Proxy, Queue, Testbed, connect};
 
-/// Both run in dc1.
+/// The two applications and the proxy, all in dc1.
 pub(super) struct Edges {
     applications: [Application; 2],
     _proxy: Proxy,
 }
 
 impl Edges {
-    pub(super) async fn start(stand: &Stand, host: &Host) -> anyhow::Result<Self> {
+    pub(super) async fn start(testbed: &Testbed, host: &Host) -> anyhow::Result<Self> {
         let flags = ["--route", "orders"];
-        let proxy = Proxy::start(&stand.lab, &stand.plane, host.clone(), "dc1", &flags).await?;
-        let (endpoint, context) = (proxy.amqp(), stand.plane.context("proxy")?);
+        let proxy = Proxy::start(&testbed.lab, &testbed.plane, host.clone(), "dc1", &flags).await?;
+        let (endpoint, context) = (proxy.amqp(), testbed.plane.context("proxy")?);
         let start = host.runtime()?.spawn(async move {
             let [one, other] = ["quorum"; 2].map(Queue::new);
             connect(&endpoint, &other.name, "quorum").await?;
@@ -25,11 +25,11 @@ impl Edges {
         Ok(Self { applications: start.await??.into(), _proxy: proxy })
     }
 
-    /// Gives a note of their longest gaps.
+    /// Checks that neither application saw an error or lost a message. Returns a note of their longest gaps.
     pub(super) async fn finish(self) -> anyhow::Result<String> {
         let mut gaps = Vec::new();
         for (application, name) in self.applications.into_iter().zip(["proxy", "SDK"]) {
-            application.flows().await.context(name)?;
+            application.wait_for_confirms().await.context(name)?;
             let counts = application.finish().await.context(name)?;
             gaps.push(format!("{name} gap {} ms", counts.longest_gap.as_millis()));
         }

@@ -1,11 +1,11 @@
-//! The faults. Each is made, checked while it lasts, and ended.
+//! The faults of the chaos run. Each is injected, checked while it lasts, and repaired.
 
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use tandem_lab::network::{self, system};
-use tandem_lab::{Alarm, Cluster, Host, Node, Stand, Traffic, eventually};
+use tandem_lab::{Alarm, Cluster, Host, Node, Testbed, Traffic, eventually};
 
 /// How long a partition is left in place, to show that nothing flaps.
 pub(super) const HOLD: Duration = Duration::from_secs(6);
@@ -37,21 +37,22 @@ pub(super) enum Fault {
     LeaderChangeUnderLease,
 }
 
-/// A stand with an application in each site.
-pub(super) struct Scene<'a> {
-    pub(super) stand: &'a mut Stand,
+/// Injects faults into a testbed that has an application in each site, and collects what it measures.
+pub(super) struct FaultInjector<'a> {
+    pub(super) testbed: &'a mut Testbed,
     pub(super) hosts: &'a [Host; 2],
     pub(super) traffic: &'a [Traffic; 2],
-    /// Where each site publishes when all is well.
-    pub(super) homes: [&'static str; 2],
+    /// The cluster that each site publishes to when nothing is wrong.
+    pub(super) home_clusters: [&'static str; 2],
     /// Confirmed messages that were out of reach while a fault lasted.
     pub(super) stranded: u64,
     /// What was measured.
     pub(super) notes: Vec<String>,
 }
 
-impl Scene<'_> {
-    pub(super) async fn suffer(&mut self, fault: Fault) -> anyhow::Result<()> {
+impl FaultInjector<'_> {
+    /// Runs one fault from start to end, and waits until everything has recovered.
+    pub(super) async fn inject(&mut self, fault: Fault) -> anyhow::Result<()> {
         let [dc1, dc2, dc3] = ["dc1", "dc2", "dc3"].map(|site| self.addresses(site));
         match fault {
             Fault::LeaderKilled | Fault::LeaderFrozen => {
@@ -80,20 +81,26 @@ impl Scene<'_> {
             Fault::ActiveSiteIsolated => self.isolate_active_site().await?,
             Fault::LeaderChangeUnderLease => self.change_leader_under_lease().await?,
         }
-        self.whole().await
+        self.wait_until_recovered().await
     }
 
-    /// Notes how long something took, against its goal. A busy machine breaks no promise.
-    pub(super) fn timed(&mut self, what: &str, began: Instant, goal_seconds: u64) {
+    /// Notes how long something took, against its goal. A missed goal fails nothing, since the machine may be
+    /// busy.
+    pub(super) fn note_time(&mut self, what: &str, began: Instant, goal_seconds: u64) {
         let took = began.elapsed();
         let verdict = if took.as_secs() < goal_seconds { "met" } else { "MISSED" };
         self.notes.push(format!("{what} in {took:.1?} (goal {goal_seconds}s: {verdict})"));
     }
 
     pub(super) fn addresses(&self, site: &str) -> Vec<Ipv4Addr> {
-        let nodes =
-            self.stand.plane.nodes.iter().filter(|node| node.site == site).map(|node| node.host.ip);
-        let brokers = [&self.stand.a, &self.stand.b]
+        let nodes = self
+            .testbed
+            .plane
+            .nodes
+            .iter()
+            .filter(|node| node.site == site)
+            .map(|node| node.host.ip);
+        let brokers = [&self.testbed.a, &self.testbed.b]
             .into_iter()
             .filter(|cluster| cluster.site == site)
             .flat_map(|cluster| &cluster.brokers);
@@ -105,68 +112,74 @@ impl Scene<'_> {
         nodes.chain(brokers.map(|broker| broker.host.ip)).chain(application).collect()
     }
 
-    pub(super) async fn flows(&self, clusters: [&str; 2]) -> anyhow::Result<()> {
+    pub(super) async fn wait_for_confirms_from(&self, clusters: [&str; 2]) -> anyhow::Result<()> {
         tokio::try_join!(
-            self.traffic[0].flows_to(clusters[0]),
-            self.traffic[1].flows_to(clusters[1])
+            self.traffic[0].wait_for_confirms_from(clusters[0]),
+            self.traffic[1].wait_for_confirms_from(clusters[1])
         )
         .map(drop)
     }
 
     /// Waits until every node has a quorum and each site is back on its own cluster.
-    async fn whole(&self) -> anyhow::Result<()> {
-        for node in &self.stand.plane.nodes {
-            self.has_quorum(node, true).await?;
+    async fn wait_until_recovered(&self) -> anyhow::Result<()> {
+        for node in &self.testbed.plane.nodes {
+            self.wait_for_quorum(node, true).await?;
         }
-        for (cluster, site, home) in [("a", "dc1", self.homes[0]), ("b", "dc2", self.homes[1])] {
-            self.stand.plane.sees(cluster, "healthy").await?;
-            self.stand.plane.publishes_to(site, home).await?;
+        for (cluster, site, home) in
+            [("a", "dc1", self.home_clusters[0]), ("b", "dc2", self.home_clusters[1])]
+        {
+            self.testbed.plane.wait_for_health(cluster, "healthy").await?;
+            self.testbed.plane.wait_for_target(site, home).await?;
         }
-        self.stand.ready().await?;
-        self.flows(self.homes).await
+        self.testbed.wait_until_ready().await?;
+        self.wait_for_confirms_from(self.home_clusters).await
     }
 
-    async fn has_quorum(&self, node: &Node, quorum: bool) -> anyhow::Result<()> {
-        self.stand
+    async fn wait_for_quorum(&self, node: &Node, quorum: bool) -> anyhow::Result<()> {
+        self.testbed
             .plane
             .until(&["status", "--endpoint", &node.address()], |status| status["quorum"] == quorum)
             .await
             .map(drop)
     }
 
-    pub(super) async fn change_commits(&self) -> anyhow::Result<()> {
+    pub(super) async fn wait_for_commit(&self) -> anyhow::Result<()> {
         eventually("a change commits", async || {
-            self.stand.plane.ok(&["route", "set", "canary", "--pair", "main"]).await.map(drop)
+            self.testbed.plane.ok(&["route", "set", "canary", "--pair", "main"]).await.map(drop)
         })
         .await
     }
 
     /// Runs `during`, and fails if either site published anywhere but to its own cluster meanwhile.
-    async fn unmoved(
+    async fn without_failover(
         &mut self,
         during: impl AsyncFnOnce(&mut Self) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
-        let abroad =
-            |scene: &Self| [scene.traffic[0].confirmed_by("b"), scene.traffic[1].confirmed_by("a")];
-        let before = abroad(self);
+        let confirmed_remotely = |injector: &Self| {
+            [injector.traffic[0].confirmed_by("b"), injector.traffic[1].confirmed_by("a")]
+        };
+        let before = confirmed_remotely(self);
         during(self).await?;
-        self.whole().await?;
-        ensure!(abroad(self) == before, "traffic moved, though each site's own cluster was well");
+        self.wait_until_recovered().await?;
+        ensure!(
+            confirmed_remotely(self) == before,
+            "traffic moved, though each site's own cluster was well"
+        );
         Ok(())
     }
 
     async fn lose_leader(&mut self, freeze: bool) -> anyhow::Result<()> {
-        self.unmoved(async |scene| {
-            let leader = scene.stand.plane.leader().await?;
-            let process = scene.stand.plane.node(&leader)?.process()?;
+        self.without_failover(async |injector| {
+            let leader = injector.testbed.plane.leader().await?;
+            let process = injector.testbed.plane.node(&leader)?.process()?;
             if freeze {
                 process.freeze()
             } else {
                 process.kill()
             }
-            scene.change_commits().await?;
-            scene.flows(["a", "b"]).await?;
-            let node = scene.stand.plane.node(&leader)?;
+            injector.wait_for_commit().await?;
+            injector.wait_for_confirms_from(["a", "b"]).await?;
+            let node = injector.testbed.plane.node(&leader)?;
             if freeze { node.process().map(tandem_lab::Process::thaw) } else { node.start().await }
         })
         .await
@@ -175,24 +188,24 @@ impl Scene<'_> {
     /// The site's nodes and brokers die. Its application lives on, and must find the other cluster.
     async fn lose_site(&mut self, which: usize) -> anyhow::Result<()> {
         let (site, other) = [("dc1", "b"), ("dc2", "a")][which];
-        let (traffic, own) = (&self.traffic[which], self.homes[which]);
+        let (traffic, own) = (&self.traffic[which], self.home_clusters[which]);
         traffic.set_consuming(false);
         traffic.until("there is a backlog", |ledger| ledger.waiting_on(own) > 50).await?;
         let began = Instant::now();
         self.kill_site(site)?;
         traffic.set_consuming(true);
-        self.flows([other, other]).await?;
+        self.wait_for_confirms_from([other, other]).await?;
         self.stranded += traffic.waiting_on(own);
         self.notes.push(format!("moved in {:.1?}", began.elapsed()));
-        let plane = &self.stand.plane;
+        let plane = &self.testbed.plane;
         if plane.nodes.iter().any(|node| node.site == "dc3") {
-            self.change_commits().await?;
+            self.wait_for_commit().await?;
         } else {
             let began = Instant::now();
             let refusal = plane.refused(&["freeze"]).await?;
             ensure!(refusal.contains("no quorum"), "the refusal was: {refusal}");
-            self.timed("a change refused", began, 2);
-            self.stand
+            self.note_time("a change refused", began, 2);
+            self.testbed
                 .plane
                 .until(&["events"], |events| events.to_string().contains("outside the log"))
                 .await?;
@@ -201,7 +214,7 @@ impl Scene<'_> {
         let is_recorded = |event: &serde_json::Value| {
             event["sequence"] != 0 && event["kind"] == "moved" && event["site"] == site
         };
-        self.stand
+        self.testbed
             .plane
             .until(&["events", "-n", "200"], |all| {
                 all["events"].as_array().is_some_and(|all| all.iter().any(is_recorded))
@@ -214,7 +227,7 @@ impl Scene<'_> {
         &mut self,
         site: &'static str,
     ) -> (impl Iterator<Item = &mut Node>, Option<&mut Cluster>) {
-        let Stand { plane, a, b, .. } = &mut *self.stand;
+        let Testbed { plane, a, b, .. } = &mut *self.testbed;
         (
             plane.nodes.iter_mut().filter(move |node| node.site == site),
             [a, b].into_iter().find(|cluster| cluster.site == site),
@@ -246,16 +259,16 @@ impl Scene<'_> {
     }
 
     async fn partition(&mut self, cut: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
-        self.unmoved(async |scene| {
+        self.without_failover(async |injector| {
             cut()?;
-            let plane = &scene.stand.plane;
+            let plane = &injector.testbed.plane;
             plane
                 .until(&["status"], |status| {
                     status["quorum"] == true
                         && status["nodes"].to_string().contains(r#""reachable":false"#)
                 })
                 .await?;
-            scene.change_commits().await?;
+            injector.wait_for_commit().await?;
             tokio::time::sleep(HOLD / 2).await;
             let leader = plane.leader().await?;
             for _ in 0..20 {
@@ -288,14 +301,14 @@ impl Scene<'_> {
                     "{site} is sent across the cut: {directions}"
                 );
             }
-            scene.flows(["a", "b"]).await?;
+            injector.wait_for_confirms_from(["a", "b"]).await?;
             network::heal()
         })
         .await
     }
 
     async fn flap(&mut self, some: &[Ipv4Addr], others: &[Ipv4Addr]) -> anyhow::Result<()> {
-        self.unmoved(async |_| {
+        self.without_failover(async |_| {
             for millis in [300, 2_500, 800, 4_000, 1_500] {
                 network::cut(some, others)?;
                 tokio::time::sleep(Duration::from_millis(millis)).await;
@@ -309,22 +322,22 @@ impl Scene<'_> {
 
     /// dc1's nodes are cut off from the other nodes, and its application from those too.
     async fn alarm_without_quorum(&mut self) -> anyhow::Result<()> {
-        let plane = &self.stand.plane;
+        let plane = &self.testbed.plane;
         let others: Vec<Ipv4Addr> =
             plane.nodes.iter().filter(|node| node.site != "dc1").map(|node| node.host.ip).collect();
         network::cut(&self.addresses("dc1"), &others)?;
-        self.has_quorum(&plane.nodes[0], false).await?;
-        self.stand.a.brokers[0].raise(Alarm::Memory).await?;
-        self.flows(["b", "b"]).await?;
+        self.wait_for_quorum(&plane.nodes[0], false).await?;
+        self.testbed.a.brokers[0].raise(Alarm::Memory).await?;
+        self.wait_for_confirms_from(["b", "b"]).await?;
         network::heal()?;
-        self.stand.a.brokers[0].clear(Alarm::Memory).await
+        self.testbed.a.brokers[0].clear(Alarm::Memory).await
     }
 
     /// A node whose disk is full stops, and goes on where it was once there is room.
     async fn fill_disk(&mut self) -> anyhow::Result<()> {
-        self.unmoved(async |scene| {
-            let leader = scene.stand.plane.leader().await?;
-            let node = scene.stand.plane.node(&leader)?;
+        self.without_failover(async |injector| {
+            let leader = injector.testbed.plane.leader().await?;
+            let node = injector.testbed.plane.node(&leader)?;
             let (data, aside) = (
                 node.dir.join("data").display().to_string(),
                 node.dir.join("aside").display().to_string(),
@@ -338,8 +351,11 @@ impl Scene<'_> {
                 std::fs::write(format!("{data}/filler"), vec![1; 32 << 20]).is_err(),
                 "the disk did not fill"
             );
-            ensure!(!node.process()?.ended().await?.success(), "the node did not report a failure");
-            scene.change_commits().await?;
+            ensure!(
+                !node.process()?.wait_for_exit().await?.success(),
+                "the node did not report a failure"
+            );
+            injector.wait_for_commit().await?;
 
             for command in [
                 format!("rm -r {data}/filler {aside}"),
@@ -349,14 +365,14 @@ impl Scene<'_> {
             ] {
                 system(&command)?;
             }
-            scene.stand.plane.node(&leader)?.start().await
+            injector.testbed.plane.node(&leader)?.start().await
         })
         .await
     }
 
     async fn wipe(&mut self) -> anyhow::Result<()> {
-        self.unmoved(async |scene| {
-            let plane = &mut scene.stand.plane;
+        self.without_failover(async |injector| {
+            let plane = &mut injector.testbed.plane;
             let leader = plane.leader().await?;
             let node = plane.node(&leader)?;
             node.process()?.kill();
@@ -386,14 +402,14 @@ impl Scene<'_> {
 
     /// The nodes that dc1's application follows fall silent, and a change is made meanwhile.
     async fn isolate_followed_nodes(&mut self) -> anyhow::Result<()> {
-        let plane = &self.stand.plane;
+        let plane = &self.testbed.plane;
         let nodes = plane.nodes.iter().filter(|node| node.site == "dc1");
         let followed: Vec<Ipv4Addr> = nodes.map(|node| node.host.ip).collect();
         let all = ["dc1", "dc2", "dc3"].map(|site| self.addresses(site)).concat();
         network::cut(&followed, &all)?;
         let switch = ["switch", "main", "--to", "b"];
         eventually("a switch is taken", async || plane.ok(&switch).await).await?;
-        self.flows(["b", "b"]).await?;
+        self.wait_for_confirms_from(["b", "b"]).await?;
         network::heal()?;
         eventually("it is ended", async || plane.ok(&["switch", "main", "--auto"]).await).await?;
         Ok(())
@@ -402,8 +418,8 @@ impl Scene<'_> {
     /// Delay moves nothing, and a failover works across it.
     async fn slow_link(&mut self) -> anyhow::Result<()> {
         let sites = ["dc1", "dc2", "dc3"].map(|site| self.addresses(site));
-        let _link = network::SlowLink::start(&self.stand.lab, &sites, ROUND_TRIP).await?;
-        let far = self.stand.b.brokers[0].name();
+        let _link = network::SlowLink::start(&self.testbed.lab, &sites, ROUND_TRIP).await?;
+        let far = self.testbed.b.brokers[0].name();
         let connect = self.hosts[0].runtime()?.spawn(async {
             let began = Instant::now();
             tokio::net::TcpStream::connect(far).await.map(|_| began.elapsed())
@@ -412,14 +428,14 @@ impl Scene<'_> {
         ensure!(measured >= ROUND_TRIP * 9 / 10, "the link is not slow: {measured:?}");
         self.notes.push(format!("round trip {measured:.0?}"));
         self.lose_leader(false).await?;
-        self.unmoved(async |_| {
+        self.without_failover(async |_| {
             tokio::time::sleep(HOLD).await;
             Ok(())
         })
         .await?;
-        self.stand.a.brokers[0].raise(Alarm::Memory).await?;
-        self.flows(["b", "b"]).await?;
-        self.stand.a.brokers[0].clear(Alarm::Memory).await?;
-        self.whole().await
+        self.testbed.a.brokers[0].raise(Alarm::Memory).await?;
+        self.wait_for_confirms_from(["b", "b"]).await?;
+        self.testbed.a.brokers[0].clear(Alarm::Memory).await?;
+        self.wait_until_recovered().await
     }
 }

@@ -1,5 +1,5 @@
-//! An edge's token does its worst to the leader, which has little memory. Another caller must be served
-//! throughout, and no election held.
+//! A caller with an edge's token floods the leader, whose memory is limited. Another caller must be served
+//! throughout, and there must be no election.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use bytes::Bytes;
 use prost::Message;
 use serde_json::{Value, json};
 use tandem_client::Connection;
-use tandem_lab::{Lab, Layout, Plane, call_raw};
+use tandem_lab::{ControlPlane, Lab, Layout, call_raw};
 use tandem_proto::v1::routing_client::RoutingClient;
 use tandem_proto::v1::{FindRoutesRequest, WatchRequest};
 use tokio::task::JoinSet;
@@ -20,7 +20,8 @@ const TIME: Duration = Duration::from_secs(15);
 /// How many of each kind of request are under way at once.
 const SENDERS: usize = 3;
 
-/// Each with how many of its watches are kept open on one connection.
+/// Returns the flood's requests: the method, the encoded request, and how many of its streams a connection
+/// keeps open.
 fn requests() -> [(&'static str, Bytes, usize); 4] {
     let watch = |count: usize| {
         let routes = (0..count).map(|i| i.to_string()).collect();
@@ -66,18 +67,18 @@ async fn latency(connection: &Connection, time: Duration) -> anyhow::Result<[f64
 
 pub(super) async fn run(lab: &Lab) -> anyhow::Result<Value> {
     let cgroup = Cgroup::new(&["memory"])?;
-    let mut plane = Plane::start(lab, Layout::SMALL).await?;
+    let mut plane = ControlPlane::start(lab, Layout::SMALL).await?;
     let (greedy, other) =
         (plane.token("greedy", "edge").await?, plane.token("other", "edge").await?);
     let (leader, [term]) =
         (plane.leader_index().await?, plane.leader_metrics(["tandem_raft_term"]).await?);
     let id = plane.nodes[leader].process()?.id().to_string();
     cgroup.limit_memory(MEMORY)?;
-    cgroup.entrances().try_for_each(|file| std::fs::write(file, &id))?;
+    cgroup.procs_files().try_for_each(|file| std::fs::write(file, &id))?;
 
     let other = plane.connect_as(leader, &other).await?;
     let quiet = latency(&other, TIME / 5).await?;
-    // On a thread of its own, so that its work here is not taken for the node's delay.
+    // The flood has its own thread, so that its work in this process is not measured as the node's delay.
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let mut senders = JoinSet::new();

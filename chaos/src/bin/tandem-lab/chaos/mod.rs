@@ -1,4 +1,5 @@
-//! Real nodes and brokers in network namespaces, with a ledger of messages and a history of changes.
+//! The chaos run: faults on real nodes and brokers in network namespaces. Each scenario checks a ledger of
+//! messages and a history of changes.
 
 mod cgroup;
 mod edges;
@@ -16,19 +17,19 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use clap::ValueEnum;
 use edges::Edges;
-use faults::{Fault, Scene};
+use faults::{Fault, FaultInjector};
 use rand::SeedableRng;
 use rand::seq::IndexedRandom;
 use register::Register;
 use serde_json::{Value, json};
-use tandem_lab::three_brokers::{self, Change, Report};
-use tandem_lab::{Host, Lab, Layout, Queue, Release, Stand, Tally, Traffic};
+use tandem_lab::three_brokers::{Change, ChangeReport, ThreeBrokerTestbed};
+use tandem_lab::{Host, Lab, Layout, PublishCounts, Queue, Release, Testbed, Traffic};
 
 const RANDOM_FAULTS: usize = 5;
 const QUICK_RETURN: &str = r#"failback_after = "1s""#;
 
 #[derive(clap::Args)]
-pub(crate) struct Chaos {
+pub(crate) struct ChaosOptions {
     /// The scenarios to run. By default, all
     scenarios: Vec<String>,
     /// The seed of the random scenario
@@ -43,14 +44,14 @@ pub(crate) struct Chaos {
 }
 
 /// Scenarios that share one set of processes.
-struct Set {
+struct ScenarioGroup {
     layout: Layout,
     brokers: [usize; 2],
     single_active: bool,
     scenarios: Vec<(String, Vec<Fault>)>,
 }
 
-fn sets(seed: u64, release: Release) -> [Set; 4] {
+fn groups(seed: u64, release: Release) -> [ScenarioGroup; 4] {
     let between = |first: Fault, last: Fault| -> Vec<Fault> {
         // RabbitMQ 4 has no mirrored queues.
         let exists =
@@ -58,32 +59,36 @@ fn sets(seed: u64, release: Release) -> [Set; 4] {
         let all = Fault::value_variants().iter().copied();
         all.filter(|fault| (first..=last).contains(fault) && exists(fault)).collect()
     };
-    let set = |layout: Layout, brokers: [usize; 2], prefix: &str, faults: &[Fault]| {
+    let group = |layout: Layout, brokers: [usize; 2], prefix: &str, faults: &[Fault]| {
         let scenarios = faults.iter().map(|fault| {
             let name = fault.to_possible_value().unwrap_or_default();
             (format!("{prefix}{}", name.get_name()), vec![*fault])
         });
-        Set { layout, brokers, single_active: false, scenarios: scenarios.collect() }
+        ScenarioGroup { layout, brokers, single_active: false, scenarios: scenarios.collect() }
     };
     let usual = between(Fault::LeaderKilled, Fault::SlowLink);
-    let mut first = set(Layout::RECOMMENDED, [1, 1], "", &usual);
+    let mut first = group(Layout::RECOMMENDED, [1, 1], "", &usual);
     let mut random = rand::rngs::StdRng::seed_from_u64(seed);
     let random = (0..RANDOM_FAULTS).filter_map(|_| usual.choose(&mut random).copied());
     first.scenarios.push(("random".to_owned(), random.collect()));
     let leased = [Fault::ActiveSiteIsolated, Fault::LeaderChangeUnderLease];
     [
         first,
-        set(Layout(2, 2, false), [1, 1], "no-witness-", &[Fault::Dc1Lost, Fault::Dc2Lost]),
-        set(Layout::SMALL, [3, 1], "", &between(Fault::BrokerCutOff, Fault::SplitUnderIgnore)),
-        Set { single_active: true, ..set(Layout::RECOMMENDED, [1, 1], "", &leased) },
+        group(Layout(2, 2, false), [1, 1], "no-witness-", &[Fault::Dc1Lost, Fault::Dc2Lost]),
+        group(Layout::SMALL, [3, 1], "", &between(Fault::BrokerCutOff, Fault::SplitUnderIgnore)),
+        ScenarioGroup { single_active: true, ..group(Layout::RECOMMENDED, [1, 1], "", &leased) },
     ]
 }
 
-pub(crate) async fn run(tandem: &Path, release: Release, options: &Chaos) -> anyhow::Result<()> {
-    let sets = sets(options.seed, release);
-    let known: Vec<&str> = sets
+pub(crate) async fn run(
+    tandem: &Path,
+    release: Release,
+    options: &ChaosOptions,
+) -> anyhow::Result<()> {
+    let groups = groups(options.seed, release);
+    let known: Vec<&str> = groups
         .iter()
-        .flat_map(|set| &set.scenarios)
+        .flat_map(|group| &group.scenarios)
         .map(|(name, _)| name.as_str())
         .chain(["three-brokers", "power-cut", "flood", "systemd"])
         .collect();
@@ -100,19 +105,19 @@ pub(crate) async fn run(tandem: &Path, release: Release, options: &Chaos) -> any
     );
 
     let mut rows = Vec::new();
-    for set in &sets {
+    for group in &groups {
         let mut running = None;
-        for (name, faults) in set.scenarios.iter().filter(|(name, _)| wanted(name)) {
-            let (mut stand, hosts) = match running.take() {
+        for (name, faults) in group.scenarios.iter().filter(|(name, _)| wanted(name)) {
+            let (mut testbed, hosts) = match running.take() {
                 Some(running) => running,
-                None => set_up(tandem, release, set).await?,
+                None => set_up(tandem, release, group).await?,
             };
-            let result = scenario(&mut stand, &hosts, set, faults).await;
+            let result = scenario(&mut testbed, &hosts, group, faults).await;
             tandem_lab::network::heal()?;
-            // What a failure leaves behind is no fair start for the next scenario.
+            // After a failure, the next scenario gets new processes.
             match &result {
-                Ok(_) => running = Some((stand, hosts)),
-                Err(_) => stand.lab.keep(),
+                Ok(_) => running = Some((testbed, hosts)),
+                Err(_) => testbed.lab.keep(),
             }
             rows.push(report(name, result));
         }
@@ -144,9 +149,9 @@ pub(crate) async fn run(tandem: &Path, release: Release, options: &Chaos) -> any
     Ok(())
 }
 
-/// Each change starts from the one before, so a failure ends them.
+/// Runs the changes of a three-broker cluster. Each builds on the one before, so the first failure ends them.
 async fn three_brokers(tandem: &Path, release: Release) -> anyhow::Result<Vec<Value>> {
-    let mut scene = three_brokers::Scene::start(Lab::new(tandem)?, release).await?;
+    let mut three = ThreeBrokerTestbed::start(Lab::new(tandem)?, release).await?;
     let mut rows = Vec::new();
     for (name, change) in [
         ("grow", Change::Grow),
@@ -154,30 +159,35 @@ async fn three_brokers(tandem: &Path, release: Release) -> anyhow::Result<Vec<Va
         ("crash", Change::Crash),
         ("shrink", Change::Shrink),
     ] {
-        let row = scene.suffer(change).await.map(|Report { proxied, direct }| {
-            let total = |count: fn(&Tally) -> usize| proxied.iter().map(count).sum::<usize>();
-            let Tally { confirmed, lost, nacked, .. } = direct;
+        let row = three.make_change(change).await.map(|ChangeReport { proxied, direct }| {
+            let total = |count: fn(&PublishCounts) -> usize| proxied.iter().map(count).sum::<usize>();
+            let PublishCounts { confirmed, lost, nacked, .. } = direct;
             let notes = format!("directly, {lost} of {confirmed} lost and {nacked} nacked");
             json!({ "confirmed": total(|it| it.confirmed), "lost": total(|it| it.lost), "notes": notes })
         });
         let has_failed = row.is_err();
         rows.push(report(&format!("three-brokers-{name}"), row));
         if has_failed {
-            scene.stand.lab.keep();
+            three.testbed.lab.keep();
             break;
         }
     }
     Ok(rows)
 }
 
-async fn set_up(tandem: &Path, release: Release, set: &Set) -> anyhow::Result<(Stand, [Host; 2])> {
-    let stand = Stand::start(Lab::isolated(tandem)?, set.layout, release, set.brokers).await?;
-    let mode = if set.single_active { "single-active" } else { "active-active" };
-    let fleet = stand.write_fleet(&format!("{QUICK_RETURN}\nmode = {mode:?}"))?;
-    stand.plane.ok(&["apply", "-f", &fleet]).await?;
-    stand.ready().await?;
-    let hosts = [stand.lab.host(), stand.lab.host()];
-    Ok((stand, hosts))
+async fn set_up(
+    tandem: &Path,
+    release: Release,
+    group: &ScenarioGroup,
+) -> anyhow::Result<(Testbed, [Host; 2])> {
+    let testbed =
+        Testbed::start(Lab::isolated(tandem)?, group.layout, release, group.brokers).await?;
+    let mode = if group.single_active { "single-active" } else { "active-active" };
+    let fleet = testbed.write_fleet(&format!("{QUICK_RETURN}\nmode = {mode:?}"))?;
+    testbed.plane.ok(&["apply", "-f", &fleet]).await?;
+    testbed.wait_until_ready().await?;
+    let hosts = [testbed.lab.host(), testbed.lab.host()];
+    Ok((testbed, hosts))
 }
 
 fn report(name: &str, result: anyhow::Result<Value>) -> Value {
@@ -196,13 +206,13 @@ fn report(name: &str, result: anyhow::Result<Value>) -> Value {
 }
 
 /// The queue of dc1's application. A classic one lives on the broker that will be cut off.
-async fn queue_for(stand: &Stand, host: &Host, faults: &[Fault]) -> anyhow::Result<Queue> {
+async fn queue_for(testbed: &Testbed, host: &Host, faults: &[Fault]) -> anyhow::Result<Queue> {
     let (kind, mirrored) = match faults {
         [Fault::BrokerCutOffMirrored] => ("classic", true),
         [Fault::BrokerCutOffClassic] => ("classic", false),
         _ => return Ok(Queue::new("quorum")),
     };
-    let (queue, broker) = (Queue::new(kind), stand.a.brokers.last().context("a has no broker")?);
+    let (queue, broker) = (Queue::new(kind), testbed.a.brokers.last().context("a has no broker")?);
     if mirrored {
         broker.ctl(&["set_policy", "mirror", &queue.name, r#"{"ha-mode":"all"}"#]).await?;
     }
@@ -213,37 +223,43 @@ async fn queue_for(stand: &Stand, host: &Host, faults: &[Fault]) -> anyhow::Resu
 }
 
 async fn scenario(
-    stand: &mut Stand,
+    testbed: &mut Testbed,
     hosts: &[Host; 2],
-    set: &Set,
+    group: &ScenarioGroup,
     faults: &[Fault],
 ) -> anyhow::Result<Value> {
     let start = async |host: &Host, site: &str, queue: Queue| {
-        Traffic::start_on(&host.runtime()?, stand.plane.context("proxy")?, site, queue).await
+        Traffic::start_on(&host.runtime()?, testbed.plane.context("proxy")?, site, queue).await
     };
     let traffic = [
-        start(&hosts[0], "dc1", queue_for(stand, &hosts[0], faults).await?).await?,
+        start(&hosts[0], "dc1", queue_for(testbed, &hosts[0], faults).await?).await?,
         start(&hosts[1], "dc2", Queue::new("quorum")).await?,
     ];
-    let edges = Edges::start(stand, &hosts[0]).await?;
-    let homes = if set.single_active { ["a", "a"] } else { ["a", "b"] };
+    let edges = Edges::start(testbed, &hosts[0]).await?;
+    let home_clusters = if group.single_active { ["a", "a"] } else { ["a", "b"] };
     // RabbitMQ 3.10 may not recover a quorum queue that it declared just before it was killed.
-    for (traffic, cluster) in traffic.iter().zip(homes) {
+    for (traffic, cluster) in traffic.iter().zip(home_clusters) {
         traffic
             .until("the queues have been in use for a while", |ledger| {
                 ledger.counts(Duration::ZERO, &[]).by_cluster.get(cluster) > Some(&300)
             })
             .await?;
     }
-    let register = Register::start(stand.plane.context("admin")?);
-    let mut scene =
-        Scene { stand, hosts, traffic: &traffic, homes, stranded: 0, notes: Vec::new() };
+    let register = Register::start(testbed.plane.context("admin")?);
+    let mut injector = FaultInjector {
+        testbed,
+        hosts,
+        traffic: &traffic,
+        home_clusters,
+        stranded: 0,
+        notes: Vec::new(),
+    };
     for fault in faults {
-        scene.suffer(*fault).await.map_err(|error| error.context(format!("{fault:?}")))?;
+        injector.inject(*fault).await.map_err(|error| error.context(format!("{fault:?}")))?;
     }
-    scene.notes.push(edges.finish().await?);
-    let (notes, stranded) = (scene.notes.join(", "), scene.stranded);
-    if set.single_active {
+    injector.notes.push(edges.finish().await?);
+    let (notes, stranded) = (injector.notes.join(", "), injector.stranded);
+    if group.single_active {
         leases::check_one_at_a_time(&traffic)?;
     }
 

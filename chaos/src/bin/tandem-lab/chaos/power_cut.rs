@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::ensure;
 use tandem_lab::network::system;
-use tandem_lab::{Lab, Layout, Plane};
+use tandem_lab::{ControlPlane, Lab, Layout};
 use tandem_proto::v1::admin_client::AdminClient;
 use tandem_proto::v1::{ExportRequest, Route, SetRouteRequest};
 
@@ -16,9 +16,10 @@ fn mount(image: &Path, at: &Path) -> anyhow::Result<()> {
     system(&format!("mount -o loop {} {}", image.display(), at.display()))
 }
 
-/// Gives the number of acknowledged changes, all of which have survived.
+/// Cuts the power `rounds` times. Fails if an acknowledged change is lost, and otherwise returns how many
+/// there were.
 pub(super) async fn run(lab: &Lab, rounds: u32) -> anyhow::Result<usize> {
-    let mut plane = Plane::init(lab, Layout(1, 0, false)).await?;
+    let mut plane = ControlPlane::init(lab, Layout(1, 0, false)).await?;
     plane.nodes[0].configure("snapshot_every = 200")?;
     let (data, image, copy) =
         (plane.nodes[0].dir.join("data"), lab.dir().join("disk"), lab.dir().join("copy"));
@@ -70,7 +71,7 @@ pub(super) async fn run(lab: &Lab, rounds: u32) -> anyhow::Result<usize> {
     Ok(acknowledged.len())
 }
 
-async fn write_until_killed(plane: &mut Plane, round: u32) -> anyhow::Result<Vec<String>> {
+async fn write_until_killed(plane: &mut ControlPlane, round: u32) -> anyhow::Result<Vec<String>> {
     let connection = plane.connect(0).await?;
     let writers = (0..WRITERS).map(async |writer| {
         let (mut admin, mut acknowledged) = (AdminClient::new(connection.clone()), Vec::new());

@@ -52,6 +52,7 @@ struct Shared {
     history: Mutex<Vec<Operation<Weight>>>,
 }
 
+/// The clients of one route's weight, one for each node, and the history of their calls.
 pub(super) struct Register(Arc<Shared>, JoinSet<()>);
 
 impl Register {
@@ -71,7 +72,7 @@ impl Register {
         Self(shared, clients)
     }
 
-    /// Gives the number of operations, if they are linearizable.
+    /// Stops the clients, and returns the number of operations. Fails if they are not linearizable.
     pub(super) async fn finish(mut self) -> anyhow::Result<usize> {
         self.1.shutdown().await;
         let history = std::mem::take(&mut *self.0.history.lock());
@@ -127,7 +128,8 @@ async fn call(shared: &Shared, connection: Connection) -> Option<()> {
         shared.history.lock().push(operation(Op::Read(weight), called, now()));
         return Some(());
     }
-    // Entered first, with no end: it may take effect at any time unless it is seen to return.
+    // The write is recorded before it is sent, with no end time: until it is seen to return, it may take
+    // effect at any time.
     let value = shared.next.fetch_add(1, Ordering::Relaxed);
     let place = {
         let mut history = shared.history.lock();

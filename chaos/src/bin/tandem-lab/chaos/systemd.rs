@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
-use tandem_lab::{Application, Lab, Layout, Node, Process, Queue, Release, Stand, eventually};
+use tandem_lab::{Application, Lab, Layout, Node, Process, Queue, Release, Testbed, eventually};
 
 use super::cgroup::Cgroup;
 
@@ -51,7 +51,7 @@ impl Container {
         write_root(&root)?;
         let cgroup = Cgroup::new(&["systemd", "unified"])?;
         let join: String =
-            cgroup.entrances().map(|file| format!("echo $$ >{}; ", file.display())).collect();
+            cgroup.procs_files().map(|file| format!("echo $$ >{}; ", file.display())).collect();
         let mut command = Command::new("sh");
         command.args(["-ec", &format!("{join}exec \"$@\""), "sh", "systemd-nspawn", "--quiet"]);
         command.args(["--register=no", "--keep-unit", "--link-journal=no", "--console=pipe"]);
@@ -86,18 +86,18 @@ impl Container {
         Ok(this)
     }
 
-    /// The id of its systemd.
+    /// Returns the process id of the container's systemd.
     fn init(&self) -> anyhow::Result<i32> {
         let id = self.nspawn.id();
         let children = std::fs::read_to_string(format!("/proc/{id}/task/{id}/children"))?;
         let init = children.split_whitespace().next().with_context(|| self.nspawn.output())?;
-        // Until then the child may still be in this machine's namespaces.
+        // Until it has become systemd, the child may still be in this machine's namespaces.
         let is_systemd = std::fs::read_to_string(format!("/proc/{init}/comm"))? == "systemd\n";
         ensure!(is_systemd, "it is starting");
         Ok(init.parse()?)
     }
 
-    /// Runs a shell script as its root, and gives what that prints.
+    /// Runs a shell script as root in the container, and returns its output.
     async fn run(&self, script: &str) -> anyhow::Result<String> {
         let init = &self.init()?.to_string();
         let mut command = tokio::process::Command::new("nsenter");
@@ -120,7 +120,8 @@ impl Container {
     }
 }
 
-/// A container outlasts an nspawn that is killed. If its systemd is, all in it ends, and nspawn cleans up.
+/// Killing nspawn would leave the container running. Killing the container's systemd ends all in it, and
+/// nspawn then cleans up.
 impl Drop for Container {
     fn drop(&mut self) {
         if let Some(init) = self.init().ok().and_then(Pid::from_raw)
@@ -133,10 +134,10 @@ impl Drop for Container {
     }
 }
 
-async fn all_answer(stand: &Stand) -> anyhow::Result<()> {
-    for node in &stand.plane.nodes {
+async fn wait_until_all_ready(testbed: &Testbed) -> anyhow::Result<()> {
+    for node in &testbed.plane.nodes {
         eventually(&format!("{} is ready", node.name), async || {
-            let (status, text) = stand.plane.https(node, "/readyz").await?;
+            let (status, text) = testbed.plane.https(node, "/readyz").await?;
             ensure!(status == 200, "{text}");
             Ok(())
         })
@@ -145,48 +146,51 @@ async fn all_answer(stand: &Stand) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn exercise(stand: &mut Stand, hosts: &[Container]) -> anyhow::Result<Value> {
-    all_answer(stand).await?;
-    stand.apply("").await?;
-    let proxy = format!("amqp://{}:{PROXY_PORT}", stand.plane.nodes[0].host.ip);
+async fn exercise(testbed: &mut Testbed, hosts: &[Container]) -> anyhow::Result<Value> {
+    wait_until_all_ready(testbed).await?;
+    testbed.apply("").await?;
+    let proxy = format!("amqp://{}:{PROXY_PORT}", testbed.plane.nodes[0].host.ip);
     let connect = async || Application::with_client(&proxy, &Queue::new("classic")).await;
     let application = eventually("the proxy takes a client", connect).await?;
-    application.flows().await?;
-    stand.a.brokers[0].process()?.freeze();
-    stand.plane.publishes_to("dc1", "b").await?;
-    application.flows().await?;
-    stand.a.brokers[0].process()?.thaw();
-    stand.plane.ok(&["backup", "-f", &stand.lab.dir().join("backup").to_string_lossy()]).await?;
+    application.wait_for_confirms().await?;
+    testbed.a.brokers[0].process()?.freeze();
+    testbed.plane.wait_for_target("dc1", "b").await?;
+    application.wait_for_confirms().await?;
+    testbed.a.brokers[0].process()?.thaw();
+    testbed
+        .plane
+        .ok(&["backup", "-f", &testbed.lab.dir().join("backup").to_string_lossy()])
+        .await?;
     for host in hosts {
         host.check().await?;
         host.run("systemctl restart tandem-node").await?;
-        all_answer(stand).await?;
+        wait_until_all_ready(testbed).await?;
     }
     let counts = application.finish().await?;
     hosts[0]
         .run("systemctl restart tandem-proxy; test -s /var/lib/tandem-proxy/directions")
         .await?;
-    eventually("the proxy takes a client again", connect).await?.flows().await?;
+    eventually("the proxy takes a client again", connect).await?.wait_for_confirms().await?;
     let notes = "a quorum, a failover, a backup and a restart of each unit";
     Ok(json!({ "confirmed": counts.confirmed, "lost": counts.lost, "notes": notes }))
 }
 
 pub(super) async fn run(lab: Lab, release: Release) -> anyhow::Result<Value> {
-    let mut stand = Stand::start(lab, Layout::SMALL, release, [1, 1]).await?;
+    let mut testbed = Testbed::start(lab, Layout::SMALL, release, [1, 1]).await?;
     let mut hosts = Vec::new();
-    for node in &mut stand.plane.nodes {
+    for node in &mut testbed.plane.nodes {
         node.process()?.kill();
     }
-    for node in &stand.plane.nodes {
-        let host = Container::boot(&stand.lab, &stand.plane.dir, node).await?;
+    for node in &testbed.plane.nodes {
+        let host = Container::boot(&testbed.lab, &testbed.plane.dir, node).await?;
         host.run(INSTALL_NODE).await?;
         if node.site != "dc3" {
             host.run(INSTALL_PROXY).await?;
         }
         hosts.push(host);
     }
-    let result = exercise(&mut stand, &hosts).await;
-    // That says more than whatever it has made fail.
+    let result = exercise(&mut testbed, &hosts).await;
+    // A failed unit is reported first, since it explains whatever else has failed.
     for host in &hosts {
         host.check().await?;
     }

@@ -1,57 +1,27 @@
-//! `tandem import`: writes a fleet file for clusters that exist.
+//! `tandem import`: writes a fleet file that describes existing RabbitMQ clusters.
 
-mod peers;
+mod args;
+mod federation;
 mod source;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, ensure};
-use tandem_core::fleet::{FleetSpec, SplitBrain, Sync, check_fleet};
-use tandem_core::names::check_name;
+pub(crate) use args::Import;
+use source::SourceCluster;
+use tandem_core::base::check_name;
+use tandem_core::spec::{FleetSpec, SplitBrain, Sync, check_fleet};
 use tandem_proto::v1 as api;
 use tandem_textfile::TextFile;
 use tandem_wire::Wire;
 
-use crate::fleet_file::FleetFile;
+use crate::files::fleet::FleetFile;
 use crate::output::Output;
-use source::Found;
-
-#[derive(clap::Args)]
-#[command(after_help = "\
-Examples:
-  tandem import dc1=http://mq1.dc1:15672 dc2=http://mq1.dc2:15672 --username admin -f fleet.toml
-  tandem import dc1=https://mq.dc1,amqps://mq.dc1:5671 dc2=https://mq.dc2,amqps://mq.dc2:5671
-  tandem import dc1=dc1.json,mq1.dc1,mq2.dc1,mq3.dc1 dc2=dc2.json,mq1.dc2,mq2.dc2,mq3.dc2
-
-The first cluster of one site is paired with the first of the other, and so on. Each vhost becomes a
-route. The pairs start as report-only. It changes nothing, and needs no control plane.")]
-pub(crate) struct Import {
-    /// A cluster: SITE=URL of a broker's management API, or SITE=FILE of its definitions.json.
-    /// Its brokers' AMQP addresses follow after commas, and a file needs them: HOST, HOST:PORT or amqps://HOST:PORT
-    #[arg(required = true, value_name = "SITE=SOURCE")]
-    clusters: Vec<String>,
-    /// The brokers' user for Tandem. It needs the administrator tag
-    #[arg(long, default_value = "tandem")]
-    username: String,
-    /// The environment variable that holds its password
-    #[arg(long, value_name = "NAME", default_value = "RABBIT_PASSWORD")]
-    password_env: String,
-    /// The CA of the brokers' certificates, as PEM
-    #[arg(long, value_name = "FILE")]
-    ca_file: Option<PathBuf>,
-    /// The vhost of a file that is one vhost's export, and does not name it
-    #[arg(long, value_name = "NAME")]
-    vhost: Option<String>,
-    /// Write it to this new file, instead of standard output
-    #[arg(short, long, value_name = "FILE")]
-    file: Option<PathBuf>,
-}
 
 pub(crate) async fn run(command: Import, out: Output) -> anyhow::Result<()> {
     let ca = command.ca_file.as_deref().map(TextFile::read).transpose()?;
-    let ca_pem = ca.map(|file| file.text().replace("\r\n", "\n")).unwrap_or_default();
-    let mut sites: Vec<Vec<Found>> = Vec::new();
+    let ca_pem = ca.map(|file| file.text().to_owned()).unwrap_or_default();
+    let mut sites: Vec<Vec<SourceCluster>> = Vec::new();
     for cluster in &command.clusters {
         let found = source::read(cluster, &command, &ca_pem).await?;
         match sites.iter_mut().find(|clusters| clusters[0].site == found.site) {
@@ -66,7 +36,7 @@ pub(crate) async fn run(command: Import, out: Output) -> anyhow::Result<()> {
     let mut sites: Vec<_> = sites.into_iter().map(Vec::into_iter).collect();
     for i in 0..pairs {
         let name = if pairs == 1 { "main".to_owned() } else { format!("pair-{}", i + 1) };
-        let clusters: Vec<Found> = sites.iter_mut().filter_map(Iterator::next).collect();
+        let clusters: Vec<SourceCluster> = sites.iter_mut().filter_map(Iterator::next).collect();
         let base = api::Cluster {
             username: command.username.clone(),
             ca_pem: ca_pem.clone(),
@@ -75,7 +45,8 @@ pub(crate) async fn run(command: Import, out: Output) -> anyhow::Result<()> {
         add_pair(&mut fleet, name, &clusters, &base, pairs > 1);
     }
     let fleet = FleetSpec::from_wire(fleet)?;
-    check_fleet(&fleet).map_err(|refusal| anyhow!("the fleet would have mistakes: {refusal}"))?;
+    check_fleet(&fleet)
+        .map_err(|refusal| anyhow!("the imported fleet would be invalid: {refusal}"))?;
     let file = FleetFile::from(fleet).with_password_env(&command.password_env);
     let text = format!("{HEADER}\n{}", toml::to_string(&file)?);
     let Some(path) = &command.file else {
@@ -96,7 +67,7 @@ const HEADER: &str = "\
 # nothing that you do not expect, set sync = \"full\", and Tandem keeps the pair equal and linked.
 ";
 
-/// No API shows the setting, so this is the one that suits so many brokers.
+/// Returns the policy that suits a cluster of this size. No API shows the cluster's real setting.
 fn split_brain(brokers: usize) -> SplitBrain {
     match brokers {
         0 | 1 => SplitBrain::Ignore,
@@ -105,7 +76,7 @@ fn split_brain(brokers: usize) -> SplitBrain {
     }
 }
 
-/// `wanted` as a name that is valid, and not `taken`.
+/// Turns `wanted` into a valid name that is not among those `taken`.
 fn free_name<'a>(wanted: &str, taken: impl Iterator<Item = &'a String>) -> String {
     let valid = |c: char| if check_name(&format!("x{c}")).is_ok() { c } else { '_' };
     let name: String = wanted.trim_start_matches('-').chars().take(60).map(valid).collect();
@@ -115,16 +86,18 @@ fn free_name<'a>(wanted: &str, taken: impl Iterator<Item = &'a String>) -> Strin
     names.find(|name| check_name(name).is_ok() && !taken.contains(name)).unwrap_or_default()
 }
 
+/// Adds `clusters` to the fleet as the pair `name`, with a route for each vhost. With `qualify`, the
+/// routes' names start with the pair's.
 fn add_pair(
     fleet: &mut api::Fleet,
     name: String,
-    clusters: &[Found],
+    clusters: &[SourceCluster],
     base: &api::Cluster,
     qualify: bool,
 ) {
     let mut names = Vec::new();
     for found in clusters {
-        let brokers = found.whereabouts.brokers.iter().map(|(amqp, management)| api::Broker {
+        let brokers = found.addresses.brokers.iter().map(|(amqp, management)| api::Broker {
             name: String::new(),
             amqp: amqp.to_string(),
             management: management.clone(),
@@ -135,14 +108,14 @@ fn add_pair(
         fleet.clusters.push(api::Cluster {
             name: names.last().cloned().unwrap_or_default(),
             site: found.site.clone(),
-            split_brain: split_brain(found.whereabouts.size).to_wire(),
+            split_brain: split_brain(found.addresses.size).to_wire(),
             brokers: brokers.collect(),
             ..base.clone()
         });
     }
     let vhosts: BTreeSet<&String> = clusters.iter().flat_map(|found| &found.vhosts).collect();
     if vhosts.is_empty() {
-        eprintln!("warning: {name} has no vhost of yours, so it gets no route");
+        eprintln!("warning: {name} has no application vhosts, so it gets no route");
     }
     for vhost in vhosts {
         let short = Some(vhost.trim_matches(['/', '-']))
@@ -158,7 +131,7 @@ fn add_pair(
         });
     }
     fleet.pairs.push(api::Pair {
-        federation: peers::federation(&name, clusters).to_wire(),
+        federation: federation::detect(&name, clusters).to_wire(),
         name,
         clusters: names,
         sync: Sync::ReportOnly.to_wire(),

@@ -1,33 +1,39 @@
-//! Reads one cluster, live or from its export.
+//! Reads one cluster, from its management API or from an exported definitions file.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use tandem_core::fleet::DEFAULT_VHOST;
-use tandem_core::names::check_site_name;
-use tandem_core::some;
-use tandem_rabbitmq::{Account, Api, BrokerAccess, Definitions, Endpoint, Trouble, Whereabouts};
+use tandem_core::base::{check_site_name, short_list};
+use tandem_core::spec::DEFAULT_VHOST;
+use tandem_rabbitmq::{
+    Account, BrokerAccess, BrokerAddresses, Definitions, Endpoint, ManagementClient,
+    ManagementError,
+};
 use tandem_textfile::TextFile;
 use url::Url;
 
-use super::Import;
+use super::args::Import;
 
-const ANSWER_LIMIT: Duration = Duration::from_secs(30);
+const API_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A cluster as it was read.
-pub(super) struct Found {
+/// What was read about one cluster.
+pub(super) struct SourceCluster {
     pub(super) site: String,
-    /// Its URL or its file.
+    /// The URL or the file that it was read from.
     pub(super) source: String,
     pub(super) definitions: Definitions,
     pub(super) vhosts: BTreeSet<String>,
-    pub(super) whereabouts: Whereabouts,
+    pub(super) addresses: BrokerAddresses,
 }
 
-pub(super) async fn read(argument: &str, command: &Import, ca_pem: &str) -> anyhow::Result<Found> {
-    // The argument is not repeated, since a URL may hold a password.
+pub(super) async fn read(
+    argument: &str,
+    command: &Import,
+    ca_pem: &str,
+) -> anyhow::Result<SourceCluster> {
+    // Errors must not quote the argument, since a URL may hold a password.
     let (site, rest) =
         argument.split_once('=').context("give each cluster as SITE=URL or SITE=FILE")?;
     check_site_name(site).map_err(|message| anyhow!("a site's name {message}"))?;
@@ -42,45 +48,47 @@ pub(super) async fn read(argument: &str, command: &Import, ca_pem: &str) -> anyh
     let endpoints = endpoints.with_context(|| {
         format!("give each broker of {site} as HOST, HOST:PORT or amqps://HOST:PORT")
     })?;
-    let (source, (definitions, whereabouts)) = if source.contains("://") {
+    let (source, (definitions, addresses)) = if source.contains("://") {
         let url = management_url(source)
-            .with_context(|| format!("the URL for {site} must be such as http://HOST:15672"))?;
-        let live = live(&url, &hosts, command, ca_pem).await.with_context(|| url.clone())?;
-        (url, live)
+            .with_context(|| format!("the URL for {site} must look like http://HOST:15672"))?;
+        let answer = read_api(&url, &hosts, command, ca_pem).await.with_context(|| url.clone())?;
+        (url, answer)
     } else {
-        let definitions = export(Path::new(source))?;
-        // An upstream or a cluster's name could be anybody's host, and `apply` would send it the password.
+        let definitions = read_export(Path::new(source))?;
+        // Do not guess the brokers from an upstream or the cluster's name. That could be anybody's host,
+        // and `apply` would send it the password.
         ensure!(
             !endpoints.is_empty(),
             "{source} does not say where its brokers are; give them as {site}={source},HOST,HOST"
         );
-        (source.to_owned(), (definitions, Whereabouts::at(endpoints)))
+        (source.to_owned(), (definitions, BrokerAddresses::at(endpoints)))
     };
     let mut vhosts: BTreeSet<String> = definitions.vhosts().into_iter().map(Into::into).collect();
-    if definitions.hides_its_vhost() {
+    if definitions.lacks_vhost_name() {
         vhosts.insert(command.vhost.clone().with_context(|| {
-            format!("{source} is the export of one vhost, and does not say of which; name it with --vhost, or export the whole cluster")
+            format!("{source} is the export of one vhost, but does not contain the vhost's name; name it with --vhost, or export the whole cluster")
         })?);
     }
-    let found = Found { site: site.to_owned(), source, definitions, vhosts, whereabouts };
-    found.whereabouts.doubts.iter().for_each(|doubt| found.warn(doubt));
+    let found = SourceCluster { site: site.to_owned(), source, definitions, vhosts, addresses };
+    found.addresses.warnings.iter().for_each(|warning| found.warn(warning));
     found.check_user(&command.username);
     Ok(found)
 }
 
-/// People paste the address of the page that they are on, or of the API.
+/// Returns the base of a management URL. People paste the address of the page that they are on, or of the
+/// API.
 fn management_url(text: &str) -> Option<String> {
     let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"))?;
     let path = url.path().trim_end_matches('/');
     Some(format!("{}{}", &url[..url::Position::BeforePath], path.trim_end_matches("/api")))
 }
 
-async fn live(
+async fn read_api(
     url: &str,
     hosts: &[&str],
     command: &Import,
     ca_pem: &str,
-) -> anyhow::Result<(Definitions, Whereabouts)> {
+) -> anyhow::Result<(Definitions, BrokerAddresses)> {
     let password = std::env::var(&command.password_env).map_err(|_| {
         anyhow!(
             "the variable that --password-env names is not set; by default it is RABBIT_PASSWORD"
@@ -94,33 +102,34 @@ async fn live(
         ca_pem: ca_pem.to_owned(),
         ..BrokerAccess::default()
     };
-    match Api::new(&access, ANSWER_LIMIT).await?.describe(hosts).await {
-        Err(denied @ Trouble::Denied(_)) => bail!(
+    match ManagementClient::new(&access, API_TIMEOUT).await?.describe(hosts).await {
+        Err(denied @ ManagementError::Denied(_)) => bail!(
             "{denied}. {user} must exist, have the password that --password-env points to, and be an administrator (rabbitmqctl set_user_tags {user} administrator); or name another with --username"
         ),
         described => Ok(described?),
     }
 }
 
-fn export(path: &Path) -> anyhow::Result<Definitions> {
-    // Only syntax can fail here, and those messages quote nothing of the file.
+fn read_export(path: &Path) -> anyhow::Result<Definitions> {
+    // Only syntax errors can occur here, and their messages quote nothing from the file.
     let json = serde_json::from_str(TextFile::read(path)?.text())
         .map_err(|error| anyhow!("{}: it is not JSON: {error}", path.display()))?;
     Definitions::from_json(json).map_err(|cause| anyhow!("{}: {cause}", path.display()))
 }
 
-impl Found {
+impl SourceCluster {
     pub(super) fn warn(&self, message: &str) {
         eprintln!("warning: {}: {message}", self.source);
     }
 
-    /// Only warns, since the export may be older than the user, or the user may come from LDAP.
+    /// Warns if `user` is missing or lacks rights. It is no error, since the export may be older than the
+    /// user, or the user may come from LDAP.
     fn check_user(&self, user: &str) {
         let tag = format!("rabbitmqctl set_user_tags {user} administrator");
         let rights = self.definitions.vhosts_of(user);
         let lacks = |vhost: &str| rights.as_ref().is_some_and(|rights| !rights.contains(vhost));
         match self.definitions.account(user) {
-            None => self.warn(&format!("it lists no users, so check that {user} is an administrator")),
+            None => self.warn(&format!("the export lists no users, so check that {user} is an administrator")),
             Some(Account::Missing) => self.warn(&format!(
                 "it has no user {user}, so Tandem could not log in. Make it (rabbitmqctl add_user {user}; {tag}), or name another with --username"
             )),
@@ -138,7 +147,7 @@ impl Found {
                     eprintln!(
                         "note: {}: {user} has no rights in {}. The probe needs none, and under sync = \"full\" Tandem grants them",
                         self.source,
-                        some(&closed)
+                        short_list(&closed)
                     );
                 }
             }

@@ -1,23 +1,24 @@
 //! The upstream channels on which messages are delivered.
 //!
-//! A refusal closes a channel, and its broker then takes back all that it had delivered there. So each
-//! consumer has a channel of its own, and so do the gets from each queue, while channels are plentiful.
+//! A broker's refusal closes a channel, and requeues all its unacknowledged deliveries. To limit that
+//! damage, each consumer has a channel of its own, and so do the gets from each queue. Channels are shared
+//! only when they run short, or when the client has set a channel-wide prefetch.
 
 use std::collections::BTreeMap;
 
 use amq_protocol::protocol::{AMQPClass, basic};
 
-use super::inbox::{GIVE_BACK, Source, Verb};
+use super::inbox::{REQUEUE, SettleKind, Source};
 use crate::Refusal;
 use crate::session::UpstreamId;
 use crate::session::context::Context;
 use crate::session::upstreams::{ChannelId, Purpose, Requester};
 
-/// With this many on an upstream, or a quarter of those that its broker allows, channels are shared.
-const UNSHARED: usize = 64;
+/// Channels are shared once an upstream has this many, or a quarter of the number that its broker allows.
+const MAX_UNSHARED: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum User {
+pub(super) enum ChannelUser {
     Consumer(u64),
     /// The gets from that queue.
     Get(String),
@@ -25,26 +26,26 @@ pub(super) enum User {
 
 #[derive(Debug, Default)]
 struct DeliveryChannel {
-    /// The client's channel that it serves.
+    /// The client channel that this one serves.
     client: u16,
     users: usize,
-    /// The consumer and the subscription that go with each of its consumer tags.
+    /// The consumer id and subscription id for each consumer tag.
     tags: BTreeMap<String, (u64, u64)>,
     has_had_tags: bool,
-    /// Whether it has had a consumer for which a nack is an error.
+    /// Whether the channel has had a `no-ack` or stream consumer, for which a nack is an error.
     refuses_nacks: bool,
-    /// What it has been told: the prefetch for each new consumer, and that for all.
+    /// The prefetch last set on the broker: for each new consumer, and for the whole channel.
     prefetch: (u16, u16),
-    /// Its deliveries that have not been acknowledged or given back.
+    /// How many deliveries have not been acknowledged or requeued.
     unsettled: usize,
-    /// How many have been, and the highest tag among those.
+    /// How many deliveries have been settled, and the highest tag among them.
     settled: (u64, u64),
 }
 
 #[derive(Debug, Default)]
 pub(super) struct ChannelPool {
     channels: BTreeMap<ChannelId, DeliveryChannel>,
-    by_user: BTreeMap<(UpstreamId, u16, User), ChannelId>,
+    by_user: BTreeMap<(UpstreamId, u16, ChannelUser), ChannelId>,
 }
 
 fn set_qos(cx: &mut Context, id: ChannelId, prefetch_count: u16, global: bool) {
@@ -53,24 +54,25 @@ fn set_qos(cx: &mut Context, id: ChannelId, prefetch_count: u16, global: bool) {
 }
 
 impl ChannelPool {
-    /// The channel of another user that this one would get. A limit for the client's whole channel
-    /// holds on the broker only if its consumers share one.
+    /// Returns the existing channel that `user` would have to share, if any. A broker can enforce the
+    /// client's channel-wide prefetch (`has_limit`) only if the consumers share one channel.
     pub(super) fn to_share(
         &self,
         cx: &Context,
         upstream: UpstreamId,
         client: u16,
-        user: &User,
+        user: &ChannelUser,
         has_limit: bool,
     ) -> Option<ChannelId> {
-        let (used, most) = cx.upstreams.channel_use(upstream);
-        let is_short = used >= UNSHARED.min(usize::from(most) / 4);
+        let (used, most) = cx.upstreams.channel_count_and_limit(upstream);
+        let is_short = used >= MAX_UNSHARED.min(usize::from(most) / 4);
         if !(is_short || has_limit) || self.by_user.contains_key(&(upstream, client, user.clone()))
         {
             return None;
         }
-        let (key, id) = self.by_user.range((upstream, client, User::Consumer(0))..).next()?;
-        let may_share = is_short || matches!(key.2, User::Consumer(_));
+        let (key, id) =
+            self.by_user.range((upstream, client, ChannelUser::Consumer(0))..).next()?;
+        let may_share = is_short || matches!(key.2, ChannelUser::Consumer(_));
         ((key.0, key.1) == (upstream, client) && may_share).then_some(*id)
     }
 
@@ -79,7 +81,7 @@ impl ChannelPool {
         cx: &mut Context,
         upstream: UpstreamId,
         client: u16,
-        user: User,
+        user: ChannelUser,
         has_limit: bool,
     ) -> Result<ChannelId, Refusal> {
         let (shared, key) =
@@ -98,33 +100,34 @@ impl ChannelPool {
     }
 
     pub(super) fn gets(&self, upstream: UpstreamId, client: u16) -> usize {
-        let all = self.by_user.range((upstream, client, User::Get(String::new()))..);
+        let all = self.by_user.range((upstream, client, ChannelUser::Get(String::new()))..);
         all.take_while(|(key, _)| (key.0, key.1) == (upstream, client)).count()
     }
 
-    /// Their channels are closed once the client has settled what came by them.
+    /// Releases the channels of the matching users. Each is closed once the client has settled its
+    /// deliveries.
     pub(super) fn release_where(
         &mut self,
         cx: &mut Context,
-        is_released: impl Fn(UpstreamId, u16, &User) -> bool,
+        is_released: impl Fn(UpstreamId, u16, &ChannelUser) -> bool,
     ) {
         let released = self.by_user.extract_if(.., |key, _| is_released(key.0, key.1, &key.2));
         for (_, id) in Vec::from_iter(released) {
             self.channels.get_mut(&id).expect("a user's channel is open").users -= 1;
-            self.close_if_spent(cx, id);
+            self.close_if_unused(cx, id);
         }
     }
 
-    pub(super) fn close_if_spent(&mut self, cx: &mut Context, id: ChannelId) {
-        let is_spent =
+    pub(super) fn close_if_unused(&mut self, cx: &mut Context, id: ChannelId) {
+        let is_unused =
             |it: &DeliveryChannel| it.users == 0 && it.tags.is_empty() && it.unsettled == 0;
-        if self.channels.get(&id).is_some_and(is_spent) && cx.upstreams.is_idle(id) {
+        if self.channels.get(&id).is_some_and(is_unused) && cx.upstreams.is_idle(id) {
             self.channels.remove(&id);
             cx.upstreams.close_channel(id);
         }
     }
 
-    /// Closes a channel that has nothing but `count` unsettled deliveries. Gives whether it did.
+    /// Closes a channel if nothing is left on it but `count` unsettled deliveries. Returns whether it did.
     pub(super) fn close_if_left_with(
         &mut self,
         cx: &mut Context,
@@ -147,7 +150,7 @@ impl ChannelPool {
         }
     }
 
-    /// Gives the client's channel that it served.
+    /// Forgets a channel. Returns the client channel that it served.
     pub(super) fn handle_closed(&mut self, id: ChannelId) -> Option<u16> {
         let channel = self.channels.remove(&id)?;
         self.by_user.retain(|_, own| *own != id);
@@ -162,8 +165,9 @@ impl ChannelPool {
         self.channels.get_mut(&id).expect("the channel is open")
     }
 
-    /// Gives the tag for a subscription. It is the client's only on a new channel, so that no delivery
-    /// for an earlier subscription can be taken for this one's.
+    /// Registers a subscription, and returns its consumer tag. The client's own tag is used only for a
+    /// channel's first subscription, so that a late delivery for an earlier one cannot be mistaken for this
+    /// one's.
     pub(super) fn add_tag(
         &mut self,
         id: ChannelId,
@@ -195,7 +199,7 @@ impl ChannelPool {
         if own != before.0 {
             set_qos(cx, id, own, false);
         }
-        // The broker lifts it whenever the other is set.
+        // The broker removes the channel-wide prefetch whenever the per-consumer one is set.
         if shared != if own == before.0 { before.1 } else { 0 } {
             set_qos(cx, id, shared, true);
         }
@@ -212,34 +216,42 @@ impl ChannelPool {
         self.channel(id).unsettled += usize::from(has_acks);
     }
 
-    /// Gives back a delivery that nobody is to get.
-    pub(super) fn turn_away(&mut self, cx: &mut Context, source: Source) {
+    /// Requeues a delivery that no consumer or get is waiting for.
+    pub(super) fn requeue_unwanted(&mut self, cx: &mut Context, source: Source) {
         if self.channels.get(&source.0).is_some_and(|channel| !channel.refuses_nacks) {
             self.note_delivered(source.0, true);
-            self.answer(cx, source, GIVE_BACK);
+            self.settle(cx, source, REQUEUE);
         }
     }
 
-    pub(super) fn answer(&mut self, cx: &mut Context, (id, tag): Source, verb: Verb) {
-        self.answer_all(cx, id, &[tag], verb);
+    pub(super) fn settle(&mut self, cx: &mut Context, (id, tag): Source, kind: SettleKind) {
+        self.settle_all(cx, id, &[tag], kind);
     }
 
-    /// The tags of a channel that has gone are never sent anywhere.
-    pub(super) fn answer_all(&mut self, cx: &mut Context, id: ChannelId, tags: &[u64], verb: Verb) {
+    /// Settles deliveries on their upstream channel. If that has closed, the tags are void and nothing is
+    /// sent.
+    pub(super) fn settle_all(
+        &mut self,
+        cx: &mut Context,
+        id: ChannelId,
+        tags: &[u64],
+        kind: SettleKind,
+    ) {
         let Some(channel) = self.channels.get_mut(&id) else { return };
-        // One acknowledgement of the last costs a broker far less, if it settles those and no other.
+        // One ack with `multiple` costs a broker far less, but is only safe if it covers exactly these
+        // tags.
         let (count, highest) = channel.settled;
-        let multiple = verb == Verb::Ack
+        let multiple = kind == SettleKind::Ack
             && tags.len() > 1
             && count == highest
             && tags.iter().zip(count + 1..).all(|(tag, next)| *tag == next);
         for &delivery_tag in if multiple { &tags[tags.len() - 1..] } else { tags } {
-            let method = match verb {
-                Verb::Ack => basic::AMQPMethod::Ack(basic::Ack { delivery_tag, multiple }),
-                Verb::Nack { requeue } => {
+            let method = match kind {
+                SettleKind::Ack => basic::AMQPMethod::Ack(basic::Ack { delivery_tag, multiple }),
+                SettleKind::Nack { requeue } => {
                     basic::AMQPMethod::Nack(basic::Nack { delivery_tag, multiple, requeue })
                 }
-                Verb::Reject { requeue } => {
+                SettleKind::Reject { requeue } => {
                     basic::AMQPMethod::Reject(basic::Reject { delivery_tag, requeue })
                 }
             };
@@ -248,7 +260,7 @@ impl ChannelPool {
         channel.unsettled -= tags.len();
         channel.settled = (count + tags.len() as u64, tags.iter().copied().fold(highest, u64::max));
         if channel.unsettled == 0 {
-            self.close_if_spent(cx, id);
+            self.close_if_unused(cx, id);
         }
     }
 

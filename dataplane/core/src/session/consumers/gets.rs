@@ -1,26 +1,26 @@
-//! `basic.get` asks the clusters in turn, until one has a message.
+//! `basic.get`: asks one cluster after another, until one has a message.
 
 use amq_protocol::protocol::{AMQPClass, basic};
 
-use super::channel_pool::User;
-use super::inbox::Verb;
+use super::channel_pool::ChannelUser;
+use super::inbox::SettleKind;
 use super::start::reading_order;
-use super::{Consumers, crossed};
+use super::{Consumers, link_headers};
 use crate::Frame;
 use crate::session::context::{Context, Failure};
 use crate::session::declarations::DeclarationLog;
-use crate::session::publisher::name_reply_cluster;
-use crate::session::round::{Round, Turn};
+use crate::session::publisher::tag_reply_address;
+use crate::session::request_sequence::{NextRequest, RequestSequence};
 use crate::session::upstreams::{Answer, ChannelId, Requester};
 
-/// The queues for which one client channel keeps an upstream channel for gets.
-const GET_CHANNELS: usize = 16;
+/// For how many queues a client channel keeps an upstream channel open for gets.
+const MAX_GET_CHANNELS: usize = 16;
 
 #[derive(Debug)]
 pub(super) struct Get {
-    round: Round,
+    sequence: RequestSequence,
     method: basic::Get,
-    /// Whether any cluster has said that it has no message.
+    /// Whether any cluster has answered `basic.get-empty`.
     is_empty: bool,
 }
 
@@ -33,57 +33,60 @@ impl Consumers {
     ) {
         let order = reading_order(cx, method.queue.as_str());
         self.inbox(channel).get =
-            Some(Get { round: Round::new(cx, order), method, is_empty: false });
+            Some(Get { sequence: RequestSequence::new(cx, order), method, is_empty: false });
     }
 
     pub(super) fn advance_get(&mut self, cx: &mut Context, log: &DeclarationLog, channel: u16) {
         let inbox = self.inboxes.get_mut(&channel).expect("an open channel has an inbox");
-        let Get { round, method, is_empty } = inbox.get.as_mut().expect("it is under way");
+        let Get { sequence, method, is_empty } = inbox.get.as_mut().expect("a get is in progress");
         loop {
-            let upstream = match round.turn(cx, log, true) {
-                Turn::Wait => return,
-                Turn::Ask(upstream) => upstream,
-                Turn::Over => break,
+            let upstream = match sequence.next_request(cx, log, true) {
+                NextRequest::Wait => return,
+                NextRequest::Ask(upstream) => upstream,
+                NextRequest::Done => break,
             };
             // A channel that polls one temporary queue after another must not run out of channels.
-            let user = User::Get(method.queue.to_string());
-            if self.pool.gets(upstream, channel) > GET_CHANNELS {
+            let user = ChannelUser::Get(method.queue.to_string());
+            if self.pool.gets(upstream, channel) > MAX_GET_CHANNELS {
                 self.pool.release_where(cx, |own, client, user| {
-                    (own, client) == (upstream, channel) && matches!(user, User::Get(_))
+                    (own, client) == (upstream, channel) && matches!(user, ChannelUser::Get(_))
                 });
             }
-            // With an acknowledgement, so that an answer that comes too late loses nothing.
+            // Always with an acknowledgement, so that a message that arrives too late can be requeued.
             let get = basic::AMQPMethod::Get(basic::Get { no_ack: false, ..method.clone() });
             match self.pool.acquire(cx, upstream, channel, user, false) {
                 Ok(id) => cx.upstreams.request(
                     id,
-                    Requester::Get { channel, round: round.id },
+                    Requester::Get { channel, sequence: sequence.id },
                     AMQPClass::Basic(get),
                 ),
                 Err(refusal) => cx.out.fail(Failure::Connection(refusal)),
             }
         }
         if *is_empty {
-            cx.out.tell(channel, AMQPClass::Basic(basic::AMQPMethod::GetEmpty(basic::GetEmpty {})));
-        } else if round.retry(cx, channel, reading_order(cx, method.queue.as_str())) {
+            cx.out.send_method(
+                channel,
+                AMQPClass::Basic(basic::AMQPMethod::GetEmpty(basic::GetEmpty {})),
+            );
+        } else if sequence.retry(cx, channel, reading_order(cx, method.queue.as_str())) {
             return;
         }
         inbox.get = None;
     }
 
-    pub(in crate::session) fn handle_got(
+    pub(in crate::session) fn handle_get_answer(
         &mut self,
         cx: &mut Context,
         log: &DeclarationLog,
-        (channel, round): (u16, u64),
+        (channel, sequence): (u16, u64),
         id: ChannelId,
         answer: Answer,
     ) {
         let inbox = self.inboxes.get_mut(&channel);
         let inbox =
-            inbox.filter(|inbox| inbox.get.as_ref().is_some_and(|get| get.round.id == round));
+            inbox.filter(|inbox| inbox.get.as_ref().is_some_and(|get| get.sequence.id == sequence));
         let cluster = cx.upstreams[id.upstream].cluster.clone();
-        cx.out.woken.insert(channel);
+        cx.out.runnable.insert(channel);
         match (answer, inbox) {
             (
                 Answer::Reply(Frame {
@@ -95,32 +98,38 @@ impl Consumers {
             ) => {
                 let source = (id, got.delivery_tag);
                 // Another cluster has answered before this slow one.
-                let Some(inbox) = inbox else { return self.pool.turn_away(cx, source) };
+                let Some(inbox) = inbox else { return self.pool.requeue_unwanted(cx, source) };
                 let (get, mut content) = (
-                    inbox.get.take().expect("it is under way").method,
+                    inbox.get.take().expect("a get is in progress").method,
                     content.unwrap_or_default(),
                 );
                 self.pool.note_delivered(id, true);
                 got.delivery_tag =
-                    if get.no_ack { inbox.next_tag() } else { inbox.hand(source, None, cx.now) };
+                    if get.no_ack { inbox.next_tag() } else { inbox.track(source, None, cx.now) };
                 if get.no_ack {
-                    self.pool.answer(cx, source, Verb::Ack);
+                    self.pool.settle(cx, source, SettleKind::Ack);
                 }
-                name_reply_cluster(cx, &cluster, &mut content);
-                crossed::restore(&mut got.exchange, &mut got.routing_key, &mut content);
+                tag_reply_address(cx, &cluster, &mut content);
+                link_headers::restore_address(
+                    &mut got.exchange,
+                    &mut got.routing_key,
+                    &mut content,
+                );
                 let method = AMQPClass::Basic(basic::AMQPMethod::GetOk(got));
                 cx.out.send(Frame { channel, method, content: Some(content) });
                 cx.out.counters.consumed += 1;
                 cx.access.count_consumed(cx.routes.access.as_ref(), get.queue.as_str(), 1);
             }
             (answer, Some(inbox)) => {
-                let get = inbox.get.as_mut().expect("it is under way");
-                get.round.awaited.remove(&id.upstream);
+                let get = inbox.get.as_mut().expect("a get is in progress");
+                get.sequence.awaited.remove(&id.upstream);
                 match answer {
                     Answer::Reply(_) => get.is_empty = true,
                     Answer::Refused(refusal) | Answer::Ended(refusal) => {
-                        if let Some(refusal) =
-                            get.round.weigh(cx, log, &cluster, refusal).filter(|_| !get.is_empty)
+                        if let Some(refusal) = get
+                            .sequence
+                            .filter_refusal(cx, log, &cluster, refusal)
+                            .filter(|_| !get.is_empty)
                         {
                             inbox.get = None;
                             cx.out.refuse(channel, refusal);
@@ -131,6 +140,6 @@ impl Consumers {
             }
             (_, None) => {}
         }
-        self.pool.close_if_spent(cx, id);
+        self.pool.close_if_unused(cx, id);
     }
 }

@@ -1,4 +1,4 @@
-//! The deliveries that a consumer's client has not been given.
+//! The deliveries that have arrived from a broker, but have not yet been sent to the client.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -10,20 +10,21 @@ use crate::Content;
 use crate::session::upstreams::ChannelId;
 
 #[derive(Debug)]
-pub(super) struct Held {
+pub(super) struct HeldDelivery {
     pub(super) source: Source,
     pub(super) subscription: u64,
     pub(super) has_acks: bool,
     pub(super) deliver: basic::Deliver,
     pub(super) content: Content,
-    /// When it came, or when its renewal began.
+    /// When the delivery arrived, or when its renewal began.
     pub(super) at: Duration,
-    /// Whether it has been given back, and keeps its place until it comes again.
+    /// Whether the delivery has been requeued for renewal. It keeps its place here until the broker
+    /// redelivers it.
     pub(super) is_renewing: bool,
 }
 
-impl Held {
-    /// Whether its broker waits for an answer to it.
+impl HeldDelivery {
+    /// Whether the broker is waiting for an ack or nack of this delivery.
     pub(super) fn is_unsettled(&self) -> bool {
         self.has_acks && !self.is_renewing
     }
@@ -39,15 +40,15 @@ impl Held {
 
 #[derive(Debug, Default)]
 pub(super) struct HeldDeliveries {
-    /// Those that wait for the client's prefetch.
-    in_turn: VecDeque<Held>,
-    /// Those that wait for older ones on another cluster.
-    out_of_turn: VecDeque<Held>,
+    /// The deliveries that wait for room in the client's prefetch.
+    in_turn: VecDeque<HeldDelivery>,
+    /// The deliveries that wait for older messages on another cluster.
+    out_of_turn: VecDeque<HeldDelivery>,
     bytes: usize,
 }
 
 impl HeldDeliveries {
-    pub(super) fn in_turn(&self) -> &VecDeque<Held> {
+    pub(super) fn in_turn(&self) -> &VecDeque<HeldDelivery> {
         &self.in_turn
     }
 
@@ -59,18 +60,18 @@ impl HeldDeliveries {
         self.bytes
     }
 
-    /// In the order in which the client is to get them.
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Held> {
+    /// Iterates in the order in which the client will get them.
+    pub(super) fn iter(&self) -> impl Iterator<Item = &HeldDelivery> {
         self.in_turn.iter().chain(&self.out_of_turn)
     }
 
-    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Held> {
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut HeldDelivery> {
         self.in_turn.iter_mut().chain(&mut self.out_of_turn)
     }
 
-    /// Gives whether it completes a renewal. It then has the first delivery's place, and is
-    /// redelivered only if that was.
-    pub(super) fn insert(&mut self, new: Held, is_out_of_turn: bool) -> bool {
+    /// Adds a delivery, and returns whether it completes a renewal. In that case it takes the place of the
+    /// first delivery, and keeps that one's `redelivered` flag.
+    pub(super) fn insert(&mut self, new: HeldDelivery, is_out_of_turn: bool) -> bool {
         if new.deliver.redelivered
             && let Some(first) = self.iter_mut().find(|held| held.is_renewed_by(&new))
         {
@@ -82,12 +83,12 @@ impl HeldDeliveries {
         false
     }
 
-    /// Whether the next one has yet to come again.
+    /// Whether the next delivery is being renewed, and has not come back yet.
     pub(super) fn await_renewal(&self) -> bool {
         self.in_turn.front().is_some_and(|held| held.is_renewing)
     }
 
-    pub(super) fn take_next(&mut self) -> Option<Held> {
+    pub(super) fn take_next(&mut self) -> Option<HeldDelivery> {
         let next = if self.await_renewal() { None } else { self.in_turn.pop_front() };
         next.inspect(|held| self.bytes -= held.content.size())
     }
@@ -96,16 +97,20 @@ impl HeldDeliveries {
         self.in_turn.append(&mut self.out_of_turn);
     }
 
-    /// Nothing comes again by that channel, so the client gets the first deliveries.
+    /// Ends the renewals on a closed channel. Nothing can be redelivered there, so the client gets the
+    /// first deliveries.
     pub(super) fn keep_renewals(&mut self, channel: ChannelId) {
         self.iter_mut().filter(|it| it.source.0 == channel).for_each(|it| it.is_renewing = false);
     }
 
-    /// `is_taken` sees them in order.
-    pub(super) fn take_where(&mut self, mut is_taken: impl FnMut(&Held) -> bool) -> Vec<Held> {
+    /// Removes and returns the matching deliveries. `is_taken` is called on each, in order.
+    pub(super) fn take_where(
+        &mut self,
+        mut is_taken: impl FnMut(&HeldDelivery) -> bool,
+    ) -> Vec<HeldDelivery> {
         let mut all = Vec::new();
         for waiting in [&mut self.in_turn, &mut self.out_of_turn] {
-            let taken: VecDeque<Held>;
+            let taken: VecDeque<HeldDelivery>;
             (taken, *waiting) = std::mem::take(waiting).into_iter().partition(&mut is_taken);
             all.extend(taken);
         }

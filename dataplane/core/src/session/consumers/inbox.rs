@@ -1,4 +1,5 @@
-//! What one of the client's channels has been given.
+//! The consuming side of one client channel: its delivery tags, unsettled deliveries, consumers and
+//! prefetch.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,14 +9,15 @@ use amq_protocol::protocol::basic;
 use super::gets::Get;
 use crate::session::upstreams::ChannelId;
 
-/// A delivery as its broker knows it. If the channel has gone, the broker has taken the message back.
+/// The upstream channel and delivery tag by which a broker knows a delivery. If that channel has closed,
+/// the broker has requeued the message.
 pub(super) type Source = (ChannelId, u64);
 
-/// A delivery that the client has yet to answer for.
+/// A delivery that the client has been sent and has not settled.
 #[derive(Debug)]
-pub(super) struct Handed {
+pub(super) struct UnsettledDelivery {
     pub(super) source: Source,
-    /// Its consumer and subscription, if it was not a get.
+    /// The consumer id and subscription id, or `None` for a get.
     pub(super) consumer: Option<(u64, u64)>,
     at: Duration,
 }
@@ -23,20 +25,21 @@ pub(super) struct Handed {
 /// How a delivery is settled. From RabbitMQ 4.3 a reject counts towards a quorum queue's delivery
 /// limit, and a nack does not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verb {
+pub(super) enum SettleKind {
     Ack,
     Nack { requeue: bool },
     Reject { requeue: bool },
 }
 
-/// For what the client has not refused. A broker treats `basic.recover` so too.
-pub(super) const GIVE_BACK: Verb = Verb::Nack { requeue: true };
+/// How the session requeues a message that the client has not rejected. A broker treats `basic.recover` the
+/// same way.
+pub(super) const REQUEUE: SettleKind = SettleKind::Nack { requeue: true };
 
-/// An acknowledgement, or a refusal, of some deliveries.
+/// An ack, nack or reject, with the deliveries that it covers.
 #[derive(Debug)]
 pub(in crate::session) struct Settlement {
-    pub(super) deliveries: BTreeMap<u64, Handed>,
-    pub(super) verb: Verb,
+    pub(super) deliveries: BTreeMap<u64, UnsettledDelivery>,
+    pub(super) kind: SettleKind,
 }
 
 impl Settlement {
@@ -48,20 +51,20 @@ impl Settlement {
 #[derive(Debug, Default)]
 pub(super) struct Inbox {
     last_tag: u64,
-    /// By the tag that the client knows.
-    unsettled: BTreeMap<u64, Handed>,
-    /// The deliveries that count against the channel's limit. A get does not.
+    /// By the delivery tag that the client knows.
+    unsettled: BTreeMap<u64, UnsettledDelivery>,
+    /// How many deliveries count against the channel-wide prefetch. Gets do not.
     pub(super) consumed: usize,
-    /// By their tags.
+    /// The consumers' ids, by consumer tag.
     pub(super) consumers: BTreeMap<String, u64>,
-    /// For each new consumer.
+    /// The prefetch for each new consumer.
     pub(super) prefetch: u16,
-    /// For the channel as a whole.
+    /// The prefetch for the channel as a whole (`global`).
     pub(super) shared_prefetch: u16,
     /// The consumer that is starting or ending.
     pub(super) busy_with: Option<u64>,
     pub(super) get: Option<Get>,
-    /// Whether it is about to close with an error, and so gets no new subscription.
+    /// Whether the channel is about to close with an error, and so gets no new subscriptions.
     pub(super) is_closing: bool,
 }
 
@@ -70,12 +73,12 @@ impl Inbox {
         self.unsettled.is_empty()
     }
 
-    /// When the client was given the oldest delivery that it still has.
+    /// Returns when the client was sent its oldest unsettled delivery.
     pub(super) fn oldest(&self) -> Option<Duration> {
         self.unsettled.values().next().map(|it| it.at)
     }
 
-    /// The same among those of that subscription.
+    /// Like [`Self::oldest`], among the deliveries of one subscription.
     pub(super) fn oldest_from(&self, subscription: (u64, u64)) -> Option<Duration> {
         self.unsettled.values().find(|it| it.consumer == Some(subscription)).map(|it| it.at)
     }
@@ -85,15 +88,15 @@ impl Inbox {
         self.last_tag
     }
 
-    /// Gives the tag of a delivery that the client is to answer for.
-    pub(super) fn hand(
+    /// Records a delivery that the client must settle, and returns its delivery tag.
+    pub(super) fn track(
         &mut self,
         source: Source,
         consumer: Option<(u64, u64)>,
         at: Duration,
     ) -> u64 {
         let tag = self.next_tag();
-        self.unsettled.insert(tag, Handed { source, consumer, at });
+        self.unsettled.insert(tag, UnsettledDelivery { source, consumer, at });
         self.consumed += usize::from(consumer.is_some());
         tag
     }
@@ -101,11 +104,11 @@ impl Inbox {
     pub(super) fn take(&mut self, method: &basic::AMQPMethod) -> Result<Settlement, String> {
         use basic::AMQPMethod::{Ack, Nack, Recover, RecoverAsync, Reject};
 
-        let (tag, multiple, verb) = match method {
-            Ack(it) => (it.delivery_tag, it.multiple, Verb::Ack),
-            Nack(it) => (it.delivery_tag, it.multiple, Verb::Nack { requeue: it.requeue }),
-            Reject(it) => (it.delivery_tag, false, Verb::Reject { requeue: it.requeue }),
-            Recover(_) | RecoverAsync(_) => (0, true, GIVE_BACK),
+        let (tag, multiple, kind) = match method {
+            Ack(it) => (it.delivery_tag, it.multiple, SettleKind::Ack),
+            Nack(it) => (it.delivery_tag, it.multiple, SettleKind::Nack { requeue: it.requeue }),
+            Reject(it) => (it.delivery_tag, false, SettleKind::Reject { requeue: it.requeue }),
+            Recover(_) | RecoverAsync(_) => (0, true, REQUEUE),
             other => unreachable!("{other:?} settles nothing"),
         };
         let tags = match (tag, multiple) {
@@ -116,7 +119,7 @@ impl Inbox {
             (_, true) => 0..=tag,
             (_, false) => tag..=tag,
         };
-        Ok(Settlement { deliveries: self.unsettled.extract_if(tags, |_, _| true).collect(), verb })
+        Ok(Settlement { deliveries: self.unsettled.extract_if(tags, |_, _| true).collect(), kind })
     }
 
     pub(super) fn put_back(&mut self, settlement: Settlement) {

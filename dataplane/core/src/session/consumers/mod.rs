@@ -1,18 +1,32 @@
-//! The client's consumers and gets. A consumer reads the clusters through **subscriptions**, each of
-//! which is a consumer on a broker, and the client sees their deliveries as those of one.
+//! The client's consumers and gets.
+//!
+//! A queue exists on both clusters of a pair, and either may hold messages. So one **consumer** of the
+//! client's reads through several **subscriptions**, each a `basic.consume` on a broker. The client sees a
+//! single stream of deliveries, with new delivery tags and within its own prefetch. Its acks, nacks and
+//! rejects are mapped back to the broker and tag that each message came from.
+//!
+//! Every broker applies the prefetch separately, so together they can send more than the client has room
+//! for. The excess is **held** here.
+//!
+//! - [`start`] takes a consumer from `basic.consume` to `basic.consume-ok`.
+//! - [`balance`] chooses which clusters it subscribes to, so that little is held.
+//! - [`renewal`] keeps held deliveries from running into the brokers' consumer timeout.
+//! - [`cancellations`] works out what a broker's `basic.cancel` means.
+//! - [`single_active`] keeps a single active consumer single across clusters.
+//! - [`inbox`] and [`channel_pool`] track the client's channels and the upstream channels.
 
 mod balance;
 mod cancellations;
 mod channel_pool;
 mod consumer;
-mod copies;
-mod crossed;
 mod gets;
 mod held;
 mod inbox;
+mod link_headers;
+mod other_consumers;
 mod priority;
+mod remote_copies;
 mod renewal;
-mod rivals;
 mod single_active;
 mod start;
 mod streams;
@@ -21,34 +35,34 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic};
-use channel_pool::{ChannelPool, User};
-pub(super) use consumer::Request;
-use consumer::{Consumer, Phase, State};
-use copies::{BoundQueues, Fate};
-use held::Held;
+use channel_pool::{ChannelPool, ChannelUser};
+pub(super) use consumer::ConsumerRequest;
+use consumer::{Consumer, ConsumerPhase, SubscriptionState};
+use held::HeldDelivery;
 pub(super) use inbox::Settlement;
-use inbox::{GIVE_BACK, Inbox, Verb};
+use inbox::{Inbox, REQUEUE, SettleKind};
+use remote_copies::{BoundQueues, DeliveryAction};
 
 use super::UpstreamId;
 use super::context::{Context, Failure};
-use super::declarations::{DeclarationLog, Reading};
-use super::publisher::name_reply_cluster;
+use super::declarations::{ConsumerStatus, DeclarationLog};
+use super::publisher::tag_reply_address;
 use super::upstreams::{Answer, ChannelId};
 use crate::{Content, Frame, Refusal};
 
-/// What the clusters may have sent beyond a connection's prefetch.
-const HELD_BYTES: usize = 512 << 20;
+/// The limit on the total size of a connection's held deliveries.
+const MAX_HELD_BYTES: usize = 512 << 20;
 
 #[derive(Debug, Default)]
 pub(super) struct Consumers {
-    /// By the client's channel.
+    /// By the client's channel number.
     inboxes: BTreeMap<u16, Inbox>,
     all: BTreeMap<u64, Consumer>,
     pool: ChannelPool,
     bound: BoundQueues,
-    /// Whether a consumer's timeout closes its channel, even if the client takes a cancel.
+    /// Whether a consumer timeout closes the channel, even if the client accepts `basic.cancel`.
     pub(super) closes_on_timeout: bool,
-    /// Whether the session is ending, and so takes no more from the brokers.
+    /// Whether the session is ending, and so wants no more deliveries from the brokers.
     is_draining: bool,
 }
 
@@ -66,7 +80,7 @@ impl Consumers {
         self.inboxes.get(&channel).is_some_and(|it| it.busy_with.is_some() || it.get.is_some())
     }
 
-    /// Whether the client has answered for all its deliveries.
+    /// Whether the client has settled all its deliveries.
     pub(super) fn are_settled(&self) -> bool {
         self.inboxes.values().all(Inbox::is_settled)
     }
@@ -75,20 +89,21 @@ impl Consumers {
         self.all.is_empty()
     }
 
-    /// Whether a broker may still have messages on their way that it has already forgotten.
+    /// Whether a `no-ack` subscription exists on an upstream that `by` accepts. Its broker has already
+    /// forgotten the messages that are still in flight.
     pub(super) fn await_unacknowledged_deliveries(&self, by: impl Fn(UpstreamId) -> bool) -> bool {
         let mut subscriptions = self.all.values().flat_map(|it| it.subscriptions.values());
         subscriptions.any(|it| !it.has_acks && by(it.channel.upstream))
     }
 
-    /// Whether a subscription that has been cancelled may still bring such messages.
+    /// Whether a cancelled `no-ack` subscription may still have messages in flight.
     pub(super) fn await_last_deliveries(&self) -> bool {
         let mut subscriptions = self.all.values().flat_map(|it| it.subscriptions.values());
-        subscriptions.any(|it| !it.has_acks && it.state == State::Cancelling)
+        subscriptions.any(|it| !it.has_acks && it.state == SubscriptionState::Cancelling)
     }
 
-    /// The channel is to close with an error, which a broker would send after all that it had
-    /// delivered. Gives whether nothing that a broker has forgotten is on its way any more.
+    /// Prepares to close the channel with an error, which a broker would send only after all its
+    /// deliveries. Cancels the `no-ack` subscriptions, and returns whether they have all ended.
     pub(super) fn flush_channel(&mut self, cx: &mut Context, channel: u16) -> bool {
         let inbox = self.inboxes.get_mut(&channel).expect("an open channel has an inbox");
         inbox.is_closing = true;
@@ -101,42 +116,43 @@ impl Consumers {
         is_flushed
     }
 
-    /// Whether any consumer has something to decide before long.
-    pub(super) fn need_attention(&self) -> bool {
-        self.all.values().any(|consumer| consumer.needs_attention)
+    /// Whether any consumer needs [`Self::handle_timeout`] soon.
+    pub(super) fn need_poll(&self) -> bool {
+        self.all.values().any(|consumer| consumer.needs_poll)
     }
 
     pub(super) fn has_tag(&self, channel: u16, tag: &str) -> bool {
         self.inboxes[&channel].consumers.contains_key(tag)
     }
 
-    /// `queue` is fed by an exchange.
+    /// Records that `queue` is bound to an exchange.
     pub(super) fn note_bound(&mut self, cx: &Context, queue: &str) {
         self.bound.insert(cx, queue);
     }
 
-    pub(super) fn reading(&self, queue: &str, upstream: UpstreamId) -> Reading {
-        let mut reading = Reading::default();
+    pub(super) fn status(&self, queue: &str, upstream: UpstreamId) -> ConsumerStatus {
+        let mut status = ConsumerStatus::default();
         for consumer in self.all.values().filter(|it| it.consume.queue.as_str() == queue) {
             let own =
                 || consumer.subscriptions.values().filter(|it| it.channel.upstream == upstream);
-            reading.is_consumed = true;
-            reading.has_room |= consumer.room(&self.inboxes[&consumer.channel]) > 0
+            status.is_consumed = true;
+            status.has_room |= consumer.room(&self.inboxes[&consumer.channel]) > 0
                 && own().any(|subscription| subscription.credit() > 0);
-            reading.has_unsettled |= own().any(|subscription| subscription.unsettled > 0);
-            reading.last_delivery =
-                own().map(|it| it.last_delivery).fold(reading.last_delivery, Option::max);
+            status.has_unsettled |= own().any(|subscription| subscription.unsettled > 0);
+            status.last_delivery =
+                own().map(|it| it.last_delivery).fold(status.last_delivery, Option::max);
         }
-        reading
+        status
     }
 
-    /// The auto-delete queues that the client consumes, and that the session could not declare again.
+    /// Returns the auto-delete queues that the client consumes but did not declare. The session could not
+    /// declare them again.
     pub(super) fn foreign_temporary_queues(&self, log: &DeclarationLog) -> BTreeSet<&str> {
         let foreign = self.all.values().filter(|it| it.has_foreign_temporary_queue(log));
         foreign.map(|it| it.consume.queue.as_str()).collect()
     }
 
-    /// Whether a consumer would lose its queue, or its place in a stream, if it left the upstream now.
+    /// Whether a consumer would lose its queue, or its position in a stream, if it left the upstream now.
     pub(super) fn are_tied_to(&self, log: &DeclarationLog, upstream: UpstreamId) -> bool {
         self.all.values().any(|consumer| {
             consumer.is_tied_to(upstream)
@@ -158,22 +174,23 @@ impl Consumers {
         self.pool.release_where(cx, |own, _, _| own == upstream);
     }
 
-    /// Takes no more from the brokers. What they have sent without wanting an acknowledgement still
-    /// goes to the client.
+    /// Cancels every subscription. Deliveries that the brokers have sent as `no-ack` still go to the
+    /// client.
     pub(super) fn drain(&mut self, cx: &mut Context) {
         self.is_draining = true;
         self.all.values_mut().for_each(|consumer| consumer.cancel_where(cx, |_| true));
     }
 
-    /// The client has gone or is closing, and its last publishes take time. An auto-delete queue keeps
-    /// its consumer, since those may need an exchange that would go with it.
+    /// Cancels the subscriptions of a client that has gone or is closing, while its last publishes finish.
+    /// A temporary queue keeps its consumer, because deleting the queue could delete an exchange that those
+    /// publishes need.
     pub(super) fn wind_down(&mut self, cx: &mut Context) {
         self.is_draining = true;
         let lasting = self.all.values_mut().filter(|it| !it.is_temporary());
         lasting.for_each(|consumer| consumer.cancel_where(cx, |_| true));
     }
 
-    /// Closes the channels that consume what is no longer granted.
+    /// Closes each channel that consumes a queue which the key no longer grants.
     pub(super) fn enforce_grants(&self, cx: &mut Context) {
         for consumer in self.all.values() {
             let access = cx.routes.access.as_ref();
@@ -187,39 +204,40 @@ impl Consumers {
 
     pub(super) fn set_prefetch(&mut self, cx: &mut Context, channel: u16, qos: &basic::Qos) {
         let inbox = self.inbox(channel);
-        // A broker lifts the channel's limit when it is given one for each consumer.
+        // As on a broker, setting a per-consumer prefetch removes the channel-wide one.
         inbox.shared_prefetch = if qos.global { qos.prefetch_count } else { 0 };
         inbox.prefetch = if qos.global { inbox.prefetch } else { qos.prefetch_count };
-        // Or a consumer that began without a limit would have its whole queue held here.
+        // Tell the brokers too. Otherwise a consumer that began without a limit would have its whole queue
+        // held here.
         if cx.routes.access.is_none() {
             let shared = inbox.shared_prefetch;
             self.pool.set_shared_prefetch(cx, channel, shared);
         }
-        cx.out.tell(channel, AMQPClass::Basic(basic::AMQPMethod::QosOk(basic::QosOk {})));
-        self.hand_over_all(cx, channel);
+        cx.out.send_method(channel, AMQPClass::Basic(basic::AMQPMethod::QosOk(basic::QosOk {})));
+        self.deliver_held_on_channel(cx, channel);
     }
 
-    /// The client is told once every broker has stopped sending.
-    pub(super) fn cancel(&mut self, cx: &mut Context, channel: u16, tag: &str, is_quiet: bool) {
+    /// Starts the client's `basic.cancel`. The client gets its reply once every broker has stopped sending.
+    pub(super) fn cancel(&mut self, cx: &mut Context, channel: u16, tag: &str, is_nowait: bool) {
         let inbox = self.inbox(channel);
         let id = *inbox.busy_with.insert(inbox.consumers[tag]);
         let consumer = self.all.get_mut(&id).expect("an inbox names its consumers");
-        (consumer.phase, consumer.is_quiet) = (Phase::Ending, is_quiet);
+        (consumer.phase, consumer.is_nowait) = (ConsumerPhase::Ending, is_nowait);
         consumer.cancel_where(cx, |_| true);
     }
 
-    /// Forgets the consumer, and gives back what waits for it.
+    /// Removes the consumer, and requeues its held deliveries.
     fn remove(&mut self, cx: &mut Context, log: &mut DeclarationLog, id: u64) -> Consumer {
         let mut consumer = self.all.remove(&id).expect("a consumer is removed once");
         consumer.cancel_where(cx, |_| true);
         consumer.release_lock(cx);
-        consumer.give_back(cx, &mut self.pool, |_| true);
+        consumer.requeue_held(cx, &mut self.pool, |_| true);
         consumer.subscriptions.values().for_each(|it| self.pool.remove_tag(it.channel, &it.tag));
-        self.pool.release_where(cx, |_, _, user| *user == User::Consumer(id));
+        self.pool.release_where(cx, |_, _, user| *user == ChannelUser::Consumer(id));
         let inbox = self.inbox(consumer.channel);
         inbox.consumers.remove(consumer.consume.consumer_tag.as_str());
         inbox.busy_with.take_if(|own| *own == id);
-        cx.out.woken.insert(consumer.channel);
+        cx.out.runnable.insert(consumer.channel);
         let is_last = self.all.values().all(|other| other.consume.queue != consumer.consume.queue);
         if is_last && consumer.is_announced {
             log.forget_if_auto_delete(consumer.consume.queue.as_str());
@@ -227,7 +245,7 @@ impl Consumers {
         consumer
     }
 
-    /// The channel's consume, cancel or get gets no answer.
+    /// Drops the channel's consume, cancel or get in progress, without a reply.
     pub(super) fn abandon(&mut self, cx: &mut Context, log: &mut DeclarationLog, channel: u16) {
         let Some(inbox) = self.inboxes.get_mut(&channel) else { return };
         inbox.get = None;
@@ -236,7 +254,7 @@ impl Consumers {
         }
     }
 
-    /// The brokers take back what the client has not acknowledged.
+    /// Ends the channel's consumers. The brokers requeue what the client has not acknowledged.
     pub(super) fn close_channel(
         &mut self,
         cx: &mut Context,
@@ -257,7 +275,7 @@ impl Consumers {
         }
     }
 
-    /// Gets on with the channel's consume, cancel or get.
+    /// Continues the channel's consume, cancel or get.
     pub(super) fn advance_channel(
         &mut self,
         cx: &mut Context,
@@ -275,25 +293,28 @@ impl Consumers {
         self.advance_start(cx, log, id);
         let Some(consumer) = self.all.get(&id) else { return };
         match consumer.phase {
-            Phase::Running if !self.is_draining && !self.inboxes[&consumer.channel].is_closing => {
+            ConsumerPhase::Running
+                if !self.is_draining && !self.inboxes[&consumer.channel].is_closing =>
+            {
                 let goes_on = self.check_cancellations(cx, log, id);
                 if goes_on {
                     self.balance(cx, log, id);
                 }
             }
-            // A delivery that needs no acknowledgement is lost unless it reaches the client.
-            Phase::Ending
+            // A cancel waits for every subscription, except a stalled one whose broker will redeliver. A
+            // `no-ack` delivery is lost unless it reaches the client.
+            ConsumerPhase::Ending
                 if consumer
                     .subscriptions
                     .values()
                     .all(|it| it.has_acks && cx.upstreams.is_stalled(it.channel.upstream)) =>
             {
                 self.consumer(id).held.release_out_of_turn();
-                self.hand_over(cx, id);
-                let Consumer { channel, consume, is_quiet, .. } = self.remove(cx, log, id);
+                self.deliver_held(cx, id);
+                let Consumer { channel, consume, is_nowait, .. } = self.remove(cx, log, id);
                 let ok = basic::CancelOk { consumer_tag: consume.consumer_tag };
-                if !is_quiet {
-                    cx.out.tell(channel, AMQPClass::Basic(basic::AMQPMethod::CancelOk(ok)));
+                if !is_nowait {
+                    cx.out.send_method(channel, AMQPClass::Basic(basic::AMQPMethod::CancelOk(ok)));
                 }
             }
             _ => {}
@@ -309,29 +330,29 @@ impl Consumers {
         cx: &mut Context,
         log: &mut DeclarationLog,
         channel: ChannelId,
-        (id, request): (u64, Request),
+        (id, request): (u64, ConsumerRequest),
         answer: Answer,
     ) {
-        // The client may have ended it meanwhile.
+        // The client may have ended the consumer meanwhile.
         if let Some(consumer) = self.all.get_mut(&id) {
             match request {
-                Request::Subscribe(subscription) => {
+                ConsumerRequest::Subscribe(subscription) => {
                     self.handle_subscribed(cx, log, (id, subscription), channel.upstream, answer);
                 }
-                Request::Cancel(subscription) => {
+                ConsumerRequest::Cancel(subscription) => {
                     consumer.end_subscription(cx, &mut self.pool, subscription)
                 }
-                Request::Count { .. } | Request::Flush(_) => {
+                ConsumerRequest::Count { .. } | ConsumerRequest::Flush(_) => {
                     consumer.handle_count(cx, channel.upstream, request, &answer)
                 }
-                Request::Lock => consumer.handle_lock(cx, channel.upstream, &answer),
+                ConsumerRequest::Lock => consumer.handle_lock(cx, channel.upstream, &answer),
             }
             self.advance(cx, log, id);
         }
-        self.pool.close_if_spent(cx, channel);
+        self.pool.close_if_unused(cx, channel);
     }
 
-    /// Takes a delivery, or a broker's cancel.
+    /// Handles a `basic.deliver` or a `basic.cancel` from a broker.
     pub(super) fn handle_frame(
         &mut self,
         cx: &mut Context,
@@ -367,48 +388,64 @@ impl Consumers {
         let Some((id, subscription)) =
             self.pool.subscription(channel, deliver.consumer_tag.as_str())
         else {
-            return self.pool.turn_away(cx, source);
+            return self.pool.requeue_unwanted(cx, source);
         };
         let consumer = self.all.get_mut(&id).expect("a tag names its consumer");
         let own = consumer.subscriptions.get_mut(&subscription).expect("and its subscription");
-        // By the address that it came with: a queue link moves a message, and leaves no copy.
-        let fate = copies::fate(cx, log, &own.cluster, consumer.consume.queue.as_str(), &deliver);
+        // Decide before the original address is restored: a queue link moves a message, and leaves no copy.
+        let action = remote_copies::choose_action(
+            cx,
+            log,
+            &own.cluster,
+            consumer.consume.queue.as_str(),
+            &deliver,
+        );
         let has_acks = own.has_acks;
         own.last_delivery = Some(cx.now);
         self.pool.note_delivered(channel, has_acks);
-        match fate {
-            Fate::GivenBack if has_acks => {
+        match action {
+            DeliveryAction::Requeue if has_acks => {
                 self.bound.insert(cx, consumer.consume.queue.as_str());
-                // Or it would come again at once.
+                // Otherwise the requeued copy would be delivered again at once.
                 consumer.cancel_where(cx, |it| it.channel == channel);
-                return self.pool.answer(cx, source, GIVE_BACK);
+                return self.pool.settle(cx, source, REQUEUE);
             }
-            Fate::Dropped if has_acks => return self.pool.answer(cx, source, Verb::Ack),
-            Fate::Dropped => return,
-            Fate::Delivered | Fate::GivenBack => own.unsettled += usize::from(has_acks),
+            DeliveryAction::Discard if has_acks => {
+                return self.pool.settle(cx, source, SettleKind::Ack);
+            }
+            DeliveryAction::Discard => return,
+            DeliveryAction::Deliver | DeliveryAction::Requeue => {
+                own.unsettled += usize::from(has_acks)
+            }
         }
-        name_reply_cluster(cx, &own.cluster, &mut content);
-        crossed::restore(&mut deliver.exchange, &mut deliver.routing_key, &mut content);
+        tag_reply_address(cx, &own.cluster, &mut content);
+        link_headers::restore_address(
+            &mut deliver.exchange,
+            &mut deliver.routing_key,
+            &mut content,
+        );
         let cluster = &cx.upstreams[channel.upstream].cluster;
         consumer.note_stream_offset(cluster, &content);
-        let is_out_of_turn = consumer.replicas.get(cluster).is_some_and(|it| it.is_out_of_turn);
+        let is_out_of_turn =
+            consumer.cluster_queues.get(cluster).is_some_and(|it| it.is_out_of_turn);
         let (at, is_renewing) = (cx.now, false);
-        let held = Held { source, subscription, has_acks, deliver, content, at, is_renewing };
+        let held =
+            HeldDelivery { source, subscription, has_acks, deliver, content, at, is_renewing };
         let is_renewed = consumer.held.insert(held, is_out_of_turn);
         let (number, is_held) = (consumer.channel, consumer.held.len() > 1);
-        self.hand_over(cx, id);
+        self.deliver_held(cx, id);
         if is_renewed {
-            self.hand_over_all(cx, number);
+            self.deliver_held_on_channel(cx, number);
         }
-        self.shed(cx, id);
-        if is_held && self.all.values().map(|it| it.held.bytes()).sum::<usize>() > HELD_BYTES {
-            let text = "PRECONDITION_FAILED - over 512 MiB wait for this connection's consumers; lower the prefetch";
+        self.narrow_to_one_cluster(cx, id);
+        if is_held && self.all.values().map(|it| it.held.bytes()).sum::<usize>() > MAX_HELD_BYTES {
+            let text = "PRECONDITION_FAILED - over 512 MiB of deliveries wait for this connection's consumers; lower the prefetch";
             cx.out.fail(Failure::Channel(number, Refusal::new(406, text)));
         }
     }
 
-    /// Gives the client what the consumer's prefetch has room for.
-    fn hand_over(&mut self, cx: &mut Context, id: u64) {
+    /// Sends the client as many of the consumer's held deliveries as its prefetch allows.
+    fn deliver_held(&mut self, cx: &mut Context, id: u64) {
         let is_open = !self.is_draining && !self.is_room_kept_for_another(id);
         let consumer = self.all.get_mut(&id).expect("the consumer exists");
         let inbox = self.inboxes.get_mut(&consumer.channel).expect("its channel is open");
@@ -418,17 +455,17 @@ impl Consumers {
         }
         while consumer.is_announced
             && (no_ack || is_open && consumer.free_slots(inbox) > 0)
-            && let Some(Held { source, subscription, has_acks, deliver, content, .. }) =
+            && let Some(HeldDelivery { source, subscription, has_acks, deliver, content, .. }) =
                 consumer.held.take_next()
         {
             let delivery_tag = match no_ack {
                 true => inbox.next_tag(),
-                false => inbox.hand(source, Some((id, subscription)), cx.now),
+                false => inbox.track(source, Some((id, subscription)), cx.now),
             };
             consumer.unsettled += usize::from(!no_ack);
             if no_ack && has_acks {
                 consumer.note_settled(cx.now, subscription);
-                self.pool.answer(cx, source, Verb::Ack);
+                self.pool.settle(cx, source, SettleKind::Ack);
             }
             let consumer_tag = consumer.consume.consumer_tag.clone();
             let deliver = basic::Deliver { consumer_tag, delivery_tag, ..deliver };
@@ -447,7 +484,8 @@ impl Consumers {
         }
     }
 
-    /// Under a channel's prefetch, a renewal would otherwise lose its room to the nearer cluster.
+    /// Whether the room under a channel-wide prefetch is reserved for other consumers' renewals. Otherwise
+    /// a renewal would lose its room to deliveries from the nearer cluster.
     fn is_room_kept_for_another(&self, id: u64) -> bool {
         let consumer = &self.all[&id];
         let inbox = &self.inboxes[&consumer.channel];
@@ -457,15 +495,15 @@ impl Consumers {
                 <= others.filter(|other| self.all[other].held.await_renewal()).count()
     }
 
-    fn hand_over_all(&mut self, cx: &mut Context, channel: u16) {
+    fn deliver_held_on_channel(&mut self, cx: &mut Context, channel: u16) {
         let mut ids = Vec::from_iter(self.inboxes[&channel].consumers.values().copied());
         // The delivery that has waited longest gets the room.
         ids.sort_by_key(|id| self.all[id].held.in_turn().front().map(|held| held.at));
-        ids.into_iter().for_each(|id| self.hand_over(cx, id));
+        ids.into_iter().for_each(|id| self.deliver_held(cx, id));
     }
 
-    /// Gives a direct reply its tag, and sends it.
-    pub(super) fn hand_over_reply(&mut self, cx: &mut Context, mut frame: Frame) {
+    /// Gives a direct reply its delivery tag, and sends it to the client.
+    pub(super) fn deliver_reply(&mut self, cx: &mut Context, mut frame: Frame) {
         if let AMQPClass::Basic(basic::AMQPMethod::Deliver(deliver)) = &mut frame.method {
             deliver.delivery_tag = self.inbox(frame.channel).next_tag();
         }
@@ -473,7 +511,7 @@ impl Consumers {
         cx.out.send(frame);
     }
 
-    /// Takes the deliveries that an ack, a nack, a reject or a recover names. They stay counted
+    /// Removes and returns the deliveries that an ack, nack, reject or recover names. They still count
     /// against the prefetch until [`Self::settle`].
     pub(super) fn take_settlement(
         &mut self,
@@ -483,44 +521,46 @@ impl Consumers {
         self.inbox(channel).take(method)
     }
 
-    /// The client has rolled it back.
+    /// Undoes [`Self::take_settlement`], after a `tx.rollback`.
     pub(super) fn put_back(&mut self, channel: u16, settlement: Settlement) {
         self.inbox(channel).put_back(settlement);
     }
 
+    /// Sends a settlement to the brokers that its deliveries came from, and fills the room that it makes.
     pub(super) fn settle(&mut self, cx: &mut Context, channel: u16, settlement: Settlement) {
         let (mut tags, mut ids) = (BTreeMap::<ChannelId, Vec<u64>>::new(), Vec::new());
         let inbox = self.inboxes.get_mut(&channel).expect("an open channel has an inbox");
-        for handed in settlement.deliveries.into_values() {
-            tags.entry(handed.source.0).or_default().push(handed.source.1);
-            let Some((id, subscription)) = handed.consumer else { continue };
+        for delivery in settlement.deliveries.into_values() {
+            tags.entry(delivery.source.0).or_default().push(delivery.source.1);
+            let Some((id, subscription)) = delivery.consumer else { continue };
             inbox.consumed -= 1;
             if let Some(consumer) = self.all.get_mut(&id) {
                 consumer.unsettled -= 1;
                 consumer.note_settled(cx.now, subscription);
                 if ids.last() != Some(&id) {
-                    consumer.make_way(cx, inbox);
+                    consumer.yield_turn(cx, inbox);
                     ids.push(id);
                 }
             }
         }
         let is_shared = inbox.shared_prefetch > 0;
         tags.into_iter()
-            .for_each(|(id, tags)| self.pool.answer_all(cx, id, &tags, settlement.verb));
+            .for_each(|(id, tags)| self.pool.settle_all(cx, id, &tags, settlement.kind));
         match is_shared {
-            true => self.hand_over_all(cx, channel),
-            false => ids.into_iter().for_each(|id| self.hand_over(cx, id)),
+            true => self.deliver_held_on_channel(cx, channel),
+            false => ids.into_iter().for_each(|id| self.deliver_held(cx, id)),
         }
     }
 
-    /// `refusal` is the broker's, such as for an acknowledgement that is overdue.
+    /// Handles the close of an upstream channel. A broker's `refusal`, such as a consumer timeout, closes
+    /// the client's channel too.
     pub(super) fn handle_channel_closed(
         &mut self,
         cx: &mut Context,
         id: ChannelId,
         refusal: Option<Refusal>,
     ) {
-        // The session forgets a channel when it closes it.
+        // A channel that the session closed itself has already left the pool.
         let Some(channel) = self.pool.handle_closed(id) else { return };
         for own in self.inboxes[&channel].consumers.values() {
             let consumer = self.all.get_mut(own).expect("an inbox names its consumers");
@@ -529,14 +569,17 @@ impl Consumers {
         refusal.into_iter().for_each(|refusal| cx.out.fail(Failure::Channel(channel, refusal)));
     }
 
-    /// How soon [`Self::handle_timeout`] is wanted while [`Self::need_attention`].
-    pub(super) const ATTENTION: Duration = Duration::from_millis(10);
+    /// How often [`Self::handle_timeout`] must be called while [`Self::need_poll`] is true.
+    pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
     pub(super) fn check_invariants(&self, cx: &Context) {
         for (id, consumer) in &self.all {
             let inbox = &self.inboxes[&consumer.channel];
             assert_eq!(inbox.consumers.get(consumer.consume.consumer_tag.as_str()), Some(id));
-            assert_eq!(inbox.busy_with == Some(*id), !matches!(consumer.phase, Phase::Running));
+            assert_eq!(
+                inbox.busy_with == Some(*id),
+                !matches!(consumer.phase, ConsumerPhase::Running)
+            );
             consumer.check_invariants(&self.pool);
         }
         assert_eq!(

@@ -1,5 +1,8 @@
-//! The priority that a consumer has on each cluster. One in a message's own site comes first, and none
-//! should wake a federation link, which would take messages round by the other site.
+//! Sets the `x-priority` of a subscription, with two aims.
+//!
+//! A message should go to a consumer in its own site first. And an edge's consumer should not wake a queue
+//! federation link, which would send messages on a detour through the other site. The order of the clients'
+//! own priorities is kept.
 
 use amq_protocol::protocol::basic;
 use amq_protocol::types::AMQPValue;
@@ -7,7 +10,7 @@ use amq_protocol::types::AMQPValue;
 use crate::session::UpstreamId;
 use crate::session::context::Context;
 
-/// An argument that a broker takes as a whole number.
+/// Returns the value of an argument that a broker would accept as an integer.
 pub(super) fn integer(value: &AMQPValue) -> Option<i64> {
     match *value {
         AMQPValue::ShortShortInt(given) => Some(given.into()),
@@ -21,20 +24,22 @@ pub(super) fn integer(value: &AMQPValue) -> Option<i64> {
     }
 }
 
-/// Consumers below zero wake no link. RabbitMQ 3 has that the other way round for a quorum queue.
+/// Rewrites the priority in `consume`. A consumer with a negative priority wakes no link, except on a
+/// quorum queue of RabbitMQ 3, where it is the other way round.
 pub(super) fn adjust(
     cx: &Context,
     upstream: UpstreamId,
     is_quorum: bool,
     consume: &mut basic::Consume,
 ) {
-    // The broker refuses any other value.
+    // Leave a value that is not an integer for the broker to refuse.
     let Some(given) = consume.arguments.inner().get("x-priority").map_or(Some(0), integer) else {
         return;
     };
     let upstream = &cx.upstreams[upstream];
     let is_reversed = upstream.is_open() && !upstream.is_at_least((4, 0)) && is_quorum;
-    let shift = i64::from(cx.routes.is_near(&upstream.cluster)) + if is_reversed { 1 } else { -2 };
+    let shift =
+        i64::from(cx.routes.is_preferred(&upstream.cluster)) + if is_reversed { 1 } else { -2 };
     let priority = given.saturating_mul(2).saturating_add(shift);
     consume.arguments.insert("x-priority".into(), AMQPValue::LongLongInt(priority));
 }

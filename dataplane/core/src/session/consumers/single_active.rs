@@ -1,38 +1,47 @@
-//! A queue with a single active consumer would have one on each cluster. So a consumer subscribes only
-//! while no cluster has another, and stands by until then.
+//! Keeps `x-single-active-consumer` true across clusters.
 //!
-//! Two that find the queue free at once are kept apart by a lock: an exclusive queue on the first
-//! cluster, which its owner holds from a second look until it has subscribed everywhere. The consumer of a
-//! quorum queue takes turns, and so holds the lock for as long as it is active.
+//! Each cluster would choose an active consumer of its own, which makes two. So the session subscribes only
+//! while no cluster has another consumer of the queue. Until then its consumer is a **standby**: the client
+//! has its `basic.consume-ok`, but there are no subscriptions.
+//!
+//! Two standbys could find the queue free at the same time, so they take a **lock**: an exclusive queue on
+//! the first cluster by name. The winner counts the consumers again, subscribes everywhere, and releases
+//! the lock. The consumer of a quorum queue takes turns between the clusters, and so keeps the lock for as
+//! long as it is active.
 
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, queue};
 use amq_protocol::types::ShortString;
 use siphasher::sip::SipHasher13;
+use tandem_names::GENERATED_QUEUE_PREFIX;
 
 use super::Consumers;
-use super::balance::{Reach, readable};
-use super::consumer::{Consumer, Request, State, Subscription};
+use super::balance::{ReadTarget, readable};
+use super::consumer::{Consumer, ConsumerRequest, Subscription, SubscriptionState};
 use crate::session::UpstreamId;
 use crate::session::context::Context;
-use crate::session::upstreams::{self, Answer, Purpose, Requester};
+use crate::session::upstreams::{Answer, Purpose, Requester, UpstreamState};
 
-/// How often a consumer looks whether the queue has others.
-pub(super) const LOOK_INTERVAL: Duration = Duration::from_millis(400);
-/// How often an active one asks for a lock that it may not declare. A broker logs each refusal.
+/// How often a consumer checks whether the queue has other consumers.
+pub(super) const CHECK_INTERVAL: Duration = Duration::from_millis(400);
+/// How often an active consumer retries a lock that the client has no permission to declare. A broker logs
+/// each refusal.
 const FORBIDDEN_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Seat {
+pub(super) enum SingleActiveState {
+    /// The queue has no single active consumer, or the brokers can enforce that themselves.
     Unneeded,
-    /// Only counts from `since` on tell it anything.
+    /// Waiting for the queue to have no consumers. Counts requested before `since` are ignored.
     Standby {
         since: Duration,
-        has_looked: bool,
+        has_checked: bool,
     },
+    /// The lock has been requested.
     Locking,
-    /// It looks again, under the lock unless the client may not declare that.
+    /// Counting the consumers a second time, under the lock unless the client has no permission to declare
+    /// it.
     Locked {
         since: Duration,
     },
@@ -41,7 +50,7 @@ pub(super) enum Seat {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Lock {
-    /// An active consumer does not ask for it before that time.
+    /// This consumer does not have the lock. If it is active, it does not ask again before `until`.
     Free {
         until: Duration,
     },
@@ -49,34 +58,35 @@ pub(super) enum Lock {
     Held(UpstreamId),
 }
 
-fn first_readable(reaches: &[Reach]) -> Option<(&str, UpstreamId)> {
-    readable(reaches).min()
+fn first_readable(targets: &[ReadTarget]) -> Option<(&str, UpstreamId)> {
+    readable(targets).min()
 }
 
 fn is_usable(cx: &Context, upstream: UpstreamId) -> bool {
-    cx.upstreams.get(upstream).is_some_and(|it| it.state != upstreams::State::Closing)
+    cx.upstreams.get(upstream).is_some_and(|it| it.state != UpstreamState::Closing)
 }
 
 impl Consumer {
     pub(super) fn is_standby(&self) -> bool {
-        !matches!(self.seat, Seat::Unneeded | Seat::Active)
+        !matches!(self.single_active, SingleActiveState::Unneeded | SingleActiveState::Active)
     }
 
     pub(super) fn keeps_lock(&self) -> bool {
-        self.seat != Seat::Unneeded && self.is_quorum()
+        self.single_active != SingleActiveState::Unneeded && self.is_quorum()
     }
 
-    /// It starts as a server-named queue's does, so that it needs no other permission.
+    /// Returns the name of the lock queue. It has the prefix of a server-named queue, so that it needs no
+    /// further permission.
     fn lock_name(&self) -> ShortString {
         let hash = SipHasher13::new().hash(self.consume.queue.as_str().as_bytes());
-        ShortString::truncated(format!("tandem.gen-lock-{hash:016x}"))
+        ShortString::truncated(format!("{GENERATED_QUEUE_PREFIX}lock-{hash:016x}"))
     }
 
     fn ask_for_lock(&mut self, cx: &mut Context, upstream: UpstreamId) {
         let lock =
             queue::Declare { queue: self.lock_name(), exclusive: true, ..Default::default() };
         let lock = AMQPClass::Queue(queue::AMQPMethod::Declare(lock));
-        let by = Requester::Consumer(self.id, Request::Lock);
+        let by = Requester::Consumer(self.id, ConsumerRequest::Lock);
         cx.upstreams.request_for(upstream, Purpose::Inspect, by, lock);
         self.lock = Lock::Asked(upstream);
     }
@@ -94,55 +104,77 @@ impl Consumer {
     fn stand_by(&mut self, cx: &mut Context, pause: Duration) {
         self.release_lock(cx);
         self.cancel_where(cx, |_| true);
-        self.forget_rivals();
-        self.seat = Seat::Standby { since: cx.now + pause, has_looked: true };
+        self.forget_other_consumers();
+        self.single_active =
+            SingleActiveState::Standby { since: cx.now + pause, has_checked: true };
     }
 
-    /// Whether no cluster has another consumer. `None` until all have said.
-    fn is_free(&mut self, cx: &mut Context, reaches: &[Reach], since: Duration) -> Option<bool> {
+    /// Whether no cluster has another consumer. `None` until every cluster has answered.
+    fn is_free(
+        &mut self,
+        cx: &mut Context,
+        targets: &[ReadTarget],
+        since: Duration,
+    ) -> Option<bool> {
         let mut is_free = |(cluster, upstream)| {
             Some(self.count_since(cx, upstream, since)?.consumers <= self.own_consumers(cluster))
         };
         let all: Option<Vec<bool>> =
-            Vec::from_iter(readable(reaches).map(&mut is_free)).into_iter().collect();
-        let is_complete = !reaches.iter().any(|reach| reach.is_wanted && reach.is_coming);
+            Vec::from_iter(readable(targets).map(&mut is_free)).into_iter().collect();
+        let is_complete = !targets.iter().any(|target| target.is_wanted && target.is_coming);
         Some(!all.filter(|_| is_complete)?.contains(&false))
     }
 
-    /// `is_locked_here` says that another consumer of this session has the lock, which a broker would
-    /// give to both.
-    pub(super) fn compete(&mut self, cx: &mut Context, reaches: &[Reach], is_locked_here: bool) {
+    /// Takes the next step towards becoming, or staying, the active consumer.
+    ///
+    /// `is_locked_here` means that another consumer of this session has the lock. A broker would grant it
+    /// to both, since they share a connection.
+    pub(super) fn advance_single_active(
+        &mut self,
+        cx: &mut Context,
+        targets: &[ReadTarget],
+        is_locked_here: bool,
+    ) {
         // Under exchange federation each site has its own messages, and so its own active consumer.
         let is_needed =
-            self.is_single_active() && reaches.len() > 1 && cx.routes.exchange_links.is_empty();
-        match self.seat {
-            Seat::Unneeded if is_needed && !self.is_announced => {
-                self.seat = Seat::Standby { since: cx.now, has_looked: false };
-                self.compete(cx, reaches, is_locked_here);
+            self.is_single_active() && targets.len() > 1 && cx.routes.exchange_links.is_empty();
+        match self.single_active {
+            SingleActiveState::Unneeded if is_needed && !self.is_announced => {
+                self.single_active =
+                    SingleActiveState::Standby { since: cx.now, has_checked: false };
+                self.advance_single_active(cx, targets, is_locked_here);
             }
-            // It has learnt late what its queue is. To leave an auto-delete queue could delete that.
-            Seat::Unneeded if is_needed && !self.is_temporary() => self.stand_by(cx, LOOK_INTERVAL),
-            Seat::Unneeded | Seat::Locking => {}
-            Seat::Standby { since, .. } => {
-                match (self.is_free(cx, reaches, since), first_readable(reaches)) {
+            // The queue's kind became known after subscribing. Leaving an auto-delete queue could delete
+            // it.
+            SingleActiveState::Unneeded if is_needed && !self.is_temporary() => {
+                self.stand_by(cx, CHECK_INTERVAL)
+            }
+            SingleActiveState::Unneeded | SingleActiveState::Locking => {}
+            SingleActiveState::Standby { since, .. } => {
+                match (self.is_free(cx, targets, since), first_readable(targets)) {
                     (Some(true), Some((_, upstream))) if !is_locked_here => {
                         self.ask_for_lock(cx, upstream);
-                        self.seat = Seat::Locking;
+                        self.single_active = SingleActiveState::Locking;
                     }
-                    (Some(_), _) => self.stand_by(cx, LOOK_INTERVAL),
+                    (Some(_), _) => self.stand_by(cx, CHECK_INTERVAL),
                     (None, _) => {}
                 }
             }
-            Seat::Locked { since } => match self.is_free(cx, reaches, since) {
-                Some(true) => self.seat = Seat::Active,
-                Some(false) => self.stand_by(cx, LOOK_INTERVAL),
+            SingleActiveState::Locked { since } => match self.is_free(cx, targets, since) {
+                Some(true) => self.single_active = SingleActiveState::Active,
+                Some(false) => self.stand_by(cx, CHECK_INTERVAL),
                 None => {}
             },
-            Seat::Active if self.keeps_lock() => self.keep_seat(cx, reaches, is_locked_here),
-            Seat::Active if self.subscriptions.is_empty() => self.stand_by(cx, LOOK_INTERVAL),
-            Seat::Active => {
+            SingleActiveState::Active if self.keeps_lock() => {
+                self.stay_active(cx, targets, is_locked_here)
+            }
+            SingleActiveState::Active if self.subscriptions.is_empty() => {
+                self.stand_by(cx, CHECK_INTERVAL)
+            }
+            SingleActiveState::Active => {
                 let is_starting = |it: &Subscription| {
-                    it.state == State::Starting && !cx.upstreams.is_stalled(it.channel.upstream)
+                    it.state == SubscriptionState::Starting
+                        && !cx.upstreams.is_stalled(it.channel.upstream)
                 };
                 if !self.subscriptions.values().any(is_starting) {
                     self.release_lock(cx);
@@ -151,24 +183,27 @@ impl Consumer {
         }
     }
 
-    /// Keeps the lock on the cluster where a standby would ask for it.
-    fn keep_seat(&mut self, cx: &mut Context, reaches: &[Reach], is_locked_here: bool) {
-        let in_reach =
-            reaches.iter().filter(|it| it.is_wanted && (it.upstream.is_some() || it.is_coming));
-        let first = in_reach.min_by_key(|reach| &reach.cluster);
+    /// Keeps an active consumer's lock on the cluster where a standby would ask for it. Becomes a standby
+    /// if the consumer can no longer be sure that it is the only active one.
+    fn stay_active(&mut self, cx: &mut Context, targets: &[ReadTarget], is_locked_here: bool) {
+        let reachable =
+            targets.iter().filter(|it| it.is_wanted && (it.upstream.is_some() || it.is_coming));
+        let first = reachable.min_by_key(|target| &target.cluster);
         if let Lock::Held(upstream) = self.lock
             && !(is_usable(cx, upstream)
                 && first.is_none_or(|first| first.cluster == cx.upstreams[upstream].cluster))
         {
             self.release_lock(cx);
         }
-        let is_refused = readable(reaches).all(|(cluster, _)| {
-            self.replicas.get(cluster).is_some_and(|it| it.refused_since.is_some())
+        let is_refused = readable(targets).all(|(cluster, _)| {
+            self.cluster_queues.get(cluster).is_some_and(|it| it.refused_since.is_some())
         });
         if self.subscriptions.is_empty() && !matches!(self.lock, Lock::Held(_)) {
-            self.stand_by(cx, LOOK_INTERVAL / 8);
-        } else if self.subscriptions.is_empty() && is_refused || self.is_overtaken(cx, reaches) {
-            self.stand_by(cx, LOOK_INTERVAL);
+            self.stand_by(cx, CHECK_INTERVAL / 8);
+        } else if self.subscriptions.is_empty() && is_refused
+            || self.may_other_be_active(cx, targets)
+        {
+            self.stand_by(cx, CHECK_INTERVAL);
         } else if matches!(self.lock, Lock::Free { until } if cx.now >= until && !is_locked_here)
             && let Some(upstream) = first.and_then(|first| first.upstream)
         {
@@ -176,32 +211,35 @@ impl Consumer {
         }
     }
 
-    /// After a split each side may have had an active consumer. That on the first cluster stays.
+    /// Whether the consumer may subscribe on `upstream`. After a partition each side may have an active
+    /// consumer, and the one on the first cluster stays.
     pub(super) fn may_subscribe(
         &mut self,
         cx: &mut Context,
-        reaches: &[Reach],
+        targets: &[ReadTarget],
         upstream: UpstreamId,
     ) -> bool {
-        let first = first_readable(reaches).filter(|(_, own)| *own == upstream);
-        match (self.seat, self.lock, first) {
-            (Seat::Active, Lock::Free { .. } | Lock::Asked(_), Some((first, _)))
+        let first = first_readable(targets).filter(|(_, own)| *own == upstream);
+        match (self.single_active, self.lock, first) {
+            (SingleActiveState::Active, Lock::Free { .. } | Lock::Asked(_), Some((first, _)))
                 if !self.subscriptions.is_empty() && self.on(first).next().is_none() =>
             {
-                let since = *self.replica(first).unread_since.get_or_insert(cx.now);
+                let since = *self.cluster_queue(first).unread_since.get_or_insert(cx.now);
                 let count = self.count_since(cx, upstream, since);
                 let is_free = count.map(|count| count.consumers <= self.own_consumers(first));
                 if is_free == Some(false) && !self.keeps_lock() {
-                    self.stand_by(cx, LOOK_INTERVAL);
+                    self.stand_by(cx, CHECK_INTERVAL);
                 }
                 is_free == Some(true)
             }
-            (seat, ..) => matches!(seat, Seat::Unneeded | Seat::Active),
+            (single_active, ..) => {
+                matches!(single_active, SingleActiveState::Unneeded | SingleActiveState::Active)
+            }
         }
     }
 
     pub(super) fn handle_lock(&mut self, cx: &Context, upstream: UpstreamId, answer: &Answer) {
-        // It may have stood by since it asked.
+        // The consumer may have become a standby since it asked.
         if self.lock != Lock::Asked(upstream) {
             return;
         }
@@ -209,14 +247,16 @@ impl Consumer {
         self.lock = match answer {
             Answer::Reply(_) => Lock::Held(upstream),
             _ if is_forbidden => Lock::Free { until: cx.now + FORBIDDEN_INTERVAL },
-            _ => Lock::Free { until: cx.now + LOOK_INTERVAL },
+            _ => Lock::Free { until: cx.now + CHECK_INTERVAL },
         };
-        if self.seat == Seat::Locking {
-            // Counts from before the lock show nothing, though no time may have passed.
-            self.replicas.values_mut().for_each(|replica| replica.count = None);
-            self.seat = match is_forbidden || self.lock == Lock::Held(upstream) {
-                true => Seat::Locked { since: cx.now },
-                false => Seat::Standby { since: cx.now + LOOK_INTERVAL, has_looked: true },
+        if self.single_active == SingleActiveState::Locking {
+            // Counts from before the lock prove nothing, even if they have the same timestamp.
+            self.cluster_queues.values_mut().for_each(|cluster_queue| cluster_queue.count = None);
+            self.single_active = match is_forbidden || self.lock == Lock::Held(upstream) {
+                true => SingleActiveState::Locked { since: cx.now },
+                false => {
+                    SingleActiveState::Standby { since: cx.now + CHECK_INTERVAL, has_checked: true }
+                }
             };
         }
     }

@@ -1,10 +1,13 @@
-//! Each cluster has its own stream of a name, with its own offsets. A consumer keeps its place in each.
+//! Consuming from streams.
+//!
+//! Each cluster has its own stream of a given name, with its own offsets. A consumer remembers the last
+//! offset that it has seen on each, so that a new subscription resumes there.
 
 use amq_protocol::protocol::{AMQPClass, basic};
 use amq_protocol::types::AMQPValue;
 
-use super::balance::Reach;
-use super::consumer::{Consumer, Phase};
+use super::balance::ReadTarget;
+use super::consumer::{Consumer, ConsumerPhase};
 use super::priority::integer;
 use crate::properties::Properties;
 use crate::session::context::Context;
@@ -25,7 +28,7 @@ impl Consumer {
         }
     }
 
-    /// Whether the client begins with that word. With none, it begins with "next".
+    /// Whether the client's `x-stream-offset` is that keyword. The default is "next".
     fn starts_at(&self, word: &str) -> bool {
         match self.consume.arguments.inner().get(OFFSET) {
             Some(given) => {
@@ -42,17 +45,18 @@ impl Consumer {
                 Properties::read(&content.properties).and_then(|it| it.stream_offset())
         {
             self.info = Some(QueueInfo { queue_type: QueueType::Stream, ..QueueInfo::default() });
-            self.replica(cluster).stream_start =
+            self.cluster_queue(cluster).stream_start =
                 Some(AMQPValue::LongLongInt(offset.saturating_add(1)));
         }
     }
 
-    /// Until its first delivery, only the subscription itself knows where "next" was.
+    /// Whether leaving the upstream would lose the consumer's position. Until the first delivery, only the
+    /// subscription itself knows where "next" was.
     pub(super) fn is_tied_to(&self, upstream: UpstreamId) -> bool {
         let mut own = self.subscriptions.values().filter(|it| it.channel.upstream == upstream);
         self.is_stream()
             && self.starts_at("next")
-            && own.any(|it| self.replicas[&it.cluster].stream_start.is_none())
+            && own.any(|it| self.cluster_queues[&it.cluster].stream_start.is_none())
     }
 
     pub(super) fn resume_stream(
@@ -61,9 +65,10 @@ impl Consumer {
         cluster: &str,
         consume: &mut basic::Consume,
     ) {
-        let start = match self.replica(cluster).stream_start.clone() {
-            None if !matches!(self.phase, Phase::Running) => None,
-            // It may repeat what came within a second before the consumer began, but skips nothing.
+        let start = match self.cluster_queue(cluster).stream_start.clone() {
+            None if !matches!(self.phase, ConsumerPhase::Running) => None,
+            // Resume by timestamp. That may repeat up to a second of messages from before the consumer
+            // began, but skips none.
             None if self.starts_at("next") || self.starts_at("last") => {
                 Some(AMQPValue::Timestamp((cx.config.started_at + self.began).as_secs()))
             }
@@ -72,29 +77,30 @@ impl Consumer {
         start.into_iter().for_each(|start| _ = consume.arguments.insert(OFFSET.into(), start));
     }
 
-    /// An offset's number belongs to the one cluster whose stream has messages. The others are read
-    /// from their start. Gives false until that is known.
-    pub(super) fn place_in_stream(
+    /// Decides which cluster a numeric offset refers to: the only one whose stream has messages. The others
+    /// are read from the start. Returns false until the counts have arrived, and an error if several may
+    /// have messages.
+    pub(super) fn resolve_stream_offset(
         &mut self,
         cx: &mut Context,
-        reaches: &[Reach],
+        targets: &[ReadTarget],
     ) -> Result<bool, Refusal> {
         let number = self.consume.arguments.inner().get(OFFSET).and_then(integer);
-        let Some(number) = number.filter(|it| *it > 0 && self.is_stream() && reaches.len() > 1)
+        let Some(number) = number.filter(|it| *it > 0 && self.is_stream() && targets.len() > 1)
         else {
             return Ok(true);
         };
         let (mut may_have_messages, mut is_known) = (Vec::new(), true);
-        for reach in reaches {
-            let count = reach.upstream.map(|upstream| self.count_since(cx, upstream, self.began));
-            is_known &= !reach.is_coming && count != Some(None);
+        for target in targets {
+            let count = target.upstream.map(|upstream| self.count_since(cx, upstream, self.began));
+            is_known &= !target.is_coming && count != Some(None);
             may_have_messages
-                .extend(count.flatten().is_none_or(|it| it.ready > 0).then_some(&reach.cluster));
+                .extend(count.flatten().is_none_or(|it| it.ready > 0).then_some(&target.cluster));
         }
         let owner = match may_have_messages.as_slice() {
             _ if !is_known => return Ok(false),
             [owner] => Some(*owner),
-            // A stream's count is some seconds old.
+            // A stream's count lags by some seconds, so assume the cluster that takes publishes.
             [] => cx.routes.publish.first().and_then(|order| order.clusters.first()),
             [one, other, ..] => {
                 let text = format!(
@@ -102,11 +108,11 @@ impl Consumer {
                     self.consume.queue
                 );
                 let consume = basic::AMQPMethod::Consume(self.consume.clone());
-                return Err(Refusal::new(406, text).of(&AMQPClass::Basic(consume)));
+                return Err(Refusal::new(406, text).caused_by(&AMQPClass::Basic(consume)));
             }
         };
-        for reach in reaches.iter().filter(|reach| Some(&reach.cluster) != owner) {
-            self.replica(&reach.cluster).stream_start = Some(first());
+        for target in targets.iter().filter(|target| Some(&target.cluster) != owner) {
+            self.cluster_queue(&target.cluster).stream_start = Some(first());
         }
         Ok(true)
     }

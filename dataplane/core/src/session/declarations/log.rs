@@ -1,7 +1,8 @@
-//! The client's declarations, for the clusters that have missed or lost them.
+//! Remembers the client's declarations, and replays them on clusters that have missed or lost them.
 //!
-//! A durable one is forgotten once every cluster has it: to repeat it later would bring back what
-//! somebody may have deleted since. A deletion is never repeated.
+//! A transient declaration is kept, since it can vanish with a connection or a broker. A durable one is
+//! forgotten once every cluster has it, because replaying it later would bring back something that may have
+//! been deleted since. A deletion is never replayed.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,31 +11,39 @@ use amq_protocol::protocol::{AMQPClass, exchange, queue};
 use crate::frame::method_bytes;
 use crate::session::backoff::{Backoff, RETRY_PAUSE};
 use crate::session::context::Context;
-use crate::session::upstreams::{Answer, Purpose, Requester, State};
+use crate::session::upstreams::{Answer, Purpose, Requester, UpstreamState};
 use crate::session::{QueueInfo, Role, UpstreamId};
 use crate::{Refusal, RouteTable};
 
-/// How many are remembered. One that is over a KiB counts once for each.
-const DECLARATIONS: usize = 10_000;
+/// How many declarations are remembered. A large one counts once for each KiB.
+const MAX_DECLARATIONS: usize = 10_000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Name<'a> {
+enum ObjectName<'a> {
     Queue(&'a str),
     Exchange(&'a str),
 }
 
-/// What a declaration makes, or what a binding joins.
-fn names(method: &AMQPClass) -> Vec<Name<'_>> {
+/// Returns the object that a declaration creates, or the two that a binding joins.
+fn names(method: &AMQPClass) -> Vec<ObjectName<'_>> {
     use {exchange::AMQPMethod as E, queue::AMQPMethod as Q};
 
     match method {
-        AMQPClass::Queue(Q::Declare(declare)) => vec![Name::Queue(declare.queue.as_str())],
+        AMQPClass::Queue(Q::Declare(declare)) => vec![ObjectName::Queue(declare.queue.as_str())],
         AMQPClass::Queue(Q::Bind(bind)) => {
-            vec![Name::Queue(bind.queue.as_str()), Name::Exchange(bind.exchange.as_str())]
+            vec![
+                ObjectName::Queue(bind.queue.as_str()),
+                ObjectName::Exchange(bind.exchange.as_str()),
+            ]
         }
-        AMQPClass::Exchange(E::Declare(declare)) => vec![Name::Exchange(declare.exchange.as_str())],
+        AMQPClass::Exchange(E::Declare(declare)) => {
+            vec![ObjectName::Exchange(declare.exchange.as_str())]
+        }
         AMQPClass::Exchange(E::Bind(bind)) => {
-            vec![Name::Exchange(bind.source.as_str()), Name::Exchange(bind.destination.as_str())]
+            vec![
+                ObjectName::Exchange(bind.source.as_str()),
+                ObjectName::Exchange(bind.destination.as_str()),
+            ]
         }
         _ => Vec::new(),
     }
@@ -43,31 +52,33 @@ fn names(method: &AMQPClass) -> Vec<Name<'_>> {
 #[derive(Debug)]
 struct Entry {
     method: AMQPClass,
-    weight: usize,
-    /// Whether it can go with a connection or a broker.
+    size_kib: usize,
+    /// Whether the object can vanish with a connection or a broker.
     is_transient: bool,
     /// The clusters that have it.
     done: BTreeSet<String>,
-    /// Those that have refused it for now, and whether each lacks it meanwhile.
+    /// The clusters that have refused it for now. The value is true for a 404, when the cluster lacks the
+    /// object.
     refused: BTreeMap<String, bool>,
-    /// Those that have refused it for good.
-    banned: BTreeSet<String>,
+    /// The clusters that have refused it for good.
+    refused_for_good: BTreeSet<String>,
 }
 
 #[derive(Debug, Default)]
 pub(in crate::session) struct DeclarationLog {
-    /// In the order in which they were made.
+    /// In the order in which the client declared them.
     entries: BTreeMap<u64, Entry>,
     last_id: u64,
-    /// By cluster. Keeps what it has refused from being tried again at once.
+    /// By cluster. Delays the retry of what a cluster has refused.
     backoffs: BTreeMap<String, Backoff>,
-    /// What the latest declarations say of their queues. It outlasts their entries.
+    /// The kind of each queue that the client has declared. This is kept after the queue's entry is
+    /// dropped.
     queues: BTreeMap<String, QueueInfo>,
 }
 
 impl DeclarationLog {
-    /// Takes note of an operation that those clusters have `done`.
-    pub(in crate::session) fn note(
+    /// Records a method that the clusters in `done` have carried out. Fails if the log is full.
+    pub(in crate::session) fn record(
         &mut self,
         method: &AMQPClass,
         done: BTreeSet<String>,
@@ -84,7 +95,7 @@ impl DeclarationLog {
             }
             Exchange(E::Declare(declare)) if declare.passive => return Ok(()),
             Queue(Q::Declare(declare)) => {
-                if self.queues.len() == DECLARATIONS {
+                if self.queues.len() == MAX_DECLARATIONS {
                     self.queues.pop_first();
                 }
                 self.queues.insert(declare.queue.to_string(), QueueInfo::of(&declare));
@@ -110,11 +121,11 @@ impl DeclarationLog {
                 .take(1)
                 .for_each(|entry| entry.done.extend(done.clone())),
             None if is_everywhere && !is_transient => {}
-            None if self.entries.values().map(|entry| entry.weight).sum::<usize>()
-                >= DECLARATIONS =>
+            None if self.entries.values().map(|entry| entry.size_kib).sum::<usize>()
+                >= MAX_DECLARATIONS =>
             {
                 let text = format!(
-                    "RESOURCE_ERROR - a connection may have {DECLARATIONS} declarations to remember"
+                    "RESOURCE_ERROR - the connection has reached its limit of {MAX_DECLARATIONS} remembered declarations"
                 );
                 return Err(Refusal::new(506, text));
             }
@@ -124,11 +135,11 @@ impl DeclarationLog {
                     self.last_id,
                     Entry {
                         method: method.clone(),
-                        weight: method_bytes(method).div_ceil(1 << 10),
+                        size_kib: method_bytes(method).div_ceil(1 << 10),
                         is_transient,
                         done,
                         refused: BTreeMap::new(),
-                        banned: BTreeSet::new(),
+                        refused_for_good: BTreeSet::new(),
                     },
                 );
             }
@@ -141,9 +152,11 @@ impl DeclarationLog {
         use {exchange::AMQPMethod as E, queue::AMQPMethod as Q};
 
         let binding = match method {
-            Queue(Q::Delete(delete)) => return self.forget(Name::Queue(delete.queue.as_str())),
+            Queue(Q::Delete(delete)) => {
+                return self.forget(ObjectName::Queue(delete.queue.as_str()));
+            }
             Exchange(E::Delete(delete)) => {
-                return self.forget(Name::Exchange(delete.exchange.as_str()));
+                return self.forget(ObjectName::Exchange(delete.exchange.as_str()));
             }
             Queue(Q::Unbind(queue::Unbind { queue, exchange, routing_key, arguments })) => {
                 Queue(Q::Bind(queue::Bind {
@@ -172,8 +185,8 @@ impl DeclarationLog {
         self.entries.retain(|_, entry| entry.method != binding);
     }
 
-    fn forget(&mut self, name: Name<'_>) {
-        if let Name::Queue(queue) = name {
+    fn forget(&mut self, name: ObjectName<'_>) {
+        if let ObjectName::Queue(queue) = name {
             self.queues.remove(queue);
         }
         self.entries.retain(|_, entry| !names(&entry.method).contains(&name));
@@ -183,12 +196,13 @@ impl DeclarationLog {
         self.queues.get(queue).copied()
     }
 
-    /// Whether the queue is declared again on a cluster that has lost it.
+    /// Whether a replay would declare the queue again on a cluster that has lost it.
     pub(in crate::session) fn would_declare(&self, queue: &str) -> bool {
-        self.entries.values().any(|entry| names(&entry.method) == [Name::Queue(queue)])
+        self.entries.values().any(|entry| names(&entry.method) == [ObjectName::Queue(queue)])
     }
 
-    /// The queues whose bindings it remembers, as it does those of every temporary queue.
+    /// Returns the queues that have a binding in the log. The bindings of a temporary queue always stay
+    /// there.
     pub(super) fn bound_queues(&self) -> BTreeSet<&str> {
         let bound = self.entries.values().filter_map(|entry| match &entry.method {
             AMQPClass::Queue(queue::AMQPMethod::Bind(bind)) => Some(bind.queue.as_str()),
@@ -197,7 +211,7 @@ impl DeclarationLog {
         bound.collect()
     }
 
-    /// The client's exclusive and auto-delete queues.
+    /// Returns the declarations of the client's exclusive and auto-delete queues.
     pub(super) fn temporary_queues(&self) -> impl Iterator<Item = &queue::Declare> {
         self.entries.values().filter_map(|entry| match &entry.method {
             AMQPClass::Queue(queue::AMQPMethod::Declare(it)) if it.exclusive || it.auto_delete => {
@@ -207,44 +221,48 @@ impl DeclarationLog {
         })
     }
 
-    /// Whether the client has declared the queue as its own.
+    /// Whether the client has declared the queue as exclusive.
     pub(in crate::session) fn is_exclusive(&self, name: &str) -> bool {
         self.temporary_queues().any(|it| it.exclusive && it.queue.as_str() == name)
     }
 
-    /// The queue has gone.
+    /// Forgets a queue that has been deleted, and its bindings.
     pub(in crate::session) fn forget_queue(&mut self, queue: &str) {
-        self.forget(Name::Queue(queue));
+        self.forget(ObjectName::Queue(queue));
     }
 
-    /// The queue has no consumer of this session any more.
+    /// Call this when the session's last consumer of a queue ends, which deletes an auto-delete queue.
     pub(in crate::session) fn forget_if_auto_delete(&mut self, name: &str) {
         if self.temporary_queues().any(|it| it.auto_delete && it.queue.as_str() == name) {
             self.forget_queue(name);
         }
     }
 
-    /// `cluster` may have lost what is transient: of that queue, or all of it.
-    pub(in crate::session) fn lose(&mut self, cluster: &str, queue: Option<&str>) {
-        for entry in
-            self.entries.values_mut().filter(|it| it.is_transient && !it.banned.contains(cluster))
+    /// Marks transient entries for replay on `cluster`: those that involve `queue`, or all if that is
+    /// `None`.
+    pub(in crate::session) fn mark_lost(&mut self, cluster: &str, queue: Option<&str>) {
+        for entry in self
+            .entries
+            .values_mut()
+            .filter(|it| it.is_transient && !it.refused_for_good.contains(cluster))
         {
-            if queue.is_none_or(|queue| names(&entry.method).contains(&Name::Queue(queue))) {
+            if queue.is_none_or(|queue| names(&entry.method).contains(&ObjectName::Queue(queue))) {
                 entry.done.remove(cluster);
                 entry.refused.remove(cluster);
             }
         }
     }
 
-    /// Whether `cluster` has made or refused each of them.
-    pub(in crate::session) fn has_been_put_to(&self, cluster: &str) -> bool {
+    /// Whether `cluster` has either carried out or refused every entry.
+    pub(in crate::session) fn was_tried_on(&self, cluster: &str) -> bool {
         self.lacking(cluster).all(|(_, entry)| entry.refused.contains_key(cluster))
     }
 
-    /// Whether `cluster` has refused a declaration, and so may drop what another would keep.
+    /// Whether `cluster` has refused a declaration, and so may drop messages that another cluster would
+    /// route.
     pub(in crate::session) fn is_refused_by(&self, cluster: &str) -> bool {
         let is_refused = |it: &Entry| {
-            it.banned.contains(cluster)
+            it.refused_for_good.contains(cluster)
                 || it.refused.get(cluster) == Some(&true) && !it.done.contains(cluster)
         };
         self.entries.values().any(is_refused)
@@ -254,31 +272,35 @@ impl DeclarationLog {
         self.entries.iter().filter(move |(_, entry)| !entry.done.contains(cluster))
     }
 
-    /// Whether the upstream has declarations to make that the client takes for made.
+    /// Whether the upstream is still working on declarations that the client believes to be done.
     fn is_behind(cx: &Context, upstream: UpstreamId) -> bool {
         let mut waiting = cx.upstreams.requesters(upstream, Purpose::Declare);
         waiting.any(|by| !matches!(by, Requester::Declaration { .. }))
     }
 
-    /// Whether `cluster` has had its chance to make all that the client has declared.
+    /// Whether `cluster` has answered for everything that the client has declared.
     pub(in crate::session) fn is_applied(&self, cx: &Context, cluster: &str) -> bool {
         let upstream = cx.upstreams.active(cluster, Role::Consuming);
-        self.has_been_put_to(cluster) && upstream.is_none_or(|id| !Self::is_behind(cx, id))
+        self.was_tried_on(cluster) && upstream.is_none_or(|id| !Self::is_behind(cx, id))
     }
 
-    /// Sends each cluster what it lacks.
+    /// Sends each cluster the declarations that it lacks.
     pub(in crate::session) fn replay(&mut self, cx: &mut Context) {
         self.backoffs.retain(|cluster, _| cx.routes.cluster(cluster).is_some());
-        for id in cx.upstreams.ids(|it| it.state == State::Active && it.role == Role::Consuming) {
+        for id in
+            cx.upstreams.ids(|it| it.state == UpstreamState::Active && it.role == Role::Consuming)
+        {
             let cluster = cx.upstreams[id].cluster.clone();
-            let rests = self.backoffs.get(&cluster).is_some_and(|backoff| backoff.holds(cx.now));
-            // The upstream that it replaces must let go of its temporary queues first.
+            let is_backing_off =
+                self.backoffs.get(&cluster).is_some_and(|backoff| backoff.is_waiting(cx.now));
+            // The upstream that this one replaces must release its temporary queues first.
             let is_held = cx.upstreams.iter().any(|(old, it)| {
-                (&it.cluster, it.role, it.state) == (&cluster, Role::Consuming, State::Retiring)
+                (&it.cluster, it.role, it.state)
+                    == (&cluster, Role::Consuming, UpstreamState::Retiring)
                     && cx.upstreams.is_waiting(old)
                     && !cx.upstreams.is_stalled(old)
             });
-            if rests && self.has_been_put_to(&cluster) || is_held || Self::is_behind(cx, id) {
+            if is_backing_off && self.was_tried_on(&cluster) || is_held || Self::is_behind(cx, id) {
                 continue;
             }
             for (entry, Entry { method, .. }) in self.lacking(&cluster) {
@@ -295,30 +317,33 @@ impl DeclarationLog {
         id: u64,
         answer: &Answer,
     ) {
-        // The client may have deleted it meanwhile.
+        // The client may have deleted the object meanwhile.
         let Some(entry) = self.entries.get_mut(&id) else { return };
         match answer {
             Answer::Lost => return,
             Answer::Ended(refusal) if refusal.is_brokers_fault() => return,
-            // What it needs may yet be copied there, and an old connection may yet let go of its queue.
+            // Try again later. After a 404, sync may yet copy the missing object there. After a 405, an old
+            // connection may yet release its exclusive queue.
             Answer::Refused(Refusal { code: code @ (404 | 405), .. }) => {
                 entry.refused.insert(cluster.to_owned(), *code == 404);
                 let backoff = self.backoffs.entry(cluster.to_owned()).or_default();
-                if !backoff.holds(cx.now) {
+                if !backoff.is_waiting(cx.now) {
                     backoff.add(cx.now, RETRY_PAUSE);
                 }
                 return;
             }
-            // The cluster has it, with other arguments.
+            // The cluster already has the object, with other arguments.
             Answer::Refused(refusal) if refusal.text.contains("inequivalent arg") => {}
-            // It would close every new channel or connection in turn.
-            Answer::Ended(_) | Answer::Refused(_) => _ = entry.banned.insert(cluster.to_owned()),
+            // Retrying would close one new channel or connection after another.
+            Answer::Ended(_) | Answer::Refused(_) => {
+                _ = entry.refused_for_good.insert(cluster.to_owned())
+            }
             Answer::Reply(_) => {}
         }
         entry.done.insert(cluster.to_owned());
         entry.refused.remove(cluster);
         let is_everywhere = cx.routes.clusters.iter().all(|it| entry.done.contains(&it.name));
-        if !entry.is_transient && is_everywhere && entry.banned.is_empty() {
+        if !entry.is_transient && is_everywhere && entry.refused_for_good.is_empty() {
             self.entries.remove(&id);
         }
     }

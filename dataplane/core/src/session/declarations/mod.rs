@@ -1,4 +1,10 @@
-//! The client's methods on exchanges and queues. Each goes to every cluster.
+//! The client's methods on exchanges and queues: declare, bind, unbind, purge and delete.
+//!
+//! A message may be published to either cluster, so both need the client's topology. Each method therefore
+//! goes to every cluster, and the client gets one reply with the message counts added up.
+//!
+//! A declaration does not wait for a cluster that is slow or down: the [`DeclarationLog`] replays it there
+//! later. A method that removes something is **strict**, and waits for every cluster that can be reached.
 
 mod log;
 mod temporary;
@@ -7,38 +13,39 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use amq_protocol::protocol::{AMQPClass, exchange, queue};
 pub(super) use log::DeclarationLog;
-pub(super) use temporary::{COUNT_INTERVAL, Reading, TemporaryQueues};
+pub(super) use temporary::{COUNT_INTERVAL, ConsumerStatus, TemporaryQueues};
 
 use super::access_policy::queue_of;
 use super::context::{Context, Failure};
-use super::publisher::take_reply_cluster;
-use super::round::{Round, Turn};
+use super::publisher::untag_reply_address;
+use super::request_sequence::{NextRequest, RequestSequence};
 use super::upstreams::{Answer, Purpose, Requester};
 use super::{Role, UpstreamId};
-use crate::{Cluster, Health, Refusal};
+use crate::{Health, Refusal, RouteCluster};
 
 #[derive(Debug, Default)]
 pub(super) struct Declarations {
-    /// By the client's channel, each of which has one at a time.
-    operations: BTreeMap<u16, Operation>,
+    /// The method in progress on each client channel.
+    by_channel: BTreeMap<u16, PendingMethod>,
     pub(super) log: DeclarationLog,
     pub(super) temporary: TemporaryQueues,
 }
 
 #[derive(Debug)]
-struct Operation {
-    round: Round,
+struct PendingMethod {
+    sequence: RequestSequence,
     method: AMQPClass,
-    /// A conditional delete, for which `method` first looks at the queue on every cluster.
-    guarded: Option<queue::Delete>,
-    /// Whether the client wants no reply.
-    is_quiet: bool,
-    /// Whether every cluster must have done it before the client is answered. A purge or a delete that
-    /// came late would take what was published since.
+    /// Set for a delete with `if-empty` or `if-unused`. `method` is then a passive declare, which first
+    /// checks the queue on every cluster.
+    conditional_delete: Option<queue::Delete>,
+    /// Whether the client set `nowait`, and so wants no reply.
+    is_nowait: bool,
+    /// Whether every cluster must have carried out the method before the client is answered. A purge or
+    /// delete that arrived late would remove messages published in the meantime.
     is_strict: bool,
-    /// The one cluster that knows the name, for the address of a direct reply.
+    /// Set if the queue name is a direct reply-to address: the only cluster that knows it.
     only_on: Option<String>,
-    /// The clusters that have done it, and their answers as one.
+    /// The clusters that have carried out the method, and their merged reply.
     done: BTreeSet<String>,
     answer: Option<AMQPClass>,
 }
@@ -50,7 +57,7 @@ fn merge(answer: &mut AMQPClass, other: &AMQPClass) {
     let (AMQPClass::Queue(answer), AMQPClass::Queue(other)) = (answer, other) else { return };
     let (total, more) = match (answer, other) {
         (DeclareOk(answer), DeclareOk(other)) => {
-            // A consumer that waits for messages is on every cluster.
+            // An idle consumer is subscribed on every cluster, so a sum would count it twice.
             answer.consumer_count = answer.consumer_count.max(other.consumer_count);
             (&mut answer.message_count, other.message_count)
         }
@@ -61,42 +68,53 @@ fn merge(answer: &mut AMQPClass, other: &AMQPClass) {
     *total = total.saturating_add(more);
 }
 
-impl Operation {
-    fn new(cx: &mut Context, log: &DeclarationLog, mut method: AMQPClass, is_quiet: bool) -> Self {
+impl PendingMethod {
+    fn new(cx: &mut Context, log: &DeclarationLog, mut method: AMQPClass, is_nowait: bool) -> Self {
         use AMQPClass::{Exchange, Queue};
         use {exchange::AMQPMethod as E, queue::AMQPMethod as Q};
 
         let (is_strict, only_on) = match &mut method {
-            // Only this client uses the queue, and its later methods keep their order.
+            // Only this client uses an exclusive queue, and its later methods stay in order, so that needs
+            // no wait.
             Queue(
                 Q::Delete(queue::Delete { queue, .. }) | Q::Unbind(queue::Unbind { queue, .. }),
             ) => (!log.is_exclusive(queue.as_str()), None),
             Queue(Q::Purge(_)) | Exchange(E::Delete(_) | E::Unbind(_)) => (true, None),
             Queue(Q::Declare(declare)) => {
-                (false, take_reply_cluster(&cx.routes, &mut declare.queue))
+                (false, untag_reply_address(&cx.routes, &mut declare.queue))
             }
             _ => (false, None),
         };
-        let (round, (guarded, done, answer)) =
-            (Round::new(cx, VecDeque::new()), Default::default());
-        let mut this = Self { round, method, guarded, is_quiet, is_strict, only_on, done, answer };
-        this.round.next = this.clusters(cx);
+        let (sequence, (conditional_delete, done, answer)) =
+            (RequestSequence::new(cx, VecDeque::new()), Default::default());
+        let mut this = Self {
+            sequence,
+            method,
+            conditional_delete,
+            is_nowait,
+            is_strict,
+            only_on,
+            done,
+            answer,
+        };
+        this.sequence.next = this.clusters(cx);
         this
     }
 
     fn clusters(&self, cx: &Context) -> VecDeque<String> {
-        let is_asked = |cluster: &&Cluster| {
+        let is_asked = |cluster: &&RouteCluster| {
             self.only_on.as_ref().is_none_or(|only| *only == cluster.name)
                 && queue_of(&self.method).is_none_or(|queue| cx.routes.has_queue(cluster, queue))
         };
         cx.routes.clusters.iter().filter(is_asked).map(|cluster| cluster.name.clone()).collect()
     }
 
-    /// A strict operation waits for each answer, and for each cluster that the control plane can
-    /// reach. It goes only to upstreams that work, so that none of the others can do it later.
-    fn strict_turn(&mut self, cx: &Context) -> Turn {
-        while self.round.awaited.is_empty() {
-            let Some(name) = self.round.next.front() else { return Turn::Over };
+    /// Returns what a strict method does next. It waits for each reply, and for each cluster that the
+    /// control plane can reach. It is sent only to working upstreams, so that a stalled one cannot carry it
+    /// out later.
+    fn next_strict_request(&mut self, cx: &Context) -> NextRequest {
+        while self.sequence.awaited.is_empty() {
+            let Some(name) = self.sequence.next.front() else { return NextRequest::Done };
             let upstream = cx.upstreams.active(name, Role::Consuming);
             let in_time = upstream.filter(|id| !cx.upstreams.is_stalled(*id));
             let (health, is_listed) = cx
@@ -107,118 +125,122 @@ impl Operation {
                 Some(id) if !cx.upstreams[id].is_open() => break,
                 Some(id) if cx.upstreams.is_closing_a_channel(id) => break,
                 Some(id) => {
-                    self.round.next.pop_front();
-                    self.round.awaited.insert(id);
-                    return Turn::Ask(id);
+                    self.sequence.next.pop_front();
+                    self.sequence.awaited.insert(id);
+                    return NextRequest::Ask(id);
                 }
                 None if is_listed && health == Health::Up => break,
-                None => _ = self.round.next.pop_front(),
+                None => _ = self.sequence.next.pop_front(),
             }
         }
-        Turn::Wait
+        NextRequest::Wait
     }
 
     fn unconfirmed(&self, cluster: &str) -> Refusal {
         let text = format!(
-            "PRECONDITION_FAILED - cluster {cluster} has not answered, and may or may not do it"
+            "PRECONDITION_FAILED - cluster {cluster} has not answered, and may or may not carry out the method"
         );
-        Refusal::new(406, text).of(&self.method)
+        Refusal::new(406, text).caused_by(&self.method)
     }
 }
 
 impl Declarations {
     pub(super) fn is_busy(&self, channel: u16) -> bool {
-        self.operations.contains_key(&channel)
+        self.by_channel.contains_key(&channel)
     }
 
-    /// `answer` is what the client is told if no cluster answers.
+    /// Starts a method. `answer`, if set, is the reply to give the client if no cluster answers.
     pub(super) fn start(
         &mut self,
         cx: &mut Context,
         channel: u16,
         mut method: AMQPClass,
-        is_quiet: bool,
+        is_nowait: bool,
         answer: Option<AMQPClass>,
     ) {
-        let mut guarded = None;
+        let mut conditional_delete = None;
         if let AMQPClass::Queue(queue::AMQPMethod::Delete(delete)) = &method
             && (delete.if_empty || delete.if_unused)
         {
-            let queue = guarded.insert(delete.clone()).queue.clone();
-            let look = queue::Declare { queue, passive: true, ..Default::default() };
-            method = AMQPClass::Queue(queue::AMQPMethod::Declare(look));
+            let queue = conditional_delete.insert(delete.clone()).queue.clone();
+            let check = queue::Declare { queue, passive: true, ..Default::default() };
+            method = AMQPClass::Queue(queue::AMQPMethod::Declare(check));
         }
-        let operation =
-            Operation { guarded, answer, ..Operation::new(cx, &self.log, method, is_quiet) };
-        let before = self.operations.insert(channel, operation);
-        assert!(before.is_none(), "a channel has one operation at a time");
+        let pending = PendingMethod {
+            conditional_delete,
+            answer,
+            ..PendingMethod::new(cx, &self.log, method, is_nowait)
+        };
+        let before = self.by_channel.insert(channel, pending);
+        assert!(before.is_none(), "a channel runs one method at a time");
     }
 
-    /// Gives the method once it has taken effect.
+    /// Continues the channel's method. Returns it once it has taken effect.
     pub(super) fn advance(&mut self, cx: &mut Context, channel: u16) -> Option<AMQPClass> {
-        let operation = self.operations.get_mut(&channel)?;
-        let turn = match operation.is_strict {
-            true => operation.strict_turn(cx),
-            false => operation.round.turn(cx, &self.log, false),
+        let pending = self.by_channel.get_mut(&channel)?;
+        let next = match pending.is_strict {
+            true => pending.next_strict_request(cx),
+            false => pending.sequence.next_request(cx, &self.log, false),
         };
-        match turn {
-            Turn::Ask(upstream) => {
-                let by = Requester::Declaration { channel, round: operation.round.id };
-                cx.upstreams.request_for(upstream, Purpose::Declare, by, operation.method.clone());
-                cx.out.woken.insert(channel);
+        match next {
+            NextRequest::Ask(upstream) => {
+                let by = Requester::Declaration { channel, sequence: pending.sequence.id };
+                cx.upstreams.request_for(upstream, Purpose::Declare, by, pending.method.clone());
+                cx.out.runnable.insert(channel);
             }
-            Turn::Wait if operation.is_strict && operation.round.is_overdue(cx) => {
-                let asked = operation.round.awaited.first().map(|id| &cx.upstreams[*id].cluster);
-                let cluster = asked.or(operation.round.next.front()).cloned().unwrap_or_default();
-                cx.out.refuse(channel, operation.unconfirmed(&cluster));
+            NextRequest::Wait if pending.is_strict && pending.sequence.is_overdue(cx) => {
+                let asked = pending.sequence.awaited.first().map(|id| &cx.upstreams[*id].cluster);
+                let cluster = asked.or(pending.sequence.next.front()).cloned().unwrap_or_default();
+                cx.out.refuse(channel, pending.unconfirmed(&cluster));
             }
-            Turn::Wait => {}
-            Turn::Over => return self.conclude(cx, channel),
+            NextRequest::Wait => {}
+            NextRequest::Done => return self.conclude(cx, channel),
         }
         None
     }
 
-    /// The channel is closing.
+    /// Stops waiting for the channel's method, because the channel is closing.
     pub(super) fn abandon(&mut self, cx: &mut Context, channel: u16) {
-        if let Some(Operation { round, .. }) = self.operations.remove(&channel) {
-            cx.upstreams.mark_late(&Requester::Declaration { channel, round: round.id });
+        if let Some(PendingMethod { sequence, .. }) = self.by_channel.remove(&channel) {
+            cx.upstreams.mark_late(&Requester::Declaration { channel, sequence: sequence.id });
         }
     }
 
     fn conclude(&mut self, cx: &mut Context, channel: u16) -> Option<AMQPClass> {
-        let mut operation = self.operations.remove(&channel).expect("it is under way");
-        let is_known = operation.answer.is_some() || operation.round.has_lack();
-        if operation.answer.is_none() && !(is_known && operation.guarded.is_some()) {
-            let clusters = operation.clusters(cx);
-            if operation.round.retry(cx, channel, clusters) {
-                self.operations.insert(channel, operation);
+        let mut pending = self.by_channel.remove(&channel).expect("a method is in progress");
+        let is_known = pending.answer.is_some() || pending.sequence.has_tentative_refusal();
+        if pending.answer.is_none() && !(is_known && pending.conditional_delete.is_some()) {
+            let clusters = pending.clusters(cx);
+            if pending.sequence.retry(cx, channel, clusters) {
+                self.by_channel.insert(channel, pending);
                 return None;
             }
         }
-        cx.upstreams.mark_late(&Requester::Declaration { channel, round: operation.round.id });
-        if let Some(delete) = operation.guarded.take().filter(|_| is_known) {
-            self.delete_if_fit(cx, channel, &operation, delete);
+        cx.upstreams.mark_late(&Requester::Declaration { channel, sequence: pending.sequence.id });
+        if let Some(delete) = pending.conditional_delete.take().filter(|_| is_known) {
+            self.delete_if_allowed(cx, channel, &pending, delete);
             return None;
         }
-        let answer = operation.answer?;
-        match self.log.note(&operation.method, operation.done, &cx.routes) {
+        let answer = pending.answer?;
+        match self.log.record(&pending.method, pending.done, &cx.routes) {
             Err(refusal) => cx.out.fail(Failure::Connection(refusal)),
-            Ok(()) if operation.is_quiet => {}
-            Ok(()) => cx.out.tell(channel, answer),
+            Ok(()) if pending.is_nowait => {}
+            Ok(()) => cx.out.send_method(channel, answer),
         }
         self.log.replay(cx);
-        Some(operation.method)
+        Some(pending.method)
     }
 
-    /// Otherwise the nearest cluster would delete its copy before the next one refused.
-    fn delete_if_fit(
+    /// Starts a conditional delete if its condition holds on all clusters together. Without this check, the
+    /// first cluster could delete its queue before the next one refused.
+    fn delete_if_allowed(
         &mut self,
         cx: &mut Context,
         channel: u16,
-        look: &Operation,
+        check: &PendingMethod,
         delete: queue::Delete,
     ) {
-        let obstacle = match &look.answer {
+        let obstacle = match &check.answer {
             Some(AMQPClass::Queue(queue::AMQPMethod::DeclareOk(found))) => {
                 let in_use = (delete.if_unused && found.consumer_count > 0).then_some("in use");
                 in_use.or((delete.if_empty && found.message_count > 0).then_some("not empty"))
@@ -229,11 +251,11 @@ impl Declarations {
             obstacle.map(|why| format!("PRECONDITION_FAILED - queue '{}' {why}", delete.queue));
         let method = AMQPClass::Queue(queue::AMQPMethod::Delete(delete));
         match text {
-            Some(text) => cx.out.refuse(channel, Refusal::new(406, text).of(&method)),
+            Some(text) => cx.out.refuse(channel, Refusal::new(406, text).caused_by(&method)),
             None => {
-                self.operations
-                    .insert(channel, Operation::new(cx, &self.log, method, look.is_quiet));
-                cx.out.woken.insert(channel);
+                self.by_channel
+                    .insert(channel, PendingMethod::new(cx, &self.log, method, check.is_nowait));
+                cx.out.runnable.insert(channel);
             }
         }
     }
@@ -241,48 +263,52 @@ impl Declarations {
     pub(super) fn handle_answer(
         &mut self,
         cx: &mut Context,
-        (channel, round): (u16, u64),
+        (channel, sequence): (u16, u64),
         (upstream, cluster): (UpstreamId, &str),
         answer: Answer,
     ) {
-        // Its channel may have failed since the answer was read.
-        let Some(operation) = self.operations.get_mut(&channel).filter(|it| it.round.id == round)
+        // The client's channel may have failed since the answer arrived.
+        let Some(pending) =
+            self.by_channel.get_mut(&channel).filter(|it| it.sequence.id == sequence)
         else {
             return;
         };
-        operation.round.awaited.remove(&upstream);
+        pending.sequence.awaited.remove(&upstream);
         let refusal = match answer {
             Answer::Reply(reply) => {
-                operation.done.insert(cluster.to_owned());
-                match &mut operation.answer {
+                pending.done.insert(cluster.to_owned());
+                match &mut pending.answer {
                     Some(answer) => merge(answer, &reply.method),
-                    None => operation.answer = Some(reply.method),
+                    None => pending.answer = Some(reply.method),
                 }
                 None
             }
-            Answer::Ended(refusal) if operation.is_strict && refusal.is_brokers_fault() => {
-                Some(operation.unconfirmed(cluster))
+            Answer::Ended(refusal) if pending.is_strict && refusal.is_brokers_fault() => {
+                Some(pending.unconfirmed(cluster))
             }
-            Answer::Lost => operation.is_strict.then(|| operation.unconfirmed(cluster)),
-            // A standby that differs is for `tandem check` to find, and must not stop the client.
+            Answer::Lost => pending.is_strict.then(|| pending.unconfirmed(cluster)),
+            // A standby whose topology differs must not stop the client. `tandem check` reports it.
             Answer::Refused(refusal) | Answer::Ended(refusal) => {
-                let refusal = operation.round.weigh(cx, &self.log, cluster, refusal);
-                refusal.filter(|_| operation.answer.is_none() || operation.is_strict)
+                let refusal = pending.sequence.filter_refusal(cx, &self.log, cluster, refusal);
+                refusal.filter(|_| pending.answer.is_none() || pending.is_strict)
             }
         };
         if let Some(refusal) = refusal {
             self.abandon(cx, channel);
             cx.out.refuse(channel, refusal);
         }
-        cx.out.woken.insert(channel);
+        cx.out.runnable.insert(channel);
     }
 
     pub(super) fn check_invariants(&self, cx: &Context) {
-        for (&channel, Operation { round, .. }) in &self.operations {
-            for &upstream in &round.awaited {
-                let by = Requester::Declaration { channel, round: round.id };
+        for (&channel, PendingMethod { sequence, .. }) in &self.by_channel {
+            for &upstream in &sequence.awaited {
+                let by = Requester::Declaration { channel, sequence: sequence.id };
                 let mut waiting = cx.upstreams.requesters(upstream, Purpose::Declare);
-                assert!(waiting.any(|own| *own == by), "an operation awaits what was not asked");
+                assert!(
+                    waiting.any(|own| *own == by),
+                    "a method awaits a request that was never sent"
+                );
             }
         }
     }

@@ -1,6 +1,9 @@
-//! Exclusive and auto-delete queues go with the connection that uses them, messages and all. So the
-//! session keeps count of what waits in them: to move them only when they are empty, and to tell the
-//! client if messages were lost.
+//! Watches the backlog of the client's exclusive and auto-delete queues, called **temporary** queues.
+//!
+//! Such a queue is deleted, with its messages, when the upstream that uses it closes. The client would not
+//! notice, because its own connection stays open. So the session polls each queue's message count. It uses
+//! the count to replace an upstream only when its queues are empty, and to close the client's connection if
+//! messages were lost.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -10,98 +13,104 @@ use amq_protocol::protocol::{AMQPClass, queue};
 use super::DeclarationLog;
 use crate::Refusal;
 use crate::session::context::Context;
-use crate::session::upstreams::{Answer, Purpose, Requester, State};
+use crate::session::upstreams::{Answer, Purpose, Requester, UpstreamState};
 use crate::session::{Role, UpstreamId};
 
-/// How often the queues are counted that no consumer keeps empty. With many, each adds a tenth of it.
+/// How often a queue is counted, unless a consumer keeps it empty. With more than ten such queues, the
+/// interval is a tenth of this for each.
 pub(in crate::session) const COUNT_INTERVAL: Duration = Duration::from_millis(250);
 
-/// How the session's consumers read a queue on one upstream.
+/// The state of the session's consumers of one queue on one upstream.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(in crate::session) struct Reading {
+pub(in crate::session) struct ConsumerStatus {
     pub(in crate::session) is_consumed: bool,
-    /// Whether the broker may send more, and so has nothing waiting once its deliveries have stopped.
+    /// Whether the prefetch lets the broker send more. If deliveries then stop, the queue is empty.
     pub(in crate::session) has_room: bool,
-    /// Whether the client has yet to answer for some of its messages.
+    /// Whether the client has unsettled deliveries from the queue.
     pub(in crate::session) has_unsettled: bool,
     pub(in crate::session) last_delivery: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Count {
-    /// When the count was asked for.
+struct BacklogCount {
+    /// When this count was requested.
     at: Duration,
     ready: u32,
-    /// When the next was asked for, until that is answered.
+    /// When the next count was requested, until that is answered.
     asked: Option<Duration>,
-    reading: Reading,
-    /// Whether its messages may be copies of the near cluster's, whose loss costs the client nothing.
+    status: ConsumerStatus,
+    /// Whether the messages may be copies of those on the preferred cluster. Losing those costs the client
+    /// nothing.
     may_be_copies: bool,
 }
 
-impl Count {
+impl BacklogCount {
     fn is_kept_empty(&self) -> bool {
-        self.reading.has_room && self.ready == 0 && self.reading.last_delivery < Some(self.at)
+        self.status.has_room && self.ready == 0 && self.status.last_delivery < Some(self.at)
     }
 
-    /// A count that a slow reader's deliveries hold up shows a backlog too.
+    /// Whether messages wait in the queue. A count that is stuck behind a slow reader's deliveries also
+    /// shows a backlog.
     fn has_messages(&self) -> bool {
         let overdue = self.asked.map(|asked| asked + COUNT_INTERVAL);
-        self.ready > 0 || overdue.is_some() && self.reading.last_delivery > overdue
+        self.ready > 0 || overdue.is_some() && self.status.last_delivery > overdue
     }
 }
 
 #[derive(Debug, Default)]
 pub(in crate::session) struct TemporaryQueues {
-    /// Of the queues that would go with each upstream.
-    counts: BTreeMap<UpstreamId, BTreeMap<String, Count>>,
+    /// For each upstream, the queues that would be deleted with it.
+    counts: BTreeMap<UpstreamId, BTreeMap<String, BacklogCount>>,
     next_count: Duration,
 }
 
 impl TemporaryQueues {
-    /// Counts them if that is due, or at once for an upstream that is to be replaced. `foreign` are the
-    /// auto-delete queues that the client consumes and has not declared.
+    /// Requests the counts that are due, and at once those of an upstream that is to be replaced. `foreign`
+    /// names the auto-delete queues that the client consumes but did not declare.
     pub(in crate::session) fn count(
         &mut self,
         cx: &mut Context,
         log: &DeclarationLog,
         foreign: &BTreeSet<&str>,
-        reading: impl Fn(&str, UpstreamId) -> Reading,
+        status: impl Fn(&str, UpstreamId) -> ConsumerStatus,
     ) {
         let (is_due, mut asked) = (cx.now >= self.next_count, 0);
-        for id in cx.upstreams.ids(|it| it.state == State::Active && it.role == Role::Consuming) {
-            let departure = cx.upstreams[id].departure.map(|(since, _)| since);
-            if !is_due && departure.is_none() {
+        for id in
+            cx.upstreams.ids(|it| it.state == UpstreamState::Active && it.role == Role::Consuming)
+        {
+            let replacement = cx.upstreams[id].replacement.map(|(since, _)| since);
+            if !is_due && replacement.is_none() {
                 continue;
             }
             let cluster = &cx.upstreams[id].cluster;
-            let (is_open, is_far) = (cx.upstreams[id].is_open(), cx.is_far(cluster));
-            let bound = if is_far { log.bound_queues() } else { BTreeSet::new() };
+            let (is_open, is_remote) = (cx.upstreams[id].is_open(), cx.is_remote(cluster));
+            let bound = if is_remote { log.bound_queues() } else { BTreeSet::new() };
             let is_free = log.is_applied(cx, cluster)
                 && cx.upstreams.requesters(id, Purpose::Inspect).next().is_none();
             let before = self.counts.remove(&id).unwrap_or_default();
             let own = log.temporary_queues().map(|declare| (declare.queue.as_str(), Some(declare)));
             let all = own.chain(foreign.iter().map(|name| (*name, None)));
             for (name, declare) in all.filter(|_| is_open) {
-                let (reading, is_exclusive) =
-                    (reading(name, id), declare.is_some_and(|it| it.exclusive));
-                let may_be_copies = is_far && (declare.is_none() || bound.contains(name));
-                // Copies are taken only from an exclusive queue, so any other's would never run out.
+                let (status, is_exclusive) =
+                    (status(name, id), declare.is_some_and(|it| it.exclusive));
+                let may_be_copies = is_remote && (declare.is_none() || bound.contains(name));
+                // Copies are consumed only from an exclusive queue, so any other queue would never become
+                // empty.
                 let is_counted = match may_be_copies {
-                    true => is_exclusive && reading.is_consumed,
-                    false => is_exclusive || reading.is_consumed,
+                    true => is_exclusive && status.is_consumed,
+                    false => is_exclusive || status.is_consumed,
                 };
                 if !is_counted {
                     continue;
                 }
                 let before = before.get(name).copied().unwrap_or_default();
-                let mut count = Count { reading, may_be_copies, ..before };
-                // A count would keep a queue from expiring.
-                let would_expire = !reading.is_consumed
+                let mut count = BacklogCount { status, may_be_copies, ..before };
+                // A passive declare counts as use, and would keep a queue with `x-expires` from expiring.
+                let would_expire = !status.is_consumed
                     && declare.is_some_and(|it| it.arguments.contains_key("x-expires"));
-                if (would_expire || count.is_kept_empty()) && departure.is_none() {
+                if (would_expire || count.is_kept_empty()) && replacement.is_none() {
                     count.ready = 0;
-                } else if is_free && (is_due || Some(count.at) < departure) {
+                } else if is_free && (is_due || Some(count.at) < replacement) {
                     cx.upstreams.inspect(id, Requester::Backlog(name.to_owned(), cx.now), name);
                     (count.asked, asked) = (Some(cx.now), asked + 1);
                 }
@@ -113,7 +122,7 @@ impl TemporaryQueues {
         }
     }
 
-    /// Whether any queue is counted by asking for it.
+    /// Whether any queue is being polled for its count.
     pub(in crate::session) fn is_counting(&self) -> bool {
         self.counts.values().flat_map(BTreeMap::values).any(|count| !count.is_kept_empty())
     }
@@ -125,7 +134,7 @@ impl TemporaryQueues {
         at: Duration,
         answer: &Answer,
     ) {
-        // The client may have deleted it meanwhile.
+        // The client may have deleted the queue meanwhile.
         let Some(count) = self.counts.get_mut(&upstream).and_then(|all| all.get_mut(queue)) else {
             return;
         };
@@ -140,7 +149,7 @@ impl TemporaryQueues {
         }
     }
 
-    /// The client has purged or deleted the queue.
+    /// Records that the client has purged or deleted the queue.
     pub(in crate::session) fn handle_emptied(&mut self, queue: &str) {
         self.counts
             .values_mut()
@@ -152,13 +161,13 @@ impl TemporaryQueues {
         self.counts.contains_key(&upstream)
     }
 
-    /// Whether each has been found empty since that time.
+    /// Whether every temporary queue on the upstream has been found empty at or after `since`.
     pub(in crate::session) fn are_drained(&self, upstream: UpstreamId, since: Duration) -> bool {
         let mut counts = self.counts.get(&upstream).into_iter().flat_map(BTreeMap::values);
-        counts.all(|count| count.at >= since && count.ready == 0 && !count.reading.has_unsettled)
+        counts.all(|count| count.at >= since && count.ready == 0 && !count.status.has_unsettled)
     }
 
-    /// Deletes the exclusive ones, so that another upstream can declare them while this one finishes.
+    /// Deletes the upstream's exclusive queues, so that its replacement can declare them while it finishes.
     pub(in crate::session) fn release(
         &mut self,
         cx: &mut Context,
@@ -178,8 +187,9 @@ impl TemporaryQueues {
         }
     }
 
-    /// What the client must be told, now that the upstream has gone. `was_cut_off` says that others
-    /// could still publish to its cluster while it heard nothing.
+    /// Forgets an upstream that has ended. Returns an error for the client if messages may have been lost
+    /// with it. `was_cut_off` means that others could still publish to the cluster while the upstream was
+    /// silent.
     pub(in crate::session) fn handle_lost(
         &mut self,
         upstream: UpstreamId,

@@ -1,37 +1,42 @@
-//! Chooses the upstream that takes the client's messages: by the routes, and by what it sees itself.
+//! Chooses the upstream that takes each pair's messages, and decides when to fail over.
 //!
-//! To send a message again makes a duplicate if its broker was only slow, and adds to the load that
-//! slowed it. So late confirms alone are no failure: the broker must also be silent, be failing in the
-//! control plane's eyes, or confirm nothing for anybody.
+//! The routes give the order of the clusters, but the session does not wait for new routes to act on what
+//! it sees itself. When a broker sends `connection.blocked` or stops confirming, the session resets that
+//! upstream, avoids the cluster for a while, and resends the unconfirmed messages to the next one. With
+//! nowhere to go, it sends the client `connection.blocked`.
+//!
+//! A resend makes a duplicate if the broker was only slow, and adds to the load that slowed it. So late
+//! confirms alone are not a failure: the broker must also be silent, be failing according to the control
+//! plane, or confirm nothing for any client.
 
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, connection};
 use amq_protocol::types::ShortString;
 
-use super::{Publisher, Use};
+use super::{ChannelUse, Publisher};
 use crate::Refusal;
 use crate::session::backoff::RETRY_PAUSE;
 use crate::session::context::Context;
 use crate::session::declarations::DeclarationLog;
-use crate::session::upstreams::State;
+use crate::session::upstreams::UpstreamState;
 use crate::session::{Action, Role, UpstreamId};
 
-/// How long a cluster that has blocked or stalled is passed over at first. The routes have caught up
-/// by then, if there is a control plane.
-const SUSPICION: Duration = Duration::from_secs(2);
-/// How many times the confirm timeout a broker that answers may confirm nothing for any client.
-const STALLED: u32 = 5;
-/// How many times the confirm timeout one message may wait while others are confirmed, if its own
-/// upstream gets nowhere or its own queue is stuck.
-const STUCK: u32 = 30;
-/// With this much unconfirmed, in messages or in bytes, a broker may be too busy with it to answer.
+/// How long a cluster that has blocked or stalled is avoided at first. By then the routes have caught up,
+/// if the control plane is running.
+const SUSPECT_PAUSE: Duration = Duration::from_secs(2);
+/// For this many confirm timeouts, a broker that still answers may confirm nothing for any client.
+const STALL_TIMEOUTS: u32 = 5;
+/// For this many confirm timeouts, one message may wait while the broker confirms others. Its upstream or
+/// its queue is then taken to be stuck.
+const STUCK_TIMEOUTS: u32 = 30;
+/// With this much unconfirmed, in messages or in bytes, a broker may be too busy to answer.
 const BACKLOG: (usize, usize) = (100, 256 << 10);
-/// How often a message is sent again for lateness alone.
-const LATE_RESENDS: u32 = 3;
+/// How many times a message may be resent only because its confirm is late.
+const MAX_LATE_RESENDS: u32 = 3;
 
 impl Publisher {
-    /// Gives whether any lease has been won or lost.
+    /// Updates which leases are held. Returns whether any has been gained or lost.
     pub(in crate::session) fn handle_leases(
         &mut self,
         mut is_held: impl FnMut(&str, &str) -> bool,
@@ -47,11 +52,11 @@ impl Publisher {
 
     pub(in crate::session) fn handle_routes(&mut self, cx: &mut Context) {
         self.enforce_grants(cx);
-        self.outbox.sort_unsent(cx);
+        self.outbox.reassign_unsent(cx);
         self.give_up_replies(cx);
     }
 
-    /// The upstreams that take its messages, one for each pair.
+    /// Returns the upstreams that take new messages, one for each pair.
     pub(in crate::session) fn upstreams(&self) -> impl Iterator<Item = UpstreamId> {
         self.outbox.queues.values().filter_map(|queue| queue.upstream)
     }
@@ -66,7 +71,7 @@ impl Publisher {
             })
     }
 
-    /// The clusters of `pair` that it may publish to, the best first.
+    /// Returns the clusters of `pair` that may be published to, the best first.
     fn candidates(&self, cx: &Context, pair: &str) -> Vec<String> {
         let Some(order) = cx.routes.publish_order(pair) else { return Vec::new() };
         let mut clusters = order.clusters.clone();
@@ -81,9 +86,11 @@ impl Publisher {
         clusters
     }
 
-    /// A broker has refused a publish that the routes or the grants allow. It may not have its
-    /// permissions yet, or be fenced by a move that this edge has not heard of.
-    pub(super) fn put_off(
+    /// Decides whether a refused publish should be retried later, and if so backs off and returns true.
+    ///
+    /// A broker may refuse what the routes or the grants allow. It may not have the permissions yet, or a
+    /// move that this edge has not heard of may have fenced it.
+    pub(super) fn defer_refused(
         &mut self,
         cx: &mut Context,
         upstream: UpstreamId,
@@ -101,7 +108,7 @@ impl Publisher {
     }
 
     pub(super) fn is_suspect(&self, cx: &Context, cluster: &str) -> bool {
-        self.suspects.get(cluster).is_some_and(|backoff| backoff.holds(cx.now))
+        self.suspects.get(cluster).is_some_and(|backoff| backoff.is_waiting(cx.now))
     }
 
     pub(super) fn is_usable(&self, cx: &Context, cluster: &str) -> bool {
@@ -111,13 +118,13 @@ impl Publisher {
     }
 
     fn suspect(&mut self, cx: &mut Context, cluster: &str, detail: &str) {
-        self.suspects.entry(cluster.to_owned()).or_default().add(cx.now, SUSPICION);
+        self.suspects.entry(cluster.to_owned()).or_default().add(cx.now, SUSPECT_PAUSE);
         let (cluster, detail) = (cluster.to_owned(), detail.to_owned());
         cx.out.actions.push_back(Action::ReportFailure { cluster, detail });
     }
 
-    /// Whether the upstream's confirms are late for a reason other than load. Asks its broker for a
-    /// sign of life while that is in doubt.
+    /// Whether the upstream's confirms are late for a reason other than load. While that is unclear, pings
+    /// the broker and asks the control plane about it.
     pub(super) fn has_failed(&self, cx: &mut Context, id: UpstreamId) -> bool {
         let Some(progress) = self.progress.get(&id).filter(|it| it.unconfirmed > 0) else {
             return false;
@@ -126,10 +133,9 @@ impl Publisher {
         let moved = progress.at.max(upstream.activity.written);
         let heard = moved.max(cx.upstreams.broker_heard(id));
         let is_loaded = progress.unconfirmed >= BACKLOG.0 || self.size().1 >= BACKLOG.1;
-        let channels = self
-            .channels
-            .iter()
-            .filter(|(own, it)| own.upstream == id && matches!(it.used_for, Use::Messages { .. }));
+        let channels = self.channels.iter().filter(|(own, it)| {
+            own.upstream == id && matches!(it.used_for, ChannelUse::Messages { .. })
+        });
         let oldest = channels
             .filter_map(|(_, it)| self.outbox.messages.get(it.unconfirmed.values().next()?));
         let (sent, resends) = oldest.fold((progress.at, 0), |(sent, resends), message| {
@@ -137,17 +143,19 @@ impl Publisher {
         });
         let cluster = cx.routes.cluster(&upstream.cluster);
         let is_failing = cluster.is_some_and(|it| it.is_failing(&upstream.endpoint));
-        // A broker in a minority answers, as one with a busy queue does. The probe's queue is not busy.
+        // A broker in a minority still answers, just like one with a busy queue. The control plane can tell
+        // them apart, because the queue of its probe is not busy.
         let may_be_cut_off = !is_loaded && cluster.is_some_and(|it| it.endpoints.len() > 1);
         let doubted = upstream.activity.doubted;
         let is_doubted = may_be_cut_off && doubted > moved && !cx.has_passed(doubted, timeout / 2);
-        let is_late = cx.has_passed(heard, timeout * if is_loaded { STALLED } else { 1 })
+        let is_late = cx.has_passed(heard, timeout * if is_loaded { STALL_TIMEOUTS } else { 1 })
             || is_doubted && cx.has_passed(moved, timeout)
-            || cx.has_passed(moved.max(upstream.activity.confirmed), timeout * STALLED)
-            || cx.has_passed(moved, timeout * STUCK)
-            || !is_loaded && cx.has_passed(sent.max(upstream.activity.written), timeout * STUCK);
+            || cx.has_passed(moved.max(upstream.activity.confirmed), timeout * STALL_TIMEOUTS)
+            || cx.has_passed(moved, timeout * STUCK_TIMEOUTS)
+            || !is_loaded
+                && cx.has_passed(sent.max(upstream.activity.written), timeout * STUCK_TIMEOUTS);
         let has_failed =
-            is_failing && cx.has_passed(sent, timeout) || is_late && resends < LATE_RESENDS;
+            is_failing && cx.has_passed(sent, timeout) || is_late && resends < MAX_LATE_RESENDS;
         if !has_failed && may_be_cut_off && cx.has_passed(moved, timeout * 3 / 4) {
             let (cluster, endpoint) = (upstream.cluster.clone(), upstream.endpoint.clone());
             cx.out.actions.push_back(Action::CheckBroker { cluster, endpoint });
@@ -161,21 +169,24 @@ impl Publisher {
         has_failed
     }
 
-    /// Gives up each upstream that is blocked or has failed, if its messages have a better place, and
-    /// closes those that have finished retiring.
+    /// Aborts each publishing upstream that is blocked or has failed, if its messages have a better place
+    /// to go. Also closes those that have finished retiring.
     pub(in crate::session) fn leave_upstreams(&mut self, cx: &mut Context) {
         self.follow_leases(cx);
-        for id in cx.upstreams.ids(|it| it.role == Role::Publishing && it.state != State::Closing) {
-            if cx.upstreams[id].departure.is_some() {
+        for id in
+            cx.upstreams.ids(|it| it.role == Role::Publishing && it.state != UpstreamState::Closing)
+        {
+            if cx.upstreams[id].replacement.is_some() {
                 cx.upstreams.retire(id);
                 self.outbox.leave(id);
             }
-            let is_retiring = cx.upstreams[id].state == State::Retiring;
+            let is_retiring = cx.upstreams[id].state == UpstreamState::Retiring;
             if is_retiring && !self.is_sending(id) && !self.awaits_replies(cx, id) {
                 cx.upstreams.close(id);
                 continue;
             }
-            let late = self.has_failed(cx, id).then(|| "it does not confirm".to_owned());
+            let late =
+                self.has_failed(cx, id).then(|| "the broker does not confirm publishes".to_owned());
             let upstream = &cx.upstreams[id];
             let Some(detail) = upstream.blocked.clone().or(late) else { continue };
             let (cluster, is_blocked) = (upstream.cluster.clone(), upstream.blocked.is_some());
@@ -188,7 +199,7 @@ impl Publisher {
                 || cx.routes.cluster(&cluster).is_some_and(|it| it.endpoints.is_empty())
                 || !is_blocked
                     && has_brokers
-                    && cx.has_passed(since, cx.config.confirm_timeout * STALLED)
+                    && cx.has_passed(since, cx.config.confirm_timeout * STALL_TIMEOUTS)
             {
                 cx.upstreams.avoid(id, &detail);
             } else {
@@ -198,12 +209,13 @@ impl Publisher {
         }
     }
 
-    /// Whether the upstream owes a confirm.
+    /// Whether the upstream has unconfirmed messages.
     pub(in crate::session) fn is_sending(&self, upstream: UpstreamId) -> bool {
         self.progress.get(&upstream).is_some_and(|progress| progress.unconfirmed > 0)
     }
 
-    /// A paused pair keeps the lease that it had, which is no longer renewed.
+    /// Records which cluster each single-active pair needs a lease for. A paused pair keeps its last lease,
+    /// which is no longer renewed.
     fn follow_leases(&mut self, cx: &Context) {
         self.outbox.queues.retain(|pair, queue| {
             !queue.unsent.is_empty()
@@ -219,13 +231,14 @@ impl Publisher {
         }
     }
 
-    /// Passes on the confirms that have a lease again, and sends again those that never will.
+    /// Passes on the held confirms whose cluster is leased again. Resends the messages whose cluster is no
+    /// longer the open one.
     fn release_unleased(&mut self, cx: &mut Context) {
         for (id, (pair, cluster)) in self.outbox.unleased.clone() {
             let queue = self.outbox.queues.get(&pair);
             if queue.is_some_and(|queue| queue.permits(&cluster)) {
                 self.outbox.unleased.remove(&id);
-                self.finish_or_twin(cx, id, &cluster, true);
+                self.finish_or_copy(cx, id, &cluster, true);
             } else if queue
                 .and_then(|it| it.lease.as_ref())
                 .is_none_or(|(open, _)| *open != cluster)
@@ -238,6 +251,8 @@ impl Publisher {
         }
     }
 
+    /// Returns the cluster's publishing upstream, if it is open and the cluster has the client's
+    /// declarations.
     pub(super) fn ready_upstream(
         cx: &Context,
         log: &DeclarationLog,
@@ -247,16 +262,16 @@ impl Publisher {
         (cx.upstreams[id].is_open() && log.is_applied(cx, cluster)).then_some(id)
     }
 
-    /// Chooses each pair's upstream, and sends what waits.
+    /// Chooses each pair's upstream, and sends the waiting messages.
     pub(in crate::session) fn route(&mut self, cx: &mut Context, log: &DeclarationLog) {
         self.follow_leases(cx);
         self.release_unleased(cx);
-        // A message that was taken back may have begun a queue.
+        // A message that is to be resent may have created a pair's queue, which needs its lease recorded.
         self.follow_leases(cx);
         for pair in Vec::from_iter(self.outbox.queues.keys().cloned()) {
             self.choose_upstream(cx, log, &pair);
         }
-        self.advance_misses(cx, log);
+        self.advance_all_unqueued(cx, log);
         self.dispatch(cx);
         let mut spills = false;
         for queue in self.outbox.queues.values_mut() {
@@ -272,18 +287,19 @@ impl Publisher {
             spills |= std::mem::replace(&mut queue.is_spilling, is_spilling) != is_spilling;
         }
         if spills {
-            self.outbox.sort_unsent(cx);
+            self.outbox.reassign_unsent(cx);
         }
-        self.send_twins(cx, log);
-        // That a broker has been sent the messages does not show that it will take them.
+        self.send_copies(cx, log);
+        // Sending messages to a broker does not show that it will accept them, so that alone does not
+        // unblock the client.
         let reason = self.block_reason(cx);
         if reason.is_some() || self.outbox.is_empty() {
             self.set_blocked(cx, reason);
         }
     }
 
-    /// Whether messages that have had no upstream since that time have waited long enough for `cluster`.
-    /// Load slows a login as it slows a confirm.
+    /// Whether messages that have had no upstream since `since` should stop waiting for `cluster`. With a
+    /// backlog they wait longer, because load slows a login just as it slows a confirm.
     fn is_too_slow(&self, cx: &mut Context, cluster: &str, since: Duration) -> bool {
         let (timeout, (messages, bytes)) = (cx.config.confirm_timeout, self.size());
         let opening = cx.upstreams.active(cluster, Role::Publishing).filter(|id| {
@@ -299,7 +315,8 @@ impl Publisher {
         {
             cx.upstreams.ping(other);
         }
-        cx.has_passed(heard, timeout * STALLED) || cx.has_passed(since, timeout * STUCK)
+        cx.has_passed(heard, timeout * STALL_TIMEOUTS)
+            || cx.has_passed(since, timeout * STUCK_TIMEOUTS)
     }
 
     /// Whether a message on a new upstream could overtake one on the upstream that it replaces.
@@ -314,20 +331,21 @@ impl Publisher {
         let last = candidates.iter().find(|cluster| queue.last_cluster.as_ref() == Some(cluster));
         let mut usable: Vec<&String> =
             candidates.iter().filter(|it| self.is_usable(cx, it)).collect();
-        // One that lacks a queue of the client's would confirm its messages, and drop them.
+        // Prefer a cluster that has all the client's declarations. One that lacks a queue would drop its
+        // messages.
         usable.sort_by_key(|cluster| log.is_refused_by(cluster));
         let gives_up = usable.len() > 1
             && queue.stuck_since.is_some_and(|since| self.is_too_slow(cx, usable[0], since));
         if gives_up {
-            self.suspect(cx, usable.remove(0), "it does not answer");
+            self.suspect(cx, usable.remove(0), "the cluster does not answer");
         }
-        // With nothing better, a suspect is as good as any.
+        // With no usable cluster, a suspect one is as good as any.
         let wanted = usable.first().copied().or(last).or(candidates.first());
-        // The next is connected too, so that a failover does not wait for a login.
+        // Connect to the fallback too, so that a failover does not wait for a login.
         for cluster in wanted.into_iter().chain(usable.get(1).copied()) {
             cx.upstreams.connect(&cx.routes, cluster, Role::Publishing);
         }
-        // The old upstream goes on until the new one is ready.
+        // The old upstream stays in use until the new one is ready.
         let meanwhile = last.filter(|last| usable.contains(last) && !log.is_refused_by(last));
         let mut choices = wanted.into_iter().chain(meanwhile);
         let ready = choices.find_map(|it| Some((Self::ready_upstream(cx, log, it)?, it)));
@@ -344,13 +362,15 @@ impl Publisher {
         }
     }
 
-    /// A cluster that lacks a queue would confirm the next message, and drop it.
+    /// Stops publishing to each cluster that has not yet answered for a new declaration. Without the queue,
+    /// it would confirm the next message and drop it.
     pub(in crate::session) fn handle_declared(&mut self, cx: &Context, log: &DeclarationLog) {
         for queue in self.outbox.queues.values_mut() {
             queue.upstream.take_if(|id| !log.is_applied(cx, &cx.upstreams[*id].cluster));
         }
     }
 
+    /// Returns why the client's messages cannot flow, if they cannot.
     pub(super) fn block_reason(&self, cx: &Context) -> Option<String> {
         let alarm = self.upstreams().find_map(|id| cx.upstreams[id].blocked.clone());
         let waiting = self.outbox.queues.values().filter(|queue| !queue.unsent.is_empty());
@@ -367,7 +387,8 @@ impl Publisher {
         alarm.or(is_stuck.then(|| cx.routes.reason.clone())).or_else(stopped)
     }
 
-    /// With nowhere to go, the client is blocked as a broker would block it.
+    /// Sends the client `connection.blocked` or `connection.unblocked` when that state changes, as a broker
+    /// would.
     pub(super) fn set_blocked(&mut self, cx: &mut Context, reason: Option<String>) {
         use connection::AMQPMethod::{Blocked, Unblocked};
 
@@ -380,7 +401,7 @@ impl Publisher {
                 }
                 None => Unblocked(connection::Unblocked {}),
             };
-            cx.out.tell(0, AMQPClass::Connection(method));
+            cx.out.send_method(0, AMQPClass::Connection(method));
         }
     }
 }

@@ -1,21 +1,34 @@
-//! The client's messages, each kept until a broker has confirmed it.
+//! Publishes the client's messages, and keeps each one until a broker has confirmed it.
+//!
+//! Messages go upstream with publisher confirms (or in a transaction), whether or not the client asked for
+//! confirms. If an upstream is lost, its unconfirmed messages are sent again, so delivery is at least once.
+//! The client's confirms are numbered by its own channel, whichever cluster they came from.
+//!
+//! A message takes these steps:
+//!
+//! 1. [`Publisher::add`] puts it in the [`outbox`], in line for one pair.
+//! 2. [`Publisher::route`], in [`failover`], chooses that pair's upstream.
+//! 3. [`Publisher::dispatch`] sends it.
+//! 4. [`Publisher::handle_frame`] takes the broker's answer. A return or a nack goes on to [`unqueued`].
+//! 5. Under exchange federation, [`site_copies`] may publish it to the pair's other cluster too.
+//! 6. [`Publisher::finish`] drops it, and sends the client its ack or nack.
 
 mod failover;
-mod misses;
 mod outbox;
-mod outcomes;
 mod replies;
-mod twins;
+mod routing_history;
+mod site_copies;
+mod unqueued;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic, confirm, tx};
 use outbox::{Message, Outbox, address};
-use outcomes::Outcomes;
-use replies::Replies;
-pub(super) use replies::{REPLY_TO, name_reply_cluster, take_reply_cluster};
-use twins::Twins;
+use replies::ReplyConsumer;
+pub(super) use replies::{REPLY_TO, tag_reply_address, untag_reply_address};
+use routing_history::RoutingHistory;
+use site_copies::SiteCopies;
 
 use super::UpstreamId;
 use super::backoff::Backoff;
@@ -24,25 +37,26 @@ use super::declarations::DeclarationLog;
 use super::upstreams::{ChannelId, Purpose};
 use crate::{Frame, Refusal};
 
-/// How often a message may be lost with its upstream. Past that, it is taken for the cause.
-const RESENDS: u32 = 20;
+/// How many times a message may be resent. After that it is assumed to cause the failures, and the
+/// connection is closed.
+const MAX_RESENDS: u32 = 20;
 
 #[derive(Debug, Default)]
 pub(super) struct Publisher {
-    /// By the client's channel.
-    senders: BTreeMap<u16, Sender>,
+    /// By the client's channel number.
+    client_channels: BTreeMap<u16, ChannelPublishes>,
     outbox: Outbox,
     channels: BTreeMap<ChannelId, PublishChannel>,
-    by_use: BTreeMap<(UpstreamId, Use), ChannelId>,
-    /// Of each upstream that has been given a message.
-    progress: BTreeMap<UpstreamId, Progress>,
-    /// The clusters that have blocked or stalled lately.
+    by_use: BTreeMap<(UpstreamId, ChannelUse), ChannelId>,
+    /// For each upstream that has been given a message.
+    progress: BTreeMap<UpstreamId, ConfirmProgress>,
+    /// The clusters that have blocked or stalled recently, and are avoided for a while.
     suspects: BTreeMap<String, Backoff>,
-    twins: Twins,
-    outcomes: Outcomes,
-    /// Whether the client has been told that it is blocked, or would have been.
+    copies: SiteCopies,
+    history: RoutingHistory,
+    /// Whether the client has been sent `connection.blocked`, or would have been if it accepted that.
     is_blocked: bool,
-    /// Whether the driver has a publish that the session would not take.
+    /// Whether the driver has left a publish unread because the window is full.
     has_unread: bool,
     /// When a message was last confirmed or let through by its rate limit.
     last_progress: Duration,
@@ -50,52 +64,54 @@ pub(super) struct Publisher {
 
 /// One client channel's publishes.
 #[derive(Debug, Default)]
-struct Sender {
+struct ChannelPublishes {
     count: u64,
-    /// How many there had been when the client asked for confirms.
+    /// The value of `count` when the client sent `confirm.select`.
     confirms_from: Option<u64>,
-    /// By their numbers, from 1: how many copies are left, and whether any has been confirmed.
+    /// The messages that the client has no answer for, by their number from 1. Each has the number of its
+    /// outbox entries left, and whether any was confirmed. Only a direct reply can have several entries.
     unfinished: BTreeMap<u64, (usize, bool)>,
-    /// Whether a broker has refused one since the last commit.
+    /// Whether a broker has refused a message since the last commit.
     was_refused: bool,
-    replies: Option<Replies>,
+    replies: Option<ReplyConsumer>,
 }
 
-/// What an upstream channel publishes. A refusal closes it, and must cost nothing else.
+/// What an upstream channel publishes. Uses are kept apart because a refused publish closes its channel,
+/// which must not affect other messages.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Use {
-    /// A client channel's messages: with a key, those to one topic.
+enum ChannelUse {
+    /// The messages of one client channel. With an application's key, only those for one topic.
     Messages { channel: u16, topic: String, in_transaction: bool },
-    /// The twins of every channel, or of one that waits for direct replies.
-    Twins(Option<u16>),
+    /// The site copies of all client channels, or of one channel that consumes direct replies.
+    SiteCopies(Option<u16>),
 }
 
-impl Use {
+impl ChannelUse {
     fn channel(&self) -> Option<u16> {
         match self {
             Self::Messages { channel, .. } => Some(*channel),
-            Self::Twins(channel) => *channel,
+            Self::SiteCopies(channel) => *channel,
         }
     }
 }
 
 #[derive(Debug)]
 struct PublishChannel {
-    used_for: Use,
+    used_for: ChannelUse,
     sent: u64,
-    /// The outbox's id for each tag that has not been confirmed.
+    /// The outbox id of each unconfirmed message, by its confirm tag.
     unconfirmed: BTreeMap<u64, u64>,
     /// The last tag before each commit that has not been answered.
     commits: VecDeque<u64>,
-    /// By tag, the returns whose confirms have not come.
+    /// The returns whose confirms have not arrived yet, by confirm tag.
     returns: BTreeMap<u64, Frame>,
     last_returned: u64,
 }
 
 #[derive(Debug, Default)]
-struct Progress {
+struct ConfirmProgress {
     unconfirmed: usize,
-    /// When it last confirmed a message, or was given one with none before it.
+    /// When the upstream last confirmed a message, or was given one while none was unconfirmed.
     at: Duration,
 }
 
@@ -104,9 +120,9 @@ impl Publisher {
         self.outbox.is_empty()
     }
 
-    /// Whether it has nothing more to send, twins included.
+    /// Whether nothing is left to send, including site copies.
     pub(super) fn is_idle(&self) -> bool {
-        self.outbox.is_empty() && self.twins.is_empty()
+        self.outbox.is_empty() && self.copies.is_empty()
     }
 
     pub(super) fn is_blocked(&self) -> bool {
@@ -117,57 +133,60 @@ impl Publisher {
         self.last_progress
     }
 
-    /// In messages, and in bytes. A message that waits for its twin is held once.
+    /// Returns how much is buffered, in messages and in bytes. A message and its site copy count once.
     pub(super) fn size(&self) -> (usize, usize) {
-        let (own, twins) = (self.outbox.size(), self.twins.size());
-        (own.0.max(twins.0), own.1.max(twins.1))
+        let (own, copies) = (self.outbox.size(), self.copies.size());
+        (own.0.max(copies.0), own.1.max(copies.1))
     }
 
     pub(super) fn unconfirmed(&self) -> usize {
         self.outbox.size().0
     }
 
-    /// How many messages the channel has published.
+    /// Returns how many messages the channel has published.
     pub(super) fn count(&self, channel: u16) -> u64 {
-        self.senders.get(&channel).map_or(0, |sender| sender.count)
+        self.client_channels.get(&channel).map_or(0, |publishes| publishes.count)
     }
 
     /// Whether a broker has answered for the channel's first `count` messages.
     pub(super) fn has_finished(&self, channel: u16, count: u64) -> bool {
-        let first = self.senders.get(&channel).and_then(|it| it.unfinished.first_key_value());
+        let first =
+            self.client_channels.get(&channel).and_then(|it| it.unfinished.first_key_value());
         first.is_none_or(|(number, _)| *number > count)
     }
 
     pub(super) fn select_confirms(&mut self, channel: u16) {
-        let sender = self.senders.entry(channel).or_default();
-        sender.confirms_from.get_or_insert(sender.count);
+        let publishes = self.client_channels.entry(channel).or_default();
+        publishes.confirms_from.get_or_insert(publishes.count);
     }
 
     pub(super) fn has_confirms(&self, channel: u16) -> bool {
-        self.senders.get(&channel).is_some_and(|sender| sender.confirms_from.is_some())
+        self.client_channels
+            .get(&channel)
+            .is_some_and(|publishes| publishes.confirms_from.is_some())
     }
 
     /// Whether a broker has refused a message since the last call.
     pub(super) fn take_refused(&mut self, channel: u16) -> bool {
-        std::mem::take(&mut self.senders.entry(channel).or_default().was_refused)
+        std::mem::take(&mut self.client_channels.entry(channel).or_default().was_refused)
     }
 
     pub(super) fn handle_unread_publish(&mut self) {
         self.has_unread = true;
     }
 
-    /// Takes a message, which [`Self::dispatch`] then sends. A transaction's messages are dispatched
+    /// Accepts a message, which [`Self::dispatch`] then sends. A transaction's messages are dispatched
     /// together, so that a broker takes all or none.
     pub(super) fn add(&mut self, cx: &mut Context, mut frame: Frame, in_transaction: bool) {
         self.has_unread = false;
         let targets = replies::targets(&cx.routes, &mut frame);
-        let carrier = twins::choose_carrier(&cx.routes, &mut frame);
-        let sender = self.senders.entry(frame.channel).or_default();
-        sender.count += 1;
-        sender.unfinished.insert(sender.count, (targets.len(), false));
+        let copy_method = site_copies::choose_copy_method(&cx.routes, &mut frame);
+        let publishes = self.client_channels.entry(frame.channel).or_default();
+        publishes.count += 1;
+        publishes.unfinished.insert(publishes.count, (targets.len(), false));
         for only_to in targets {
             let message =
-                Message::new(frame.clone(), sender.count, only_to, carrier, in_transaction);
+                Message::new(frame.clone(), publishes.count, only_to, copy_method, in_transaction);
             let id = self.outbox.add(message);
             match cx.routes.access {
                 Some(_) => self.outbox.throttle(id),
@@ -176,7 +195,8 @@ impl Publisher {
         }
     }
 
-    /// Sends what can go. False if anything has no upstream yet, and so needs [`Self::route`].
+    /// Sends the messages that are ready. Returns false if any has no upstream yet, and so needs
+    /// [`Self::route`].
     pub(super) fn dispatch(&mut self, cx: &mut Context) -> bool {
         let mut ready = self.outbox.take_ready(cx);
         for id in self.outbox.replies.clone() {
@@ -203,7 +223,7 @@ impl Publisher {
         }
     }
 
-    /// The topics whose messages wait for [`Self::admit`], each with how many do.
+    /// Returns the topics whose messages wait for [`Self::admit`], each with the number waiting.
     pub(super) fn throttled(&self) -> impl Iterator<Item = (&String, usize)> {
         self.outbox.throttled.iter().map(|(topic, ids)| (topic, ids.len()))
     }
@@ -215,7 +235,7 @@ impl Publisher {
         }
     }
 
-    /// Closes the channels that have messages which are no longer granted.
+    /// Closes each channel that has a pending message for an exchange that the key no longer grants.
     pub(super) fn enforce_grants(&self, cx: &mut Context) {
         let Some(access) = &cx.routes.access else { return };
         let refused = self.outbox.messages.values().filter_map(|Message { frame, .. }| {
@@ -226,20 +246,22 @@ impl Publisher {
         }
     }
 
-    /// Each topic has a channel of its own, so that a broker which refuses one repeats no other's messages.
-    /// A transaction has one for all, since it is refused whole.
-    fn use_for(cx: &Context, frame: &Frame, in_transaction: bool) -> Use {
+    /// With a key, each topic gets its own upstream channel, so that a refusal for one topic does not cause
+    /// resends for another. A transaction uses one channel for all topics, since it succeeds or fails as a
+    /// whole.
+    fn use_for(cx: &Context, frame: &Frame, in_transaction: bool) -> ChannelUse {
         let is_by_topic = cx.routes.access.is_some() && !in_transaction;
         let topic = if is_by_topic { address(frame).0.to_owned() } else { String::new() };
-        Use::Messages { channel: frame.channel, topic, in_transaction }
+        ChannelUse::Messages { channel: frame.channel, topic, in_transaction }
     }
 
-    /// `None` if the broker has no more channels, which ends the session.
+    /// Returns the upstream channel for that use, and opens it if need be. `None` if the broker allows no
+    /// more channels, which ends the session.
     fn channel_for(
         &mut self,
         cx: &mut Context,
         upstream: UpstreamId,
-        used_for: Use,
+        used_for: ChannelUse,
     ) -> Option<ChannelId> {
         let key = (upstream, used_for);
         if let Some(id) = self.by_use.get(&key) {
@@ -248,13 +270,15 @@ impl Publisher {
         let opened = cx.upstreams.open_channel(upstream, Purpose::Publish);
         let id = opened.map_err(|refusal| cx.out.fail(Failure::Connection(refusal))).ok()?;
         let select = match key.1 {
-            Use::Messages { in_transaction: true, .. } => {
+            ChannelUse::Messages { in_transaction: true, .. } => {
                 AMQPClass::Tx(tx::AMQPMethod::Select(tx::Select {}))
             }
             _ => AMQPClass::Confirm(confirm::AMQPMethod::Select(confirm::Select { nowait: true })),
         };
         cx.upstreams.send(id, select);
-        if let Some(replies) = key.1.channel().and_then(|it| self.senders[&it].replies.as_ref()) {
+        if let Some(replies) =
+            key.1.channel().and_then(|it| self.client_channels[&it].replies.as_ref())
+        {
             cx.upstreams.send(id, replies.consume());
         }
         let (used_for, (sent, unconfirmed, commits, returns, last_returned)) =
@@ -265,13 +289,14 @@ impl Publisher {
         Some(id)
     }
 
-    /// Gives the channel if it must then commit.
+    /// Sends one message. Returns its channel if that now needs a `tx.commit`.
     fn transmit(&mut self, cx: &mut Context, upstream: UpstreamId, id: u64) -> Option<ChannelId> {
         self.outbox.replies.remove(&id);
         let message = self.outbox.messages.get_mut(&id).expect("what is unsent is in the outbox");
         message.sent = cx.now;
         let (mut frame, in_transaction) = (message.frame.clone(), message.in_transaction);
-        // Or a cluster that lacks its queue would confirm it, and say nothing.
+        // Without `mandatory`, a cluster that lacks the queue would confirm the message and silently drop
+        // it.
         if let AMQPClass::Basic(basic::AMQPMethod::Publish(publish)) = &mut frame.method {
             publish.mandatory |= message.only_to.is_none();
         }
@@ -282,16 +307,16 @@ impl Publisher {
             return None;
         };
         if let Some(replies) =
-            &mut self.senders.get_mut(&frame.channel).expect("it is open").replies
+            &mut self.client_channels.get_mut(&frame.channel).expect("it is open").replies
         {
             replies.note_sent(upstream, &frame, cx.now);
         }
-        self.put_on(cx, channel, id, frame);
+        self.publish_on(cx, channel, id, frame);
         in_transaction.then_some(channel)
     }
 
-    /// Publishes on the channel, which then owes a confirm for `id`.
-    fn put_on(&mut self, cx: &mut Context, channel: ChannelId, id: u64, frame: Frame) {
+    /// Publishes `frame` on an upstream channel, and records that a confirm for `id` is due.
+    fn publish_on(&mut self, cx: &mut Context, channel: ChannelId, id: u64, frame: Frame) {
         let own = self.channels.get_mut(&channel).expect("it has just been chosen");
         own.sent += 1;
         own.unconfirmed.insert(own.sent, id);
@@ -303,7 +328,8 @@ impl Publisher {
         cx.upstreams.send_frame(channel, frame);
     }
 
-    /// Takes a confirm, a return or a direct reply. Gives a reply back, for its delivery tag.
+    /// Handles a confirm, a return or a direct reply. A direct reply is handed back, because
+    /// [`Consumers`](super::consumers::Consumers) must give it a delivery tag.
     pub(super) fn handle_frame(
         &mut self,
         cx: &mut Context,
@@ -326,7 +352,11 @@ impl Publisher {
             }
             AMQPClass::Basic(Deliver(_)) => {
                 let channel = own.used_for.channel()?;
-                self.senders.get_mut(&channel)?.replies.as_mut()?.note_answered(id.upstream);
+                self.client_channels
+                    .get_mut(&channel)?
+                    .replies
+                    .as_mut()?
+                    .note_answered(id.upstream);
                 return Some(Frame { channel, ..frame });
             }
             _ => return None,
@@ -337,17 +367,18 @@ impl Publisher {
         (progress.unconfirmed, progress.at) = (progress.unconfirmed - ids.len(), cx.now);
         self.last_progress = cx.now;
         match own.used_for {
-            Use::Twins(_) => {
+            ChannelUse::SiteCopies(_) => {
                 let ids = ids.into_iter().map(|(id, _)| id).collect();
-                self.handle_twins_confirmed(cx, id.upstream, ids, is_ack)
+                self.handle_copies_confirmed(cx, id.upstream, ids, is_ack)
             }
-            Use::Messages { .. } => self.handle_confirmed(cx, log, id.upstream, ids, is_ack),
+            ChannelUse::Messages { .. } => self.handle_confirmed(cx, log, id.upstream, ids, is_ack),
         }
-        self.send_twins(cx, log);
+        self.send_copies(cx, log);
         None
     }
 
-    /// Each message comes with its return, if it had one.
+    /// Handles a broker's ack or nack of some messages. Each id comes with the message's return, if it had
+    /// one.
     fn handle_confirmed(
         &mut self,
         cx: &mut Context,
@@ -368,47 +399,49 @@ impl Publisher {
             self.set_blocked(cx, None);
         }
         for (id, returned) in ids {
-            // A message that is not there has gone with its channel.
+            // A message that is not in the outbox was dropped with its client channel.
             match self.outbox.messages.get(&id) {
                 Some(Message { only_to: Some(_), .. }) => self.finish(cx, id, is_ack),
                 Some(Message { frame, .. }) if is_ack && returned.is_none() => {
-                    self.outcomes.note_routed(frame, &cluster, cx.now);
+                    self.history.note_routed(frame, &cluster, cx.now);
                     self.answer(cx, id, (&pair, &cluster), true);
                 }
                 Some(_) => {
-                    self.handle_missed(cx, log, id, upstream, returned.filter(|_| is_ack));
+                    self.handle_unqueued(cx, log, id, upstream, returned.filter(|_| is_ack));
                 }
                 None => {}
             }
         }
     }
 
-    /// Passes a cluster's answer on. A confirm waits for the lease, if the pair needs one.
+    /// Passes a cluster's ack or nack on. For a single-active pair, an ack is held until the lease is held.
     fn answer(&mut self, cx: &mut Context, id: u64, (pair, cluster): (&str, &str), is_ack: bool) {
         if is_ack && self.outbox.queues.get(pair).is_some_and(|queue| !queue.permits(cluster)) {
             self.outbox.unleased.insert(id, (pair.to_owned(), cluster.to_owned()));
         } else {
-            self.finish_or_twin(cx, id, cluster, is_ack);
+            self.finish_or_copy(cx, id, cluster, is_ack);
         }
     }
 
-    /// The message needs nothing more.
+    /// Removes the message from the outbox, and sends the client its ack or nack if it asked for confirms.
     fn finish(&mut self, cx: &mut Context, id: u64, is_ack: bool) {
         let Message { frame, number, .. } = self.outbox.remove(id);
-        let sender = self.senders.get_mut(&frame.channel).expect("its messages go with a channel");
-        let (copies, was_confirmed) = sender.unfinished.remove(&number).expect("it is unfinished");
-        let (left, is_ack) = (copies - 1, is_ack || was_confirmed);
+        let publishes =
+            self.client_channels.get_mut(&frame.channel).expect("its messages go with a channel");
+        let (entries, was_confirmed) =
+            publishes.unfinished.remove(&number).expect("it is unfinished");
+        let (left, is_ack) = (entries - 1, is_ack || was_confirmed);
         if left > 0 {
-            sender.unfinished.insert(number, (left, is_ack));
+            publishes.unfinished.insert(number, (left, is_ack));
             return;
         }
-        sender.was_refused |= !is_ack;
-        cx.out.woken.insert(frame.channel);
+        publishes.was_refused |= !is_ack;
+        cx.out.runnable.insert(frame.channel);
         if is_ack {
             cx.out.counters.published += 1;
             cx.access.count_published(cx.routes.access.as_ref(), address(&frame).0);
         }
-        if let Some(from) = sender.confirms_from {
+        if let Some(from) = publishes.confirms_from {
             let (delivery_tag, multiple) = (number - from, false);
             let confirm = match is_ack {
                 true => basic::AMQPMethod::Ack(basic::Ack { delivery_tag, multiple }),
@@ -416,11 +449,12 @@ impl Publisher {
                     basic::AMQPMethod::Nack(basic::Nack { delivery_tag, multiple, requeue: false })
                 }
             };
-            cx.out.tell(frame.channel, AMQPClass::Basic(confirm));
+            cx.out.send_method(frame.channel, AMQPClass::Basic(confirm));
         }
     }
 
-    /// What the channel had not confirmed is sent again, unless the broker has refused it.
+    /// Resends the messages that a closed upstream channel had not confirmed. If the broker closed it to
+    /// refuse a publish, closes the client's channel instead.
     pub(super) fn handle_channel_closed(
         &mut self,
         cx: &mut Context,
@@ -430,17 +464,18 @@ impl Publisher {
         let own = self.channels.remove(&id).expect("a channel closes once");
         self.by_use.retain(|_, other| *other != id);
         self.progress.entry(id.upstream).or_default().unconfirmed -= own.unconfirmed.len();
-        let Use::Messages { channel, .. } = own.used_for else {
-            return self.take_back_twins(cx, own, refusal.as_ref());
+        let ChannelUse::Messages { channel, .. } = own.used_for else {
+            return self.take_back_copies(cx, own, refusal.as_ref());
         };
         if let Some(refusal) = &refusal
             && self.take_back_offers(cx, id.upstream, &own, refusal)
         {
             return;
         }
-        let is_put_off = refusal.as_ref().is_some_and(|it| self.put_off(cx, id.upstream, it));
-        // Such as a publish to no exchange.
-        if let Some(refusal) = refusal.filter(|_| !is_put_off) {
+        let is_deferred =
+            refusal.as_ref().is_some_and(|it| self.defer_refused(cx, id.upstream, it));
+        // The client's own error, such as a publish to an exchange that does not exist.
+        if let Some(refusal) = refusal.filter(|_| !is_deferred) {
             self.discard(channel);
             return cx.out.fail(Failure::Publish(channel, refusal));
         }
@@ -448,15 +483,15 @@ impl Publisher {
         for id in own.unconfirmed.into_values() {
             match self.outbox.messages.get_mut(&id) {
                 Some(Message { only_to: Some(_), .. }) => self.finish(cx, id, false),
-                Some(message) if message.resends == RESENDS => {
+                Some(message) if message.resends == MAX_RESENDS => {
                     let text = format!(
-                        "CONNECTION_FORCED - a message was sent {RESENDS} times more, and never confirmed"
+                        "CONNECTION_FORCED - a message was resent {MAX_RESENDS} times and never confirmed"
                     );
                     cx.out.fail(Failure::Connection(Refusal::new(320, text)));
                     self.finish(cx, id, false);
                 }
                 Some(message) => {
-                    message.resends += u32::from(!is_put_off);
+                    message.resends += u32::from(!is_deferred);
                     repeated += 1;
                     self.outbox.enqueue(cx, id);
                 }
@@ -475,12 +510,12 @@ impl Publisher {
     /// Drops the channel's messages that no broker has confirmed.
     pub(super) fn discard(&mut self, channel: u16) {
         self.outbox.discard(channel);
-        self.senders.entry(channel).and_modify(|sender| sender.unfinished.clear());
+        self.client_channels.entry(channel).and_modify(|publishes| publishes.unfinished.clear());
     }
 
     pub(super) fn close_channel(&mut self, cx: &mut Context, channel: u16) {
         self.discard(channel);
-        self.senders.remove(&channel);
+        self.client_channels.remove(&channel);
         for (_, id) in self.by_use.extract_if(.., |(_, it), _| it.channel() == Some(channel)) {
             cx.upstreams.close_channel(id);
         }
@@ -494,10 +529,12 @@ impl Publisher {
         }
         assert!(self.channels.keys().all(|id| cx.upstreams.get(id.upstream).is_some()));
         assert!(self.by_use.values().all(|id| self.channels.contains_key(id)));
-        let own = self.channels.values().filter(|it| matches!(it.used_for, Use::Messages { .. }));
+        let own =
+            self.channels.values().filter(|it| matches!(it.used_for, ChannelUse::Messages { .. }));
         let sent = own.flat_map(|channel| channel.unconfirmed.values().copied());
-        self.outbox.check_invariants(sent.chain(self.twins.awaited()));
-        let unfinished = self.senders.values().flat_map(|sender| sender.unfinished.values());
-        assert_eq!(unfinished.map(|(copies, _)| copies).sum::<usize>(), self.outbox.size().0);
+        self.outbox.check_invariants(sent.chain(self.copies.awaited()));
+        let unfinished =
+            self.client_channels.values().flat_map(|publishes| publishes.unfinished.values());
+        assert_eq!(unfinished.map(|(entries, _)| entries).sum::<usize>(), self.outbox.size().0);
     }
 }

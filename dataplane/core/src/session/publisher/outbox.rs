@@ -1,36 +1,37 @@
-//! The messages that no broker has confirmed yet, and which pair each waits for.
+//! Stores the messages that the client has no answer for, and tracks what each is waiting for.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic};
 
-use super::misses::Miss;
-use super::twins::Carrier;
+use super::site_copies::CopyMethod;
+use super::unqueued::Unqueued;
 use crate::session::UpstreamId;
 use crate::session::backoff::Backoff;
 use crate::session::context::Context;
 use crate::{Content, Frame};
 
-/// 2⁶⁴ over the golden ratio. Its multiples fill the range evenly, so even a short run keeps to the weights.
+/// 2⁶⁴ divided by the golden ratio. Its multiples spread evenly over the range, so even a few messages
+/// follow the pairs' weights.
 const STRIDE: u64 = 0x9E37_79B9_7F4A_7C15;
 
 #[derive(Debug)]
 pub(super) struct Message {
     pub(super) frame: Frame,
-    /// Its place among its channel's publishes, from 1.
+    /// The message's number among its channel's publishes, from 1.
     pub(super) number: u64,
-    /// Set for a direct reply, which is for this cluster or none.
+    /// Set for a direct reply, which can go only to this cluster.
     pub(super) only_to: Option<String>,
-    pub(super) carrier: Carrier,
+    pub(super) copy_method: CopyMethod,
     pub(super) in_transaction: bool,
-    /// The clusters that confirmed it without a lease, and so need no twin.
+    /// The clusters that confirmed the message without a lease. They have it, and so need no site copy.
     pub(super) taken_by: BTreeSet<String>,
-    /// When it was last sent.
+    /// When the message was last sent.
     pub(super) sent: Duration,
     pub(super) resends: u32,
-    /// Set once a cluster has returned or nacked it.
-    pub(super) miss: Option<Box<Miss>>,
+    /// Set once a cluster has returned or nacked the message.
+    pub(super) unqueued: Option<Box<Unqueued>>,
 }
 
 impl Message {
@@ -38,15 +39,25 @@ impl Message {
         frame: Frame,
         number: u64,
         only_to: Option<String>,
-        carrier: Carrier,
+        copy_method: CopyMethod,
         in_transaction: bool,
     ) -> Self {
-        let (taken_by, sent, resends, miss) = Default::default();
-        Self { frame, number, only_to, carrier, in_transaction, taken_by, sent, resends, miss }
+        let (taken_by, sent, resends, unqueued) = Default::default();
+        Self {
+            frame,
+            number,
+            only_to,
+            copy_method,
+            in_transaction,
+            taken_by,
+            sent,
+            resends,
+            unqueued,
+        }
     }
 }
 
-/// A publish's exchange and routing key.
+/// Returns a publish's address: its exchange and routing key.
 pub(super) fn address(frame: &Frame) -> (&str, &str) {
     let AMQPClass::Basic(basic::AMQPMethod::Publish(publish)) = &frame.method else {
         unreachable!("only publishes are kept")
@@ -54,53 +65,57 @@ pub(super) fn address(frame: &Frame) -> (&str, &str) {
     (publish.exchange.as_str(), publish.routing_key.as_str())
 }
 
-/// The publishing to one pair.
+/// The messages that wait to be sent to one pair, and where that pair's messages go.
 #[derive(Debug, Default)]
 pub(super) struct PairQueue {
     pub(super) unsent: BTreeSet<u64>,
     /// The upstream that takes new messages, and the cluster that last did.
     pub(super) upstream: Option<UpstreamId>,
     pub(super) last_cluster: Option<String>,
-    /// When the session last chose another cluster than it had used, or than the routes name first.
+    /// When the session last chose a cluster other than the one it had used or, at first, the routes' first
+    /// choice.
     pub(super) moved_at: Option<Duration>,
-    /// Whether they wait only for the confirms of the upstream that is being replaced.
+    /// Whether the messages wait only for the confirms of an upstream that is being replaced.
     pub(super) is_behind: bool,
     /// Since when messages have waited with no upstream to take them.
     pub(super) stuck_since: Option<Duration>,
-    /// Whether those that may go to another pair do, until it has an upstream again.
+    /// Whether messages that may go to another pair are sent there, until this pair works again.
     pub(super) is_spilling: bool,
-    /// For a single-active pair: the cluster last open, and whether that is leased now.
+    /// For a single-active pair: the cluster that was last open, and whether its lease is held now.
     pub(super) lease: Option<(String, bool)>,
-    /// Keeps what a broker has refused for now from being sent again at once.
+    /// Delays the resend of messages that a broker has refused for now.
     pub(super) backoff: Backoff,
 }
 
 impl PairQueue {
+    /// Whether the lease, if the pair needs one, allows publishing to `cluster`.
     pub(super) fn permits(&self, cluster: &str) -> bool {
         self.lease.as_ref().is_none_or(|(open, is_held)| open == cluster && *is_held)
     }
 }
 
-/// Each message is in one place: throttled, admitted, unsent, a reply to send, sent, unleased, missed, or
-/// behind its twin.
+/// Each message is in exactly one place: `throttled`, `admitted`, a pair's `unsent`, `replies`, `unleased`
+/// or `unqueued`; or else it waits for its own confirm or that of its site copy.
 #[derive(Debug, Default)]
 pub(super) struct Outbox {
-    /// By an id that rises.
+    /// By id. Ids rise in publishing order.
     pub(super) messages: BTreeMap<u64, Message>,
     last_id: u64,
     bytes: usize,
-    /// By topic, those that wait for their rate limit.
+    /// The messages that wait for their rate limit, by topic.
     pub(super) throttled: BTreeMap<String, VecDeque<u64>>,
-    /// Those of a transaction that have passed their rate limit, and wait for the rest of it.
+    /// The messages of a transaction that have passed their rate limit, and wait for the rest of the
+    /// transaction.
     admitted: BTreeSet<u64>,
-    /// By pair. Those that have no pair yet wait under an empty name.
+    /// By pair name. Messages that have no pair yet wait under the empty name.
     pub(super) queues: BTreeMap<String, PairQueue>,
     /// The unsent direct replies.
     pub(super) replies: BTreeSet<u64>,
-    /// Those that a cluster confirmed while there was no lease on it, with its pair and its name.
+    /// The messages that a cluster confirmed while its lease was not held, each with the pair and the
+    /// cluster.
     pub(super) unleased: BTreeMap<u64, (String, String)>,
-    /// Those that a cluster has returned or nacked, and whose client has not been told.
-    pub(super) missed: BTreeSet<u64>,
+    /// The messages that a cluster has returned or nacked, and that wait for a decision.
+    pub(super) unqueued: BTreeSet<u64>,
 }
 
 impl Outbox {
@@ -108,7 +123,7 @@ impl Outbox {
         self.messages.is_empty()
     }
 
-    /// In messages, and in bytes.
+    /// Returns the size, in messages and in bytes.
     pub(super) fn size(&self) -> (usize, usize) {
         (self.messages.len(), self.bytes)
     }
@@ -124,7 +139,7 @@ impl Outbox {
         self.replies.remove(&id);
         self.admitted.remove(&id);
         self.unleased.remove(&id);
-        self.missed.remove(&id);
+        self.unqueued.remove(&id);
         let message = self.messages.remove(&id).expect("a message is removed once");
         self.bytes -= message.frame.content.as_ref().map_or(0, Content::size);
         message
@@ -144,7 +159,7 @@ impl Outbox {
         self.throttled.entry(topic.to_owned()).or_default().push_back(id);
     }
 
-    /// Gives the messages that can go now.
+    /// Lets up to `count` of a topic's messages pass the rate limit. Returns those that can be sent now.
     pub(super) fn admit(&mut self, topic: &str, count: usize) -> Vec<u64> {
         let waiting = self.throttled.get_mut(topic).into_iter();
         let ids = waiting.flat_map(|waiting| waiting.drain(..count.min(waiting.len())));
@@ -160,7 +175,7 @@ impl Outbox {
         ids
     }
 
-    /// Puts a message in line for a pair.
+    /// Picks a pair for the message, and puts it in that pair's queue.
     pub(super) fn enqueue(&mut self, cx: &Context, id: u64) {
         let message = &self.messages[&id];
         if message.only_to.is_some() {
@@ -177,17 +192,17 @@ impl Outbox {
         self.queues.entry(pair.cloned().unwrap_or_default()).or_default().unsent.insert(id);
     }
 
-    /// Chooses the pair again for all that waits.
-    pub(super) fn sort_unsent(&mut self, cx: &Context) {
+    /// Picks the pair again for every unsent message.
+    pub(super) fn reassign_unsent(&mut self, cx: &Context) {
         let queues = self.queues.values_mut();
         let ids: Vec<u64> = queues.flat_map(|queue| std::mem::take(&mut queue.unsent)).collect();
         ids.into_iter().for_each(|id| self.enqueue(cx, id));
     }
 
-    /// Takes the unsent messages that have an upstream, each with that.
+    /// Removes and returns the unsent messages that can go now, each with its upstream.
     pub(super) fn take_ready(&mut self, cx: &Context) -> Vec<(UpstreamId, u64)> {
         let mut ready = Vec::new();
-        for queue in self.queues.values_mut().filter(|queue| !queue.backoff.holds(cx.now)) {
+        for queue in self.queues.values_mut().filter(|queue| !queue.backoff.is_waiting(cx.now)) {
             if let Some(upstream) =
                 queue.upstream.filter(|id| queue.permits(&cx.upstreams[*id].cluster))
             {
@@ -198,16 +213,16 @@ impl Outbox {
         ready
     }
 
-    /// The upstream takes no new messages.
+    /// Stops sending new messages to the upstream.
     pub(super) fn leave(&mut self, upstream: UpstreamId) {
         self.queues.values_mut().for_each(|queue| _ = queue.upstream.take_if(|id| *id == upstream));
     }
 
-    /// `elsewhere` are the messages that have been sent, or wait for their twins.
+    /// `elsewhere` lists the messages that wait for their own confirm or that of their site copy.
     pub(super) fn check_invariants(&self, elsewhere: impl Iterator<Item = u64>) {
         let unsent = self.queues.values().flat_map(|queue| &queue.unsent);
         let waiting = unsent.chain(self.throttled.values().flatten()).chain(&self.admitted);
-        let waiting = waiting.chain(&self.replies).chain(&self.missed);
+        let waiting = waiting.chain(&self.replies).chain(&self.unqueued);
         let elsewhere = elsewhere.filter(|id| self.messages.contains_key(id));
         let mut places: Vec<u64> =
             waiting.chain(self.unleased.keys()).copied().chain(elsewhere).collect();

@@ -1,8 +1,12 @@
-//! Direct reply-to. A reply comes on the channel that made the request, and so on a publishing upstream.
+//! RabbitMQ's direct reply-to, across clusters.
 //!
-//! Only the cluster that took a request knows its reply address. RabbitMQ 4 drops a reply to another
-//! cluster's address, but RabbitMQ 3 closes the connection. So where one may be in use, the address that
-//! a consumer sees ends in dots that count to its cluster. RabbitMQ 3 ignores those.
+//! A broker delivers a direct reply on the channel that published the request. So the client's reply
+//! consumer is started on the publishing upstreams, and handled here.
+//!
+//! A reply address works only on the cluster that took the request. RabbitMQ 4 drops a reply to another
+//! cluster's address, so the reply can simply go to all clusters. RabbitMQ 3 closes the connection instead.
+//! So if any cluster may run RabbitMQ 3, the session appends dots to the address that the responder sees,
+//! and their number identifies the cluster. RabbitMQ 3 ignores the dots.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -18,22 +22,23 @@ use crate::{Content, Frame, Refusal, RouteTable};
 
 /// The pseudo-queue of direct reply-to.
 pub(in crate::session) const REPLY_TO: &str = "amq.rabbitmq.reply-to";
-/// After this long, a reply that can no longer come is no reason to close the channel.
+/// Once a request is this old, losing its reply is no reason to close the channel.
 const REPLY_LIMIT: Duration = Duration::from_secs(60);
-/// How long an upstream that has been replaced is kept for a request that has had no reply.
+/// How long a replaced upstream is kept open for a request that has had no reply.
 const LATE_REPLY_LIMIT: Duration = Duration::from_secs(1_800);
-const REQUESTS: usize = 10_000;
+/// How many unanswered requests are remembered for one channel on one upstream.
+const MAX_REQUESTS: usize = 10_000;
 
 /// A channel's consumer of direct replies.
 #[derive(Debug)]
-pub(super) struct Replies {
+pub(super) struct ReplyConsumer {
     tag: ShortString,
-    requests: BTreeMap<UpstreamId, Requests>,
+    requests: BTreeMap<UpstreamId, PendingRequests>,
 }
 
-/// When the requests were sent whose replies come by one upstream.
+/// When the requests on one upstream were sent: those that are unanswered, and the last of all.
 #[derive(Debug, Default)]
-struct Requests {
+struct PendingRequests {
     unanswered: VecDeque<Duration>,
     last: Duration,
 }
@@ -42,8 +47,9 @@ fn is_reply_address(name: &str) -> bool {
     name.strip_prefix(REPLY_TO).is_some_and(|token| token.starts_with('.'))
 }
 
-/// Marks the reply address of a request that `cluster` has delivered.
-pub(in crate::session) fn name_reply_cluster(cx: &Context, cluster: &str, content: &mut Content) {
+/// Tags the reply address of a request that `cluster` has delivered with the cluster where it was
+/// published.
+pub(in crate::session) fn tag_reply_address(cx: &Context, cluster: &str, content: &mut Content) {
     let named = || {
         let properties = Properties::read(&content.properties).filter(Properties::has_reply_to)?;
         let address = properties.reply_to().filter(|it| is_reply_address(it))?;
@@ -51,7 +57,7 @@ pub(in crate::session) fn name_reply_cluster(cx: &Context, cluster: &str, conten
             let upstream = cx.upstreams.active(name, Role::Consuming);
             upstream.is_some_and(|id| cx.upstreams[id].is_at_least((4, 0)))
         };
-        let (all, own) = (cx.routes.by_name(), cx.routes.cluster(cluster)?);
+        let (all, own) = (cx.routes.sorted_by_name(), cx.routes.cluster(cluster)?);
         (all.len() > 1 && !all.iter().all(|it| is_new(&it.name))).then_some(())?;
         // Each hop over a link leads to the pair's other cluster.
         let has_crossed = properties.hops() % 2 == 1;
@@ -69,18 +75,19 @@ pub(in crate::session) fn name_reply_cluster(cx: &Context, cluster: &str, conten
     }
 }
 
-/// Takes that mark off an address, and gives its cluster.
-pub(in crate::session) fn take_reply_cluster(
+/// Removes the tag from a reply address, and returns the cluster that the tag named.
+pub(in crate::session) fn untag_reply_address(
     routes: &RouteTable,
     address: &mut ShortString,
 ) -> Option<String> {
     let plain = Some(address.as_str()).filter(|it| is_reply_address(it))?.trim_end_matches('.');
     let index = (address.as_str().len() - plain.len()).checked_sub(1)?;
     *address = ShortString::truncated(plain);
-    Some(routes.by_name().get(index)?.name.clone())
+    Some(routes.sorted_by_name().get(index)?.name.clone())
 }
 
-/// The cluster for each copy of a publish. Only a direct reply has a cluster, or more than one copy.
+/// Returns one entry for each time that the publish must be sent. An ordinary message has a single `None`.
+/// A direct reply has its cluster, or every cluster if its address has no tag.
 pub(super) fn targets(routes: &RouteTable, frame: &mut Frame) -> Vec<Option<String>> {
     match &mut frame.method {
         AMQPClass::Basic(basic::AMQPMethod::Publish(publish))
@@ -88,10 +95,10 @@ pub(super) fn targets(routes: &RouteTable, frame: &mut Frame) -> Vec<Option<Stri
                 && is_reply_address(publish.routing_key.as_str())
                 && !routes.clusters.is_empty() =>
         {
-            if let Some(cluster) = take_reply_cluster(routes, &mut publish.routing_key) {
+            if let Some(cluster) = untag_reply_address(routes, &mut publish.routing_key) {
                 return vec![Some(cluster)];
             }
-            // All clusters but one would return it.
+            // With `mandatory`, every cluster but the right one would return the reply.
             publish.mandatory &= routes.clusters.len() == 1;
             routes.clusters.iter().map(|cluster| Some(cluster.name.clone())).collect()
         }
@@ -99,7 +106,7 @@ pub(super) fn targets(routes: &RouteTable, frame: &mut Frame) -> Vec<Option<Stri
     }
 }
 
-impl Replies {
+impl ReplyConsumer {
     pub(super) fn consume(&self) -> AMQPClass {
         let (queue, consumer_tag) = (REPLY_TO.into(), self.tag.clone());
         let consume = basic::Consume {
@@ -115,8 +122,8 @@ impl Replies {
     pub(super) fn note_sent(&mut self, upstream: UpstreamId, frame: &Frame, now: Duration) {
         let properties = frame.content.as_ref().and_then(|it| Properties::read(&it.properties));
         if properties.is_some_and(|it| it.reply_to() == Some(REPLY_TO)) {
-            let Requests { unanswered, last } = self.requests.entry(upstream).or_default();
-            if unanswered.len() == REQUESTS {
+            let PendingRequests { unanswered, last } = self.requests.entry(upstream).or_default();
+            if unanswered.len() == MAX_REQUESTS {
                 unanswered.pop_front();
             }
             unanswered.push_back(now);
@@ -124,7 +131,8 @@ impl Replies {
         }
     }
 
-    /// A reply is taken for the newest request's, so that one which never comes grows old.
+    /// Counts a reply as the answer to the newest request, so that a request which is never answered ages
+    /// out.
     pub(super) fn note_answered(&mut self, upstream: UpstreamId) {
         self.requests.entry(upstream).and_modify(|it| _ = it.unanswered.pop_back());
     }
@@ -143,7 +151,7 @@ impl Publisher {
     }
 
     pub(in crate::session) fn reply_tag(&self, channel: u16) -> Option<&ShortString> {
-        Some(&self.senders.get(&channel)?.replies.as_ref()?.tag)
+        Some(&self.client_channels.get(&channel)?.replies.as_ref()?.tag)
     }
 
     pub(in crate::session) fn consume_replies(
@@ -157,9 +165,9 @@ impl Publisher {
             Some(_) => "reply consumer already set",
             None => {
                 let replies =
-                    Replies { tag: consume.consumer_tag.clone(), requests: BTreeMap::new() };
+                    ReplyConsumer { tag: consume.consumer_tag.clone(), requests: BTreeMap::new() };
                 self.send_to_all(cx, channel, &replies.consume());
-                self.senders.entry(channel).or_default().replies = Some(replies);
+                self.client_channels.entry(channel).or_default().replies = Some(replies);
                 return Ok(());
             }
         };
@@ -167,13 +175,14 @@ impl Publisher {
     }
 
     pub(in crate::session) fn cancel_replies(&mut self, cx: &mut Context, channel: u16) {
-        let replies = self.senders.get_mut(&channel).and_then(|sender| sender.replies.take());
+        let replies =
+            self.client_channels.get_mut(&channel).and_then(|publishes| publishes.replies.take());
         let cancel =
             basic::Cancel { consumer_tag: replies.expect("it has a tag").tag, nowait: true };
         self.send_to_all(cx, channel, &AMQPClass::Basic(basic::AMQPMethod::Cancel(cancel)));
     }
 
-    /// The upstream for that reply, unless its cluster cannot take it.
+    /// Returns the upstream for a direct reply, or `None` if its cluster cannot take it.
     pub(super) fn reply_upstream(&self, cx: &mut Context, id: u64) -> Option<UpstreamId> {
         let cluster = self.outbox.messages[&id].only_to.as_ref().expect("it is a reply");
         cx.routes.cluster(cluster).filter(|it| !it.blocked && !it.endpoints.is_empty())?;
@@ -181,9 +190,9 @@ impl Publisher {
         (cx.upstreams[upstream].is_open() || !cx.upstreams.is_stalled(upstream)).then_some(upstream)
     }
 
-    /// A request that has had a reply may get more.
+    /// Whether replies may still arrive on the upstream. A request that has had one reply may get more.
     pub(super) fn awaits_replies(&self, cx: &Context, upstream: UpstreamId) -> bool {
-        let all = self.senders.values().flat_map(|sender| &sender.replies);
+        let all = self.client_channels.values().flat_map(|publishes| &publishes.replies);
         all.filter_map(|replies| replies.requests.get(&upstream)).any(|requests| {
             !cx.has_passed(requests.last, REPLY_LIMIT)
                 || requests
@@ -193,7 +202,8 @@ impl Publisher {
         })
     }
 
-    /// No reply can come by that upstream. Requests that are `repeated` will get theirs by another.
+    /// Closes the client's channel if it awaits replies that can no longer arrive on `upstream`. `repeated`
+    /// is the number of messages being resent, whose replies will arrive elsewhere.
     pub(super) fn lose_replies(
         &mut self,
         cx: &mut Context,
@@ -201,7 +211,9 @@ impl Publisher {
         channel: u16,
         repeated: usize,
     ) {
-        if let Some(replies) = self.senders.get_mut(&channel).and_then(|it| it.replies.as_mut()) {
+        if let Some(replies) =
+            self.client_channels.get_mut(&channel).and_then(|it| it.replies.as_mut())
+        {
             if replies.awaited(upstream, cx.now) > repeated {
                 let text = "PRECONDITION_FAILED - a direct reply was lost in a failover; send the request again";
                 cx.out.fail(Failure::Channel(channel, Refusal::new(406, text)));
@@ -210,7 +222,8 @@ impl Publisher {
         }
     }
 
-    /// A cluster that is blocked or down takes no reply.
+    /// Gives up on the replies from clusters that are blocked or down, since nobody can publish a reply
+    /// there.
     pub(super) fn give_up_replies(&mut self, cx: &mut Context) {
         let lost = cx.upstreams.ids(|upstream| {
             let cluster = cx.routes.cluster(&upstream.cluster);
@@ -218,7 +231,8 @@ impl Publisher {
                 && cluster.is_some_and(|it| it.blocked || it.endpoints.is_empty())
         });
         for upstream in lost {
-            let channels = self.senders.keys().copied().filter(|_| !self.is_sending(upstream));
+            let channels =
+                self.client_channels.keys().copied().filter(|_| !self.is_sending(upstream));
             for channel in Vec::from_iter(channels) {
                 self.lose_replies(cx, upstream, channel, 0);
             }

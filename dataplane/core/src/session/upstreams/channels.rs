@@ -1,5 +1,7 @@
-//! The channels of an upstream. Each has one purpose, and sends one request at a time, since a
-//! refusal closes it.
+//! The channels of an upstream, and the requests that wait on them.
+//!
+//! A broker refuses a method by closing its channel, and discards whatever else was sent on it. So each
+//! channel has one purpose, and only one request in flight.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -7,69 +9,69 @@ use std::time::Duration;
 use amq_protocol::protocol::{AMQPClass, basic, channel, queue, tx};
 use amq_protocol::types::ShortString;
 
-use super::{Event, State, Upstreams};
+use super::{UpstreamEvent, UpstreamState, Upstreams};
 use crate::session::{Action, CHANNELS, Role, UpstreamId};
 use crate::{Frame, Refusal};
 
-/// The requests that may wait on one channel, before its upstream is given up.
-const REQUESTS: usize = 20_000;
-/// How many times the confirm timeout a request may take while its upstream brings other frames.
-const BUSY_WAIT: u32 = 5;
+/// How many requests may wait on one channel. A further one is answered with [`Answer::Lost`].
+const MAX_REQUESTS: usize = 20_000;
+/// While other frames arrive on its upstream, a request may take this many confirm timeouts.
+const BUSY_TIMEOUTS: u32 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::session) enum Purpose {
     /// Declarations, for all of the client's channels.
     Declare,
-    /// The session's own looks at queues, which must not wait for a declaration.
+    /// The session's own queue counts and locks, which must not wait behind a declaration.
     Inspect,
-    /// Asks whether the broker runs.
+    /// Checks that the broker is alive.
     Ping,
     /// Consumers and gets.
     Deliver,
     Publish,
 }
 
-/// Who wants a request's answer.
+/// Who is waiting for the answer to a request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(in crate::session) enum Requester {
-    /// A round of declarations, for that channel of the client.
+    /// A declaration in progress on that client channel.
     Declaration {
         channel: u16,
-        round: u64,
+        sequence: u64,
     },
-    /// One of those that the client has been answered for.
+    /// A declaration for which the client is no longer waiting.
     LateDeclaration,
     /// That entry of the declaration log.
     Replay(u64),
-    /// The count of that temporary queue, asked for at that time.
+    /// The message count of that temporary queue, requested at that time.
     Backlog(String, Duration),
     Get {
         channel: u16,
-        round: u64,
+        sequence: u64,
     },
-    Consumer(u64, crate::session::consumers::Request),
+    Consumer(u64, crate::session::consumers::ConsumerRequest),
     Nobody,
 }
 
 #[derive(Debug)]
 pub(in crate::session) enum Answer {
     Reply(Frame),
-    /// The broker has closed the channel over it.
+    /// The broker refused the request by closing the channel.
     Refused(Refusal),
-    /// The broker has closed the connection while this request was at work.
+    /// The broker closed the whole connection because of this request.
     Ended(Refusal),
-    /// Nobody knows whether it took effect.
+    /// No reply will come, and the request may or may not have taken effect.
     Lost,
 }
 
 #[derive(Debug)]
 pub(super) struct UpstreamChannel {
-    /// Tells it from an earlier channel with its number.
+    /// Distinguishes this channel from an earlier one with the same number.
     serial: u64,
     purpose: Purpose,
-    /// The first has been sent.
+    /// The requests in order. Only the first has been sent.
     requests: VecDeque<(Requester, AMQPClass)>,
-    /// When that was, or when the channel was asked to close.
+    /// When the first request, or the channel's close, was sent.
     asked: Duration,
     is_closing: bool,
 }
@@ -77,13 +79,13 @@ pub(super) struct UpstreamChannel {
 impl UpstreamChannel {
     pub(super) fn check_invariants(&self, role: Role) {
         assert!(!self.is_closing || self.requests.is_empty());
-        // An alarm would stop a consumer that shares its connection with a publisher.
+        // A resource alarm would stop a consumer that shared its connection with a publisher.
         let publishes = self.purpose == Purpose::Publish;
         assert!(self.purpose == Purpose::Ping || publishes == (role == Role::Publishing));
     }
 }
 
-/// A channel, for as long as it lasts.
+/// Identifies an upstream channel. Unlike a channel number, it is never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::session) struct ChannelId {
     pub(in crate::session) upstream: UpstreamId,
@@ -101,25 +103,28 @@ impl Upstreams {
         self.get_mut(id.upstream).channels.get_mut(&id.number).expect("the channel is open")
     }
 
-    /// How many channels it has, and how many its broker allows.
-    pub(in crate::session) fn channel_use(&self, upstream: UpstreamId) -> (usize, u16) {
+    /// Returns how many channels the upstream has, and how many its broker allows.
+    pub(in crate::session) fn channel_count_and_limit(&self, upstream: UpstreamId) -> (usize, u16) {
         let upstream = &self[upstream];
         (upstream.channels.len(), upstream.broker.map_or(CHANNELS, |broker| broker.channel_max))
     }
 
-    /// The broker's answer is not waited for.
+    /// Opens a channel. It can be used at once, without waiting for `channel.open-ok`.
     pub(in crate::session) fn open_channel(
         &mut self,
         upstream: UpstreamId,
         purpose: Purpose,
     ) -> Result<ChannelId, Refusal> {
         self.serial += 1;
-        let (serial, asked, most) = (self.serial, self.now, self.channel_use(upstream).1);
+        let (serial, asked, most) =
+            (self.serial, self.now, self.channel_count_and_limit(upstream).1);
         let found = self.get_mut(upstream);
-        assert_ne!(found.state, State::Closing);
+        assert_ne!(found.state, UpstreamState::Closing);
         let number =
             (1..=most).find(|number| !found.channels.contains_key(number)).ok_or_else(|| {
-                let text = format!("NOT_ALLOWED - this needs more than a broker's {most} channels");
+                let text = format!(
+                    "NOT_ALLOWED - the connection needs more than a broker's {most} channels"
+                );
                 Refusal::new(530, text)
             })?;
         let requests = VecDeque::new();
@@ -130,7 +135,7 @@ impl Upstreams {
         Ok(id)
     }
 
-    /// The broker takes back what has not been acknowledged. It may have been closed already.
+    /// Closes a channel, unless it is closed already. The broker requeues its unacknowledged deliveries.
     pub(in crate::session) fn close_channel(&mut self, id: ChannelId) {
         if self.channel(id).is_some() {
             self.send(id, Refusal::new(200, "Goodbye").close_channel());
@@ -149,9 +154,9 @@ impl Upstreams {
         requests: VecDeque<(Requester, AMQPClass)>,
         refusal: Option<Refusal>,
     ) {
-        let lost = requests.into_iter().map(|(by, _)| Event::Answer(id, by, Answer::Lost));
+        let lost = requests.into_iter().map(|(by, _)| UpstreamEvent::Answer(id, by, Answer::Lost));
         self.events.extend(lost);
-        self.events.push_back(Event::ChannelClosed(id, purpose, refusal));
+        self.events.push_back(UpstreamEvent::ChannelClosed(id, purpose, refusal));
     }
 
     pub(super) fn end_channels(&mut self, upstream: UpstreamId, refusal: Option<&Refusal>) {
@@ -159,16 +164,21 @@ impl Upstreams {
         for (number, mut channel) in channels.into_iter().filter(|(_, it)| !it.is_closing) {
             let id = ChannelId { upstream, number, serial: channel.serial };
             let first = channel.requests.front().map(|(_, method)| method);
-            if let Some(refusal) = refusal.filter(|it| first.is_some_and(|first| it.is_for(first)))
+            if let Some(refusal) =
+                refusal.filter(|it| first.is_some_and(|first| it.is_caused_by(first)))
                 && let Some((requester, _)) = channel.requests.pop_front()
             {
-                self.events.push_back(Event::Answer(id, requester, Answer::Ended(refusal.clone())));
+                self.events.push_back(UpstreamEvent::Answer(
+                    id,
+                    requester,
+                    Answer::Ended(refusal.clone()),
+                ));
             }
             self.report_closed(id, channel.purpose, channel.requests, None);
         }
     }
 
-    /// Does nothing if the channel has closed, which its owner is about to hear.
+    /// Sends a frame. Does nothing if the channel has closed, which its owner will learn from an event.
     pub(in crate::session) fn send_frame(&mut self, id: ChannelId, frame: Frame) {
         if self.channel(id).is_some() {
             let frame = Frame { channel: id.number, ..frame };
@@ -180,11 +190,11 @@ impl Upstreams {
         self.send_frame(id, Frame::new(id.number, method));
     }
 
-    /// Sends `method` after the requests before it. It gets exactly one [`Event::Answer`], unless it is
-    /// a `basic.qos`, which is not waited for.
+    /// Sends `method` once the channel's earlier requests are answered. It gets exactly one
+    /// [`UpstreamEvent::Answer`], except for a `basic.qos`, whose reply is not awaited.
     pub(in crate::session) fn request(&mut self, id: ChannelId, by: Requester, method: AMQPClass) {
-        if self.channel(id).is_none_or(|channel| channel.requests.len() >= REQUESTS) {
-            return self.events.push_back(Event::Answer(id, by, Answer::Lost));
+        if self.channel(id).is_none_or(|channel| channel.requests.len() >= MAX_REQUESTS) {
+            return self.events.push_back(UpstreamEvent::Answer(id, by, Answer::Lost));
         }
         let channel = self.channel_mut(id);
         channel.requests.push_back((by, method));
@@ -205,13 +215,13 @@ impl Upstreams {
         }
     }
 
-    /// Whether a request that is under way is of the kind that caused `refusal`.
+    /// Whether a request in flight is the kind of method that caused `refusal`.
     pub(in crate::session) fn is_asking(&self, upstream: UpstreamId, refusal: &Refusal) -> bool {
         let mut first = self[upstream].channels.values().flat_map(|it| it.requests.front());
-        first.any(|(_, method)| refusal.is_for(method))
+        first.any(|(_, method)| refusal.is_caused_by(method))
     }
 
-    /// The same on the upstream's one channel for that purpose.
+    /// Like [`Self::request`], on the upstream's one channel for `purpose`, which is opened if need be.
     pub(in crate::session) fn request_for(
         &mut self,
         upstream: UpstreamId,
@@ -224,25 +234,26 @@ impl Upstreams {
             Ok(id) => self.request(id, by, method),
             Err(refusal) => {
                 let none = ChannelId { upstream, number: 0, serial: 0 };
-                self.events.push_back(Event::Answer(none, by, Answer::Refused(refusal)));
+                self.events.push_back(UpstreamEvent::Answer(none, by, Answer::Refused(refusal)));
             }
         }
     }
 
-    /// Asks for a queue's counts.
+    /// Requests a queue's message and consumer counts, with a passive declare.
     pub(in crate::session) fn inspect(&mut self, upstream: UpstreamId, by: Requester, name: &str) {
         let queue = ShortString::truncated(name);
-        let look = queue::Declare { queue, passive: true, ..Default::default() };
-        let look = AMQPClass::Queue(queue::AMQPMethod::Declare(look));
-        self.request_for(upstream, Purpose::Inspect, by, look);
+        let declare = queue::Declare { queue, passive: true, ..Default::default() };
+        let declare = AMQPClass::Queue(queue::AMQPMethod::Declare(declare));
+        self.request_for(upstream, Purpose::Inspect, by, declare);
     }
 
-    /// A method that changes nothing, and that the broker answers after what it has sent before.
+    /// Returns a method that changes nothing. Its reply arrives after all that the broker sent earlier on
+    /// the channel.
     pub(in crate::session) fn no_op() -> AMQPClass {
         AMQPClass::Channel(channel::AMQPMethod::Flow(channel::Flow { active: true }))
     }
 
-    /// Asks for a sign of life, unless one is awaited.
+    /// Asks the broker for a sign of life, unless a ping is already in flight.
     pub(in crate::session) fn ping(&mut self, upstream: UpstreamId) {
         if self[upstream].is_open() && self.requesters(upstream, Purpose::Ping).next().is_none() {
             self.request_for(upstream, Purpose::Ping, Requester::Nobody, Self::no_op());
@@ -256,7 +267,7 @@ impl Upstreams {
         Some(ChannelId { upstream, number, serial: channel.serial })
     }
 
-    /// Who waits for an answer on the upstream's one channel for that purpose.
+    /// Returns who is waiting for an answer on the upstream's one channel for `purpose`.
     pub(in crate::session) fn requesters(
         &self,
         upstream: UpstreamId,
@@ -266,7 +277,7 @@ impl Upstreams {
         channel.into_iter().flat_map(|channel| &channel.requests).map(|(by, _)| by)
     }
 
-    /// The client has had its answer, so what that round has left unanswered is now overdue.
+    /// Marks the unanswered requests of `by` as late, because the client is no longer waiting for them.
     pub(in crate::session) fn mark_late(&mut self, by: &Requester) {
         let channels = self.all.values_mut().flat_map(|upstream| upstream.channels.values_mut());
         for (own, _) in channels.flat_map(|it| &mut it.requests).filter(|(own, _)| own == by) {
@@ -278,18 +289,18 @@ impl Upstreams {
         self.channel(id).is_none_or(|channel| channel.requests.is_empty())
     }
 
-    /// Whether any of its channels waits for an answer, or is closing.
+    /// Whether any of the upstream's channels waits for a reply or is closing.
     pub(in crate::session) fn is_waiting(&self, upstream: UpstreamId) -> bool {
         self[upstream].channels.values().any(|it| it.is_closing || !it.requests.is_empty())
     }
 
-    /// Whether it is still giving back what a closed channel had.
+    /// Whether a channel is closing, so that the broker may not have requeued its deliveries yet.
     pub(in crate::session) fn is_closing_a_channel(&self, upstream: UpstreamId) -> bool {
         self[upstream].channels.values().any(|channel| channel.is_closing)
     }
 
-    /// Whether it has been waited for too long: to open, to answer, or to close a channel. An answer
-    /// may be behind deliveries, so one that brings frames gets longer.
+    /// Whether the upstream has taken too long to open, to answer or to close a channel. A reply may be
+    /// queued behind deliveries, so an upstream on which frames still arrive gets more time.
     pub(in crate::session) fn is_stalled(&self, upstream: UpstreamId) -> bool {
         let timeout = self.config.confirm_timeout;
         self.all.get(&upstream).is_none_or(|upstream| {
@@ -300,7 +311,7 @@ impl Upstreams {
                 upstream.channels.values().filter(|it| it.is_closing || !it.requests.is_empty());
             waiting.any(|channel| {
                 self.now >= channel.asked.max(upstream.heard) + timeout
-                    || self.now >= channel.asked + timeout * BUSY_WAIT
+                    || self.now >= channel.asked + timeout * BUSY_TIMEOUTS
             })
         })
     }
@@ -310,7 +321,7 @@ impl Upstreams {
         use {basic::AMQPMethod as B, channel::AMQPMethod as C};
 
         let number = frame.channel;
-        // Both sides may have closed it at once.
+        // Both sides may have closed the channel at once.
         let Some(channel) = self[upstream].channels.get(&number) else { return };
         let id = ChannelId { upstream, number, serial: channel.serial };
         let (purpose, is_closing) = (channel.purpose, channel.is_closing);
@@ -324,12 +335,12 @@ impl Upstreams {
             }
             Channel(C::CloseOk(_)) if is_closing => {
                 self.get_mut(upstream).channels.remove(&number);
-                self.events.push_back(Event::ChannelFree);
+                self.events.push_back(UpstreamEvent::ChannelReleased);
             }
             _ if is_closing => {}
             Basic(B::Ack(_) | B::Nack(_) | B::Return(_) | B::Deliver(_) | B::Cancel(_))
             | Tx(tx::AMQPMethod::CommitOk(_)) => {
-                self.events.push_back(Event::Frame(id, purpose, frame));
+                self.events.push_back(UpstreamEvent::Frame(id, purpose, frame));
             }
             Channel(C::OpenOk(_)) | Confirm(_) | Tx(_) | Basic(B::QosOk(_)) => {}
             _ => self.handle_reply(id, frame),
@@ -337,21 +348,25 @@ impl Upstreams {
     }
 
     fn handle_reply(&mut self, id: ChannelId, reply: Frame) {
-        // A broker that answers what nobody asked is not this session's to judge.
+        // Ignore a reply that no request asked for.
         let Some((requester, _)) = self.channel_mut(id).requests.pop_front() else { return };
         self.send_request(id);
-        self.events.push_back(Event::Answer(id, requester, Answer::Reply(reply)));
+        self.events.push_back(UpstreamEvent::Answer(id, requester, Answer::Reply(reply)));
     }
 
     fn handle_refusal(&mut self, id: ChannelId, refusal: Refusal) {
         let channel = self.get_mut(id.upstream).channels.remove(&id.number);
         let UpstreamChannel { purpose, mut requests, .. } = channel.expect("the channel is open");
-        // An overdue acknowledgement closes a channel too, whatever it is asking.
-        let is_asked = requests.front().is_some_and(|(_, method)| refusal.is_for(method));
+        // A consumer timeout also closes a delivery channel, whatever request happens to be in flight.
+        let is_asked = requests.front().is_some_and(|(_, method)| refusal.is_caused_by(method));
         let is_answer = is_asked || purpose != Purpose::Deliver;
         let unasked = match is_answer.then(|| requests.pop_front()).flatten() {
             Some((requester, _)) => {
-                self.events.push_back(Event::Answer(id, requester, Answer::Refused(refusal)));
+                self.events.push_back(UpstreamEvent::Answer(
+                    id,
+                    requester,
+                    Answer::Refused(refusal),
+                ));
                 None
             }
             None => Some(refusal),

@@ -1,7 +1,8 @@
 //! A session's connections to brokers, and their channels.
 //!
-//! This part knows nothing of messages. What the brokers say, and what is lost with a channel, goes
-//! to the other parts as an [`Event`].
+//! This module chooses a broker for each connection, backs off from brokers that fail, and matches replies
+//! to requests. It knows nothing about messages. Whatever a broker sends, and whatever is lost with a
+//! channel or a connection, reaches the handlers as an [`UpstreamEvent`].
 
 mod channels;
 
@@ -21,18 +22,22 @@ use crate::{Frame, Refusal, RouteTable};
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum State {
+pub(super) enum UpstreamState {
+    /// The upstream takes new work. A cluster has at most one active upstream in each role.
     Active,
-    /// It gets no new work, and is closed when it has finished what it has.
+    /// The upstream gets no new work, and is closed when it has finished what it has.
     Retiring,
     Closing,
 }
 
 /// Why an upstream is to be replaced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Departure {
+pub(super) enum ReplaceReason {
+    /// The session was asked to renew its connections.
     Reset,
+    /// The routes no longer list the broker, but it is not failing.
     Maintenance,
+    /// The broker is failing, or its cluster has left the routes.
     Failure,
 }
 
@@ -42,16 +47,16 @@ pub(super) struct Upstream {
     pub(super) pair: String,
     pub(super) endpoint: String,
     pub(super) role: Role,
-    pub(super) state: State,
-    /// Set once the broker has let it in.
+    pub(super) state: UpstreamState,
+    /// Set once the broker has accepted the login.
     pub(super) broker: Option<BrokerInfo>,
-    /// When it was begun, opened, or asked to close.
+    /// When the upstream began to connect, opened, or began to close, whichever was last.
     pub(super) since: Duration,
-    /// Since when it is to be replaced, and why.
-    pub(super) departure: Option<(Duration, Departure)>,
-    /// The broker's reason, while it is blocked.
+    /// Set if the upstream is to be replaced: since when, and why.
+    pub(super) replacement: Option<(Duration, ReplaceReason)>,
+    /// The reason in the broker's `connection.blocked`, until it unblocks.
     pub(super) blocked: Option<String>,
-    /// When it last brought a frame.
+    /// When a frame last arrived on this upstream.
     heard: Duration,
     /// What the driver has seen of its broker, on this connection and on those of other sessions.
     pub(super) activity: Activity,
@@ -69,17 +74,17 @@ impl Upstream {
 }
 
 #[derive(Debug)]
-pub(super) enum Event {
+pub(super) enum UpstreamEvent {
     /// The outcome of a request.
     Answer(ChannelId, Requester, Answer),
     /// A frame that no request asked for: a delivery, a confirm, a return or a cancel.
     Frame(ChannelId, Purpose, Frame),
-    /// It follows the answers to the channel's requests. The refusal is the broker's, if no request
-    /// caused it.
+    /// A channel has closed. This event follows the answers to its requests. It carries the broker's error
+    /// only if no request caused that.
     ChannelClosed(ChannelId, Purpose, Option<Refusal>),
-    /// A broker has taken back what a closed channel had.
-    ChannelFree,
-    /// It follows the closing of the upstream's channels.
+    /// A broker has confirmed a channel's close, and so has requeued its unacknowledged deliveries.
+    ChannelReleased,
+    /// An upstream has ended. This event follows the `ChannelClosed` of each of its channels.
     Closed { id: UpstreamId, was_active: bool, was_silent: bool },
 }
 
@@ -88,13 +93,14 @@ pub(super) struct Upstreams {
     config: SessionConfig,
     pub(super) now: Duration,
     all: BTreeMap<UpstreamId, Upstream>,
-    /// The endpoints that have failed lately.
+    /// The endpoints that have failed recently.
     failed: BTreeMap<String, Backoff>,
     /// The last number given to an upstream or a channel.
     serial: u64,
     actions: VecDeque<Action>,
-    events: VecDeque<Event>,
-    /// Those whose sockets have ended. They can be looked at until the last event has been taken.
+    events: VecDeque<UpstreamEvent>,
+    /// The upstreams whose sockets have ended. They stay in `all` until the last event has been taken, so
+    /// that handlers can still look them up.
     gone: Vec<UpstreamId>,
     /// The client's last `connection.update-secret`, which each new upstream repeats.
     secret: Option<Frame>,
@@ -122,7 +128,7 @@ impl Upstreams {
         !self.events.is_empty() || !self.gone.is_empty()
     }
 
-    pub(super) fn poll_event(&mut self) -> Option<Event> {
+    pub(super) fn poll_event(&mut self) -> Option<UpstreamEvent> {
         if self.events.is_empty() {
             self.gone.drain(..).for_each(|id| _ = self.all.remove(&id));
         }
@@ -145,19 +151,21 @@ impl Upstreams {
         self.iter().filter(|(_, upstream)| is_wanted(upstream)).map(|(id, _)| id).collect()
     }
 
-    /// The one that takes the cluster's new work in that role.
+    /// Returns the upstream that takes the cluster's new work in that role.
     pub(super) fn active(&self, cluster: &str, role: Role) -> Option<UpstreamId> {
-        let mut active = self.iter().filter(|(_, it)| it.state == State::Active && it.role == role);
+        let mut active =
+            self.iter().filter(|(_, it)| it.state == UpstreamState::Active && it.role == role);
         active.find(|(_, it)| it.cluster == cluster).map(|(id, _)| id)
     }
 
-    /// A broker of the cluster that may be tried now.
+    /// Returns a broker of the cluster that may be tried now.
     pub(super) fn endpoint<'a>(&self, routes: &'a RouteTable, cluster: &str) -> Option<&'a String> {
         let mut all = routes.cluster(cluster)?.endpoints_from(self.config.seed);
-        all.find(|it| !self.failed.get(*it).is_some_and(|backoff| backoff.holds(self.now)))
+        all.find(|it| !self.failed.get(*it).is_some_and(|backoff| backoff.is_waiting(self.now)))
     }
 
-    /// The cluster's upstream in that role, which is begun if there is none and a broker can be tried.
+    /// Returns the cluster's active upstream in that role, and starts one if there is none. `None` if no
+    /// broker can be tried now.
     pub(super) fn connect(
         &mut self,
         routes: &RouteTable,
@@ -174,10 +182,10 @@ impl Upstreams {
             pair: routes.cluster(cluster)?.pair.clone(),
             endpoint: endpoint.clone(),
             role,
-            state: State::Active,
+            state: UpstreamState::Active,
             broker: None,
             since: self.now,
-            departure: None,
+            replacement: None,
             blocked: None,
             heard: self.now,
             activity: Activity::default(),
@@ -196,9 +204,10 @@ impl Upstreams {
         self.actions.extend(self.secret.clone().map(|update| Action::Upstream(id, update)));
     }
 
-    /// Passes a new secret on. Gives whether any broker is going to answer.
+    /// Forwards a `connection.update-secret` to every open upstream. Returns whether there was any to
+    /// reply.
     pub(super) fn update_secret(&mut self, update: Frame) -> bool {
-        let open = self.ids(|it| it.is_open() && it.state != State::Closing);
+        let open = self.ids(|it| it.is_open() && it.state != UpstreamState::Closing);
         self.actions.extend(open.iter().map(|id| Action::Upstream(*id, update.clone())));
         self.secret = Some(update);
         !open.is_empty()
@@ -215,20 +224,21 @@ impl Upstreams {
         let upstream = self.get_mut(id);
         upstream.heard = now;
         match frame.method {
-            _ if upstream.state == State::Closing => {}
+            _ if upstream.state == UpstreamState::Closing => {}
             AMQPClass::Connection(Blocked(it)) => upstream.blocked = Some(it.reason.into()),
             AMQPClass::Connection(Unblocked(_)) => upstream.blocked = None,
             _ => self.handle_channel_frame(id, frame),
         }
     }
 
-    /// The socket has ended. `refusal` is the broker's, if it gave one.
-    pub(super) fn handle_lost(&mut self, id: UpstreamId, loss: &super::Loss) {
+    /// Handles the end of an upstream's socket.
+    pub(super) fn handle_lost(&mut self, id: UpstreamId, loss: &super::UpstreamLoss) {
         let upstream = &self[id];
-        // Anyone may close a connection that has worked. Only the next attempt shows more.
+        // A connection that worked for a while may have been closed for any reason, so its broker is not
+        // blamed unless the next attempt fails too.
         if upstream.is_open() && self.now >= upstream.since + self.config.confirm_timeout {
             self.failed.remove(&upstream.endpoint.clone());
-        } else if upstream.state != State::Closing {
+        } else if upstream.state != UpstreamState::Closing {
             self.avoid(id, &loss.detail);
         }
         self.end(id, loss.refusal.as_ref(), loss.was_silent);
@@ -236,7 +246,7 @@ impl Upstreams {
         self.actions.push_back(Action::Reset(id));
     }
 
-    /// Keeps the upstream's broker from being tried for a while, and reports it.
+    /// Backs off from the upstream's broker, and reports the failure to the control plane.
     pub(super) fn avoid(&mut self, id: UpstreamId, detail: &str) {
         let Upstream { endpoint, cluster, .. } = &self.all[&id];
         self.failed.entry(endpoint.clone()).or_default().add(self.now, RECONNECT_PAUSE);
@@ -244,25 +254,26 @@ impl Upstreams {
         self.actions.push_back(Action::ReportFailure { cluster, detail });
     }
 
-    /// When the upstream's broker last showed that it runs.
+    /// Returns when the upstream's broker last showed a sign of life, on any connection.
     pub(super) fn broker_heard(&self, id: UpstreamId) -> Duration {
         let same = self.all.values().filter(|it| it.endpoint == self[id].endpoint && it.is_open());
         same.map(|it| it.heard.max(it.activity.heard)).max().unwrap_or_default()
     }
 
-    /// When the upstream itself last brought a frame.
+    /// Returns when a frame last arrived on this upstream itself.
     pub(super) fn heard(&self, id: UpstreamId) -> Duration {
         self[id].heard
     }
 
-    /// Ends it at once, by a reset of its socket.
+    /// Ends the upstream at once, by resetting its socket.
     pub(super) fn abort(&mut self, id: UpstreamId) {
         self.end(id, None, false);
         self.gone.push(id);
         self.actions.push_back(Action::Reset(id));
     }
 
-    /// Ends it in the ordinary way, so that the broker sees what it has been sent.
+    /// Ends the upstream with `connection.close`, so that the broker handles all that it has been sent. An
+    /// upstream that is blocked or not yet open is aborted instead.
     pub(super) fn close(&mut self, id: UpstreamId) {
         let upstream = &self[id];
         if !upstream.is_open() || upstream.blocked.is_some() {
@@ -276,40 +287,41 @@ impl Upstreams {
     fn end(&mut self, id: UpstreamId, refusal: Option<&Refusal>, was_silent: bool) {
         let now = self.now;
         let upstream = self.get_mut(id);
-        let before = std::mem::replace(&mut upstream.state, State::Closing);
-        if before == State::Closing {
+        let before = std::mem::replace(&mut upstream.state, UpstreamState::Closing);
+        if before == UpstreamState::Closing {
             return;
         }
         upstream.since = now;
         self.end_channels(id, refusal);
-        let was_active = before == State::Active;
-        self.events.push_back(Event::Closed { id, was_active, was_silent });
+        let was_active = before == UpstreamState::Active;
+        self.events.push_back(UpstreamEvent::Closed { id, was_active, was_silent });
     }
 
     pub(super) fn retire(&mut self, id: UpstreamId) {
-        self.get_mut(id).state = State::Retiring;
+        self.get_mut(id).state = UpstreamState::Retiring;
     }
 
-    /// Whether it is finishing its work after a reset or for maintenance, with nothing wrong with it.
+    /// Whether the upstream is healthy, and is retiring only because of a reset or maintenance.
     pub(super) fn is_retiring_by_plan(&self, id: UpstreamId) -> bool {
         self.get(id).is_some_and(|it| {
-            it.state == State::Retiring
-                && it.departure.is_some_and(|(_, why)| why != Departure::Failure)
+            it.state == UpstreamState::Retiring
+                && it.replacement.is_some_and(|(_, why)| why != ReplaceReason::Failure)
         })
     }
 
-    pub(super) fn set_departure(&mut self, id: UpstreamId, why: Option<Departure>) {
+    pub(super) fn set_replacement(&mut self, id: UpstreamId, why: Option<ReplaceReason>) {
         let now = self.now;
-        let departure = &mut self.get_mut(id).departure;
-        if departure.map(|(_, why)| why) != why {
-            *departure = why.map(|why| (now, why));
+        let replacement = &mut self.get_mut(id).replacement;
+        if replacement.map(|(_, why)| why) != why {
+            *replacement = why.map(|why| (now, why));
         }
     }
 
-    /// Marks those whose brokers the routes no longer name. One that is open stays if its cluster has
-    /// no other broker, since it may still work, and its temporary queues would go with it.
+    /// Marks for replacement the upstreams whose brokers the routes no longer list. An open upstream stays
+    /// if its cluster has no other broker: it may still work, and closing it would delete its temporary
+    /// queues.
     pub(super) fn follow(&mut self, routes: &RouteTable) {
-        for id in self.ids(|it| it.state == State::Active) {
+        for id in self.ids(|it| it.state == UpstreamState::Active) {
             let upstream = &self[id];
             let cluster = routes.cluster(&upstream.cluster);
             let is_kept = cluster.is_some_and(|cluster| {
@@ -318,21 +330,21 @@ impl Upstreams {
             });
             let why = match cluster {
                 _ if is_kept => {
-                    upstream.departure.map(|it| it.1).filter(|it| *it == Departure::Reset)
+                    upstream.replacement.map(|it| it.1).filter(|it| *it == ReplaceReason::Reset)
                 }
                 Some(cluster) if !cluster.is_failing(&upstream.endpoint) => {
-                    Some(Departure::Maintenance)
+                    Some(ReplaceReason::Maintenance)
                 }
-                _ => Some(Departure::Failure),
+                _ => Some(ReplaceReason::Failure),
             };
-            self.set_departure(id, why);
+            self.set_replacement(id, why);
         }
     }
 
-    /// Ends those that take too long to close.
+    /// Aborts the upstreams that take too long to close.
     pub(super) fn handle_timeout(&mut self) {
         let late = self.now.checked_sub(self.config.confirm_timeout);
-        for id in self.ids(|it| it.state == State::Closing && Some(it.since) <= late) {
+        for id in self.ids(|it| it.state == UpstreamState::Closing && Some(it.since) <= late) {
             self.abort(id);
         }
     }
@@ -341,8 +353,11 @@ impl Upstreams {
         assert!(self.events.is_empty(), "an event was left undispatched");
         for (id, upstream) in self.iter() {
             let active = self.active(&upstream.cluster, upstream.role);
-            assert!(upstream.state != State::Active || active == Some(id), "two are active");
-            assert!(upstream.state != State::Closing || upstream.channels.is_empty());
+            assert!(
+                upstream.state != UpstreamState::Active || active == Some(id),
+                "a role has two upstreams"
+            );
+            assert!(upstream.state != UpstreamState::Closing || upstream.channels.is_empty());
             upstream.channels.values().for_each(|channel| channel.check_invariants(upstream.role));
         }
     }

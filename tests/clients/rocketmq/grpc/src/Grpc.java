@@ -53,7 +53,7 @@ public final class Grpc {
         while (true) {
             try {
                 for (MessageView message : consumer.receive(32, Duration.ofSeconds(5))) {
-                    // One without an ack comes again.
+                    // A message that is not acked is delivered again.
                     if (!message.getTag().orElse("").equals("retried") || message.getDeliveryAttempt() > 1) {
                         System.out.println("got " + StandardCharsets.UTF_8.decode(message.getBody()));
                         consumer.ackAsync(message);

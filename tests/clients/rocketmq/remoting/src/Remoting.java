@@ -91,7 +91,7 @@ public final class Remoting {
         try {
             consumer.start();
         } catch (Exception error) {
-            // That of 4.9.7 would go on beside the next.
+            // A 4.9.7 consumer that failed to start would keep running beside the next one.
             consumer.shutdown();
             throw error;
         }

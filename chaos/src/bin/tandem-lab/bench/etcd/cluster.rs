@@ -31,7 +31,7 @@ struct PutRequest {
 
 #[derive(Message)]
 struct WatchRequest {
-    /// Its key has the same number as that of a range.
+    /// In etcd's request to create a watch, the key has the same field number as in a range request.
     #[prost(message, optional, tag = 1)]
     create_request: Option<RangeRequest>,
 }
@@ -84,7 +84,7 @@ pub(super) struct Etcd {
 impl Etcd {
     pub(super) async fn start(lab: &Lab) -> anyhow::Result<Self> {
         let hosts = [lab.host(), lab.host(), lab.host()];
-        // etcd checks the address that a peer calls from, which on loopback is this one.
+        // etcd checks a peer's certificate against its source address, which on loopback is 127.0.0.1.
         let names = hosts.iter().map(|host| host.ip.to_string()).chain(["127.0.0.1".to_owned()]);
         let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         let certificate =

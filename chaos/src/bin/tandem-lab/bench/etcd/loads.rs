@@ -1,4 +1,4 @@
-//! The loads, which know nothing of who answers them.
+//! The loads that are run against both Tandem and etcd.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,35 +9,36 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{interval, sleep};
 
-use crate::bench::grpc::{Call, Line, Target};
+use crate::bench::grpc::{Call, GrpcConnection, Target};
 use crate::bench::row::{millis, quantile};
 
-/// The connections that calls share.
-const LINES: usize = 4;
+/// How many connections the calls share.
+const CONNECTIONS: usize = 4;
 const IN_FLIGHT: usize = 64;
-const WATCHER_LINES: usize = 1_000;
-const WATCHERS_PER_LINE: usize = 10;
+const WATCHER_CONNECTIONS: usize = 1_000;
+const WATCHERS_PER_CONNECTION: usize = 10;
 
-/// Makes the next call.
+/// A function that returns the next call to make.
 pub(super) type Calls = Arc<dyn Fn() -> Call + Send + Sync>;
 
-async fn lines(target: &Target) -> anyhow::Result<Vec<Line>> {
-    futures::future::try_join_all((0..LINES).map(|_| target.connect())).await
+async fn connections(target: &Target) -> anyhow::Result<Vec<GrpcConnection>> {
+    futures::future::try_join_all((0..CONNECTIONS).map(|_| target.connect())).await
 }
 
-/// Keeps 64 calls in flight for that `time`. Gives how many were answered, and how long they took.
+/// Keeps 64 calls in flight for `time`. Returns how many were answered, and the total time.
 pub(super) async fn saturate(
     target: Target,
     calls: Calls,
     time: Duration,
 ) -> anyhow::Result<(f64, Duration)> {
-    let (lines, began, mut callers) = (lines(&target).await?, Instant::now(), JoinSet::new());
-    for line in lines.iter().cycle().take(IN_FLIGHT) {
-        let (line, calls) = (line.clone(), Arc::clone(&calls));
+    let (connections, began, mut callers) =
+        (connections(&target).await?, Instant::now(), JoinSet::new());
+    for connection in connections.iter().cycle().take(IN_FLIGHT) {
+        let (connection, calls) = (connection.clone(), Arc::clone(&calls));
         callers.spawn(async move {
             let mut count = 0.0;
             while began.elapsed() < time {
-                line.call(&calls()).await?;
+                connection.call(&calls()).await?;
                 count += 1.0;
             }
             anyhow::Ok(count)
@@ -46,20 +47,25 @@ pub(super) async fn saturate(
     Ok((callers.join_all().await.into_iter().sum::<anyhow::Result<f64>>()?, began.elapsed()))
 }
 
-/// Calls at that `rate`, whether or not answers keep up. Gives each call's milliseconds.
+/// Makes `rate` calls a second, whether or not the answers keep up. Returns each call's latency in
+/// milliseconds.
 pub(super) async fn pace(
     target: Target,
     calls: Calls,
     rate: f64,
     time: Duration,
 ) -> anyhow::Result<Vec<f64>> {
-    let (lines, began, mut callers) = (lines(&target).await?, Instant::now(), JoinSet::new());
+    let (connections, began, mut callers) =
+        (connections(&target).await?, Instant::now(), JoinSet::new());
     let (mut ticks, mut times) = (interval(Duration::from_millis(1)), Vec::new());
     while began.elapsed() < time {
         ticks.tick().await;
         for number in times.len() + callers.len()..(began.elapsed().as_secs_f64() * rate) as usize {
-            let (line, call, asked) = (lines[number % LINES].clone(), calls(), Instant::now());
-            callers.spawn(async move { line.call(&call).await.map(|_| millis(asked.elapsed())) });
+            let (connection, call, asked) =
+                (connections[number % CONNECTIONS].clone(), calls(), Instant::now());
+            callers.spawn(
+                async move { connection.call(&call).await.map(|_| millis(asked.elapsed())) },
+            );
         }
         while let Some(time) = callers.try_join_next() {
             times.push(time??);
@@ -68,9 +74,9 @@ pub(super) async fn pace(
     callers.join_all().await.into_iter().chain(times.into_iter().map(Ok)).collect()
 }
 
-/// Proposes a change every 10 ms from now on, and gives the time until one is committed.
+/// Proposes a change every 10 ms from now on, and returns the time until one is committed.
 pub(super) async fn first_commit(
-    line: Line,
+    connection: GrpcConnection,
     changes: Calls,
     since: Instant,
 ) -> anyhow::Result<Duration> {
@@ -78,8 +84,8 @@ pub(super) async fn first_commit(
     loop {
         tokio::select! {
             _ = ticks.tick() => {
-                let (line, call) = (line.clone(), changes());
-                callers.spawn(async move { line.call(&call).await });
+                let (connection, call) = (connection.clone(), changes());
+                callers.spawn(async move { connection.call(&call).await });
             }
             Some(answer) = callers.join_next() => if answer?.is_ok() { return Ok(since.elapsed()) },
         }
@@ -92,39 +98,40 @@ pub(super) struct Watch {
     pub(super) call: Call,
     /// Whether a connection's watchers share a stream, as those of etcd's own client do.
     pub(super) shares_stream: bool,
-    /// Whether an answer tells of a change.
-    pub(super) is_news: fn(Bytes) -> anyhow::Result<bool>,
+    /// Whether a response reports a change.
+    pub(super) has_change: fn(Bytes) -> anyhow::Result<bool>,
 }
 
 /// 10,000 watchers on 1,000 connections.
 pub(super) struct Watchers {
-    /// When each heard of a change, or why it has ended.
+    /// The time at which each watcher received a change, or the error that ended it.
     heard: mpsc::UnboundedReceiver<anyhow::Result<Instant>>,
     _tasks: JoinSet<()>,
 }
 
 impl Watchers {
     pub(super) async fn start(target: Target, watch: Watch) -> anyhow::Result<Self> {
-        let per_stream = if watch.shares_stream { WATCHERS_PER_LINE } else { 1 };
-        let opened = futures::stream::iter(0..WATCHER_LINES).map(|_| async {
-            let (line, mut streams) = (target.connect().await?, Vec::new());
-            for _ in 0..WATCHERS_PER_LINE / per_stream {
-                let mut answers = line.open(&watch.call, per_stream, !watch.shares_stream).await?;
+        let per_stream = if watch.shares_stream { WATCHERS_PER_CONNECTION } else { 1 };
+        let opened = futures::stream::iter(0..WATCHER_CONNECTIONS).map(|_| async {
+            let (connection, mut streams) = (target.connect().await?, Vec::new());
+            for _ in 0..WATCHERS_PER_CONNECTION / per_stream {
+                let mut answers =
+                    connection.open(&watch.call, per_stream, !watch.shares_stream).await?;
                 for _ in 0..per_stream {
                     answers.next().await?;
                 }
-                streams.push((line.clone(), answers));
+                streams.push((connection.clone(), answers));
             }
             anyhow::Ok(streams)
         });
         let streams = opened.buffer_unordered(16).try_concat().await?;
         let ((tell, heard), mut tasks) = (mpsc::unbounded_channel(), JoinSet::new());
-        for (line, mut answers) in streams {
+        for (connection, mut answers) in streams {
             let tell = tell.clone();
             tasks.spawn(async move {
-                let _line = line;
+                let _connection = connection;
                 let error = loop {
-                    match answers.next().await.and_then(watch.is_news) {
+                    match answers.next().await.and_then(watch.has_change) {
                         Ok(true) => _ = tell.send(Ok(Instant::now())),
                         Ok(false) => {}
                         Err(error) => break error,
@@ -136,20 +143,20 @@ impl Watchers {
         Ok(Self { heard, _tasks: tasks })
     }
 
-    /// Makes `count` changes, one at a time. Gives the p99 of the times from a proposal to a watcher.
+    /// Makes `count` changes, one at a time. Returns the p99 of the times from a proposal to a watcher.
     pub(super) async fn follow(
         &mut self,
         target: &Target,
         changes: &Calls,
         count: usize,
     ) -> anyhow::Result<f64> {
-        let (line, mut times) = (target.connect().await?, Vec::new());
+        let (connection, mut times) = (target.connect().await?, Vec::new());
         for _ in 0..count {
             // Changes fall at any point between two heartbeats.
             sleep(Duration::from_millis(rand::random_range(200..400))).await;
             let began = Instant::now();
-            line.call(&changes()).await?;
-            for _ in 0..WATCHER_LINES * WATCHERS_PER_LINE {
+            connection.call(&changes()).await?;
+            for _ in 0..WATCHER_CONNECTIONS * WATCHERS_PER_CONNECTION {
                 let heard =
                     self.heard.recv().await.ok_or_else(|| anyhow::anyhow!("no watcher is left"))?;
                 times.push(millis(heard? - began));

@@ -14,7 +14,7 @@ use futures::{StreamExt, TryStreamExt};
 use loads::{Calls, Watch, Watchers};
 use prost::Message;
 use serde_json::Value;
-use tandem_lab::{Lab, Layout, Process, Release, Stand};
+use tandem_lab::{Lab, Layout, Process, Release, Testbed};
 use tandem_proto::v1::WatchRequest;
 use tokio::runtime::Handle;
 use tokio::time::sleep;
@@ -30,19 +30,19 @@ const TANDEM: usize = 0;
 const ETCD: usize = 1;
 
 #[derive(Message)]
-struct News {
+struct WatchUpdate {
     #[prost(bytes = "bytes", repeated, tag = 1)]
     directions: Vec<Bytes>,
 }
 
-/// The same work, in each side's words.
-struct Work {
+/// The same work, in the API of one side: Tandem or etcd.
+struct Workload {
     reads: Calls,
-    /// Of any route or key.
+    /// Changes of a random route or key.
     changes: Calls,
     watch: Watch,
-    /// Of the one that is watched.
-    news: Calls,
+    /// Changes of the route or key that is watched.
+    watched_changes: Calls,
 }
 
 fn any_route() -> usize {
@@ -55,72 +55,75 @@ fn reweigh(route: usize) -> Call {
     routes::set(route, "main", 1_000 + WEIGHT.fetch_add(1, Ordering::Relaxed) % 999_000)
 }
 
-fn tandem_work() -> Work {
+fn tandem_work() -> Workload {
     let request = WatchRequest { route: name(0), site: "dc1".into(), ..WatchRequest::default() };
-    Work {
+    Workload {
         reads: Arc::new(|| routes::resolve(any_route())),
         changes: Arc::new(|| reweigh(any_route())),
         watch: Watch {
             call: Call::new(routes::WATCH, &request),
             shares_stream: false,
-            is_news: |answer| Ok(!News::decode(answer)?.directions.is_empty()),
+            has_change: |answer| Ok(!WatchUpdate::decode(answer)?.directions.is_empty()),
         },
-        news: Arc::new(|| reweigh(0)),
+        watched_changes: Arc::new(|| reweigh(0)),
     }
 }
 
 /// Fills etcd with a key for each route, so that a get is answered with as many bytes as a Resolve.
-async fn etcd_work(etcd: &Target, tandem: &Target) -> anyhow::Result<Work> {
-    let (line, wanted) =
+async fn etcd_work(etcd: &Target, tandem: &Target) -> anyhow::Result<Workload> {
+    let (connection, wanted) =
         (etcd.connect().await?, tandem.connect().await?.call(&routes::resolve(0)).await?.len());
-    line.call(&cluster::put(name(0), wanted)).await?;
-    let bytes = wanted * 2 - line.call(&cluster::get(name(0))).await?.len();
+    connection.call(&cluster::put(name(0), wanted)).await?;
+    let bytes = wanted * 2 - connection.call(&cluster::get(name(0))).await?.len();
     let puts = futures::stream::iter(0..ROUTES).map(|i| cluster::put(name(i), bytes));
-    puts.map(Ok).try_for_each_concurrent(64, async |put| line.call(&put).await.map(drop)).await?;
-    let given = line.call(&cluster::get(name(ROUTES - 1))).await?.len();
+    puts.map(Ok)
+        .try_for_each_concurrent(64, async |put| connection.call(&put).await.map(drop))
+        .await?;
+    let given = connection.call(&cluster::get(name(ROUTES - 1))).await?.len();
     ensure!(
         given.abs_diff(wanted) <= 8,
         "etcd answers with {given} bytes, and Tandem with {wanted}"
     );
-    // And a put asks with as many bytes as a SetRoute.
+    // A put is made as large as a SetRoute.
     let small = reweigh(0).size() - cluster::put(name(0), 1).size() + 1;
-    Ok(Work {
+    Ok(Workload {
         reads: Arc::new(|| cluster::get(name(any_route()))),
         changes: Arc::new(move || cluster::put(name(any_route()), small)),
         watch: Watch {
             call: cluster::watch(name(0)),
             shares_stream: false,
-            is_news: cluster::has_events,
+            has_change: cluster::has_events,
         },
-        news: Arc::new(move || cluster::put(name(0), bytes)),
+        watched_changes: Arc::new(move || cluster::put(name(0), bytes)),
     })
 }
 
-struct Rig {
+/// Both systems, running side by side. A `side` is [`TANDEM`] or [`ETCD`].
+struct EtcdBench {
     generator: Handle,
-    work: [Work; 2],
+    work: [Workload; 2],
     nodes: Vec<Target>,
     etcd: Etcd,
-    stand: Stand,
+    testbed: Testbed,
 }
 
-impl Rig {
+impl EtcdBench {
     async fn start(lab: Lab, release: Release) -> anyhow::Result<Self> {
-        let stand = Stand::start(lab, Layout(2, 1, false), release, [1, 1]).await?;
-        stand.apply("").await?;
-        let file = std::fs::read_to_string(stand.write_fleet("")?)?
+        let testbed = Testbed::start(lab, Layout(2, 1, false), release, [1, 1]).await?;
+        testbed.apply("").await?;
+        let file = std::fs::read_to_string(testbed.write_fleet("")?)?
             + &routes::tables(ROUTES, |_| "main".into());
-        stand.plane.ok(&["apply", "-f", &stand.lab.write("routes.toml", file)?]).await?;
-        let (etcd, nodes) = (Etcd::start(&stand.lab).await?, Target::nodes(&stand.plane)?);
-        let leader = &nodes[stand.plane.leader_index().await?];
+        testbed.plane.ok(&["apply", "-f", &testbed.lab.write("routes.toml", file)?]).await?;
+        let (etcd, nodes) = (Etcd::start(&testbed.lab).await?, Target::nodes(&testbed.plane)?);
+        let leader = &nodes[testbed.plane.leader_index().await?];
         let work = [tandem_work(), etcd_work(&etcd.targets[etcd.leader().await?], leader).await?];
-        Ok(Self { generator: stand.lab.host().runtime()?, work, nodes, etcd, stand })
+        Ok(Self { generator: testbed.lab.host().runtime()?, work, nodes, etcd, testbed })
     }
 
-    /// The leader's number.
+    /// Returns the index of that side's leader.
     async fn leader(&self, side: usize) -> anyhow::Result<usize> {
         if side == TANDEM {
-            self.stand.plane.leader_index().await
+            self.testbed.plane.leader_index().await
         } else {
             self.etcd.leader().await
         }
@@ -132,7 +135,7 @@ impl Rig {
 
     fn process(&mut self, side: usize, member: usize) -> anyhow::Result<&mut Process> {
         match side {
-            TANDEM => self.stand.plane.nodes[member].process(),
+            TANDEM => self.testbed.plane.nodes[member].process(),
             _ => Ok(&mut self.etcd.processes[member]),
         }
     }
@@ -141,11 +144,11 @@ impl Rig {
         (0..3).map(|member| self.process(side, member)?.processor_time()).sum()
     }
 
-    /// Calls a second, and the three members' microseconds of processor time for each.
+    /// Returns the calls per second, and the three members' processor time per call in microseconds.
     async fn saturate(
         &mut self,
         side: usize,
-        calls: fn(&Work) -> &Calls,
+        calls: fn(&Workload) -> &Calls,
     ) -> anyhow::Result<[f64; 2]> {
         let (target, calls) =
             (self.target(side, self.leader(side).await?), Arc::clone(calls(&self.work[side])));
@@ -163,16 +166,20 @@ impl Rig {
         Ok([quantile(&mut times, 0.5), quantile(&mut times, 0.99), used])
     }
 
-    /// The p99, the members' processor time for each change and watcher, and the leader's memory.
+    /// Returns the p99 from a change to a watcher, the members' processor time per change and watcher, and
+    /// the leader's memory.
     async fn watch(&mut self, side: usize) -> anyhow::Result<[f64; 3]> {
         const CHANGES: usize = 10;
         let leader = self.leader(side).await?;
-        let (target, Work { watch, news, .. }) = (self.target(side, leader), &self.work[side]);
-        let news = Arc::clone(news);
+        let (target, Workload { watch, watched_changes, .. }) =
+            (self.target(side, leader), &self.work[side]);
+        let watched_changes = Arc::clone(watched_changes);
         let mut watchers =
             generate(&self.generator, Watchers::start(target.clone(), watch.clone())).await?;
         let before = self.processor_time(side)?;
-        let follow = async move { Ok((watchers.follow(&target, &news, CHANGES).await?, watchers)) };
+        let follow = async move {
+            Ok((watchers.follow(&target, &watched_changes, CHANGES).await?, watchers))
+        };
         let (p99, watchers) = generate(&self.generator, follow).await?;
         let time = millis(self.processor_time(side)? - before) * 1e3 / (CHANGES * 10_000) as f64;
         let memory = self.process(side, leader)?.resident_mib()?;
@@ -180,11 +187,12 @@ impl Rig {
         Ok([p99, time, memory])
     }
 
-    /// From the leader's death, or else its freezing, to a commit through another member.
+    /// Kills the leader, or freezes it. Returns the milliseconds until a change commits through another
+    /// member.
     async fn outage(&mut self, side: usize, kills: bool) -> anyhow::Result<[f64; 1]> {
         let leader = self.leader(side).await?;
-        let line = self.target(side, (leader + 1) % 3).connect().await?;
-        line.call(&(self.work[side].changes)()).await?;
+        let connection = self.target(side, (leader + 1) % 3).connect().await?;
+        connection.call(&(self.work[side].changes)()).await?;
         // Faults fall at any point between two heartbeats.
         sleep(Duration::from_millis(rand::random_range(1_000..1_100))).await;
         let (process, since) = (self.process(side, leader)?, Instant::now());
@@ -193,14 +201,14 @@ impl Rig {
         } else {
             process.freeze()
         }
-        let commit = loads::first_commit(line, Arc::clone(&self.work[side].changes), since);
+        let commit = loads::first_commit(connection, Arc::clone(&self.work[side].changes), since);
         let outage = generate(&self.generator, commit).await?;
         match (kills, side) {
             (false, _) => self.process(side, leader)?.thaw(),
-            (true, TANDEM) => self.stand.plane.nodes[leader].start().await?,
+            (true, TANDEM) => self.testbed.plane.nodes[leader].start().await?,
             (true, _) => self.etcd.processes[leader] = self.etcd.spawn(leader)?,
         }
-        // A change through it shows that it is back.
+        // A change through the old leader shows that it is back.
         tandem_lab::eventually("the member is back", async || {
             self.target(side, leader).connect().await?.call(&(self.work[side].changes)()).await
         })
@@ -210,34 +218,42 @@ impl Rig {
 }
 
 pub(super) async fn run(lab: Lab, release: Release, rounds: u8) -> anyhow::Result<Vec<Value>> {
-    let mut rig = Rig::start(lab, release).await?;
+    let mut bench = EtcdBench::start(lab, release).await?;
     let processor = |name: &'static str| (name, "µs", Goal::None);
 
     let reads =
-        Rounds::interleave(rounds, async |side| rig.saturate(side, |work| &work.reads).await)
+        Rounds::interleave(rounds, async |side| bench.saturate(side, |work| &work.reads).await)
             .await?;
     let mut rows = reads.rows([
         ("Resolve; etcd's serializable get", "/s", Goal::RatioAtLeast(3.0)),
         processor("Servers' processor time for a Resolve; etcd"),
     ]);
     let rate = rows[0]["peer"].as_f64().unwrap_or_default() / 2.0;
-    rows.extend(Rounds::interleave(rounds, async |side| rig.pace(side, rate).await).await?.rows([
-        ("Resolve at half of etcd's top rate, p50; etcd", "ms", Goal::None),
-        ("Resolve at half of etcd's top rate, p99; etcd", "ms", Goal::RatioAtMost(0.5)),
-        processor("Servers' processor time for a Resolve at that rate; etcd"),
-    ]));
-    // Before the flood of changes, whose history would count as the watchers' memory. And the cheaper way
-    // first, since etcd is slow to give memory back.
+    rows.extend(Rounds::interleave(rounds, async |side| bench.pace(side, rate).await).await?.rows(
+        [
+            ("Resolve at half of etcd's top rate, p50; etcd", "ms", Goal::None),
+            ("Resolve at half of etcd's top rate, p99; etcd", "ms", Goal::RatioAtMost(0.5)),
+            processor("Servers' processor time for a Resolve at that rate; etcd"),
+        ],
+    ));
+    // Watchers are measured before the flood of changes, whose history would count as their memory. The
+    // cheaper kind of watch goes first, since etcd is slow to release memory.
     for (shares_stream, peer) in [(true, "etcd, ten on a stream"), (false, "etcd, a stream each")] {
-        rig.work[ETCD].watch.shares_stream = shares_stream;
-        rows.extend(Rounds::interleave(rounds, async |side| rig.watch(side).await).await?.rows([
-            (&format!("One change to 10,000 watchers, p99; {peer}"), "ms", Goal::RatioAtMost(0.5)),
-            (&format!("Servers' processor time for each; {peer}"), "µs", Goal::None),
-            (&format!("Memory with those watchers; {peer}"), "MiB", Goal::RatioAtMost(0.5)),
-        ]));
+        bench.work[ETCD].watch.shares_stream = shares_stream;
+        rows.extend(Rounds::interleave(rounds, async |side| bench.watch(side).await).await?.rows(
+            [
+                (
+                    &format!("One change to 10,000 watchers, p99; {peer}"),
+                    "ms",
+                    Goal::RatioAtMost(0.5),
+                ),
+                (&format!("Servers' processor time for each; {peer}"), "µs", Goal::None),
+                (&format!("Memory with those watchers; {peer}"), "MiB", Goal::RatioAtMost(0.5)),
+            ],
+        ));
     }
     let changes =
-        Rounds::interleave(rounds, async |side| rig.saturate(side, |work| &work.changes).await)
+        Rounds::interleave(rounds, async |side| bench.saturate(side, |work| &work.changes).await)
             .await?;
     rows.extend(changes.rows([
         ("Committed changes, 64 in flight; etcd's put", "/s", Goal::RatioAtLeast(1.5)),
@@ -248,7 +264,7 @@ pub(super) async fn run(lab: Lab, release: Release, rounds: u8) -> anyhow::Resul
         (false, "Outage of changes, the leader frozen; etcd", Goal::None),
     ] {
         rows.extend(
-            Rounds::interleave(rounds, async |side| rig.outage(side, kills).await)
+            Rounds::interleave(rounds, async |side| bench.outage(side, kills).await)
                 .await?
                 .rows([(name, "ms", goal)]),
         );

@@ -10,7 +10,7 @@ use anyhow::bail;
 use bytes::Bytes;
 use tandem_edge::{Content, Frame};
 
-use crate::bench::amqp::Wire;
+use crate::bench::amqp::FrameSocket;
 use crate::bench::row::millis;
 
 const BODY: &[u8] = &[7; 1024];
@@ -28,10 +28,10 @@ pub(super) struct Flow {
 }
 
 impl Flow {
-    /// Gives each message's milliseconds to its confirm, and the time until the last was consumed.
+    /// Returns each message's time to its confirm in milliseconds, and the time until the last was consumed.
     pub(super) async fn run(self, address: String) -> anyhow::Result<(Vec<f64>, Duration)> {
         let (mut publisher, mut consumer) =
-            (Wire::connect(&address).await?, Wire::connect(&address).await?);
+            (FrameSocket::connect(&address).await?, FrameSocket::connect(&address).await?);
         let mut arguments = FieldTable::default();
         arguments.insert("x-queue-type".into(), AMQPValue::LongString(self.kind.into()));
         let declare = queue::Declare {
@@ -55,14 +55,14 @@ impl Flow {
         let (times, ()) =
             tokio::try_join!(self.publish(&mut publisher), Self::consume(&mut consumer))?;
         let time = began.elapsed();
-        // Once it is answered, the last acknowledgement has been taken.
+        // Once the close is answered, the broker has taken the last acknowledgement.
         let close = amq_protocol::protocol::connection::AMQPMethod::Close(Default::default());
         consumer.call(0, AMQPClass::Connection(close)).await?;
         Ok((times, time))
     }
 
     /// The last message is short, and tells the consumer how many there are.
-    async fn publish(self, wire: &mut Wire) -> anyhow::Result<Vec<f64>> {
+    async fn publish(self, socket: &mut FrameSocket) -> anyhow::Result<Vec<f64>> {
         let properties =
             Bytes::from_static(if self.kind == "quorum" { PERSISTENT } else { &[0, 0] });
         let publish = basic::Publish { routing_key: self.kind.into(), ..Default::default() };
@@ -77,13 +77,13 @@ impl Flow {
                 let number = (times.len() + waiting.len() + 1) as u64;
                 is_over = began.elapsed() > self.time;
                 if is_over {
-                    wire.put(&message(number.to_be_bytes().to_vec().into()))?
+                    socket.put(&message(number.to_be_bytes().to_vec().into()))?
                 } else {
-                    wire.put(&usual)?
+                    socket.put(&usual)?
                 }
                 waiting.insert(number, Instant::now());
             }
-            let AMQPClass::Basic(Basic::Ack(ack)) = wire.next().await?.method else {
+            let AMQPClass::Basic(Basic::Ack(ack)) = socket.next().await?.method else {
                 bail!("a message was not confirmed")
             };
             let first = if ack.multiple { 0 } else { ack.delivery_tag };
@@ -96,22 +96,22 @@ impl Flow {
         Ok(times)
     }
 
-    /// The last may overtake those that a federation link has taken round by the other cluster.
-    async fn consume(wire: &mut Wire) -> anyhow::Result<()> {
+    /// The last message may overtake others that a federation link has carried through the other cluster.
+    async fn consume(socket: &mut FrameSocket) -> anyhow::Result<()> {
         let mut last = u64::MAX;
         loop {
             let Frame {
                 method: AMQPClass::Basic(Basic::Deliver(deliver)),
                 content: Some(content),
                 ..
-            } = wire.next().await?
+            } = socket.next().await?
             else {
                 bail!("the consumer got something other than a message")
             };
             last = content.body[..].try_into().map_or(last, u64::from_be_bytes);
             if deliver.delivery_tag == last || deliver.delivery_tag % ACK_EVERY == 0 {
                 let ack = basic::Ack { delivery_tag: deliver.delivery_tag, multiple: true };
-                wire.put(&Frame::new(1, AMQPClass::Basic(Basic::Ack(ack))))?;
+                socket.put(&Frame::new(1, AMQPClass::Basic(Basic::Ack(ack))))?;
             }
             if deliver.delivery_tag == last {
                 return Ok(());

@@ -1,6 +1,6 @@
 //! Debian's HAProxy, in TCP mode in front of a pair.
 
-use tandem_lab::{PASSWORD, Process, Stand, USERNAME};
+use tandem_lab::{PASSWORD, Process, Testbed, USERNAME};
 
 const HAPROXY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../.tools/haproxy/usr/sbin/haproxy");
 
@@ -10,9 +10,10 @@ pub(in crate::bench) struct Haproxy {
 }
 
 impl Haproxy {
-    /// If it `checks`, it asks the alarms endpoint every 200 ms, and gives a broker up after two failures.
-    pub(in crate::bench) async fn start(stand: &Stand, checks: bool) -> anyhow::Result<Self> {
-        let host = stand.lab.host();
+    /// Starts HAProxy. If `checks` is set, it polls the alarms endpoint every 200 ms, and marks a broker down
+    /// after two failures.
+    pub(in crate::bench) async fn start(testbed: &Testbed, checks: bool) -> anyhow::Result<Self> {
+        let host = testbed.lab.host();
         let (address, check) =
             (format!("{}:21500", host.ip), if checks { "check" } else { "no-check" });
         let mut config = format!(
@@ -29,16 +30,16 @@ listen amqp
     default-server {check} inter 200ms fall 2 rise 2 on-marked-down shutdown-sessions
 "#
         );
-        for (cluster, role) in [(&stand.a, ""), (&stand.b, "backup")] {
+        for (cluster, role) in [(&testbed.a, ""), (&testbed.b, "backup")] {
             let (broker, management) = (&cluster.brokers[0], cluster.brokers[0].management());
             let port = management.rsplit(':').next().unwrap_or_default();
             config +=
                 &format!("    server {} {} port {port} {role}\n", cluster.name, broker.name());
         }
         let mut command = host.command(HAPROXY);
-        command.args(["-db", "-V", "-f", &stand.lab.write("haproxy.cfg", config)?]);
-        let mut process = Process::spawn(command, &stand.lab.dir().join("haproxy.log"))?;
-        process.prints("polling mechanism").await?;
+        command.args(["-db", "-V", "-f", &testbed.lab.write("haproxy.cfg", config)?]);
+        let mut process = Process::spawn(command, &testbed.lab.dir().join("haproxy.log"))?;
+        process.wait_for_output("polling mechanism").await?;
         tandem_lab::eventually("HAProxy listens", async || {
             Ok(tokio::net::TcpStream::connect(&address).await?)
         })

@@ -1,4 +1,4 @@
-//! One caller that asks as much as it can, and heeds no refusal.
+//! One caller that sends as many requests as it can, and ignores refusals.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -10,14 +10,14 @@ use tokio::task::JoinSet;
 use crate::bench::grpc::{Call, Target};
 use crate::bench::routes;
 
-const LINES: usize = 16;
-const CALLS_PER_LINE: usize = 256;
+const CONNECTIONS: usize = 16;
+const CALLS_PER_CONNECTION: usize = 256;
 const TIME: Duration = Duration::from_secs(5);
 
-/// Reads and changes of the first `count` routes, and the costliest reads that there are.
+/// Returns a random call: a read or change of one of the first `count` routes, or one of the costliest reads.
 fn any_call(count: usize) -> Call {
     let events = ListEventsRequest { limit: 10_000, ..Default::default() };
-    // Those of the pair p0.
+    // The even routes are those of the pair p0.
     let route = rand::random_range(0..count / 2) * 2;
     match rand::random_range(0..100) {
         0 => Call::new("/tandem.v1.Admin/Export", &()),
@@ -31,13 +31,13 @@ fn any_call(count: usize) -> Call {
 
 pub(super) async fn run(target: &Target, routes: usize) -> anyhow::Result<()> {
     let (mut callers, answered) = (JoinSet::new(), Arc::new(AtomicUsize::new(0)));
-    for _ in 0..LINES {
-        let line = target.connect().await?;
-        for line in std::iter::repeat_n(line, CALLS_PER_LINE) {
+    for _ in 0..CONNECTIONS {
+        let connection = target.connect().await?;
+        for connection in std::iter::repeat_n(connection, CALLS_PER_CONNECTION) {
             let answered = Arc::clone(&answered);
             callers.spawn(async move {
                 loop {
-                    let is_answered = line.call(&any_call(routes)).await.is_ok();
+                    let is_answered = connection.call(&any_call(routes)).await.is_ok();
                     answered.fetch_add(is_answered.into(), Ordering::Relaxed);
                     tokio::task::yield_now().await;
                 }

@@ -1,53 +1,54 @@
-//! The usual size and ten times that, with stand-in brokers and edges.
+//! Measures the control plane at the usual size and at ten times that, with stand-in brokers and edges.
 
-mod crowd;
 mod flood;
+mod size;
 mod soak;
-mod stand_in;
-mod world;
+mod stand_in_brokers;
+mod stand_in_edges;
 
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use crowd::Crowd;
 use prost::Message;
 use serde_json::Value;
+use size::{Size, wait_until_settled};
 pub(super) use soak::run as soak;
-use stand_in::StandIns;
-use tandem_lab::{Lab, Layout, Plane, eventually};
+use stand_in_brokers::StandInBrokers;
+use stand_in_edges::StandInEdges;
+use tandem_lab::{ControlPlane, Lab, Layout, eventually};
 use tandem_proto::v1::StatusResponse;
 use tokio::time::{sleep, timeout};
-use world::{Size, settled};
 
 use super::grpc::{Call, Target};
 use super::routes;
 use super::row::{Goal, millis, row, versus};
 
-/// Two rounds of reports.
-const REST: Duration = Duration::from_secs(10);
+/// Long enough for two rounds of the edges' reports.
+const IDLE_TIME: Duration = Duration::from_secs(10);
 const STORM: Duration = Duration::from_secs(10);
 
-struct Rig {
+struct ScaleBench {
     size: Size,
-    crowd: Crowd,
-    brokers: StandIns,
-    plane: Plane,
+    edges: StandInEdges,
+    brokers: StandInBrokers,
+    plane: ControlPlane,
     lab: Lab,
 }
 
-impl Rig {
+impl ScaleBench {
     async fn start(lab: Lab, size: Size) -> anyhow::Result<Self> {
-        let plane = Plane::start(&lab, Layout::RECOMMENDED).await?;
+        let plane = ControlPlane::start(&lab, Layout::RECOMMENDED).await?;
         let brokers = size.populate(&lab, &plane).await?;
-        let mut crowd = size.crowd(&Target::nodes(&plane)?);
-        crowd.until_failed_over(0).await?;
-        Ok(Self { size, crowd, brokers, plane, lab })
+        let mut edges = size.edges(&Target::nodes(&plane)?);
+        edges.until_failed_over(0).await?;
+        Ok(Self { size, edges, brokers, plane, lab })
     }
 
-    /// The largest node's MiB, and the share of a core that the five use together.
-    async fn rest(&mut self) -> anyhow::Result<[f64; 2]> {
-        let used = |plane: &mut Plane| {
+    /// Returns the largest node's memory in MiB, and the percentage of a core that the five nodes use
+    /// together.
+    async fn measure_idle(&mut self) -> anyhow::Result<[f64; 2]> {
+        let used = |plane: &mut ControlPlane| {
             plane
                 .nodes
                 .iter_mut()
@@ -55,8 +56,8 @@ impl Rig {
                 .sum::<anyhow::Result<Duration>>()
         };
         let before = used(&mut self.plane)?;
-        sleep(REST).await;
-        let share = (used(&mut self.plane)? - before).div_duration_f64(REST) * 100.0;
+        sleep(IDLE_TIME).await;
+        let share = (used(&mut self.plane)? - before).div_duration_f64(IDLE_TIME) * 100.0;
         let mut largest = 0.0_f64;
         for node in &mut self.plane.nodes {
             largest = largest.max(node.process()?.resident_mib()?);
@@ -64,33 +65,34 @@ impl Rig {
         Ok([largest, share])
     }
 
-    /// From the death of a broker of p0, until the last edge has new directions for its last route.
+    /// Kills a broker of p0. Returns the milliseconds until every edge has new directions for all its routes.
     async fn fail_over(&mut self) -> anyhow::Result<f64> {
         let began = Instant::now();
         self.brokers.kill(0);
-        self.crowd.until_failed_over(self.size.routes()).await?;
+        self.edges.until_failed_over(self.size.routes()).await?;
         let time = began.elapsed();
         self.brokers.start_broker(0).await?;
-        self.crowd.until_failed_over(0).await?;
-        settled(&self.plane).await?;
+        self.edges.until_failed_over(0).await?;
+        wait_until_settled(&self.plane).await?;
         Ok(millis(time))
     }
 
-    /// The percentage of routes that are known again in time, after all edges have reconnected at once.
+    /// Reconnects all edges at once. Returns the percentage of routes that are known again within [`STORM`].
     async fn storm(&mut self) -> anyhow::Result<f64> {
-        self.crowd = self.size.storm(&Target::nodes(&self.plane)?);
-        let _ = timeout(STORM, self.crowd.until_failed_over(0)).await;
-        Ok(self.crowd.known())
+        self.edges = self.size.storm(&Target::nodes(&self.plane)?);
+        let _ = timeout(STORM, self.edges.until_failed_over(0)).await;
+        Ok(self.edges.known())
     }
 
     async fn reconnect(&mut self) -> anyhow::Result<f64> {
         let began = Instant::now();
-        self.crowd = self.size.crowd(&Target::nodes(&self.plane)?);
-        self.crowd.until_failed_over(0).await?;
+        self.edges = self.size.edges(&Target::nodes(&self.plane)?);
+        self.edges.until_failed_over(0).await?;
         Ok(millis(began.elapsed()))
     }
 
-    /// Starts that node, and gives the time until it has a quorum and what the leader had at first.
+    /// Starts a node. Returns the milliseconds until it has a quorum, and has reached the revision that the
+    /// leader had at the start.
     async fn start_node(&mut self, node: usize) -> anyhow::Result<f64> {
         let (targets, leader) = (Target::nodes(&self.plane)?, self.plane.leader_index().await?);
         let status = async |node: usize| {
@@ -116,7 +118,7 @@ impl Rig {
         let node = (self.plane.leader_index().await? + 1) % 4;
         self.plane.nodes[node].process()?.kill();
         let time = self.start_node(node).await?;
-        self.crowd.until_failed_over(0).await?;
+        self.edges.until_failed_over(0).await?;
         Ok(time)
     }
 
@@ -129,8 +131,9 @@ impl Rig {
         Ok(time)
     }
 
-    /// The terms so far, and the verdicts and moves. The history cannot tell, as a flood flushes it.
-    async fn upsets(&self) -> anyhow::Result<[f64; 2]> {
+    /// Returns the Raft term, and the count of verdicts and moves. It reads metrics, since a flood pushes
+    /// events out of the history.
+    async fn disruptions(&self) -> anyhow::Result<[f64; 2]> {
         let (_, metrics) = self.plane.https(&self.plane.nodes[4], "/metrics").await?;
         let value = |name: &str| {
             let value =
@@ -142,7 +145,7 @@ impl Rig {
         Ok([value("tandem_raft_term ")?, verdicts + moves])
     }
 
-    /// Samples of the figures that `run` names, in that order.
+    /// Returns the samples of each measurement that [`run`] names, in that order.
     async fn measure(&mut self, rounds: u8) -> anyhow::Result<[Vec<f64>; 12]> {
         let mut all: [Vec<f64>; 12] = Default::default();
         let [
@@ -154,41 +157,41 @@ impl Rig {
             additions,
             few,
             storms,
-            upsets @ ..,
+            disruptions @ ..,
         ] = &mut all;
         for _ in 0..rounds {
-            let [largest, share] = self.rest().await?;
+            let [largest, share] = self.measure_idle().await?;
             memory.push(largest);
             processor.push(share);
             failovers.push(self.fail_over().await.context("in a failover")?);
         }
-        self.crowd = self.size.usual_crowd(&Target::nodes(&self.plane)?);
-        self.crowd.until_failed_over(0).await?;
+        self.edges = self.size.usual_edges(&Target::nodes(&self.plane)?);
+        self.edges.until_failed_over(0).await?;
         for _ in 0..rounds {
-            // Until the last change has been reported.
+            // Wait until the edges have reported the last change.
             sleep(Duration::from_secs(1)).await;
             few.push(self.fail_over().await.context("in a failover")?);
         }
-        let before = self.upsets().await?;
+        let before = self.disruptions().await?;
         for _ in 0..rounds {
             storms.push(100.0 - self.storm().await?);
             reconnects.push(self.reconnect().await.context("after a storm")?);
         }
-        let between = self.upsets().await?;
+        let between = self.disruptions().await?;
         for _ in 0..rounds {
             let leader = self.plane.leader_index().await?;
             flood::run(&Target::nodes(&self.plane)?[leader], self.size.routes()).await?;
-            self.crowd.until_failed_over(0).await.context("after a flood")?;
+            self.edges.until_failed_over(0).await.context("after a flood")?;
         }
-        let after = self.upsets().await?;
-        for (i, samples) in upsets.iter_mut().enumerate() {
+        let after = self.disruptions().await?;
+        for (i, samples) in disruptions.iter_mut().enumerate() {
             samples.push(if i < 2 {
                 between[i] - before[i]
             } else {
                 after[i - 2] - between[i - 2]
             });
         }
-        // After the floods, so that there is a log to replay.
+        // Restarts come after the floods, so that there is a log to replay.
         for round in 0..rounds {
             restarts.push(self.restart().await?);
             additions.push(self.add_node(&format!("new-{round}")).await?);
@@ -200,10 +203,10 @@ impl Rig {
 pub(super) async fn run(tandem: &Path, rounds: u8) -> anyhow::Result<Vec<Value>> {
     let mut sizes = Vec::new();
     for size in [Size(1), Size(10)] {
-        let mut rig = Rig::start(Lab::new(tandem)?, size).await?;
-        sizes.push(rig.measure(rounds).await.inspect_err(|_| rig.lab.keep())?);
+        let mut bench = ScaleBench::start(Lab::new(tandem)?, size).await?;
+        sizes.push(bench.measure(rounds).await.inspect_err(|_| bench.lab.keep())?);
     }
-    let figures = [
+    let measures = [
         ("the largest node at rest", "MiB", None),
         ("five nodes' processor time at rest", "% core", None),
         ("half the routes fail over", "ms", Some(1_000.0)),
@@ -218,7 +221,7 @@ pub(super) async fn run(tandem: &Path, rounds: u8) -> anyhow::Result<Vec<Value>>
         ("false verdicts or moves in all the floods", "events", Some(0.0)),
     ];
     let mut rows = Vec::new();
-    for (i, (name, unit, most)) in figures.into_iter().enumerate() {
+    for (i, (name, unit, most)) in measures.into_iter().enumerate() {
         let [usual, large] = [0, 1].map(|size| sizes[size][i].clone());
         if most == Some(0.0) {
             rows.push(row(&format!("Stand-ins, 1x: {name}"), unit, most, usual));

@@ -1,0 +1,6 @@
+//! The files that commands read and write.
+
+pub(crate) mod certificates;
+pub(crate) mod fleet;
+pub(crate) mod node_folder;
+pub(crate) mod private;

@@ -1,0 +1,17 @@
+//! Renders the API's answers as text and as JSON. Scripts rely on the JSON: add fields, but never rename
+//! one.
+
+pub(crate) mod apps;
+pub(crate) mod brokers;
+pub(crate) mod check;
+pub(crate) mod directions;
+pub(crate) mod drills;
+pub(crate) mod edges;
+pub(crate) mod events;
+mod fields;
+pub(crate) mod moves;
+pub(crate) mod outcome;
+pub(crate) mod status;
+pub(crate) mod to_do;
+
+pub(crate) use fields::{attribution, attribution_json, bullets, enum_name, warn_without_quorum};

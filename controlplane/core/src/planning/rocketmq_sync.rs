@@ -1,0 +1,219 @@
+//! Keeps the topics and groups of a RocketMQ pair equal. The sync only creates them, and never
+//! changes or deletes one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tandem_names::RETRY_PREFIX;
+
+use crate::base::{BrokerName, ClusterName, short_list};
+use crate::fleet::{Cluster, Finding, FindingKind, Fleet, Readiness};
+use crate::scaling::{
+    BrokerStage, COPYING_PREFIX, Inventories, Inventory, ProvisionStep, ScaleCommand, ScaleStep,
+    is_user_topic,
+};
+use crate::spec::{ClusterKind, Sync};
+use crate::topology::PassInput;
+
+/// What each cluster of the pair holds, in the order of the pair's clusters.
+pub type PairInventories = [Inventories];
+
+/// What a pass over a RocketMQ pair must do, and what it has found.
+#[derive(Debug, Default)]
+pub struct RocketmqSyncPlan {
+    /// The commands to commit before the writes. They record which topics and groups each cluster
+    /// is known to have.
+    pub commands: Vec<ScaleCommand>,
+    /// The writes, in order, for each broker.
+    pub steps: Vec<(ClusterName, BrokerName, Vec<ProvisionStep>)>,
+    /// Whether every cluster could be read.
+    pub is_complete: bool,
+    findings: Vec<Finding>,
+}
+
+/// Returns each topic and group, with the settings that must be the same on both clusters.
+fn comparable_objects(inventories: &Inventories) -> BTreeMap<String, String> {
+    let topics = inventories
+        .values()
+        .flat_map(|inventory| &inventory.topics)
+        .filter(|(name, topic)| is_user_topic(name) && !topic.is_static);
+    let topics = topics.map(|(name, topic)| {
+        (format!("topic {name}"), format!("{} {}", topic.order, topic.message_type()))
+    });
+    let groups = inventories.values().flat_map(|inventory| &inventory.groups);
+    let groups = groups.map(|(name, group)| {
+        (
+            format!("group {name}"),
+            format!(
+                "{} {} {}",
+                group["consumeEnable"], group["consumeMessageOrderly"], group["retryMaxTimes"]
+            ),
+        )
+    });
+    topics.chain(groups).collect()
+}
+
+impl RocketmqSyncPlan {
+    fn add_finding(&mut self, kind: FindingKind, cluster: &Cluster, names: &[impl ToString]) {
+        self.findings.extend((!names.is_empty()).then(|| Finding {
+            kind,
+            cluster: cluster.spec.name.clone(),
+            detail: short_list(names),
+        }));
+    }
+
+    /// Returns everything that is wrong with the pair. `pending` lists the steps that have not been
+    /// carried out, each with the cause if it is known.
+    pub fn findings<'a>(
+        &self,
+        pending: impl Iterator<Item = (&'a ClusterName, &'a [ProvisionStep], Option<String>)>,
+    ) -> Vec<Finding> {
+        let pending: BTreeMap<&ClusterName, _> =
+            pending.map(|(cluster, steps, cause)| (cluster, (steps, cause))).collect();
+        let missing = pending.into_iter().map(|(cluster, (steps, cause))| {
+            let cause = cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
+            Finding {
+                kind: FindingKind::Missing,
+                cluster: cluster.clone(),
+                detail: format!("what these would make: {}{cause}", short_list(steps)),
+            }
+        });
+        missing.chain(self.findings.clone()).collect()
+    }
+}
+
+impl PassInput {
+    /// Whether the pair consists of RocketMQ clusters.
+    pub fn is_rocketmq(&self) -> bool {
+        self.clusters.iter().any(|cluster| cluster.spec.kind == ClusterKind::Rocketmq)
+    }
+
+    /// Plans a pass over a RocketMQ pair.
+    pub fn plan_rocketmq_sync(&self, inventories: &PairInventories) -> RocketmqSyncPlan {
+        let mut plan = RocketmqSyncPlan {
+            is_complete: inventories.iter().all(|brokers| !brokers.is_empty()),
+            ..RocketmqSyncPlan::default()
+        };
+        for (cluster, _) in
+            self.clusters.iter().zip(inventories).filter(|(_, brokers)| brokers.is_empty())
+        {
+            plan.add_finding(FindingKind::Unreadable, cluster, &["no broker answers"]);
+        }
+        if let ([a, b], [of_a, of_b], true) =
+            (self.clusters.as_slice(), inventories, plan.is_complete)
+        {
+            self.plan_rocketmq_cluster(&mut plan, (a, of_a), of_b);
+            self.plan_rocketmq_cluster(&mut plan, (b, of_b), of_a);
+            let (ours, theirs) = (comparable_objects(of_a), comparable_objects(of_b));
+            let differing = ours
+                .iter()
+                .filter(|(name, own)| theirs.get(*name).is_some_and(|other| other != *own));
+            plan.add_finding(
+                FindingKind::Conflict,
+                b,
+                &differing.map(|(name, _)| name).collect::<Vec<_>>(),
+            );
+        }
+        plan
+    }
+
+    fn plan_rocketmq_cluster(
+        &self,
+        plan: &mut RocketmqSyncPlan,
+        (cluster, own): (&Cluster, &Inventories),
+        other: &Inventories,
+    ) {
+        let (name, known) = (&cluster.spec.name, cluster.registry.known_objects());
+        let (ours, theirs) = (comparable_objects(own), comparable_objects(other));
+        // A topic or group that seems to be missing may be on a broker that does not answer.
+        let all_brokers_answered =
+            cluster.registry.live().all(|(broker, _)| own.contains_key(broker));
+        let is_wiped = self.readiness.unchecked.contains_key(name)
+            && !known.iter().any(|object| ours.contains_key(object));
+        let (deleted, new): (Vec<&String>, Vec<&String>) = theirs
+            .keys()
+            .filter(|object| !ours.contains_key(*object))
+            .partition(|object| known.contains(*object) && !is_wiped);
+        plan.add_finding(
+            FindingKind::Deleted,
+            cluster,
+            if all_brokers_answered { &deleted } else { &[] },
+        );
+
+        let copying = known.iter().filter_map(|object| object.strip_prefix(COPYING_PREFIX));
+        let new: BTreeSet<&str> = new.into_iter().map(String::as_str).chain(copying).collect();
+        let (sources, is_new): (Vec<&Inventory>, _) =
+            (other.values().collect(), |kind: &str, name: &str| {
+                new.contains(&*format!("{kind} {name}"))
+            });
+        let mut is_done = all_brokers_answered;
+        // A new cluster's brokers have no topics, and so all count as serving.
+        for (broker, inventory) in
+            own.iter().filter(|(broker, _)| cluster.registry.is_serving(broker))
+        {
+            let steps = inventory.steps_to_copy(
+                &sources,
+                |group| is_new("group", group),
+                |topic, _| {
+                    is_new("topic", topic)
+                        || topic
+                            .strip_prefix(RETRY_PREFIX)
+                            .is_some_and(|group| is_new("group", group))
+                },
+            );
+            is_done &= steps.is_empty();
+            plan.steps.extend((!steps.is_empty()).then(|| (name.clone(), broker.clone(), steps)));
+        }
+
+        let is_copying = !is_done && self.pair.sync == Sync::Full;
+        let kept = known.iter().filter(|object| {
+            !object.starts_with(COPYING_PREFIX)
+                && !is_wiped
+                && (!all_brokers_answered || theirs.contains_key(*object))
+        });
+        let marks =
+            new.iter().filter(|_| is_copying).map(|object| format!("{COPYING_PREFIX}{object}"));
+        let now_known: BTreeSet<String> = ours.keys().chain(kept).cloned().chain(marks).collect();
+        if now_known != *known {
+            let step = ScaleStep::UpdateKnown(
+                now_known.difference(known).cloned().collect(),
+                known.difference(&now_known).cloned().collect(),
+            );
+            plan.commands.push(ScaleCommand { cluster: name.clone(), step });
+        }
+    }
+
+    /// Returns the findings of `tandem check` about a RocketMQ pair's topics and groups.
+    pub fn rocketmq_findings(&self, inventories: &PairInventories) -> Vec<Finding> {
+        if self.pair.sync == Sync::Off {
+            return Vec::new();
+        }
+        let plan = self.plan_rocketmq_sync(inventories);
+        let pending =
+            plan.steps.iter().map(|(cluster, _, steps)| (cluster, steps.as_slice(), None));
+        let readiness =
+            self.readiness.after_pass(plan.is_complete, plan.findings(pending), Vec::new());
+        Readiness { unchecked: self.readiness.unchecked.clone(), ..readiness }.all_findings()
+    }
+}
+
+/// Returns the advice of `tandem check` about a RocketMQ cluster's brokers.
+pub fn advise_on_brokers(fleet: &Fleet, cluster: &Cluster) -> Vec<Finding> {
+    let (mut plan, live) = (RocketmqSyncPlan::default(), || cluster.registry.live());
+    plan.add_finding(FindingKind::NameServers, cluster, cluster.registry.problem().as_slice());
+    plan.add_finding(FindingKind::Crowded, cluster, &fleet.crowded_hosts(&cluster.spec.name));
+    let closed = live().filter(|(_, broker)| broker.stage != BrokerStage::Serving);
+    plan.add_finding(
+        FindingKind::Closed,
+        cluster,
+        &closed.map(|(name, broker)| format!("{name} ({})", broker.stage)).collect::<Vec<_>>(),
+    );
+    plan.add_finding(
+        FindingKind::NoSlave,
+        cluster,
+        &live()
+            .filter(|(_, broker)| broker.slaves.is_empty())
+            .map(|(name, _)| name)
+            .collect::<Vec<_>>(),
+    );
+    plan.findings
+}

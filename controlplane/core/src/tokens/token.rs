@@ -1,0 +1,88 @@
+//! Tokens, their roles, and the rights of each role.
+
+use crate::base::{AppName, Attribution, TokenName};
+
+/// The role of a token, which decides its rights.
+#[derive(strum::Display, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    /// May do everything.
+    Admin,
+    /// May read, and give operators' commands: switch, maintenance, freeze, approve, limit and move.
+    Operator,
+    /// May only read.
+    Viewer,
+    /// May follow directions and send reports, as an SDK or a proxy does.
+    Edge,
+    /// May request access and manage keys, for the applications that the token covers.
+    Requester,
+}
+
+/// A permission that an API call requires.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Right {
+    /// Resolve and watch directions.
+    Follow,
+    /// Send an edge's report.
+    Report,
+    /// Read the fleet, its status and its history.
+    Read,
+    /// List applications, with their requests, keys and usage.
+    Review,
+    /// Create an application, ask for access, and issue or revoke keys.
+    Request,
+    /// Give operators' commands, such as switch or freeze.
+    Operate,
+    /// Change the fleet and the tokens.
+    Administer,
+}
+
+impl Role {
+    /// Whether this role has `right`.
+    pub fn has(self, right: Right) -> bool {
+        match self {
+            Self::Admin => true,
+            Self::Operator => right != Right::Administer,
+            Self::Viewer => matches!(right, Right::Follow | Right::Read | Right::Review),
+            Self::Requester => matches!(right, Right::Request | Right::Review),
+            Self::Edge => matches!(right, Right::Follow | Right::Report),
+        }
+    }
+}
+
+/// The SHA-256 hash of a token's secret. The secret itself is never stored.
+pub type TokenHash = [u8; 32];
+
+/// A token to create.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TokenSpec {
+    /// The token's name, which is recorded as the author of each change made with it.
+    pub name: TokenName,
+    /// The role that decides what the token may do.
+    pub role: Role,
+    /// The hash by which the token is recognised.
+    pub hash: TokenHash,
+    /// The applications that a requester may act for.
+    pub applications: Vec<AppName>,
+}
+
+impl TokenSpec {
+    /// Whether the token's rights apply to `application`.
+    pub fn covers(&self, application: &AppName) -> bool {
+        self.role != Role::Requester || self.applications.contains(application)
+    }
+}
+
+/// A valid token.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Token {
+    /// The token's name, role and hash.
+    pub spec: TokenSpec,
+    /// Who created the token, and when.
+    pub created: Attribution,
+    /// How many times the token has signed out of the console. Each sign-out ends all of its sessions.
+    pub sign_outs: u64,
+}
+
+crate::base::impl_from_word!(Role);

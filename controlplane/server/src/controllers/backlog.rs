@@ -1,0 +1,71 @@
+//! Reads how many messages each cluster holds, so that the figure can be shown once the cluster is down.
+//! Every node does so, because the leader may be lost together with the cluster.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use tandem_core::fleet::Cluster;
+use tandem_rabbitmq::ManagementClient;
+use tokio::time::{Instant, sleep};
+
+use super::runner::{Controller, fail_if_any};
+use crate::brokers::rabbitmq::call_any_broker;
+use crate::clock;
+use crate::node::Node;
+
+/// The pause after a round is twenty times as long as the round took, within these bounds.
+const SHORTEST_PAUSE: Duration = Duration::from_secs(5);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const CLUSTERS_AT_ONCE: usize = 8;
+
+pub(super) struct BacklogReader {
+    node: Arc<Node>,
+    round_began: Instant,
+}
+
+impl BacklogReader {
+    pub(super) fn new(node: Arc<Node>) -> Self {
+        Self { node, round_began: Instant::now() }
+    }
+}
+
+impl Controller for BacklogReader {
+    const NAME: &'static str = "backlog";
+
+    async fn reconcile(&mut self) -> anyhow::Result<()> {
+        self.round_began = Instant::now();
+        let node = &*self.node;
+        let up: Vec<Cluster> = {
+            let state = node.store.state();
+            node.backlogs.lock().retain(|name, _| state.fleet().clusters().contains_key(name));
+            state
+                .fleet()
+                .monitored_clusters()
+                .filter(|cluster| !cluster.is_down())
+                .cloned()
+                .collect()
+        };
+        let reads = futures::stream::iter(up).map(|cluster| read(node, cluster));
+        let results: Vec<_> = reads.buffer_unordered(CLUSTERS_AT_ONCE).collect().await;
+        fail_if_any(&Vec::from_iter(results.into_iter().filter_map(Result::err)))
+    }
+
+    async fn wait(&mut self) {
+        sleep((self.round_began.elapsed() * 20).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
+    }
+}
+
+async fn read(node: &Node, cluster: Cluster) -> Result<(), String> {
+    let name = &cluster.spec.name;
+    let messages = if cluster.is_rocketmq() {
+        let lag = node.rocketmq_lag(&cluster).await;
+        Some(lag.ok_or_else(|| format!("cannot read the backlog of every broker of {name}"))?)
+    } else {
+        let count = async |api: ManagementClient| api.messages().await;
+        let count = call_any_broker(node.rabbitmq_accesses(&cluster), count).await;
+        count.map_err(|error| format!("cannot read the backlog of {name}: {error}"))?
+    };
+    node.backlogs.lock().extend(messages.map(|count| (name.clone(), (count, clock::timestamp()))));
+    Ok(())
+}

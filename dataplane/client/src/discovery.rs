@@ -1,0 +1,141 @@
+//! Finds the best node to follow.
+
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use rand::seq::SliceRandom;
+use tandem_edge::NodeStanding;
+use tandem_proto::v1::routing_client::RoutingClient;
+use tandem_proto::v1::{WatchRequest, WatchResponse};
+use tokio::time::{Instant, timeout, timeout_at};
+use tonic::{Code, Status, Streaming};
+
+use crate::client::Shared;
+use crate::{Connection, Error};
+
+/// A node sends a message at least twice a second, so a node that is silent for this long is gone.
+pub(crate) const SILENCE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long to wait for a better node after the first one has answered.
+const GRACE: Duration = Duration::from_millis(200);
+
+/// The largest response. One key with the most grants allowed exceeds gRPC's default.
+const MAX_RESPONSE_BYTES: usize = 96 << 20;
+
+/// A node that has answered.
+#[derive(Clone)]
+pub(crate) struct ConnectedNode {
+    pub(crate) address: String,
+    pub(crate) name: String,
+    pub(crate) routing: RoutingClient<Connection>,
+    pub(crate) standing: NodeStanding,
+}
+
+pub(crate) fn standing(response: &WatchResponse, site: &str) -> NodeStanding {
+    NodeStanding {
+        epoch: response.epoch,
+        quorum: response.quorum,
+        own_site: response.node_site == site,
+    }
+}
+
+/// Returns the best node that answers, other than `except`. All are asked at once, so dead nodes cost no
+/// time.
+pub(crate) async fn find_best_node(
+    shared: &Shared,
+    except: Option<&str>,
+) -> Result<ConnectedNode, Error> {
+    let mut addresses: Vec<&String> = shared
+        .context
+        .endpoints()
+        .iter()
+        .filter(|address| Some(address.as_str()) != except)
+        .collect();
+    // The quickest of equally good nodes wins. Shuffling keeps that from always being the first in the
+    // list.
+    addresses.shuffle(&mut rand::rng());
+    let mut asked: FuturesUnordered<_> =
+        addresses.into_iter().map(|address| connect(shared, address)).collect();
+    let (mut best, mut errors) = (None::<ConnectedNode>, Vec::new());
+    let mut deadline = Instant::now() + SILENCE_TIMEOUT * 3;
+    while let Ok(Some(answer)) = timeout_at(deadline, asked.next()).await {
+        match answer {
+            Ok(found) if found.standing.is_ideal() => return Ok(found),
+            Ok(found) => {
+                deadline = deadline.min(Instant::now() + GRACE);
+                best = best.into_iter().chain([found]).max_by_key(|found| found.standing);
+            }
+            Err(error) => errors.push(error),
+        }
+    }
+    best.ok_or_else(|| combine_errors(errors))
+}
+
+/// Returns the first refusal, or else one error that lists why each node is unreachable.
+fn combine_errors(errors: Vec<Error>) -> Error {
+    let mut causes = Vec::new();
+    for error in errors {
+        match error {
+            Error::Unreachable(cause) => causes.push(cause),
+            refusal => return refusal,
+        }
+    }
+    causes.sort();
+    Error::Unreachable(causes.join("; "))
+}
+
+async fn connect(shared: &Shared, address: &str) -> Result<ConnectedNode, Error> {
+    let mut routing = RoutingClient::new(shared.context.connect(address).await?)
+        .max_decoding_message_size(MAX_RESPONSE_BYTES);
+    let mut stream = open(
+        &mut routing,
+        address,
+        WatchRequest { site: shared.site.clone(), ..WatchRequest::default() },
+    )
+    .await?;
+    let response = receive(shared, address, &mut stream).await?;
+    Ok(ConnectedNode {
+        address: address.to_owned(),
+        standing: standing(&response, &shared.site),
+        name: response.node,
+        routing,
+    })
+}
+
+pub(crate) async fn open(
+    routing: &mut RoutingClient<Connection>,
+    address: &str,
+    request: WatchRequest,
+) -> Result<Streaming<WatchResponse>, Error> {
+    Ok(with_timeout(address, routing.watch(request)).await?.into_inner())
+}
+
+pub(crate) async fn receive(
+    shared: &Shared,
+    address: &str,
+    stream: &mut Streaming<WatchResponse>,
+) -> Result<WatchResponse, Error> {
+    match with_timeout(address, stream.message()).await? {
+        Some(response) if shared.store.lock().admits(&response) => Ok(response),
+        Some(_) => Err(Error::Unreachable(format!(
+            "{address}: the node is in an epoch that has been replaced"
+        ))),
+        None => Err(Error::Unreachable(format!("{address}: the node ended the stream"))),
+    }
+}
+
+/// Awaits a call to the node at `address`, with a timeout, and maps its status to an [`Error`].
+pub(crate) async fn with_timeout<T>(
+    address: &str,
+    call: impl Future<Output = Result<T, Status>>,
+) -> Result<T, Error> {
+    let answer = timeout(SILENCE_TIMEOUT, call)
+        .await
+        .unwrap_or_else(|_| Err(Status::deadline_exceeded("the node did not answer in time")));
+    answer.map_err(|status| match status.code() {
+        Code::Unauthenticated | Code::PermissionDenied | Code::NotFound | Code::InvalidArgument => {
+            Error::Refused(status.message().to_owned())
+        }
+        _ => Error::Unreachable(format!("{address}: {}", status.message())),
+    })
+}

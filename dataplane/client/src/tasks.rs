@@ -1,0 +1,217 @@
+//! The client's background tasks. One streams directions from the best node, and changes node when that one
+//! fails or a better one appears. The other writes the cache file.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tandem_edge::NodeStanding;
+use tandem_proto::v1::{KeyAccess, WatchRequest};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::cache::{Cache, CachedKey};
+use crate::client::Shared;
+use crate::discovery::{self, ConnectedNode};
+use crate::{Error, cache, report};
+
+/// The pause after no node has answered. Jitter is added, so that edges do not all retry together.
+const RETRY_PAUSE: Duration = Duration::from_millis(400);
+/// How often a client whose node is not ideal looks for a better one.
+const SEARCH_INTERVAL: Duration = Duration::from_secs(1);
+/// How long new directions wait for the cache file to be written. A hung disk must not stop a failover.
+const SAVE_TIMEOUT: Duration = Duration::from_millis(250);
+
+/// Follows one node after another until the client is dropped.
+pub(crate) async fn run(shared: Arc<Shared>) {
+    let mut next = None;
+    loop {
+        let found = match next.take() {
+            Some(found) => Ok(found),
+            None => discovery::find_best_node(&shared, None).await,
+        };
+        match found {
+            Ok(node) => match follow_node(&shared, &node).await {
+                Ok(better) => next = Some(better),
+                Err(error) => {
+                    tracing::warn!(node = node.name, %error, "stopped following a node");
+                    // Every node would refuse in the same way, so pause instead of spinning through them.
+                    if matches!(error, Error::Refused(_)) {
+                        back_off(&shared, &error).await;
+                    }
+                    sleep(jittered(RETRY_PAUSE / 20)).await;
+                }
+            },
+            Err(error) => back_off(&shared, &error).await,
+        }
+    }
+}
+
+/// Records that no node can be used, and pauses before the next attempt.
+async fn back_off(shared: &Shared, error: &Error) {
+    *shared.node.lock() = None;
+    shared.store.lock().set_outage(error);
+    if matches!(error, Error::Refused(_))
+        && shared.context.is_key
+        && shared.store.lock().keys.revoke_all()
+    {
+        save_and_notify(shared, &[], true).await;
+    }
+    sleep(jittered(RETRY_PAUSE)).await;
+}
+
+fn jittered(pause: Duration) -> Duration {
+    pause.mul_f64(rand::random_range(0.5..1.5))
+}
+
+/// Follows `node` and reports to it. Returns a better node when one is found, or the error if `node` fails.
+async fn follow_node(shared: &Shared, node: &ConnectedNode) -> Result<ConnectedNode, Error> {
+    tracing::info!(node = node.name, address = node.address, "following a node");
+    *shared.node.lock() = Some(node.clone());
+    shared.store.lock().outage = None;
+    let standing = watch::Sender::new(node.standing);
+    tokio::select! {
+        error = read(shared, node, &standing) => Err(error),
+        better = find_better(shared, node, &standing) => Ok(better),
+        never = report::run(shared, node) => match never {},
+    }
+}
+
+/// Stores what `node` streams until the stream fails. The stream is reopened whenever a route is added.
+async fn read(
+    shared: &Shared,
+    node: &ConnectedNode,
+    standing: &watch::Sender<NodeStanding>,
+) -> Error {
+    loop {
+        let mut added = pin!(shared.route_added.notified());
+        added.as_mut().enable();
+        let routes = shared.store.lock().watched().map(|(route, _)| route.clone()).collect();
+        let (edge, application) =
+            (shared.edge.clone().unwrap_or_default(), shared.application.clone());
+        let logins = shared.store.lock().keys.live().iter().map(|key| key.login.clone()).collect();
+        let request = WatchRequest {
+            site: shared.site.clone(),
+            routes,
+            logins,
+            edge,
+            application,
+            route: String::new(),
+            edge_version: tandem_proto::EDGE_VERSION,
+        };
+        let mut stream =
+            match discovery::open(&mut node.routing.clone(), &node.address, request).await {
+                Ok(stream) => stream,
+                Err(error) => return error,
+            };
+        let mut is_first = true;
+        loop {
+            let response = tokio::select! {
+                biased;
+                response = discovery::receive(shared, &node.address, &mut stream) => response,
+                () = &mut added => break,
+            };
+            match response {
+                Ok(mut response) => {
+                    standing.send_replace(discovery::standing(&response, &shared.site));
+                    let is_reset = shared.store.lock().accept_resets(&response);
+                    let has_keys = accept_accesses(shared, std::mem::take(&mut response.accesses));
+                    let changed = shared.store.lock().accept(response);
+                    save_and_notify(shared, &changed, has_keys).await;
+                    if std::mem::take(&mut is_first) || is_reset || has_keys || !changed.is_empty()
+                    {
+                        shared.report_now.notify_one();
+                    }
+                }
+                Err(error) => return error,
+            }
+        }
+    }
+}
+
+/// Stores the keys' new permissions. Returns whether any were stored.
+fn accept_accesses(shared: &Shared, accesses: Vec<KeyAccess>) -> bool {
+    let mut store = shared.store.lock();
+    let accepted = accesses
+        .into_iter()
+        .map(|access| store.keys.accept(access))
+        .filter(|is_accepted| *is_accepted)
+        .count();
+    if accepted > 0 && store.follow_topics() {
+        shared.route_added.notify_one();
+    }
+    accepted > 0
+}
+
+/// Writes the cache file, and then notifies the watches of the `changed` routes. In this order, a restart
+/// cannot return the edge to directions older than those it has acted on.
+pub(crate) async fn save_and_notify(shared: &Shared, changed: &[String], has_keys: bool) {
+    /// Notifies the watches even if the wait for the disk is cancelled.
+    struct NotifyOnDrop<'a>(&'a Shared, &'a [String]);
+    impl Drop for NotifyOnDrop<'_> {
+        fn drop(&mut self) {
+            self.0.store.lock().notify_watches(self.1);
+        }
+    }
+
+    let _notify = NotifyOnDrop(shared, changed);
+    if shared.cache_file.is_some() && (has_keys || !changed.is_empty()) {
+        shared.unsaved.send_modify(|generation| *generation += 1);
+        let wanted = *shared.unsaved.borrow();
+        let _ = timeout(SAVE_TIMEOUT, shared.saved.subscribe().wait_for(|saved| *saved >= wanted))
+            .await;
+    }
+}
+
+/// Rewrites the cache file after each change, one write at a time.
+pub(crate) async fn save(shared: Arc<Shared>) {
+    let Some(path) = &shared.cache_file else { return };
+    let mut unsaved = shared.unsaved.subscribe();
+    while let Ok(generation) = unsaved
+        .wait_for(|unsaved| *unsaved > *shared.saved.borrow())
+        .await
+        .map(|generation| *generation)
+    {
+        let (file, held) = {
+            let store = shared.store.lock();
+            let keys =
+                store.keys.all().map(|(fingerprint, access)| CachedKey { fingerprint, access });
+            (path.clone(), Cache { held: store.to_cache(), keys: keys.collect() })
+        };
+        if let Ok(Err(error)) =
+            tokio::task::spawn_blocking(move || cache::write(&file, &held)).await
+        {
+            tracing::warn!(path = %path.display(), %error, "cannot save the directions");
+        }
+        shared.saved.send_replace(generation);
+    }
+}
+
+/// Returns another node once it has been better than `node` for long enough to be worth the change.
+async fn find_better(
+    shared: &Shared,
+    node: &ConnectedNode,
+    standing: &watch::Sender<NodeStanding>,
+) -> ConnectedNode {
+    let mut standings = standing.subscribe();
+    let mut better_since = None;
+    loop {
+        if standings.borrow_and_update().is_ideal() {
+            better_since = None;
+            let _ = standings.wait_for(|standing| !standing.is_ideal()).await;
+        }
+        let found = discovery::find_best_node(shared, Some(&node.address)).await.ok();
+        let current = *standing.borrow();
+        match found.filter(|found| found.standing > current) {
+            Some(found)
+                if better_since.get_or_insert_with(Instant::now).elapsed()
+                    >= current.switch_delay(found.standing) =>
+            {
+                return found;
+            }
+            Some(_) => {}
+            None => better_since = None,
+        }
+        sleep(jittered(SEARCH_INTERVAL)).await;
+    }
+}

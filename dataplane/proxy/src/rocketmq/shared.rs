@@ -1,0 +1,218 @@
+//! The state that all RocketMQ clients of a proxy share.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::{join_all, select_ok};
+use parking_lot::Mutex;
+use tandem_client::{Client, Directions, Error, Lease, RouteWatch};
+use tandem_edge::rocketmq::{Broker, BrokerTable, Cluster, TopicRoutes};
+use tandem_names::RETIRED_STAGE;
+use tandem_proto::v1::{BrokerState, ClusterKind, Health, Target};
+use tandem_remoting::code::{self, reply};
+use tandem_remoting::{Command, Queues, RemotingConnection, read_route};
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+/// How long the name servers get to answer. It is well within the 3 s that a client waits.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
+/// The most topics whose routes are cached.
+const MAX_TOPICS: usize = 100_000;
+/// How long a server that has failed is tried only after the others.
+const SUSPECT_TIME: Duration = Duration::from_secs(2);
+
+/// The current directions, in the form that sessions use.
+#[derive(Default)]
+pub(super) struct View {
+    pub(super) table: BrokerTable,
+    /// Set for a single-active pair.
+    pub(super) lease: Option<Arc<Lease>>,
+    /// The revision of the latest `tandem reset`.
+    pub(super) reset: u64,
+}
+
+/// One topic's cached routes, and when they were fetched. The lock is held during a fetch.
+type CachedRoutes = tokio::sync::Mutex<(Option<Instant>, Arc<TopicRoutes>)>;
+
+/// Follows the route's directions, caches the topics' routes, and remembers which servers failed recently.
+pub(crate) struct SharedState {
+    pub(super) route: String,
+    pub(super) advertise: Option<String>,
+    pub(super) confirm_timeout: Duration,
+    pub(super) watch: RouteWatch,
+    client: Client,
+    view: watch::Receiver<Option<Arc<View>>>,
+    topics: Mutex<BTreeMap<String, Arc<CachedRoutes>>>,
+    /// When each server last failed, by address.
+    suspects: Mutex<BTreeMap<String, Instant>>,
+    _task: AbortOnDropHandle<()>,
+}
+
+fn broker_table(directions: &Directions) -> BrokerTable {
+    let mut table =
+        BrokerTable { only_topic: directions.rocketmq_topic.clone(), ..BrokerTable::default() };
+    let targets = || directions.publish.iter().chain(&directions.fallback);
+    for cluster in &directions.clusters {
+        let is_up = cluster.health() != Health::Down;
+        table.clusters.insert(
+            cluster.name.clone(),
+            Cluster { name_servers: cluster.name_servers.clone(), is_up },
+        );
+        for (view, more) in
+            cluster.brokers.iter().filter_map(|view| Some((view, view.rocketmq.as_ref()?)))
+        {
+            let lists = |target: &Target| {
+                target.cluster == cluster.name && target.brokers.contains(&view.name)
+            };
+            let is_away = matches!(view.state(), BrokerState::Stopped | BrokerState::Silent);
+            let broker = Broker {
+                cluster: cluster.name.clone(),
+                name: view.name.clone(),
+                master: view.endpoint.clone(),
+                reader: more.slaves.first().filter(|_| is_away).unwrap_or(&view.endpoint).clone(),
+                rank: targets().position(lists),
+                is_allowed: targets().any(|target| target.cluster == cluster.name),
+                is_readable: directions.consume.iter().any(lists),
+                is_retired: more.stage == RETIRED_STAGE,
+                successor: more.successor.clone(),
+                ordered: more.ordered_topics.clone(),
+            };
+            table.brokers.insert(more.alias.clone(), broker);
+        }
+    }
+    table
+}
+
+/// Publishes a new [`View`] whenever the directions change or a reset is ordered.
+async fn follow(client: Client, mut route: RouteWatch, view: watch::Sender<Option<Arc<View>>>) {
+    let (mut follower, mut lease, mut reset) = (route.follower(), None, 0);
+    loop {
+        tokio::select! {
+            next = route.next() => if next == Err(Error::Closed) { return },
+            revision = follower.reset_ordered() => reset = revision,
+        }
+        let current = route.current();
+        let directions =
+            current.as_ref().filter(|directions| directions.kind() == ClusterKind::Rocketmq);
+        if current.is_some() && directions.is_none() {
+            tracing::error!("this proxy's route is not on RocketMQ");
+        }
+        let leased = directions.and_then(|directions| {
+            directions.publish.iter().chain(&directions.consume).find(|target| target.leased)
+        });
+        lease = leased.map(|target| lease.unwrap_or_else(|| Arc::new(client.lease(&target.pair))));
+        view.send_replace(directions.map(|directions| {
+            Arc::new(View { table: broker_table(directions), lease: lease.clone(), reset })
+        }));
+        directions.into_iter().for_each(|directions| follower.applied(directions));
+        follower.reset_done(reset);
+    }
+}
+
+/// Asks a cluster's name servers for a topic's queues. Returns `Ok(None)` only if none of them has the
+/// topic, because one that has just started may not know it yet. Fails if none answers.
+async fn look_up(cluster: &Cluster, topic: &str) -> Result<Option<BTreeMap<String, Queues>>, ()> {
+    let is_denied = &Mutex::new(false);
+    let ask = async |address: &String| {
+        let request = Command::request(code::ROUTE).with("topic", topic);
+        let answer = RemotingConnection::open(address, drop)
+            .await
+            .map_err(drop)?
+            .call(request)
+            .await
+            .map_err(drop)?;
+        *is_denied.lock() |= answer.code == reply::NO_TOPIC;
+        read_route(&answer.body).map_err(drop)
+    };
+    let asked: Vec<_> = cluster.name_servers.iter().map(|address| Box::pin(ask(address))).collect();
+    if asked.is_empty() || !cluster.is_up {
+        return Err(());
+    }
+    match timeout(LOOKUP_TIMEOUT, select_ok(asked)).await {
+        Ok(Ok((route, _))) => Ok(Some(route)),
+        _ => is_denied.lock().then_some(None).ok_or(()),
+    }
+}
+
+impl SharedState {
+    pub(crate) fn new(
+        client: Client,
+        route: &str,
+        advertise: Option<String>,
+        confirm_timeout: Duration,
+    ) -> Self {
+        let (watch, (sender, view)) = (client.watch(route), watch::channel(None));
+        let task =
+            AbortOnDropHandle::new(tokio::spawn(follow(client.clone(), watch.clone(), sender)));
+        Self {
+            route: route.to_owned(),
+            advertise,
+            confirm_timeout,
+            watch,
+            client,
+            view,
+            topics: Mutex::default(),
+            suspects: Mutex::default(),
+            _task: task,
+        }
+    }
+
+    /// Returns the current directions. Waits up to two seconds if there are none yet.
+    pub(super) async fn view(&self) -> Option<Arc<View>> {
+        let mut view = self.view.clone();
+        timeout(LOOKUP_TIMEOUT * 2, view.wait_for(Option::is_some)).await.ok()?.ok()?.clone()
+    }
+
+    /// Returns the topic's routes, and fetches them again if they are older than `max_age`. A cluster whose
+    /// name servers do not answer keeps its last route.
+    pub(super) async fn routes(
+        &self,
+        table: &BrokerTable,
+        topic: &str,
+        max_age: Duration,
+    ) -> Arc<TopicRoutes> {
+        let cached = {
+            let mut topics = self.topics.lock();
+            if topics.len() >= MAX_TOPICS {
+                topics.pop_first();
+            }
+            Arc::clone(topics.entry(topic.chars().take(512).collect()).or_default())
+        };
+        let mut cached = cached.lock().await;
+        if cached.0.is_none_or(|asked| asked.elapsed() >= max_age) {
+            let found =
+                join_all(table.clusters.values().map(|cluster| look_up(cluster, topic))).await;
+            let mut routes = TopicRoutes::clone(&cached.1);
+            routes.extend(
+                table.clusters.keys().zip(found).filter_map(|(name, found)| {
+                    Some((name.clone(), found.ok()?.unwrap_or_default()))
+                }),
+            );
+            *cached = (Some(Instant::now()), Arc::new(routes));
+        }
+        Arc::clone(&cached.1)
+    }
+
+    /// Returns the name by which clients know the broker `name` of `cluster`.
+    pub(super) fn alias(&self, cluster: &str, name: &str) -> String {
+        let view = self.view.borrow();
+        let mut all = view.iter().flat_map(|view| &view.table.brokers);
+        all.find(|(_, broker)| broker.cluster == cluster && broker.name == name)
+            .map_or(name, |(alias, _)| alias)
+            .to_owned()
+    }
+
+    /// Records that the server of `broker` at `address` has failed, and reports that to the control plane.
+    pub(super) fn mark_suspect(&self, broker: &Broker, address: &str, cause: &str) {
+        let mut suspects = self.suspects.lock();
+        suspects.retain(|_, since| since.elapsed() < SUSPECT_TIME);
+        suspects.insert(address.to_owned(), Instant::now());
+        self.client.report_trouble(&broker.cluster, &format!("{}: {cause}", broker.name));
+    }
+
+    pub(super) fn is_suspect(&self, address: &str) -> bool {
+        self.suspects.lock().get(address).is_some_and(|since| since.elapsed() < SUSPECT_TIME)
+    }
+}

@@ -1,0 +1,103 @@
+//! One client's connections to the brokers. They are not shared, because a broker identifies a client by
+//! its connection.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tandem_edge::rocketmq::Broker;
+use tandem_remoting::{Command, RemotingConnection};
+use tokio::sync::{OnceCell, mpsc};
+use tokio::time::timeout;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// The most requests from brokers that can wait for the client. Brokers repeat those that are dropped.
+const MAX_QUEUED_REQUESTS: usize = 1_024;
+
+/// A broker's request to the client.
+pub(super) struct BrokerRequest {
+    pub(super) request: Command,
+    pub(super) cluster: String,
+    pub(super) broker: String,
+    pub(super) address: String,
+}
+
+/// One attempt to connect. All requests that wait for it share its result.
+type Connecting = OnceCell<Result<Arc<RemotingConnection>, io::ErrorKind>>;
+
+pub(super) struct Upstreams {
+    /// The revision of the last reset, and the connections opened since, by address.
+    open: Mutex<(u64, BTreeMap<String, Arc<Connecting>>)>,
+    /// The client's latest heartbeat, which is sent first on each new connection.
+    pub(super) heartbeat: Mutex<Option<Command>>,
+    broker_requests: mpsc::Sender<BrokerRequest>,
+}
+
+impl Upstreams {
+    pub(super) fn new() -> (Self, mpsc::Receiver<BrokerRequest>) {
+        let (broker_requests, receiver) = mpsc::channel(MAX_QUEUED_REQUESTS);
+        (Self { open: Mutex::default(), heartbeat: Mutex::default(), broker_requests }, receiver)
+    }
+
+    /// Drops all connections if `revision` is a new reset. Each one closes when its calls have ended.
+    pub(super) fn reset(&self, revision: u64) {
+        let mut open = self.open.lock();
+        if open.0 < revision {
+            *open = (revision, BTreeMap::new());
+        }
+    }
+
+    pub(super) fn existing(&self, address: &str) -> Option<Arc<RemotingConnection>> {
+        self.open.lock().1.get(address)?.get()?.clone().ok()
+    }
+
+    /// Returns the connection to the server of `broker` at `address`, and opens it if necessary.
+    pub(super) async fn get_or_connect(
+        &self,
+        broker: &Broker,
+        address: &str,
+    ) -> io::Result<Arc<RemotingConnection>> {
+        let attempt = {
+            let open = &mut self.open.lock().1;
+            let is_over = |attempt: &Arc<Connecting>| {
+                attempt.get().is_some_and(|made| {
+                    !made.as_ref().is_ok_and(|connection| !connection.is_closed())
+                })
+            };
+            if open.get(address).is_none_or(is_over) {
+                open.retain(|_, attempt| !is_over(attempt));
+            }
+            Arc::clone(open.entry(address.to_owned()).or_default())
+        };
+        let connect = async || match timeout(CONNECT_TIMEOUT, self.connect(broker, address)).await {
+            Ok(made) => made.map(Arc::new).map_err(|error| error.kind()),
+            Err(_) => Err(io::ErrorKind::TimedOut),
+        };
+        Ok(attempt.get_or_init(connect).await.clone()?)
+    }
+
+    async fn connect(&self, broker: &Broker, address: &str) -> io::Result<RemotingConnection> {
+        let (broker_requests, cluster, name, own) = (
+            self.broker_requests.clone(),
+            broker.cluster.clone(),
+            broker.name.clone(),
+            address.to_owned(),
+        );
+        let on_request = move |request| {
+            _ = broker_requests.try_send(BrokerRequest {
+                request,
+                cluster: cluster.clone(),
+                broker: name.clone(),
+                address: own.clone(),
+            })
+        };
+        let connection = RemotingConnection::open(address, on_request).await?;
+        let heartbeat = self.heartbeat.lock().clone();
+        if let Some(heartbeat) = heartbeat {
+            connection.call(heartbeat).await?;
+        }
+        Ok(connection)
+    }
+}
