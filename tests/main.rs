@@ -51,6 +51,7 @@ static GROUPS: &[&scenes::Group] = &[
     &brokers::three_brokers::heavy_links::GROUP,
     &brokers::upgrade::rolling::GROUP,
     &membership::lost_majority::GROUP,
+    &rocketmq::clients::through_the_proxy::GROUP,
     &rocketmq::pair::failover::GROUP,
     &rocketmq::scale_in::under_load::GROUP,
     &rocketmq::scale_out::under_load::GROUP,

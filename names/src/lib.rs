@@ -14,6 +14,9 @@ pub const RETRY_PREFIX: &str = "%RETRY%";
 /// The prefix of the topic in which RocketMQ keeps the messages that a consumer group has failed too often.
 pub const DEAD_LETTER_PREFIX: &str = "%DLQ%";
 
+/// What follows a RocketMQ cluster's name in the name of its topic for replies to request messages.
+pub const REPLY_TOPIC_SUFFIX: &str = "_REPLY_TOPIC";
+
 /// The stage of a RocketMQ broker that is out of use for good, as directions spell it.
 pub const RETIRED_STAGE: &str = "retired";
 

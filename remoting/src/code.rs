@@ -58,8 +58,20 @@ pub const TOPIC_OFFSETS: i32 = 202;
 pub const SEND_V2: i32 = 310;
 /// Sends several messages, with short field names.
 pub const SEND_BATCH: i32 = 320;
+/// Sends the reply to a request message, with long field names.
+pub const SEND_REPLY: i32 = 324;
+/// Sends the reply to a request message, with short field names.
+pub const SEND_REPLY_V2: i32 = 325;
 /// Pulls messages for a lite consumer.
 pub const LITE_PULL: i32 = 361;
+/// Gets the queues that a consumer should read, and whether to pull or to pop each.
+pub const ASSIGNMENT: i32 = 400;
+/// Takes messages, which stay invisible to other consumers until they are acknowledged or a time has passed.
+pub const POP: i32 = 200_050;
+/// Acknowledges a popped message.
+pub const ACK: i32 = 200_051;
+/// Changes how long a popped message stays invisible.
+pub const CHANGE_INVISIBLE_TIME: i32 = 200_053;
 
 /// Reply codes, as in RocketMQ's `ResponseCode`.
 pub mod reply {

@@ -5,11 +5,13 @@ mod command;
 #[cfg(feature = "connection")]
 mod connection;
 pub mod json;
+mod messages;
 mod route;
 
 pub use command::{Command, FRAME_BYTES};
 #[cfg(feature = "connection")]
 pub use connection::{RemotingConnection, frames};
+pub use messages::edit_properties;
 pub use route::{Queues, READ, WRITE, read_route, write_route};
 
 /// Why a frame or a body cannot be parsed.

@@ -1,5 +1,6 @@
 //! Against real RocketMQ, with its Java clients and mqadmin.
 
+pub(crate) mod clients;
 pub(crate) mod pair;
 pub(crate) mod scale_in;
 pub(crate) mod scale_out;

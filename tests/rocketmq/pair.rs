@@ -64,9 +64,14 @@ async fn the_proxy_offers_the_standby_read_only_and_refuses_an_unsigned_send(pai
 async fn sends_fail_over_and_return_without_an_error(pair: &mut Pair) {
     let Pair { lab, plane, a, b, .. } = pair;
     let proxy = pair.proxy.as_ref().unwrap();
-    let load =
-        Load::start(lab, Client::Signed, &proxy.address(), "orders", "plain,async,delayed,retried")
-            .unwrap();
+    let load = Load::start(
+        lab,
+        Client::Signed,
+        &proxy.address(),
+        "orders",
+        "plain,async,delayed,retried,transaction",
+    )
+    .unwrap();
     load.wait_for_confirms().await.unwrap();
     let stored_on = |counts: &tandem_lab::Counts, cluster: &Cluster| -> u64 {
         cluster.brokers.iter().filter_map(|broker| counts.by_cluster.get(&broker.address())).sum()

@@ -18,6 +18,8 @@ pub enum Client {
     Remoting5,
     /// The remoting client 5.3.3, signing with the lab's keys.
     Signed,
+    /// The remoting client 5.3.3, whose consumer lets the brokers assign its queues.
+    Popping,
     /// 5.0.8 of the gRPC client.
     Grpc,
 }
@@ -44,13 +46,14 @@ impl Load {
             Client::Remoting4 => {
                 ("Remoting", ["remoting/target/classes", "remoting/target/dependency/*"])
             }
-            Client::Remoting5 | Client::Signed => {
+            Client::Remoting5 | Client::Signed | Client::Popping => {
                 ("Remoting", ["remoting/target/classes", "servers/target/dependency/*"])
             }
             Client::Grpc => ("Grpc", ["grpc/target/classes", "grpc/target/dependency/*"]),
         };
         let mut command = java(&host, &dir, &jars)?;
         command
+            .args((client == Client::Popping).then_some("-Dpop=true"))
             .args(["-Drocketmq.client.rebalance.waitInterval=2000", main, address, topic, kinds])
             .arg(&dir);
         command.args([ACCESS_KEY, SECRET_KEY].iter().filter(|_| client == Client::Signed));

@@ -9,7 +9,7 @@ use tandem_core::base::BrokerName;
 use tandem_core::scaling::{
     BrokerSettings, Inventory, Offsets, ProvisionStep, TopicSettings, WriteSettings,
 };
-use tandem_names::RETRY_PREFIX;
+use tandem_names::{REPLY_TOPIC_SUFFIX, RETRY_PREFIX};
 use tandem_remoting::{Command, code, json};
 
 use crate::RemotingError;
@@ -142,7 +142,7 @@ impl Broker {
             || topic.strip_prefix(RETRY_PREFIX).is_some_and(is_own_group)
             || named_after("brokerName", "")
             || named_after("brokerClusterName", "")
-            || named_after("brokerClusterName", "_REPLY_TOPIC")
+            || named_after("brokerClusterName", REPLY_TOPIC_SUFFIX)
     }
 
     /// Returns the committed offsets of every consumer group, including RocketMQ's own.

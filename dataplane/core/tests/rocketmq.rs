@@ -2,8 +2,8 @@
 #![allow(clippy::unwrap_used)]
 
 use tandem_edge::rocketmq::{
-    Broker, BrokerTable, Dispatch, NextAttempt, SendAttempts, SendStatus, TopicRoutes,
-    reply_for_client, request_for_client,
+    Broker, BrokerTable, Dispatch, HalfMessages, NextAttempt, SendAttempts, SendStatus,
+    TopicRoutes, reply_for_client, request_for_broker, request_for_client,
 };
 use tandem_remoting::code::reply;
 use tandem_remoting::{Command, code, read_route};
@@ -102,7 +102,8 @@ fn nothing_but_a_send_goes_to_another_broker_than_it_names() {
                         code::HEARTBEAT,
                         code::UNREGISTER,
                         code::CONSUMERS,
-                        code::CHECK_FILTER
+                        code::CHECK_FILTER,
+                        code::END_TRANSACTION
                     ]
                     .contains(&code)
                 ),
@@ -120,7 +121,7 @@ fn a_route_that_is_one_topic_serves_no_other() {
             Dispatch::Route(_)
         )
     };
-    assert_eq!(["t", "%RETRY%g", "u"].map(is_served), [true, true, false]);
+    assert_eq!(["t", "%RETRY%g", "c_REPLY_TOPIC", "u"].map(is_served), [true, true, true, false]);
 }
 
 #[test]
@@ -202,8 +203,8 @@ impl Scenario {
             let next =
                 attempts.next_attempt(&table, &routes, is_suspect, |it| self.may_publish(it));
             let broker = match next {
-                NextAttempt::Try { broker, request, has_alternative } => {
-                    let last = if has_alternative { "" } else { ", the last" };
+                NextAttempt::Try { broker, request, may_time_out } => {
+                    let last = if may_time_out { "" } else { ", the last" };
                     steps.push(format!("{}/{}{last}", broker.master, request.field("e").unwrap()));
                     broker
                 }
@@ -261,7 +262,7 @@ fn a_reply_that_another_broker_would_repeat_is_final() {
 }
 
 #[test]
-fn a_send_in_a_transaction_is_tried_on_its_own_broker_alone() {
+fn a_half_message_without_an_id_is_tried_on_its_own_broker_alone() {
     let steps = Scenario::new().run(&send_to("y").with("f", 4), |_, _| None);
     assert_eq!(steps, ["y/3, the last", "look up", "y of a does not answer: timed out"]);
 }
@@ -307,4 +308,83 @@ fn a_send_is_tried_on_eight_brokers_at_most() {
         None
     });
     assert_eq!(tried.len(), 8);
+}
+
+#[test]
+fn a_half_message_fails_over_and_is_ended_where_it_was_stored() {
+    let half = send_to("y").with("f", 4).with("i", "UNIQ_KEY\u{1}T1\u{2}");
+    let steps = Scenario::new().run(&half, |_, master| (master == "x@b").then_some(reply::OK));
+    assert_eq!(steps.last().unwrap(), "confirmed, 2 resent");
+
+    let table = BrokerTable { only_topic: "t".into(), ..Scenario::new().table };
+    let mut stored = HalfMessages::default();
+    let Dispatch::Send(_, send) = table.dispatch(&half) else { panic!("not a send") };
+    for (alias, position) in [("z", 16), ("x@b", 255)] {
+        let reply = half.reply(reply::OK).with("msgId", format!("7F00000100002A9F{position:016X}"));
+        stored.record(&send, &table.brokers[alias], &reply);
+    }
+    let ended_on = |id: &str, position: u64, is_check: bool| {
+        let end = Command::request(code::END_TRANSACTION)
+            .with("bname", "y")
+            .with("topic", "RMQ_SYS_TRANS_HALF_TOPIC")
+            .with("msgId", id)
+            .with("commitLogOffset", position)
+            .with("fromTransactionCheck", is_check);
+        match table.dispatch(&end) {
+            Dispatch::Forward(broker) => Some(broker.master.as_str()),
+            Dispatch::EndTransaction => stored.holder(&table, &end).map(|it| it.master.as_str()),
+            _ => panic!("it goes to no broker"),
+        }
+    };
+    assert_eq!([ended_on("T1", 255, false), ended_on("T1", 16, false)], [Some("x@b"), Some("z")]);
+    assert_eq!([ended_on("T2", 255, false), ended_on("T1", 0, false)], [None, None]);
+    assert_eq!(ended_on("T1", 255, true), Some("y"));
+}
+
+#[test]
+fn assignments_of_both_clusters_are_merged_under_their_aliases() {
+    let (table, request) = (fleet().0, Command::request(code::ASSIGNMENT));
+    let queue = |name: &str, mode: &str| {
+        format!(
+            r#"{{"messageQueue":{{"brokerName":"{name}","queueId":-1,"topic":"t"}},"mode":"{mode}"}}"#
+        )
+    };
+    let list =
+        |queues: &[String]| format!(r#"{{"messageQueueAssignments":[{}]}}"#, queues.join(","));
+    let answer = |body: String| request.reply(reply::OK).with_body(body);
+    let merged = |request: &Command, answers: &[(&str, Command)]| {
+        let reply = table.merge_assignments(request, answers)?;
+        Ok::<_, String>(tandem_remoting::json::read(&reply.body).unwrap())
+    };
+    let parsed = |body: String| Ok(tandem_remoting::json::read(body.as_bytes()).unwrap());
+    let of_a = ("a", answer(list(&[queue("x", "POP"), queue("unknown", "POP")])));
+    let both = |mode| [of_a.clone(), ("b", answer(list(&[queue("x", mode)])))];
+    assert_eq!(
+        merged(&request, &both("POP")),
+        parsed(list(&[queue("x", "POP"), queue("x@b", "POP")]))
+    );
+
+    let no_list = ("b", answer("{}".into()));
+    assert_eq!(
+        merged(&request, &[of_a.clone(), no_list.clone()]),
+        parsed(list(&[queue("x", "POP")]))
+    );
+    assert_eq!(merged(&request, &[no_list]), parsed("{}".into()));
+
+    let signed = request.clone().signed("k", "s");
+    assert!(merged(&signed, &both("POP")).unwrap_err().contains("cannot pop from x@b"));
+    assert_eq!(
+        merged(&signed, &both("PULL")),
+        parsed(list(&[queue("x", "POP"), queue("x@b", "PULL")]))
+    );
+}
+
+#[test]
+fn a_pop_is_acknowledged_under_the_brokers_own_name() {
+    let table = fleet().0;
+    for code in [code::ACK, code::CHANGE_INVISIBLE_TIME] {
+        let ack = Command::request(code).with("extraInfo", "7 1000 60000 1 0 x@b 3 9");
+        let sent = request_for_broker(&ack, &table.brokers["x@b"]);
+        assert_eq!(sent.field("extraInfo"), Some("7 1000 60000 1 0 x 3 9"));
+    }
 }

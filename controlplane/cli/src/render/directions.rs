@@ -68,10 +68,14 @@ pub(crate) fn text(directions: &Directions) -> String {
         })
     });
     let Directions { route, site, vhost, epoch, revision, reason, .. } = directions;
+    let vhost = match directions.kind() {
+        tandem_proto::v1::ClusterKind::Rocketmq => String::new(),
+        _ => format!("vhost {vhost}, "),
+    };
     let flag = if directions.quorum { "" } else { NO_QUORUM };
     let table = table(["TO", "CLUSTER", "PAIR", "WEIGHT", "ENDPOINTS"], rows);
     format!(
-        "Route {route} in {site}: vhost {vhost}, epoch {epoch}, revision {revision}{flag}\n{table}\nWhy: {reason}"
+        "Route {route} in {site}: {vhost}epoch {epoch}, revision {revision}{flag}\n{table}\nWhy: {reason}"
     )
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tandem_names::{DEAD_LETTER_PREFIX, RETRY_PREFIX};
+use tandem_names::{DEAD_LETTER_PREFIX, REPLY_TOPIC_SUFFIX, RETRY_PREFIX};
 use tandem_remoting::{Queues, READ, WRITE};
 
 use super::SendRequest;
@@ -67,13 +67,20 @@ impl Broker {
 }
 
 impl BrokerTable {
-    /// Returns whether clients may use `topic`. Retry, dead-letter and trace topics are always allowed.
+    /// Returns whether clients may use `topic`. Retry, dead-letter, trace and reply topics are always
+    /// allowed.
     pub fn serves(&self, topic: &str) -> bool {
         self.only_topic.is_empty()
             || self.only_topic == topic
+            || topic.ends_with(REPLY_TOPIC_SUFFIX)
             || [RETRY_PREFIX, DEAD_LETTER_PREFIX, "RMQ_SYS_TRACE"]
                 .iter()
                 .any(|own| topic.starts_with(own))
+    }
+
+    /// Returns the broker `name` of `cluster`, and its alias.
+    pub fn find(&self, cluster: &str, name: &str) -> Option<(&String, &Broker)> {
+        self.brokers.iter().find(|(_, broker)| broker.cluster == cluster && broker.name == name)
     }
 
     /// Merges both clusters' queues into the route that clients get, keyed by alias. Only the best-ranked
@@ -106,7 +113,7 @@ impl BrokerTable {
         send: &SendRequest,
         routes: &TopicRoutes,
     ) -> Vec<(&'a Broker, u32)> {
-        if !send.is_plain || named.ordered.contains(&send.topic) {
+        if !send.is_movable || named.ordered.contains(&send.topic) {
             return if named.is_allowed && !named.is_retired {
                 vec![(named, send.queue)]
             } else {

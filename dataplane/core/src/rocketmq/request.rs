@@ -10,6 +10,9 @@ use super::{Broker, BrokerTable};
 /// The bits of `sysFlag` that mark a part of a transaction.
 const TRANSACTION: u32 = 0b1100;
 
+/// The longest id of a half message that the proxy remembers. Clients make ids of 32 to 56 characters.
+const MAX_UNIQUE_KEY_BYTES: usize = 256;
+
 /// The largest body of a lock or unlock request: enough for about 15,000 queues.
 const MAX_LOCK_BYTES: usize = 1 << 20;
 
@@ -17,7 +20,7 @@ const MAX_LOCK_BYTES: usize = 1 << 20;
 /// refused, because an admin request could reopen a broker that Tandem has closed.
 fn is_client_request(code: i32) -> bool {
     const EARLIEST_TIME: i32 = 32;
-    let is_pop = matches!(code, 200_050..=200_055 | 200_151);
+    let is_pop = matches!(code, code::POP..=200_055 | 200_151);
     is_pop
         || is_read(code)
         || matches!(code, code::SEND_BACK | code::END_TRANSACTION | EARLIEST_TIME)
@@ -41,15 +44,23 @@ pub struct SendRequest {
     pub topic: String,
     /// The queue id that the client chose.
     pub queue: u32,
-    /// Whether any broker may take the send: it is not part of a transaction, and has no sharding key.
-    pub is_plain: bool,
+    /// Whether any broker may take the send. One with a sharding key is tied to its queue. A half message is
+    /// tied to its broker if it has no `unique_key`.
+    pub is_movable: bool,
+    /// Whether it is a half message: the first part of a transaction.
+    pub is_half: bool,
+    /// The id that the client gave a half message.
+    pub unique_key: Option<String>,
+    /// Whether it is the reply to a request message. The broker confirms it only when the requester has it,
+    /// so a late confirm says nothing about the broker.
+    pub is_reply: bool,
     /// Whether the request has a signature, which would break if the queue id were changed.
     pub is_signed: bool,
 }
 
 /// Returns the names of the fields that hold a send's topic, queue id, flags and properties.
 fn send_fields(request: &Command) -> [&'static str; 4] {
-    if request.code == code::SEND {
+    if matches!(request.code, code::SEND | code::SEND_REPLY) {
         ["topic", "queueId", "sysFlag", "properties"]
     } else {
         ["b", "e", "f", "i"]
@@ -60,16 +71,22 @@ impl SendRequest {
     fn parse(request: &Command) -> Option<Self> {
         let [topic, queue, flags, properties] =
             send_fields(request).map(|name| request.field(name));
-        let mut properties =
-            properties.unwrap_or_default().split('\u{2}').filter_map(|one| one.split_once('\u{1}'));
-        let is_bound = properties.any(|(name, value)| {
-            name == "__SHARDINGKEY" || name == "TRAN_MSG" && value.eq_ignore_ascii_case("true")
-        });
+        let property = |wanted: &str| {
+            let mut all = properties?.split('\u{2}').filter_map(|one| one.split_once('\u{1}'));
+            all.find(|(name, _)| *name == wanted).map(|(_, value)| value)
+        };
+        let is_half = flags?.parse::<i32>().ok()?.cast_unsigned() & TRANSACTION != 0
+            || property("TRAN_MSG").is_some_and(|value| value.eq_ignore_ascii_case("true"));
+        let unique_key = is_half.then(|| property("UNIQ_KEY")).flatten();
+        let unique_key = unique_key.filter(|key| key.len() <= MAX_UNIQUE_KEY_BYTES);
         Some(Self {
             topic: topic?.to_owned(),
             // A negative queue id leaves the choice to the broker.
             queue: queue?.parse::<i32>().ok()?.try_into().unwrap_or_default(),
-            is_plain: !is_bound && flags?.parse::<i32>().ok()?.cast_unsigned() & TRANSACTION == 0,
+            is_movable: property("__SHARDINGKEY").is_none() && (!is_half || unique_key.is_some()),
+            is_half,
+            is_reply: matches!(request.code, code::SEND_REPLY | code::SEND_REPLY_V2),
+            unique_key: unique_key.map(str::to_owned),
             is_signed: request.is_signed(),
         })
     }
@@ -125,6 +142,11 @@ pub enum Dispatch<'a> {
     Broadcast,
     /// Forward it to any one readable broker.
     AnyBroker,
+    /// A consumer asks for its queues. Ask one readable broker of each cluster, and pass the answers to
+    /// [`BrokerTable::merge_assignments`].
+    EachCluster,
+    /// A producer ends a transaction. Forward it to the broker that [`super::HalfMessages`] names.
+    EndTransaction,
     /// Send this reply without asking a broker.
     Reply(Command),
     /// Send this reply after a delay, as a broker does for a pull that finds no message.
@@ -134,16 +156,25 @@ pub enum Dispatch<'a> {
 impl BrokerTable {
     /// Decides what to do with `request`.
     pub fn dispatch(&self, request: &Command) -> Dispatch<'_> {
-        let is_send = matches!(request.code, code::SEND | code::SEND_V2 | code::SEND_BATCH);
+        let is_send = matches!(
+            request.code,
+            code::SEND | code::SEND_V2 | code::SEND_BATCH | code::SEND_REPLY | code::SEND_REPLY_V2
+        );
         let topic = request.field(if is_send { send_fields(request)[0] } else { "topic" });
         let refuse = |code: i32, remark: &str| Dispatch::Reply(request.refuse(code, remark));
         let alias = match request.code {
-            _ if topic.is_some_and(|topic| !self.serves(topic)) => {
+            // The end of a transaction may name the topic of half messages, or leave out a namespace.
+            code if code != code::END_TRANSACTION && topic.is_some_and(|it| !self.serves(it)) => {
                 return refuse(reply::NO_TOPIC, "this proxy's route serves another topic");
             }
             code::ROUTE => return Dispatch::Route(topic.unwrap_or_default().to_owned()),
             code::HEARTBEAT | code::UNREGISTER => return Dispatch::Broadcast,
             code::CONSUMERS | code::CHECK_FILTER => return Dispatch::AnyBroker,
+            code::ASSIGNMENT => return Dispatch::EachCluster,
+            // The answer to a broker's check names that broker, and so goes the usual way.
+            code::END_TRANSACTION if request.field("fromTransactionCheck") != Some("true") => {
+                return Dispatch::EndTransaction;
+            }
             code::LOCK | code::UNLOCK if request.body.len() > MAX_LOCK_BYTES => {
                 return refuse(reply::ERROR, "a lock request may be at most 1 MiB");
             }

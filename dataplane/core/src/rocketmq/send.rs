@@ -38,9 +38,9 @@ pub enum NextAttempt<'a> {
         broker: &'a Broker,
         /// The client's request, with a queue id that exists on that broker.
         request: Command,
-        /// Whether another broker could be tried after this one. If not, there is no reason to time out
-        /// before the client does.
-        has_alternative: bool,
+        /// Whether to time out before the client does. There is no reason to if no other broker could be
+        /// tried, or if the broker itself waits for a client.
+        may_time_out: bool,
     },
     /// No broker is left. This is the reply for the client.
     GiveUp(Command),
@@ -86,8 +86,7 @@ impl<'a> SendAttempts<'a> {
         'a: 't,
     {
         let Broker { cluster, name, .. } = self.named;
-        let mut brokers = table.brokers.values();
-        brokers.find(|it| it.cluster == *cluster && it.name == *name).unwrap_or(self.named)
+        table.find(cluster, name).map_or(self.named, |(_, broker)| broker)
     }
 
     /// Returns whether the next attempt needs the topic's routes. The usual send does not: its first attempt
@@ -121,7 +120,7 @@ impl<'a> SendAttempts<'a> {
             Some(&(broker, queue)) => NextAttempt::Try {
                 broker,
                 request: self.send.to_queue(self.request, queue),
-                has_alternative: candidates.len() > 1,
+                may_time_out: candidates.len() > 1 && !self.send.is_reply,
             },
             None => NextAttempt::GiveUp(self.last_failure.clone()),
         }

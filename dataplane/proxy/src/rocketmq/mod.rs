@@ -85,7 +85,7 @@ pub(crate) async fn serve(
                     Ok(command) => command,
                     Err(error) => break format!("a frame is malformed: {error}"),
                 };
-                let write = usize::from(!matches!(command.code, code::PULL | code::LITE_PULL));
+                let write = usize::from(!matches!(command.code, code::PULL | code::LITE_PULL | code::POP));
                 (bytes, writes, deadline) = (bytes + size, writes + write, Instant::now() + IDLE_TIMEOUT);
                 let session = &session;
                 pending.push(async move { (session.handle_client_command(command).await, size, write) });

@@ -9,7 +9,7 @@ use futures::future::join_all;
 use parking_lot::Mutex;
 use tandem_edge::rocketmq::{
     Broker, Dispatch, NextAttempt, SendAttempts, SendRequest, SendStatus, TopicRoutes, is_read,
-    reply_for_client, reply_for_unanswered, request_for_client,
+    reply_for_client, reply_for_unanswered, request_for_broker, request_for_client, restore_alias,
 };
 use tandem_remoting::code::{self, reply};
 use tandem_remoting::{Command, write_route};
@@ -137,27 +137,61 @@ impl<'a> Session<'a> {
             Dispatch::Send(named, send) => self.send(view, request, named, &send).await,
             Dispatch::Forward(broker) => {
                 let address = if is_read(request.code) { &broker.reader } else { &broker.master };
-                self.forward(broker, address, request, REPLY_TIMEOUT)
+                self.forward(broker, address, &request_for_broker(request, broker), REPLY_TIMEOUT)
                     .await
+                    .map(|answer| restore_alias(request, broker, answer))
                     .unwrap_or_else(|error| reply_for_unanswered(request, broker, &error))
             }
             Dispatch::Broadcast => self.broadcast(view, request).await,
-            Dispatch::AnyBroker => {
-                let mut answer = request.refuse(reply::ERROR, "no broker answers");
-                let mut all: Vec<&Broker> = view.table.readable_brokers().collect();
-                all.sort_by_key(|broker| self.shared.is_suspect(&broker.reader));
-                for broker in all.into_iter().take(MAX_BROKERS_ASKED) {
-                    answer = self
-                        .forward(broker, &broker.reader, request, self.shared.confirm_timeout)
-                        .await
-                        .unwrap_or(answer);
-                    if answer.code == reply::OK {
-                        break;
-                    }
-                }
-                answer
+            Dispatch::AnyBroker => self
+                .ask_any(view.table.readable_brokers().collect(), request)
+                .await
+                .unwrap_or_else(|| request.refuse(reply::ERROR, "no broker answers")),
+            Dispatch::EachCluster => self.assign(view, request).await,
+            Dispatch::EndTransaction => {
+                let holder = self.shared.half_messages.lock().holder(&view.table, request);
+                let Some(broker) = holder else {
+                    // The producer expects no reply, so only this shows why its message is late.
+                    tracing::warn!(
+                        "left a transaction to its broker's check: its half message is unknown"
+                    );
+                    return request.refuse(
+                        reply::ERROR,
+                        "this proxy does not know that half message; its broker will check the transaction",
+                    );
+                };
+                self.forward(broker, &broker.master, request, REPLY_TIMEOUT)
+                    .await
+                    .unwrap_or_else(|error| reply_for_unanswered(request, broker, &error))
             }
         }
+    }
+
+    /// Asks `brokers` in turn until one succeeds. Returns the last reply, or `None` if none answers.
+    async fn ask_any(&self, mut brokers: Vec<&Broker>, request: &Command) -> Option<Command> {
+        let mut last = None;
+        brokers.sort_by_key(|broker| self.shared.is_suspect(&broker.reader));
+        for broker in brokers.into_iter().take(MAX_BROKERS_ASKED) {
+            match self.forward(broker, &broker.reader, request, self.shared.confirm_timeout).await {
+                Ok(answer) if answer.code == reply::OK => return Some(answer),
+                answer => last = answer.ok().or(last),
+            }
+        }
+        last
+    }
+
+    /// Answers a consumer's request for its queues, with those of every cluster that answers.
+    async fn assign(&self, View { table, .. }: &View, request: &Command) -> Command {
+        let answers = join_all(table.clusters.keys().map(async |cluster| {
+            let brokers = table.readable_brokers().filter(|broker| broker.cluster == *cluster);
+            Some((cluster.as_str(), self.ask_any(brokers.collect(), request).await?))
+        }));
+        let answers: Vec<_> = answers.await.into_iter().flatten().collect();
+        table.merge_assignments(request, &answers).unwrap_or_else(|cause| {
+            // A client shows this only in its own log.
+            tracing::error!(cause, "a consumer gets no queues");
+            request.refuse(reply::ERROR, cause)
+        })
     }
 
     /// Sends `request` to one server, and returns its reply. A server that fails is marked as suspect.
@@ -232,16 +266,18 @@ impl<'a> Session<'a> {
             };
             let (broker, result) =
                 match attempts.next_attempt(table, &routes, is_suspect, may_publish) {
-                    NextAttempt::Try { broker, request, has_alternative } => {
-                        let limit = if has_alternative {
-                            self.shared.confirm_timeout
-                        } else {
-                            REPLY_TIMEOUT
-                        };
+                    NextAttempt::Try { broker, request, may_time_out } => {
+                        let limit =
+                            if may_time_out { self.shared.confirm_timeout } else { REPLY_TIMEOUT };
                         (broker, self.forward(broker, &broker.master, &request, limit).await)
                     }
                     NextAttempt::GiveUp(reply) => return reply,
                 };
+            if send.is_half
+                && let Ok(reply) = &result
+            {
+                self.shared.half_messages.lock().record(send, broker, reply);
+            }
             let outcome = attempts.handle_result(broker, result, may_publish(&broker.cluster));
             if outcome.is_broker_unavailable {
                 self.shared.mark_suspect(broker, &broker.master, "it refuses sends");

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::future::{join_all, select_ok};
 use parking_lot::Mutex;
 use tandem_client::{Client, Directions, Error, Lease, RouteWatch};
-use tandem_edge::rocketmq::{Broker, BrokerTable, Cluster, TopicRoutes};
+use tandem_edge::rocketmq::{Broker, BrokerTable, Cluster, HalfMessages, TopicRoutes};
 use tandem_names::RETIRED_STAGE;
 use tandem_proto::v1::{BrokerState, ClusterKind, Health, Target};
 use tandem_remoting::code::{self, reply};
@@ -42,6 +42,7 @@ pub(crate) struct SharedState {
     pub(super) advertise: Option<String>,
     pub(super) confirm_timeout: Duration,
     pub(super) watch: RouteWatch,
+    pub(super) half_messages: Mutex<HalfMessages>,
     client: Client,
     view: watch::Receiver<Option<Arc<View>>>,
     topics: Mutex<BTreeMap<String, Arc<CachedRoutes>>>,
@@ -151,6 +152,7 @@ impl SharedState {
             advertise,
             confirm_timeout,
             watch,
+            half_messages: Mutex::default(),
             client,
             view,
             topics: Mutex::default(),
@@ -198,10 +200,8 @@ impl SharedState {
     /// Returns the name by which clients know the broker `name` of `cluster`.
     pub(super) fn alias(&self, cluster: &str, name: &str) -> String {
         let view = self.view.borrow();
-        let mut all = view.iter().flat_map(|view| &view.table.brokers);
-        all.find(|(_, broker)| broker.cluster == cluster && broker.name == name)
-            .map_or(name, |(alias, _)| alias)
-            .to_owned()
+        let found = view.as_ref().and_then(|view| view.table.find(cluster, name));
+        found.map_or(name, |(alias, _)| alias).to_owned()
     }
 
     /// Records that the server of `broker` at `address` has failed, and reports that to the control plane.

@@ -6,14 +6,19 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use tandem_edge::rocketmq::Broker;
 use tandem_remoting::{Command, RemotingConnection};
 use tokio::sync::{OnceCell, mpsc};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-/// The most requests from brokers that can wait for the client. Brokers repeat those that are dropped.
+/// How long a connection is kept while its first heartbeat is unanswered. After that its broker's host may
+/// have restarted, which nothing else would show.
+const REGISTER_TIMEOUT: Duration = Duration::from_secs(120);
+/// The most requests from brokers that can wait for the client. Further ones are dropped.
 const MAX_QUEUED_REQUESTS: usize = 1_024;
 
 /// A broker's request to the client.
@@ -24,8 +29,29 @@ pub(super) struct BrokerRequest {
     pub(super) address: String,
 }
 
+/// A connection to a broker, on which the client's heartbeat is the first request.
+///
+/// The connection is kept however long that heartbeat takes. A broker that reads it only after the
+/// connection has closed counts the dead connection as a member of the group for two minutes, and the
+/// queues of that member go unread.
+#[derive(Clone)]
+struct Upstream {
+    connection: Arc<RemotingConnection>,
+    /// Resolves once the heartbeat has been answered, or the connection has ended.
+    registered: Shared<BoxFuture<'static, ()>>,
+    opened: Instant,
+}
+
+impl Upstream {
+    fn is_usable(&self) -> bool {
+        !self.connection.is_closed()
+            && (self.opened.elapsed() < REGISTER_TIMEOUT
+                || self.registered.clone().now_or_never().is_some())
+    }
+}
+
 /// One attempt to connect. All requests that wait for it share its result.
-type Connecting = OnceCell<Result<Arc<RemotingConnection>, io::ErrorKind>>;
+type Connecting = OnceCell<Result<Upstream, io::ErrorKind>>;
 
 pub(super) struct Upstreams {
     /// The revision of the last reset, and the connections opened since, by address.
@@ -50,7 +76,7 @@ impl Upstreams {
     }
 
     pub(super) fn existing(&self, address: &str) -> Option<Arc<RemotingConnection>> {
-        self.open.lock().1.get(address)?.get()?.clone().ok()
+        self.open.lock().1.get(address)?.get()?.clone().ok().map(|it| it.connection)
     }
 
     /// Returns the connection to the server of `broker` at `address`, and opens it if necessary.
@@ -62,9 +88,7 @@ impl Upstreams {
         let attempt = {
             let open = &mut self.open.lock().1;
             let is_over = |attempt: &Arc<Connecting>| {
-                attempt.get().is_some_and(|made| {
-                    !made.as_ref().is_ok_and(|connection| !connection.is_closed())
-                })
+                attempt.get().is_some_and(|made| !made.as_ref().is_ok_and(Upstream::is_usable))
             };
             if open.get(address).is_none_or(is_over) {
                 open.retain(|_, attempt| !is_over(attempt));
@@ -72,13 +96,15 @@ impl Upstreams {
             Arc::clone(open.entry(address.to_owned()).or_default())
         };
         let connect = async || match timeout(CONNECT_TIMEOUT, self.connect(broker, address)).await {
-            Ok(made) => made.map(Arc::new).map_err(|error| error.kind()),
+            Ok(made) => made.map_err(|error| error.kind()),
             Err(_) => Err(io::ErrorKind::TimedOut),
         };
-        Ok(attempt.get_or_init(connect).await.clone()?)
+        let Upstream { connection, registered, .. } = attempt.get_or_init(connect).await.clone()?;
+        registered.await;
+        Ok(connection)
     }
 
-    async fn connect(&self, broker: &Broker, address: &str) -> io::Result<RemotingConnection> {
+    async fn connect(&self, broker: &Broker, address: &str) -> io::Result<Upstream> {
         let (broker_requests, cluster, name, own) = (
             self.broker_requests.clone(),
             broker.cluster.clone(),
@@ -93,11 +119,14 @@ impl Upstreams {
                 address: own.clone(),
             })
         };
-        let connection = RemotingConnection::open(address, on_request).await?;
-        let heartbeat = self.heartbeat.lock().clone();
-        if let Some(heartbeat) = heartbeat {
-            connection.call(heartbeat).await?;
-        }
-        Ok(connection)
+        let connection = Arc::new(RemotingConnection::open(address, on_request).await?);
+        let (heartbeat, own) = (self.heartbeat.lock().clone(), Arc::clone(&connection));
+        let registered = async move {
+            if let Some(heartbeat) = heartbeat {
+                // If the connection has ended, the next request on it reports that.
+                let _ = own.call(heartbeat).await;
+            }
+        };
+        Ok(Upstream { connection, registered: registered.boxed().shared(), opened: Instant::now() })
     }
 }

@@ -65,8 +65,8 @@ pub(crate) enum Broker {
 pub(crate) struct Drain {
     #[command(flatten)]
     operation: Operation,
-    /// The broker that takes over the sends still addressed to this one, except ordered and transactional
-    /// ones [default: the broker that has most of its topics]
+    /// The broker that takes over the sends still addressed to this one, except ordered ones
+    /// [default: the broker that has most of its topics]
     #[arg(long, value_name = "BROKER", value_parser = non_empty(), conflicts_with = "cancel")]
     to: Option<String>,
     /// Stop waiting for something that the progress lists, such as group:billing, and give it up. Repeat

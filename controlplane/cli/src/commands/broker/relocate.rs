@@ -44,7 +44,7 @@ pub(crate) struct Relocate {
     /// Resume an interrupted relocation at this step
     #[arg(long, value_name = "STEP", conflicts_with = "cancel")]
     from: Option<RelocateStep>,
-    /// The broker that takes this one's sends in the meantime, except ordered and transactional ones
+    /// The broker that takes this one's sends in the meantime, except ordered ones
     /// [default: the broker that has most of its topics]
     #[arg(long, value_name = "BROKER", value_parser = non_empty(), conflicts_with = "cancel")]
     to: Option<String>,

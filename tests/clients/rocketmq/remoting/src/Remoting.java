@@ -11,11 +11,13 @@ import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
 import org.apache.rocketmq.client.consumer.listener.ConsumeConcurrentlyStatus;
 import org.apache.rocketmq.client.consumer.listener.MessageListenerConcurrently;
 import org.apache.rocketmq.client.consumer.rebalance.AllocateMessageQueueAveragely;
+import org.apache.rocketmq.client.producer.DefaultMQProducer;
 import org.apache.rocketmq.client.producer.LocalTransactionState;
 import org.apache.rocketmq.client.producer.SendCallback;
 import org.apache.rocketmq.client.producer.SendResult;
 import org.apache.rocketmq.client.producer.TransactionListener;
 import org.apache.rocketmq.client.producer.TransactionMQProducer;
+import org.apache.rocketmq.client.utils.MessageUtil;
 import org.apache.rocketmq.common.message.Message;
 import org.apache.rocketmq.common.message.MessageDecoder;
 import org.apache.rocketmq.common.message.MessageExt;
@@ -26,10 +28,12 @@ import org.apache.rocketmq.remoting.RPCHook;
  * Sends and consumes numbered messages, with the client of 4.9.7 or of 5.x.
  *
  * <p>Arguments: NAME_SERVER TOPIC KINDS FOLDER [ACCESS_KEY SECRET_KEY]. It sends until FOLDER has a
- * file "stop", and consumes nothing while it has a file "hold".
+ * file "stop", and consumes nothing while it has a file "hold". With -Dpop=true, the brokers
+ * assign the consumer's queues.
  */
 public final class Remoting {
     private static final Phaser IN_FLIGHT = new Phaser(1);
+    private static volatile DefaultMQProducer replier;
 
     public static void main(String[] args) throws Exception {
         String topic = args[1];
@@ -42,6 +46,7 @@ public final class Remoting {
         producer.setSendMsgTimeout(30_000);
         producer.setTransactionListener(new Transactions());
         producer.start();
+        replier = producer;
         patiently(() -> producer.fetchPublishMessageQueues(topic));
 
         String[] kinds = args[2].split(",");
@@ -86,6 +91,10 @@ public final class Remoting {
                 new DefaultMQPushConsumer(topic + "-readers", keys, new AllocateMessageQueueAveragely());
         configure(consumer, nameServer);
         consumer.setConsumeThreadMin(2);
+        if (Boolean.getBoolean("pop")) {
+            // This is compiled against 4.9.7, which lacks the method.
+            DefaultMQPushConsumer.class.getMethod("setClientRebalance", boolean.class).invoke(consumer, false);
+        }
         consumer.subscribe(topic, "*");
         consumer.registerMessageListener((MessageListenerConcurrently) (messages, context) -> take(messages, folder));
         try {
@@ -106,6 +115,13 @@ public final class Remoting {
         if (message.getTags().equals("retried") && message.getReconsumeTimes() == 0) {
             return ConsumeConcurrentlyStatus.RECONSUME_LATER;
         }
+        if (message.getTags().equals("request")) {
+            try {
+                replier.send(MessageUtil.createReplyMessage(message, message.getBody()));
+            } catch (Exception error) {
+                failed("reply", error);
+            }
+        }
         System.out.println("got " + new String(message.getBody(), StandardCharsets.UTF_8));
         return ConsumeConcurrentlyStatus.CONSUME_SUCCESS;
     }
@@ -119,6 +135,9 @@ public final class Remoting {
         }
         if (kind.equals("async")) {
             sendAsync(producer, message, number);
+        } else if (kind.equals("request")) {
+            byte[] reply = producer.request(message, 30_000).getBody();
+            System.out.println("sent " + new String(reply, StandardCharsets.UTF_8) + " unknown " + System.currentTimeMillis());
         } else if (kind.equals("transaction")) {
             sent(number, kind, producer.sendMessageInTransaction(message, number));
         } else if (kind.startsWith("pinned:")) {
