@@ -349,7 +349,7 @@ pub struct Broker {
     bin: PathBuf,
     home: PathBuf,
     dir: PathBuf,
-    node: String,
+    pub(crate) node: String,
     epmd_port: u16,
     distribution_port: u16,
     process: Option<Process>,

@@ -37,6 +37,7 @@ pub struct ChangeReport {
 /// A pair whose cluster a has one broker, and two that can join.
 pub struct ThreeBrokerTestbed {
     proxy: Proxy,
+    release: Release,
     /// The pair.
     pub testbed: Testbed,
 }
@@ -57,7 +58,7 @@ impl ThreeBrokerTestbed {
         testbed.plane.ok(&["drill", "run", "main", "--yes", "--hold", "1s"]).await?;
         let proxy =
             Proxy::start(&testbed.lab, &testbed.plane, testbed.lab.host(), "dc1", &[]).await?;
-        Ok(Self { proxy, testbed })
+        Ok(Self { proxy, release, testbed })
     }
 
     /// Makes the change under load. Fails if a publisher on the proxy notices, or if traffic moves.
@@ -106,6 +107,9 @@ impl ThreeBrokerTestbed {
                 }
             }
             Change::Shrink => {
+                if self.release != Release::V3_10 {
+                    self.delete_classic_queues_of_last_broker().await?;
+                }
                 let leaving = self.testbed.a.brokers.split_off(1);
                 self.testbed.apply(PAIR).await?;
                 for broker in leaving {
@@ -146,6 +150,23 @@ impl ThreeBrokerTestbed {
         let path = format!("queues/%2F/{queue}");
         broker.api("PUT", &path, json!({ "durable": true, "arguments": arguments })).await?;
         eventually("b has the queue", || self.testbed.b.brokers[0].get(&path)).await.map(drop)
+    }
+
+    /// RabbitMQ 3 deletes a broker's classic queues when it leaves. 4.2 keeps them, down for good, so the
+    /// runbook has the operator delete them first.
+    async fn delete_classic_queues_of_last_broker(&self) -> anyhow::Result<()> {
+        let (a, b) = (&self.testbed.a.brokers, &self.testbed.b.brokers);
+        let last = &a.last().context("a has no broker")?.node;
+        let queues = a[0].get("queues/%2F?disable_stats=true").await?;
+        for queue in queues.as_array().into_iter().flatten() {
+            if queue["type"] == "classic" && queue["node"] == last.as_str() {
+                let path = format!("queues/%2F/{}", queue["name"].as_str().context("no name")?);
+                for broker in [&a[0], &b[0]] {
+                    broker.api("DELETE", &path, Value::Null).await?;
+                }
+            }
+        }
+        Ok(())
     }
 
     async fn own_queues_span_the_cluster(&self) -> anyhow::Result<()> {

@@ -1,6 +1,6 @@
 //! Applications that never connect again, through real faults.
 
-use amq_protocol::protocol::{AMQPClass, connection};
+use amq_protocol::protocol::{AMQPClass, basic, connection};
 use serde_json::Value;
 use tandem_lab::{Alarm, Application, Lab, Proxy, Queue, Testbed, connect, eventually};
 
@@ -233,8 +233,6 @@ pub(super) async fn a_proxy_that_lags_is_named(pair: &mut ProxiedPair) {
 
 pub(super) async fn the_proxy_works_without_a_control_plane(pair: &mut ProxiedPair) {
     let (testbed, proxy) = (&mut pair.testbed, &mut pair.proxies[0]);
-    // An earlier scene may have left a unchecked, and the proxy would then nack what matches no queue on b.
-    testbed.wait_until_ready().await.unwrap();
     let queue = Queue::new("quorum");
     let before = Application::with_client(&proxy.amqp(), &queue).await.unwrap();
     proxy.wait_for_confirms_from("a").await.unwrap();
@@ -251,8 +249,11 @@ pub(super) async fn the_proxy_works_without_a_control_plane(pair: &mut ProxiedPa
 
     let mut client =
         RawClient::connect(&proxy.address()).await.log_in(DEFAULT_LOGIN).await.unwrap();
+    client.fill(&queue.name, 1, 1).await;
+    // With no control plane to copy it, a may have a queue that b lacks. So b's return is no reason to confirm.
     client.publish(1).await;
-    client.confirmed().await;
+    let answer = client.next().await;
+    assert!(matches!(answer, AMQPClass::Basic(basic::AMQPMethod::Nack(_))), "{answer:?}");
     assert!(proxy.process.terminate().await.unwrap().success());
     assert_contains(client.closed().await, &["320 ", "this edge is stopping"]);
 
