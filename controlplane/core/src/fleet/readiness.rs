@@ -356,13 +356,18 @@ impl Fleet {
     /// Marks a cluster as unfilled if it may have been wiped while some site's nodes are not reporting.
     /// The log has not moved that site's publishers away, so there is no pending return that would wait
     /// for the cluster to be checked.
-    pub(crate) fn mark_unobserved_unfilled(&mut self) {
+    pub(crate) fn mark_unobserved_unfilled(
+        &mut self,
+        has_stayed_up: impl Fn(&super::Cluster) -> bool,
+    ) {
         for pair in self.pairs.values_mut() {
             let clusters = pair.spec.clusters.iter().filter_map(|name| self.clusters.get(name));
             let unchecked = clusters.filter(|cluster| {
                 let is_unobserved = cluster.verdicts.values().any(|it| it.verdict.is_unobserved());
                 let awaits_check = !pair.readiness.allows_return(&cluster.spec.name);
-                is_unobserved && (awaits_check || cluster.is_down() && pair.spec.sync != Sync::Off)
+                is_unobserved
+                    && !has_stayed_up(cluster)
+                    && (awaits_check || cluster.is_down() && pair.spec.sync != Sync::Off)
             });
             let unchecked = Vec::from_iter(unchecked.map(|cluster| cluster.spec.name.clone()));
             pair.readiness.unfilled.extend(unchecked);

@@ -15,7 +15,7 @@ use super::return_timers::ReturnTimers;
 use crate::base::{NodeName, PairName, Refusal, Revision, SiteName, Tick, Timestamp, limits};
 use crate::failover::{Directions, PairDirections};
 use crate::fleet::Cluster;
-use crate::health::{Observations, Verdict};
+use crate::health::{BrokerState, Health, Observations, Verdict};
 use crate::history::markers::node_actor;
 use crate::history::{Event, EventKind, Subject};
 use crate::spec::Mode;
@@ -36,6 +36,25 @@ pub struct LocalEvidence {
     pub now: Tick,
     /// The time on the node's wall clock.
     pub at: Timestamp,
+}
+
+impl LocalEvidence {
+    /// Whether a broker of `cluster` has confirmed this node's probes without a break since before the log
+    /// lost sight of the cluster. If so, the cluster cannot have been wiped meanwhile.
+    fn has_stayed_up(&self, cluster: &Cluster) -> bool {
+        /// Covers the time that a verdict takes, and the difference between two nodes' clocks.
+        const MARGIN: Duration = Duration::from_secs(10);
+        let lost = cluster.verdicts.values().filter(|committed| {
+            committed.verdict.is_unobserved() || committed.verdict.health == Health::Down
+        });
+        let lost_at = lost.map(|committed| committed.since).min();
+        let Some(lost_at) = lost_at.filter(|lost_at| *lost_at <= self.at) else { return false };
+        let seen = self.observations.get(&cluster.spec.name);
+        seen.into_iter().flat_map(BTreeMap::values).any(|seen| {
+            seen.status.state == BrokerState::Confirming
+                && seen.lasted > self.at.since(lost_at) + MARGIN
+        })
+    }
 }
 
 /// The node's private copy of the state, and the committed pairs that it was made from.
@@ -214,7 +233,7 @@ impl Overlay {
 
     /// Returns the private copy, with verdicts from this node's probes applied for `sites`.
     fn evaluate_locally(&mut self, state: &State, sites: &[&SiteName]) -> LocalState {
-        let base = state.overlay_copy();
+        let base = state.overlay_copy(|cluster| self.evidence.has_stayed_up(cluster));
         let kept = self.local.take().filter(|local| local.base.has_same_pairs(&base));
         let mut local = kept.unwrap_or_else(|| LocalState {
             state: base.clone(),

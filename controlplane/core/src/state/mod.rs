@@ -166,9 +166,13 @@ impl State {
     }
 
     /// Returns the copy on which a node decides failovers by itself while nothing can be committed to the log.
-    pub(crate) fn overlay_copy(&self) -> Self {
+    /// `has_stayed_up` says whether the node knows that a cluster was only out of the other sites' reach.
+    pub(crate) fn overlay_copy(
+        &self,
+        has_stayed_up: impl Fn(&crate::fleet::Cluster) -> bool,
+    ) -> Self {
         let mut copy = self.without_routes();
-        copy.fleet.mark_unobserved_unfilled();
+        copy.fleet.mark_unobserved_unfilled(has_stayed_up);
         copy
     }
 

@@ -69,14 +69,35 @@ fn a_returning_cluster_is_no_fallback_until_checked_and_a_wipe_is_found_without_
 }
 
 #[test]
+fn a_site_that_was_only_cut_off_stays_on_its_cluster_when_its_node_catches_up() {
+    let (mut harness, mut overlay) = (FakeBrokers::new().harness, Overlay::new("dc1-1".into()));
+    harness.run_for(60.0);
+    harness.reporting_nodes.retain(|(_, site)| *site == "dc2");
+    harness.observe_from("dc2", "a", Silent);
+    harness.run_for(30.0);
+    let mut served_target = |harness: &Harness| {
+        let (observations, now, at) =
+            (harness.observations("dc1-1"), harness.now, harness.timestamp());
+        overlay.update(&harness.state, LocalEvidence { observations, has_quorum: true, now, at });
+        let directions = overlay.directions(&harness.state, "orders", "dc1").unwrap();
+        directions.pairs[0].directions.publish.as_ref().unwrap().cluster.to_string()
+    };
+    assert_eq!(served_target(&harness), "a");
+
+    // After a restart the cluster may be empty.
+    harness.observe_from("dc1", "a", Stopped);
+    harness.observe_from("dc1", "a", Confirming);
+    harness.run_for(120.0);
+    assert_eq!(served_target(&harness), "b");
+}
+
+#[test]
 fn a_site_whose_nodes_do_not_report_is_kept_off_its_cluster_until_the_cluster_is_checked() {
     let (mut brokers, mut overlay) = (FakeBrokers::new(), Overlay::new("dc2-1".into()));
     let mut served_target = |harness: &Harness| {
         let (observations, now) = (harness.observations("dc2-1"), harness.now);
-        overlay.update(
-            &harness.state,
-            LocalEvidence { observations, has_quorum: true, now, ..Default::default() },
-        );
+        let at = harness.timestamp();
+        overlay.update(&harness.state, LocalEvidence { observations, has_quorum: true, now, at });
         let directions = overlay.directions(&harness.state, "orders", "dc1").unwrap();
         directions.pairs[0].directions.publish.as_ref().unwrap().cluster.to_string()
     };

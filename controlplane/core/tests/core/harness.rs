@@ -177,6 +177,11 @@ impl Harness {
         Self::with(fleet())
     }
 
+    /// The wall clock, as proposals give it.
+    pub(crate) fn timestamp(&self) -> Timestamp {
+        self.proposal(Command::RecordEvents(Vec::new())).at
+    }
+
     pub(crate) fn proposal(&self, command: Command) -> Proposal {
         let at = Timestamp(1_000_000 + self.now.as_millis() as u64);
         Proposal {
