@@ -54,9 +54,9 @@ test-rabbitmq: brokers built ## Run only the tests with RabbitMQ
 		names="$(REPEATED)"; \
 	done
 
-test-rocketmq: built ## Run only the tests with RocketMQ
+test-rocketmq: built ## Run only the tests with RocketMQ (ROCKETMQ=5.5.1 picks that release)
 	@scripts/install rocketmq
-	$(TESTS) --test-threads=1 rocketmq::
+	$(TESTS) --test-threads=$(BROKER_JOBS) rocketmq::
 
 test-manual: ## Build the programs of the release's manual against today's crates and .proto files
 	@scripts/install cc python
@@ -90,7 +90,7 @@ lint: ## Check the format, clippy, the licences, the .proto files, the scripts a
 	tests/clients/run lint
 
 bench: brokers ## Measure Tandem beside etcd and HAProxy, as root (about an hour; PARTS picks some)
-	@scripts/install haproxy etcd network python
+	@scripts/install haproxy etcd network python rocketmq
 	cargo build --locked --workspace --bins --release
 	@$(RELEASE)/tandem-lab --tandem $(RELEASE)/tandem bench --json $(dir $(RELEASE))bench.json
 

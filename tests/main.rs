@@ -52,6 +52,8 @@ static GROUPS: &[&scenes::Group] = &[
     &brokers::upgrade::rolling::GROUP,
     &membership::lost_majority::GROUP,
     &rocketmq::clients::through_the_proxy::GROUP,
+    &rocketmq::controller::elected::GROUP,
+    &rocketmq::order::keyed::GROUP,
     &rocketmq::pair::failover::GROUP,
     &rocketmq::scale_in::under_load::GROUP,
     &rocketmq::scale_out::under_load::GROUP,

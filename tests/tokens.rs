@@ -85,7 +85,8 @@ pub(crate) async fn assert_may_call(plane: &ControlPlane, bearer: &str, expected
     call!(routing: resolve ResolveRequest, find_routes FindRoutesRequest, watch WatchRequest, report ReportRequest);
     call!(routing: lease LeaseRequest, check_key CheckKeyRequest, share ShareRequest, describe_queue DescribeQueueRequest);
     call!(admin: plan_restore PlanRestoreRequest);
-    call!(routing: check_broker CheckBrokerRequest);
+    call!(routing: check_broker CheckBrokerRequest, announce AnnounceRequest);
+    call!(routing: get_queue_progress GetQueueProgressRequest);
     call!(admin: status StatusRequest, explain ExplainRequest, list_events ListEventsRequest, export ExportRequest);
     call!(admin: check CheckRequest, get_balance GetBalanceRequest, list_edges ListEdgesRequest);
     call!(admin: switch SwitchRequest, set_maintenance SetMaintenanceRequest, set_freeze SetFreezeRequest);

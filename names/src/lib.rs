@@ -20,6 +20,9 @@ pub const REPLY_TOPIC_SUFFIX: &str = "_REPLY_TOPIC";
 /// The stage of a RocketMQ broker that is out of use for good, as directions spell it.
 pub const RETIRED_STAGE: &str = "retired";
 
+/// The stage of a RocketMQ broker that holds nothing more for consumers, as directions spell it.
+pub const DRAINED_STAGE: &str = "drained";
+
 const CONNECTION_PREFIX: &str = "tandem ";
 const NODE_PREFIX: &str = "tandem node ";
 const PUBLISHING_SUFFIX: &str = ", publishing";

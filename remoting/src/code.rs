@@ -54,6 +54,10 @@ pub const PUT_GROUP: i32 = 200;
 pub const GROUPS: i32 = 201;
 /// Gets the first and last offsets of a topic's queues.
 pub const TOPIC_OFFSETS: i32 = 202;
+/// Lists a group's clients, and its subscriptions.
+pub const CONSUMER_CONNECTIONS: i32 = 203;
+/// Has a broker ask one consumer for its settings and its progress.
+pub const CONSUMER_INFO: i32 = 307;
 /// Sends a message, with short field names.
 pub const SEND_V2: i32 = 310;
 /// Sends several messages, with short field names.
@@ -62,10 +66,24 @@ pub const SEND_BATCH: i32 = 320;
 pub const SEND_REPLY: i32 = 324;
 /// Sends the reply to a request message, with short field names.
 pub const SEND_REPLY_V2: i32 = 325;
+/// Lists the clients of every producer group.
+pub const PRODUCERS: i32 = 328;
+/// Gets one topic's settings.
+pub const TOPIC: i32 = 351;
+/// Gets one group's settings.
+pub const GROUP: i32 = 352;
 /// Pulls messages for a lite consumer.
 pub const LITE_PULL: i32 = 361;
 /// Gets the queues that a consumer should read, and whether to pull or to pop each.
 pub const ASSIGNMENT: i32 = 400;
+/// Creates a user.
+pub const CREATE_USER: i32 = 3_001;
+/// Lists every user, with its password.
+pub const USERS: i32 = 3_005;
+/// Creates a subject's ACL, or adds rules to it.
+pub const CREATE_ACL: i32 = 3_006;
+/// Lists every ACL.
+pub const ACLS: i32 = 3_010;
 /// Takes messages, which stay invisible to other consumers until they are acknowledged or a time has passed.
 pub const POP: i32 = 200_050;
 /// Acknowledges a popped message.
@@ -83,6 +101,8 @@ pub mod reply {
     pub const BUSY: i32 = 2;
     /// The request code is not known.
     pub const UNSUPPORTED: i32 = 3;
+    /// The message is stored on the master, but not yet on its disk or on a slave.
+    pub const PARTLY_STORED: [i32; 3] = [10, 11, 12];
     /// The store accepts no writes.
     pub const UNAVAILABLE: i32 = 14;
     /// The request is not permitted.
@@ -97,4 +117,6 @@ pub mod reply {
     pub const OFFSET_MOVED: i32 = 21;
     /// The group has no offset.
     pub const NO_OFFSET: i32 = 22;
+    /// No client of the group is connected.
+    pub const NO_CONSUMER: i32 = 206;
 }

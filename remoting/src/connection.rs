@@ -11,9 +11,10 @@ use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
+use tokio_util::either::Either;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Command, FRAME_BYTES};
+use crate::{Command, FRAME_BYTES, Tls};
 
 /// How many frames may wait for the socket. Further senders wait for room.
 const SEND_QUEUE_FRAMES: usize = 16;
@@ -54,10 +55,15 @@ impl RemotingConnection {
     /// Connects to `address`. `on_request` is called with each request that the server sends.
     pub async fn open(
         address: &str,
+        tls: Option<&Tls>,
         on_request: impl Fn(Command) + Send + Sync + 'static,
     ) -> io::Result<Self> {
         let socket = TcpStream::connect(address).await?;
         socket.set_nodelay(true)?;
+        let socket = match tls {
+            Some(tls) => Either::Left(Box::new(tls.connect(address, socket).await?)),
+            None => Either::Right(socket),
+        };
         let (mut sink, mut stream) = frames(socket).split();
         let (send_queue, mut to_send) = mpsc::channel(SEND_QUEUE_FRAMES);
         let pending = Arc::new(PendingCalls::new(Some(BTreeMap::new())));

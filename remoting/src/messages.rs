@@ -1,4 +1,4 @@
-//! Edits the stored messages that a broker sends in reply to a pull or a pop.
+//! Reads and edits the stored messages that a broker sends in reply to a pull or a pop.
 
 use bytes::{Buf, BufMut};
 
@@ -26,9 +26,18 @@ pub fn edit_properties(mut body: &[u8], edit: impl Fn(&str) -> String) -> Option
     Some(edited)
 }
 
-/// Returns where the length of `message`'s properties is. The layout is that of RocketMQ's `MessageDecoder`.
-fn properties_position(message: &[u8]) -> Option<usize> {
-    let magic = message.get(4..)?.try_get_i32().ok()?;
+/// Returns the body of each message in `messages`, or `None` if they are malformed.
+pub fn message_bodies(mut messages: &[u8]) -> Option<Vec<&[u8]>> {
+    let mut bodies = Vec::new();
+    while !messages.is_empty() {
+        let size = u32::from_be_bytes(*messages.first_chunk()?) as usize;
+        bodies.push(split_at_body(messages.split_off(..size)?)?.0);
+    }
+    Some(bodies)
+}
+
+/// Returns `message`'s body, and what follows it. The layout is that of RocketMQ's `MessageDecoder`.
+fn split_at_body(message: &[u8]) -> Option<(&[u8], &[u8])> {
     // After the size, the magic number, the body's CRC, the queue id, the flag and two offsets.
     let mut rest = message.get(36..)?;
     let flags = rest.try_get_u32().ok()?;
@@ -39,7 +48,13 @@ fn properties_position(message: &[u8]) -> Option<usize> {
     // The number of retries, and the offset of a half message.
     rest.split_off(..4 + 8)?;
     let body_length = rest.try_get_u32().ok()? as usize;
-    rest.split_off(..body_length)?;
+    rest.split_at_checked(body_length)
+}
+
+/// Returns where the length of `message`'s properties is.
+fn properties_position(message: &[u8]) -> Option<usize> {
+    let magic = message.get(4..)?.try_get_i32().ok()?;
+    let mut rest = split_at_body(message)?.1;
     let topic_length = rest.try_get_uint(if magic == MAGIC_V2 { 2 } else { 1 }).ok()? as usize;
     rest.split_off(..topic_length)?;
     Some(message.len() - rest.len())
@@ -71,6 +86,7 @@ mod tests {
     #[test]
     fn properties_are_replaced_and_the_sizes_follow() {
         let body = [message(false, "a"), message(true, "bc")].concat();
+        assert_eq!(message_bodies(&body), Some(vec![&b"body"[..]; 2]));
         let edited = edit_properties(&body, |old| old.repeat(2));
         assert_eq!(edited, Some([message(false, "aa"), message(true, "bcbc")].concat()));
     }

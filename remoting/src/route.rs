@@ -25,6 +25,18 @@ pub struct Queues {
     topic_sys_flag: u32,
 }
 
+impl Queues {
+    /// Returns `count` queues that producers can write to, and that no consumer reads.
+    pub fn write_only(count: u32) -> Self {
+        Self { write_queue_nums: count, perm: WRITE, ..Self::default() }
+    }
+
+    /// Whether producers can write to any of these queues.
+    pub fn is_writable(&self) -> bool {
+        self.perm & WRITE != 0 && self.write_queue_nums > 0
+    }
+}
+
 /// Parses a route, and returns its queues by broker name.
 pub fn read_route(body: &[u8]) -> Result<BTreeMap<String, Queues>, Malformed> {
     let route = crate::json::read(body)?;
@@ -35,11 +47,15 @@ pub fn read_route(body: &[u8]) -> Result<BTreeMap<String, Queues>, Malformed> {
     all.ok_or(Malformed("its body is no route"))
 }
 
-/// Returns the body of a route in which every broker is at the same `address`.
-pub fn write_route(queues: &BTreeMap<String, Queues>, cluster: &str, address: &str) -> String {
-    let brokers = queues.keys().map(
-        |name| json!({ "brokerName": name, "cluster": cluster, "brokerAddrs": { "0": address } }),
-    );
+/// Returns the body of a route. `address_of` gives the address of each broker's master.
+pub fn write_route<'a>(
+    queues: &BTreeMap<String, Queues>,
+    cluster: &str,
+    address_of: impl Fn(&str) -> &'a str,
+) -> String {
+    let brokers = queues.keys().map(|name| {
+        json!({ "brokerName": name, "cluster": cluster, "brokerAddrs": { "0": address_of(name) } })
+    });
     let queues = queues.iter().map(|(name, queues)| {
         let mut queues = json!(queues);
         queues["brokerName"] = json!(name);

@@ -1,36 +1,47 @@
-//! What clients do besides plain sends and pulls, on two clusters whose only brokers have the same name.
+//! What clients do besides plain sends and pulls, on two clusters whose only brokers have the same name. Cluster
+//! b runs the newest release. The scenes of `faults` and `proxies` share this fixture.
 
 use std::collections::BTreeSet;
 
 use anyhow::ensure;
 use serde_json::json;
 use tandem_lab::eventually;
-use tandem_lab::rocketmq::{Broker, Client};
+use tandem_lab::rocketmq::Broker;
 
+use super::faults::*;
+use super::proxies::*;
 use super::*;
 use crate::support::*;
 
-struct Pair {
-    proxy: Proxy,
-    plane: ControlPlane,
-    b: Cluster,
-    a: Cluster,
-    lab: Lab,
+pub(super) struct Pair {
+    pub(super) proxy: Proxy,
+    pub(super) plane: ControlPlane,
+    pub(super) b: Cluster,
+    pub(super) a: Cluster,
+    pub(super) lab: Lab,
 }
 
 async fn set_up(lab: Lab) -> Pair {
     let (a, b) = tokio::try_join!(
-        Cluster::start(&lab, "a", &["broker"], false),
-        Cluster::start(&lab, "b", &["broker"], false)
+        Cluster::start(
+            &lab,
+            "a",
+            &["broker"],
+            ClusterOptions { has_small_disk: true, ..Default::default() }
+        ),
+        Cluster::start(
+            &lab,
+            "b",
+            &["broker"],
+            ClusterOptions { is_newest: true, ..Default::default() }
+        )
     )
     .unwrap();
-    for cluster in [&a, &b] {
-        for topic in ["orders", "payments", "questions", "popped"] {
-            cluster.create_topic(topic).await.unwrap();
-            cluster.read_from_start(topic).await.unwrap();
-            cluster.wait_for_route(topic, 1).await.unwrap();
-        }
-    }
+    let topics = ["orders", "payments", "events", "shared"];
+    let with_control =
+        ["questions", "questions-direct", "popped", "popped-direct", "full", "full-direct"];
+    let topics = [&topics[..], &with_control].concat();
+    tokio::try_join!(a.create_topics(&topics), b.create_topics(&topics)).unwrap();
     let plane = start_control_plane(&lab, &[&a, &b]).await;
     let proxy = start_proxy(&lab, &plane).await;
     Pair { proxy, plane, b, a, lab }
@@ -38,10 +49,8 @@ async fn set_up(lab: Lab) -> Pair {
 
 impl Pair {
     /// Sends publishers to `cluster`. Returns the alias of its broker, once the proxy offers it to producers.
-    async fn switch_to(&self, cluster: &Cluster) -> String {
-        self.plane.until(&["status"], |status| status["pairs"][0]["ready"] == true).await.unwrap();
-        self.plane.ok(&["switch", "main", "--to", &cluster.name]).await.unwrap();
-        let directions = self.plane.wait_for_target("dc1", &cluster.name).await.unwrap();
+    pub(super) async fn switch_to(&self, cluster: &Cluster) -> String {
+        let directions = switch_to(&self.plane, cluster).await;
         let mut clusters = directions["clusters"].as_array().unwrap().iter();
         let view = clusters.find(|view| view["name"] == cluster.name.as_str()).unwrap();
         let alias = view["brokers"][0]["rocketmq"]["alias"].as_str().unwrap().to_owned();
@@ -57,7 +66,7 @@ impl Pair {
     }
 }
 
-async fn members(broker: &Broker, group: &str) -> anyhow::Result<Value> {
+pub(super) async fn members(broker: &Broker, group: &str) -> anyhow::Result<Value> {
     let answer =
         broker.call(Command::request(code::CONSUMERS).with("consumerGroup", group)).await?;
     Ok(tandem_remoting::json::read(&answer.body)?["consumerIdList"].take())
@@ -74,7 +83,8 @@ async fn a_consumer_that_starts_while_a_broker_is_paused_joins_its_group_once(pa
         .with_body(json!({ "clientID": "only", "consumerDataSet": [consumer] }).to_string());
     let (sender, mut from_brokers) = tokio::sync::mpsc::unbounded_channel();
     let on_request = move |request: Command| _ = sender.send(request.code);
-    let client = RemotingConnection::open(&pair.proxy.address(), on_request).await.unwrap();
+    let client = RemotingConnection::open(&pair.proxy.address(), None, on_request).await.unwrap();
+    client.call(request(code::ROUTE, "topic=orders")).await.unwrap();
 
     // The proxy answers once it has given up on the paused broker.
     pair.b.brokers[0].process().unwrap().freeze();
@@ -89,11 +99,12 @@ async fn a_consumer_that_starts_while_a_broker_is_paused_joins_its_group_once(pa
     assert_eq!(joined.await.unwrap(), json!(["only"]));
 
     // The member must be a live connection. One that the proxy had dropped would be listed for minutes.
-    const RUNNING_INFO: i32 = 307;
-    let ask =
-        request(RUNNING_INFO, "consumerGroup=orders-readers clientId=only jstackEnable=false");
+    let ask = request(
+        code::CONSUMER_INFO,
+        "consumerGroup=orders-readers clientId=only jstackEnable=false",
+    );
     tokio::select! {
-        () = async { while from_brokers.recv().await != Some(RUNNING_INFO) {} } => {}
+        () = async { while from_brokers.recv().await != Some(code::CONSUMER_INFO) {} } => {}
         answer = broker.call(ask) => panic!("the broker cannot reach its member: {:?}", answer.err()),
     }
     pair.plane.wait_for_health("b", "healthy").await.unwrap();
@@ -113,7 +124,7 @@ async fn a_consumer_that_starts_while_a_broker_is_paused_joins_its_group_once(pa
 async fn a_transaction_on_an_old_route_is_stored_and_committed_on_the_new_cluster(pair: &Pair) {
     let old_alias = pair.switch_to(&pair.a).await;
     pair.switch_to(&pair.b).await;
-    let client = RemotingConnection::open(&pair.proxy.address(), drop).await.unwrap();
+    let client = RemotingConnection::open(&pair.proxy.address(), None, drop).await.unwrap();
     let properties = "TRAN_MSG\u{1}true\u{2}PGROUP\u{1}tests\u{2}UNIQ_KEY\u{1}T1\u{2}";
     let stored = client.call(send("payments", &old_alias, properties).with("f", 4)).await.unwrap();
     assert_eq!(stored.code, code::reply::OK, "{:?}", stored.remark);
@@ -146,22 +157,22 @@ async fn a_transaction_on_an_old_route_is_stored_and_committed_on_the_new_cluste
 /// The client is 4.9.7, because the blocking `request` of 5.3.3 gives up as soon as its send is confirmed.
 async fn requests_get_their_replies_on_either_cluster(pair: &Pair) {
     pair.switch_to(&pair.a).await;
-    let address = pair.proxy.address();
-    let mut load =
-        Load::start(&pair.lab, Client::Remoting4, &address, "questions", "request").unwrap();
-    load.wait_for_confirms().await.unwrap();
+    let addresses = [&*pair.proxy.address(), &pair.a.name_server];
+    let mut loads =
+        Loads::start(&pair.lab, Client::Remoting4, addresses, "questions", "request").await;
     pair.switch_to(&pair.b).await;
-    load.wait_for_confirms().await.unwrap();
-    assert_nothing_is_lost(&mut load).await;
+    loads.wait_for_confirms().await;
+    loads.assert_nothing_is_lost().await;
 }
 
 /// Returns the broker name and the topic of the acknowledgements of pops that `broker` has stored. The broker
 /// delivers a message again unless that name is its own.
 fn acknowledged(broker: &Broker) -> BTreeSet<[String; 2]> {
-    let log = std::fs::read(broker.dir.join("store/commitlog/00000000000000000000")).unwrap();
+    let log = std::fs::read(broker.store().join("commitlog/00000000000000000000")).unwrap();
     let parse = |text: &str| {
         let ack: Value = serde_json::from_str(text.split_inclusive('}').next()?).ok()?;
-        Some([ack["bn"].as_str()?.to_owned(), ack["t"].as_str()?.to_owned()])
+        let topic = ack["t"].as_str().filter(|topic| topic.ends_with("popped"))?;
+        Some([ack["bn"].as_str()?.to_owned(), topic.to_owned()])
     };
     let log = String::from_utf8_lossy(&log);
     log.match_indices(r#"{"ao":"#).filter_map(|(at, _)| parse(&log[at..])).collect()
@@ -169,24 +180,20 @@ fn acknowledged(broker: &Broker) -> BTreeSet<[String; 2]> {
 
 async fn a_pop_consumer_reads_and_acknowledges_on_both_clusters(pair: &Pair) {
     const SET_REQUEST_MODE: i32 = 401;
-    let mode = json!({ "topic": "popped", "consumerGroup": "popped-readers", "mode": "POP" });
-    for cluster in [&pair.a, &pair.b] {
+    for (cluster, topic) in [(&pair.a, "popped"), (&pair.b, "popped"), (&pair.a, "popped-direct")] {
+        let mode =
+            json!({ "topic": topic, "consumerGroup": format!("{topic}-readers"), "mode": "POP" });
         let request = Command::request(SET_REQUEST_MODE).with_body(mode.to_string());
         cluster.brokers[0].call(request).await.unwrap();
     }
-    let mut load = Load::start(
-        &pair.lab,
-        Client::Popping,
-        &pair.proxy.address(),
-        "popped",
-        "plain,plain,retried",
-    )
-    .unwrap();
+    let addresses = [&*pair.proxy.address(), &pair.a.name_server];
+    let mut loads =
+        Loads::start(&pair.lab, Client::Popping, addresses, "popped", "plain,plain,retried").await;
     for cluster in [&pair.a, &pair.b] {
         pair.switch_to(cluster).await;
-        load.wait_for_confirms().await.unwrap();
+        wait_for_sends_to(&loads.proxied, cluster).await;
     }
-    assert_nothing_is_lost(&mut load).await;
+    loads.assert_nothing_is_lost().await;
     for cluster in [&pair.a, &pair.b] {
         let acknowledged = eventually("a retried message is acknowledged too", async || {
             let all = acknowledged(&cluster.brokers[0]);
@@ -203,6 +210,47 @@ async fn a_route_is_shown_without_a_vhost(pair: &Pair) {
     assert!(shown.starts_with("Route orders in dc1: epoch"), "{shown}");
 }
 
+async fn a_route_for_one_topic_serves_that_topic_alone(pair: &Pair) {
+    let Pair { lab, plane, a, b, .. } = pair;
+    let alias = pair.switch_to(a).await;
+    let route = "[[route]]\nname = \"one\"\ntopic = \"orders\"\npairs = { main = 100 }\n";
+    apply(lab, plane, &[a, b], route).await;
+    let flags = ["--protocol", "rocketmq", "--route", "one"];
+    let proxy = Proxy::start(lab, plane, lab.host(), "dc1", &flags).await.unwrap();
+    for (topic, expected) in [("orders", code::reply::OK), ("payments", code::reply::NO_TOPIC)] {
+        let route = request(code::ROUTE, &format!("topic={topic}"));
+        assert_eq!(call(&proxy.address(), route).await.code, expected);
+        assert_eq!(call(&proxy.address(), send(topic, &alias, "")).await.code, expected);
+    }
+}
+
+async fn the_newest_release_is_read_in_pages_and_logs_no_error_for_it(pair: &Pair) {
+    pair.plane.until(&["check"], |check| check["pairs"][0]["ready"] == true).await.unwrap();
+    // The last of b's topics by name reaches a only if Tandem reads every page.
+    pair.b.create_topics(&["zzz"]).await.unwrap();
+    pair.a.wait_for_route("zzz", 1).await.unwrap();
+    let logs = std::fs::read_dir(pair.b.brokers[0].dir.join("logs/rocketmqlogs")).unwrap();
+    let logs: String =
+        logs.filter_map(|log| std::fs::read_to_string(log.ok()?.path()).ok()).collect();
+    assert!(logs.contains("zzz") && !logs.contains("Seq> is null"));
+}
+
+async fn grpc_clients_fail_over_through_rocketmqs_own_proxy(pair: &Pair) {
+    let Pair { lab, proxy, a, b, .. } = pair;
+    pair.switch_to(a).await;
+    let (_stock_proxy, grpc) = a.start_proxy(lab, &proxy.address(), "TandemCluster").await.unwrap();
+    let mut load = Load::start(lab, Client::Grpc, &grpc, "events", "plain,timed,retried").unwrap();
+    load.wait_for_confirms().await.unwrap();
+    set_busy(&a.brokers[0], true).await;
+    load.wait_for_confirms().await.unwrap();
+    set_busy(&a.brokers[0], false).await;
+    assert_nothing_is_lost(&mut load).await;
+    for cluster in [a, b] {
+        let end = cluster.brokers[0].call(request(code::MAX_OFFSET, "topic=events queueId=0"));
+        assert_ne!(end.await.unwrap().field("offset"), Some("0"), "on {}", cluster.name);
+    }
+}
+
 scenes! {
     mod through_the_proxy;
     set_up: set_up;
@@ -211,4 +259,9 @@ scenes! {
     requests_get_their_replies_on_either_cluster;
     a_pop_consumer_reads_and_acknowledges_on_both_clusters;
     a_route_is_shown_without_a_vhost;
+    a_route_for_one_topic_serves_that_topic_alone;
+    the_newest_release_is_read_in_pages_and_logs_no_error_for_it;
+    a_full_disk_and_a_busy_store_are_blocked_and_no_send_fails;
+    grpc_clients_fail_over_through_rocketmqs_own_proxy;
+    producers_outlive_a_proxy_that_is_stopped_or_killed;
 }

@@ -1,13 +1,17 @@
 //! Against real RocketMQ, with its Java clients and mqadmin.
 
 pub(crate) mod clients;
+pub(crate) mod controller;
+mod faults;
+pub(crate) mod order;
 pub(crate) mod pair;
+mod proxies;
 pub(crate) mod scale_in;
 pub(crate) mod scale_out;
 pub(crate) mod waivers;
 
 use serde_json::Value;
-use tandem_lab::rocketmq::{Cluster, Load};
+use tandem_lab::rocketmq::{Client, Cluster, ClusterOptions, Load};
 use tandem_lab::{ControlPlane, Lab, Layout, Proxy};
 use tandem_remoting::{Command, RemotingConnection, code};
 
@@ -60,7 +64,7 @@ async fn wait_for_broker(
 }
 
 async fn call(address: &str, request: Command) -> Command {
-    RemotingConnection::open(address, drop).await.unwrap().call(request).await.unwrap()
+    RemotingConnection::open(address, None, drop).await.unwrap().call(request).await.unwrap()
 }
 
 fn request(code: i32, fields: &str) -> Command {
@@ -83,4 +87,59 @@ async fn assert_nothing_is_lost(load: &mut Load) {
     let counts = load.finish().await.unwrap();
     assert!(counts.confirmed > 0 && counts.lost == 0, "{counts:?}");
     assert_eq!(load.errors(), Vec::<String>::new());
+}
+
+/// A load through Tandem's proxy, and the same load on a direct client as its control.
+struct Loads {
+    proxied: Load,
+    /// It uses the topic `TOPIC-direct`.
+    direct: Load,
+}
+
+impl Loads {
+    /// Starts both loads, and waits until their messages flow.
+    async fn start(
+        lab: &Lab,
+        client: Client,
+        [proxy, name_server]: [&str; 2],
+        topic: &str,
+        kinds: &str,
+    ) -> Self {
+        let proxied = Load::start(lab, client, proxy, topic, kinds).unwrap();
+        let direct =
+            Load::start(lab, client, name_server, &format!("{topic}-direct"), kinds).unwrap();
+        let loads = Self { proxied, direct };
+        loads.wait_for_confirms().await;
+        loads
+    }
+
+    async fn wait_for_confirms(&self) {
+        tokio::try_join!(self.proxied.wait_for_confirms(), self.direct.wait_for_confirms())
+            .unwrap();
+    }
+
+    async fn assert_nothing_is_lost(&mut self) {
+        tokio::join!(
+            assert_nothing_is_lost(&mut self.direct),
+            assert_nothing_is_lost(&mut self.proxied)
+        );
+    }
+}
+
+/// Returns how many of the load's confirmed messages `cluster` has stored.
+fn stored_on(counts: &tandem_lab::Counts, cluster: &Cluster) -> u64 {
+    cluster.brokers.iter().filter_map(|broker| counts.by_cluster.get(&broker.address())).sum()
+}
+
+/// Waits until `cluster` has stored 20 more of the load's messages.
+async fn wait_for_sends_to(load: &Load, cluster: &Cluster) {
+    let before = stored_on(&load.counts(), cluster);
+    let what = format!("{} takes the sends", cluster.name);
+    load.until(&what, |counts| stored_on(counts, cluster) >= before + 20).await.unwrap();
+}
+
+async fn switch_to(plane: &ControlPlane, cluster: &Cluster) -> Value {
+    plane.until(&["status"], |status| status["pairs"][0]["ready"] == true).await.unwrap();
+    plane.ok(&["switch", "main", "--to", &cluster.name]).await.unwrap();
+    plane.wait_for_target("dc1", &cluster.name).await.unwrap()
 }

@@ -1,7 +1,7 @@
-//! Two clusters whose brokers have the same names.
+//! Two clusters whose brokers have the same names, check users and ACLs, and accept only TLS.
 
 use serde_json::json;
-use tandem_lab::rocketmq::Client;
+use tandem_lab::rocketmq::{APPLICATION_KEYS, Certificate};
 
 use super::*;
 use crate::support::*;
@@ -18,22 +18,34 @@ struct Pair {
 
 async fn set_up(lab: Lab) -> Pair {
     let names = ["broker-a", "broker-b"];
+    let options = |certificate| ClusterOptions {
+        has_acls: true,
+        tls: Some(certificate),
+        ..Default::default()
+    };
     let (a, b) = tokio::try_join!(
-        Cluster::start(&lab, "a", &names, true),
-        Cluster::start(&lab, "b", &names, true)
+        Cluster::start(&lab, "a", &names, options(Certificate::signed().unwrap())),
+        Cluster::start(&lab, "b", &names, options(Certificate::SelfSigned))
     )
     .unwrap();
-    a.create_topic("orders").await.unwrap();
-    a.read_from_start("orders").await.unwrap();
+    a.create_topics(&["orders", "orders-direct"]).await.unwrap();
+    // The application's user is on one broker of one cluster.
+    for topic in ["orders", "orders-direct"] {
+        a.brokers[0].grant(topic).await.unwrap();
+    }
     a.brokers[0].create_topic("ledger", "+message.type=FIFO").await.unwrap();
     let plane = start_control_plane(&lab, &[&a, &b]).await;
     Pair { load: None, proxy: None, plane, b, a, lab }
 }
 
-async fn topics_and_groups_are_copied_to_the_standby(pair: &Pair) {
+async fn topics_groups_and_users_are_copied_to_the_standby(pair: &Pair) {
     let Pair { plane, b, .. } = pair;
     b.wait_for_route("orders", 2).await.unwrap();
-    plane.until(&["check"], |check| check.to_string().contains("no-slave")).await.unwrap();
+    plane.until(&["check"], |check| check["pairs"][0]["ready"] == true).await.unwrap();
+    assert_contains(
+        b.brokers[1].read(code::ACLS).await.unwrap().to_string(),
+        &["User:shop", "Topic:orders"],
+    );
     let topics = b.brokers[1].read(code::TOPICS).await.unwrap();
     assert_eq!(
         topics["topicConfigTable"]["ledger"]["attributes"],
@@ -46,7 +58,11 @@ async fn topics_and_groups_are_copied_to_the_standby(pair: &Pair) {
 }
 
 async fn the_proxy_offers_the_standby_read_only_and_refuses_an_unsigned_send(pair: &mut Pair) {
-    let proxy = pair.proxy.insert(start_proxy(&pair.lab, &pair.plane).await);
+    let Some(Certificate::Signed { ca, .. }) = &pair.a.options.tls else { panic!("a has no CA") };
+    let ca = pair.lab.write("brokers.pem", ca).unwrap();
+    let flags = ["--protocol", "rocketmq", "--route", "orders", "--broker-ca", &ca];
+    let proxy = Proxy::start(&pair.lab, &pair.plane, pair.lab.host(), "dc1", &flags);
+    let proxy = pair.proxy.insert(proxy.await.unwrap());
     let route = call(&proxy.address(), request(code::ROUTE, "topic=orders")).await;
     let mut permissions: Vec<u32> = tandem_remoting::read_route(&route.body)
         .unwrap()
@@ -64,19 +80,12 @@ async fn the_proxy_offers_the_standby_read_only_and_refuses_an_unsigned_send(pai
 async fn sends_fail_over_and_return_without_an_error(pair: &mut Pair) {
     let Pair { lab, plane, a, b, .. } = pair;
     let proxy = pair.proxy.as_ref().unwrap();
-    let load = Load::start(
-        lab,
-        Client::Signed,
-        &proxy.address(),
-        "orders",
-        "plain,async,delayed,retried,transaction",
-    )
-    .unwrap();
-    load.wait_for_confirms().await.unwrap();
-    let stored_on = |counts: &tandem_lab::Counts, cluster: &Cluster| -> u64 {
-        cluster.brokers.iter().filter_map(|broker| counts.by_cluster.get(&broker.address())).sum()
-    };
-    assert_eq!(stored_on(&load.counts(), b), 0);
+    let kinds = "plain,async,delayed,retried,transaction";
+    let load = Load::start(lab, Client::Signed, &proxy.address(), "orders", kinds).unwrap();
+    let direct =
+        Load::start(lab, Client::SignedTls, &a.name_server, "orders-direct", kinds).unwrap();
+    tokio::try_join!(load.wait_for_confirms(), direct.wait_for_confirms()).unwrap();
+    assert_eq!((stored_on(&load.counts(), b), direct.errors()), (0, Vec::new()));
 
     // a's timed messages, which no consumer has fetched, are the backlog that must wait for the return.
     a.brokers.iter_mut().for_each(|broker| broker.process().unwrap().kill());
@@ -85,6 +94,9 @@ async fn sends_fail_over_and_return_without_an_error(pair: &mut Pair) {
     load.until("b takes the sends", |counts| stored_on(counts, b) > 300).await.unwrap();
     load.wait_for_confirms().await.unwrap();
     assert!(a.brokers.iter().any(|broker| load.ledger().waiting_on(&broker.address()) > 0));
+
+    assert!(!direct.errors().is_empty(), "the direct client must meet the fault");
+    drop(direct);
 
     a.process.thaw();
     for broker in &mut a.brokers {
@@ -127,9 +139,37 @@ async fn a_topic_deleted_from_one_cluster_is_an_obstacle(pair: &Pair) {
     assert_contains(refused(plane, "check").await, &["not ready: main"]);
 }
 
-async fn a_drill_is_refused(pair: &Pair) {
-    let plane = &pair.plane;
-    assert_contains(refused(plane, "drill run main --yes").await, &["drills are for RabbitMQ"]);
+async fn a_drill_moves_the_traffic_and_counts_its_messages(pair: &Pair) {
+    pair.plane.until(&["status"], |status| status["pairs"][0]["ready"] == true).await.unwrap();
+    let report = pair.plane.json_line("drill run main --yes --hold 1s").await.unwrap();
+    assert_eq!((&report["passed"], &report["lost"]), (&json!(true), &json!(0)), "{report}");
+    assert!(report["confirmed"].as_u64() > Some(20), "{report}");
+}
+
+async fn a_revoked_user_is_not_brought_back_and_is_an_obstacle(Pair { plane, a, .. }: &Pair) {
+    const DELETE_USER: i32 = 3_003;
+    let (user, password) = APPLICATION_KEYS;
+    for broker in &a.brokers {
+        broker.call(Command::request(DELETE_USER).with("username", user)).await.unwrap();
+    }
+    let is_reported = |status: &Value| {
+        status["pairs"][0]["obstacles"].to_string().contains("deleted from it alone: user shop")
+    };
+    let status = plane.until(&["status"], is_reported).await.unwrap();
+    assert!(!status.to_string().contains(password));
+    assert!(!a.brokers[0].read(code::USERS).await.unwrap().to_string().contains(user));
+}
+
+async fn a_wrong_tls_setting_is_a_configuration_error(Pair { lab, plane, .. }: &Pair) {
+    let fleet = std::fs::read_to_string(lab.dir().join("fleet.toml")).unwrap();
+    let wrong = fleet.replace("verify-ca", "verify-full").replace("unverified", "off");
+    plane.ok(&["apply", "-f", &lab.write("wrong.toml", wrong).unwrap()]).await.unwrap();
+    for (cluster, cause) in [("a", "not valid for name"), ("b", "accepts only TLS")] {
+        let status = plane.wait_for_health(cluster, "unknown").await.unwrap();
+        assert_contains(status["config_errors"].to_string(), &[cause]);
+    }
+    plane.ok(&["apply", "-f", &lab.write("fleet.toml", fleet).unwrap()]).await.unwrap();
+    plane.wait_for_health("a", "healthy").await.unwrap();
 }
 
 async fn a_wrong_key_is_a_configuration_error(pair: &Pair) {
@@ -147,15 +187,17 @@ async fn a_wrong_key_is_a_configuration_error(pair: &Pair) {
 scenes! {
     mod failover;
     set_up: set_up;
-    topics_and_groups_are_copied_to_the_standby;
+    topics_groups_and_users_are_copied_to_the_standby;
     the_proxy_offers_the_standby_read_only_and_refuses_an_unsigned_send
-        after topics_and_groups_are_copied_to_the_standby;
+        after topics_groups_and_users_are_copied_to_the_standby;
+    a_drill_moves_the_traffic_and_counts_its_messages;
     sends_fail_over_and_return_without_an_error
         after the_proxy_offers_the_standby_read_only_and_refuses_an_unsigned_send;
     the_backlog_is_consumed_and_single_active_mode_loses_nothing
         after sends_fail_over_and_return_without_an_error;
     a_topic_deleted_from_one_cluster_is_an_obstacle
-        after topics_and_groups_are_copied_to_the_standby;
-    a_drill_is_refused;
+        after topics_groups_and_users_are_copied_to_the_standby;
+    a_revoked_user_is_not_brought_back_and_is_an_obstacle after topics_groups_and_users_are_copied_to_the_standby;
+    a_wrong_tls_setting_is_a_configuration_error;
     a_wrong_key_is_a_configuration_error;
 }

@@ -1,7 +1,7 @@
 //! A new broker, and one that moves to another host.
 
 use serde_json::json;
-use tandem_lab::rocketmq::{Broker, Client};
+use tandem_lab::rocketmq::Broker;
 
 use super::*;
 use crate::support::*;
@@ -10,7 +10,7 @@ use crate::support::*;
 struct ScaleOut {
     /// The running copy of broker-b, once a scene has added it.
     broker_b: Option<Broker>,
-    load: Load,
+    loads: Loads,
     _proxy: Proxy,
     plane: ControlPlane,
     cluster: Cluster,
@@ -18,21 +18,19 @@ struct ScaleOut {
 }
 
 async fn set_up(lab: Lab) -> ScaleOut {
-    let cluster = Cluster::start(&lab, "a", &["broker-a"], false).await.unwrap();
-    cluster.create_topic("orders").await.unwrap();
-    cluster.read_from_start("orders").await.unwrap();
+    let cluster = Cluster::start(&lab, "a", &["broker-a"], Default::default()).await.unwrap();
+    cluster.create_topics(&["orders", "orders-direct"]).await.unwrap();
     cluster.brokers[0].create_topic("ledger", "+message.type=FIFO").await.unwrap();
     let plane = start_control_plane(&lab, &[&cluster]).await;
     let proxy = start_proxy(&lab, &plane).await;
-    let load =
-        Load::start(&lab, Client::Remoting5, &proxy.address(), "orders", "plain,async,timed")
-            .unwrap();
-    load.wait_for_confirms().await.unwrap();
-    ScaleOut { broker_b: None, load, _proxy: proxy, plane, cluster, lab }
+    let addresses = [&*proxy.address(), &cluster.name_server];
+    let loads =
+        Loads::start(&lab, Client::Remoting5, addresses, "orders", "plain,async,timed").await;
+    ScaleOut { broker_b: None, loads, _proxy: proxy, plane, cluster, lab }
 }
 
 async fn an_added_broker_gets_topics_offsets_and_sends(fixture: &mut ScaleOut) {
-    let ScaleOut { lab, cluster, plane, load, .. } = &*fixture;
+    let ScaleOut { lab, cluster, plane, loads: Loads { proxied: load, .. }, .. } = &*fixture;
     // This group has no consumer running while the broker joins.
     let commit = request(
         code::COMMIT_OFFSET,
@@ -60,7 +58,7 @@ async fn an_added_broker_gets_topics_offsets_and_sends(fixture: &mut ScaleOut) {
 
 async fn a_relocation_waits_for_a_whole_copy_and_for_the_old_one_to_stop(fixture: &mut ScaleOut) {
     let mut new = fixture.broker_b.take().unwrap();
-    let ScaleOut { lab, plane, load, .. } = &*fixture;
+    let ScaleOut { lab, plane, loads: Loads { proxied: load, .. }, .. } = &*fixture;
     assert_eq!(plane.json_line("broker plan a broker-a").await.unwrap()["recommended"], "relocate");
     assert_contains(
         refused(plane, "broker relocate a broker-a").await,
@@ -112,7 +110,7 @@ async fn a_relocation_waits_for_a_whole_copy_and_for_the_old_one_to_stop(fixture
 }
 
 async fn no_message_is_lost_and_no_send_fails(fixture: &mut ScaleOut) {
-    assert_nothing_is_lost(&mut fixture.load).await;
+    fixture.loads.assert_nothing_is_lost().await;
 }
 
 async fn a_relocation_prompts_for_each_step_and_can_be_cancelled(fixture: &ScaleOut) {

@@ -33,10 +33,14 @@ struct Drain {
 }
 
 async fn set_up(lab: Lab) -> Drain {
-    let mut cluster = Cluster::start(&lab, "a", &["broker-a"], false).await.unwrap();
+    let mut cluster = Cluster::start(&lab, "a", &["broker-a"], Default::default()).await.unwrap();
+    // No client keeps a route here.
+    cluster.route_refresh = "1s";
     let odd = "brokerPermission=7\nstartAcceptSendRequestTimeStamp=12\n";
     cluster.brokers.push(cluster.start_broker(&lab, "broker-b", odd).await.unwrap());
-    cluster.create_topic("orders").await.unwrap();
+    for broker in &cluster.brokers {
+        broker.create_topic("orders", "").await.unwrap();
+    }
     cluster.brokers[1].create_topic("ledger", "+message.type=FIFO").await.unwrap();
     let slave =
         cluster.start_broker(&lab, "broker-b", "brokerId=1\nbrokerRole=SLAVE\n").await.unwrap();
@@ -71,9 +75,17 @@ async fn what_cannot_be_proved_empty_needs_a_waiver(fixture: &Drain) {
     {
         cluster.brokers[1].call(send(topic, "broker-b", properties)).await.unwrap();
     }
-    let started = plane.json_line("broker drain a broker-b --wait 0s").await.unwrap();
+    assert_contains(
+        refused(plane, "broker drain a broker-b").await,
+        &["the order of ledger", "--waive order:ledger"],
+    );
+    let started =
+        plane.json_line("broker drain a broker-b --waive order:ledger --wait 0s").await.unwrap();
     assert_contains(started["warnings"].to_string(), &["ordered topics", "ledger"]);
-    assert_contains(refused(plane, "broker drain a broker-a").await, &["last writable broker of"]);
+    assert_contains(
+        refused(plane, "broker drain a broker-a --waive order:ledger").await,
+        &["last writable broker of"],
+    );
     let needed = |it: &Value| -> Vec<Value> {
         it["remains"]
             .as_array()
@@ -109,7 +121,7 @@ async fn a_cancelled_drain_restores_the_brokers_settings(fixture: &Drain) {
 
 async fn waivers_and_a_deadline_end_the_drain_and_are_recorded(fixture: &Drain) {
     let plane = &fixture.plane;
-    let waivers = "--waive dead-letters:billing --waive topic:ledger --waive group:orders-readers";
+    let waivers = "--waive order:ledger --waive dead-letters:billing --waive topic:ledger --waive group:orders-readers";
     plane.json_line(&format!("broker drain a broker-b {waivers} --wait 0s")).await.unwrap();
     let left = wait_for_broker(plane, "broker-b", |it| {
         it["stage"] == "draining" && it["remains"].as_array().unwrap().len() == 1

@@ -1,12 +1,13 @@
 //! A load on RocketMQ, from its Java clients.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use tandem_ledger::{Counts, Ledger};
 
-use super::{ACCESS_KEY, SECRET_KEY, java};
+use super::{APPLICATION_KEYS, java};
 use crate::{Lab, Process, eventually};
 
 /// The RocketMQ client that a [`Load`] uses.
@@ -16,8 +17,10 @@ pub enum Client {
     Remoting4,
     /// The remoting client 5.3.3.
     Remoting5,
-    /// The remoting client 5.3.3, signing with the lab's keys.
+    /// The remoting client 5.3.3, signing with the application's keys.
     Signed,
+    /// Like [`Self::Signed`], over TLS.
+    SignedTls,
     /// The remoting client 5.3.3, whose consumer lets the brokers assign its queues.
     Popping,
     /// 5.0.8 of the gRPC client.
@@ -46,17 +49,20 @@ impl Load {
             Client::Remoting4 => {
                 ("Remoting", ["remoting/target/classes", "remoting/target/dependency/*"])
             }
-            Client::Remoting5 | Client::Signed | Client::Popping => {
+            Client::Remoting5 | Client::Signed | Client::SignedTls | Client::Popping => {
                 ("Remoting", ["remoting/target/classes", "servers/target/dependency/*"])
             }
             Client::Grpc => ("Grpc", ["grpc/target/classes", "grpc/target/dependency/*"]),
         };
-        let mut command = java(&host, &dir, &jars)?;
+        let mut command = java(&host, &dir, &[], &jars)?;
         command
             .args((client == Client::Popping).then_some("-Dpop=true"))
-            .args(["-Drocketmq.client.rebalance.waitInterval=2000", main, address, topic, kinds])
+            .args((client == Client::SignedTls).then_some("-Dtls.enable=true"))
+            .args([main, address, topic, kinds])
             .arg(&dir);
-        command.args([ACCESS_KEY, SECRET_KEY].iter().filter(|_| client == Client::Signed));
+        if matches!(client, Client::Signed | Client::SignedTls) {
+            command.args(<[&str; 2]>::from(APPLICATION_KEYS));
+        }
         Ok(Self { process: Process::spawn(command, &dir.with_extension("log"))?, dir })
     }
 
@@ -83,6 +89,25 @@ impl Load {
     pub fn counts(&self) -> Counts {
         let ledger = self.ledger();
         ledger.counts(ledger.confirms().map(|(at, _)| at).max().unwrap_or_default(), &[])
+    }
+
+    /// Returns how many confirmed messages of the kind `keyed` were first consumed after a later one of their key.
+    pub fn out_of_order(&self) -> usize {
+        const KEYS: u64 = 8;
+        let output = self.process.output();
+        let numbers = |prefix: &'static str| {
+            output
+                .lines()
+                .filter_map(move |line| line.strip_prefix(prefix)?.split(' ').next()?.parse().ok())
+        };
+        let (mut unseen, mut newest): (BTreeSet<u64>, _) =
+            (numbers("sent ").collect(), [0; KEYS as usize]);
+        let is_late = |number: &u64| {
+            let newest = &mut newest[(number % KEYS) as usize];
+            *newest = *number.max(newest);
+            number < newest
+        };
+        numbers("got ").filter(|number| unseen.remove(number)).filter(is_late).count()
     }
 
     /// Returns the error of each send that has failed.
@@ -130,6 +155,11 @@ impl Load {
     pub fn hold(&self, holds: bool) -> std::io::Result<()> {
         let path = self.dir.join("hold");
         if holds { std::fs::write(path, "") } else { std::fs::remove_file(path) }
+    }
+
+    /// Ends the program, and with it its connections.
+    pub fn end(&mut self) {
+        self.process.kill();
     }
 
     /// Stops sending, and returns the counts once every message has arrived, or the wait has timed out.

@@ -1,24 +1,35 @@
 //! Real RocketMQ servers and Java clients, from the jars that `scripts/install rocketmq` fetches.
 
+mod broker;
 mod cluster;
 mod load;
+mod options;
 mod scale_in;
 
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, ensure};
-pub use cluster::{ACCESS_KEY, Broker, Cluster, SECRET_KEY};
+pub use broker::Broker;
+pub use cluster::Cluster;
 pub use load::{Client, Load};
+pub use options::{Certificate, ClusterOptions};
 pub use scale_in::ScaleInTestbed;
 
 use crate::Host;
 
+/// The super user of a cluster with ACLs.
+pub const ACCESS_KEY: &str = "tandem";
+/// That user's secret.
+pub const SECRET_KEY: &str = "s3cret-of-the-lab";
+/// The name and the secret of the user that [`Broker::grant`] creates.
+pub const APPLICATION_KEYS: (&str, &str) = ("shop", "s3cret-of-the-shop");
+
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 /// Returns a command for a JVM that keeps its files in `home`. `jars` are folders of
-/// `tests/clients/rocketmq`.
-fn java(host: &Host, home: &Path, jars: &[&str]) -> anyhow::Result<Command> {
+/// `tests/clients/rocketmq`. `wrapper` is a command that runs the JVM, or is empty.
+fn java(host: &Host, home: &Path, wrapper: &[&str], jars: &[&str]) -> anyhow::Result<Command> {
     let built = format!("{ROOT}/tests/clients/rocketmq");
     ensure!(
         Path::new(&built).join("target/.complete").exists(),
@@ -28,7 +39,7 @@ fn java(host: &Host, home: &Path, jars: &[&str]) -> anyhow::Result<Command> {
     let own = format!("{ROOT}/.tools/java/bin/java");
     // Without `nice`, the JVMs' hundreds of threads would delay the nodes' heartbeats.
     let mut command = host.command("nice");
-    command.arg(if Path::new(&own).exists() { &own } else { "java" });
+    command.args(wrapper).arg(if Path::new(&own).exists() { &own } else { "java" });
     // The quick compiler and the simple collector leave the processors to the others.
     command.args([
         "-Xmx256m",
@@ -36,8 +47,6 @@ fn java(host: &Host, home: &Path, jars: &[&str]) -> anyhow::Result<Command> {
         "-XX:+UseSerialGC",
         "-XX:TieredStopAtLevel=1",
         "-XX:-UsePerfData",
-        // Connecting loads classes too, which can outlast the usual 3 s.
-        "-Dcom.rocketmq.remoting.client.connect.timeout=30000",
     ]);
     for package in ["sun.nio.ch", "java.nio", "jdk.internal.ref", "java.lang", "java.util"] {
         command.arg(format!("--add-opens=java.base/{package}=ALL-UNNAMED"));

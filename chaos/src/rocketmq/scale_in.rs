@@ -24,13 +24,10 @@ impl ScaleInTestbed {
     /// Starts the servers and the loads, and waits until messages flow.
     pub async fn start(lab: &Lab) -> anyhow::Result<Self> {
         let cluster =
-            Cluster::start(lab, "a", &["broker-a", "broker-b", "broker-c"], false).await?;
-        for topic in ["orders", "invoices", "events"] {
-            cluster.create_topic(topic).await?;
-            cluster.read_from_start(topic).await?;
-            cluster.wait_for_route(topic, 3).await?;
-        }
-        let (stock_proxy, grpc) = cluster.start_proxy(lab).await?;
+            Cluster::start(lab, "a", &["broker-a", "broker-b", "broker-c"], Default::default())
+                .await?;
+        cluster.create_topics(&["orders", "invoices", "events"]).await?;
+        let (stock_proxy, grpc) = cluster.start_proxy(lab, &cluster.name_server, "lab").await?;
         // The loads start one at a time, heaviest first, since a starting JVM takes a whole processor.
         let events = Load::start(lab, Client::Grpc, &grpc, "events", "plain,timed,retried")?;
         events.wait_for_confirms().await?;

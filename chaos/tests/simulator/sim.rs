@@ -95,6 +95,7 @@ fn fleet() -> FleetSpec {
         name_servers: Vec::new(),
         broker_cluster: String::new(),
         route_refresh: tandem_core::spec::DEFAULT_ROUTE_REFRESH,
+        tls: Default::default(),
         brokers: vec![BrokerSpec {
             name: "1".into(),
             amqp: format!("amqp://{name}"),
@@ -110,6 +111,7 @@ fn fleet() -> FleetSpec {
         drill: Default::default(),
         sync: Sync::Off,
         link_backlog: None,
+        ordered_topics: Vec::new(),
         topology: Default::default(),
     };
     FleetSpec {

@@ -12,11 +12,15 @@ use tandem_core::scaling::{
 use tandem_names::{REPLY_TOPIC_SUFFIX, RETRY_PREFIX};
 use tandem_remoting::{Command, code, json};
 
-use crate::RemotingError;
-use crate::client::{Client, missing_field, printable, table};
+use crate::client::{Client, missing_field, parse, printable, table};
+use crate::{RemotingError, Transport};
 
+const TOPIC_TABLE: &str = "topicConfigTable";
+const GROUP_TABLE: &str = "subscriptionGroupTable";
 const PERMISSION: &str = "brokerPermission";
 const ACCEPTS_FROM: &str = "startAcceptSendRequestTimeStamp";
+/// The most pages of one table. A broker's page has 2,000 entries by default.
+const MAX_PAGES: usize = 1_000;
 /// RocketMQ's own topics. The last is the one through which RocketMQ's proxies share their clients'
 /// heartbeats.
 const OWN_TOPICS: [&str; 7] = [
@@ -44,6 +48,8 @@ pub struct BrokerAccess {
     pub name: BrokerName,
     /// The master's `host:port`.
     pub address: String,
+    /// How to connect to it.
+    pub transport: Transport,
     /// The access key and the secret key, if the broker needs them.
     pub keys: Option<(String, String)>,
 }
@@ -54,18 +60,24 @@ pub struct Broker {
     config: BTreeMap<String, String>,
 }
 
-fn is_own_group(group: &str) -> bool {
+pub(crate) fn is_own_group(group: &str) -> bool {
     OWN_GROUPS.iter().any(|own| group.starts_with(own))
 }
 
-async fn config(client: &Client) -> Result<BTreeMap<String, String>, RemotingError> {
-    let answer = client.call(Command::request(code::CONFIG), &[]).await?;
+fn parse_config(answer: &Command) -> BTreeMap<String, String> {
     let text = String::from_utf8_lossy(&answer.body);
-    Ok(text
-        .lines()
-        .filter_map(|line| line.split_once('='))
-        .map(|(key, value)| (key.to_owned(), value.to_owned()))
-        .collect())
+    let settings = text.lines().filter_map(|line| line.split_once('='));
+    settings.map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
+}
+
+/// Returns each entry of the table `name`, with the page that its references point into.
+fn entries<'a>(
+    pages: &'a [Value],
+    name: &'a str,
+) -> impl Iterator<Item = (&'a Value, &'a String, &'a Value)> {
+    pages
+        .iter()
+        .flat_map(move |page| json::members(&page[name]).map(move |(key, it)| (page, key, it)))
 }
 
 /// Parses a table of numbers whose keys are queue ids or delay levels.
@@ -78,8 +90,11 @@ pub(crate) fn numbered(table: &Value) -> BTreeMap<u32, u64> {
 impl Broker {
     /// Connects and reads the broker's settings. Fails if another broker answers at the address.
     pub async fn open(access: &BrokerAccess) -> Result<Self, RemotingError> {
-        let client = Client::open(&access.address, access.keys.clone()).await?;
-        let this = Self { config: config(&client).await?, client };
+        let (server, request) =
+            ((&*access.address, &access.transport), Command::request(code::CONFIG));
+        let (client, config) =
+            Client::open_and_call(server, access.keys.clone(), request, &[]).await?;
+        let this = Self { config: parse_config(&config), client };
         match this.setting::<String>("brokerName")? {
             name if name == access.name.as_str() => Ok(this),
             name => Err(RemotingError::WrongBroker(printable(&name))),
@@ -109,7 +124,8 @@ impl Broker {
                 wanted.permission, wanted.accepts_from
             );
             self.client.call(Command::request(code::SET_CONFIG).with_body(lines), &[]).await?;
-            self.config = config(&self.client).await?;
+            self.config =
+                parse_config(&self.client.call(Command::request(code::CONFIG), &[]).await?);
         }
         (self.write_settings()? == wanted).then_some(()).ok_or_else(|| {
             RemotingError::Refused(format!("it did not apply the new value of {PERMISSION}"))
@@ -145,6 +161,38 @@ impl Broker {
             || named_after("brokerClusterName", REPLY_TOPIC_SUFFIX)
     }
 
+    /// Returns the pages of the table of topics or of groups. `fields` are the names that the request has for the
+    /// first entry wanted, and that the reply has for the total. A broker of 5.3.3 ignores them, and answers with one page.
+    async fn pages(
+        &self,
+        code: i32,
+        [first, total, name]: [&str; 3],
+    ) -> Result<Vec<Value>, RemotingError> {
+        let (mut pages, mut count) = (Vec::<Value>::new(), 0);
+        for _ in 0..MAX_PAGES {
+            let mut request = Command::request(code).with(first, count);
+            if let Some(page) = pages.last() {
+                request = request.with("dataVersion", &page["dataVersion"]);
+            }
+            let answer = self.client.call(request, &[]).await?;
+            let page = parse(&answer)?;
+            // If the table has changed, the broker answers with its first page again.
+            if pages.last().is_some_and(|last| last["dataVersion"] != page["dataVersion"]) {
+                (pages, count) = (Vec::new(), 0);
+            }
+            count += table(&page, name)?.count();
+            pages.push(page);
+            if answer
+                .field(total)
+                .and_then(|it| it.parse().ok())
+                .is_none_or(|total: usize| count >= total)
+            {
+                return Ok(pages);
+            }
+        }
+        Err(RemotingError::Refused(format!("its {name} has more than {MAX_PAGES} pages")))
+    }
+
     /// Returns the committed offsets of every consumer group, including RocketMQ's own.
     pub(crate) async fn offsets(&self) -> Result<Offsets, RemotingError> {
         let (body, mut offsets) =
@@ -162,14 +210,16 @@ impl Broker {
     /// Returns the broker's settings, topics, groups and offsets, leaving out RocketMQ's own topics and
     /// groups.
     pub async fn inventory(&self) -> Result<Inventory, RemotingError> {
-        let read = async |code: i32| self.client.read(Command::request(code), &[]).await;
-        let (topics, groups, mut offsets) =
-            tokio::try_join!(read(code::TOPICS), read(code::GROUPS), self.offsets())?;
-        let topic = |(name, topic): (&String, &Value)| {
+        let (topics, groups, mut offsets) = tokio::try_join!(
+            self.pages(code::TOPICS, ["topicSeq", "totalTopicNum", TOPIC_TABLE]),
+            self.pages(code::GROUPS, ["groupSeq", "totalGroupNum", GROUP_TABLE]),
+            self.offsets()
+        )?;
+        let topic = |(topics, name, topic): (&Value, &String, &Value)| {
             let number = |name: &str| {
                 topic[name].as_u64().and_then(|number| number.try_into().ok()).unwrap_or_default()
             };
-            let attributes = json::members(json::follow(&topics, &topic["attributes"]));
+            let attributes = json::members(json::follow(topics, &topic["attributes"]));
             let settings = TopicSettings {
                 read_queues: number("readQueueNums"),
                 write_queues: number("writeQueueNums"),
@@ -182,28 +232,28 @@ impl Broker {
             };
             (name.clone(), settings)
         };
-        let group = |(name, group): (&String, &Value)| {
+        let group = |(groups, name, group): (&Value, &String, &Value)| {
             let members = json::members(group)
-                .map(|(key, value)| (key.clone(), json::follow(&groups, value).clone()));
+                .map(|(key, value)| (key.clone(), json::follow(groups, value).clone()));
             (printable(name), members.collect())
         };
         offsets.retain(|topic, _| !self.is_own_topic(topic));
         offsets.values_mut().for_each(|groups| groups.retain(|group, _| !is_own_group(group)));
         Ok(Inventory {
             settings: self.settings()?,
-            topics: table(&topics, "topicConfigTable")?
-                .filter(|(name, _)| !self.is_own_topic(name))
+            topics: entries(&topics, TOPIC_TABLE)
+                .filter(|(_, name, _)| !self.is_own_topic(name))
                 .map(topic)
                 .collect(),
-            groups: table(&groups, "subscriptionGroupTable")?
-                .filter(|(name, _)| !is_own_group(name))
+            groups: entries(&groups, GROUP_TABLE)
+                .filter(|(_, name, _)| !is_own_group(name))
                 .map(group)
                 .collect(),
             offsets,
         })
     }
 
-    /// Carries out one step of a plan: writes a group, a topic or a group's starting offset.
+    /// Carries out one step of a plan: writes a group, a topic, a user, an ACL or a group's starting offset.
     pub async fn apply_step(&self, step: &ProvisionStep) -> Result<(), RemotingError> {
         // The broker lists attributes as plain values, but accepts them only as changes, each starting with
         // `+`.
@@ -229,6 +279,12 @@ impl Broker {
                     .with("order", topic.order)
                     .with("attributes", attributes.join(","))
             }
+            ProvisionStep::CreateUser(name, user) => Command::request(code::CREATE_USER)
+                .with("username", name)
+                .with_body(user.0.to_string()),
+            ProvisionStep::AddRules(subject, acl) => Command::request(code::CREATE_ACL)
+                .with("subject", subject)
+                .with_body(acl.0.to_string()),
             ProvisionStep::InitOffset { topic, group, queue } => {
                 Command::request(code::COMMIT_OFFSET)
                     .with("consumerGroup", group)

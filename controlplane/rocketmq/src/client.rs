@@ -1,16 +1,55 @@
 //! Calls to a broker or a name server, each with a time limit.
 
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde_json::Value;
+use tandem_core::spec::{ClusterSpec, TlsMode};
 use tandem_remoting::code::reply;
-use tandem_remoting::{Command, RemotingConnection, json};
+use tandem_remoting::{CertificateCheck, Command, RemotingConnection, Tls, json};
 use tokio::time::timeout;
 
 const CONNECT_LIMIT: Duration = Duration::from_millis(1_500);
 /// This allows for creating a topic, when the broker also registers it with each name server.
 pub(crate) const ANSWER_LIMIT: Duration = Duration::from_secs(5);
+
+/// The most sets of TLS settings that are kept. A cluster gets a new one whenever its CA changes.
+const TLS_SETTINGS_KEPT: usize = 1_024;
+
+/// How to connect to a cluster's servers.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Transport {
+    tls: TlsMode,
+    ca_pem: String,
+}
+
+impl Transport {
+    /// Returns the transport that `cluster` asks for.
+    pub fn of(cluster: &ClusterSpec) -> Self {
+        Self { tls: cluster.tls, ca_pem: cluster.ca_pem.clone() }
+    }
+
+    /// Returns the TLS settings. They are kept, because reading the system's CAs for each connection is slow.
+    fn tls(&self) -> std::io::Result<Option<Tls>> {
+        static KEPT: Mutex<BTreeMap<Transport, Tls>> = Mutex::new(BTreeMap::new());
+        let check = match self.tls {
+            TlsMode::Off => return Ok(None),
+            TlsMode::VerifyFull => CertificateCheck::Full,
+            TlsMode::VerifyCa => CertificateCheck::Ca,
+            TlsMode::Unverified => CertificateCheck::None,
+        };
+        let mut kept = KEPT.lock();
+        if !kept.contains_key(self) {
+            if kept.len() >= TLS_SETTINGS_KEPT {
+                kept.clear();
+            }
+            kept.insert(self.clone(), Tls::new(check, &self.ca_pem)?);
+        }
+        Ok(kept.get(self).cloned())
+    }
+}
 
 /// Why a call to a broker or a name server failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -48,17 +87,61 @@ pub(crate) struct Client {
 }
 
 impl Client {
-    pub(crate) async fn open(
+    async fn open(
         address: &str,
+        transport: &Transport,
         keys: Option<(String, String)>,
     ) -> Result<Self, RemotingError> {
-        match timeout(CONNECT_LIMIT, RemotingConnection::open(address, drop)).await {
-            Ok(Ok(connection)) => Ok(Self { connection, keys }),
-            Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => {
-                Err(RemotingError::Stopped)
+        let open =
+            async { RemotingConnection::open(address, transport.tls()?.as_ref(), drop).await };
+        let opened = timeout(CONNECT_LIMIT, open).await.map_err(|_| RemotingError::Unreachable)?;
+        let connection = opened.map_err(|error| match error.kind() {
+            ErrorKind::ConnectionRefused => RemotingError::Stopped,
+            ErrorKind::InvalidData => {
+                RemotingError::Refused(format!("TLS fails: {}", printable(&error.to_string())))
             }
-            _ => Err(RemotingError::Unreachable),
+            ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => RemotingError::HungUp,
+            _ => RemotingError::Unreachable,
+        })?;
+        Ok(Self { connection, keys })
+    }
+
+    /// Connects, makes the first call, and returns its reply too.
+    ///
+    /// A server that insists on TLS closes a plain connection without a word. That is a mistake in the fleet file, and
+    /// must not look like an outage.
+    pub(crate) async fn open_and_call(
+        (address, transport): (&str, &Transport),
+        keys: Option<(String, String)>,
+        request: Command,
+        also: &[i32],
+    ) -> Result<(Self, Command), RemotingError> {
+        let client = Self::open(address, transport, keys).await?;
+        let any_tls = Transport { tls: TlsMode::Unverified, ca_pem: String::new() };
+        match client.call(request, also).await {
+            Err(RemotingError::HungUp)
+                if transport.tls == TlsMode::Off
+                    && Self::open(address, &any_tls, None).await.is_ok() =>
+            {
+                Err(RemotingError::Refused("it accepts only TLS; set tls on the cluster".into()))
+            }
+            answer => Ok((client, answer?)),
         }
+    }
+
+    /// The access key that signs this client's requests.
+    pub(crate) fn access_key(&self) -> Option<&str> {
+        self.keys.as_ref().map(|(access_key, _)| access_key.as_str())
+    }
+
+    /// Sends `request`, and returns the reply whatever its code.
+    pub(crate) async fn exchange(&self, request: Command) -> Result<Command, RemotingError> {
+        let request = match &self.keys {
+            Some((access_key, secret_key)) => request.signed(access_key, secret_key),
+            None => request,
+        };
+        let answer = timeout(ANSWER_LIMIT, self.connection.call(request)).await;
+        answer.map_err(|_| RemotingError::Silent)?.map_err(|_| RemotingError::HungUp)
     }
 
     /// Sends `request`, and returns the reply if its code is success or one of `also`.
@@ -67,13 +150,7 @@ impl Client {
         request: Command,
         also: &[i32],
     ) -> Result<Command, RemotingError> {
-        let request = match &self.keys {
-            Some((access_key, secret_key)) => request.signed(access_key, secret_key),
-            None => request,
-        };
-        let answer = timeout(ANSWER_LIMIT, self.connection.call(request)).await;
-        let answer =
-            answer.map_err(|_| RemotingError::Silent)?.map_err(|_| RemotingError::HungUp)?;
+        let answer = self.exchange(request).await?;
         match answer.code {
             code if code == reply::OK || also.contains(&code) => Ok(answer),
             // Leave out the server's remark, which may repeat the request with its signature.
@@ -87,19 +164,22 @@ impl Client {
         }
     }
 
-    /// Like [`Self::call`], but returns the parsed body. A reply with one of the codes in `also` gives null.
+    /// Like [`Self::call`], but returns the parsed body. A reply with one of the codes in `also`, or
+    /// without a body, gives null.
     pub(crate) async fn read(
         &self,
         request: Command,
         also: &[i32],
     ) -> Result<Value, RemotingError> {
         match self.call(request, also).await? {
-            answer if answer.code == reply::OK => {
-                json::read(&answer.body).map_err(|error| RemotingError::Refused(error.to_string()))
-            }
+            answer if answer.code == reply::OK && !answer.body.is_empty() => parse(&answer),
             _ => Ok(Value::Null),
         }
     }
+}
+
+pub(crate) fn parse(answer: &Command) -> Result<Value, RemotingError> {
+    json::read(&answer.body).map_err(|error| RemotingError::Refused(error.to_string()))
 }
 
 /// Returns the entries of a required table. A missing table is an error, since taking it as empty could make

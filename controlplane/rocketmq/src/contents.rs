@@ -5,15 +5,17 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::str::FromStr;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
 use serde_json::Value;
-use tandem_core::scaling::BrokerContents;
+use tandem_core::scaling::{BrokerContents, Inventory};
 use tandem_remoting::code::{self, reply};
 use tandem_remoting::{Command, json};
 
-use crate::broker::numbered;
+use crate::broker::{is_own_group, numbered};
 use crate::client::{missing_field, table};
+use crate::messages::{NOTHING_PULLED, next_offset, pull_request};
 use crate::{Broker, RemotingError};
 
 const HALF_TOPIC: &str = "RMQ_SYS_TRANS_HALF_TOPIC";
@@ -43,6 +45,12 @@ struct TimeBounds {
     until: u64,
     /// The latest store time in the queues read so far.
     newest: AtomicU64,
+}
+
+impl TimeBounds {
+    fn until(until: u64) -> Self {
+        Self { until, newest: AtomicU64::new(0) }
+    }
 }
 
 fn unread(queue: &Range<u64>, offset: Option<&u64>) -> u64 {
@@ -108,7 +116,7 @@ impl Broker {
         Ok(levels)
     }
 
-    async fn offset(
+    pub(crate) async fn offset(
         &self,
         request: Command,
         topic: &str,
@@ -130,42 +138,49 @@ impl Broker {
         queue: u32,
         mut part: Range<u64>,
     ) -> Result<bool, RemotingError> {
-        const WITH_SUBSCRIPTION: u32 = 4;
         for _ in 0..MAX_PULLS {
             if part.is_empty() {
                 return Ok(false);
             }
-            let fields = [
-                ("consumerGroup", "TOOLS_CONSUMER"),
-                ("topic", topic),
-                ("subscription", "ck"),
-                ("expressionType", "TAG"),
-                ("maxMsgNums", "1"),
-                ("commitOffset", "0"),
-                ("suspendTimeoutMillis", "0"),
-                ("subVersion", "0"),
-            ];
-            let request =
-                fields.iter().fold(Command::request(code::PULL), |request, (name, value)| {
-                    request.with(name, value)
-                });
-            let request = request
-                .with("queueId", queue)
-                .with("queueOffset", part.start)
-                .with("sysFlag", WITH_SUBSCRIPTION);
-            let answer = self
-                .client
-                .call(request, &[reply::NO_MESSAGE, reply::NO_MATCH, reply::OFFSET_MOVED])
-                .await?;
+            let request = pull_request((topic, queue, part.start), "ck", 1, Duration::ZERO);
+            let answer = self.client.call(request, &NOTHING_PULLED).await?;
             if answer.code == reply::OK {
                 break;
             }
-            part.start = answer
-                .field("nextBeginOffset")
-                .and_then(|next| next.parse().ok())
-                .ok_or_else(|| missing_field("nextBeginOffset"))?;
+            part.start = next_offset(&answer)?;
         }
         Ok(true)
+    }
+
+    async fn all_queues(
+        &self,
+        inventory: &Inventory,
+        times: &TimeBounds,
+    ) -> Result<BTreeMap<String, Queues>, RemotingError> {
+        let topics: Vec<String> = inventory.topics.keys().cloned().collect();
+        let queues = futures::stream::iter(topics).map(|topic| async move {
+            self.queues(&topic, times).await.map(|queues| (topic, queues))
+        });
+        queues.buffer_unordered(TOPICS_AT_ONCE).try_collect().await
+    }
+
+    /// Returns how many messages wait for consumers. Unlike [`Self::contents`], it does not read the statistics.
+    pub async fn lag(&self) -> Result<u64, RemotingError> {
+        let inventory = self.inventory().await?;
+        let queues = self.all_queues(&inventory, &TimeBounds::until(u64::MAX)).await?;
+        let remainders = BrokerContents { inventory, queues, ..Default::default() }.remainders(&[]);
+        Ok(remainders.iter().filter(|it| it.is_lag).map(|remainder| remainder.count).sum())
+    }
+
+    /// Returns the range of offsets in each queue of `topic`, and the offsets that each group has committed on it.
+    pub async fn topic_progress(
+        &self,
+        topic: &str,
+    ) -> Result<(Queues, BTreeMap<String, BTreeMap<u32, u64>>), RemotingError> {
+        let queues = self.queues(topic, &TimeBounds::until(u64::MAX)).await?;
+        let mut readers = self.offsets().await?.remove(topic).unwrap_or_default();
+        readers.retain(|group, _| !is_own_group(group));
+        Ok((queues, readers))
     }
 
     /// Reads what the broker holds now.
@@ -175,7 +190,7 @@ impl Broker {
 
     /// Like [`Self::contents`], but each queue ends where it did at `until`, in milliseconds since 1970.
     pub async fn contents_at(&self, until: u64) -> Result<BrokerContents, RemotingError> {
-        let times = &TimeBounds { until, newest: AtomicU64::new(0) };
+        let times = &TimeBounds::until(until);
         let (stats, offsets) = (self.runtime_stats().await?, self.offsets().await?);
         let committed =
             |topic: &str, group: &str, id: u32| offsets.get(topic)?.get(group)?.get(&id);
@@ -210,10 +225,7 @@ impl Broker {
         }
 
         let inventory = self.inventory().await?;
-        let topics: Vec<String> = inventory.topics.keys().cloned().collect();
-        let queues = futures::stream::iter(topics).map(|topic| async move {
-            self.queues(&topic, times).await.map(|queues| (topic, queues))
-        });
+        let queues = self.all_queues(&inventory, times).await?;
         let [undispatched, untimed, timer_lag, timed] =
             ["dispatchBehindBytes", "timerOffsetBehind", "timerReadBehind", "timerCongestNum"]
                 .map(|name| stats.get::<i64>(name));
@@ -226,7 +238,7 @@ impl Broker {
             timed: timed?.max(0).saturating_add(untimed?.max(0)).unsigned_abs(),
             delayed,
             checkpoints,
-            queues: queues.buffer_unordered(TOPICS_AT_ONCE).try_collect().await?,
+            queues,
             deferred: [half_queues, timers, levels]
                 .iter()
                 .flat_map(Queues::values)

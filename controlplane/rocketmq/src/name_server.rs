@@ -7,16 +7,18 @@ use tandem_core::scaling::DiscoveredBroker;
 use tandem_remoting::code::{self, reply};
 use tandem_remoting::{Command, WRITE, json, read_route};
 
-use crate::RemotingError;
-use crate::client::{Client, printable, table};
+use crate::client::{Client, parse, printable, table};
+use crate::{RemotingError, Transport};
 
 /// Returns the brokers whose `brokerClusterName` is `cluster`, or all brokers if `cluster` is empty.
 pub async fn list_brokers(
     name_server: &str,
+    transport: &Transport,
     cluster: &str,
 ) -> Result<BTreeMap<BrokerName, DiscoveredBroker>, RemotingError> {
+    let request = Command::request(code::CLUSTERS);
     let body =
-        Client::open(name_server, None).await?.read(Command::request(code::CLUSTERS), &[]).await?;
+        parse(&Client::open_and_call((name_server, transport), None, request, &[]).await?.1)?;
     let brokers = table(&body, "brokerAddrTable")?
         .filter(|(_, broker)| cluster.is_empty() || broker["cluster"] == cluster);
     let found = brokers.map(|(name, broker)| {
@@ -39,11 +41,13 @@ pub async fn list_brokers(
 /// Whether the name server's route for `topic` lists `broker` as writable.
 pub async fn offers_writes(
     name_server: &str,
+    transport: &Transport,
     topic: &str,
     broker: &BrokerName,
 ) -> Result<bool, RemotingError> {
     let request = Command::request(code::ROUTE).with("topic", topic);
-    let answer = Client::open(name_server, None).await?.call(request, &[reply::NO_TOPIC]).await?;
+    let (_, answer) =
+        Client::open_and_call((name_server, transport), None, request, &[reply::NO_TOPIC]).await?;
     if answer.code == reply::NO_TOPIC {
         return Ok(false);
     }

@@ -1,5 +1,5 @@
-//! Watches one master's health. The watch only reads and sends no messages, so that the commit log of an idle
-//! broker stays still.
+//! Watches one master's health, with a frequent read that shows whether it answers, and a less frequent write that
+//! shows whether it stores.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -7,18 +7,24 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tandem_core::health::{BrokerState, BrokerStatus, Observation};
-use tandem_remoting::{Command, code};
+use tandem_remoting::Command;
+use tandem_remoting::code::{self, reply};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::client::printable;
+use crate::messages::{PROBE_QUEUE, TEST_TOPIC, send_request};
 use crate::{Broker, BrokerAccess, RemotingError};
 
-const PING_INTERVAL: Duration = Duration::from_millis(200);
+const PING_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a ping may take. This is longer than a usual pause for garbage collection.
 const PING_LIMIT: Duration = Duration::from_millis(1_500);
-const STATS_INTERVAL: Duration = Duration::from_secs(3);
+const WRITE_INTERVAL: Duration = Duration::from_secs(3);
+/// The shortest pause between two writes, or two attempts to connect.
+const RETRY_INTERVAL: Duration = Duration::from_millis(200);
+/// How many writes in a row a broker must refuse. One that is merely loaded refuses a few now and then.
+const REFUSALS: u32 = 3;
 
 /// The state that the watch's task shares with its handle.
 struct WatchState {
@@ -45,11 +51,18 @@ pub struct BrokerWatch {
 
 impl BrokerWatch {
     /// Starts watching. `changed` is notified whenever the observation changes.
-    pub fn start(access: BrokerAccess, changed: Arc<Notify>) -> Self {
+    ///
+    /// Only a broker that `is_serving` is written to. One that is being drained refuses writes, and counts as empty
+    /// only while its commit log stays still.
+    pub fn start(access: BrokerAccess, is_serving: bool, changed: Arc<Notify>) -> Self {
         let shared =
             Arc::new(WatchState { last: Mutex::default(), changed, probe_now: Notify::new() });
         Self {
-            _task: AbortOnDropHandle::new(tokio::spawn(run(access, Arc::clone(&shared)))),
+            _task: AbortOnDropHandle::new(tokio::spawn(run(
+                access,
+                is_serving,
+                Arc::clone(&shared),
+            ))),
             shared,
         }
     }
@@ -60,21 +73,21 @@ impl BrokerWatch {
         Some(Observation { status: finding, lasted: since.elapsed(), since_restart: None })
     }
 
-    /// Reads the broker's statistics now rather than at the next interval.
+    /// Writes to the broker now rather than at the next interval.
     pub fn probe_now(&self) {
         self.shared.probe_now.notify_one();
     }
 }
 
-async fn run(access: BrokerAccess, shared: Arc<WatchState>) {
-    let (mut is_full, mut has_hung_up) = (false, false);
+async fn run(access: BrokerAccess, is_serving: bool, shared: Arc<WatchState>) {
+    let mut has_hung_up = false;
     loop {
         let Err(error) = async {
             let broker = Broker::open(&access).await?;
             has_hung_up = false;
             tokio::select! {
                 ended = ping(&broker) => ended,
-                ended = poll_stats(&broker, &shared, &mut is_full) => ended,
+                ended = write(&broker, is_serving, &shared) => ended,
             }
         }
         .await;
@@ -94,14 +107,15 @@ async fn run(access: BrokerAccess, shared: Arc<WatchState>) {
             detail,
             version: None,
         });
-        sleep(if state == BrokerState::Unknown { STATS_INTERVAL } else { PING_INTERVAL }).await;
+        sleep(if state == BrokerState::Unknown { WRITE_INTERVAL } else { RETRY_INTERVAL }).await;
     }
 }
 
 async fn ping(broker: &Broker) -> Result<Infallible, RemotingError> {
     loop {
-        let request =
-            Command::request(code::MAX_OFFSET).with("topic", "SELF_TEST_TOPIC").with("queueId", 0);
+        let request = Command::request(code::MAX_OFFSET)
+            .with("topic", TEST_TOPIC)
+            .with("queueId", PROBE_QUEUE);
         timeout(PING_LIMIT, broker.client.call(request, &[]))
             .await
             .map_err(|_| RemotingError::Silent)??;
@@ -109,34 +123,48 @@ async fn ping(broker: &Broker) -> Result<Infallible, RemotingError> {
     }
 }
 
-/// Polls the runtime statistics, and reports a full disk or a busy store as an alarm.
-async fn poll_stats(
+/// Sends the probe's message. Returns why the broker did not store it, or `None` if it did.
+async fn refusal(broker: &Broker) -> Result<Option<&'static str>, RemotingError> {
+    let refusals = [reply::UNAVAILABLE, reply::BUSY, reply::ERROR];
+    let expected = [reply::PARTLY_STORED, refusals].concat();
+    Ok(match broker.client.call(send_request(PROBE_QUEUE, "probe"), &expected).await {
+        Ok(answer) => match answer.code {
+            // The remark gives the disk's figures, or else says that the server has become a slave.
+            reply::UNAVAILABLE if answer.remark.is_some_and(|it| it.contains("disk")) => {
+                Some("disk full, or no longer the master")
+            }
+            reply::BUSY => Some("store busy"),
+            code => refusals.contains(&code).then_some("sends refused"),
+        },
+        // The broker still answers the ping, or that would have ended this watch.
+        Err(RemotingError::Silent) => Some("store busy"),
+        Err(error) => return Err(error),
+    })
+}
+
+/// Records whether the broker stores messages, again and again.
+async fn write(
     broker: &Broker,
+    is_serving: bool,
     shared: &WatchState,
-    is_full: &mut bool,
 ) -> Result<Infallible, RemotingError> {
+    let version = printable(&broker.runtime_stats().await?.get::<String>("brokerVersionDesc")?);
+    let (version, mut refusals) = (version.trim_start_matches('V').replace('_', "."), 0);
     loop {
-        let stats = broker.runtime_stats().await?;
-        // The store stops writes above `diskSpaceWarningLevelRatio`, and resumes them only below
-        // `diskSpaceCleanForciblyRatio`.
-        let (setting, range) = if *is_full {
-            ("diskSpaceCleanForciblyRatio", (30.0, 85.0))
-        } else {
-            ("diskSpaceWarningLevelRatio", (35.0, 90.0))
-        };
-        let used = stats.get::<f64>("commitLogDiskRatio")?.max(stats.get("consumeQueueDiskRatio")?);
-        *is_full = used * 100.0 > broker.setting::<f64>(setting)?.clamp(range.0, range.1);
-        let is_busy = stats.get::<i64>("pageCacheLockTimeMills")?
-            > broker.setting("osPageCacheBusyTimeOutMills")?;
-        let alarm = (*is_full).then_some("disk full").or(is_busy.then_some("store busy"));
-        let version = printable(&stats.get::<String>("brokerVersionDesc")?);
-        shared.record(BrokerStatus {
-            state: if alarm.is_some() { BrokerState::Blocked } else { BrokerState::Confirming },
-            detail: alarm.unwrap_or_default().to_owned(),
-            config_error: None,
-            version: Some(version.trim_start_matches('V').replace('_', ".")),
-        });
-        sleep(PING_INTERVAL * 2).await;
-        let _ = timeout(STATS_INTERVAL, shared.probe_now.notified()).await;
+        let cause = if is_serving { refusal(broker).await? } else { None };
+        refusals = if cause.is_some() { REFUSALS.min(refusals + 1) } else { 0 };
+        let is_certain = refusals == 0 || refusals == REFUSALS;
+        if is_certain {
+            shared.record(BrokerStatus {
+                state: if cause.is_some() { BrokerState::Blocked } else { BrokerState::Confirming },
+                detail: cause.unwrap_or_default().to_owned(),
+                config_error: None,
+                version: Some(version.clone()),
+            });
+        }
+        sleep(RETRY_INTERVAL).await;
+        if is_certain {
+            let _ = timeout(WRITE_INTERVAL, shared.probe_now.notified()).await;
+        }
     }
 }

@@ -4,7 +4,9 @@
 
 use tandem_core::fleet::{LinkState, SiteRole};
 use tandem_core::health::{BrokerState, Health};
-use tandem_core::spec::{ClusterKind, Federation, Mode, QueueKind, SplitBrain, Spread, Sync};
+use tandem_core::spec::{
+    ClusterKind, Federation, Mode, QueueKind, SplitBrain, Spread, Sync, TlsMode,
+};
 use tandem_core::tokens::Role;
 use tandem_proto::v1 as api;
 
@@ -35,6 +37,10 @@ macro_rules! wire_enum {
 }
 
 wire_enum!(ClusterKind as api::ClusterKind, "kind", unspecified: Some(Self::default()), Rabbitmq, Rocketmq);
+wire_enum!(
+    TlsMode as api::TlsMode, "tls", unspecified: Some(Self::default()),
+    Off, VerifyFull, VerifyCa, Unverified
+);
 wire_enum!(
     SplitBrain as api::SplitBrain, "split_brain", unspecified: Some(Self::default()),
     PauseMinority, Autoheal, Ignore

@@ -65,6 +65,7 @@ impl Wire for ClusterSpec {
             link_options: self.link_options.clone(),
             name_servers: self.name_servers.clone(),
             broker_cluster: self.broker_cluster.clone(),
+            tls: self.tls.to_wire(),
             route_refresh_ms: Some(self.route_refresh)
                 .filter(|time| *time != DEFAULT_ROUTE_REFRESH)
                 .to_wire(),
@@ -86,6 +87,7 @@ impl Wire for ClusterSpec {
             link_options: form.link_options,
             name_servers: form.name_servers,
             broker_cluster: form.broker_cluster,
+            tls: Wire::from_wire(form.tls)?,
             route_refresh: form
                 .route_refresh_ms
                 .map_or(Ok(DEFAULT_ROUTE_REFRESH), Wire::from_wire)?,
@@ -126,6 +128,7 @@ impl Wire for PairSpec {
             drill: Some(self.drill.to_wire()),
             sync: self.sync.to_wire(),
             link_backlog: self.link_backlog,
+            ordered_topics: self.ordered_topics.clone(),
             topology: Some(self.topology.to_wire()),
         }
     }
@@ -139,6 +142,7 @@ impl Wire for PairSpec {
             drill: Wire::from_wire(form.drill.unwrap_or_default())?,
             sync: Wire::from_wire(form.sync)?,
             link_backlog: form.link_backlog,
+            ordered_topics: form.ordered_topics,
             topology: std::sync::Arc::new(Wire::from_wire(form.topology.unwrap_or_default())?),
             failback: match form.failback_after.as_str() {
                 "" => Failback::default(),

@@ -92,6 +92,7 @@ fn cluster_view(weighted: &WeightedDirections<'_>, view: &ClusterView) -> api::C
         health: view.health.to_wire(),
         maintenance: view.in_maintenance,
         name_servers: view.name_servers.clone(),
+        tls: view.tls.to_wire(),
         unchecked: view.is_unchecked,
         incomplete: view.is_incomplete,
         brokers: brokers.collect(),

@@ -27,14 +27,14 @@ impl Wire for BrokerRegistry {
     }
 }
 
-wire_struct!(RegisteredBroker as store::Member: master, slaves, alias, ordered, stage, since, operation = task);
+wire_struct!(RegisteredBroker as store::Member: master, slaves, alias, ordered, ordered_queues, stage, since, operation = task);
 wire_struct!(
     Operation as store::Task: kind = goal, old_address, successor, topics, waivers, discard_at, marks, given_up, cancelled;
     attribution = order, original_settings = former
 );
 wire_struct!(WriteSettings as store::Gates: permission, accepts_from);
 wire_struct!(Discovery as store::Census: brokers = found, problem = trouble);
-wire_struct!(DiscoveredBroker as store::Found: master, slaves, is_open, ordered);
+wire_struct!(DiscoveredBroker as store::Found: master, slaves, is_open, ordered, ordered_queues);
 wire_struct!(OperationSpec as store::BrokerWish: kind = goal, successor, topics, waivers, discard_after, force);
 wire_struct!(Assessment as store::Assessment: since, obstacle, ordered, other_writers = peers, successors; write_settings = gates);
 wire_struct!(TopicWriters as store::Peers: brokers, topics);
@@ -47,6 +47,7 @@ pub fn registered_broker_view(view: &RegisteredBrokerView) -> api::RocketmqBroke
         stage: view.stage.to_wire(),
         successor: name_or_empty(view.successor.as_ref()),
         ordered_topics: view.ordered.clone(),
+        ordered_queues: view.ordered_queues.to_wire(),
     }
 }
 

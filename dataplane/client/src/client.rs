@@ -7,8 +7,9 @@ use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
 use tandem_proto::v1::{
-    CheckBrokerRequest, CheckKeyRequest, DescribeQueueRequest, DescribeQueueResponse, Directions,
-    FindRoutesRequest,
+    AnnounceRequest, CheckBrokerRequest, CheckKeyRequest, DescribeQueueRequest,
+    DescribeQueueResponse, Directions, FindRoutesRequest, GetQueueProgressRequest, PeerProxy,
+    QueueProgress,
 };
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -188,6 +189,27 @@ impl Client {
         let (cluster, endpoint) = (cluster.to_owned(), endpoint.to_owned());
         let answer = node.routing.check_broker(CheckBrokerRequest { cluster, endpoint });
         Ok(with_timeout(&node.address, answer).await?.into_inner().may_be_cut_off)
+    }
+
+    /// Makes a RocketMQ proxy known under this client's name and site, and returns its peers. Fails at once if no
+    /// node is connected.
+    pub async fn announce(&self, proxy: AnnounceRequest) -> Result<Vec<PeerProxy>, Error> {
+        let mut node = self.current_node()?;
+        let (edge, site) = (self.shared.edge.clone().unwrap_or_default(), self.shared.site.clone());
+        let answer = node.routing.announce(AnnounceRequest { edge, site, ..proxy });
+        Ok(with_timeout(&node.address, answer).await?.into_inner().peers)
+    }
+
+    /// Asks a node how far one queue of a RocketMQ topic has been written and read. A queue that does not exist is
+    /// empty. Fails at once if no node is connected.
+    pub async fn queue_progress(
+        &self,
+        topic: GetQueueProgressRequest,
+        queue: u32,
+    ) -> Result<QueueProgress, Error> {
+        let mut node = self.current_node()?;
+        let answer = with_timeout(&node.address, node.routing.get_queue_progress(topic)).await?;
+        Ok(answer.into_inner().queues.remove(&queue).unwrap_or_default())
     }
 
     fn current_node(&self) -> Result<ConnectedNode, Error> {

@@ -15,6 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use futures::future::OptionFuture;
 use keys::KeyVerifier;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use registry::ConnectionRegistry;
@@ -49,6 +50,8 @@ pub enum Protocol {
         /// The address that clients are given for every broker. By default, the address that they connected
         /// to.
         advertise: Option<String>,
+        /// Whether the proxy neither shares its clients with the other proxies of its route and site, nor takes theirs.
+        is_standalone: bool,
     },
 }
 
@@ -101,17 +104,18 @@ pub async fn serve(
     let tls = settings.identity.as_ref().map(|(chain, key)| acceptor(chain, key)).transpose()?;
     let edge = Edge::new(client.clone(), settings.confirm_timeout, settings.broker_ca.as_deref())
         .map_err(anyhow::Error::msg)?;
-    let rocketmq = match settings.protocol {
+    let rocketmq = match &settings.protocol {
         Protocol::Amqp => None,
-        Protocol::Rocketmq { advertise } => {
+        Protocol::Rocketmq { advertise, .. } => {
             let route =
                 settings.route.as_deref().context("a RocketMQ proxy needs a route to serve")?;
             Some(rocketmq::SharedState::new(
                 client.clone(),
                 route,
-                advertise,
+                advertise.clone(),
                 settings.confirm_timeout,
-            ))
+                settings.broker_ca.as_deref(),
+            )?)
         }
     };
     let sockets = if rocketmq.is_some() { SOCKETS_PER_ROCKETMQ_CLIENT } else { SOCKETS_PER_CLIENT };
@@ -156,9 +160,23 @@ pub async fn serve(
     let stop = async {
         stop.await;
         proxy.stop_requested.cancel();
-        tokio::time::sleep(settings.stop_delay).await;
+        let hand_over =
+            OptionFuture::from(proxy.rocketmq.as_ref().map(|it| it.hand_over(&clients)));
+        tokio::join!(tokio::time::sleep(settings.stop_delay), hand_over);
+    };
+    let announce = async {
+        let (Some(shared), Protocol::Rocketmq { advertise, is_standalone }) =
+            (&proxy.rocketmq, &settings.protocol)
+        else {
+            return std::future::pending().await;
+        };
+        let address = advertise.clone().unwrap_or_else(|| address.to_string());
+        shared
+            .announce(if *is_standalone { "" } else { &address }, settings.identity.is_some())
+            .await
     };
     tokio::select! {
+        never = announce => match never {},
         () = accept_clients(&proxy, listener, tls, &clients) => {}
         never = proxy.routes.prefetch() => match never {},
         () = stop => {}
@@ -181,7 +199,7 @@ fn describe_metrics() {
     );
     metrics::describe_counter!(
         "tandem_proxy_messages_total",
-        "Messages by the label `what`: published (confirmed), resent (sent again), consumed (delivered) or uncopied (not copied to the other cluster)."
+        "Messages by the label `what`: published (confirmed), resent (sent again), consumed (delivered), uncopied (not copied to the other cluster) or held (refused, to keep a RocketMQ topic in order)."
     );
     metrics::describe_counter!(
         "tandem_proxy_closed_total",

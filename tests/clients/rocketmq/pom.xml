@@ -7,6 +7,7 @@
 
   <modules>
     <module>servers</module>
+    <module>newest</module>
     <module>remoting</module>
     <module>grpc</module>
   </modules>

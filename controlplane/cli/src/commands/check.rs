@@ -42,8 +42,11 @@ pub(crate) async fn check(
         checks.buffered(MAX_CONCURRENT).try_collect().await?;
     render::warn_without_quorum(checks.iter().all(|(_, check)| check.quorum));
     out.print(render::check::json(&checks), render::check::text(&checks))?;
-    let unready: Vec<&String> =
-        checks.iter().filter(|(_, check)| !check.ready).map(|(pair, _)| pair).collect();
+    let unready: Vec<&String> = checks
+        .iter()
+        .filter(|(_, check)| !check.ready && !check.only_lacks_standby)
+        .map(|(pair, _)| pair)
+        .collect();
     ensure!(unready.is_empty(), "not ready: {}", tandem_core::base::short_list(&unready));
     Ok(())
 }

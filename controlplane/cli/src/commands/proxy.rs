@@ -25,7 +25,7 @@ enum Protocol {
     after_help = "Clients log in as they would to a broker. As the vhost, they give a route's name, or the \
         real vhost if only one route is in it.\n\n\
         On SIGTERM, the proxy finishes the messages in flight, and then closes its clients' \
-        connections."
+        connections. A RocketMQ proxy first takes up to 35 s to hand its clients over to another proxy."
 )]
 pub(crate) struct Proxy {
     /// The site that this proxy runs in
@@ -41,6 +41,10 @@ pub(crate) struct Proxy {
     /// connected to]
     #[arg(long, value_name = "HOST:PORT", value_parser = non_empty())]
     advertise: Option<String>,
+    /// Do not share RocketMQ clients with the other proxies of this route and site. Use it if clients cannot reach them
+    /// all
+    #[arg(long)]
+    standalone: bool,
     /// Serve only this route. Required for RocketMQ [default: each client's vhost selects its route]
     #[arg(long, value_name = "NAME", required_if_eq("protocol", "rocketmq"))]
     route: Option<String>,
@@ -94,15 +98,15 @@ pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::
     let allowed = Duration::from_millis(100)..=Duration::from_secs(60);
     ensure!(allowed.contains(&confirm_timeout), "--confirm-timeout must be from 100ms to 1m");
     ensure!(stop_delay <= Duration::from_secs(600), "--stop-delay must be at most 10m");
-    let protocol = match (command.protocol, command.advertise) {
-        (Protocol::Amqp, None) => tandem_proxy::Protocol::Amqp,
-        (Protocol::Amqp, Some(_)) => anyhow::bail!("--advertise is only for --protocol rocketmq"),
-        (Protocol::Rocketmq, _) if command.broker_ca.is_some() => {
-            anyhow::bail!(
-                "--broker-ca is only for AMQP; RocketMQ's brokers are reached without TLS"
-            )
+    let protocol = match (command.protocol, command.advertise, command.standalone) {
+        (Protocol::Amqp, None, false) => tandem_proxy::Protocol::Amqp,
+        (Protocol::Amqp, Some(_), _) => {
+            anyhow::bail!("--advertise is only for --protocol rocketmq")
         }
-        (Protocol::Rocketmq, advertise) => tandem_proxy::Protocol::Rocketmq { advertise },
+        (Protocol::Amqp, _, true) => anyhow::bail!("--standalone is only for --protocol rocketmq"),
+        (Protocol::Rocketmq, advertise, is_standalone) => {
+            tandem_proxy::Protocol::Rocketmq { advertise, is_standalone }
+        }
     };
     let read = |path: Option<PathBuf>| {
         path.map(|path| TextFile::read(&path).map(|file| file.text().to_owned())).transpose()

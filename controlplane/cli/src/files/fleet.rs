@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tandem_core::spec::{
     BindingSpec, Blackout, ClusterKind, DEFAULT_ROUTE_REFRESH, DEFAULT_VHOST, DrillOptions,
     DrillSchedule, ExchangeSpec, Failback, Federation, FleetSpec, Mode, PolicySpec, QueueSpec,
-    SplitBrain, Spread, Sync, Topology, endpoint_address,
+    SplitBrain, Spread, Sync, TlsMode, Topology, endpoint_address,
 };
 use tandem_proto::v1 as api;
 use tandem_textfile::{Mistake, Text, TextFile};
@@ -69,6 +69,8 @@ struct Cluster {
     broker_cluster: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     route_refresh: Option<Text<humantime::Duration>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tls: Option<Text<TlsMode>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
@@ -103,6 +105,8 @@ struct Pair {
     sync: Text<Sync>,
     #[serde(skip_serializing_if = "Option::is_none")]
     link_backlog: Option<u64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    ordered_topics: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     drill: Option<Drill>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -179,6 +183,7 @@ pub(crate) fn read(source: &TextFile) -> Result<(api::Fleet, BTreeMap<String, St
             failback_after: pair.failback_after.0.to_string(),
             sync: pair.sync.0.to_wire(),
             link_backlog: pair.link_backlog,
+            ordered_topics: pair.ordered_topics,
             topology: Some(
                 Topology {
                     exchanges: pair.exchange,
@@ -273,6 +278,7 @@ impl Cluster {
             link_options: self.link_options,
             name_servers: self.name_servers,
             broker_cluster: self.broker_cluster,
+            tls: self.tls.unwrap_or_default().0.to_wire(),
             route_refresh_ms: self.route_refresh.map(|time| (*time.0).to_wire()),
         }
     }
@@ -312,6 +318,7 @@ impl From<FleetSpec> for FleetFile {
                 link_options: spec.link_options,
                 name_servers: spec.name_servers,
                 broker_cluster: spec.broker_cluster,
+                tls: (spec.tls != TlsMode::Off).then_some(Text(spec.tls)),
                 route_refresh: (spec.route_refresh != DEFAULT_ROUTE_REFRESH)
                     .then(|| Text(spec.route_refresh.into())),
                 ca_pem: Some(spec.ca_pem).filter(|pem| !pem.is_empty()),
@@ -329,6 +336,7 @@ impl From<FleetSpec> for FleetFile {
             failback_after: Text(spec.failback),
             sync: Text(spec.sync),
             link_backlog: spec.link_backlog,
+            ordered_topics: spec.ordered_topics,
             exchange: spec.topology.exchanges.clone(),
             queue: spec.topology.queues.clone(),
             binding: spec.topology.bindings.clone(),

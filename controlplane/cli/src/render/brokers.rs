@@ -35,6 +35,7 @@ fn json(broker: &BrokerStatus) -> Value {
         "state": state(broker),
         "stage": more.stage,
         "successor": if_set(&more.successor),
+        "ordered_topics": more.ordered_topics,
         "operation": if_set(&broker.operation),
         "order": attribution_json(&broker.order),
         "cancelled": broker.cancelled,

@@ -39,11 +39,16 @@ pub(crate) fn json(checks: &[(String, CheckResponse)]) -> Value {
 
 pub(crate) fn text(checks: &[(String, CheckResponse)]) -> String {
     let pairs = checks.iter().map(|(pair, check)| {
-        let findings = check.findings.iter().map(|finding| {
+        let shown = check.findings.iter().filter(|it| !(it.blocking && check.only_lacks_standby));
+        let findings = shown.map(|finding| {
             let weight = if finding.blocking { "BLOCKS" } else { "advice" };
             format!("\n  {weight}  {}\n          -> {}", finding.message, finding.remedy)
         });
-        let verdict = if check.ready { "ready" } else { "NOT READY" };
+        let verdict = match (check.ready, check.only_lacks_standby) {
+            (true, _) => "ready",
+            (_, true) => "in order, but has no standby and so cannot fail over",
+            _ => "NOT READY",
+        };
         format!("{pair} is {verdict}.{}", findings.collect::<String>())
     });
     let text = pairs.collect::<Vec<_>>().join("\n\n");

@@ -37,7 +37,7 @@ pub(crate) fn json(directions: &Directions) -> Value {
 
 fn cluster(view: &ClusterView) -> Value {
     let brokers = view.brokers.iter().map(|broker| {
-        let rocketmq = broker.rocketmq.as_ref().map(|it| json!({ "alias": it.alias, "slaves": it.slaves, "stage": it.stage, "successor": super::fields::if_set(&it.successor) }));
+        let rocketmq = broker.rocketmq.as_ref().map(|it| json!({ "alias": it.alias, "slaves": it.slaves, "stage": it.stage, "ordered_topics": it.ordered_topics, "successor": super::fields::if_set(&it.successor) }));
 json!({ "name": broker.name, "endpoint": broker.endpoint, "state": enum_name::<BrokerState>(broker.state), "maintenance": broker.maintenance, "rocketmq": rocketmq })
     });
     json!({

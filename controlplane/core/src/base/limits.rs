@@ -94,6 +94,8 @@ pub const TOPIC_BINDINGS: usize = 500;
 pub const NAME_SERVERS: usize = 16;
 /// The number of brokers of a RocketMQ cluster, including retired ones.
 pub const ROCKETMQ_BROKERS: usize = 256;
+/// The number of topics that a fleet file declares ordered for one pair.
+pub const ORDERED_TOPICS: usize = 10_000;
 /// The longest `route_refresh`.
 pub const ROUTE_REFRESH_MAX: Duration = Duration::from_secs(3600);
 /// The number of waivers in one drain, and the number of topics named for a new broker.

@@ -12,6 +12,9 @@ use crate::health::{BrokerState, Health};
 use crate::scaling::RegisteredBroker;
 use crate::spec::{BrokerSpec, ClusterKind, Federation, Mode, RouteSpec};
 
+/// The obstacle of a pair that has only one cluster.
+pub const NO_STANDBY: &str = "no standby";
+
 impl PairDirections {
     pub(crate) fn new(
         view: &PairView<'_>,
@@ -140,6 +143,7 @@ pub fn registered_broker_view(
         stage: broker.stage,
         successor: broker.operation.as_ref().and_then(|task| task.successor.clone()),
         ordered: broker.ordered.clone(),
+        ordered_queues: broker.ordered_queues.clone(),
     }
 }
 
@@ -166,6 +170,7 @@ fn cluster_view(candidate: &Candidate<'_>) -> ClusterView {
         is_incomplete: candidate.is_incomplete,
         brokers: brokers.collect(),
         name_servers: candidate.cluster.spec.name_servers.clone(),
+        tls: candidate.cluster.spec.tls,
     }
 }
 
@@ -278,7 +283,7 @@ impl Failover {
         let mut obstacles = Vec::new();
         for site in self.for_pair(pair).sites.keys() {
             let view = self.view(fleet, pair, site);
-            obstacles.extend((view.candidates.len() < 2).then(|| "no standby".to_owned()));
+            obstacles.extend((view.candidates.len() < 2).then(|| NO_STANDBY.to_owned()));
             obstacles.extend(view.is_frozen.then(|| "automation is frozen".to_owned()));
             obstacles.extend(
                 view.candidates

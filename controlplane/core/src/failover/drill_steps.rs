@@ -61,8 +61,8 @@ impl Failover {
         let pair = fleet.pair(name)?;
         let pair_failover = self.for_pair(pair);
         let refuse = |cause: String| Refusal::Unsafe(format!("{name} cannot be drilled: {cause}"));
-        if fleet.is_rocketmq(name) {
-            return Err(refuse("drills are for RabbitMQ; rehearse with `tandem switch`".into()));
+        if fleet.is_rocketmq(name) && !fleet.is_upgraded() {
+            return Err(refuse("a node's release is too old to drill a RocketMQ pair".into()));
         }
         if let Some(drill) = &pair_failover.drill {
             return Err(refuse(format!("one is running, ordered {}", drill.attribution)));

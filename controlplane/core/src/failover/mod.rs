@@ -26,7 +26,7 @@ use crate::base::{Attribution, PairName, Revision, SiteName, Timestamp};
 use crate::fleet::{Fleet, Pair};
 use crate::history::Journal;
 use crate::spec::{Mode, ObjectKind, PairSpec};
-pub use directions::{Directions, WeightedDirections, registered_broker_view};
+pub use directions::{Directions, NO_STANDBY, WeightedDirections, registered_broker_view};
 pub use drill::{Drill, DrillCommand, DrillStep};
 pub use operator::{FreezeCommand, SwitchCommand};
 pub use pair_directions::{

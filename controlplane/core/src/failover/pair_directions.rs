@@ -1,9 +1,11 @@
 //! The types that hold one pair's directions for one site. `directions.rs` works out their values.
 
+use std::collections::BTreeMap;
+
 use crate::base::{BrokerName, ClusterName, SiteName};
 use crate::health::{BrokerState, Health};
 use crate::scaling::BrokerStage;
-use crate::spec::ClusterKind;
+use crate::spec::{ClusterKind, TlsMode};
 
 /// A cluster to publish to or consume from, with the brokers to use.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +38,8 @@ pub struct ClusterView {
     pub brokers: Vec<BrokerView>,
     /// The cluster's name servers, if it is a RocketMQ cluster.
     pub name_servers: Vec<String>,
+    /// How a RocketMQ cluster's servers are reached.
+    pub tls: TlsMode,
 }
 
 /// One broker of a cluster, whether usable or not.
@@ -64,8 +68,10 @@ pub struct RegisteredBrokerView {
     pub stage: BrokerStage,
     /// The broker that takes the plain sends which are addressed to this one.
     pub successor: Option<BrokerName>,
-    /// The ordered topics, whose sends do not go to the successor.
+    /// The broker's ordered topics.
     pub ordered: Vec<String>,
+    /// See [`RegisteredBroker::ordered_queues`](crate::scaling::RegisteredBroker::ordered_queues).
+    pub ordered_queues: BTreeMap<String, u32>,
 }
 
 /// One pair's part of the directions for one site. All routes on the pair share this value, so a

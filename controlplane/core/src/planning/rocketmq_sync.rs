@@ -1,21 +1,35 @@
 //! Keeps the topics and groups of a RocketMQ pair equal. The sync only creates them, and never
-//! changes or deletes one.
+//! changes or deletes one. `rocketmq_access` does the same for users and ACLs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use tandem_names::RETRY_PREFIX;
 
+use super::rocketmq_access::{ACCESS_PREFIX, ClusterAccess};
 use crate::base::{BrokerName, ClusterName, short_list};
 use crate::fleet::{Cluster, Finding, FindingKind, Fleet, Readiness};
 use crate::scaling::{
-    BrokerStage, COPYING_PREFIX, Inventories, Inventory, ProvisionStep, ScaleCommand, ScaleStep,
-    is_user_topic,
+    AccessControls, BrokerStage, COPYING_PREFIX, Inventories, Inventory, ProvisionStep,
+    ScaleCommand, ScaleStep, is_user_topic,
 };
 use crate::spec::{ClusterKind, Sync};
 use crate::topology::PassInput;
 
 /// What each cluster of the pair holds, in the order of the pair's clusters.
-pub type PairInventories = [Inventories];
+pub type PairInventories = [(Inventories, AccessControls)];
+
+/// The writes for one server.
+#[derive(Debug)]
+pub struct BrokerWrites {
+    /// The server's cluster.
+    pub cluster: ClusterName,
+    /// The server's broker.
+    pub broker: BrokerName,
+    /// The server's `host:port`.
+    pub address: String,
+    /// The writes, in order.
+    pub steps: Vec<ProvisionStep>,
+}
 
 /// What a pass over a RocketMQ pair must do, and what it has found.
 #[derive(Debug, Default)]
@@ -23,8 +37,8 @@ pub struct RocketmqSyncPlan {
     /// The commands to commit before the writes. They record which topics and groups each cluster
     /// is known to have.
     pub commands: Vec<ScaleCommand>,
-    /// The writes, in order, for each broker.
-    pub steps: Vec<(ClusterName, BrokerName, Vec<ProvisionStep>)>,
+    /// The writes, in order.
+    pub writes: Vec<BrokerWrites>,
     /// Whether every cluster could be read.
     pub is_complete: bool,
     findings: Vec<Finding>,
@@ -53,7 +67,30 @@ fn comparable_objects(inventories: &Inventories) -> BTreeMap<String, String> {
 }
 
 impl RocketmqSyncPlan {
-    fn add_finding(&mut self, kind: FindingKind, cluster: &Cluster, names: &[impl ToString]) {
+    /// Adds the command, if one is needed, that makes `entries` the cluster's known objects of one kind.
+    pub(super) fn update_known(
+        &mut self,
+        cluster: &Cluster,
+        is_of_kind: impl Fn(&str) -> bool,
+        entries: &BTreeSet<String>,
+    ) {
+        let known = cluster.registry.known_objects();
+        let added: Vec<String> = entries.difference(known).cloned().collect();
+        let removed: Vec<String> =
+            known.difference(entries).filter(|entry| is_of_kind(entry)).cloned().collect();
+        if !added.is_empty() || !removed.is_empty() {
+            let (cluster, step) =
+                (cluster.spec.name.clone(), ScaleStep::UpdateKnown(added, removed));
+            self.commands.push(ScaleCommand { cluster, step });
+        }
+    }
+
+    pub(super) fn add_finding(
+        &mut self,
+        kind: FindingKind,
+        cluster: &Cluster,
+        names: &[impl ToString],
+    ) {
         self.findings.extend((!names.is_empty()).then(|| Finding {
             kind,
             cluster: cluster.spec.name.clone(),
@@ -90,15 +127,20 @@ impl PassInput {
     /// Plans a pass over a RocketMQ pair.
     pub fn plan_rocketmq_sync(&self, inventories: &PairInventories) -> RocketmqSyncPlan {
         let mut plan = RocketmqSyncPlan {
-            is_complete: inventories.iter().all(|brokers| !brokers.is_empty()),
+            is_complete: inventories.iter().all(|(brokers, _)| !brokers.is_empty()),
             ..RocketmqSyncPlan::default()
         };
         for (cluster, _) in
-            self.clusters.iter().zip(inventories).filter(|(_, brokers)| brokers.is_empty())
+            self.clusters.iter().zip(inventories).filter(|(_, (brokers, _))| brokers.is_empty())
         {
             plan.add_finding(FindingKind::Unreadable, cluster, &["no broker answers"]);
         }
-        if let ([a, b], [of_a, of_b], true) =
+        // Users come first, so that no broker offers a topic to clients that it would refuse.
+        let access = self.clusters.iter().zip(inventories).map(|(cluster, (brokers, servers))| {
+            ClusterAccess { cluster, servers, is_wiped: self.has_lost_everything(cluster, brokers) }
+        });
+        plan.plan_access(&Vec::from_iter(access));
+        if let ([a, b], [(of_a, _), (of_b, _)], true) =
             (self.clusters.as_slice(), inventories, plan.is_complete)
         {
             self.plan_rocketmq_cluster(&mut plan, (a, of_a), of_b);
@@ -116,6 +158,14 @@ impl PassInput {
         plan
     }
 
+    /// Whether the cluster has come back with none of the topics and groups that it had.
+    fn has_lost_everything(&self, cluster: &Cluster, inventories: &Inventories) -> bool {
+        let known = cluster.registry.known_objects();
+        self.readiness.unchecked.contains_key(&cluster.spec.name)
+            && !inventories.is_empty()
+            && !comparable_objects(inventories).keys().any(|object| known.contains(object))
+    }
+
     fn plan_rocketmq_cluster(
         &self,
         plan: &mut RocketmqSyncPlan,
@@ -127,8 +177,7 @@ impl PassInput {
         // A topic or group that seems to be missing may be on a broker that does not answer.
         let all_brokers_answered =
             cluster.registry.live().all(|(broker, _)| own.contains_key(broker));
-        let is_wiped = self.readiness.unchecked.contains_key(name)
-            && !known.iter().any(|object| ours.contains_key(object));
+        let is_wiped = self.has_lost_everything(cluster, own);
         let (deleted, new): (Vec<&String>, Vec<&String>) = theirs
             .keys()
             .filter(|object| !ours.contains_key(*object))
@@ -161,7 +210,12 @@ impl PassInput {
                 },
             );
             is_done &= steps.is_empty();
-            plan.steps.extend((!steps.is_empty()).then(|| (name.clone(), broker.clone(), steps)));
+            plan.writes.extend((!steps.is_empty()).then(|| BrokerWrites {
+                cluster: name.clone(),
+                broker: broker.clone(),
+                address: cluster.registry.brokers()[broker].master.clone(),
+                steps,
+            }));
         }
 
         let is_copying = !is_done && self.pair.sync == Sync::Full;
@@ -173,23 +227,17 @@ impl PassInput {
         let marks =
             new.iter().filter(|_| is_copying).map(|object| format!("{COPYING_PREFIX}{object}"));
         let now_known: BTreeSet<String> = ours.keys().chain(kept).cloned().chain(marks).collect();
-        if now_known != *known {
-            let step = ScaleStep::UpdateKnown(
-                now_known.difference(known).cloned().collect(),
-                known.difference(&now_known).cloned().collect(),
-            );
-            plan.commands.push(ScaleCommand { cluster: name.clone(), step });
-        }
+        plan.update_known(cluster, |entry| !entry.starts_with(ACCESS_PREFIX), &now_known);
     }
 
-    /// Returns the findings of `tandem check` about a RocketMQ pair's topics and groups.
+    /// Returns the findings of `tandem check` about a RocketMQ pair's topics, groups and users.
     pub fn rocketmq_findings(&self, inventories: &PairInventories) -> Vec<Finding> {
         if self.pair.sync == Sync::Off {
             return Vec::new();
         }
         let plan = self.plan_rocketmq_sync(inventories);
         let pending =
-            plan.steps.iter().map(|(cluster, _, steps)| (cluster, steps.as_slice(), None));
+            plan.writes.iter().map(|writes| (&writes.cluster, writes.steps.as_slice(), None));
         let readiness =
             self.readiness.after_pass(plan.is_complete, plan.findings(pending), Vec::new());
         Readiness { unchecked: self.readiness.unchecked.clone(), ..readiness }.all_findings()

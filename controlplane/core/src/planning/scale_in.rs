@@ -38,10 +38,10 @@ pub struct ScaleInComparison {
 
 impl ScaleInComparison {
     /// Compares the two operations for a broker of `cluster` whose disk can be copied at
-    /// `copy_rate` bytes a second.
+    /// `copy_rate` bytes a second. The assessments are for a drain and for a relocation.
     pub fn new(
         cluster: &Cluster,
-        assessment: &Assessment,
+        [assessment, for_relocation]: [&Assessment; 2],
         (contents, remainders, drain_rate): (&BrokerContents, &[Remainder], &DrainRate),
         copy_rate: u64,
     ) -> Self {
@@ -67,7 +67,7 @@ impl ScaleInComparison {
         let outage = copy_time.saturating_add(RESTART_TIME);
         let mut relocate = ScaleInOption {
             time: Some(outage.saturating_add(refresh)),
-            obstacle: assessment.obstacle.clone(),
+            obstacle: for_relocation.obstacle.clone(),
             drawbacks: vec![format!(
                 "its messages cannot be read for about {}",
                 format_time(outage)
@@ -84,24 +84,18 @@ impl ScaleInComparison {
             ));
         }
         if !assessment.ordered.is_empty() {
-            drain.drawbacks.push(format!(
-                "the producers of {} must pause for all that time to keep their order",
+            let hold = format!(
+                "sends to {} wait until their queues on it have been read",
                 short_list(&assessment.ordered)
-            ));
-            relocate.drawbacks.push(format!(
-                "the producers of {} must pause while it moves to keep their order",
-                short_list(&assessment.ordered)
-            ));
+            );
+            drain.drawbacks.push(hold.clone());
+            relocate.drawbacks.push(hold);
         }
         let (advice, reason) = match (&drain.obstacle, drain.time) {
             (Some(why), _) if relocate.obstacle.is_some() => (None, why.clone()),
             (Some(why), _) => {
                 (Some(OperationKind::Relocate), format!("a drain would be refused: {why}"))
             }
-            _ if !assessment.ordered.is_empty() => (
-                Some(OperationKind::Relocate),
-                "the keys of its ordered topics come back to their queues".into(),
-            ),
             (_, None) => (
                 Some(OperationKind::Relocate),
                 "a drain would not end unless messages were given up".into(),

@@ -1,9 +1,10 @@
 //! What must be known about the brokers before an operation starts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::inventory::{Inventories, WriteSettings, is_user_topic};
+use super::inventory::{AccessControls, Inventories, WriteSettings, is_user_topic};
 use super::operation_spec::OperationSpec;
+use super::ordering::Producers;
 use super::registry::{BrokerRegistry, OperationKind, RegisteredBroker};
 use crate::base::{BrokerName, Revision, short_list};
 
@@ -14,6 +15,72 @@ pub struct TopicWriters {
     pub brokers: Vec<BrokerName>,
     /// Some of the topics that have exactly these other writers, as text for people.
     pub topics: String,
+}
+
+/// What has been read of a cluster, in order to assess one of its brokers.
+#[derive(Clone, Debug, Default)]
+pub struct ClusterReading {
+    /// The inventories of the brokers that answered.
+    pub inventories: Inventories,
+    /// The masters' users and ACLs.
+    pub access: AccessControls,
+    /// The cluster's ordered topics.
+    pub ordered: BTreeSet<String>,
+    /// The producers of the broker that is assessed.
+    pub producers: Producers,
+}
+
+impl ClusterReading {
+    /// Returns why the clients of the broker `name` could be refused by one of the `others`, if they could.
+    fn access_obstacle(&self, name: &BrokerName, others: &[BrokerName]) -> Option<String> {
+        let of = |name: &BrokerName| {
+            let found = self.access.iter().find(|((broker, _), _)| broker == name);
+            let found = found.and_then(|(_, access)| access.as_ref().ok());
+            found.ok_or_else(|| format!("the users of {name} cannot be read"))
+        };
+        let compare = |other: &BrokerName| {
+            let (own, theirs) = (of(name)?, of(other)?);
+            let unlike = own.objects.iter().filter(|(object, definition)| {
+                theirs.lacks(object)
+                    || theirs.objects.get(object).is_some_and(|it| it != *definition)
+            });
+            match unlike.map(|(object, _)| object).collect::<Vec<_>>().as_slice() {
+                [] if theirs.checks_users && !own.checks_users
+                    || theirs.checks_rules && !own.checks_rules =>
+                {
+                    Err(format!("{other} would check its clients' keys or ACLs, and it does not"))
+                }
+                [] => Ok(()),
+                unlike => Err(format!(
+                    "{other} would refuse its clients, since it lacks or differs in {}",
+                    short_list(unlike)
+                )),
+            }
+        };
+        others.iter().try_for_each(compare).err()
+    }
+
+    /// Returns why the operation could reorder the keys of one of `topics`, unless the operator has accepted that.
+    fn order_obstacle<'a>(
+        &self,
+        spec: &OperationSpec,
+        broker: &RegisteredBroker,
+        topics: impl Iterator<Item = &'a String>,
+    ) -> Option<String> {
+        let at_risk: Vec<(&String, String)> = topics
+            .filter(|topic| !spec.force && !spec.waivers.contains(&format!("order:{topic}")))
+            .filter_map(|topic| Some((topic, self.producers.risk_to_order(broker, topic)?)))
+            .collect();
+        let (first, cause) = at_risk.first()?;
+        let option = match spec.kind {
+            OperationKind::Drain => format!("--waive order:{first}"),
+            _ => "--force".to_owned(),
+        };
+        let topics = short_list(&at_risk.iter().map(|(topic, _)| topic).collect::<Vec<_>>());
+        Some(format!(
+            "the order of {topics} cannot be kept: {cause}. Connect its producers through the proxy, or pause those that are not and use {option}"
+        ))
+    }
 }
 
 /// What the brokers looked like when an operation was requested. The node that receives the request reads the
@@ -36,12 +103,13 @@ pub struct Assessment {
 }
 
 impl Assessment {
-    /// Assesses a broker from the inventories of the brokers that answered.
+    /// Assesses a broker for the operation `spec`.
     pub fn new(
         spec: &OperationSpec,
         (name, broker): (&BrokerName, &RegisteredBroker),
-        all: &Inventories,
+        reading: &ClusterReading,
     ) -> Self {
+        let all = &reading.inventories;
         let Some(own) = all.get(name) else {
             return Self {
                 since: broker.since,
@@ -62,6 +130,17 @@ impl Assessment {
             shared.push((usize::MAX - common.count(), other));
         }
         shared.sort();
+        let successors: Vec<BrokerName> =
+            shared.into_iter().map(|(_, name)| name.clone()).collect();
+        // The keys of a topic that has no other writer have nowhere else to go.
+        let movable = writers
+            .iter()
+            .filter(|(topic, others)| reading.ordered.contains(**topic) && !others.is_empty());
+        let closes = spec.kind != OperationKind::Add && own.settings.write_settings.is_open();
+        let harm = reading
+            .access_obstacle(name, &successors)
+            .or_else(|| reading.order_obstacle(spec, broker, movable.map(|(topic, _)| *topic)))
+            .filter(|_| closes);
         let mut peers: BTreeMap<Vec<BrokerName>, Vec<&String>> = BTreeMap::new();
         writers
             .into_iter()
@@ -87,21 +166,17 @@ impl Assessment {
             None if !unknown.is_empty() => {
                 Some(format!("no broker has the topic {}", short_list(&unknown)))
             }
-            None => None,
+            None => harm,
         };
-        let mut ordered: Vec<String> = match spec.kind {
-            OperationKind::Add if !spec.topics.is_empty() => Vec::new(),
-            OperationKind::Add => open()
-                .flat_map(|(_, other)| other.ordered_topics())
-                .filter(|topic| !own.topics.contains_key(*topic))
-                .cloned()
-                .collect(),
-            OperationKind::Drain | OperationKind::Relocate => {
-                own.ordered_topics().cloned().collect()
+        let is_concerned = |topic: &&String| match spec.kind {
+            OperationKind::Add => {
+                spec.topics.is_empty()
+                    && !own.topics.contains_key(*topic)
+                    && open().any(|(_, other)| other.topics.contains_key(*topic))
             }
+            OperationKind::Drain | OperationKind::Relocate => own.topics.contains_key(*topic),
         };
-        ordered.sort();
-        ordered.dedup();
+        let ordered = reading.ordered.iter().filter(is_concerned).cloned().collect();
         Self {
             since: broker.since,
             write_settings: own.settings.write_settings,
@@ -111,7 +186,7 @@ impl Assessment {
                 .into_iter()
                 .map(|(brokers, topics)| TopicWriters { brokers, topics: short_list(&topics) })
                 .collect(),
-            successors: shared.into_iter().map(|(_, name)| name.clone()).collect(),
+            successors,
         }
     }
 

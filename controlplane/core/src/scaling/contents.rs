@@ -306,3 +306,26 @@ impl DrainRate {
             .then(|| reading.max(contents.longest_delay()))
     }
 }
+
+/// Returns the offset up to which every group has read the queue `id`, whose messages span `queue`, and the group that
+/// has read least. `readers` has the offsets that groups have committed on the queue's topic and broker.
+///
+/// A queue that no group reads counts as unread, since a group may yet begin. Broadcast groups are left out, because
+/// their offsets are with the clients. So is whatever the `waivers` of a drain give up.
+pub fn read_offset<'a>(
+    readers: &'a BTreeMap<String, BTreeMap<u32, u64>>,
+    (topic, id, queue): (&str, u32, &Range<u64>),
+    waivers: &BTreeSet<String>,
+) -> (u64, Option<&'a String>) {
+    let awaited = readers.iter().filter(|(group, _)| {
+        !group.ends_with(BROADCAST_SUFFIX) && !waivers.contains(&format!("group:{group}"))
+    });
+    let read = |offsets: &BTreeMap<u32, u64>| queue.start.max(*offsets.get(&id).unwrap_or(&0));
+    match awaited.map(|(group, offsets)| (read(offsets), Some(group))).min() {
+        Some(slowest) => slowest,
+        None if readers.is_empty() && !waivers.contains(&format!("topic:{topic}")) => {
+            (queue.start, None)
+        }
+        None => (queue.end, None),
+    }
+}

@@ -1,8 +1,8 @@
 //! Updates the registry from the brokers that a cluster's name servers list.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::inventory::{Inventories, Inventory};
+use super::inventory::Inventories;
 use super::registry::{BrokerRegistry, BrokerStage, COPYING_PREFIX, RegisteredBroker};
 use crate::base::{BrokerName, check_name, limits, short_list};
 
@@ -17,6 +17,8 @@ pub struct DiscoveredBroker {
     pub is_open: Option<bool>,
     /// The broker's ordered topics, if it has been read.
     pub ordered: Vec<String>,
+    /// The number of writable queues of each of those topics that has any.
+    pub ordered_queues: BTreeMap<String, u32>,
 }
 
 /// The combined answer of a cluster's name servers.
@@ -70,7 +72,7 @@ impl Discovery {
         Self { brokers: found, problem: (!problems.is_empty()).then(|| short_list(&problems)) }
     }
 
-    /// Fills in each broker's ordered topics, and whether it accepts writes.
+    /// Fills in whether each broker accepts writes.
     ///
     /// A broker with no topics counts as new, and so as closed, if other brokers have some. The exception is a
     /// serving broker while topics are being copied to the cluster, since it may only be waiting for them. `before`
@@ -84,18 +86,32 @@ impl Discovery {
             || after.known_objects.iter().any(|it| it.starts_with(COPYING_PREFIX));
         let is_in_use = inventories.values().any(|one| one.writable_topics().next().is_some());
         for (name, found) in &mut self.brokers {
-            found.ordered = inventories
-                .get(name)
-                .into_iter()
-                .flat_map(Inventory::ordered_topics)
-                .cloned()
-                .collect();
             found.is_open = inventories.get(name).map(|one| {
                 one.settings.write_settings.is_open()
                     && (!is_in_use
                         || one.writable_topics().next().is_some()
                         || is_copying && before.is_serving(name))
             });
+        }
+    }
+
+    /// Fills in which of the `ordered` topics each broker has. Their queues are left out unless every node
+    /// `is_upgraded`, because an older one would not store them.
+    pub fn add_ordered_topics(
+        &mut self,
+        inventories: &Inventories,
+        ordered: &BTreeSet<String>,
+        is_upgraded: bool,
+    ) {
+        for (name, found) in &mut self.brokers {
+            let Some(inventory) = inventories.get(name) else { continue };
+            let own = inventory.topics.keys().filter(|topic| ordered.contains(*topic));
+            let writable =
+                inventory.writable_topics().filter(|topic| is_upgraded && ordered.contains(*topic));
+            found.ordered = own.cloned().collect();
+            found.ordered_queues = writable
+                .map(|topic| (topic.clone(), inventory.topics[topic].write_queues))
+                .collect();
         }
     }
 }
@@ -106,7 +122,8 @@ impl BrokerRegistry {
     #[must_use]
     pub fn with_discovery(&self, discovery: &Discovery, revision: u64) -> Self {
         let mut brokers = self.brokers.clone();
-        for (name, DiscoveredBroker { master, slaves, is_open, ordered }) in &discovery.brokers {
+        for (name, found) in &discovery.brokers {
+            let DiscoveredBroker { master, slaves, is_open, ordered, ordered_queues } = found;
             let Some(master) = master else { continue };
             let stage = is_open
                 .map(|is_open| if is_open { BrokerStage::Serving } else { BrokerStage::Closed });
@@ -115,6 +132,7 @@ impl BrokerRegistry {
                 slaves: Vec::new(),
                 alias: None,
                 ordered: Vec::new(),
+                ordered_queues: BTreeMap::new(),
                 stage: stage.unwrap_or(BrokerStage::Serving),
                 since: revision,
                 operation: None,
@@ -122,6 +140,10 @@ impl BrokerRegistry {
             (broker.master, broker.slaves) = (master.clone(), slaves.clone());
             if is_open.is_some() {
                 broker.ordered.clone_from(ordered);
+            }
+            if let Some(is_open) = is_open.filter(|_| broker.operation.is_none()) {
+                broker.ordered_queues =
+                    if is_open { ordered_queues.clone() } else { BTreeMap::new() };
             }
             if let Some(stage) =
                 stage.filter(|stage| broker.operation.is_none() && *stage != broker.stage)

@@ -1,12 +1,14 @@
 //! A broker's settings, topics, groups and offsets, and the steps that copy them to another broker.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
 use serde_json::Value;
 use tandem_names::{DEAD_LETTER_PREFIX, RETRY_PREFIX};
 
+use super::access::{AccessControl, AccessDefinition};
+use super::registry::BrokerRegistry;
 use crate::base::BrokerName;
 
 const READ: u32 = 4;
@@ -105,6 +107,9 @@ pub struct Inventory {
     pub offsets: Offsets,
 }
 
+/// The users and ACLs of a cluster's servers, by broker and address, or why a server's could not be read.
+pub type AccessControls = BTreeMap<(BrokerName, String), Result<AccessControl, String>>;
+
 /// The inventories of those brokers of a cluster that answered.
 pub type Inventories = BTreeMap<BrokerName, Inventory>;
 
@@ -125,6 +130,10 @@ pub enum ProvisionStep {
     CreateGroup(String, Value),
     /// Creates a topic.
     CreateTopic(String, TopicSettings),
+    /// Creates a user.
+    CreateUser(String, AccessDefinition),
+    /// Adds rules to a subject's ACL.
+    AddRules(String, AccessDefinition),
     /// Sets a group's offset to the beginning of a queue. Without an offset, the group might skip to the end.
     InitOffset {
         /// The topic.
@@ -141,6 +150,8 @@ impl fmt::Display for ProvisionStep {
         match self {
             Self::CreateGroup(name, _) => write!(f, "create group {name}"),
             Self::CreateTopic(name, _) => write!(f, "create topic {name}"),
+            Self::CreateUser(name, _) => write!(f, "create user {name}"),
+            Self::AddRules(subject, _) => write!(f, "add to the ACL of {subject}"),
             Self::InitOffset { topic, group, queue } => {
                 write!(f, "start {group} on {topic}/{queue}")
             }
@@ -213,13 +224,20 @@ impl Inventory {
 
     /// Returns the steps that a new broker needs before it is opened. It gets an ordered topic only if that topic is
     /// in `named`, because more queues would send the topic's keys to different queues.
-    pub fn steps_to_join(&self, others: &[&Self], named: &[String]) -> Vec<ProvisionStep> {
+    pub fn steps_to_join(
+        &self,
+        others: &[&Self],
+        named: &[String],
+        registry: &BrokerRegistry,
+    ) -> Vec<ProvisionStep> {
+        let ordered: BTreeSet<&str> =
+            registry.live().flat_map(|(_, it)| &it.ordered).map(String::as_str).collect();
         self.steps_to_copy(
             others,
             |_| true,
             |name, topic| match named {
                 _ if !is_user_topic(name) || self.topics.contains_key(name) => true,
-                [] => !topic.is_ordered(),
+                [] => !topic.is_ordered() && !ordered.contains(name),
                 named => named.iter().any(|one| one == name),
             },
         )

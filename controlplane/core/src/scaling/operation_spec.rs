@@ -19,6 +19,7 @@ pub struct OperationSpec {
     pub waivers: BTreeSet<String>,
     /// How long from now a drain waits before it gives up whatever is left.
     pub discard_after: Option<Duration>,
-    /// Whether to relocate the broker even if it is the last writable broker of a topic.
+    /// Whether to relocate the broker even if it is the last writable broker of a topic, or if a topic's order
+    /// cannot be kept.
     pub force: bool,
 }

@@ -139,7 +139,7 @@ impl<'a> BrokerEdit<'a> {
             let effect = if kind == OperationKind::Add {
                 "it gets no ordered topic unless that is named"
             } else {
-                "keys move to other queues while their older messages wait here, unless the producers of its ordered topics are paused"
+                "the proxy holds each key's sends until its queue here has been read, for these ordered topics"
             };
             self.warnings.push(format!("{effect}: {}", short_list(&assessment.ordered)));
         }
@@ -248,8 +248,7 @@ impl<'a> BrokerEdit<'a> {
         if operation.waivers.len() + new.len() > limits::WAIVERS {
             return Err(format!("the limit is {} waivers", limits::WAIVERS));
         }
-        self.history
-            .extend((!new.is_empty()).then(|| format!("need not be emptied of {}", list(&new))));
+        self.history.extend((!new.is_empty()).then(|| format!("has the waiver {}", list(&new))));
         operation.waivers.extend(new);
         if let Some(at) = spec.discard_after.map(|after| self.journal.attribution.at.plus(after)) {
             operation.discard_at = Some(at);

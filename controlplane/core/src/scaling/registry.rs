@@ -55,8 +55,11 @@ pub struct RegisteredBroker {
     /// The name by which the proxy's clients know the broker, once its cluster is in a pair. Clients commit offsets
     /// under this name, so it is never given to another broker.
     pub alias: Option<String>,
-    /// The broker's ordered topics. Sends to these are never redirected to another broker.
+    /// The broker's ordered topics.
     pub ordered: Vec<String>,
+    /// For each ordered topic, the number of queues that the proxy offers to producers under this broker's name. An
+    /// operation leaves it as it was, even once the broker is retired, because a shorter list would move most keys.
+    pub ordered_queues: BTreeMap<String, u32>,
     /// The broker's current stage.
     pub stage: BrokerStage,
     /// The revision at which the current stage began.
@@ -223,7 +226,8 @@ mod tests {
     use crate::base::Word;
 
     #[test]
-    fn edges_know_the_word_for_a_retired_broker() {
+    fn edges_know_the_words_for_a_drained_and_a_retired_broker() {
+        assert_eq!(BrokerStage::Drained.word(), tandem_names::DRAINED_STAGE);
         assert_eq!(BrokerStage::Retired.word(), tandem_names::RETIRED_STAGE);
     }
 }

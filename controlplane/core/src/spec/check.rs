@@ -157,6 +157,7 @@ fn check_pair_spec(spec: &PairSpec, at: &str, problems: &mut Problems) {
     if spec.link_backlog.is_some_and(|most| !(1..=limits::LINK_BACKLOG).contains(&most)) {
         problems.add(at, "link_backlog", format!("must be from 1 to {}", limits::LINK_BACKLOG));
     }
+    super::rocketmq::check_ordered_topics(spec, at, problems);
     let declared = spec.topology.vhosts().count();
     problems.check_count(at, "queue", declared, limits::DECLARED);
     if declared > 0 && spec.sync == Sync::Off {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::declared::Topology;
 use super::drill_schedule::DrillSchedule;
-use super::types::{ClusterSpec, DEFAULT_ROUTE_REFRESH, PairSpec, RouteSpec, Spread};
+use super::types::{ClusterSpec, DEFAULT_ROUTE_REFRESH, PairSpec, RouteSpec, Spread, TlsMode};
 use crate::base::{SiteName, limits, list};
 use crate::objects::Key;
 
@@ -179,6 +179,7 @@ impl FleetObject for ClusterSpec {
             ("brokers", if self.brokers.is_empty() { String::new() } else { list(brokers) }),
             ("name_servers", self.name_servers.join(", ")),
             ("broker_cluster", self.broker_cluster.clone()),
+            ("tls", if self.tls == TlsMode::Off { String::new() } else { self.tls.to_string() }),
             (
                 "route_refresh",
                 refresh
@@ -209,6 +210,7 @@ impl FleetObject for PairSpec {
             ("failback_after", self.failback.to_string()),
             ("sync", self.sync.to_string()),
             ("link_backlog", self.link_backlog.map(|most| most.to_string()).unwrap_or_default()),
+            ("ordered_topics", self.ordered_topics.join(", ")),
             ("drill.every", time(*every)),
             ("drill.blackout", blackout.join("; ")),
             ("drill.own_messages_only", flag_text(options.own_messages_only)),

@@ -17,8 +17,8 @@ pub use diff::{Action, Change, FieldChange, ObjectKind};
 pub(crate) use diff::{FleetObject, change_if_different};
 pub use drill_schedule::{Blackout, DrillOptions, DrillSchedule};
 pub(crate) use problems::Problems;
-pub(crate) use rocketmq::{rabbitmq_only_setting, rocketmq_route_problem};
+pub(crate) use rocketmq::{pair_problem, rocketmq_route_problem};
 pub use types::{
     ApplyOptions, BrokerSpec, Capacity, ClusterKind, ClusterSpec, DEFAULT_ROUTE_REFRESH, Failback,
-    Federation, FleetSpec, Mode, PairSpec, RouteSpec, Sealed, SplitBrain, Spread, Sync,
+    Federation, FleetSpec, Mode, PairSpec, RouteSpec, Sealed, SplitBrain, Spread, Sync, TlsMode,
 };

@@ -6,6 +6,7 @@ use super::declared::DEFAULT_VHOST;
 use super::problems::Problems;
 use super::types::{
     ClusterKind, ClusterSpec, DEFAULT_ROUTE_REFRESH, Federation, PairSpec, RouteSpec, SplitBrain,
+    TlsMode,
 };
 use crate::base::{PairName, check_text, limits};
 
@@ -17,7 +18,6 @@ pub(crate) fn check_cluster(spec: &ClusterSpec, at: &str, problems: &mut Problem
         ("brokers", !spec.brokers.is_empty()),
         ("split_brain", spec.split_brain != SplitBrain::default()),
         ("probe_vhost", spec.probe_vhost != DEFAULT_VHOST),
-        ("ca_pem", !spec.ca_pem.is_empty()),
         ("auto_balance", spec.auto_balance),
         ("link_options", !spec.link_options.is_empty()),
     ];
@@ -25,6 +25,7 @@ pub(crate) fn check_cluster(spec: &ClusterSpec, at: &str, problems: &mut Problem
         ("name_servers", !spec.name_servers.is_empty()),
         ("broker_cluster", !spec.broker_cluster.is_empty()),
         ("route_refresh", spec.route_refresh != DEFAULT_ROUTE_REFRESH),
+        ("tls", spec.tls != TlsMode::Off),
     ];
     let unsupported = if is_rocketmq { &rabbitmq_fields[..] } else { &rocketmq_fields[..] };
     for (field, _) in unsupported.iter().filter(|(_, is_set)| *is_set) {
@@ -55,6 +56,9 @@ pub(crate) fn check_cluster(spec: &ClusterSpec, at: &str, problems: &mut Problem
     for (field, text) in [("username", &spec.username), ("broker_cluster", &spec.broker_cluster)] {
         problems.add_if_err(at, field, check_text(text, limits::SHORT_TEXT_BYTES));
     }
+    if !spec.ca_pem.is_empty() && !matches!(spec.tls, TlsMode::VerifyFull | TlsMode::VerifyCa) {
+        problems.add(at, "ca_pem", r#"is used only with tls = "verify-full" or "verify-ca""#);
+    }
     if spec.route_refresh > limits::ROUTE_REFRESH_MAX {
         problems.add(at, "route_refresh", "must be at most an hour");
     }
@@ -69,14 +73,32 @@ pub(crate) fn check_topic(topic: &str) -> Result<(), String> {
         .ok_or_else(|| "must be up to 127 ASCII letters, digits and % | _ -".to_owned())
 }
 
-/// Returns the first field that is set in `spec` and that a RocketMQ pair must not have.
-pub(crate) fn rabbitmq_only_setting(spec: &PairSpec) -> Option<&'static str> {
+/// Checks the names of a pair's ordered topics.
+pub(crate) fn check_ordered_topics(spec: &PairSpec, at: &str, problems: &mut Problems) {
+    problems.check_count(at, "ordered_topics", spec.ordered_topics.len(), limits::ORDERED_TOPICS);
+    for (i, topic) in spec.ordered_topics.iter().enumerate() {
+        problems.add_if_err(at, &format!("ordered_topics[{i}]"), check_topic(topic));
+    }
+}
+
+/// Returns the field and the message if `spec` has a setting that a pair of its kind must not have.
+/// Nodes that are not `upgraded` cannot drill a RocketMQ pair.
+pub(crate) fn pair_problem(
+    spec: &PairSpec,
+    is_rocketmq: bool,
+    is_upgraded: bool,
+) -> Option<(&'static str, &'static str)> {
+    if !is_rocketmq {
+        return (!spec.ordered_topics.is_empty())
+            .then_some(("ordered_topics", "applies only to a RocketMQ pair"));
+    }
     let settings = [
         ("federation", spec.federation != Federation::None),
-        ("drill", spec.drill.every.is_some()),
+        ("drill", spec.drill.every.is_some() && !is_upgraded),
         ("queue", spec.topology.vhosts().next().is_some()),
     ];
-    settings.into_iter().find(|(_, is_set)| *is_set).map(|(field, _)| field)
+    let field = settings.into_iter().find(|(_, is_set)| *is_set)?.0;
+    Some((field, "does not apply to a RocketMQ pair"))
 }
 
 /// Returns the field and the message if a route breaks one of the rules for RocketMQ. `old` is the

@@ -46,6 +46,22 @@ pub enum ClusterKind {
     Rocketmq,
 }
 
+/// How a RocketMQ cluster's servers are reached.
+#[derive(strum::Display, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum TlsMode {
+    /// Without TLS.
+    #[default]
+    Off,
+    /// A trusted CA must have signed the server's certificate, for the server's address.
+    VerifyFull,
+    /// A trusted CA must have signed the server's certificate, for any name.
+    VerifyCa,
+    /// The connection is encrypted, but any certificate is accepted.
+    Unverified,
+}
+
 /// What a cluster does when a network partition separates its brokers.
 #[derive(strum::Display, strum::IntoStaticStr, strum::VariantArray)]
 #[strum(serialize_all = "kebab-case")]
@@ -135,6 +151,8 @@ pub struct ClusterSpec {
     pub broker_cluster: String,
     /// How long a RocketMQ cluster's clients take to learn of a changed topic route.
     pub route_refresh: Duration,
+    /// How a RocketMQ cluster's servers are reached.
+    pub tls: TlsMode,
 }
 
 /// One server of a cluster.
@@ -179,6 +197,8 @@ pub struct PairSpec {
     /// How many messages each link queue of exchange federation holds before it drops its oldest. With
     /// `None`, it drops nothing.
     pub link_backlog: Option<u64>,
+    /// The RocketMQ topics that are ordered, whatever their settings and their consumers show.
+    pub ordered_topics: Vec<String>,
     /// The objects that must exist on both clusters. They are in an `Arc` because pairs are cloned
     /// often.
     pub topology: Arc<Topology>,
@@ -280,4 +300,4 @@ pub struct ApplyOptions {
     pub overwrite: bool,
 }
 
-crate::base::impl_from_word!(ClusterKind, SplitBrain, Mode, Federation, Sync, Spread);
+crate::base::impl_from_word!(ClusterKind, SplitBrain, Mode, Federation, Sync, Spread, TlsMode);

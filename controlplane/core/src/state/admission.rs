@@ -11,7 +11,7 @@ use crate::apps::AppCommand;
 use crate::base::{ClusterName, PairName, Problem, Refusal, limits, list};
 use crate::fleet::{MoveCommand, Route, V1_DEFAULT_LINK_BACKLOG};
 use crate::objects::OWN_VHOST;
-use crate::spec::{ApplyOptions, FleetSpec, PairSpec, RouteSpec, Sync};
+use crate::spec::{ApplyOptions, FleetSpec, PairSpec, RouteSpec, Sync, TlsMode};
 
 impl State {
     /// Refuses `command`, or rewrites it into a form that every node can apply.
@@ -66,17 +66,28 @@ impl State {
         fleet: &FleetSpec,
         machine_version: u32,
     ) -> Result<(), Refusal> {
-        let is_dropped = |spec: &PairSpec| {
-            let stored = self.fleet.pairs().get(&spec.name).and_then(|pair| pair.spec.link_backlog);
-            spec.link_backlog.is_none() && stored == Some(V1_DEFAULT_LINK_BACKLOG)
-        };
-        match fleet.pairs.iter().position(is_dropped) {
-            Some(i) if self.fleet.is_upgraded() && machine_version < 2 => Err(Refusal::invalid(
-                &format!("pair[{i}].link_backlog"),
-                "is stored, and this older `tandem` command would drop it; upgrade the command",
-            )),
-            _ => Ok(()),
+        if machine_version >= 2 || !self.fleet.is_upgraded() {
+            return Ok(());
         }
+        let of_pairs = fleet.pairs.iter().enumerate().filter_map(|(i, spec)| {
+            let stored = &self.fleet.pairs().get(&spec.name)?.spec;
+            if spec.link_backlog.is_none() && stored.link_backlog == Some(V1_DEFAULT_LINK_BACKLOG) {
+                return Some(format!("pair[{i}].link_backlog"));
+            }
+            (spec.ordered_topics.is_empty() && !stored.ordered_topics.is_empty())
+                .then(|| format!("pair[{i}].ordered_topics"))
+        });
+        let of_clusters = fleet.clusters.iter().enumerate().filter_map(|(i, spec)| {
+            let stored = &self.fleet.clusters().get(&spec.name)?.spec;
+            (spec.tls == TlsMode::Off && stored.tls != TlsMode::Off)
+                .then(|| format!("cluster[{i}].tls"))
+        });
+        of_pairs.chain(of_clusters).next().map_or(Ok(()), |field| {
+            Err(Refusal::invalid(
+                &field,
+                "is stored, and this older `tandem` command would drop it; upgrade the command",
+            ))
+        })
     }
 
     /// Returns the stored route with the name of `spec`, if that route is a whole RabbitMQ vhost.

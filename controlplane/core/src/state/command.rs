@@ -14,7 +14,7 @@ use crate::fleet::{MaintenanceCommand, MoveCommand, Pass, SiteRole};
 use crate::health::VerdictChange;
 use crate::history::Event;
 use crate::scaling::ScaleCommand;
-use crate::spec::{ApplyOptions, Change, FleetSpec, RouteSpec};
+use crate::spec::{ApplyOptions, Change, FleetSpec, RouteSpec, TlsMode};
 use crate::tokens::{TokenHash, TokenSpec};
 
 /// One log entry: a command, with who gave it and the conditions for applying it.
@@ -202,6 +202,12 @@ impl Command {
             Self::SignOut(_) | Self::SetLostNodes(_) => 2,
             Self::Apps(AppCommand::SetWebhook(Some(webhook))) if webhook.url.is_empty() => 2,
             Self::Pass(pass) => pass.machine_version(),
+            Self::Apply(fleet, _)
+                if fleet.clusters.iter().any(|cluster| cluster.tls != TlsMode::Off)
+                    || fleet.pairs.iter().any(|pair| !pair.ordered_topics.is_empty()) =>
+            {
+                2
+            }
             // No wildcard: an older node cannot apply a new command, so each must state its version.
             Self::Apply(..)
             | Self::SetRoute { .. }

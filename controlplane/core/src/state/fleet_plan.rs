@@ -8,8 +8,8 @@ use crate::failover::{Candidate, Fitness};
 use crate::fleet::{Route, SiteRole};
 use crate::spec::{
     ApplyOptions, Change, ClusterKind, ClusterSpec, FieldChange, FleetObject, FleetSpec, Mode,
-    PairSpec, Problems, SplitBrain, Sync, change_if_different, endpoint_address,
-    rabbitmq_only_setting, rocketmq_route_problem,
+    PairSpec, Problems, SplitBrain, Sync, change_if_different, endpoint_address, pair_problem,
+    rocketmq_route_problem,
 };
 
 /// What applying a fleet file would do.
@@ -173,10 +173,12 @@ impl<'a> DraftFleet<'a> {
                     "clusters",
                     "must be of one kind, and a pair cannot change its kind",
                 );
-            } else if let Some(field) =
-                rabbitmq_only_setting(spec).filter(|_| kinds.contains(&ClusterKind::Rocketmq))
-            {
-                problems.add(&at, field, "does not apply to a RocketMQ pair");
+            } else if let Some((field, message)) = pair_problem(
+                spec,
+                kinds.contains(&ClusterKind::Rocketmq),
+                self.state.fleet.is_upgraded(),
+            ) {
+                problems.add(&at, field, message);
             }
         }
         let rocketmq: BTreeSet<&PairName> = self

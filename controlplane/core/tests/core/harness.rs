@@ -41,6 +41,7 @@ pub(crate) fn cluster(name: &str, site: &str, brokers: usize) -> ClusterSpec {
         name_servers: Vec::new(),
         broker_cluster: String::new(),
         route_refresh: tandem_core::spec::DEFAULT_ROUTE_REFRESH,
+        tls: Default::default(),
         brokers: (1..=brokers).map(broker).collect(),
     }
 }
@@ -67,6 +68,7 @@ pub(crate) fn fleet() -> FleetSpec {
         drill: Default::default(),
         sync: Sync::Off,
         link_backlog: None,
+        ordered_topics: Vec::new(),
         topology: Default::default(),
     };
     FleetSpec {

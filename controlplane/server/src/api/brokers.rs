@@ -1,5 +1,6 @@
 //! `tandem.v1.Brokers`: adding, draining, retiring and relocating RocketMQ brokers.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tandem_core::base::{BrokerName, check_length, check_text, limits};
@@ -7,13 +8,13 @@ use tandem_core::failover::registered_broker_view;
 use tandem_core::fleet::Cluster;
 use tandem_core::planning::{ScaleInComparison, ScaleInOption};
 use tandem_core::scaling::{
-    Assessment, DrainRate, Inventories, OperationKind, OperationSpec, RegisteredBroker,
-    ScaleCommand, ScaleStep, host,
+    Assessment, ClusterReading, DrainRate, OperationKind, OperationSpec, Producers,
+    RegisteredBroker, ScaleCommand, ScaleStep, host,
 };
 use tandem_core::state::Command;
 use tandem_core::tokens::{Right, TokenSpec};
 use tandem_proto::v1::{self as api, brokers_server};
-use tandem_rocketmq::RemotingError;
+use tandem_rocketmq::{GroupSurvey, RemotingError};
 use tandem_wire::{Wire, optional_name};
 use tonic::{Request, Response, Status};
 
@@ -26,9 +27,11 @@ use crate::clock;
 
 /// How long `PlanBroker` measures the consumers' rate. Consumers commit their offsets every 5 s.
 const SAMPLE: Duration = Duration::from_secs(6);
+/// How long consumers get to say whether they are orderly.
+const SURVEY_LIMIT: Duration = Duration::from_secs(5);
 const DEFAULT_COPY_RATE: u64 = 100_000_000;
-const WAIVER_KINDS: [&str; 6] =
-    ["group:", "topic:", "broadcast:", "dead-letters:", "parked-transactions", "pop"];
+const WAIVER_KINDS: [&str; 7] =
+    ["order:", "group:", "topic:", "broadcast:", "dead-letters:", "parked-transactions", "pop"];
 
 fn default_options(kind: OperationKind) -> OperationSpec {
     OperationSpec {
@@ -127,6 +130,30 @@ impl ApiService {
         ))
     }
 
+    /// Reads what an assessment of the broker `name` needs.
+    async fn read_cluster(
+        &self,
+        cluster: &Cluster,
+        name: &BrokerName,
+    ) -> Result<ClusterReading, Status> {
+        let node = &*self.node;
+        let (masters, access) =
+            tokio::join!(node.read_masters(cluster), node.access_controls(cluster, false));
+        let ordered =
+            node.ordered_topics(cluster, &masters, (&GroupSurvey::default(), SURVEY_LIMIT)).await;
+        let mut producers = Producers::default();
+        if let Some(broker) = masters.connections.get(name).filter(|_| !ordered.is_empty()) {
+            let listed = broker.producers().await;
+            producers.direct =
+                listed.map_err(|error| Status::failed_precondition(format!("{name}: {error}")))?;
+            let proxied = node.proxied_clients(&cluster.spec.name).await;
+            let digests: BTreeSet<u64> = proxied.producers.into_iter().collect();
+            producers.direct.retain(|id| !digests.contains(&tandem_rocketmq::client_digest(id)));
+            producers.proxied_topics = proxied.ordered_topics.into_iter().collect();
+        }
+        Ok(ClusterReading { inventories: masters.inventories, access, ordered, producers })
+    }
+
     /// Catches up with the leader, has `prepare` make a step from the broker's current state, and commits
     /// that step.
     async fn scale(
@@ -153,12 +180,11 @@ impl ApiService {
     ) -> Result<Option<api::Outcome>, Status> {
         check_options(&spec)?;
         let prepare = async |cluster: Cluster, name: BrokerName, registered: RegisteredBroker| {
-            let all = if registered.operation.is_none() {
-                self.node.inventories(&cluster).await
-            } else {
-                Inventories::new()
+            let reading = match registered.operation {
+                None => self.read_cluster(&cluster, &name).await?,
+                Some(_) => ClusterReading::default(),
             };
-            let found = Assessment::new(&spec, (&name, &registered), &all);
+            let found = Assessment::new(&spec, (&name, &registered), &reading);
             Ok(ScaleStep::Begin(name, spec.clone(), found))
         };
         self.scale(caller, which, prepare).await
@@ -234,19 +260,24 @@ impl brokers_server::Brokers for ApiService {
             DrainRate::default(),
         );
         pace.observe(&broker.contents().await.map_err(refused)?, &mut [], clock::tick());
-        let (all, ()) = tokio::join!(self.node.inventories(&cluster), tokio::time::sleep(SAMPLE));
+        let (reading, ()) =
+            tokio::join!(self.read_cluster(&cluster, &name), tokio::time::sleep(SAMPLE));
+        let reading = reading?;
         let contents = broker.contents().await.map_err(refused)?;
         pace.observe(&contents, &mut [], clock::tick());
 
-        let (found, remainders) = (
-            Assessment::new(&default_options(OperationKind::Drain), (&name, &registered), &all),
-            contents.remainders(&others(&all, &name)),
-        );
+        let assessments = [OperationKind::Drain, OperationKind::Relocate]
+            .map(|kind| Assessment::new(&default_options(kind), (&name, &registered), &reading));
+        let remainders = contents.remainders(&others(&reading.inventories, &name));
         let copy_rate = Some(request.copy_bytes_per_second)
             .filter(|rate| *rate > 0)
             .unwrap_or(DEFAULT_COPY_RATE);
-        let ScaleInComparison { drain, relocate, advice, reason } =
-            ScaleInComparison::new(&cluster, &found, (&contents, &remainders, &pace), copy_rate);
+        let ScaleInComparison { drain, relocate, advice, reason } = ScaleInComparison::new(
+            &cluster,
+            assessments.each_ref(),
+            (&contents, &remainders, &pace),
+            copy_rate,
+        );
         Ok(Response::new(api::PlanBrokerResponse {
             recommended: advice.to_wire().unwrap_or_default(),
             reason,

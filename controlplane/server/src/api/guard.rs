@@ -36,7 +36,8 @@ const READ_LIMIT: Duration = Duration::from_secs(30);
 fn right_for(method: &str) -> Option<Right> {
     Some(match method {
         "Resolve" | "Watch" | "FindRoutes" | "DescribeQueue" => Right::Follow,
-        "Report" | "Lease" | "CheckKey" | "Share" | "CheckBroker" => Right::Report,
+        "Report" | "Lease" | "CheckKey" | "Share" | "CheckBroker" | "Announce"
+        | "GetQueueProgress" => Right::Report,
         "Status" | "Explain" | "ListEvents" | "Export" | "ListMoves" | "ListBrokers" | "Check"
         | "GetBalance" | "ListEdges" | "ListPairs" | "PlanBroker" => Right::Read,
         "ListApplications" | "ListRequests" | "ListKeys" | "GetUsage" => Right::Review,

@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::future::join_all;
 use tandem_core::base::{ClusterName, PairName};
+use tandem_core::failover::NO_STANDBY;
 use tandem_core::fleet::{Cluster, Finding, FindingKind};
 use tandem_core::objects::{OWN_VHOST, PROBE_QUEUE};
 use tandem_core::planning::{advise_on_brokers, is_balanced};
@@ -87,7 +88,7 @@ async fn check_rabbitmq(node: &Node, input: &mut PassInput) -> Vec<Finding> {
 }
 
 async fn check_rocketmq(node: &Node, input: &PassInput) -> Vec<Finding> {
-    let sides = join_all(input.clusters.iter().map(|cluster| node.inventories(cluster))).await;
+    let sides = node.read_pair(&input.clusters).await;
     let state = node.store.state();
     input
         .clusters
@@ -126,7 +127,11 @@ pub(super) async fn check(
     let findings: Vec<api::CheckFinding> =
         findings.iter().map(tandem_wire::check_finding).collect();
     let ready = findings.iter().all(|finding| !finding.blocking);
-    Ok(api::CheckResponse { ready, findings, links: input.readiness.links.to_wire(), quorum })
+    let only_lacks_standby = input.is_rocketmq()
+        && !ready
+        && findings.iter().all(|finding| !finding.blocking || finding.message == NO_STANDBY);
+    let links = input.readiness.links.to_wire();
+    Ok(api::CheckResponse { ready, findings, links, quorum, only_lacks_standby })
 }
 
 fn change(cluster: &ClusterName, description: String) -> api::BrokerChange {

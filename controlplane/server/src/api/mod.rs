@@ -21,6 +21,7 @@ mod lifecycle;
 mod placement;
 pub(crate) mod queries;
 mod quota;
+mod rocketmq_proxies;
 mod routing;
 mod server;
 mod service;

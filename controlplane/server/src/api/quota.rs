@@ -63,7 +63,7 @@ impl Quota {
         match method {
             "Check" | "GetBalance" | "ListEdges" | "ListPairs" | "PlanBroker" => Some(&self.checks),
             "Export" | "Explain" | "ListEvents" => Some(&self.long_reads),
-            "DescribeQueue" => Some(&self.descriptions),
+            "DescribeQueue" | "GetQueueProgress" => Some(&self.descriptions),
             _ => None,
         }
     }

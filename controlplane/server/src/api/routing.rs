@@ -15,6 +15,7 @@ use tonic::{Request, Response, Status};
 use super::auth::{Caller, authorize_edge};
 use super::connection::Origin;
 use super::quota::{ENTRY_BYTES, Quota};
+use super::rocketmq_proxies;
 use super::validate::{check_count, check_given_names, check_name, invalid, refuse};
 use super::watch::{self, Watcher};
 use crate::brokers::rabbitmq::call_any_broker;
@@ -27,7 +28,7 @@ const ROUTES_PER_REPORT: usize = 10_000;
 const LOGINS: usize = 10_000;
 const ROUTES_FOUND: usize = 10;
 const ROUTES_LISTED: usize = 1_000;
-/// How many `DescribeQueue` calls may run at once. Each calls a broker's management API.
+/// How many `DescribeQueue` and `GetQueueProgress` calls may run at once. Each calls a broker.
 const DESCRIPTIONS: usize = 64;
 const QUEUE_NAME_BYTES: usize = 255;
 const TROUBLES_PER_REPORT: usize = 100;
@@ -248,6 +249,28 @@ impl routing_server::Routing for Routing {
         let may_be_cut_off =
             broker.is_some_and(|broker| self.node.probes.may_be_cut_off(&cluster, &broker));
         Ok(Response::new(api::CheckBrokerResponse { may_be_cut_off }))
+    }
+
+    async fn announce(
+        &self,
+        request: Request<api::AnnounceRequest>,
+    ) -> Result<Response<api::AnnounceResponse>, Status> {
+        let source = Origin::of(&request).ip;
+        let (caller, request) = authorize_edge(request, Right::Report)?;
+        rocketmq_proxies::check_is_proxy(&caller)?;
+        self.check_serving()?;
+        rocketmq_proxies::announce(&self.node, request, source).await.map(Response::new)
+    }
+
+    async fn get_queue_progress(
+        &self,
+        request: Request<api::GetQueueProgressRequest>,
+    ) -> Result<Response<api::GetQueueProgressResponse>, Status> {
+        let (caller, request) = authorize_edge(request, Right::Report)?;
+        rocketmq_proxies::check_is_proxy(&caller)?;
+        self.check_serving()?;
+        let _turn = self.descriptions.enter()?;
+        rocketmq_proxies::queue_progress(&self.node, request).await.map(Response::new)
     }
 
     async fn find_routes(

@@ -8,8 +8,10 @@ use anyhow::Context;
 use futures::future::join_all;
 use tandem_core::base::{BrokerName, ClusterName};
 use tandem_core::fleet::Cluster;
+use tandem_core::health::Health;
 use tandem_core::scaling::{BrokerStage, Discovery, Inventories, ScaleCommand, ScaleStep};
 use tandem_core::state::Command;
+use tandem_rocketmq::{GroupSurvey, Transport};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::broker_stages::{BrokerLists, BrokerOperation, StageTracker};
@@ -19,8 +21,10 @@ use crate::node::Node;
 const SUPERVISOR_INTERVAL: Duration = Duration::from_millis(100);
 /// The pause between two rounds for one cluster. It is also at least as long as the round took.
 const INTERVAL: Duration = Duration::from_secs(3);
-/// The pause while an operation is under way.
+/// The pause while an operation is under way, or a broker is out.
 const BUSY_INTERVAL: Duration = Duration::from_secs(1);
+/// How long one round may spend on asking consumers whether they are orderly.
+const SURVEY_LIMIT: Duration = Duration::from_secs(2);
 
 /// Keeps a [`ClusterScaler`] running for each RocketMQ cluster.
 pub(super) struct ScalingSupervisor {
@@ -68,13 +72,20 @@ struct ClusterScaler {
     node: Arc<Node>,
     name: ClusterName,
     trackers: BTreeMap<BrokerName, StageTracker>,
+    survey: GroupSurvey,
     /// The cluster as it was when the last round began, and that time.
     last_round: Option<(Cluster, Instant)>,
 }
 
 impl ClusterScaler {
     fn new(node: Arc<Node>, name: ClusterName) -> Self {
-        Self { node, name, trackers: BTreeMap::new(), last_round: None }
+        Self {
+            node,
+            name,
+            trackers: BTreeMap::new(),
+            survey: GroupSurvey::default(),
+            last_round: None,
+        }
     }
 
     fn stored(&self) -> Option<Cluster> {
@@ -88,7 +99,7 @@ impl Controller for ClusterScaler {
     async fn reconcile(&mut self) -> anyhow::Result<()> {
         self.last_round = self.stored().map(|cluster| (cluster, Instant::now()));
         let Some((before, _)) = &self.last_round else { return Ok(()) };
-        let (lists, inventories) = discover_brokers(&self.node, before).await?;
+        let (lists, inventories) = discover_brokers(&self.node, before, &self.survey).await?;
         let mut failures: Vec<String> =
             lists.iter().filter_map(|list| list.as_ref().err().cloned()).collect();
         if before.registry.brokers().values().any(|registered| registered.operation.is_some()) {
@@ -105,7 +116,9 @@ impl Controller for ClusterScaler {
 
     async fn wait(&mut self) {
         let Some((before, began)) = &self.last_round else { return sleep(INTERVAL).await };
-        let is_busy = before.registry.live().any(|(_, registered)| registered.operation.is_some());
+        // While a master is out, another server may be elected in its place.
+        let is_busy = before.overall_verdict().health != Health::Healthy
+            || before.registry.live().any(|(_, registered)| registered.operation.is_some());
         let pause = if is_busy { BUSY_INTERVAL } else { INTERVAL }.max(began.elapsed());
         let mut changes = self.node.store.subscribe();
         let is_unchanged = || {
@@ -122,9 +135,12 @@ impl Controller for ClusterScaler {
 async fn discover_brokers(
     node: &Node,
     cluster: &Cluster,
+    survey: &GroupSurvey,
 ) -> anyhow::Result<(Box<BrokerLists>, Inventories)> {
+    let transport = &Transport::of(&cluster.spec);
     let lists = cluster.spec.name_servers.iter().map(|address| async move {
-        let list = tandem_rocketmq::list_brokers(address, &cluster.spec.broker_cluster).await;
+        let list =
+            tandem_rocketmq::list_brokers(address, transport, &cluster.spec.broker_cluster).await;
         list.map_err(|error| format!("name server {address}: {error}"))
     });
     let lists = join_all(lists).await;
@@ -135,7 +151,11 @@ async fn discover_brokers(
         .live()
         .map(|(name, registered)| (name.clone(), registered.master.clone()))
         .collect();
-    let inventories = node.inventories_at(cluster, masters).await;
+    let masters = node.read_masters_at(cluster, masters).await;
+    let ordered = node.ordered_topics(cluster, &masters, (survey, SURVEY_LIMIT)).await;
+    let (inventories, is_upgraded) =
+        (masters.inventories, node.store.state().fleet().is_upgraded());
+    discovery.add_ordered_topics(&inventories, &ordered, is_upgraded);
     let latest_registry = node
         .store
         .state()

@@ -7,11 +7,11 @@ use std::time::Duration;
 use tandem_core::base::{BrokerName, Revision, Tick};
 use tandem_core::fleet::Cluster;
 use tandem_core::scaling::{
-    BrokerContents, BrokerStage, DiscoveredBroker, DrainRate, Inventories, Operation,
-    OperationKind, RegisteredBroker, Remainder, ScaleStep,
+    AccessControl, BrokerContents, BrokerStage, DiscoveredBroker, DrainRate, Inventories,
+    Operation, OperationKind, ProvisionStep, RegisteredBroker, Remainder, ScaleStep,
 };
 use tandem_proto::v1 as api;
-use tandem_rocketmq::{Broker, RemotingError};
+use tandem_rocketmq::{Broker, RemotingError, Transport};
 use tandem_wire::Wire;
 
 use crate::brokers::rocketmq::others;
@@ -159,25 +159,42 @@ impl BrokerOperation<'_> {
         wait_for((!left.is_zero()).then_some("clients to learn the new routes"))
     }
 
+    /// Returns the steps that give the broker the users and ACLs of the serving brokers.
+    async fn steps_to_copy_users(&self) -> Result<Vec<ProvisionStep>, Pending> {
+        let (mut own, mut wanted) = (AccessControl::default(), BTreeMap::new());
+        for ((name, _), access) in self.node.access_controls(self.cluster, false).await {
+            let access =
+                access.map_err(|error| Pending::Failed(format!("the users of {name}: {error}")));
+            if name == *self.name {
+                own = access?;
+            } else if self.cluster.registry.is_serving(&name) {
+                wanted.extend(access?.objects);
+            }
+        }
+        Ok(own.steps_to_copy(&wanted))
+    }
+
     async fn copy(
         &self,
         broker: &Broker,
         tracker: &mut StageTracker,
     ) -> Result<Option<ScaleStep>, Pending> {
         self.await_others()?;
-        let steps = broker
-            .inventory()
-            .await?
-            .steps_to_join(&others(self.inventories, self.name), &self.operation.topics);
-        self.node.provision(self.cluster, self.name, &steps).await?;
+        let mut steps = self.steps_to_copy_users().await?;
+        let (others, topics) = (others(self.inventories, self.name), &self.operation.topics);
+        steps.extend(broker.inventory().await?.steps_to_join(
+            &others,
+            topics,
+            &self.cluster.registry,
+        ));
+        self.node.provision(self.cluster, (self.name, &self.registered.master), &steps).await?;
         // A broadcast consumer keeps its own offsets and starts at the end of a new queue, so it must learn
         // of the queue before anything is written to it.
         tracker.progress.estimate_ms = Some(0);
         self.await_clients(tracker)?;
-        wait_for(
-            (!steps.is_empty())
-                .then_some("the broker to list the topics and groups that were just created on it"),
-        )?;
+        wait_for((!steps.is_empty()).then_some(
+            "the broker to list the topics, groups and users that were just created on it",
+        ))?;
         Ok(self.advance_to(BrokerStage::Opening))
     }
 
@@ -190,11 +207,14 @@ impl BrokerOperation<'_> {
         let answering =
             self.cluster.spec.name_servers.iter().zip(self.lists).filter(|(_, list)| list.is_ok());
         wait_for(answering.clone().next().is_none().then_some("a name server to answer"))?;
+        let transport = Transport::of(&self.cluster.spec);
         // Checking one topic is enough, because a broker registers all its topics at once.
         for ((address, _), topic) in answering.zip(
             contents.inventory.writable_topics().take(1).collect::<Vec<_>>().into_iter().cycle(),
         ) {
-            if tandem_rocketmq::offers_writes(address, topic, self.name).await != Ok(false) {
+            if tandem_rocketmq::offers_writes(address, &transport, topic, self.name).await
+                != Ok(false)
+            {
                 tracker.routed = None;
                 return Err(Pending::Waiting(format!(
                     "name server {address} to stop offering the broker for writes"
@@ -210,10 +230,9 @@ impl BrokerOperation<'_> {
         else {
             return Ok(());
         };
-        let provided = self
-            .node
-            .provision(self.cluster, name, &successor.steps_to_take_over(&contents.inventory))
-            .await;
+        let steps = successor.steps_to_take_over(&contents.inventory);
+        let master = self.cluster.registry.brokers().get(name).map_or("", |it| &it.master);
+        let provided = self.node.provision(self.cluster, (name, master), &steps).await;
         provided.map_err(|error| Pending::Failed(format!("its successor {name}: {error}")))
     }
 

@@ -14,13 +14,12 @@ use tandem_core::base::{ClusterName, PairName};
 use tandem_core::failover::{Drill, DrillCommand, DrillStep};
 use tandem_core::health::shortfalls;
 use tandem_core::history::RoundCounts;
-use tandem_core::objects::DRILL_QUEUE as QUEUE;
 use tandem_core::planning::{DrillAction, DrillTracker};
 use tandem_core::state::Command;
 use tandem_proto::v1::ListEdgesRequest;
-use tandem_rabbitmq::{BrokerAccess, MessageClient};
 use tokio::time::{Instant, sleep};
 
+use super::drill_messages::{self, Destination};
 use super::runner::Reporter;
 use crate::brokers::rabbitmq::call_any_broker;
 use crate::clock;
@@ -92,8 +91,12 @@ impl DrillRun {
         self.drill.rounds.iter().take(1).flat_map(|round| [&round.from, &round.to])
     }
 
-    /// Checks that each cluster has room for the load that the drill will move to it.
+    /// Checks that each cluster has room for the load that the drill will move to it. Tandem does not measure a
+    /// RocketMQ cluster's load.
     async fn check_room(&self) -> Result<(), String> {
+        if self.node.store.state().fleet().is_rocketmq(&self.pair) {
+            return Ok(());
+        }
         let mut loads = BTreeMap::new();
         for cluster in self.clusters() {
             let load = call_any_broker(self.node.rabbitmq_accesses_of(cluster), async |api| {
@@ -120,7 +123,10 @@ impl DrillRun {
             sleep(PACE).await;
         }
         let unread = self.reading.lock().iter().find_map(|(cluster, reading)| {
-            Some(format!("{QUEUE} cannot be read on {cluster}: {}", reading.as_ref().err()?))
+            Some(format!(
+                "the drill's queue cannot be read on {cluster}: {}",
+                reading.as_ref().err()?
+            ))
         });
         if let Some(cause) = unread {
             self.commit(DrillStep::GiveUp { id: self.drill.id, cause }).await;
@@ -194,14 +200,11 @@ impl DrillRun {
         }
     }
 
-    /// Returns the cluster that the round's publisher is directed to, and one of its brokers.
-    fn target(&self, round: usize) -> Option<(ClusterName, BrokerAccess)> {
+    /// Returns where the round's publisher is directed to.
+    fn target(&self, round: usize) -> Option<Destination> {
         let state = self.node.store.state();
         let target = state.failover().drill_target(state.fleet(), &self.pair, round)?;
-        let cluster = state.fleet().clusters().get(&target.cluster)?;
-        let broker =
-            cluster.spec.brokers.iter().find(|broker| target.endpoints.contains(&broker.amqp))?;
-        Some((target.cluster, self.node.rabbitmq_access(cluster, broker)?))
+        Destination::of(&self.node, state.fleet().clusters().get(&target.cluster)?, &target)
     }
 
     /// Publishes as a simple edge would: it connects where it is directed, and resends each message until it
@@ -209,20 +212,20 @@ impl DrillRun {
     async fn publish(&self, round: usize) {
         let mut number = 0;
         loop {
-            let Some(target @ (cluster, access)) = &self.target(round) else {
+            let Some(target) = &self.target(round) else {
                 sleep(PACE).await;
                 continue;
             };
             let sent = async {
-                let mut mailbox = MessageClient::sender(access).await?;
+                let mut sender = target.connect().await?;
                 while self.target(round).as_ref() == Some(target) {
-                    if !mailbox
-                        .send("", QUEUE, &format!("{} {round} {number}", self.run_id))
-                        .await?
-                    {
-                        return Err(format!("{QUEUE} is missing"));
-                    }
-                    self.conductor.lock().record_confirm(round, number, cluster, clock::tick());
+                    sender.send(&format!("{} {round} {number}", self.run_id)).await?;
+                    self.conductor.lock().record_confirm(
+                        round,
+                        number,
+                        &target.cluster,
+                        clock::tick(),
+                    );
                     number += 1;
                     sleep(PACE).await;
                 }
@@ -236,23 +239,13 @@ impl DrillRun {
     }
 
     async fn read(&self, cluster: &ClusterName) {
-        let note =
-            |reading: Result<(), String>| self.reading.lock().insert(cluster.clone(), reading);
-        for attempt in 0.. {
-            let accesses = self.node.rabbitmq_accesses_of(cluster);
-            let reading = async {
-                let access = accesses.iter().cycle().nth(attempt).ok_or("it is not watched")?;
-                let mut mailbox = MessageClient::receiver(access, QUEUE, true).await?;
-                note(Ok(()));
-                loop {
-                    if let Some((round, number)) = self.parse(&mailbox.receive().await?) {
-                        self.conductor.lock().record_delivery(round, number);
-                    }
-                }
-            };
-            note(reading.await);
-            sleep(POLL_INTERVAL).await;
-        }
+        let on_state = |reading| _ = self.reading.lock().insert(cluster.clone(), reading);
+        let on_message = |body: &str| {
+            if let Some((round, number)) = self.parse(body) {
+                self.conductor.lock().record_delivery(round, number);
+            }
+        };
+        drill_messages::read(&self.node, cluster, on_state, on_message).await
     }
 
     fn parse(&self, body: &str) -> Option<(usize, u64)> {

@@ -13,6 +13,7 @@ mod broker_scaling;
 mod broker_stages;
 mod canary;
 mod cleanup;
+mod drill_messages;
 mod drill_run;
 mod drills;
 mod event_recorder;

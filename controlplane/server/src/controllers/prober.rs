@@ -97,10 +97,9 @@ fn probe_targets(
         Some((broker.name.clone(), ProbeTarget::Rabbitmq(access)))
     });
     let found = cluster.registry.live().map(|(name, registered)| {
-        Some((
-            name.clone(),
-            ProbeTarget::Rocketmq(node.rocketmq_access(cluster, name, &registered.master)?),
-        ))
+        let access = node.rocketmq_access(cluster, name, &registered.master)?;
+        let is_serving = cluster.registry.is_serving(name);
+        Some((name.clone(), ProbeTarget::Rocketmq { access, is_serving }))
     });
     listed.chain(found).collect()
 }

@@ -1,11 +1,11 @@
-//! The topology reconciler's round for a RocketMQ pair: it gives both clusters the same topics and groups.
+//! The topology reconciler's round for a RocketMQ pair: it gives both clusters the same topics, groups and users.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, ensure};
-use futures::future::join_all;
 use tandem_core::base::ClusterName;
 use tandem_core::fleet::{Pass, PassPart};
+use tandem_core::planning::BrokerWrites;
 use tandem_core::spec::Sync;
 use tandem_core::state::Command;
 use tandem_core::topology::PassInput;
@@ -19,23 +19,22 @@ pub(super) async fn sync_pair(
     input: &PassInput,
     failures: &mut Vec<String>,
 ) -> anyhow::Result<bool> {
-    let sides = join_all(input.clusters.iter().map(|cluster| node.inventories(cluster))).await;
-    let mut plan = input.plan_rocketmq_sync(&sides);
+    let mut plan = input.plan_rocketmq_sync(&node.read_pair(&input.clusters).await);
     for command in std::mem::take(&mut plan.commands) {
         node.commit_as_leader(Command::Scale(Box::new(command))).await?;
     }
     // The reads took time, in which another node may have come to lead.
-    if !plan.steps.is_empty() {
+    if !plan.writes.is_empty() {
         node.require_current_state().await?;
     }
     let (mut left, mut changes) = (Vec::new(), BTreeMap::<ClusterName, String>::new());
-    for (name, broker, steps) in &plan.steps {
+    for BrokerWrites { cluster: name, broker, address, steps } in &plan.writes {
         let cluster = input.clusters.iter().find(|cluster| cluster.spec.name == *name);
         let cluster = cluster.with_context(|| format!("{name} is not in the pair"))?;
         ensure!(input.is_current(&node.store.state(), ""), "the pair changed during the round");
         if input.pair.sync != Sync::Full {
             left.push((name, steps.as_slice(), None));
-        } else if let Err(error) = node.provision(cluster, broker, steps).await {
+        } else if let Err(error) = node.provision(cluster, (broker, address), steps).await {
             failures.push(format!("{broker} of {name}: {error}"));
             left.push((name, steps.as_slice(), Some(format!("{broker}: {error}"))));
         } else {

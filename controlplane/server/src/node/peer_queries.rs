@@ -4,15 +4,16 @@
 use std::collections::BTreeMap;
 
 use prost::Message;
-use tandem_core::base::{AppName, RouteName};
+use tandem_core::base::{AppName, ClusterName, RouteName};
 use tandem_proto::v1 as api;
 
 use super::Node;
 use crate::store::edges::StaleLogins;
 use crate::store::peer_queries::{
-    ALERT_SENT, BROKER_PROGRESS, EDGES, MOVE_PROGRESS, SHARES, STALE_LOGINS, StaleLoginsList,
-    USAGE, query,
+    ALERT_SENT, ANNOUNCE, BROKER_PROGRESS, EDGES, MOVE_PROGRESS, PROXIED_CLIENTS, SHARES,
+    STALE_LOGINS, StaleLoginsList, USAGE, query,
 };
+use crate::store::proxies::{Announcement, ProxiedClients};
 
 /// Returns the sum of one rate, chosen by `of`, over all `instances`.
 pub(crate) fn rate(instances: &[api::Instance], of: fn(&api::UsageReport) -> f64) -> f64 {
@@ -95,6 +96,17 @@ impl Node {
     /// Whether any node says that it has sent the alert with this id.
     pub(crate) async fn any_has_sent(&self, alert: &String) -> bool {
         self.ask_all::<bool>(ALERT_SENT, alert).await.any(|has| has)
+    }
+
+    /// Passes a proxy's announcement to the leader. Returns `None` if no leader answers.
+    pub(crate) async fn announce(&self, proxy: &Announcement) -> Option<api::AnnounceResponse> {
+        api::AnnounceResponse::decode(self.consensus.ask_leader(query(ANNOUNCE, proxy)).await?).ok()
+    }
+
+    /// Asks the leader what the proxies of `cluster` serve. Without an answer, they serve nothing.
+    pub(crate) async fn proxied_clients(&self, cluster: &ClusterName) -> ProxiedClients {
+        let answer = self.consensus.ask_leader(query(PROXIED_CLIENTS, &cluster.to_string())).await;
+        ProxiedClients::decode(answer.unwrap_or_default()).unwrap_or_default()
     }
 
     /// Passes an edge's claims on rate limits to the leader. Returns `None` if no leader answers.

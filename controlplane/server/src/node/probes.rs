@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 #[derive(Clone, PartialEq)]
 pub(crate) enum ProbeTarget {
     Rabbitmq(tandem_rabbitmq::BrokerAccess),
-    Rocketmq(tandem_rocketmq::BrokerAccess),
+    Rocketmq { access: tandem_rocketmq::BrokerAccess, is_serving: bool },
 }
 
 enum Probe {
@@ -30,8 +30,8 @@ impl Probe {
             ProbeTarget::Rabbitmq(access) => {
                 Self::Rabbitmq(tandem_rabbitmq::BrokerWatch::start(access, changed))
             }
-            ProbeTarget::Rocketmq(access) => {
-                Self::Rocketmq(tandem_rocketmq::BrokerWatch::start(access, changed))
+            ProbeTarget::Rocketmq { access, is_serving } => {
+                Self::Rocketmq(tandem_rocketmq::BrokerWatch::start(access, is_serving, changed))
             }
         }
     }

@@ -6,6 +6,7 @@ pub(crate) mod history;
 mod long_reads;
 mod machine;
 pub(crate) mod peer_queries;
+pub(crate) mod proxies;
 pub(crate) mod watches;
 
 use std::collections::BTreeMap;
@@ -43,6 +44,8 @@ pub(crate) struct Store {
     pub(crate) alerts: Alerts,
     /// Each edge's share of each rate limit, while this node leads.
     pub(crate) shares: Mutex<RateShares>,
+    /// The RocketMQ proxies, while this node leads.
+    pub(crate) proxies: proxies::Proxies,
     /// What each move waits for, while this node leads.
     pub(crate) move_progress: Mutex<BTreeMap<RouteName, String>>,
     /// What each operation on a RocketMQ broker waits for, while this node leads.
@@ -65,6 +68,7 @@ impl Store {
             watches: WatchRegistry::default(),
             long_reads: LongReads::default(),
             shares,
+            proxies: proxies::Proxies::default(),
             move_progress,
             broker_progress,
         }

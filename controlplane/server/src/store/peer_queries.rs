@@ -17,6 +17,8 @@ pub(crate) const MOVE_PROGRESS: u8 = 4;
 pub(crate) const SHARES: u8 = 5;
 pub(crate) const BROKER_PROGRESS: u8 = 6;
 pub(crate) const ALERT_SENT: u8 = 7;
+pub(crate) const ANNOUNCE: u8 = 8;
+pub(crate) const PROXIED_CLIENTS: u8 = 9;
 
 #[derive(Message)]
 pub(crate) struct StaleLoginsList {
@@ -69,6 +71,16 @@ impl Store {
             }),
             Some((&BROKER_PROGRESS, body)) => reply(body, |()| self.broker_progress()),
             Some((&ALERT_SENT, body)) => reply(body, |id: String| self.alerts.has_sent(&id)),
+            Some((&ANNOUNCE, body)) => reply(body, |proxy| self.proxies.announce(proxy)),
+            Some((&PROXIED_CLIENTS, body)) => reply(body, |cluster: String| {
+                let state = self.state();
+                let pair = state.fleet().pair_of(&cluster.into());
+                self.proxies.clients(|route| {
+                    let route = state.fleet().routes().get(route).zip(pair);
+                    route
+                        .is_some_and(|(route, pair)| route.spec.pairs.contains_key(&pair.spec.name))
+                })
+            }),
             Some((&SHARES, body)) => reply(body, |api::ShareRequest { edge, claims }| {
                 // The state's lock is released first, because no entry can be applied while it is held.
                 let are_granted: Vec<bool> = {

@@ -1,11 +1,20 @@
 //! The RocketMQ brokers of one route, and which of them clients may write to and read from.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tandem_names::{DEAD_LETTER_PREFIX, REPLY_TOPIC_SUFFIX, RETRY_PREFIX};
 use tandem_remoting::{Queues, READ, WRITE};
 
 use super::SendRequest;
+use super::peers::alias_of;
+
+/// The cluster that routes name for every broker. RocketMQ's own proxy looks it up as a topic, to find the brokers.
+pub const CLUSTER_NAME: &str = "TandemCluster";
+/// The topic through which RocketMQ's own proxies share their clients' heartbeats.
+pub const HEARTBEAT_TOPIC: &str = "DefaultHeartBeatSyncerTopic";
+
+/// One topic's queues as a client gets them, by the name that the client knows their broker by.
+pub type Route = BTreeMap<String, Queues>;
 
 /// One topic's queues as the name servers report them, by cluster and then by broker name.
 pub type TopicRoutes = BTreeMap<String, BTreeMap<String, Queues>>;
@@ -42,8 +51,11 @@ pub struct Broker {
     pub is_retired: bool,
     /// The `brokerName` that takes over its plain sends, or empty.
     pub successor: String,
-    /// The ordered topics, whose sends must not be redirected to another broker.
-    pub ordered: Vec<String>,
+    /// Whether no send need wait until its queues are read: it has been drained, or it is both out and in
+    /// maintenance, by which an operator gives up the order of what it holds.
+    pub is_written_off: bool,
+    /// For each ordered topic, the number of queues that producers are offered under its name.
+    pub ordered_queues: BTreeMap<String, u32>,
 }
 
 /// The brokers of both clusters, which the proxy presents to clients as one cluster.
@@ -58,24 +70,55 @@ pub struct BrokerTable {
     pub clusters: BTreeMap<String, Cluster>,
     /// The brokers, by alias: the name that clients know, which is unique across both clusters.
     pub brokers: BTreeMap<String, Broker>,
+    /// The topics that the control plane knows to be ordered.
+    pub ordered_topics: BTreeSet<String>,
+    /// The cluster that this site's producers use while nothing is wrong.
+    pub usual_cluster: String,
+    /// Whether the pair is single-active.
+    pub is_single_active: bool,
 }
 
 impl Broker {
-    fn queues<'a>(&self, routes: &'a TopicRoutes) -> Option<&'a Queues> {
+    pub(super) fn queues<'a>(&self, routes: &'a TopicRoutes) -> Option<&'a Queues> {
         routes.get(&self.cluster)?.get(&self.name)
+    }
+
+    /// Whether this is the successor of `other`, or its namesake in the other cluster. Choosing such a broker keeps
+    /// the load spread as it was.
+    pub(super) fn stands_in_for(&self, other: &Self) -> bool {
+        self.name == if self.cluster == other.cluster { &*other.successor } else { &*other.name }
     }
 }
 
 impl BrokerTable {
     /// Returns whether clients may use `topic`. Retry, dead-letter, trace and reply topics are always
-    /// allowed.
+    /// allowed, and so are those that RocketMQ's own proxy needs.
     pub fn serves(&self, topic: &str) -> bool {
         self.only_topic.is_empty()
             || self.only_topic == topic
+            || [CLUSTER_NAME, HEARTBEAT_TOPIC].contains(&topic)
+            || self.named(topic).is_some()
             || topic.ends_with(REPLY_TOPIC_SUFFIX)
             || [RETRY_PREFIX, DEAD_LETTER_PREFIX, "RMQ_SYS_TRACE"]
                 .iter()
                 .any(|own| topic.starts_with(own))
+    }
+
+    /// Returns the broker that clients know by `name`.
+    pub fn named(&self, name: &str) -> Option<&Broker> {
+        self.brokers.get(alias_of(name))
+    }
+
+    /// Returns the route of a `topic` that is named after a broker, or after [`CLUSTER_NAME`]. RocketMQ's own proxy
+    /// looks these up to learn the brokers' addresses.
+    pub fn route_to_brokers(&self, topic: &str) -> Option<Route> {
+        let mut queues = Queues::write_only(1);
+        (queues.read_queue_nums, queues.perm) = (1, READ | WRITE);
+        if topic == CLUSTER_NAME {
+            let readable = self.brokers.iter().filter(|(_, broker)| broker.is_readable);
+            return Some(readable.map(|(alias, _)| (alias.clone(), queues)).collect());
+        }
+        self.named(topic).map(|_| Route::from([(topic.to_owned(), queues)]))
     }
 
     /// Returns the broker `name` of `cluster`, and its alias.
@@ -85,7 +128,7 @@ impl BrokerTable {
 
     /// Merges both clusters' queues into the route that clients get, keyed by alias. Only the best-ranked
     /// brokers are marked writable, so producers use one cluster while consumers read both.
-    pub fn route(&self, routes: &TopicRoutes) -> BTreeMap<String, Queues> {
+    pub fn route(&self, routes: &TopicRoutes) -> Route {
         let known = || {
             self.brokers
                 .iter()
@@ -105,7 +148,7 @@ impl BrokerTable {
         listed.collect()
     }
 
-    /// Returns the brokers that can take a send addressed to `named`, best first, each with the queue id to
+    /// Returns the brokers that can take a plain send addressed to `named`, best first, each with the queue id to
     /// use there.
     pub fn destinations<'a>(
         &'a self,
@@ -113,7 +156,7 @@ impl BrokerTable {
         send: &SendRequest,
         routes: &TopicRoutes,
     ) -> Vec<(&'a Broker, u32)> {
-        if !send.is_movable || named.ordered.contains(&send.topic) {
+        if !send.is_movable {
             return if named.is_allowed && !named.is_retired {
                 vec![(named, send.queue)]
             } else {
@@ -124,9 +167,7 @@ impl BrokerTable {
         let is_new = routes.values().all(BTreeMap::is_empty);
         let candidates =
             self.brokers.values().filter(|broker| broker.rank.is_some()).filter_map(|broker| {
-                let queues = broker
-                    .queues(routes)
-                    .filter(|queues| queues.perm & WRITE != 0 && queues.write_queue_nums > 0);
+                let queues = broker.queues(routes).filter(|queues| queues.is_writable());
                 match queues.map(|queues| send.queue % queues.write_queue_nums) {
                     _ if broker == named || is_new => Some((broker, send.queue)),
                     queue => queue
@@ -135,14 +176,9 @@ impl BrokerTable {
                 }
             });
         let mut candidates: Vec<(&Broker, u32)> = candidates.collect();
-        // Prefer the successor, or the broker of the same name in the other cluster, which keeps the load
-        // spread as it was.
-        let is_preferred = |broker: &Broker| {
-            broker.name
-                == if broker.cluster == named.cluster { &*named.successor } else { &*named.name }
-        };
-        candidates
-            .sort_by_key(|(broker, _)| (broker.rank, *broker != named, !is_preferred(broker)));
+        candidates.sort_by_key(|(broker, _)| {
+            (broker.rank, *broker != named, !broker.stands_in_for(named))
+        });
         candidates
     }
 

@@ -21,6 +21,16 @@ fn receipt_for(receipt: &str, broker: &str) -> String {
     Vec::from_iter(words.map(|(i, word)| if i == RECEIPT_BROKER { broker } else { word })).join(" ")
 }
 
+/// Returns the name of the broker in the receipt that `request` acknowledges.
+pub(super) fn broker_in_receipt(request: &Command) -> Option<&str> {
+    request.field(RECEIPT)?.split(' ').nth(RECEIPT_BROKER)
+}
+
+/// Whether an `answer` of [`BrokerTable::merge_assignments`] gives the consumer any queue.
+pub fn has_assignments(answer: &Command) -> bool {
+    tandem_remoting::json::read(&answer.body).is_ok_and(|body| body[ASSIGNMENTS][0].is_object())
+}
+
 /// Returns `request` as `broker` must get it.
 ///
 /// A client acknowledges a pop under the broker's alias. The broker accepts that, but matches it to no pop,

@@ -5,7 +5,8 @@ use std::fmt::Display;
 use tandem_remoting::Command;
 use tandem_remoting::code::{self, reply};
 
-use super::{Broker, BrokerTable};
+use super::pop::broker_in_receipt;
+use super::{Broker, BrokerTable, HEARTBEAT_TOPIC};
 
 /// The bits of `sysFlag` that mark a part of a transaction.
 const TRANSACTION: u32 = 0b1100;
@@ -44,8 +45,9 @@ pub struct SendRequest {
     pub topic: String,
     /// The queue id that the client chose.
     pub queue: u32,
-    /// Whether any broker may take the send. One with a sharding key is tied to its queue. A half message is
-    /// tied to its broker if it has no `unique_key`.
+    /// Whether it has a sharding key, which shows that its topic is ordered.
+    pub has_sharding_key: bool,
+    /// Whether any broker may take the send. A half message is tied to its broker if it has no `unique_key`.
     pub is_movable: bool,
     /// Whether it is a half message: the first part of a transaction.
     pub is_half: bool,
@@ -83,7 +85,8 @@ impl SendRequest {
             topic: topic?.to_owned(),
             // A negative queue id leaves the choice to the broker.
             queue: queue?.parse::<i32>().ok()?.try_into().unwrap_or_default(),
-            is_movable: property("__SHARDINGKEY").is_none() && (!is_half || unique_key.is_some()),
+            has_sharding_key: property("__SHARDINGKEY").is_some(),
+            is_movable: !is_half || unique_key.is_some(),
             is_half,
             is_reply: matches!(request.code, code::SEND_REPLY | code::SEND_REPLY_V2),
             unique_key: unique_key.map(str::to_owned),
@@ -134,7 +137,8 @@ pub fn reply_for_unanswered(request: &Command, broker: &Broker, cause: &impl Dis
 pub enum Dispatch<'a> {
     /// Reply with the route of this topic.
     Route(String),
-    /// A send addressed to this broker. [`super::SendAttempts`] decides where it goes.
+    /// A send addressed to this broker. [`super::SendAttempts`] decides where it goes or, if its topic is
+    /// ordered, [`super::OrderedQueue`].
     Send(&'a Broker, SendRequest),
     /// Forward it to this broker, which the request names, and to no other.
     Forward(&'a Broker),
@@ -169,7 +173,11 @@ impl BrokerTable {
             }
             code::ROUTE => return Dispatch::Route(topic.unwrap_or_default().to_owned()),
             code::HEARTBEAT | code::UNREGISTER => return Dispatch::Broadcast,
-            code::CONSUMERS | code::CHECK_FILTER => return Dispatch::AnyBroker,
+            code::CONSUMERS | code::CHECK_FILTER | code::TOPIC | code::GROUP => {
+                return Dispatch::AnyBroker;
+            }
+            // RocketMQ's own proxy does not start unless it can create this topic.
+            code::PUT_TOPIC if topic == Some(HEARTBEAT_TOPIC) => return Dispatch::Broadcast,
             code::ASSIGNMENT => return Dispatch::EachCluster,
             // The answer to a broker's check names that broker, and so goes the usual way.
             code::END_TRANSACTION if request.field("fromTransactionCheck") != Some("true") => {
@@ -190,7 +198,8 @@ impl BrokerTable {
                 );
             }
             _ => {
-                request.field("bname").or(request.field("n").filter(|_| is_send)).map(str::to_owned)
+                let in_send = request.field("n").filter(|_| is_send);
+                request.field("bname").or(in_send).or(broker_in_receipt(request)).map(str::to_owned)
             }
         };
         let Some(alias) = alias else {
@@ -199,7 +208,7 @@ impl BrokerTable {
                 "Tandem's proxy needs each request to name its broker, as Java clients do from 4.9.5",
             );
         };
-        match self.brokers.get(&alias) {
+        match self.named(&alias) {
             None => refuse(reply::UNAVAILABLE, "no broker of this proxy's route has that name"),
             Some(broker) if is_send => SendRequest::parse(request).map_or_else(
                 || refuse(reply::ERROR, "the send has no valid topic, queue id or flags"),

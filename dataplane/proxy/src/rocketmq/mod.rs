@@ -1,5 +1,7 @@
 //! Serves RocketMQ clients. To them, the proxy is both the name server and every broker.
 
+mod ordered_sends;
+mod peers;
 mod session;
 mod shared;
 mod upstreams;

@@ -8,8 +8,10 @@ use std::time::Duration;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tandem_edge::rocketmq::{
-    Broker, Dispatch, NextAttempt, SendAttempts, SendRequest, SendStatus, TopicRoutes, is_read,
+    Broker, CLUSTER_NAME, Dispatch, HEARTBEAT_TOPIC, HeartbeatAction, Membership, NextAttempt,
+    SendAttempts, SendRequest, SendStatus, TopicRoutes, has_assignments, is_peer_name, is_read,
     reply_for_client, reply_for_unanswered, request_for_broker, request_for_client, restore_alias,
+    share_with_peer,
 };
 use tandem_remoting::code::{self, reply};
 use tandem_remoting::{Command, write_route};
@@ -23,9 +25,9 @@ use crate::registry::Registration;
 /// How old a topic's cached routes may be when they answer a client's look-up, and when they redirect a
 /// send.
 const LOOKUP_MAX_AGE: Duration = Duration::from_millis(500);
-const SEND_MAX_AGE: Duration = Duration::from_secs(10);
+pub(super) const SEND_MAX_AGE: Duration = Duration::from_secs(10);
 /// How long a broker has to reply. It is longer than a client lets a broker hold a pull.
-const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+pub(super) const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a pull from a retired broker waits for its empty reply.
 const RETIRED_PULL_DELAY: Duration = Duration::from_secs(5);
 /// The most brokers that are asked a question which any of them can answer.
@@ -38,11 +40,12 @@ const MAX_AWAITED: usize = 256;
 
 /// The state of one client's connection. Its requests are handled concurrently.
 pub(super) struct Session<'a> {
-    shared: &'a SharedState,
+    pub(super) shared: &'a SharedState,
     entry: Registration,
     /// The proxy's address, which the client is given for every broker.
     address: String,
     upstreams: Upstreams,
+    membership: Mutex<Membership>,
     /// When a heartbeat last reached the brokers.
     last_broadcast: Mutex<Option<Instant>>,
     /// Maps the request id (`opaque`) that the client was given to the server that asked and its own id.
@@ -66,6 +69,7 @@ impl<'a> Session<'a> {
                 entry,
                 address,
                 upstreams,
+                membership: Mutex::default(),
                 last_broadcast: Mutex::default(),
                 awaited: Mutex::default(),
             },
@@ -120,34 +124,49 @@ impl<'a> Session<'a> {
                 sleep(RETIRED_PULL_DELAY).await;
                 answer
             }
-            Dispatch::Route(topic) => {
-                let routes = self.shared.routes(&view.table, &topic, LOOKUP_MAX_AGE).await;
-                match view.table.route(&routes) {
-                    none if none.is_empty() => request.refuse(
-                        reply::NO_TOPIC,
-                        "no broker of this proxy's route is known to have that topic",
-                    ),
-                    queues => request.reply(reply::OK).with_body(write_route(
-                        &queues,
-                        &self.shared.route,
-                        &self.address,
-                    )),
-                }
+            Dispatch::Route(topic) => self.route(view, request, &topic).await,
+            Dispatch::Send(named, send)
+                if send.has_sharding_key || self.shared.is_ordered(&view.table, &send.topic) =>
+            {
+                self.send_in_order(view, (request, named, &send)).await
             }
             Dispatch::Send(named, send) => self.send(view, request, named, &send).await,
             Dispatch::Forward(broker) => {
-                let address = if is_read(request.code) { &broker.reader } else { &broker.master };
-                self.forward(broker, address, &request_for_broker(request, broker), REPLY_TIMEOUT)
-                    .await
-                    .map(|answer| restore_alias(request, broker, answer))
-                    .unwrap_or_else(|error| reply_for_unanswered(request, broker, &error))
+                self.join(view).await;
+                let answer = self.relay(view, broker, &request_for_broker(request, broker)).await;
+                if request.code == code::LOCK {
+                    self.shared.ordered_topics.lock().record_locks(&answer, self.shared.now());
+                }
+                restore_alias(request, broker, answer)
             }
-            Dispatch::Broadcast => self.broadcast(view, request).await,
-            Dispatch::AnyBroker => self
-                .ask_any(view.table.readable_brokers().collect(), request)
-                .await
-                .unwrap_or_else(|| request.refuse(reply::ERROR, "no broker answers")),
-            Dispatch::EachCluster => self.assign(view, request).await,
+            Dispatch::Broadcast if request.code == code::HEARTBEAT => {
+                self.heartbeat(view, request).await
+            }
+            Dispatch::Broadcast => {
+                if request.code == code::UNREGISTER {
+                    self.membership.lock().handle_unregister();
+                    *self.upstreams.heartbeat.lock() = None;
+                }
+                self.broadcast(view, request).await
+            }
+            Dispatch::AnyBroker => {
+                match self.ask_any(view, view.table.readable_brokers().collect(), request).await {
+                    Some(answer) if request.code == code::CONSUMERS => {
+                        self.membership.lock().members_for_client(request, answer)
+                    }
+                    answer => {
+                        answer.unwrap_or_else(|| request.refuse(reply::ERROR, "no broker answers"))
+                    }
+                }
+            }
+            Dispatch::EachCluster => {
+                let answer = self.assign(view, request).await;
+                // A consumer that gets queues without having joined here has joined through a peer.
+                if self.membership.lock().is_withheld() && has_assignments(&answer) {
+                    return answer;
+                }
+                if self.join(view).await { self.assign(view, request).await } else { answer }
+            }
             Dispatch::EndTransaction => {
                 let holder = self.shared.half_messages.lock().holder(&view.table, request);
                 let Some(broker) = holder else {
@@ -160,19 +179,101 @@ impl<'a> Session<'a> {
                         "this proxy does not know that half message; its broker will check the transaction",
                     );
                 };
-                self.forward(broker, &broker.master, request, REPLY_TIMEOUT)
-                    .await
-                    .unwrap_or_else(|error| reply_for_unanswered(request, broker, &error))
+                self.relay(view, broker, request).await
             }
         }
     }
 
+    /// Answers a look-up of `topic`'s route.
+    async fn route(&self, view: &View, request: &Command, topic: &str) -> Command {
+        let (table, peers) = (&view.table, &self.shared.peers);
+        let peer = peers.choose(&self.address).await;
+        let successor = peer.as_deref().filter(|_| peers.is_stopping());
+        if successor.is_none() {
+            self.join(view).await;
+        }
+        let route = match table.route_to_brokers(topic) {
+            Some(route) => route,
+            None => {
+                // RocketMQ's own proxy looks its topic up at once after creating it, and does not wait.
+                let max_age =
+                    if topic == HEARTBEAT_TOPIC { Duration::ZERO } else { LOOKUP_MAX_AGE };
+                let routes = self.shared.routes(view, topic, max_age).await;
+                let is_ordered = self.shared.is_ordered(table, topic);
+                let mut route = if is_ordered {
+                    table.ordered_route(topic, &routes)
+                } else {
+                    table.route(&routes)
+                };
+                // A producer does not retry a send for which it has chosen the queue, so a peer would not help.
+                if peer.is_some() && successor.is_none() && !is_ordered {
+                    share_with_peer(topic, &mut route);
+                }
+                route
+            }
+        };
+        if route.is_empty() {
+            return request.refuse(
+                reply::NO_TOPIC,
+                "no broker of this proxy's route is known to have that topic",
+            );
+        }
+        let address_of = |name: &str| {
+            successor.or(peer.as_deref().filter(|_| is_peer_name(name))).unwrap_or(&self.address)
+        };
+        request.reply(reply::OK).with_body(write_route(&route, CLUSTER_NAME, address_of))
+    }
+
+    /// Records that the client uses this proxy. Returns whether that has made it join its consumer groups.
+    async fn join(&self, view: &View) -> bool {
+        let Some(heartbeat) = self.membership.lock().record_use(self.shared.now()) else {
+            return false;
+        };
+        self.broadcast(view, &heartbeat).await;
+        true
+    }
+
+    async fn heartbeat(&self, view: &View, request: &Command) -> Command {
+        let action = {
+            let mut membership = self.membership.lock();
+            let action = membership.handle_heartbeat(request, self.shared.now());
+            membership.producer_id().inspect(|id| self.shared.peers.record_producer(id));
+            action
+        };
+        match action {
+            HeartbeatAction::Broadcast => return self.broadcast(view, request).await,
+            HeartbeatAction::Withhold => {}
+            HeartbeatAction::Leave => self.upstreams.close(),
+        }
+        request.reply(reply::OK)
+    }
+
+    /// Passes `request` to `broker`, and returns the reply for the client.
+    async fn relay(&self, view: &View, broker: &Broker, request: &Command) -> Command {
+        let address = if is_read(request.code) { &broker.reader } else { &broker.master };
+        let answer = self.forward(view, broker, address, request, REPLY_TIMEOUT).await;
+        answer.unwrap_or_else(|error| reply_for_unanswered(request, broker, &error))
+    }
+
+    pub(super) fn count_confirm(&self, broker: &Broker, resent: u64) {
+        self.entry.confirmed(&broker.cluster, resent);
+        self.shared.watch.count_published(1);
+    }
+
     /// Asks `brokers` in turn until one succeeds. Returns the last reply, or `None` if none answers.
-    async fn ask_any(&self, mut brokers: Vec<&Broker>, request: &Command) -> Option<Command> {
+    async fn ask_any(
+        &self,
+        view: &View,
+        mut brokers: Vec<&Broker>,
+        request: &Command,
+    ) -> Option<Command> {
         let mut last = None;
         brokers.sort_by_key(|broker| self.shared.is_suspect(&broker.reader));
         for broker in brokers.into_iter().take(MAX_BROKERS_ASKED) {
-            match self.forward(broker, &broker.reader, request, self.shared.confirm_timeout).await {
+            match self
+                .forward(view, broker, &broker.reader, request, self.shared.confirm_timeout)
+                .await
+            {
                 Ok(answer) if answer.code == reply::OK => return Some(answer),
                 answer => last = answer.ok().or(last),
             }
@@ -181,10 +282,11 @@ impl<'a> Session<'a> {
     }
 
     /// Answers a consumer's request for its queues, with those of every cluster that answers.
-    async fn assign(&self, View { table, .. }: &View, request: &Command) -> Command {
+    async fn assign(&self, view: &View, request: &Command) -> Command {
+        let table = &view.table;
         let answers = join_all(table.clusters.keys().map(async |cluster| {
             let brokers = table.readable_brokers().filter(|broker| broker.cluster == *cluster);
-            Some((cluster.as_str(), self.ask_any(brokers.collect(), request).await?))
+            Some((cluster.as_str(), self.ask_any(view, brokers.collect(), request).await?))
         }));
         let answers: Vec<_> = answers.await.into_iter().flatten().collect();
         table.merge_assignments(request, &answers).unwrap_or_else(|cause| {
@@ -195,15 +297,17 @@ impl<'a> Session<'a> {
     }
 
     /// Sends `request` to one server, and returns its reply. A server that fails is marked as suspect.
-    async fn forward(
+    pub(super) async fn forward(
         &self,
+        view: &View,
         broker: &Broker,
         address: &str,
         request: &Command,
         limit: Duration,
     ) -> io::Result<Command> {
         let call = async {
-            let connection = self.upstreams.get_or_connect(broker, address).await?;
+            let connection =
+                self.upstreams.get_or_connect(broker, address, view.tls(&broker.cluster)).await?;
             if request.wants_reply() {
                 connection.call(request.clone()).await
             } else {
@@ -214,28 +318,27 @@ impl<'a> Session<'a> {
         answer.inspect_err(|error| self.shared.mark_suspect(broker, address, &error.to_string()))
     }
 
-    /// Sends a heartbeat or an unregistration to every readable broker. Succeeds if any of them does.
+    /// Sends a request such as a heartbeat to every readable broker. Succeeds if any of them does.
     async fn broadcast(&self, view: &View, request: &Command) -> Command {
-        let heartbeat = (request.code == code::HEARTBEAT).then(|| request.clone());
-        let is_same = self
-            .upstreams
-            .heartbeat
-            .lock()
-            .as_ref()
-            .is_some_and(|last| heartbeat.is_some() && last.body == request.body);
-        if is_same
-            && self.last_broadcast.lock().is_some_and(|at| at.elapsed() < HEARTBEAT_REPEAT_WINDOW)
-        {
-            return request.reply(reply::OK);
+        let is_heartbeat = request.code == code::HEARTBEAT;
+        if is_heartbeat {
+            let last = self.upstreams.heartbeat.lock().replace(request.clone());
+            let is_recent = |at: Instant| at.elapsed() < HEARTBEAT_REPEAT_WINDOW;
+            if last.is_some_and(|last| last.body == request.body)
+                && self.last_broadcast.lock().is_some_and(is_recent)
+            {
+                return request.reply(reply::OK);
+            }
         }
-        *self.upstreams.heartbeat.lock() = heartbeat;
         let answers = join_all(view.table.readable_brokers().map(|broker| {
-            self.forward(broker, &broker.reader, request, self.shared.confirm_timeout)
+            self.forward(view, broker, &broker.reader, request, self.shared.confirm_timeout)
         }))
         .await;
         let best = answers.into_iter().flatten().min_by_key(|answer| answer.code != reply::OK);
-        *self.last_broadcast.lock() =
-            best.as_ref().filter(|best| best.code == reply::OK).map(|_| Instant::now());
+        *self.last_broadcast.lock() = best
+            .as_ref()
+            .filter(|best| is_heartbeat && best.code == reply::OK)
+            .map(|_| Instant::now());
         // Drop the reply's fields. They could make the client shorten its heartbeats, and the proxy needs a
         // full one for each new connection.
         best.map_or_else(
@@ -256,11 +359,10 @@ impl<'a> Session<'a> {
         let is_suspect = |address: &str| self.shared.is_suspect(address);
         loop {
             let latest = self.shared.view().await;
-            let View { table, lease, .. } = latest.as_deref().unwrap_or(view);
-            let may_publish =
-                |cluster: &str| lease.as_ref().is_none_or(|lease| lease.permits(cluster));
+            let view = latest.as_deref().unwrap_or(view);
+            let (table, may_publish) = (&view.table, |cluster: &str| view.may_publish(cluster));
             let routes = if attempts.needs_routes(table, is_suspect) {
-                self.shared.routes(table, &send.topic, SEND_MAX_AGE).await
+                self.shared.routes(view, &send.topic, SEND_MAX_AGE).await
             } else {
                 TopicRoutes::new().into()
             };
@@ -269,7 +371,7 @@ impl<'a> Session<'a> {
                     NextAttempt::Try { broker, request, may_time_out } => {
                         let limit =
                             if may_time_out { self.shared.confirm_timeout } else { REPLY_TIMEOUT };
-                        (broker, self.forward(broker, &broker.master, &request, limit).await)
+                        (broker, self.forward(view, broker, &broker.master, &request, limit).await)
                     }
                     NextAttempt::GiveUp(reply) => return reply,
                 };
@@ -284,8 +386,7 @@ impl<'a> Session<'a> {
             }
             match outcome.status {
                 SendStatus::Confirmed { reply, resent } => {
-                    self.entry.confirmed(&broker.cluster, resent);
-                    self.shared.watch.count_published(1);
+                    self.count_confirm(broker, resent);
                     return reply;
                 }
                 SendStatus::Unconfirmed(reply) => return reply,

@@ -1,20 +1,26 @@
 //! The state that all RocketMQ clients of a proxy share.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::{join_all, select_ok};
 use parking_lot::Mutex;
 use tandem_client::{Client, Directions, Error, Lease, RouteWatch};
-use tandem_edge::rocketmq::{Broker, BrokerTable, Cluster, HalfMessages, TopicRoutes};
-use tandem_names::RETIRED_STAGE;
-use tandem_proto::v1::{BrokerState, ClusterKind, Health, Target};
+use tandem_edge::rocketmq::{
+    Broker, BrokerTable, Cluster, HalfMessages, OrderedTopics, TopicRoutes,
+};
+use tandem_names::{DRAINED_STAGE, RETIRED_STAGE};
+use tandem_proto::v1::{BrokerState, ClusterKind, Health, Target, TlsMode};
 use tandem_remoting::code::{self, reply};
-use tandem_remoting::{Command, Queues, RemotingConnection, read_route};
+use tandem_remoting::{CertificateCheck, Command, Queues, RemotingConnection, Tls, read_route};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
+
+use super::ordered_sends::OrderedQueues;
+use super::peers::Peers;
 
 /// How long the name servers get to answer. It is well within the 3 s that a client waits.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
@@ -22,15 +28,51 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_TOPICS: usize = 100_000;
 /// How long a server that has failed is tried only after the others.
 const SUSPECT_TIME: Duration = Duration::from_secs(2);
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The current directions, in the form that sessions use.
-#[derive(Default)]
 pub(super) struct View {
     pub(super) table: BrokerTable,
     /// Set for a single-active pair.
-    pub(super) lease: Option<Arc<Lease>>,
+    lease: Option<Arc<Lease>>,
     /// The revision of the latest `tandem reset`.
     pub(super) reset: u64,
+    /// When these directions arrived.
+    pub(super) since: Instant,
+    /// The settings of each cluster that is reached over TLS.
+    tls: BTreeMap<String, Tls>,
+}
+
+impl View {
+    pub(super) fn tls(&self, cluster: &str) -> Option<&Tls> {
+        self.tls.get(cluster)
+    }
+
+    /// Whether the proxy may publish to `cluster`: always, unless the pair is single-active.
+    pub(super) fn may_publish(&self, cluster: &str) -> bool {
+        self.lease.as_ref().is_none_or(|lease| lease.permits(cluster))
+    }
+}
+
+/// The TLS settings for each mode that directions can name.
+struct TlsSettings([(TlsMode, Tls); 3]);
+
+impl TlsSettings {
+    fn new(ca_pem: &str) -> io::Result<Self> {
+        Ok(Self([
+            (TlsMode::VerifyFull, Tls::new(CertificateCheck::Full, ca_pem)?),
+            (TlsMode::VerifyCa, Tls::new(CertificateCheck::Ca, ca_pem)?),
+            (TlsMode::Unverified, Tls::new(CertificateCheck::None, ca_pem)?),
+        ]))
+    }
+
+    fn by_cluster(&self, directions: &Directions) -> BTreeMap<String, Tls> {
+        let found = directions.clusters.iter().filter_map(|cluster| {
+            let (_, tls) = self.0.iter().find(|(mode, _)| *mode == cluster.tls())?;
+            Some((cluster.name.clone(), tls.clone()))
+        });
+        found.collect()
+    }
 }
 
 /// One topic's cached routes, and when they were fetched. The lock is held during a fetch.
@@ -43,7 +85,11 @@ pub(crate) struct SharedState {
     pub(super) confirm_timeout: Duration,
     pub(super) watch: RouteWatch,
     pub(super) half_messages: Mutex<HalfMessages>,
-    client: Client,
+    pub(super) ordered_topics: Mutex<OrderedTopics>,
+    pub(super) ordered_queues: OrderedQueues,
+    pub(super) peers: Peers,
+    pub(super) client: Client,
+    began: Instant,
     view: watch::Receiver<Option<Arc<View>>>,
     topics: Mutex<BTreeMap<String, Arc<CachedRoutes>>>,
     /// When each server last failed, by address.
@@ -52,8 +98,12 @@ pub(crate) struct SharedState {
 }
 
 fn broker_table(directions: &Directions) -> BrokerTable {
-    let mut table =
-        BrokerTable { only_topic: directions.rocketmq_topic.clone(), ..BrokerTable::default() };
+    let mut table = BrokerTable {
+        only_topic: directions.rocketmq_topic.clone(),
+        usual_cluster: directions.clusters.first().map(|it| it.name.clone()).unwrap_or_default(),
+        is_single_active: directions.consume.iter().any(|target| target.leased),
+        ..BrokerTable::default()
+    };
     let targets = || directions.publish.iter().chain(&directions.fallback);
     for cluster in &directions.clusters {
         let is_up = cluster.health() != Health::Down;
@@ -78,8 +128,13 @@ fn broker_table(directions: &Directions) -> BrokerTable {
                 is_readable: directions.consume.iter().any(lists),
                 is_retired: more.stage == RETIRED_STAGE,
                 successor: more.successor.clone(),
-                ordered: more.ordered_topics.clone(),
+                is_written_off: [DRAINED_STAGE, RETIRED_STAGE].contains(&more.stage.as_str())
+                    || is_away && (view.maintenance || cluster.maintenance),
+                ordered_queues: more.ordered_queues.clone().into_iter().collect(),
             };
+            table
+                .ordered_topics
+                .extend(more.ordered_topics.iter().filter(|_| !broker.is_retired).cloned());
             table.brokers.insert(more.alias.clone(), broker);
         }
     }
@@ -87,7 +142,12 @@ fn broker_table(directions: &Directions) -> BrokerTable {
 }
 
 /// Publishes a new [`View`] whenever the directions change or a reset is ordered.
-async fn follow(client: Client, mut route: RouteWatch, view: watch::Sender<Option<Arc<View>>>) {
+async fn follow(
+    client: Client,
+    mut route: RouteWatch,
+    tls: TlsSettings,
+    view: watch::Sender<Option<Arc<View>>>,
+) {
     let (mut follower, mut lease, mut reset) = (route.follower(), None, 0);
     loop {
         tokio::select! {
@@ -105,22 +165,39 @@ async fn follow(client: Client, mut route: RouteWatch, view: watch::Sender<Optio
         });
         lease = leased.map(|target| lease.unwrap_or_else(|| Arc::new(client.lease(&target.pair))));
         view.send_replace(directions.map(|directions| {
-            Arc::new(View { table: broker_table(directions), lease: lease.clone(), reset })
+            let (table, tls) = (broker_table(directions), tls.by_cluster(directions));
+            Arc::new(View { table, lease: lease.clone(), reset, since: Instant::now(), tls })
         }));
         directions.into_iter().for_each(|directions| follower.applied(directions));
         follower.reset_done(reset);
     }
 }
 
+/// Logs a failed TLS handshake. The nodes have their own CAs, so the cluster's health may not show it.
+pub(super) fn warn_of_tls(address: &str, error: &io::Error) {
+    static LAST: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut last = LAST.lock();
+    if error.kind() == io::ErrorKind::InvalidData
+        && last.is_none_or(|at| at.elapsed() > WARNING_INTERVAL)
+    {
+        *last = Some(Instant::now());
+        tracing::error!(address, %error, "TLS to a RocketMQ server fails; check --broker-ca");
+    }
+}
+
 /// Asks a cluster's name servers for a topic's queues. Returns `Ok(None)` only if none of them has the
 /// topic, because one that has just started may not know it yet. Fails if none answers.
-async fn look_up(cluster: &Cluster, topic: &str) -> Result<Option<BTreeMap<String, Queues>>, ()> {
+async fn look_up(
+    cluster: &Cluster,
+    tls: Option<&Tls>,
+    topic: &str,
+) -> Result<Option<BTreeMap<String, Queues>>, ()> {
     let is_denied = &Mutex::new(false);
     let ask = async |address: &String| {
         let request = Command::request(code::ROUTE).with("topic", topic);
-        let answer = RemotingConnection::open(address, drop)
+        let answer = RemotingConnection::open(address, tls, drop)
             .await
-            .map_err(drop)?
+            .map_err(|error| warn_of_tls(address, &error))?
             .call(request)
             .await
             .map_err(drop)?;
@@ -143,22 +220,41 @@ impl SharedState {
         route: &str,
         advertise: Option<String>,
         confirm_timeout: Duration,
-    ) -> Self {
+        broker_ca: Option<&str>,
+    ) -> io::Result<Self> {
+        let tls = TlsSettings::new(broker_ca.unwrap_or_default())?;
         let (watch, (sender, view)) = (client.watch(route), watch::channel(None));
-        let task =
-            AbortOnDropHandle::new(tokio::spawn(follow(client.clone(), watch.clone(), sender)));
-        Self {
+        let task = AbortOnDropHandle::new(tokio::spawn(follow(
+            client.clone(),
+            watch.clone(),
+            tls,
+            sender,
+        )));
+        Ok(Self {
             route: route.to_owned(),
             advertise,
             confirm_timeout,
             watch,
             half_messages: Mutex::default(),
+            ordered_topics: Mutex::default(),
+            ordered_queues: OrderedQueues::default(),
+            peers: Peers::default(),
             client,
+            began: Instant::now(),
             view,
             topics: Mutex::default(),
             suspects: Mutex::default(),
             _task: task,
-        }
+        })
+    }
+
+    /// Returns the time since the proxy started, which is the clock of its decisions.
+    pub(super) fn now(&self) -> Duration {
+        self.began.elapsed()
+    }
+
+    pub(super) fn is_ordered(&self, table: &BrokerTable, topic: &str) -> bool {
+        self.ordered_topics.lock().contains(table, topic, self.now())
     }
 
     /// Returns the current directions. Waits up to two seconds if there are none yet.
@@ -171,10 +267,11 @@ impl SharedState {
     /// name servers do not answer keeps its last route.
     pub(super) async fn routes(
         &self,
-        table: &BrokerTable,
+        view: &View,
         topic: &str,
         max_age: Duration,
     ) -> Arc<TopicRoutes> {
+        let table = &view.table;
         let cached = {
             let mut topics = self.topics.lock();
             if topics.len() >= MAX_TOPICS {
@@ -184,8 +281,8 @@ impl SharedState {
         };
         let mut cached = cached.lock().await;
         if cached.0.is_none_or(|asked| asked.elapsed() >= max_age) {
-            let found =
-                join_all(table.clusters.values().map(|cluster| look_up(cluster, topic))).await;
+            let found = table.clusters.iter().map(|(name, it)| look_up(it, view.tls(name), topic));
+            let found = join_all(found).await;
             let mut routes = TopicRoutes::clone(&cached.1);
             routes.extend(
                 table.clusters.keys().zip(found).filter_map(|(name, found)| {

@@ -10,9 +10,11 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use tandem_edge::rocketmq::Broker;
-use tandem_remoting::{Command, RemotingConnection};
+use tandem_remoting::{Command, RemotingConnection, Tls};
 use tokio::sync::{OnceCell, mpsc};
 use tokio::time::{Instant, timeout};
+
+use super::shared::warn_of_tls;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a connection is kept while its first heartbeat is unanswered. After that its broker's host may
@@ -75,6 +77,12 @@ impl Upstreams {
         }
     }
 
+    /// Drops all connections and the heartbeat, so that the brokers forget the client.
+    pub(super) fn close(&self) {
+        self.open.lock().1.clear();
+        *self.heartbeat.lock() = None;
+    }
+
     pub(super) fn existing(&self, address: &str) -> Option<Arc<RemotingConnection>> {
         self.open.lock().1.get(address)?.get()?.clone().ok().map(|it| it.connection)
     }
@@ -84,6 +92,7 @@ impl Upstreams {
         &self,
         broker: &Broker,
         address: &str,
+        tls: Option<&Tls>,
     ) -> io::Result<Arc<RemotingConnection>> {
         let attempt = {
             let open = &mut self.open.lock().1;
@@ -95,16 +104,24 @@ impl Upstreams {
             }
             Arc::clone(open.entry(address.to_owned()).or_default())
         };
-        let connect = async || match timeout(CONNECT_TIMEOUT, self.connect(broker, address)).await {
-            Ok(made) => made.map_err(|error| error.kind()),
-            Err(_) => Err(io::ErrorKind::TimedOut),
-        };
+        let connect =
+            async || match timeout(CONNECT_TIMEOUT, self.connect(broker, address, tls)).await {
+                Ok(made) => {
+                    made.inspect_err(|error| warn_of_tls(address, error)).map_err(|it| it.kind())
+                }
+                Err(_) => Err(io::ErrorKind::TimedOut),
+            };
         let Upstream { connection, registered, .. } = attempt.get_or_init(connect).await.clone()?;
         registered.await;
         Ok(connection)
     }
 
-    async fn connect(&self, broker: &Broker, address: &str) -> io::Result<Upstream> {
+    async fn connect(
+        &self,
+        broker: &Broker,
+        address: &str,
+        tls: Option<&Tls>,
+    ) -> io::Result<Upstream> {
         let (broker_requests, cluster, name, own) = (
             self.broker_requests.clone(),
             broker.cluster.clone(),
@@ -119,7 +136,7 @@ impl Upstreams {
                 address: own.clone(),
             })
         };
-        let connection = Arc::new(RemotingConnection::open(address, on_request).await?);
+        let connection = Arc::new(RemotingConnection::open(address, tls, on_request).await?);
         let (heartbeat, own) = (self.heartbeat.lock().clone(), Arc::clone(&connection));
         let registered = async move {
             if let Some(heartbeat) = heartbeat {

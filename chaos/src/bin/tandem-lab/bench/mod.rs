@@ -11,6 +11,7 @@ mod many_apps;
 mod many_links;
 mod many_queues;
 mod reactions;
+mod rocketmq_watch;
 mod routes;
 mod row;
 mod scale;
@@ -26,7 +27,7 @@ pub(crate) struct BenchOptions {
         long,
         env = "PARTS",
         value_delimiter = ',',
-        default_value = "etcd,haproxy,scale,reactions,gaps,applications,many-queues,many-links,many-apps"
+        default_value = "etcd,haproxy,scale,reactions,gaps,applications,many-queues,many-links,many-apps,rocketmq-watch"
     )]
     parts: Vec<Part>,
     /// How many times each measurement is taken
@@ -64,6 +65,7 @@ enum Part {
     ManyQueues,
     ManyLinks,
     ManyApps,
+    RocketmqWatch,
 }
 
 /// Runs the chosen parts. If one fails, the others still run and are recorded.
@@ -87,6 +89,7 @@ pub(crate) async fn run(
             Part::Gaps => gaps::run(tandem, release, rounds, &options.gap_client).await,
             Part::Applications => applications::run(lab, release, rounds).await,
             Part::ManyApps => many_apps::run(lab).await,
+            Part::RocketmqWatch => rocketmq_watch::run(lab, rounds).await,
             Part::ManyLinks => many_links::run(lab, release, rounds).await,
             Part::ManyQueues => many_queues::run(lab, release, rounds).await,
         };

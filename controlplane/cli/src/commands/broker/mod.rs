@@ -69,8 +69,8 @@ pub(crate) struct Drain {
     /// [default: the broker that has most of its topics]
     #[arg(long, value_name = "BROKER", value_parser = non_empty(), conflicts_with = "cancel")]
     to: Option<String>,
-    /// Stop waiting for something that the progress lists, such as group:billing, and give it up. Repeat
-    /// for each
+    /// Stop waiting for something that the progress lists, such as group:billing, and give it up. With
+    /// order:TOPIC, drain although that topic's order cannot be kept. Repeat for each
     #[arg(long, value_name = "WHAT", conflicts_with = "cancel")]
     waive: Vec<String>,
     /// How long from now the drain may take before --discard applies

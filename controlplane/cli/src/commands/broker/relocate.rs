@@ -48,8 +48,8 @@ pub(crate) struct Relocate {
     /// [default: the broker that has most of its topics]
     #[arg(long, value_name = "BROKER", value_parser = non_empty(), conflicts_with = "cancel")]
     to: Option<String>,
-    /// Go ahead even if this is a topic's last writable broker. With --cancel, reopen the broker even if
-    /// some of its data is missing
+    /// Go ahead even if this is a topic's last writable broker, or an ordered topic's order cannot be kept.
+    /// With --cancel, reopen the broker even if some of its data is missing
     #[arg(long)]
     force: bool,
 }

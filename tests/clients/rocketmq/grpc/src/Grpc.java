@@ -18,7 +18,7 @@ public final class Grpc {
         String topic = args[1];
         ClientServiceProvider provider = ClientServiceProvider.loadService();
         ClientConfiguration configuration = ClientConfiguration.newBuilder()
-                .setEndpoints(args[0]).enableSsl(false).setRequestTimeout(Duration.ofSeconds(60)).build();
+                .setEndpoints(args[0]).enableSsl(false).build();
         SimpleConsumer consumer = provider.newSimpleConsumerBuilder()
                 .setClientConfiguration(configuration)
                 .setConsumerGroup(topic + "-readers")

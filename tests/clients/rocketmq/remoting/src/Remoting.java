@@ -6,10 +6,11 @@ import java.util.concurrent.Callable;
 import java.util.concurrent.Phaser;
 import org.apache.rocketmq.acl.common.AclClientRPCHook;
 import org.apache.rocketmq.acl.common.SessionCredentials;
-import org.apache.rocketmq.client.ClientConfig;
 import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
 import org.apache.rocketmq.client.consumer.listener.ConsumeConcurrentlyStatus;
+import org.apache.rocketmq.client.consumer.listener.ConsumeOrderlyStatus;
 import org.apache.rocketmq.client.consumer.listener.MessageListenerConcurrently;
+import org.apache.rocketmq.client.consumer.listener.MessageListenerOrderly;
 import org.apache.rocketmq.client.consumer.rebalance.AllocateMessageQueueAveragely;
 import org.apache.rocketmq.client.producer.DefaultMQProducer;
 import org.apache.rocketmq.client.producer.LocalTransactionState;
@@ -25,13 +26,16 @@ import org.apache.rocketmq.common.message.MessageQueue;
 import org.apache.rocketmq.remoting.RPCHook;
 
 /**
- * Sends and consumes numbered messages, with the client of 4.9.7 or of 5.x.
+ * Sends and consumes numbered messages, with the client of 4.9.7 or of 5.x at its default settings.
  *
  * <p>Arguments: NAME_SERVER TOPIC KINDS FOLDER [ACCESS_KEY SECRET_KEY]. It sends until FOLDER has a
  * file "stop", and consumes nothing while it has a file "hold". With -Dpop=true, the brokers
- * assign the consumer's queues.
+ * assign the consumer's queues. The kind "keyed" chooses each message's queue by its number modulo
+ * 8, and is consumed by an orderly listener.
  */
 public final class Remoting {
+    private static final int KEYS = 8;
+    private static final byte[] FIRST = "first".getBytes(StandardCharsets.UTF_8);
     private static final Phaser IN_FLIGHT = new Phaser(1);
     private static volatile DefaultMQProducer replier;
 
@@ -39,15 +43,17 @@ public final class Remoting {
         String topic = args[1];
         Path folder = Path.of(args[3]);
         RPCHook keys = args.length > 4 ? new AclClientRPCHook(new SessionCredentials(args[4], args[5])) : null;
-        patiently(() -> consume(args[0], topic, folder, keys));
+        patiently(() -> consume(args[0], topic, folder, keys, args[2].equals("keyed")));
 
         TransactionMQProducer producer = new TransactionMQProducer(topic + "-writers", keys);
-        configure(producer, args[0]);
-        producer.setSendMsgTimeout(30_000);
+        producer.setNamesrvAddr(args[0]);
         producer.setTransactionListener(new Transactions());
         producer.start();
         replier = producer;
-        patiently(() -> producer.fetchPublishMessageQueues(topic));
+        // A requester must begin with a request, which is what makes it known to the brokers at once.
+        patiently(() -> args[2].equals("request")
+                ? producer.request(new Message(topic, "request", FIRST), 30_000)
+                : producer.send(new Message(topic, "plain", FIRST)));
 
         String[] kinds = args[2].split(",");
         for (long number = 0; !Files.exists(folder.resolve("stop")); number++) {
@@ -63,7 +69,7 @@ public final class Remoting {
         System.out.println("stopped");
     }
 
-    /** The first calls load classes, and on a busy machine that outlasts limits that cannot be set. */
+    /** The first calls load classes, and on a busy machine that outlasts the client's time limits. */
     private static void patiently(Callable<?> step) throws InterruptedException {
         while (true) {
             try {
@@ -76,27 +82,24 @@ public final class Remoting {
         }
     }
 
-    /** The usual periods are 30 s, which would only make the tests slow. */
-    private static void configure(ClientConfig client, String nameServer) {
-        client.setNamesrvAddr(nameServer);
-        client.setMqClientApiTimeout(30_000);
-        client.setPollNameServerInterval(2000);
-        client.setHeartbeatBrokerInterval(3000);
-        client.setPersistConsumerOffsetInterval(1000);
-    }
-
-    private static DefaultMQPushConsumer consume(String nameServer, String topic, Path folder, RPCHook keys)
-            throws Exception {
+    private static DefaultMQPushConsumer consume(
+            String nameServer, String topic, Path folder, RPCHook keys, boolean isOrderly) throws Exception {
         DefaultMQPushConsumer consumer =
                 new DefaultMQPushConsumer(topic + "-readers", keys, new AllocateMessageQueueAveragely());
-        configure(consumer, nameServer);
-        consumer.setConsumeThreadMin(2);
+        consumer.setNamesrvAddr(nameServer);
         if (Boolean.getBoolean("pop")) {
             // This is compiled against 4.9.7, which lacks the method.
             DefaultMQPushConsumer.class.getMethod("setClientRebalance", boolean.class).invoke(consumer, false);
         }
         consumer.subscribe(topic, "*");
-        consumer.registerMessageListener((MessageListenerConcurrently) (messages, context) -> take(messages, folder));
+        if (isOrderly) {
+            consumer.registerMessageListener((MessageListenerOrderly) (messages, context) -> {
+                take(messages, folder);
+                return ConsumeOrderlyStatus.SUCCESS;
+            });
+        } else {
+            consumer.registerMessageListener((MessageListenerConcurrently) (messages, context) -> take(messages, folder));
+        }
         try {
             consumer.start();
         } catch (Exception error) {
@@ -140,6 +143,9 @@ public final class Remoting {
             System.out.println("sent " + new String(reply, StandardCharsets.UTF_8) + " unknown " + System.currentTimeMillis());
         } else if (kind.equals("transaction")) {
             sent(number, kind, producer.sendMessageInTransaction(message, number));
+        } else if (kind.equals("keyed")) {
+            int key = (int) (number % KEYS);
+            sent(number, kind, producer.send(message, (queues, unused, none) -> queues.get(key % queues.size()), null));
         } else if (kind.startsWith("pinned:")) {
             sent(number, kind, producer.send(message, new MessageQueue(topic, kind.substring("pinned:".length()), 1)));
         } else {

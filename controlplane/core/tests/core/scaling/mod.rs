@@ -1,5 +1,8 @@
 //! RocketMQ brokers: their discovery, the verdicts on them, and operations such as drains.
 
+mod access;
+mod order;
+
 use std::time::Duration;
 
 use tandem_core::base::Refusal;
@@ -8,8 +11,8 @@ use tandem_core::health::{BrokerState, Health};
 use tandem_core::history::EventKind;
 use tandem_core::planning::ScaleInComparison;
 use tandem_core::scaling::{
-    Assessment, BrokerContents, BrokerRegistry, BrokerStage, DiscoveredBroker, Discovery,
-    DrainRate, Inventories, Inventory, OperationKind, OperationSpec, RegisteredBroker,
+    Assessment, BrokerContents, BrokerRegistry, BrokerStage, ClusterReading, DiscoveredBroker,
+    Discovery, DrainRate, Inventories, Inventory, OperationKind, OperationSpec, RegisteredBroker,
     ScaleCommand, ScaleStep, TopicSettings, WriteSettings,
 };
 use tandem_core::spec::{ClusterKind, ClusterSpec, FleetSpec, Mode, Sync, check_fleet};
@@ -52,6 +55,17 @@ fn operation_spec(goal: OperationKind) -> OperationSpec {
     }
 }
 
+/// A reading of brokers that check no keys.
+fn reading(inventories: &Inventories) -> ClusterReading {
+    let access =
+        inventories.keys().map(|name| ((name.clone(), String::new()), Ok(Default::default())));
+    ClusterReading {
+        inventories: inventories.clone(),
+        access: access.collect(),
+        ..Default::default()
+    }
+}
+
 impl Harness {
     fn scale(&mut self, cluster: &str, step: ScaleStep) -> Result<Outcome, Refusal> {
         self.run(Command::Scale(Box::new(ScaleCommand { cluster: cluster.into(), step })))
@@ -63,9 +77,8 @@ impl Harness {
                 name.into(),
                 DiscoveredBroker {
                     master: Some(format!("{cluster}-{name}:1")),
-                    slaves: vec![],
                     is_open: Some(true),
-                    ordered: vec![],
+                    ..Default::default()
                 },
             )
         });
@@ -89,7 +102,7 @@ impl Harness {
             Assessment::new(
                 &spec,
                 self.state.fleet().rocketmq_broker("a", broker).unwrap(),
-                inventories,
+                &reading(inventories),
             ),
         )
     }
@@ -184,11 +197,11 @@ fn a_copy_that_reached_one_broker_goes_on_to_the_others() {
             "dc1".into(),
         )
         .unwrap()
-        .plan_rocketmq_sync(&sides);
+        .plan_rocketmq_sync(&sides.map(|side| (side, Default::default())));
         plan.commands.iter().for_each(|command| {
             _ = harness.run(Command::Scale(Box::new(command.clone()))).unwrap()
         });
-        plan.steps.iter().map(|(_, broker, _)| broker.to_string()).collect::<String>()
+        plan.writes.iter().map(|writes| writes.broker.to_string()).collect::<String>()
     };
     assert_eq!([pass(""), pass("t")], ["xy", "y"]);
 }
@@ -315,7 +328,7 @@ fn scale_in_advice_depends_on_the_backlog_and_its_drain_rate() {
     let assessment = Assessment::new(
         &operation_spec(OperationKind::Drain),
         harness.state.fleet().rocketmq_broker("a", "x").unwrap(),
-        &inventories,
+        &reading(&inventories),
     );
     let advice = |read: u64, end: u64| {
         let (mut rate, mut now) = (DrainRate::default(), contents(&[("g", 4 + read)]));
@@ -324,7 +337,7 @@ fn scale_in_advice_depends_on_the_backlog_and_its_drain_rate() {
         rate.observe(&now, &mut [], Duration::from_secs(1));
         ScaleInComparison::new(
             &harness.state.fleet().clusters()["a"],
-            &assessment,
+            [&assessment; 2],
             (&now, &now.remainders(&[]), &rate),
             1,
         )
@@ -355,12 +368,12 @@ fn what_was_deleted_from_one_side_is_not_copied_back() {
             "dc1".into(),
         )
         .unwrap()
-        .plan_rocketmq_sync(&sides);
+        .plan_rocketmq_sync(&sides.map(|side| (side, Default::default())));
         plan.commands.iter().for_each(|command| {
             _ = harness.run(Command::Scale(Box::new(command.clone()))).unwrap()
         });
         let steps: Vec<String> =
-            plan.steps.iter().flat_map(|(.., steps)| steps).map(ToString::to_string).collect();
+            plan.writes.iter().flat_map(|writes| &writes.steps).map(ToString::to_string).collect();
         (
             steps.join(", "),
             plan.findings([].into_iter()).iter().map(|finding| finding.kind).collect::<Vec<_>>(),

@@ -1,6 +1,9 @@
 //! Where a RocketMQ client's requests go.
 #![allow(clippy::unwrap_used)]
 
+mod order;
+mod peers;
+
 use tandem_edge::rocketmq::{
     Broker, BrokerTable, Dispatch, HalfMessages, NextAttempt, SendAttempts, SendStatus,
     TopicRoutes, reply_for_client, request_for_broker, request_for_client,
@@ -19,8 +22,7 @@ fn fleet() -> (BrokerTable, TopicRoutes) {
         is_readable: true,
         ..Default::default()
     };
-    let x =
-        Broker { successor: "z".into(), ordered: vec!["ledger".into()], ..broker("a", "x", None) };
+    let x = Broker { successor: "z".into(), ..broker("a", "x", None) };
     let brokers = [
         ("x", x),
         ("y", broker("a", "y", Some(0))),
@@ -61,9 +63,7 @@ fn only_a_plain_send_leaves_its_broker_and_a_signed_one_keeps_its_queue() {
         Command::request(code::SEND_V2).with("b", "t").with("e", 3).with("f", 0).with("n", "x");
     assert_eq!(goes_to(send.clone()), "a/z/1 a/y/3 b/x/3");
     assert_eq!(goes_to(send.clone().signed("k", "s")), "a/y/3 b/x/3");
-    for (field, value) in [("f", "4"), ("i", "__SHARDINGKEY\u{1}k\u{2}"), ("b", "ledger")] {
-        assert_eq!(goes_to(send.clone().with(field, value)), "a/x/3");
-    }
+    assert_eq!(goes_to(send.with("f", 4)), "a/x/3");
 }
 
 #[test]
@@ -103,6 +103,8 @@ fn nothing_but_a_send_goes_to_another_broker_than_it_names() {
                         code::UNREGISTER,
                         code::CONSUMERS,
                         code::CHECK_FILTER,
+                        code::TOPIC,
+                        code::GROUP,
                         code::END_TRANSACTION
                     ]
                     .contains(&code)
