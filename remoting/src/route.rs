@@ -48,10 +48,10 @@ pub fn read_route(body: &[u8]) -> Result<BTreeMap<String, Queues>, Malformed> {
 }
 
 /// Returns the body of a route. `address_of` gives the address of each broker's master.
-pub fn write_route<'a>(
+pub fn write_route(
     queues: &BTreeMap<String, Queues>,
     cluster: &str,
-    address_of: impl Fn(&str) -> &'a str,
+    address_of: impl Fn(&str) -> String,
 ) -> String {
     let brokers = queues.keys().map(|name| {
         json!({ "brokerName": name, "cluster": cluster, "brokerAddrs": { "0": address_of(name) } })

@@ -33,11 +33,12 @@ pub enum CertificateCheck {
 pub struct Tls(TlsConnector);
 
 impl Tls {
-    /// Returns settings that trust the CAs in `ca_pem` or, if that is empty, the system's.
+    /// Returns settings that trust the CAs in `ca_pem` or, if that is empty and the check is full, the system's. Those
+    /// sign for anyone, so their signature alone shows nothing.
     pub fn new(check: CertificateCheck, ca_pem: &str) -> io::Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(match ca_pem {
-            "" if check != CertificateCheck::None => rustls_native_certs::load_native_certs().certs,
+            "" if check == CertificateCheck::Full => rustls_native_certs::load_native_certs().certs,
             pem => CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().collect(),
         });
         #[expect(

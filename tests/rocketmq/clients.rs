@@ -236,8 +236,10 @@ async fn the_newest_release_is_read_in_pages_and_logs_no_error_for_it(pair: &Pai
 }
 
 async fn grpc_clients_fail_over_through_rocketmqs_own_proxy(pair: &Pair) {
-    let Pair { lab, proxy, a, b, .. } = pair;
+    let Pair { lab, plane, a, b, .. } = pair;
     pair.switch_to(a).await;
+    let flags = ["--protocol", "rocketmq", "--route", "orders", "--broker-ports", "9900-9907"];
+    let proxy = Proxy::start(lab, plane, lab.host(), "dc1", &flags).await.unwrap();
     let (_stock_proxy, grpc) = a.start_proxy(lab, &proxy.address(), "TandemCluster").await.unwrap();
     let mut load = Load::start(lab, Client::Grpc, &grpc, "events", "plain,timed,retried").unwrap();
     load.wait_for_confirms().await.unwrap();

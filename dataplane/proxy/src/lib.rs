@@ -11,11 +11,12 @@ mod rocketmq;
 mod routes;
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use futures::future::OptionFuture;
+use futures::future::{OptionFuture, select_all};
 use keys::KeyVerifier;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use registry::ConnectionRegistry;
@@ -52,6 +53,8 @@ pub enum Protocol {
         advertise: Option<String>,
         /// Whether the proxy neither shares its clients with the other proxies of its route and site, nor takes theirs.
         is_standalone: bool,
+        /// The ports from which each broker gets one of its own. With none, all brokers have the proxy's address.
+        broker_ports: Range<u16>,
     },
 }
 
@@ -106,13 +109,14 @@ pub async fn serve(
         .map_err(anyhow::Error::msg)?;
     let rocketmq = match &settings.protocol {
         Protocol::Amqp => None,
-        Protocol::Rocketmq { advertise, .. } => {
+        Protocol::Rocketmq { advertise, broker_ports, .. } => {
             let route =
                 settings.route.as_deref().context("a RocketMQ proxy needs a route to serve")?;
             Some(rocketmq::SharedState::new(
                 client.clone(),
                 route,
                 advertise.clone(),
+                broker_ports.clone(),
                 settings.confirm_timeout,
                 settings.broker_ca.as_deref(),
             )?)
@@ -137,6 +141,13 @@ pub async fn serve(
         .await
         .with_context(|| format!("cannot listen on {}", settings.listen))?;
     let address = listener.local_addr()?;
+    let mut listeners = vec![listener];
+    if let Protocol::Rocketmq { broker_ports, .. } = &settings.protocol {
+        for at in broker_ports.clone().map(|port| SocketAddr::new(address.ip(), port)) {
+            let bound = TcpListener::bind(at).await;
+            listeners.push(bound.with_context(|| format!("cannot listen on {at}"))?);
+        }
+    }
     let asked = match &settings.http_listen {
         Some(asked) => Some(
             TcpListener::bind(asked).await.with_context(|| format!("cannot listen on {asked}"))?,
@@ -165,7 +176,7 @@ pub async fn serve(
         tokio::join!(tokio::time::sleep(settings.stop_delay), hand_over);
     };
     let announce = async {
-        let (Some(shared), Protocol::Rocketmq { advertise, is_standalone }) =
+        let (Some(shared), Protocol::Rocketmq { advertise, is_standalone, .. }) =
             (&proxy.rocketmq, &settings.protocol)
         else {
             return std::future::pending().await;
@@ -177,7 +188,7 @@ pub async fn serve(
     };
     tokio::select! {
         never = announce => match never {},
-        () = accept_clients(&proxy, listener, tls, &clients) => {}
+        () = accept_clients(&proxy, &listeners, tls, &clients) => {}
         never = proxy.routes.prefetch() => match never {},
         () = stop => {}
     }
@@ -245,14 +256,15 @@ async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 /// Accepts clients for ever, and serves each in a task of its own.
 async fn accept_clients(
     proxy: &Arc<Proxy>,
-    listener: TcpListener,
+    listeners: &[TcpListener],
     tls: Option<TlsAcceptor>,
     clients: &TaskTracker,
 ) {
     let [room, overflow] =
         [proxy.max_connections, MAX_REFUSING].map(|most| Arc::new(Semaphore::new(most)));
     loop {
-        let (socket, peer) = accept(&listener).await;
+        let ((socket, peer), ..) =
+            select_all(listeners.iter().map(|it| Box::pin(accept(it)))).await;
         let admitted = Arc::clone(&room).try_acquire_owned();
         let is_admitted = admitted.is_ok();
         let Ok(permit) = admitted.or_else(|_| Arc::clone(&overflow).try_acquire_owned()) else {

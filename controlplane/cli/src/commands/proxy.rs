@@ -1,5 +1,6 @@
 //! `tandem proxy`: checks the flags, and runs `tandem_proxy`.
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -45,6 +46,9 @@ pub(crate) struct Proxy {
     /// all
     #[arg(long)]
     standalone: bool,
+    /// Give each RocketMQ broker one of these ports, as RocketMQ's own proxy needs. At most 256. Implies --standalone
+    #[arg(long, value_name = "FIRST-LAST", value_parser = parse_ports)]
+    broker_ports: Option<Range<u16>>,
     /// Serve only this route. Required for RocketMQ [default: each client's vhost selects its route]
     #[arg(long, value_name = "NAME", required_if_eq("protocol", "rocketmq"))]
     route: Option<String>,
@@ -82,6 +86,14 @@ pub(crate) struct Proxy {
     stop_delay: Duration,
 }
 
+fn parse_ports(text: &str) -> Result<Range<u16>, &'static str> {
+    let ports = text.split_once('-').and_then(|(first, last)| {
+        Some(first.parse::<u16>().ok()?..last.parse::<u16>().ok()?.checked_add(1)?)
+    });
+    let ports = ports.filter(|ports| ports.start > 0 && (1..=256).contains(&ports.len()));
+    ports.ok_or("must be 1 to 256 ports below 65535, such as 9900-9931")
+}
+
 pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::Result<()> {
     let stop = termination()?;
     let Proxy { site, listen, route, confirm_timeout, stop_delay, .. } = command;
@@ -98,14 +110,20 @@ pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::
     let allowed = Duration::from_millis(100)..=Duration::from_secs(60);
     ensure!(allowed.contains(&confirm_timeout), "--confirm-timeout must be from 100ms to 1m");
     ensure!(stop_delay <= Duration::from_secs(600), "--stop-delay must be at most 10m");
-    let protocol = match (command.protocol, command.advertise, command.standalone) {
-        (Protocol::Amqp, None, false) => tandem_proxy::Protocol::Amqp,
-        (Protocol::Amqp, Some(_), _) => {
-            anyhow::bail!("--advertise is only for --protocol rocketmq")
+    let Proxy { advertise, standalone, broker_ports, .. } = command;
+    let is_standalone = standalone || broker_ports.is_some();
+    let protocol = match command.protocol {
+        Protocol::Amqp => {
+            ensure!(advertise.is_none(), "--advertise is only for --protocol rocketmq");
+            ensure!(
+                !is_standalone,
+                "--standalone and --broker-ports are only for --protocol rocketmq"
+            );
+            tandem_proxy::Protocol::Amqp
         }
-        (Protocol::Amqp, _, true) => anyhow::bail!("--standalone is only for --protocol rocketmq"),
-        (Protocol::Rocketmq, advertise, is_standalone) => {
-            tandem_proxy::Protocol::Rocketmq { advertise, is_standalone }
+        Protocol::Rocketmq => {
+            let broker_ports = broker_ports.unwrap_or_default();
+            tandem_proxy::Protocol::Rocketmq { advertise, is_standalone, broker_ports }
         }
     };
     let read = |path: Option<PathBuf>| {

@@ -40,6 +40,8 @@ pub enum FindingKind {
     OneSided,
     /// The cluster lacks a plugin that the other cluster's traffic needs.
     Plugin,
+    /// Some edges are too old for a feature that the cluster uses.
+    OldEdges,
     /// The cluster could not carry both sites' load.
     Room,
     /// A link's queue on the cluster has dropped messages.
@@ -91,6 +93,8 @@ pub enum FindingKind {
     NoStatistics,
     /// With a broker out, the cluster would confirm messages that reach only some of their queues.
     PartlyRouted,
+    /// After a switch, an ordered topic's sends would be held for good, or a group would see them reordered.
+    Order,
 }
 
 impl FindingKind {
@@ -110,7 +114,7 @@ impl FindingKind {
             | ManyQueues | DirectClients | SplitBrain | NameServers | Crowded | Closed | NoSlave
             => 1,
             Unlinked | Uncopied | OneSided | Plugin | Unread | LinkLimit | Features | Obsolete
-            | Balanced | NoStatistics | PartlyRouted => 2,
+            | Balanced | NoStatistics | PartlyRouted | Order | OldEdges => 2,
         }
     }
 
@@ -163,6 +167,8 @@ impl FindingKind {
             Self::Brokers => "list each of the cluster's brokers once in the fleet file",
             Self::Unreplicated => "use quorum queues, which survive the loss of a broker",
             Self::PartlyRouted => "use quorum queues behind these exchanges; otherwise Tandem moves publishers off the cluster whenever one of its brokers stops",
+            Self::Order => "start a consumer in each group shown, or delete the group with `mqadmin deleteSubGroup -r true`; pause the topic's producers during a switch if a broadcast group needs its order",
+            Self::OldEdges => "upgrade these proxies and SDKs",
             Self::NameServers => "compare the cluster's name_servers and broker_cluster in the fleet file with the output of `mqadmin clusterList`",
             Self::Crowded => "move brokers to other hosts with `tandem broker relocate`",
             Self::Closed => "run `tandem broker list` to see the state of each broker",
@@ -247,6 +253,8 @@ impl fmt::Display for Finding {
             Kind::PartlyRouted => {
                 "could confirm a message that misses an unreplicated queue while the queue's broker is out, if it is published to "
             }
+            Kind::Order => "has ordered topics that could not move in order: ",
+            Kind::OldEdges => "uses a feature for which these edges are too old: ",
             Kind::NameServers => "cannot be listed completely: ",
             Kind::Crowded => "has crowded hosts: ",
             Kind::Closed => "has brokers that take no writes: ",

@@ -24,6 +24,8 @@ pub use logins::{LoginPlan, LoginPlanner};
 pub use overlay::{LocalEvidence, Overlay};
 pub use rate_shares::{RateShares, ShareClaim};
 pub use return_timers::ReturnTimers;
-pub use rocketmq_sync::{BrokerWrites, PairInventories, RocketmqSyncPlan, advise_on_brokers};
+pub use rocketmq_sync::{
+    BrokerWrites, PairInventories, RocketmqSyncPlan, advise_on_brokers, advise_on_clients,
+};
 pub use scale_in::{ScaleInComparison, ScaleInOption};
 pub use switchover_timers::SwitchoverTimers;

@@ -2,7 +2,8 @@
 //!
 //! The sync only creates them. It must not bring back what an operator has revoked, so each cluster's registry
 //! records which objects all its servers have had, and which servers have had them all. An object that such a server
-//! lacks was deleted, and is copied nowhere.
+//! lacks was deleted, and is copied nowhere. That is recorded too, since the server may change its address, and a slave
+//! that was away may come back with the object.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,6 +15,13 @@ use crate::scaling::{AccessControl, AccessControls, AccessDefinition, AccessObje
 
 /// The prefix of this module's entries among a registry's known objects.
 pub(super) const ACCESS_PREFIX: &str = "access ";
+
+/// Starts the entry of an object that was deleted from one server, and that another still has.
+const DELETED_PREFIX: &str = "access deleted ";
+/// Starts the entry of an object that was deleted from every server that was listed.
+const GONE_PREFIX: &str = "access gone ";
+/// The most entries of that kind in one registry.
+const MAX_GONE: usize = 10_000;
 
 fn object_entry(object: &AccessObject) -> String {
     format!("{ACCESS_PREFIX}{object}")
@@ -54,27 +62,63 @@ impl<'a> ClusterAccess<'a> {
     }
 
     fn has_deleted(&self, object: &AccessObject) -> bool {
+        let mut lacking = self.readable().filter(|(.., access)| access.lacks(object)).peekable();
+        if self.knows(&format!("{DELETED_PREFIX}{object}")) {
+            return lacking.peek().is_some() || self.servers.values().any(Result::is_err);
+        }
         self.knows(&object_entry(object))
-            && self.readable().any(|(_, address, access)| {
-                access.lacks(object) && self.knows(&server_entry(address))
-            })
+            && lacking.any(|(_, address, _)| self.knows(&server_entry(address)))
     }
 
-    /// Returns the entries that the registry should have now. `wanted` is what every server should have.
+    /// Whether `object` is on a server that was in step with the others, and so has not merely missed its deletion.
+    fn has_created(&self, object: &AccessObject) -> bool {
+        self.readable().any(|(_, address, access)| {
+            access.objects.contains_key(object) && self.knows(&server_entry(address))
+        })
+    }
+
+    /// Returns the entries of deleted objects that the registry should have now. `existing` names what any server has.
+    fn deletion_entries(
+        &self,
+        deleted: &[&AccessObject],
+        existing: &BTreeSet<String>,
+        all_answered: bool,
+    ) -> BTreeSet<String> {
+        let known = self.cluster.registry.known_objects().iter().filter(|_| !self.is_wiped);
+        let mut entries = BTreeSet::new();
+        for entry in known.filter(|entry| !entry.starts_with(&server_entry(""))) {
+            let prefixes = [DELETED_PREFIX, GONE_PREFIX, ACCESS_PREFIX];
+            let Some(object) = prefixes.iter().find_map(|it| entry.strip_prefix(it)) else {
+                continue;
+            };
+            if !existing.contains(object) && entries.len() < MAX_GONE {
+                entries.extend(match all_answered {
+                    true => Some(format!("{GONE_PREFIX}{object}")),
+                    false => Some(entry.clone()),
+                });
+            }
+        }
+        entries.extend(deleted.iter().map(|object| {
+            let gone = format!("{GONE_PREFIX}{object}");
+            if self.knows(&gone) { gone } else { format!("{DELETED_PREFIX}{object}") }
+        }));
+        entries
+    }
+
+    /// Returns the entries that the registry should have now. `wanted` is what every server should have, and `revoked`
+    /// what none should.
     fn entries(
         &self,
         wanted: &BTreeMap<&AccessObject, &AccessDefinition>,
-        still_exists: impl Fn(&str) -> bool,
+        revoked: &BTreeSet<&AccessObject>,
     ) -> BTreeSet<String> {
         let own: BTreeSet<&AccessObject> = self.objects().map(|(object, _)| object).collect();
         let everywhere =
             own.into_iter().filter(|object| self.readable().all(|(.., it)| !it.lacks(object)));
         let mut entries: BTreeSet<String> = everywhere.map(object_entry).collect();
         let has_news = entries.iter().any(|entry| !self.knows(entry));
-        let known = self.cluster.registry.known_objects().iter().filter(|entry| {
-            entry.starts_with(ACCESS_PREFIX) && !entry.starts_with(&server_entry(""))
-        });
-        entries.extend(known.filter(|entry| !self.is_wiped && still_exists(entry)).cloned());
+        let existing = wanted.keys().chain(revoked).map(|object| object_entry(object));
+        entries.extend(existing.filter(|entry| self.knows(entry)));
         let mut filled = Vec::new();
         for ((_, address), access) in self.servers {
             let entry = server_entry(address);
@@ -82,7 +126,9 @@ impl<'a> ClusterAccess<'a> {
                 Ok(access) if !access.checks_users => false,
                 Ok(access) => {
                     let is_due = |object: &&&AccessObject| entries.contains(&object_entry(object));
-                    self.knows(&entry) || wanted.keys().filter(is_due).all(|it| !access.lacks(it))
+                    self.knows(&entry)
+                        || wanted.keys().filter(is_due).all(|it| !access.lacks(it))
+                            && !revoked.iter().any(|it| access.objects.contains_key(it))
                 }
                 // What the others got while this server was away must still be copied to it.
                 Err(_) => self.knows(&entry) && !has_news,
@@ -107,18 +153,26 @@ impl RocketmqSyncPlan {
             };
             differing.extend(access.objects.iter().filter(is_unlike).map(|(object, _)| object));
         }
-        let existing: BTreeSet<String> = wanted.keys().map(|it| object_entry(it)).collect();
-        let mut deleted = Vec::new();
-        for side in clusters {
-            let own = Vec::from_iter(wanted.keys().copied().filter(|it| side.has_deleted(it)));
-            self.add_finding(FindingKind::Deleted, side.cluster, &own);
-            deleted.extend(own);
-        }
-        deleted.into_iter().for_each(|object| _ = wanted.remove(object));
+        let servers = clusters.iter().flat_map(ClusterAccess::readable);
+        let existing: BTreeSet<&AccessObject> =
+            servers.flat_map(|(.., access)| access.objects.keys()).collect();
+        let is_deleted = |side: &ClusterAccess<'_>, object: &AccessObject| {
+            side.has_deleted(object)
+                || side.knows(&format!("{GONE_PREFIX}{object}"))
+                    && !clusters.iter().any(|side| side.has_created(object))
+        };
+        let deleted: Vec<Vec<&AccessObject>> = clusters
+            .iter()
+            .map(|side| existing.iter().copied().filter(|it| is_deleted(side, it)).collect())
+            .collect();
+        let revoked: BTreeSet<&AccessObject> = deleted.iter().flatten().copied().collect();
+        wanted.retain(|object, _| !revoked.contains(object));
+        let existing: BTreeSet<String> = existing.iter().map(ToString::to_string).collect();
 
         let all_answered =
             clusters.iter().flat_map(|side| side.servers.values()).all(Result::is_ok);
-        for side in clusters {
+        for (side, deleted) in clusters.iter().zip(&deleted) {
+            self.add_finding(FindingKind::Deleted, side.cluster, deleted);
             for (broker, address, access) in side.readable() {
                 // With two definitions, either could be the one that was revoked.
                 let agreed = wanted.iter().filter(|(object, _)| !differing.contains(*object));
@@ -130,7 +184,8 @@ impl RocketmqSyncPlan {
                     steps,
                 }));
             }
-            let entries = side.entries(&wanted, |entry| !all_answered || existing.contains(entry));
+            let mut entries = side.entries(&wanted, &revoked);
+            entries.extend(side.deletion_entries(deleted, &existing, all_answered));
             self.update_known(side.cluster, |entry| entry.starts_with(ACCESS_PREFIX), &entries);
             self.report_unseen(side);
         }

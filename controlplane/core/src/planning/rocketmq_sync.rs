@@ -10,9 +10,9 @@ use crate::base::{BrokerName, ClusterName, short_list};
 use crate::fleet::{Cluster, Finding, FindingKind, Fleet, Readiness};
 use crate::scaling::{
     AccessControls, BrokerStage, COPYING_PREFIX, Inventories, Inventory, ProvisionStep,
-    ScaleCommand, ScaleStep, is_user_topic,
+    RunningGroups, ScaleCommand, ScaleStep, is_user_topic, obstacles_to_order,
 };
-use crate::spec::{ClusterKind, Sync};
+use crate::spec::{ClusterKind, Sync, TlsMode};
 use crate::topology::PassInput;
 
 /// What each cluster of the pair holds, in the order of the pair's clusters.
@@ -139,7 +139,10 @@ impl PassInput {
         let access = self.clusters.iter().zip(inventories).map(|(cluster, (brokers, servers))| {
             ClusterAccess { cluster, servers, is_wiped: self.has_lost_everything(cluster, brokers) }
         });
-        plan.plan_access(&Vec::from_iter(access));
+        // An older leader would drop the record of what was deleted.
+        if self.is_upgraded() {
+            plan.plan_access(&Vec::from_iter(access));
+        }
         if let ([a, b], [(of_a, _), (of_b, _)], true) =
             (self.clusters.as_slice(), inventories, plan.is_complete)
         {
@@ -262,6 +265,26 @@ pub fn advise_on_brokers(fleet: &Fleet, cluster: &Cluster) -> Vec<Finding> {
             .filter(|(_, broker)| broker.slaves.is_empty())
             .map(|(name, _)| name)
             .collect::<Vec<_>>(),
+    );
+    plan.findings
+}
+
+/// Returns the findings of `tandem check` about a RocketMQ cluster's consumers, and about the `edges` that serve it,
+/// each with its version.
+pub fn advise_on_clients(
+    cluster: &Cluster,
+    inventories: &Inventories,
+    (ordered, running): (&BTreeSet<String>, &RunningGroups),
+    edges: &[(String, u32)],
+) -> Vec<Finding> {
+    let mut plan = RocketmqSyncPlan::default();
+    let needs_new_edges = cluster.spec.tls != TlsMode::Off || !ordered.is_empty();
+    let old = edges.iter().filter(|(_, version)| needs_new_edges && *version < 2);
+    plan.add_finding(FindingKind::OldEdges, cluster, &Vec::from_iter(old.map(|(name, _)| name)));
+    plan.add_finding(
+        FindingKind::Order,
+        cluster,
+        &obstacles_to_order(inventories, ordered, running),
     );
     plan.findings
 }

@@ -67,6 +67,18 @@ impl AccessControl {
         is_checked && !self.objects.contains_key(object)
     }
 
+    /// Returns the objects that one of `servers` lacks, or has with other settings. One of those may be revoked.
+    pub fn disputed(servers: &[Self]) -> Vec<&AccessObject> {
+        let all: BTreeMap<_, _> = servers.iter().flat_map(|server| &server.objects).collect();
+        let disputed = all.into_iter().filter(|(object, definition)| {
+            servers.iter().any(|server| {
+                server.lacks(object)
+                    || server.objects.get(object).is_some_and(|it| it != *definition)
+            })
+        });
+        disputed.map(|(object, _)| object).collect()
+    }
+
     /// Returns the steps that give this server those of the `wanted` objects that it lacks.
     ///
     /// A subject's rules are created in one step, so that one which allows is never in force without one that denies.

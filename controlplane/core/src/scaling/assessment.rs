@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::inventory::{AccessControls, Inventories, WriteSettings, is_user_topic};
 use super::operation_spec::OperationSpec;
-use super::ordering::Producers;
+use super::ordering::{Producers, broadcast_risk};
 use super::registry::{BrokerRegistry, OperationKind, RegisteredBroker};
 use crate::base::{BrokerName, Revision, short_list};
 
@@ -69,7 +69,10 @@ impl ClusterReading {
     ) -> Option<String> {
         let at_risk: Vec<(&String, String)> = topics
             .filter(|topic| !spec.force && !spec.waivers.contains(&format!("order:{topic}")))
-            .filter_map(|topic| Some((topic, self.producers.risk_to_order(broker, topic)?)))
+            .filter_map(|topic| {
+                let risk = self.producers.risk_to_order(broker, topic);
+                Some((topic, risk.or_else(|| broadcast_risk(&self.inventories, topic))?))
+            })
             .collect();
         let (first, cause) = at_risk.first()?;
         let option = match spec.kind {

@@ -34,6 +34,6 @@ pub use inventory::{
 pub use operation_spec::OperationSpec;
 pub(crate) use operations::BrokerEdit;
 pub use operations::{ScaleCommand, ScaleStep};
-pub use ordering::{Producers, RunningGroup, RunningGroups, ordered_topics};
+pub use ordering::{Producers, RunningGroup, RunningGroups, obstacles_to_order, ordered_topics};
 pub(crate) use registry::COPYING_PREFIX;
 pub use registry::{BrokerRegistry, BrokerStage, Operation, OperationKind, RegisteredBroker, host};

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::inventory::{Inventories, Inventory, is_user_topic};
+use super::inventory::{BROADCAST_SUFFIX, Inventories, Inventory, is_user_topic};
 use super::registry::{BrokerRegistry, RegisteredBroker};
 use crate::base::short_list;
 
@@ -43,6 +43,38 @@ pub fn ordered_topics(
         }
     }
     ordered.into_iter().filter(|topic| is_user_topic(topic)).cloned().collect()
+}
+
+fn readers<'a>(inventories: &'a Inventories, topic: &str) -> BTreeSet<&'a String> {
+    inventories.values().filter_map(|it| it.offsets.get(topic)).flat_map(BTreeMap::keys).collect()
+}
+
+/// Returns why a broadcast group could see the keys of `topic` reordered, if one reads it.
+pub(super) fn broadcast_risk(inventories: &Inventories, topic: &str) -> Option<String> {
+    let mut groups = readers(inventories, topic).into_iter();
+    let group = groups.find_map(|group| group.strip_suffix(BROADCAST_SUFFIX))?;
+    Some(format!("the broadcast group {group} reads it, and its progress cannot be seen"))
+}
+
+/// Describes the groups that would hold up the sends of an `ordered` topic after a switch, or see them reordered.
+pub fn obstacles_to_order(
+    inventories: &Inventories,
+    ordered: &BTreeSet<String>,
+    running: &RunningGroups,
+) -> Vec<String> {
+    let all = ordered.iter().flat_map(|topic| {
+        let readers = readers(inventories, topic);
+        let unread = readers.is_empty().then(|| format!("{topic} (no group reads it)"));
+        let groups = readers.into_iter().filter_map(move |group| {
+            match group.strip_suffix(BROADCAST_SUFFIX) {
+                Some(group) => Some(format!("{topic} ({group} is a broadcast group)")),
+                None if running.contains_key(group) => None,
+                None => Some(format!("{topic} ({group} has no consumer)")),
+            }
+        });
+        groups.chain(unread)
+    });
+    all.collect()
 }
 
 /// What is known of the producers that write to one broker.

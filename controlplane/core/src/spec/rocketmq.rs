@@ -59,6 +59,9 @@ pub(crate) fn check_cluster(spec: &ClusterSpec, at: &str, problems: &mut Problem
     if !spec.ca_pem.is_empty() && !matches!(spec.tls, TlsMode::VerifyFull | TlsMode::VerifyCa) {
         problems.add(at, "ca_pem", r#"is used only with tls = "verify-full" or "verify-ca""#);
     }
+    if spec.ca_pem.is_empty() && spec.tls == TlsMode::VerifyCa {
+        problems.add(at, "tls", r#"is "verify-ca", which needs the servers' CA as ca_file"#);
+    }
     if spec.route_refresh > limits::ROUTE_REFRESH_MAX {
         problems.add(at, "route_refresh", "must be at most an hour");
     }

@@ -135,9 +135,25 @@ impl State {
         problems.extend(self.pairs_over_vhost_limit(fleet, options, &pairs));
         if !options.overwrite {
             problems.extend(self.stranded_clusters(fleet));
+            problems.extend(self.reordered_keys(fleet));
         }
         problems.truncate(limits::PROBLEMS);
         if problems.is_empty() { Ok(()) } else { Err(Refusal::Invalid(problems)) }
+    }
+
+    /// Finds the pairs whose ordered topics would get other queues. Their producers see those of the first cluster.
+    fn reordered_keys(&self, fleet: &FleetSpec) -> Vec<Problem> {
+        let problems = fleet.pairs.iter().enumerate().filter_map(|(i, spec)| {
+            let stored = &self.fleet.pairs().get(&spec.name)?.spec;
+            let first = stored.clusters.first().filter(|it| spec.clusters.get(1) == Some(it))?;
+            let mut brokers = self.fleet.clusters().get(first)?.registry.live();
+            let topic = brokers.find_map(|(_, broker)| broker.ordered.first())?;
+            let message = format!(
+                "must keep {first} first, or the keys of {topic} would be reordered; to do it anyway, stop that topic's producers and use --overwrite"
+            );
+            Some(Problem::new(format!("pair[{i}].clusters"), message))
+        });
+        problems.collect()
     }
 
     /// Finds the routes that the file would take away from their messages, or put on a pair that lacks their queues.

@@ -28,7 +28,7 @@ use crate::clock;
 /// How long `PlanBroker` measures the consumers' rate. Consumers commit their offsets every 5 s.
 const SAMPLE: Duration = Duration::from_secs(6);
 /// How long consumers get to say whether they are orderly.
-const SURVEY_LIMIT: Duration = Duration::from_secs(5);
+pub(super) const SURVEY_LIMIT: Duration = Duration::from_secs(5);
 const DEFAULT_COPY_RATE: u64 = 100_000_000;
 const WAIVER_KINDS: [&str; 7] =
     ["order:", "group:", "topic:", "broadcast:", "dead-letters:", "parked-transactions", "pop"];
@@ -139,7 +139,7 @@ impl ApiService {
         let node = &*self.node;
         let (masters, access) =
             tokio::join!(node.read_masters(cluster), node.access_controls(cluster, false));
-        let ordered =
+        let (ordered, _) =
             node.ordered_topics(cluster, &masters, (&GroupSurvey::default(), SURVEY_LIMIT)).await;
         let mut producers = Producers::default();
         if let Some(broker) = masters.connections.get(name).filter(|_| !ordered.is_empty()) {

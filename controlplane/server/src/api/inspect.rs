@@ -9,7 +9,7 @@ use tandem_core::base::{ClusterName, PairName};
 use tandem_core::failover::NO_STANDBY;
 use tandem_core::fleet::{Cluster, Finding, FindingKind};
 use tandem_core::objects::{OWN_VHOST, PROBE_QUEUE};
-use tandem_core::planning::{advise_on_brokers, is_balanced};
+use tandem_core::planning::{advise_on_brokers, advise_on_clients, is_balanced};
 use tandem_core::spec::{DEFAULT_VHOST, Sync};
 use tandem_core::state::State;
 use tandem_core::topology::{
@@ -87,14 +87,28 @@ async fn check_rabbitmq(node: &Node, input: &mut PassInput) -> Vec<Finding> {
     [input.advise(&surveys, &inspections), input.findings_now(&plan)].concat()
 }
 
+/// Returns what would keep the cluster's ordered topics from moving, and the proxies that are too old for it.
+async fn check_rocketmq_clients(node: &Node, pair: &PairName, cluster: &Cluster) -> Vec<Finding> {
+    let masters = node.read_masters(cluster).await;
+    let survey = (&tandem_rocketmq::GroupSurvey::default(), super::brokers::SURVEY_LIMIT);
+    let (ordered, running) = node.ordered_topics(cluster, &masters, survey).await;
+    let request = api::ListEdgesRequest { pair: pair.to_string(), ..Default::default() };
+    let edges = node.gather_edges(&request).await.into_iter().filter(|edge| edge.connected);
+    let edges: Vec<_> = edges.map(|edge| (edge.name, edge.version)).collect();
+    advise_on_clients(cluster, &masters.inventories, (&ordered, &running), &edges)
+}
+
 async fn check_rocketmq(node: &Node, input: &PassInput) -> Vec<Finding> {
-    let sides = node.read_pair(&input.clusters).await;
+    let clients =
+        input.clusters.iter().map(|it| check_rocketmq_clients(node, &input.pair.name, it));
+    let (sides, clients) = tokio::join!(node.read_pair(&input.clusters), join_all(clients));
     let state = node.store.state();
     input
         .clusters
         .iter()
         .flat_map(|cluster| advise_on_brokers(state.fleet(), cluster))
         .chain(input.rocketmq_findings(&sides))
+        .chain(clients.concat())
         .collect()
 }
 

@@ -6,7 +6,9 @@ use std::time::Duration;
 use futures::future::join_all;
 use tandem_core::base::BrokerName;
 use tandem_core::fleet::Cluster;
-use tandem_core::scaling::{AccessControls, Inventories, Inventory, ProvisionStep, ordered_topics};
+use tandem_core::scaling::{
+    AccessControls, Inventories, Inventory, ProvisionStep, RunningGroups, ordered_topics,
+};
 use tandem_rocketmq::{Broker, BrokerAccess, GroupSurvey, RemotingError, Transport};
 
 use crate::node::Node;
@@ -77,13 +79,13 @@ impl Node {
         Masters { inventories, connections }
     }
 
-    /// Returns the cluster's ordered topics. `survey` gets up to `limit` to ask the consumers.
+    /// Returns the cluster's ordered topics and running groups. `survey` gets up to `limit` to ask the consumers.
     pub(crate) async fn ordered_topics(
         &self,
         cluster: &Cluster,
         Masters { inventories, connections }: &Masters,
         (survey, limit): (&GroupSurvey, Duration),
-    ) -> BTreeSet<String> {
+    ) -> (BTreeSet<String>, RunningGroups) {
         // A consumer is connected to each broker on which its group commits offsets.
         let mut groups = BTreeMap::new();
         for (inventory, broker) in inventories.values().zip(connections.values()) {
@@ -94,7 +96,7 @@ impl Node {
         let state = self.store.state();
         let pair = state.fleet().pair_of(&cluster.spec.name);
         let declared = pair.map(|pair| pair.spec.ordered_topics.as_slice()).unwrap_or_default();
-        ordered_topics(&cluster.registry, inventories, &running, declared)
+        (ordered_topics(&cluster.registry, inventories, &running, declared), running)
     }
 
     /// Reads the users and ACLs of the masters that are not retired, and of their slaves too if `with_slaves` is set.

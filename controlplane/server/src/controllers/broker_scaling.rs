@@ -152,7 +152,7 @@ async fn discover_brokers(
         .map(|(name, registered)| (name.clone(), registered.master.clone()))
         .collect();
     let masters = node.read_masters_at(cluster, masters).await;
-    let ordered = node.ordered_topics(cluster, &masters, (survey, SURVEY_LIMIT)).await;
+    let (ordered, _) = node.ordered_topics(cluster, &masters, (survey, SURVEY_LIMIT)).await;
     let (inventories, is_upgraded) =
         (masters.inventories, node.store.state().fleet().is_upgraded());
     discovery.add_ordered_topics(&inventories, &ordered, is_upgraded);

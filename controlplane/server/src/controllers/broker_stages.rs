@@ -161,17 +161,21 @@ impl BrokerOperation<'_> {
 
     /// Returns the steps that give the broker the users and ACLs of the serving brokers.
     async fn steps_to_copy_users(&self) -> Result<Vec<ProvisionStep>, Pending> {
-        let (mut own, mut wanted) = (AccessControl::default(), BTreeMap::new());
+        let (mut own, mut sources) = (AccessControl::default(), Vec::new());
         for ((name, _), access) in self.node.access_controls(self.cluster, false).await {
             let access =
                 access.map_err(|error| Pending::Failed(format!("the users of {name}: {error}")));
             if name == *self.name {
                 own = access?;
             } else if self.cluster.registry.is_serving(&name) {
-                wanted.extend(access?.objects);
+                sources.push(access?);
             }
         }
-        Ok(own.steps_to_copy(&wanted))
+        let disputed = AccessControl::disputed(&sources);
+        wait_for((!disputed.is_empty()).then(|| {
+            format!("the other brokers to agree on {}", tandem_core::base::short_list(&disputed))
+        }))?;
+        Ok(own.steps_to_copy(sources.iter().flat_map(|source| &source.objects)))
     }
 
     async fn copy(

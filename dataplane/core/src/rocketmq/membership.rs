@@ -71,6 +71,11 @@ impl Membership {
         self.withheld.take()
     }
 
+    /// Undoes [`Self::record_use`], which returned `heartbeat`, because the client has nothing to read here.
+    pub fn withhold_again(&mut self, heartbeat: Command) {
+        (self.last_used, self.withheld) = (None, Some(heartbeat));
+    }
+
     /// Whether the client is a consumer that the brokers may not know.
     pub fn is_withheld(&self) -> bool {
         self.withheld.is_some()

@@ -47,9 +47,10 @@ pub fn request_for_broker<'a>(request: &'a Command, broker: &Broker) -> Cow<'a, 
 ///
 /// A broker writes its own name into the receipt of a message that is popped again. The client acknowledges
 /// to the broker of that name, which may be in the other cluster. So the receipt gets the alias.
-pub fn restore_alias(request: &Command, broker: &Broker, answer: Command) -> Command {
-    let alias = request.field("bname").filter(|alias| *alias != broker.name);
-    let Some(alias) = alias.filter(|_| request.code == code::POP) else { return answer };
+pub fn restore_alias(request: &Command, broker: &Broker, alias: &str, answer: Command) -> Command {
+    if alias == broker.name || request.code != code::POP {
+        return answer;
+    }
     let edited = edit_properties(&answer.body, |properties| {
         let all = properties.split('\u{2}').map(|one| match one.strip_prefix(RECEIPT_PROPERTY) {
             Some(receipt) => format!("{RECEIPT_PROPERTY}{}", receipt_for(receipt, alias)),

@@ -158,8 +158,8 @@ pub enum Dispatch<'a> {
 }
 
 impl BrokerTable {
-    /// Decides what to do with `request`.
-    pub fn dispatch(&self, request: &Command) -> Dispatch<'_> {
+    /// Decides what to do with `request`. `at_port` is the broker whose own port it came to, if it came to one.
+    pub fn dispatch(&self, request: &Command, at_port: Option<&str>) -> Dispatch<'_> {
         let is_send = matches!(
             request.code,
             code::SEND | code::SEND_V2 | code::SEND_BATCH | code::SEND_REPLY | code::SEND_REPLY_V2
@@ -172,6 +172,8 @@ impl BrokerTable {
                 return refuse(reply::NO_TOPIC, "this proxy's route serves another topic");
             }
             code::ROUTE => return Dispatch::Route(topic.unwrap_or_default().to_owned()),
+            // Such a client sends these to each broker, and takes a check of a transaction to be from this one.
+            code::HEARTBEAT | code::UNREGISTER if at_port.is_some() => None,
             code::HEARTBEAT | code::UNREGISTER => return Dispatch::Broadcast,
             code::CONSUMERS | code::CHECK_FILTER | code::TOPIC | code::GROUP => {
                 return Dispatch::AnyBroker;
@@ -202,13 +204,13 @@ impl BrokerTable {
                 request.field("bname").or(in_send).or(broker_in_receipt(request)).map(str::to_owned)
             }
         };
-        let Some(alias) = alias else {
+        let Some(alias) = alias.as_deref().or(at_port) else {
             return refuse(
                 reply::UNSUPPORTED,
-                "Tandem's proxy needs each request to name its broker, as Java clients do from 4.9.5",
+                "Tandem's proxy needs each request to name its broker, as Java clients do from 4.9.5, unless it has --broker-ports",
             );
         };
-        match self.named(&alias) {
+        match self.named(alias) {
             None => refuse(reply::UNAVAILABLE, "no broker of this proxy's route has that name"),
             Some(broker) if is_send => SendRequest::parse(request).map_or_else(
                 || refuse(reply::ERROR, "the send has no valid topic, queue id or flags"),

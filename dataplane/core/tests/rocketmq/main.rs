@@ -53,7 +53,9 @@ fn fleet() -> (BrokerTable, TopicRoutes) {
 fn only_a_plain_send_leaves_its_broker_and_a_signed_one_keeps_its_queue() {
     let (table, routes) = fleet();
     let goes_to = |request: Command| {
-        let Dispatch::Send(named, send) = table.dispatch(&request) else { panic!("it is no send") };
+        let Dispatch::Send(named, send) = table.dispatch(&request, None) else {
+            panic!("it is no send")
+        };
         let all = table.destinations(named, &send, &routes).into_iter();
         all.map(|(broker, queue)| format!("{}/{}/{queue}", broker.cluster, broker.name))
             .collect::<Vec<_>>()
@@ -91,7 +93,7 @@ fn nothing_but_a_send_goes_to_another_broker_than_it_names() {
             let request = Command::request(code)
                 .with("bname", "x")
                 .with_body(r#"{"mqSet":[{"brokerName":"x"}]}"#);
-            match table.dispatch(&request) {
+            match table.dispatch(&request, None) {
                 Dispatch::Forward(broker) => assert!(
                     !is_retired && code != code::SET_CONFIG && broker == &table.brokers["x"]
                 ),
@@ -119,7 +121,7 @@ fn a_route_that_is_one_topic_serves_no_other() {
     let table = BrokerTable { only_topic: "t".into(), ..fleet().0 };
     let is_served = |topic: &str| {
         matches!(
-            table.dispatch(&Command::request(code::ROUTE).with("topic", topic)),
+            table.dispatch(&Command::request(code::ROUTE).with("topic", topic), None),
             Dispatch::Route(_)
         )
     };
@@ -193,7 +195,9 @@ impl Scenario {
         mut respond: impl FnMut(&mut Self, &str) -> Option<i32>,
     ) -> Vec<String> {
         let first = self.table.clone();
-        let Dispatch::Send(named, send) = first.dispatch(request) else { panic!("not a send") };
+        let Dispatch::Send(named, send) = first.dispatch(request, None) else {
+            panic!("not a send")
+        };
         let (mut attempts, mut steps) = (SendAttempts::new(request, named, &send), Vec::new());
         let last = loop {
             let (table, mut routes) = (self.table.clone(), TopicRoutes::new());
@@ -320,7 +324,7 @@ fn a_half_message_fails_over_and_is_ended_where_it_was_stored() {
 
     let table = BrokerTable { only_topic: "t".into(), ..Scenario::new().table };
     let mut stored = HalfMessages::default();
-    let Dispatch::Send(_, send) = table.dispatch(&half) else { panic!("not a send") };
+    let Dispatch::Send(_, send) = table.dispatch(&half, None) else { panic!("not a send") };
     for (alias, position) in [("z", 16), ("x@b", 255)] {
         let reply = half.reply(reply::OK).with("msgId", format!("7F00000100002A9F{position:016X}"));
         stored.record(&send, &table.brokers[alias], &reply);
@@ -332,7 +336,7 @@ fn a_half_message_fails_over_and_is_ended_where_it_was_stored() {
             .with("msgId", id)
             .with("commitLogOffset", position)
             .with("fromTransactionCheck", is_check);
-        match table.dispatch(&end) {
+        match table.dispatch(&end, None) {
             Dispatch::Forward(broker) => Some(broker.master.as_str()),
             Dispatch::EndTransaction => stored.holder(&table, &end).map(|it| it.master.as_str()),
             _ => panic!("it goes to no broker"),
@@ -389,4 +393,23 @@ fn a_pop_is_acknowledged_under_the_brokers_own_name() {
         let sent = request_for_broker(&ack, &table.brokers["x@b"]);
         assert_eq!(sent.field("extraInfo"), Some("7 1000 60000 1 0 x 3 9"));
     }
+}
+
+#[test]
+fn a_broker_keeps_its_port_and_gets_the_requests_that_name_no_broker() {
+    let mut table = BrokerTable::default();
+    for name in ["x", "y", "z"] {
+        table.brokers.insert(name.into(), Broker { name: name.into(), ..Default::default() });
+    }
+    let mut ports = tandem_edge::rocketmq::BrokerPorts::new(100..103);
+    for name in ["z", "y", "x"] {
+        let port = ports.port_of(&table, name).unwrap();
+        let after_restart =
+            tandem_edge::rocketmq::BrokerPorts::new(100..103).broker_at(&table, port);
+        for code in [code::POP, code::HEARTBEAT] {
+            let dispatch = table.dispatch(&Command::request(code), after_restart.as_deref());
+            assert!(matches!(dispatch, Dispatch::Forward(broker) if broker.name == name));
+        }
+    }
+    assert_eq!(ports.broker_at(&table, 99), None);
 }

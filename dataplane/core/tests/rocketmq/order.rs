@@ -19,7 +19,7 @@ fn ordered_fleet() -> (BrokerTable, TopicRoutes) {
 }
 
 fn step(queue: &mut OrderedQueue, table: &BrokerTable, request: &Command) -> String {
-    let Dispatch::Send(named, send) = table.dispatch(request) else { panic!("not a send") };
+    let Dispatch::Send(named, send) = table.dispatch(request, None) else { panic!("not a send") };
     match queue.next_step(table, &TopicRoutes::new(), (request, named, &send)) {
         OrderStep::Send(to, request) => {
             format!("{}/{}/{}", to.cluster, to.name, request.field("e").unwrap())

@@ -20,6 +20,8 @@ use super::shared::View;
 /// How long a send is held before it is refused. A client gives up after 3 s, and a message that was stored after that
 /// could overtake the client's next one.
 const HOLD_LIMIT: Duration = Duration::from_secs(2);
+/// The same for a one-way send. Its client does not wait, and would not hear of a refusal.
+const ONE_WAY_HOLD_LIMIT: Duration = Duration::from_secs(60);
 /// How long a queue must have had no send before its end is read. A broker adds a message to its queue only after it
 /// has confirmed it, and other proxies get the same directions a moment later.
 const SETTLE_TIME: Duration = Duration::from_millis(500);
@@ -30,6 +32,8 @@ const MAX_QUEUES_PER_TOPIC: usize = 4_096;
 /// One queue in a producer's list.
 #[derive(Default)]
 struct ListedQueue {
+    /// A send keeps this while it is held, so that later ones wait behind it. The lock is fair.
+    turn: tokio::sync::Mutex<()>,
     /// Each send in flight holds a read lock, so the write lock waits for them all.
     in_flight: RwLock<()>,
     order: Mutex<OrderedQueue>,
@@ -75,6 +79,15 @@ impl OrderedQueues {
     }
 }
 
+fn is_stored(answer: &Command) -> bool {
+    answer.code == reply::OK || reply::PARTLY_STORED.contains(&answer.code)
+}
+
+fn refuse_held(request: &Command, cause: &str) -> Command {
+    metrics::counter!("tandem_proxy_messages_total", "what" => "held").increment(1);
+    request.refuse(reply::UNAVAILABLE, format!("this send would overtake older ones: {cause}"))
+}
+
 impl Session<'_> {
     /// Passes a send to the one queue that may store it. It is never tried on another.
     pub(super) async fn send_in_order(
@@ -86,7 +99,7 @@ impl Session<'_> {
             return request.refuse(reply::ERROR, "this proxy is at its limit of ordered queues");
         };
         let answer = self.send_when_due(&queue, view, (request, named, send)).await;
-        if ![reply::OK, reply::UNAVAILABLE].contains(&answer.code) {
+        if !is_stored(&answer) && answer.code != reply::UNAVAILABLE {
             self.shared.ordered_queues.forget_if_unused(&send.topic, queue);
         }
         answer
@@ -98,8 +111,12 @@ impl Session<'_> {
         first_view: &View,
         (request, named, send): (&Command, &Broker, &SendRequest),
     ) -> Command {
-        let deadline = Instant::now() + HOLD_LIMIT;
+        let deadline =
+            Instant::now() + if request.wants_reply() { HOLD_LIMIT } else { ONE_WAY_HOLD_LIMIT };
         let mut cause = "an earlier send of its queue is still under way".to_owned();
+        let Ok(turn) = timeout_at(deadline, queue.turn.lock()).await else {
+            return refuse_held(request, &cause);
+        };
         while let Ok(in_flight) = timeout_at(deadline, queue.in_flight.read()).await {
             let latest = self.shared.view().await;
             let view = latest.as_deref().unwrap_or(first_view);
@@ -111,8 +128,9 @@ impl Session<'_> {
             let step = queue.order.lock().next_step(&view.table, &routes, (request, named, send));
             let old = match step {
                 OrderStep::Send(broker, request) if view.may_publish(&broker.cluster) => {
+                    drop(turn);
                     let answer = self.store(view, broker, (&request, send)).await;
-                    if answer.code == reply::OK {
+                    if is_stored(&answer) {
                         *queue.last_send.lock() = Some(Instant::now());
                     }
                     return answer;
@@ -131,8 +149,7 @@ impl Session<'_> {
                 break;
             }
         }
-        metrics::counter!("tandem_proxy_messages_total", "what" => "held").increment(1);
-        request.refuse(reply::UNAVAILABLE, format!("this send would overtake older ones: {cause}"))
+        refuse_held(request, &cause)
     }
 
     /// Succeeds if `old` has been read, and otherwise says why not.

@@ -44,6 +44,8 @@ pub(super) struct Session<'a> {
     entry: Registration,
     /// The proxy's address, which the client is given for every broker.
     address: String,
+    /// The port that the client connected to.
+    port: u16,
     upstreams: Upstreams,
     membership: Mutex<Membership>,
     /// When a heartbeat last reached the brokers.
@@ -68,6 +70,7 @@ impl<'a> Session<'a> {
                 shared,
                 entry,
                 address,
+                port: local.port(),
                 upstreams,
                 membership: Mutex::default(),
                 last_broadcast: Mutex::default(),
@@ -118,7 +121,8 @@ impl<'a> Session<'a> {
 
     async fn answer(&self, view: &View, request: &Command) -> Command {
         self.upstreams.reset(view.reset);
-        match view.table.dispatch(request) {
+        let at_port = self.shared.broker_ports.lock().broker_at(&view.table, self.port);
+        match view.table.dispatch(request, at_port.as_deref()) {
             Dispatch::Reply(answer) => answer,
             Dispatch::DelayedReply(answer) => {
                 sleep(RETIRED_PULL_DELAY).await;
@@ -137,7 +141,12 @@ impl<'a> Session<'a> {
                 if request.code == code::LOCK {
                     self.shared.ordered_topics.lock().record_locks(&answer, self.shared.now());
                 }
-                restore_alias(request, broker, answer)
+                restore_alias(
+                    request,
+                    broker,
+                    &self.shared.alias(&broker.cluster, &broker.name),
+                    answer,
+                )
             }
             Dispatch::Broadcast if request.code == code::HEARTBEAT => {
                 self.heartbeat(view, request).await
@@ -159,14 +168,7 @@ impl<'a> Session<'a> {
                     }
                 }
             }
-            Dispatch::EachCluster => {
-                let answer = self.assign(view, request).await;
-                // A consumer that gets queues without having joined here has joined through a peer.
-                if self.membership.lock().is_withheld() && has_assignments(&answer) {
-                    return answer;
-                }
-                if self.join(view).await { self.assign(view, request).await } else { answer }
-            }
+            Dispatch::EachCluster => self.assign_or_join(view, request).await,
             Dispatch::EndTransaction => {
                 let holder = self.shared.half_messages.lock().holder(&view.table, request);
                 let Some(broker) = holder else {
@@ -218,19 +220,37 @@ impl<'a> Session<'a> {
                 "no broker of this proxy's route is known to have that topic",
             );
         }
-        let address_of = |name: &str| {
-            successor.or(peer.as_deref().filter(|_| is_peer_name(name))).unwrap_or(&self.address)
+        let host = self.address.rsplit_once(':').map_or("", |(host, _)| host);
+        let address_of = |name: &str| match self.shared.broker_ports.lock().port_of(table, name) {
+            Some(port) => format!("{host}:{port}"),
+            None => {
+                let elsewhere = successor.or(peer.as_deref().filter(|_| is_peer_name(name)));
+                elsewhere.unwrap_or(&self.address).to_owned()
+            }
         };
         request.reply(reply::OK).with_body(write_route(&route, CLUSTER_NAME, address_of))
     }
 
-    /// Records that the client uses this proxy. Returns whether that has made it join its consumer groups.
-    async fn join(&self, view: &View) -> bool {
-        let Some(heartbeat) = self.membership.lock().record_use(self.shared.now()) else {
-            return false;
-        };
+    /// Records that the client uses this proxy. If that makes it join its consumer groups, returns its heartbeat.
+    async fn join(&self, view: &View) -> Option<Command> {
+        let heartbeat = self.membership.lock().record_use(self.shared.now())?;
         self.broadcast(view, &heartbeat).await;
-        true
+        Some(heartbeat)
+    }
+
+    /// Answers a consumer's request for its queues. It may ask any proxy, and joins here only if it needs to.
+    async fn assign_or_join(&self, view: &View, request: &Command) -> Command {
+        let answer = self.assign(view, request).await;
+        if !self.membership.lock().is_withheld() || has_assignments(&answer) {
+            return answer;
+        }
+        let Some(heartbeat) = self.join(view).await else { return answer };
+        let answer = self.assign(view, request).await;
+        if !has_assignments(&answer) {
+            self.membership.lock().withhold_again(heartbeat);
+            self.upstreams.close();
+        }
+        answer
     }
 
     async fn heartbeat(&self, view: &View, request: &Command) -> Command {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use futures::future::{join_all, select_ok};
 use parking_lot::Mutex;
 use tandem_client::{Client, Directions, Error, Lease, RouteWatch};
 use tandem_edge::rocketmq::{
-    Broker, BrokerTable, Cluster, HalfMessages, OrderedTopics, TopicRoutes,
+    Broker, BrokerPorts, BrokerTable, Cluster, HalfMessages, OrderedTopics, TopicRoutes,
 };
 use tandem_names::{DRAINED_STAGE, RETIRED_STAGE};
 use tandem_proto::v1::{BrokerState, ClusterKind, Health, Target, TlsMode};
@@ -82,6 +83,7 @@ type CachedRoutes = tokio::sync::Mutex<(Option<Instant>, Arc<TopicRoutes>)>;
 pub(crate) struct SharedState {
     pub(super) route: String,
     pub(super) advertise: Option<String>,
+    pub(super) broker_ports: Mutex<BrokerPorts>,
     pub(super) confirm_timeout: Duration,
     pub(super) watch: RouteWatch,
     pub(super) half_messages: Mutex<HalfMessages>,
@@ -219,6 +221,7 @@ impl SharedState {
         client: Client,
         route: &str,
         advertise: Option<String>,
+        broker_ports: Range<u16>,
         confirm_timeout: Duration,
         broker_ca: Option<&str>,
     ) -> io::Result<Self> {
@@ -233,6 +236,7 @@ impl SharedState {
         Ok(Self {
             route: route.to_owned(),
             advertise,
+            broker_ports: Mutex::new(BrokerPorts::new(broker_ports)),
             confirm_timeout,
             watch,
             half_messages: Mutex::default(),

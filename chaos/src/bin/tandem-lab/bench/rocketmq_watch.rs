@@ -36,7 +36,8 @@ pub(super) async fn run(lab: Lab, rounds: u8) -> anyhow::Result<Vec<Value>> {
     let fleet = watched.fleet_table("dc1") + "[[pair]]\nname = \"main\"\nclusters = [\"a\"]\n";
     plane.ok(&["apply", "-f", &lab.write("fleet.toml", fleet)?]).await?;
     plane.wait_for_health("a", "healthy").await?;
-    let (with, without) = tokio::try_join!(measure(&mut watched, rounds), measure(&mut control, rounds))?;
+    let (with, without) =
+        tokio::try_join!(measure(&mut watched, rounds), measure(&mut control, rounds))?;
     let cost = with.iter().zip(&without).map(|(with, without)| with - without).collect();
     Ok(vec![
         row("an idle RocketMQ broker, not watched", "% core", None, without),

@@ -7,6 +7,7 @@ use tandem_core::topology::PassInput;
 use super::*;
 
 /// Returns a server with the users in `words`, each as `name=password`. `?` is one that does not answer.
+/// In a pass, `moved` gives the server another address, and `-` leaves it out.
 fn server(words: &str) -> Result<AccessControl, String> {
     let users = words.split_whitespace().filter_map(|word| word.split_once('='));
     let objects = users.map(|(name, password)| {
@@ -31,7 +32,11 @@ fn pass(harness: &mut Harness, [x, y, p]: [&str; 3]) -> String {
     let side = |cluster: &str, servers: &[(&str, &str)]| {
         let access: AccessControls = servers
             .iter()
-            .map(|(name, users)| (((*name).into(), format!("{cluster}-{name}:1")), server(users)))
+            .filter(|(_, users)| *users != "-")
+            .map(|(name, users)| {
+                let port = 1 + usize::from(users.contains("moved"));
+                (((*name).into(), format!("{cluster}-{name}:{port}")), server(users))
+            })
             .collect();
         (servers.iter().map(|(name, _)| ((*name).into(), inventory("t"))).collect(), access)
     };
@@ -67,6 +72,27 @@ fn a_user_is_copied_to_every_server_but_a_revoked_one_to_none() {
 }
 
 #[test]
+fn a_revoked_user_does_not_return_when_a_server_changes_its_address() {
+    let harness = &mut synced_pair();
+    pass(harness, ["u=1"; 3]);
+    assert_eq!(pass(harness, ["u=1", "u=1", ""]), "deleted b: user u");
+    assert_eq!(pass(harness, ["u=1", "u=1", "moved"]), "deleted b: user u");
+    assert_eq!(pass(harness, ["u=1", "u=1", "moved u=1"]), "");
+}
+
+#[test]
+fn a_server_that_missed_a_deletion_does_not_spread_the_user() {
+    let harness = &mut synced_pair();
+    pass(harness, ["u=1"; 3]);
+    assert_eq!(pass(harness, ["", "-", ""]), "");
+    for _ in 0..3 {
+        assert_eq!(pass(harness, ["", "u=1", ""]), "deleted a: user u; deleted b: user u");
+    }
+    assert_eq!(pass(harness, [""; 3]), "");
+    assert_eq!(pass(harness, ["", "u=2", ""]), "x: create user u; p: create user u");
+}
+
+#[test]
 fn a_server_that_was_away_gets_what_the_others_got_meanwhile() {
     let harness = &mut synced_pair();
     pass(harness, ["u=1"; 3]);
@@ -94,4 +120,11 @@ fn a_drain_is_refused_if_another_broker_would_refuse_its_clients() {
     for on_y in ["", "u=2"] {
         assert!(obstacle(on_y).unwrap().ends_with("lacks or differs in user u"));
     }
+}
+
+#[test]
+fn what_the_brokers_do_not_agree_on_is_disputed() {
+    let servers = ["u=1 v=1 w=1", "u=1 v=2"].map(|users| server(users).unwrap());
+    let disputed = AccessControl::disputed(&servers).into_iter().map(ToString::to_string);
+    assert_eq!(Vec::from_iter(disputed), ["user v", "user w"]);
 }

@@ -95,3 +95,16 @@ fn a_queue_is_read_as_far_as_its_slowest_group_that_is_not_waived() {
     assert_eq!(read(&[("g", 0)], ""), 4, "what has expired cannot be read");
     assert_eq!([read(&[], ""), read(&[], "topic:t")], [4, 10]);
 }
+
+#[test]
+fn groups_that_a_switch_would_wait_for_in_vain_are_named() {
+    let mut broker = inventory("t u");
+    let readers = ["live", "old", "all@broadcast"].map(|it| (it.to_owned(), Default::default()));
+    broker.offsets.insert("t".into(), readers.into());
+    let running = [("live".to_owned(), RunningGroup::default())].into();
+    let (inventories, ordered) = ([("x".into(), broker)].into(), ["t".into(), "u".into()].into());
+    assert_eq!(
+        tandem_core::scaling::obstacles_to_order(&inventories, &ordered, &running),
+        ["t (all is a broadcast group)", "t (old has no consumer)", "u (no group reads it)"]
+    );
+}
