@@ -42,9 +42,9 @@ test-quick: built
 # The others get only those in REPEATED, which depend most on the release.
 TESTS := cargo test --locked --workspace --tests --
 BROKER_JOBS ?= 2
-REPEATED := brokers::failover::each_fault brokers::federation brokers::estate
+REPEATED := brokers::day_two::one_cluster brokers::failover::each_fault brokers::federation brokers::estate
 test-rabbitmq: brokers built ## Run only the tests with RabbitMQ
-	@scripts/install python clients chromium
+	@scripts/install python clients chromium rabbitmq-3.10 rabbitmq-4.2
 	@set -e; names=brokers::; for release in $(RABBITMQ); do \
 		echo "RabbitMQ $$release: $$names"; \
 		export RABBITMQ=$$release; \

@@ -27,6 +27,8 @@ static GROUPS: &[&scenes::Group] = &[
     &brokers::apps::new_topics::GROUP,
     &brokers::apps::existing_topics::GROUP,
     &brokers::console::pages::GROUP,
+    &brokers::day_two::one_cluster::GROUP,
+    &brokers::day_two::migration::heavy_from_3_to_4::GROUP,
     &brokers::drills::under_traffic::GROUP,
     &brokers::edges::proxy_and_sdk::GROUP,
     &brokers::edges::faults::same_connections::GROUP,

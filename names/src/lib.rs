@@ -2,6 +2,24 @@
 //!
 //! Nodes and edges of different releases run side by side, and brokers keep these names, so none may change.
 
+pub mod quorum;
+
+/// The prefix of the objects that Tandem creates on a broker for its own use.
+pub const OWN_PREFIX: &str = "tandem.";
+/// The prefix of the exchanges and queues that the federation plugin creates for its own use.
+pub const PLUGIN_PREFIX: &str = "federation:";
+/// Tandem's own vhost, which no policy, limit or tracing of the user's reaches.
+pub const OWN_VHOST: &str = "tandem.probe";
+
+/// The prefix of the exchanges through which a backlog is moved. A number, a dot and the name of the exchange that the
+/// messages were first published to follow it.
+pub const MOVE_PREFIX: &str = "tandem.move.";
+
+/// Returns the exchange that a message was first published to, if it has been moved through `exchange`.
+pub fn exchange_before_move(exchange: &str) -> Option<&str> {
+    Some(exchange.strip_prefix(MOVE_PREFIX)?.split_once('.')?.1)
+}
+
 /// The prefix of an application's topic key, and of the broker's user for that key.
 pub const KEY_PREFIX: &str = "tandem.key.";
 

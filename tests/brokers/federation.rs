@@ -233,14 +233,11 @@ async fn a_running_link_that_carries_nothing_is_broken(fixture: &Adoption) {
     );
 }
 
-async fn a_deleted_queue_is_reported_and_not_copied_back(fixture: &Adoption) {
-    let (plane, a) = (&fixture.testbed.plane, &fixture.testbed.a.brokers[0]);
-    let on_a = definitions(a).await;
-    assert!(!on_a["queues"].to_string().contains(r#""old""#), "a deleted queue came back");
-    assert_contains(
-        plane.run(&["check"]).await.unwrap().stdout,
-        &[r#"b still has what was deleted from the other cluster: queue "old""#],
-    );
+async fn a_deleted_queue_goes_from_both_clusters(fixture: &Adoption) {
+    for cluster in [&fixture.testbed.b, &fixture.testbed.a] {
+        let is_gone = |all: &Value| !all.to_string().contains(r#""old""#);
+        wait_for_api(&cluster.brokers[0], &format!("queues/{SHOP}?columns=name"), is_gone).await;
+    }
 }
 
 async fn a_wiped_cluster_is_filled_again(fixture: &mut Adoption) {
@@ -392,7 +389,7 @@ scenes! {
     a_running_link_that_carries_nothing_is_broken
         after a_new_queue_is_drained_across_while_its_cluster_is_blocked,
             drift_is_repaired_and_a_conflict_is_reported;
-    a_deleted_queue_is_reported_and_not_copied_back
+    a_deleted_queue_goes_from_both_clusters
         after drift_is_repaired_and_a_conflict_is_reported;
     a_wiped_cluster_is_filled_again after drift_is_repaired_and_a_conflict_is_reported;
     a_links_password_is_in_no_event_or_log after a_wiped_cluster_is_filled_again;

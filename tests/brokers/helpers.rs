@@ -208,11 +208,15 @@ pub(super) async fn all_definitions(broker: &Broker) -> Value {
     all
 }
 
-/// Like [`all_definitions`], without the probe's vhost.
+/// Like [`all_definitions`], without the probe's vhost and the stamp.
 pub(super) async fn definitions(broker: &Broker) -> Value {
     let mut all = all_definitions(broker).await;
     for list in all.as_object_mut().unwrap().values_mut().filter_map(Value::as_array_mut) {
-        list.retain(|it| it["vhost"] != "tandem.probe" && it["name"] != "tandem.probe");
+        list.retain(|it| {
+            it["vhost"] != "tandem.probe"
+                && it["name"] != "tandem.probe"
+                && it["name"] != "tandem.sync"
+        });
     }
     all
 }

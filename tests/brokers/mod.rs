@@ -3,6 +3,7 @@
 pub(crate) mod apps;
 pub(crate) mod configuration;
 pub(crate) mod console;
+pub(crate) mod day_two;
 mod demo;
 pub(crate) mod drills;
 pub(crate) mod edges;

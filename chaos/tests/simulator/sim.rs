@@ -96,6 +96,7 @@ fn fleet() -> FleetSpec {
         broker_cluster: String::new(),
         route_refresh: tandem_core::spec::DEFAULT_ROUTE_REFRESH,
         tls: Default::default(),
+        makes_quorum_queues: false,
         brokers: vec![BrokerSpec {
             name: "1".into(),
             amqp: format!("amqp://{name}"),

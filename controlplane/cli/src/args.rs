@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    access, app, backup, broker, check, detach, drill, events, explain, fleet, freeze, import,
-    init, key, limit, maintenance, moves, node, proxy, reset, route, serve, switch, token,
+    access, app, backlog, backup, broker, check, detach, drill, events, explain, fleet, freeze,
+    import, init, key, limit, maintenance, moves, node, proxy, reset, route, serve, switch, sync,
+    token,
 };
 use crate::output::Format;
 
@@ -79,6 +80,11 @@ pub(crate) enum Command {
     Export,
     /// Remove everything that Tandem created on a pair's brokers, and keep your own objects
     Detach(detach::Detach),
+    /// Show how a pair's clusters differ, and make one of them match the other
+    Sync(sync::Sync),
+    /// Show how many messages wait on each cluster, or move them to the other cluster
+    #[command(subcommand)]
+    Backlog(backlog::Backlog),
     /// Show the nodes, the clusters' health, where traffic goes, and what is left for you to do
     Status,
     /// Check whether each pair is ready to fail over, and say what to fix. Fails if one is not ready

@@ -18,9 +18,9 @@ use std::process::ExitCode;
 use args::{Args, Command};
 use clap::{CommandFactory, Parser};
 use commands::{
-    access, app, backup, broker, broker_conf, check, detach, drill, events, explain, fleet, freeze,
-    import, init, key, limit, maintenance, moves, node, proxy, reset, route, serve, status, switch,
-    token,
+    access, app, backlog, backup, broker, broker_conf, check, detach, drill, events, explain,
+    fleet, freeze, import, init, key, limit, maintenance, moves, node, proxy, reset, route, serve,
+    status, switch, sync, token,
 };
 use output::Output;
 use rpc::Remote;
@@ -61,6 +61,8 @@ async fn run(args: Args) -> anyhow::Result<()> {
         Command::Reset(command) => reset::run(&remote()?, command, out).await,
         Command::Export => fleet::export(&remote()?, out).await,
         Command::Detach(command) => detach::run(&remote()?, command, out).await,
+        Command::Sync(command) => sync::run(&remote()?, command, out).await,
+        Command::Backlog(command) => backlog::run(&remote()?, command, out).await,
         Command::Status => status::run(&remote()?, out).await,
         Command::Explain(command) => explain::run(&remote()?, command, out).await,
         Command::Events(command) => events::run(&remote()?, command, out).await,

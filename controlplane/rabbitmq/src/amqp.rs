@@ -89,6 +89,8 @@ impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 pub(crate) struct Connection {
     stream: Box<dyn Stream>,
     unread: BytesMut,
+    /// The largest frame that the broker takes.
+    pub(crate) frame_bytes: u32,
 }
 
 impl Connection {
@@ -100,7 +102,8 @@ impl Connection {
     ) -> Result<Self, ConnectionError> {
         use connection::AMQPMethod as Method;
 
-        let mut this = Self { stream: dial(&access.amqp, tls).await?, unread: BytesMut::new() };
+        let stream = dial(&access.amqp, tls).await?;
+        let mut this = Self { stream, unread: BytesMut::new(), frame_bytes: FRAME_BYTES };
         this.send(&[AMQPFrame::ProtocolHeader(ProtocolVersion::amqp_0_9_1())]).await?;
         loop {
             let reply = match this.receive().await? {
@@ -114,6 +117,7 @@ impl Connection {
                     } else {
                         offer.frame_max.min(FRAME_BYTES)
                     };
+                    this.frame_bytes = frame_max;
                     let tuning = connection::TuneOk {
                         channel_max: PING_CHANNEL,
                         frame_max,
@@ -164,7 +168,11 @@ impl Connection {
                 ConnectionError::Misconfigured(format!("cannot encode a frame: {error}"))
             })?;
         }
-        self.stream.write_all(&bytes.write).await?;
+        self.send_encoded(&bytes.write).await
+    }
+
+    pub(crate) async fn send_encoded(&mut self, frames: &[u8]) -> Result<(), ConnectionError> {
+        self.stream.write_all(frames).await?;
         Ok(self.stream.flush().await?)
     }
 
@@ -179,27 +187,31 @@ impl Connection {
     /// Returns the next frame. A close of the connection or a channel by the broker is an error. Safe to
     /// cancel.
     pub(crate) async fn receive_frame(&mut self) -> Result<AMQPFrame, ConnectionError> {
+        decode(&self.receive_encoded().await?)
+    }
+
+    /// Returns the next frame as it was sent. Safe to cancel.
+    pub(crate) async fn receive_encoded(&mut self) -> Result<BytesMut, ConnectionError> {
         loop {
-            match take_frame(&mut self.unread)? {
-                Some(AMQPFrame::Method(
-                    _,
-                    AMQPClass::Connection(connection::AMQPMethod::Close(close)),
-                )) => {
-                    return Err(refusal(close.reply_code, close.reply_text.as_str()));
-                }
-                Some(AMQPFrame::Method(
-                    _,
-                    AMQPClass::Channel(channel::AMQPMethod::Close(close)),
-                )) => {
-                    return Err(refusal(close.reply_code, close.reply_text.as_str()));
-                }
-                Some(frame) => return Ok(frame),
-                None if self.stream.read_buf(&mut self.unread).await? == 0 => {
-                    return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
-                }
-                None => {}
+            if let Some(frame) = take_frame(&mut self.unread)? {
+                return Ok(frame);
+            } else if self.stream.read_buf(&mut self.unread).await? == 0 {
+                return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
             }
         }
+    }
+}
+
+/// Decodes a frame. A close of the connection or a channel is an error.
+pub(crate) fn decode(frame: &[u8]) -> Result<AMQPFrame, ConnectionError> {
+    match parse_frame(frame).map_err(|_| not_amqp())?.1 {
+        AMQPFrame::Method(_, AMQPClass::Connection(connection::AMQPMethod::Close(close))) => {
+            Err(refusal(close.reply_code, close.reply_text.as_str()))
+        }
+        AMQPFrame::Method(_, AMQPClass::Channel(channel::AMQPMethod::Close(close))) => {
+            Err(refusal(close.reply_code, close.reply_text.as_str()))
+        }
+        frame => Ok(frame),
     }
 }
 
@@ -272,14 +284,14 @@ fn refusal(code: u16, text: &str) -> ConnectionError {
     }
 }
 
+fn not_amqp() -> ConnectionError {
+    ConnectionError::Misconfigured(
+        "what answers at its amqp URL does not speak AMQP 0-9-1; check the port and scheme".into(),
+    )
+}
+
 /// Takes a whole frame off the front of `unread`, if one has arrived.
-fn take_frame(unread: &mut BytesMut) -> Result<Option<AMQPFrame>, ConnectionError> {
-    let not_amqp = || {
-        ConnectionError::Misconfigured(
-            "what answers at its amqp URL does not speak AMQP 0-9-1; check the port and scheme"
-                .into(),
-        )
-    };
+fn take_frame(unread: &mut BytesMut) -> Result<Option<BytesMut>, ConnectionError> {
     let Some(mut size) = unread.get(3..7) else { return Ok(None) };
     let size = size.get_u32();
     // The frame types are method, header, body and heartbeat.
@@ -287,8 +299,5 @@ fn take_frame(unread: &mut BytesMut) -> Result<Option<AMQPFrame>, ConnectionErro
         return Err(not_amqp());
     }
     let size = size as usize + FRAME_OVERHEAD;
-    if unread.len() < size {
-        return Ok(None);
-    }
-    parse_frame(&unread.split_to(size)[..]).map(|(_, frame)| Some(frame)).map_err(|_| not_amqp())
+    Ok((unread.len() >= size).then(|| unread.split_to(size)))
 }

@@ -56,7 +56,7 @@ impl ManagementClient {
 
     async fn read_published(&self, survey: &mut Survey) -> Result<(), ManagementError> {
         let columns = "columns=vhost,name,message_stats.publish_in";
-        let (exchanges, _) = self.pages(&["exchanges"], columns).await?;
+        let exchanges = self.pages(&["exchanges"], columns).await?;
         survey.published.extend(exchanges.iter().filter_map(|exchange| {
             let key = Key::new(Kind::Exchange, text(exchange, "vhost"), text(exchange, "name"));
             Some((key, exchange["message_stats"]["publish_in"].as_u64()?))

@@ -5,7 +5,7 @@
 //! to a replicated queue and waits for the confirm. The management API adds alarms and configuration errors.
 //!
 //! [`ManagementClient`] reads and changes a cluster's topology. [`MessageClient`] sends and receives Tandem's
-//! own test messages.
+//! own test messages, and [`Mover`] moves a backlog.
 
 mod access;
 mod amqp;
@@ -16,6 +16,8 @@ mod description;
 mod management_client;
 mod management_poll;
 mod message_client;
+mod mover;
+mod objects;
 mod probe;
 mod probe_queues;
 mod steps;
@@ -35,6 +37,7 @@ pub use description::QueueDescription;
 pub use management_client::{ManagementClient, ManagementError};
 pub use management_poll::PLUGINS;
 pub use message_client::MessageClient;
+pub use mover::Mover;
 use tracker::ObservationTracker;
 
 /// Watches one broker's health in a background task, until it is dropped.

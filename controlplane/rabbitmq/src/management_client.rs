@@ -41,9 +41,16 @@ pub enum ManagementError {
     /// Something other than RabbitMQ's management API answers.
     #[error("what answers at its management URL is not RabbitMQ's management API")]
     NotTheApi,
+    /// A step was not taken, because its guard does not hold.
+    #[error("{0}")]
+    Withheld(String),
 }
 
 impl ManagementError {
+    pub(crate) fn is_not_found(&self) -> bool {
+        matches!(self, Self::Refused(reason) if reason.ends_with("Not Found"))
+    }
+
     /// Whether the next call would most likely get no answer either.
     pub fn is_silence(&self) -> bool {
         matches!(self, Self::Closed(_)) || *self == Self::Failing(NO_ANSWER.into())
@@ -100,21 +107,19 @@ impl ManagementClient {
         }
     }
 
-    /// Gets a whole list, page by page. Also returns whether its length changed meanwhile, in which case
-    /// items may have been missed.
+    /// Gets a whole list, page by page. Items may be missed if the list changes meanwhile.
     pub(crate) async fn pages(
         &self,
         path: &[&str],
         query: &str,
-    ) -> Result<(Vec<Value>, bool), ManagementError> {
+    ) -> Result<Vec<Value>, ManagementError> {
         #[derive(Deserialize)]
         struct Page {
             items: Vec<Value>,
             page_count: usize,
-            filtered_count: usize,
         }
 
-        let (mut items, mut length, mut shifted) = (Vec::new(), None, false);
+        let mut items = Vec::new();
         for number in 1..=PAGES {
             let page: Page =
                 match self.get(path, &format!("page={number}&page_size={PAGE_SIZE}&{query}")).await
@@ -122,14 +127,13 @@ impl ManagementClient {
                     Err(ManagementError::Refused(reason))
                         if number > 1 && reason.contains("out of range") =>
                     {
-                        return Ok((items, true));
+                        return Ok(items);
                     }
                     page => page?,
                 };
-            shifted |= *length.get_or_insert(page.filtered_count) != page.filtered_count;
             items.extend(page.items);
             if number >= page.page_count {
-                return Ok((items, shifted));
+                return Ok(items);
             }
         }
         Err(ManagementError::Refused(format!(

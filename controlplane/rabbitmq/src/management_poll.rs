@@ -88,7 +88,11 @@ pub(crate) async fn run(access: &BrokerAccess, tracker: &ObservationTracker) {
                     );
                     status.config_error = Some(format!("{closed}; {remedy}"));
                 }
-                Err(ManagementError::Closed(_) | ManagementError::Failing(_)) => {}
+                Err(
+                    ManagementError::Closed(_)
+                    | ManagementError::Failing(_)
+                    | ManagementError::Withheld(_),
+                ) => {}
             }
         }
         let is_unconfirmed =

@@ -25,14 +25,14 @@ impl ManagementClient {
     pub async fn own_queues(&self) -> Result<Objects, ManagementError> {
         let query =
             format!("disable_stats=true&name={OWN_PREFIX}&columns=vhost,name,arguments,members");
-        let (queues, _) = self.pages(&["queues"], &query).await?;
+        let queues = self.pages(&["queues"], &query).await?;
         let key = |queue: &Value| Key::new(Kind::Queue, text(queue, "vhost"), text(queue, "name"));
         let own = queues.iter().filter(|it| spans_cluster(text(it, "vhost"), text(it, "name")));
         let own = own.map(|queue| (key(queue), pick(queue, &["arguments", "members"]).into()));
         let mut objects: Objects = own.collect();
         for (key, queue) in objects.iter_mut().filter(|(key, _)| key.name == OVERFLOW_QUEUE) {
             let query = format!("name={OVERFLOW_QUEUE}&{LIVE_COUNTS}");
-            let (counted, _) = self.pages(&["queues", &key.vhost], &query).await?;
+            let counted = self.pages(&["queues", &key.vhost], &query).await?;
             let own = counted.iter().find(|it| it["name"] == OVERFLOW_QUEUE);
             queue["messages"] = own.and_then(live_count).into();
         }

@@ -3,52 +3,115 @@
 use reqwest::Method;
 use serde_json::{Value, json};
 use tandem_core::objects::{Key, Kind};
-use tandem_core::topology::{ClientConnection, LinkStatus, Step};
+use tandem_core::topology::{ClientConnection, Guard, LinkStatus, QueueCondition, Step};
 
 use crate::management_client::{ManagementClient, ManagementError, pick, text};
+use crate::objects::{objects_in, path_of};
+use crate::usage::live_count;
 
 impl ManagementClient {
     /// Carries out one step of a plan, by creating, changing or deleting one object. Safe to repeat.
     pub async fn apply_step(&self, step: &Step) -> Result<(), ManagementError> {
-        let Key { kind, vhost, name } = &step.key;
-        let settings = step.settings.as_ref().unwrap_or(&Value::Null);
-        let path: Vec<&str> = match kind {
-            Kind::Vhost => vec!["vhosts", vhost],
-            Kind::User => vec!["users", name],
-            Kind::Permission => vec!["permissions", vhost, name],
-            Kind::TopicPermission => vec!["topic-permissions", vhost, text(settings, "user")],
-            Kind::Upstream => vec!["parameters", "federation-upstream", vhost, name],
-            Kind::Policy => vec!["policies", vhost, name],
-            Kind::OperatorPolicy => vec!["operator-policies", vhost, name],
-            Kind::VhostLimit => vec!["vhost-limits", vhost, name],
-            Kind::UserLimit => vec!["user-limits", text(settings, "user"), text(settings, "limit")],
-            Kind::Shovel => vec!["parameters", "shovel", vhost, name],
-            Kind::Exchange => vec!["exchanges", vhost, name],
-            Kind::Queue => vec!["queues", vhost, name],
-            Kind::Binding => {
-                let to = if settings["destination_type"] == "queue" { "q" } else { "e" };
-                vec![
-                    "bindings",
-                    vhost,
-                    "e",
-                    text(settings, "source"),
-                    to,
-                    text(settings, "destination"),
-                ]
-            }
+        if let Some(guard) = &step.guard {
+            return self.apply_guarded(step, guard).await;
+        }
+        match &step.settings {
+            Some(settings) => self.put(&step.key, settings).await,
+            None => self.delete_object(&step.key).await,
+        }
+    }
+
+    /// Deletes an object that has a name of its own, if it exists.
+    pub async fn delete_object(&self, key: &Key) -> Result<(), ManagementError> {
+        self.delete(&path_of(key, &Value::Null), "").await
+    }
+
+    async fn apply_guarded(&self, step: &Step, guard: &Guard) -> Result<(), ManagementError> {
+        let (key, withheld) =
+            (&step.key, |why: &str| Err(ManagementError::Withheld(why.to_owned())));
+        let item = match self.read_object(key, &guard.expected).await? {
+            Some((settings, item)) if settings == guard.expected => item,
+            None if step.settings.is_none() => return Ok(()),
+            _ => return withheld("it has just been changed"),
         };
-        let (method, body) = match (&step.settings, kind) {
-            (None, _) => (Method::DELETE, None),
-            (_, Kind::Binding) => {
-                (Method::POST, Some(pick(settings, &["routing_key", "arguments"]).into()))
+        if step.settings.is_none() || step.remakes() {
+            let mut path = path_of(key, &guard.expected);
+            path.extend(match key.kind {
+                Kind::Binding => Some(text(&item, "properties_key")),
+                Kind::TopicPermission => Some(text(&item, "exchange")),
+                _ => None,
+            });
+            let is_queue = key.kind == Kind::Queue;
+            // The broker's own check leaves out unacknowledged messages.
+            if is_queue && guard.queue != QueueCondition::Any && live_count(&item) != Some(0) {
+                return withheld("the queue is not empty");
             }
-            (settings, _) => (Method::PUT, settings.clone()),
+            let is_conditional = is_queue && guard.queue == QueueCondition::Unused;
+            let query = if is_conditional { "if-empty=true&if-unused=true" } else { "" };
+            match self.delete(&path, query).await {
+                Err(ManagementError::Refused(_)) if is_conditional => {
+                    return withheld("the queue is in use");
+                }
+                deleted => deleted?,
+            }
+        }
+        let own = step.settings.iter().map(|settings| (key, settings));
+        for (key, settings) in own.chain(guard.bindings.iter().map(|(key, it)| (key, it))) {
+            match self.put(key, settings).await {
+                // The binding's other end has gone since the survey.
+                Err(ManagementError::Refused(_)) if key.kind == Kind::Binding => {}
+                written => written?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Succeeds if the cluster lacks the object that has this `key`, and these `settings` on another cluster. A list may
+    /// leave out an object that exists.
+    pub async fn confirm_absence(
+        &self,
+        key: &Key,
+        settings: &Value,
+    ) -> Result<(), ManagementError> {
+        match self.read_object(key, settings).await? {
+            None => Ok(()),
+            Some(_) => Err(ManagementError::Withheld("the other cluster has it again".into())),
+        }
+    }
+
+    /// Returns one object's settings, and the item that the API gives for it.
+    async fn read_object(
+        &self,
+        key: &Key,
+        like: &Value,
+    ) -> Result<Option<(Value, Value)>, ManagementError> {
+        let mut path = path_of(key, like);
+        if matches!(key.kind, Kind::VhostLimit | Kind::UserLimit) {
+            path.pop();
+        }
+        let items = match self.get(&path, "disable_stats=true&enable_queue_totals=true").await {
+            Ok(Value::Array(items)) => items,
+            Err(error) if error.is_not_found() => Vec::new(),
+            item => vec![item?],
         };
-        match self.call(method, &path, "", body.as_ref()).await {
+        Ok(items.into_iter().find_map(|item| {
+            let mut objects = objects_in(key.kind, &key.vhost, &item).into_iter();
+            Some((objects.find(|(own, _)| own == key)?.1, item))
+        }))
+    }
+
+    async fn put(&self, key: &Key, settings: &Value) -> Result<(), ManagementError> {
+        let (method, body) = match key.kind {
+            Kind::Binding => (Method::POST, &pick(settings, &["routing_key", "arguments"]).into()),
+            _ => (Method::PUT, settings),
+        };
+        self.call(method, &path_of(key, settings), "", Some(body)).await.map(drop)
+    }
+
+    async fn delete(&self, path: &[&str], query: &str) -> Result<(), ManagementError> {
+        match self.call(Method::DELETE, path, query, None).await {
             // The object is already gone, for example with its vhost.
-            Err(ManagementError::Refused(reason)) if body.is_none() && reason == "Not Found" => {
-                Ok(())
-            }
+            Err(error) if error.is_not_found() => Ok(()),
             answer => answer.map(drop),
         }
     }

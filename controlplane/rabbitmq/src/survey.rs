@@ -1,37 +1,31 @@
 //! Reads a cluster's topology and settings into the form that the core compares.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use tandem_core::objects::{
-    Key, Kind, OVERFLOW_QUEUE, OWN_VHOST, Objects, PLUGIN_PREFIX, is_link_name,
+    Key, Kind, OVERFLOW_QUEUE, OWN_VHOST, Objects, PLUGIN_PREFIX, STAMP, is_link_name,
 };
-use tandem_core::topology::{LinkQueue, LinkStatus, Survey};
+use tandem_core::topology::{CountedSurvey, LinkQueue, LinkStatus, Survey};
 use url::form_urlencoded;
 
 use crate::management_client::{ManagementClient, ManagementError, pick, text};
+use crate::objects::objects_in;
 use crate::printable;
 use crate::usage::{LIVE_COUNTS, live_count};
 
 const QUEUE_COLUMNS: &str = "name,type,state,durable,auto_delete,exclusive,arguments,policy";
 
-/// A kind of object, the API path that lists it, and the fields that are compared.
-type List = (Kind, &'static [&'static str], &'static [&'static str]);
-
-/// The kinds that the API lists for all vhosts at once.
-const SETTINGS: [List; 8] = [
-    (Kind::Vhost, &["vhosts"], &["description", "default_queue_type"]),
-    (Kind::User, &["users"], &["password_hash", "hashing_algorithm"]),
-    (Kind::Permission, &["permissions"], &["configure", "write", "read"]),
-    (Kind::TopicPermission, &["topic-permissions"], &["user", "exchange", "write", "read"]),
-    (Kind::Upstream, &["parameters", "federation-upstream"], &["value"]),
-    (Kind::Policy, &["policies"], &["pattern", "apply-to", "priority", "definition"]),
-    (
-        Kind::OperatorPolicy,
-        &["operator-policies"],
-        &["pattern", "apply-to", "priority", "definition"],
-    ),
-    (Kind::Shovel, &["parameters", "shovel"], &["value"]),
+/// The kinds that the API lists for all vhosts at once, each with the path of its list.
+const SETTINGS: [(Kind, &[&str]); 8] = [
+    (Kind::Vhost, &["vhosts"]),
+    (Kind::User, &["users"]),
+    (Kind::Permission, &["permissions"]),
+    (Kind::TopicPermission, &["topic-permissions"]),
+    (Kind::Upstream, &["parameters", "federation-upstream"]),
+    (Kind::Policy, &["policies"]),
+    (Kind::OperatorPolicy, &["operator-policies"]),
+    (Kind::Shovel, &["parameters", "shovel"]),
 ];
 
 /// Returns the strings in a list, or in `field` of each of its items.
@@ -90,14 +84,15 @@ impl ManagementClient {
 
     /// Starts a survey with the cluster's version, plugins, features and load.
     async fn read_features(&self) -> Result<Survey, ManagementError> {
-        let columns = "columns=rabbitmq_version,cluster_name,disable_stats,exchange_types.name";
+        let columns = "columns=rabbitmq_version,cluster_name,disable_stats,default_queue_type,exchange_types.name";
         let overview: Value = self.get(&["overview"], columns).await?;
         let mut numbers = text(&overview, "rabbitmq_version").split('.').map(|it| it.parse().ok());
         let version = numbers.next().flatten().zip(numbers.next().flatten());
         let nodes: Vec<Value> = self.get(&["nodes"], "columns=enabled_plugins").await?;
         let plugins: BTreeSet<String> =
             nodes.iter().flat_map(|node| texts(&node["enabled_plugins"], "")).collect();
-        let parameters = self.optional_list(&["global-parameters"], "columns=name").await?;
+        let parameters = self.optional_list(&["global-parameters"], "").await?;
+        let stamp = parameters.iter().filter(|it| it["name"] == STAMP);
         let deprecated = self.optional_list(&["deprecated-features"], "").await?;
         // Brokers before 4.1 do not report `state`, so the deprecation phase stands in for it.
         let denied = deprecated.iter().filter(|feature| match text(feature, "state") {
@@ -110,6 +105,8 @@ impl ManagementClient {
             version: version.ok_or(ManagementError::NotTheApi)?,
             cluster_name: text(&overview, "cluster_name").to_owned(),
             is_named: parameters.iter().any(|it| it["name"] == "cluster_name"),
+            objects: stamp.flat_map(|it| objects_in(Kind::Parameter, "", it)).collect(),
+            default_queue_type: text(&overview, "default_queue_type").to_owned(),
             brokers: nodes.len(),
             has_statistics: overview["disable_stats"] != true,
             exchange_types: texts(&overview["exchange_types"], "name").collect(),
@@ -123,23 +120,12 @@ impl ManagementClient {
         })
     }
 
-    /// Reads each limit as its own object. The API lists all limits of a vhost or user together, but sets
-    /// them one by one.
     async fn read_limits(&self, objects: &mut Objects) -> Result<(), ManagementError> {
-        for path in ["vhost-limits", "user-limits"] {
-            for owner in self.optional_list(&[path], "").await? {
-                for (limit, value) in owner["value"].as_object().into_iter().flatten() {
-                    let mut settings = json!({ "limit": limit, "value": value });
-                    let key = match owner["vhost"].as_str() {
-                        Some(vhost) => Key::new(Kind::VhostLimit, vhost, limit),
-                        None => {
-                            settings["user"] = owner["user"].clone();
-                            Key::of_user_limit(&settings)
-                        }
-                    };
-                    objects.insert(key, settings);
-                }
-            }
+        for (kind, path) in [(Kind::VhostLimit, "vhost-limits"), (Kind::UserLimit, "user-limits")] {
+            let owners = self.optional_list(&[path], "").await?;
+            objects.extend(
+                owners.iter().flat_map(|owner| objects_in(kind, text(owner, "vhost"), owner)),
+            );
         }
         Ok(())
     }
@@ -152,37 +138,21 @@ impl ManagementClient {
 
     async fn read_settings(
         &self,
-        lists: &[List],
+        lists: &[(Kind, &[&str])],
         objects: &mut Objects,
     ) -> Result<(), ManagementError> {
-        for &(kind, path, fields) in lists {
-            for item in self.get::<Vec<Value>>(path, "disable_stats=true").await? {
-                let (vhost, name) = (text(&item, "vhost"), text(&item, "name"));
-                let mut settings = pick(&item, fields);
-                if kind == Kind::User {
-                    let tags =
-                        item["tags"].as_array().into_iter().flatten().filter_map(Value::as_str);
-                    settings.insert("tags".into(), tags.collect::<Vec<_>>().join(",").into());
-                }
-                settings
-                    .retain(|field, value| field != "default_queue_type" || value != "undefined");
-                let settings = Value::from(settings);
-                let key = match kind {
-                    Kind::Vhost => Key::new(kind, name, ""),
-                    Kind::Permission => Key::new(kind, vhost, text(&item, "user")),
-                    Kind::TopicPermission => Key::of_topic_permission(vhost, &settings),
-                    _ => Key::new(kind, vhost, name),
-                };
-                objects.insert(key, settings);
-            }
+        for &(kind, path) in lists {
+            let items: Vec<Value> = self.get(path, "disable_stats=true").await?;
+            objects
+                .extend(items.iter().flat_map(|item| objects_in(kind, text(item, "vhost"), item)));
         }
         Ok(())
     }
 
     async fn read_queues(&self, vhost: &str, survey: &mut Survey) -> Result<(), ManagementError> {
         let query = format!("disable_stats=true&columns={QUEUE_COLUMNS}");
-        let (queues, shifted) = self.pages(&["queues", vhost], &query).await?;
-        survey.may_be_incomplete |= shifted;
+        // A broker lists every queue to serve each page, so one call is many times quicker.
+        let queues: Vec<Value> = self.get(&["queues", vhost], &query).await?;
         let expiring = self.expire_by_operator(vhost, survey).await?;
         let mut has_link_queues = false;
         for queue in &queues {
@@ -200,7 +170,7 @@ impl ManagementClient {
             }
             let policy = survey.objects.get(&Key::new(Kind::Policy, vhost, text(queue, "policy")));
             let mirrored = policy.is_some_and(|policy| policy["definition"]["ha-mode"].is_string());
-            if expiring.contains(&key.name)
+            if expiring.contains(&key)
                 || queue["arguments"]["x-expires"].is_number()
                 || policy.is_some_and(|policy| policy["definition"]["expires"].is_number())
             {
@@ -211,10 +181,11 @@ impl ManagementClient {
                 let is_down = ["down", "stopped", "crashed"].contains(&text(queue, "state"));
                 survey.down_queues.extend(is_down.then(|| key.clone()));
             }
-            // Only some versions add this argument by themselves, so always set it.
-            let mut arguments = queue["arguments"].as_object().cloned().unwrap_or_default();
-            arguments.insert("x-queue-type".into(), queue["type"].clone());
-            survey.objects.insert(key, json!({ "durable": true, "arguments": arguments }));
+            // RabbitMQ 4 adds this argument by itself.
+            if survey.version < (4, 0) && queue["arguments"]["x-queue-type"] == "classic" {
+                survey.classic_by_choice.insert(key);
+            }
+            survey.objects.extend(objects_in(Kind::Queue, vhost, queue));
         }
         if has_link_queues {
             self.read_link_queues(vhost, survey).await?;
@@ -222,30 +193,55 @@ impl ManagementClient {
         Ok(())
     }
 
-    /// Returns the queues of `vhost` that match an operator policy with `expires`. RabbitMQ 3.10 does not say
-    /// which operator policy applies, so the broker is asked to run each pattern. `(?-i)` stops it from
-    /// ignoring case.
+    /// Returns the queues of `vhost` that match an operator policy with `expires`.
     async fn expire_by_operator(
         &self,
         vhost: &str,
         survey: &Survey,
-    ) -> Result<BTreeSet<String>, ManagementError> {
-        let mut names = BTreeSet::new();
+    ) -> Result<BTreeSet<Key>, ManagementError> {
+        let mut queues = BTreeSet::new();
         for (key, policy) in survey.all(Kind::OperatorPolicy) {
             if key.vhost == vhost && policy["definition"]["expires"].is_number() {
-                let query = form_urlencoded::Serializer::new(String::new())
-                    .extend_pairs([
-                        ("disable_stats", "true"),
-                        ("columns", "name"),
-                        ("use_regex", "true"),
-                    ])
-                    .append_pair("name", &format!("(?-i){}", text(policy, "pattern")))
-                    .finish();
-                let (queues, _) = self.pages(&["queues", vhost], &query).await?;
-                names.extend(queues.iter().map(|queue| text(queue, "name").to_owned()));
+                queues.extend(self.queues_matching(vhost, policy).await?);
             }
         }
-        Ok(names)
+        Ok(queues)
+    }
+
+    /// Surveys `vhosts` for the move of a backlog.
+    pub async fn counted_survey(
+        &self,
+        vhosts: &BTreeSet<String>,
+    ) -> Result<CountedSurvey, ManagementError> {
+        let mut survey = self.survey(vhosts).await?;
+        let mut limits = BTreeMap::<Key, Vec<Key>>::new();
+        for (key, policy) in survey.all(Kind::OperatorPolicy) {
+            let limits_length = ["max-length", "max-length-bytes"]
+                .iter()
+                .any(|it| policy["definition"][it].is_number());
+            if vhosts.contains(&key.vhost) && limits_length {
+                for queue in self.queues_matching(&key.vhost, policy).await? {
+                    limits.entry(queue).or_default().push(key.clone());
+                }
+            }
+        }
+        survey.operator_limits = limits;
+        Ok((survey, self.message_counts(vhosts).await?))
+    }
+
+    /// Returns the queues of `vhost` that match `policy`. RabbitMQ 3.10 does not say which operator policy applies, so
+    /// the broker is asked to run the pattern. `(?-i)` stops it from ignoring case.
+    async fn queues_matching(
+        &self,
+        vhost: &str,
+        policy: &Value,
+    ) -> Result<Vec<Key>, ManagementError> {
+        let query = form_urlencoded::Serializer::new(String::new())
+            .extend_pairs([("disable_stats", "true"), ("columns", "name"), ("use_regex", "true")])
+            .append_pair("name", &format!("(?-i){}", text(policy, "pattern")))
+            .finish();
+        let queues = self.pages(&["queues", vhost], &query).await?;
+        Ok(queues.iter().map(|queue| Key::new(Kind::Queue, vhost, text(queue, "name"))).collect())
     }
 
     async fn read_link_queues(
@@ -257,7 +253,7 @@ impl ManagementClient {
         let names =
             "use_regex=true&name=%5E(federation:%20(?!tandem%5C.)%7Ctandem%5C.link%5C.overflow$)";
         let key = |queue: &Value| Key::new(Kind::Queue, vhost, text(queue, "name"));
-        let (queues, _) = self.pages(&["queues", vhost], &format!("{names}&{LIVE_COUNTS}")).await?;
+        let queues = self.pages(&["queues", vhost], &format!("{names}&{LIVE_COUNTS}")).await?;
         for queue in &queues {
             let messages = live_count(queue);
             survey.link_queues.insert(key(queue), LinkQueue { messages, ..LinkQueue::default() });
@@ -267,7 +263,7 @@ impl ManagementClient {
         }
         let has_rates = survey.load.messages_per_second.is_some();
         let query = format!("{names}&columns=name,messages,message_bytes,message_stats");
-        for queue in self.pages(&["queues", vhost], &query).await?.0 {
+        for queue in self.pages(&["queues", vhost], &query).await? {
             let stats = &queue["message_stats"];
             let [messages, published, acked] =
                 [&queue["messages"], &stats["publish"], &stats["ack"]]
@@ -283,12 +279,9 @@ impl ManagementClient {
 
     /// Reads the bindings of `vhost` in one call, since the API cannot page through them.
     async fn read_routing(&self, vhost: &str, survey: &mut Survey) -> Result<(), ManagementError> {
-        let fields = ["source", "destination", "destination_type", "routing_key", "arguments"];
         let bindings: Vec<Value> = self.get(&["bindings", vhost], "").await?;
-        for binding in bindings.iter().filter(|binding| binding["source"] != "") {
-            let settings = pick(binding, &fields).into();
-            survey.objects.insert(Key::of_binding(vhost, &settings), settings);
-        }
+        let bindings = bindings.iter().filter(|binding| binding["source"] != "");
+        survey.objects.extend(bindings.flat_map(|it| objects_in(Kind::Binding, vhost, it)));
         Ok(())
     }
 
@@ -297,19 +290,17 @@ impl ManagementClient {
         vhost: &str,
         survey: &mut Survey,
     ) -> Result<(), ManagementError> {
-        let (exchanges, shifted) = self.pages(&["exchanges", vhost], "disable_stats=true").await?;
-        survey.may_be_incomplete |= shifted;
+        let exchanges: Vec<Value> = self.get(&["exchanges", vhost], "disable_stats=true").await?;
+        survey.may_be_incomplete |= !exchanges.iter().any(|exchange| exchange["name"] == "");
         for exchange in &exchanges {
-            let settings =
-                pick(exchange, &["type", "durable", "auto_delete", "internal", "arguments"]);
             let key = Key::new(Kind::Exchange, vhost, text(exchange, "name"));
             note_policy(&key, exchange, survey);
             if is_link_name(text(exchange, "user_who_performed_action"))
                 && key.name.starts_with(PLUGIN_PREFIX)
             {
-                survey.link_exchanges.insert(key.clone());
+                survey.link_exchanges.insert(key);
             }
-            survey.objects.insert(key, settings.into());
+            survey.objects.extend(objects_in(Kind::Exchange, vhost, exchange));
         }
         Ok(())
     }

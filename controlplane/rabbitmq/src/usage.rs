@@ -1,10 +1,11 @@
 //! Reads a cluster's clients, message counts, queue leaders and load.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 use tandem_core::health::Load;
 use tandem_core::moves::{Consumer, QueueUse, Usage};
+use tandem_core::objects::{Key, Kind};
 use tandem_core::planning::LeaderCounts;
 use tandem_core::topology::{ClientConnection, Inspection};
 use tandem_names::ConnectionKind;
@@ -38,7 +39,26 @@ impl ManagementClient {
         let flags = self.optional_list(&["feature-flags"], "columns=name,state").await?;
         let flags = flags.iter().map(|it| (printable(text(it, "name")), it["state"] == "enabled"));
         let (feature_flags, clients) = (flags.collect(), self.clients().await?);
-        Ok(Inspection { members, brokers: Vec::new(), clients, feature_flags })
+        let consumers = self.optional_list(&["consumers"], "columns=queue,exclusive").await?;
+        let exclusive =
+            consumers.iter().filter(|it| it["exclusive"] == true).map(|it| &it["queue"]);
+        let exclusively_read = exclusive
+            .map(|it| Key::new(Kind::Queue, text(it, "vhost"), text(it, "name")))
+            .collect();
+        let columns = "columns=global_prefetch_count,connection_details.name";
+        let channels = self.optional_list(&["channels"], columns).await?;
+        let shared = channels.iter().filter(|it| it["global_prefetch_count"].as_u64() > Some(0));
+        let with_shared_prefetch =
+            shared.map(|it| text(&it["connection_details"], "name").to_owned()).collect();
+        let brokers = Vec::new();
+        Ok(Inspection {
+            members,
+            brokers,
+            clients,
+            feature_flags,
+            exclusively_read,
+            with_shared_prefetch,
+        })
     }
 
     /// Returns the cluster's connections. A new one may take one statistics interval to be listed.
@@ -61,7 +81,7 @@ impl ManagementClient {
     }
 
     async fn list_clients(&self, query: &str) -> Result<Vec<ClientConnection>, ManagementError> {
-        let (connections, _) = self.pages(&["connections"], query).await?;
+        let connections = self.pages(&["connections"], query).await?;
         // Leave out plugins, which connect directly from inside the broker.
         let outside = connections.iter().filter(|client| {
             !text(client, "protocol").starts_with("Direct")
@@ -85,14 +105,26 @@ impl ManagementClient {
         Ok(clients.collect())
     }
 
+    /// Returns how many messages each queue of `vhosts` holds, where that is known.
+    pub async fn message_counts(
+        &self,
+        vhosts: &BTreeSet<String>,
+    ) -> Result<BTreeMap<Key, Option<u64>>, ManagementError> {
+        let mut counts = BTreeMap::new();
+        for vhost in vhosts {
+            let queues: Vec<Value> = match self.get(&["queues", vhost], LIVE_COUNTS).await {
+                Err(error) if error.is_not_found() => continue,
+                queues => queues?,
+            };
+            let key = |queue: &Value| Key::new(Kind::Queue, vhost, text(queue, "name"));
+            counts.extend(queues.iter().map(|queue| (key(queue), live_count(queue))));
+        }
+        Ok(counts)
+    }
+
     /// Returns the queues of `vhost`, with its clients and consumers.
     pub async fn usage(&self, vhost: &str) -> Result<Usage, ManagementError> {
-        let (queues, shifted) = self.pages(&["queues", vhost], LIVE_COUNTS).await?;
-        if shifted {
-            return Err(ManagementError::Failing(
-                "returned a list of queues that changed while it was being read".into(),
-            ));
-        }
+        let queues: Vec<Value> = self.get(&["queues", vhost], LIVE_COUNTS).await?;
         let queues = queues.iter().map(|queue| QueueUse {
             name: text(queue, "name").to_owned(),
             messages: live_count(queue),
@@ -116,7 +148,7 @@ impl ManagementClient {
         // The byte count of the oldest probe connection changes whenever the statistics are refreshed. Read
         // it first, so that the other statistics are at least as new.
         let columns = "columns=connected_at,recv_oct,client_properties.connection_name";
-        let (connections, _) = self.pages(&["connections"], columns).await?;
+        let connections = self.pages(&["connections"], columns).await?;
         let probes = connections.iter().filter(|connection| {
             ConnectionKind::of(text(&connection["client_properties"], "connection_name"))
                 == Some(ConnectionKind::Node)
@@ -125,7 +157,7 @@ impl ManagementClient {
         usage.refresh =
             oldest.map(|connection| connection["recv_oct"].as_u64().unwrap_or_default());
 
-        let (queues, _) =
+        let queues =
             self.pages(&["queues", vhost], "columns=name,type,messages,message_stats").await?;
         let queues: BTreeMap<&str, &Value> =
             queues.iter().map(|it| (text(it, "name"), it)).collect();
@@ -155,7 +187,7 @@ impl ManagementClient {
         let running = nodes.iter().filter(|node| node["running"] == true);
         let mut spread: BTreeMap<String, LeaderCounts> =
             running.map(|node| (printable(text(node, "name")), LeaderCounts::default())).collect();
-        let (queues, _) = self.pages(&["queues"], "columns=node,leader,type,slave_nodes").await?;
+        let queues = self.pages(&["queues"], "columns=node,leader,type,slave_nodes").await?;
         for queue in &queues {
             let leader = queue["leader"].as_str().unwrap_or(text(queue, "node"));
             let Some(leaders) = spread.get_mut(leader) else { continue };
@@ -166,13 +198,6 @@ impl ManagementClient {
             }
         }
         Ok(spread)
-    }
-
-    /// Returns the number of messages in all the cluster's queues, from statistics that are up to ten seconds
-    /// old.
-    pub async fn messages(&self) -> Result<Option<u64>, ManagementError> {
-        let overview: Value = self.get(&["overview"], "columns=queue_totals").await?;
-        Ok(overview["queue_totals"]["messages"].as_u64())
     }
 
     /// Returns the cluster's load, from statistics that are up to ten seconds old.

@@ -66,6 +66,7 @@ impl Wire for ClusterSpec {
             name_servers: self.name_servers.clone(),
             broker_cluster: self.broker_cluster.clone(),
             tls: self.tls.to_wire(),
+            quorum_queues: self.makes_quorum_queues,
             route_refresh_ms: Some(self.route_refresh)
                 .filter(|time| *time != DEFAULT_ROUTE_REFRESH)
                 .to_wire(),
@@ -88,6 +89,7 @@ impl Wire for ClusterSpec {
             name_servers: form.name_servers,
             broker_cluster: form.broker_cluster,
             tls: Wire::from_wire(form.tls)?,
+            makes_quorum_queues: form.quorum_queues,
             route_refresh: form
                 .route_refresh_ms
                 .map_or(Ok(DEFAULT_ROUTE_REFRESH), Wire::from_wire)?,

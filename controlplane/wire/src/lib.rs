@@ -5,6 +5,7 @@
 //! names than their Rust types. Each [`Wire`] implementation shows which message belongs to which type.
 
 mod apps;
+mod backlog;
 mod drill;
 mod enums;
 mod fleet;

@@ -113,6 +113,9 @@ impl Wire for Command {
             }),
             Self::RaiseVersion(version) => Stored::RaiseVersion(*version),
             Self::SignOut(hash) => Stored::SignOut(hash.to_wire()),
+            Self::Backlog(cluster, step) => {
+                Stored::Backlog(crate::backlog::order_to_wire(cluster, step))
+            }
             Self::Detach(pair) => Stored::Detach(pair.to_string()),
             Self::EndCleanup { pair, since, abandon_reason: left } => {
                 let (pair, since, left) = (pair.to_string(), *since, left.clone());
@@ -177,6 +180,9 @@ impl Wire for Command {
             }
             Stored::RaiseVersion(version) => Self::RaiseVersion(version),
             Stored::SignOut(hash) => Self::SignOut(Wire::from_wire(hash)?),
+            Stored::Backlog(store::BacklogOrder { cluster, step }) => {
+                Self::Backlog(cluster.into(), crate::backlog::step_from_wire(step)?)
+            }
             Stored::Detach(pair) => Self::Detach(pair.into()),
             Stored::EndCleanup(store::EndCleanup { pair, since, left }) => {
                 Self::EndCleanup { pair: pair.into(), since, abandon_reason: left }

@@ -81,6 +81,7 @@ fn cluster_view(weighted: &WeightedDirections<'_>, view: &ClusterView) -> api::C
     let brokers = view.brokers.iter().map(|broker| api::BrokerView {
         name: broker.name.to_string(),
         endpoint: broker.endpoint.clone(),
+        management: broker.management.clone(),
         state: broker.state.to_wire(),
         maintenance: broker.in_maintenance,
         rocketmq: broker.registered.as_ref().map(crate::registered_broker_view),
@@ -93,6 +94,7 @@ fn cluster_view(weighted: &WeightedDirections<'_>, view: &ClusterView) -> api::C
         maintenance: view.in_maintenance,
         name_servers: view.name_servers.clone(),
         tls: view.tls.to_wire(),
+        quorum_queues: view.makes_quorum_queues,
         unchecked: view.is_unchecked,
         incomplete: view.is_incomplete,
         brokers: brokers.collect(),

@@ -145,6 +145,7 @@ impl Wire for Cluster {
             maintenance: self.maintenance.to_wire(),
             broker_maintenance: self.broker_maintenance.to_wire(),
             verdicts: self.verdicts.to_wire(),
+            backlog_move: self.backlog_move.to_wire(),
             roll: Some(self.registry.to_wire()),
         }
     }
@@ -156,6 +157,7 @@ impl Wire for Cluster {
             maintenance: Wire::from_wire(form.maintenance)?,
             broker_maintenance: Wire::from_wire(form.broker_maintenance)?,
             verdicts: Wire::from_wire(form.verdicts)?,
+            backlog_move: Wire::from_wire(form.backlog_move)?,
             registry: std::sync::Arc::new(Wire::from_wire(form.roll.unwrap_or_default())?),
         })
     }

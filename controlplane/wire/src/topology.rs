@@ -117,17 +117,27 @@ impl Wire for (Key, Option<SyncEntry>) {
             vhost,
             name,
             origin: name_or_empty(entry.as_ref().and_then(|entry| entry.origin.as_ref())),
+            digests: entry
+                .iter()
+                .map(|it| it.digests)
+                .filter(|it| *it != [0; 2])
+                .flatten()
+                .collect(),
             stage: entry.map(|entry| match entry.stage {
                 SyncStage::Copying(to) => StoredStage::Copying(to.to_string()),
                 SyncStage::Lost(on) => StoredStage::Lost(on.to_string()),
                 SyncStage::Shared => StoredStage::Shared(true),
                 SyncStage::Deleted(on) => StoredStage::Deleted(on.to_string()),
+                SyncStage::Held(on) => StoredStage::Held(on.to_string()),
+                SyncStage::Disputed => StoredStage::Disputed(true),
+                SyncStage::Ordered { to, discards: false } => StoredStage::Ordered(to.to_string()),
+                SyncStage::Ordered { to, .. } => StoredStage::OrderedToDiscard(to.to_string()),
             }),
         }
     }
 
     fn from_wire(
-        store::Mark { kind, vhost, name, origin, stage }: store::Mark,
+        store::Mark { kind, vhost, name, origin, stage, digests }: store::Mark,
     ) -> Result<Self, WireError> {
         let kind = tandem_core::base::parse_word(&kind)
             .map_err(|_| WireError::Field("an object's kind"))?;
@@ -136,10 +146,17 @@ impl Wire for (Key, Option<SyncEntry>) {
             StoredStage::Lost(on) => SyncStage::Lost(on.into()),
             StoredStage::Shared(_) => SyncStage::Shared,
             StoredStage::Deleted(on) => SyncStage::Deleted(on.into()),
+            StoredStage::Held(on) => SyncStage::Held(on.into()),
+            StoredStage::Disputed(_) => SyncStage::Disputed,
+            StoredStage::Ordered(to) => SyncStage::Ordered { to: to.into(), discards: false },
+            StoredStage::OrderedToDiscard(to) => {
+                SyncStage::Ordered { to: to.into(), discards: true }
+            }
         });
+        let digests = digests.try_into().unwrap_or_default();
         Ok((
             Key { kind, vhost, name },
-            stage.map(|stage| SyncEntry { origin: optional_name(origin), stage }),
+            stage.map(|stage| SyncEntry { origin: optional_name(origin), stage, digests }),
         ))
     }
 }

@@ -10,6 +10,7 @@ mod access;
 mod frame;
 mod lease;
 mod login_throttle;
+pub mod management;
 mod nodes;
 mod properties;
 mod refusal;

@@ -78,6 +78,8 @@ pub struct RouteCluster {
     pub is_unchecked: bool,
     /// Whether it is known to lack some of the other cluster's topology.
     pub is_incomplete: bool,
+    /// Whether a durable classic queue is to be declared there as a quorum queue.
+    pub makes_quorum_queues: bool,
 }
 
 /// What the control plane knows of a cluster.

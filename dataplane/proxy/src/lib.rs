@@ -6,6 +6,7 @@ mod connection;
 mod handshake;
 mod http;
 mod keys;
+mod management;
 mod registry;
 mod rocketmq;
 mod routes;
@@ -18,6 +19,7 @@ use std::time::Duration;
 use anyhow::Context;
 use futures::future::{OptionFuture, select_all};
 use keys::KeyVerifier;
+use management::Management;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use registry::ConnectionRegistry;
 use routes::RouteResolver;
@@ -66,6 +68,8 @@ pub struct Settings {
     pub listen: String,
     /// The address of the HTTP endpoints. By default, 100 ports above `listen`.
     pub http_listen: Option<String>,
+    /// The address at which to serve RabbitMQ's management API, if any.
+    pub management_listen: Option<String>,
     /// The only route to serve. By default, each client's vhost selects its route.
     pub route: Option<String>,
     /// The proxy's certificate chain and private key as PEM, if clients use TLS.
@@ -137,21 +141,24 @@ pub async fn serve(
         stopping: CancellationToken::new(),
     });
 
-    let listener = TcpListener::bind(&settings.listen)
-        .await
-        .with_context(|| format!("cannot listen on {}", settings.listen))?;
+    let _management = match &settings.management_listen {
+        Some(address) => {
+            let served =
+                Management::new(Arc::clone(&proxy))?.serve(listen(address).await?, tls.clone());
+            Some(AbortOnDropHandle::new(tokio::spawn(served)))
+        }
+        None => None,
+    };
+    let listener = listen(&settings.listen).await?;
     let address = listener.local_addr()?;
     let mut listeners = vec![listener];
     if let Protocol::Rocketmq { broker_ports, .. } = &settings.protocol {
         for at in broker_ports.clone().map(|port| SocketAddr::new(address.ip(), port)) {
-            let bound = TcpListener::bind(at).await;
-            listeners.push(bound.with_context(|| format!("cannot listen on {at}"))?);
+            listeners.push(listen(&at.to_string()).await?);
         }
     }
     let asked = match &settings.http_listen {
-        Some(asked) => Some(
-            TcpListener::bind(asked).await.with_context(|| format!("cannot listen on {asked}"))?,
-        ),
+        Some(asked) => Some(listen(asked).await?),
         None => None,
     };
     let port = address.port().checked_add(100).unwrap_or_default();
@@ -213,6 +220,10 @@ fn describe_metrics() {
         "Messages by the label `what`: published (confirmed), resent (sent again), consumed (delivered), uncopied (not copied to the other cluster) or held (refused, to keep a RocketMQ topic in order)."
     );
     metrics::describe_counter!(
+        "tandem_proxy_management_requests_total",
+        "Requests to the management address, by the HTTP `status` of the answer."
+    );
+    metrics::describe_counter!(
         "tandem_proxy_closed_total",
         "Connections that the proxy closed, by reply code."
     );
@@ -241,6 +252,10 @@ fn acceptor(chain: &str, key: &str) -> anyhow::Result<TlsAcceptor> {
         .with_single_cert(chain, key)
         .context("the certificate and key cannot be used")?;
     Ok(Arc::new(config).into())
+}
+
+async fn listen(address: &str) -> anyhow::Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
 }
 
 async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {

@@ -97,6 +97,15 @@ impl RouteResolver {
         routes.iter().filter_map(RouteWatch::current).collect()
     }
 
+    /// Returns the directions of every RabbitMQ vhost that this proxy serves.
+    pub(crate) fn served(&self) -> Vec<Arc<Directions>> {
+        let known = self.known.lock();
+        let own = known.iter().filter(|(name, _)| self.bound.as_ref().is_none_or(|it| it == *name));
+        own.filter_map(|(_, (_, route))| route.current())
+            .filter(|it| first_pair(it).is_some())
+            .collect()
+    }
+
     /// Returns whether every route that a client could name has the same first pair as `sample`.
     pub(crate) async fn all_share_first_pair(&self, sample: &Directions) -> bool {
         if self.bound.is_some() {

@@ -88,6 +88,11 @@ impl Edge {
         }))
     }
 
+    /// Returns the TLS settings with which the edge reaches brokers.
+    pub fn broker_tls(&self) -> &ClientConfig {
+        &self.tls
+    }
+
     /// Returns the time since the edge started, which is the clock of all its sessions.
     pub(crate) fn now(&self) -> Duration {
         self.began.elapsed()

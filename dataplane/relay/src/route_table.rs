@@ -142,6 +142,7 @@ fn named_route_table(directions: &Directions, suffix: &str) -> RouteTable {
             is_in_maintenance: view.maintenance,
             is_unchecked: view.unchecked,
             is_incomplete: view.incomplete,
+            makes_quorum_queues: view.quorum_queues,
             failing: failing.map(|broker| broker.endpoint.clone()).collect(),
         }
     });

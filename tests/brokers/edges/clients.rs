@@ -18,7 +18,7 @@ fn command(client: &str, mode: &str, url: &str) -> Command {
     command
 }
 
-async fn transcript(client: &str, url: &str) -> String {
+pub(in crate::brokers) async fn transcript(client: &str, url: &str) -> String {
     let output = tokio::time::timeout(WAIT_LIMIT, command(client, "scenarios", url).output())
         .await
         .unwrap()
@@ -55,9 +55,9 @@ pub(super) async fn spring_amqp_sees_no_difference(pair: &ProxiedPair) {
 }
 
 /// A running client that publishes and consumes, and never reconnects: its name, process and output.
-pub(super) struct Running(&'static str, Child, Lines<BufReader<ChildStdout>>);
+pub(in crate::brokers) struct Running(&'static str, Child, Lines<BufReader<ChildStdout>>);
 
-pub(super) async fn start(clients: &[&'static str], proxy: &Proxy) -> Vec<Running> {
+pub(in crate::brokers) async fn start(clients: &[&'static str], proxy: &Proxy) -> Vec<Running> {
     let mut all = Vec::new();
     for &client in clients {
         let mut command = command(client, "failover", &proxy.url());
@@ -70,7 +70,7 @@ pub(super) async fn start(clients: &[&'static str], proxy: &Proxy) -> Vec<Runnin
     all
 }
 
-pub(super) async fn finish(all: Vec<Running>) {
+pub(in crate::brokers) async fn finish(all: Vec<Running>) {
     for Running(client, mut child, mut lines) in all {
         drop(child.stdin.take());
         let last = tokio::time::timeout(WAIT_LIMIT, lines.next_line()).await.unwrap().unwrap();

@@ -1,6 +1,6 @@
 //! The proxy and the SDK.
 
-mod clients;
+pub(super) mod clients;
 mod differential;
 pub(crate) mod faults;
 pub(crate) mod frameworks;

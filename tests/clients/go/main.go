@@ -18,7 +18,7 @@ var (
 )
 
 func main() {
-	map[string]func(){"scenarios": scenarios, "failover": failover}[os.Args[1]]()
+	map[string]func(){"scenarios": scenarios, "failover": failover, "management": management}[os.Args[1]]()
 }
 
 func try(err error) {

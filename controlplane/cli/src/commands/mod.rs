@@ -2,6 +2,7 @@
 
 pub(crate) mod access;
 pub(crate) mod app;
+pub(crate) mod backlog;
 pub(crate) mod backup;
 pub(crate) mod broker;
 pub(crate) mod broker_conf;
@@ -25,4 +26,5 @@ pub(crate) mod route;
 pub(crate) mod serve;
 pub(crate) mod status;
 pub(crate) mod switch;
+pub(crate) mod sync;
 pub(crate) mod token;

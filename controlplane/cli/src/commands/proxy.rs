@@ -59,6 +59,9 @@ pub(crate) struct Proxy {
     /// soon as that port is free]
     #[arg(long, value_name = "HOST:PORT")]
     http_listen: Option<String>,
+    /// Serve RabbitMQ's management API at this address, for both clusters as one. It has TLS if --tls-cert is given
+    #[arg(long, value_name = "HOST:PORT", value_parser = non_empty())]
+    management_listen: Option<String>,
     /// The file that keeps the last directions, so that the proxy can restart while the control plane is
     /// down [default: a file under $XDG_STATE_HOME or ~/.local/state]
     #[arg(long, value_name = "FILE")]
@@ -122,6 +125,10 @@ pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::
             tandem_proxy::Protocol::Amqp
         }
         Protocol::Rocketmq => {
+            ensure!(
+                command.management_listen.is_none(),
+                "--management-listen is only for --protocol amqp"
+            );
             let broker_ports = broker_ports.unwrap_or_default();
             tandem_proxy::Protocol::Rocketmq { advertise, is_standalone, broker_ports }
         }
@@ -151,6 +158,7 @@ pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::
         protocol,
         listen,
         http_listen,
+        management_listen: command.management_listen,
         route,
         identity,
         broker_ca,

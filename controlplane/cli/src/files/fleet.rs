@@ -71,6 +71,15 @@ struct Cluster {
     route_refresh: Option<Text<humantime::Duration>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     tls: Option<Text<TlsMode>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    queue_type: Option<QueueType>,
+}
+
+/// What a cluster's durable classic queues become.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum QueueType {
+    Quorum,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
@@ -278,6 +287,7 @@ impl Cluster {
             link_options: self.link_options,
             name_servers: self.name_servers,
             broker_cluster: self.broker_cluster,
+            quorum_queues: self.queue_type.is_some(),
             tls: self.tls.unwrap_or_default().0.to_wire(),
             route_refresh_ms: self.route_refresh.map(|time| (*time.0).to_wire()),
         }
@@ -318,6 +328,7 @@ impl From<FleetSpec> for FleetFile {
                 link_options: spec.link_options,
                 name_servers: spec.name_servers,
                 broker_cluster: spec.broker_cluster,
+                queue_type: spec.makes_quorum_queues.then_some(QueueType::Quorum),
                 tls: (spec.tls != TlsMode::Off).then_some(Text(spec.tls)),
                 route_refresh: (spec.route_refresh != DEFAULT_ROUTE_REFRESH)
                     .then(|| Text(spec.route_refresh.into())),

@@ -148,19 +148,24 @@ pub fn registered_broker_view(
 }
 
 fn cluster_view(candidate: &Candidate<'_>) -> ClusterView {
-    let listed =
-        candidate.cluster.spec.brokers.iter().map(|broker| (&broker.name, &broker.amqp, None));
-    let discovered =
-        candidate.cluster.registry.brokers().iter().map(|(name, broker)| {
-            (name, &broker.master, Some(registered_broker_view(name, broker)))
-        });
-    let brokers = listed.chain(discovered).map(|(name, endpoint, registered)| BrokerView {
-        name: name.clone(),
-        endpoint: endpoint.clone(),
-        registered,
-        state: candidate.verdict.broker(name),
-        in_maintenance: candidate.cluster.broker_maintenance.contains_key(name),
+    let listed = candidate
+        .cluster
+        .spec
+        .brokers
+        .iter()
+        .map(|broker| (&broker.name, &broker.amqp, &*broker.management, None));
+    let discovered = candidate.cluster.registry.brokers().iter().map(|(name, broker)| {
+        (name, &broker.master, "", Some(registered_broker_view(name, broker)))
     });
+    let brokers =
+        listed.chain(discovered).map(|(name, endpoint, management, registered)| BrokerView {
+            name: name.clone(),
+            endpoint: endpoint.clone(),
+            management: management.to_owned(),
+            registered,
+            state: candidate.verdict.broker(name),
+            in_maintenance: candidate.cluster.broker_maintenance.contains_key(name),
+        });
     ClusterView {
         name: candidate.name().clone(),
         site: candidate.cluster.spec.site.clone(),
@@ -171,6 +176,7 @@ fn cluster_view(candidate: &Candidate<'_>) -> ClusterView {
         brokers: brokers.collect(),
         name_servers: candidate.cluster.spec.name_servers.clone(),
         tls: candidate.cluster.spec.tls,
+        makes_quorum_queues: candidate.cluster.spec.makes_quorum_queues,
     }
 }
 

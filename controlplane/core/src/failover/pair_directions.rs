@@ -40,6 +40,8 @@ pub struct ClusterView {
     pub name_servers: Vec<String>,
     /// How a RocketMQ cluster's servers are reached.
     pub tls: TlsMode,
+    /// Whether durable classic queues become quorum queues on this cluster.
+    pub makes_quorum_queues: bool,
 }
 
 /// One broker of a cluster, whether usable or not.
@@ -49,6 +51,8 @@ pub struct BrokerView {
     pub name: BrokerName,
     /// The broker's AMQP URL or, for RocketMQ, the address of its master.
     pub endpoint: String,
+    /// The URL of a RabbitMQ broker's management API.
+    pub management: String,
     /// The details that only a RocketMQ broker has.
     pub registered: Option<RegisteredBrokerView>,
     /// The broker's state as the asking site sees it.

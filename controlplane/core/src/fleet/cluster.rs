@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
-use super::Fleet;
+use super::{BacklogMove, Fleet};
 use crate::base::{Attribution, BrokerName, ClusterName, Refusal, SiteName, list};
 use crate::health::{
     ACCESS_REFUSED, BrokerState, CommittedVerdict, Health, Verdict, VerdictChange,
@@ -40,6 +40,8 @@ pub struct Cluster {
     pub registry: Arc<BrokerRegistry>,
     /// Each site's verdict on the cluster.
     pub verdicts: BTreeMap<SiteName, CommittedVerdict>,
+    /// The latest move of the cluster's backlog.
+    pub backlog_move: Option<BacklogMove>,
 }
 
 impl Cluster {

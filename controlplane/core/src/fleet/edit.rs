@@ -42,6 +42,7 @@ impl Fleet {
             broker_maintenance: BTreeMap::new(),
             verdicts: BTreeMap::new(),
             registry: Default::default(),
+            backlog_move: None,
         });
         cluster.broker_maintenance.retain(|name, _| {
             cluster.registry.brokers().contains_key(name)

@@ -22,6 +22,8 @@ pub enum FindingKind {
     Missing,
     /// An object was deleted from the cluster, and may still be in use on the other one.
     Deleted,
+    /// So many objects were deleted from the cluster that the deletions wait for an operator.
+    Held,
     /// An object's settings differ between the two clusters, or from the fleet file.
     Conflict,
     /// The cluster's version does not support an object that the fleet file declares.
@@ -95,6 +97,8 @@ pub enum FindingKind {
     PartlyRouted,
     /// After a switch, an ordered topic's sends would be held for good, or a group would see them reordered.
     Order,
+    /// A queue, a policy or a client would not work in the same way with the cluster's quorum queues.
+    Untranslated,
 }
 
 impl FindingKind {
@@ -114,7 +118,7 @@ impl FindingKind {
             | ManyQueues | DirectClients | SplitBrain | NameServers | Crowded | Closed | NoSlave
             => 1,
             Unlinked | Uncopied | OneSided | Plugin | Unread | LinkLimit | Features | Obsolete
-            | Balanced | NoStatistics | PartlyRouted | Order | OldEdges => 2,
+            | Balanced | NoStatistics | PartlyRouted | Order | OldEdges | Held | Untranslated => 2,
         }
     }
 
@@ -125,6 +129,7 @@ impl FindingKind {
             Self::Lost
                 | Self::Missing
                 | Self::Deleted
+                | Self::Held
                 | Self::Conflict
                 | Self::Unsupported
                 | Self::Leftover
@@ -142,8 +147,9 @@ impl FindingKind {
             Self::Unchecked => "wait a few seconds, until the leader has compared the two clusters",
             Self::Unreadable => r#"check that the cluster answers, and that Tandem's user has the administrator tag (on RocketMQ, is a super user); or set sync = "off" on the pair"#,
             Self::Lost | Self::Missing | Self::LinkDrift => r#"Tandem sees to it within seconds if the pair has sync = "full" and the broker allows the change; otherwise create or change these objects by hand"#,
-            Self::Deleted => "delete the object from the other cluster too, or create it again on this one",
-            Self::Conflict => "give the object the same settings on both clusters; or delete the wrong copy, and declare the object in the fleet file",
+            Self::Deleted | Self::Held => "run `tandem sync PAIR --from CLUSTER --dry-run`: from this cluster to pass the deletions on, or from the other to undo them; on RocketMQ, delete or create the object by hand",
+            Self::Conflict => "run `tandem sync PAIR --from CLUSTER --dry-run` with the cluster that is right; change the object by hand if it is in the fleet file, or on RocketMQ",
+            Self::Untranslated => "change the queue, policy or client as shown, or accept the difference, before traffic moves to this cluster",
             Self::Unsupported => r#"set type = "quorum" on the queue in the fleet file"#,
             Self::Link => "check that each cluster's brokers can reach the other's amqp URLs, and run `rabbitmqctl federation_status` to see the link's error",
             Self::Backlog => "repair the link before its queue fills the broker, or reaches the pair's link_backlog and drops messages",
@@ -159,9 +165,9 @@ impl FindingKind {
             Self::NoStatistics => "check the listed values by hand, or set management.disable_stats = false on the brokers",
             Self::Room => "add brokers or raise the limit shown, and update the cluster's capacity in the fleet file",
             Self::Overflow => "the last dropped messages are in the queue tandem.link.overflow; purge that queue to clear this finding",
-            Self::Leftover => "delete the object from this cluster too",
+            Self::Leftover => "run `tandem sync PAIR --from CLUSTER --dry-run` with the other cluster, or delete the object from this one",
             Self::OwnLinks => "to let Tandem add its links and send test messages, make that policy name your own upstreams instead of the set `all`",
-            Self::Unknown => "state the cluster's capacity in the fleet file, and check that its management API answers",
+            Self::Unknown => "state the cluster's capacity in the fleet file, and check that its management API answers; `tandem sync` makes sure of a password",
             Self::Versions => "keep applications within both versions' limits, or run the same version on both clusters",
             Self::FewBrokers => "run at least three brokers, so that the cluster survives the loss of one",
             Self::Brokers => "list each of the cluster's brokers once in the fleet file",
@@ -218,6 +224,8 @@ impl fmt::Display for Finding {
             Kind::Lost => "has lost ",
             Kind::Missing => "lacks ",
             Kind::Deleted => "lacks what was deleted from it alone: ",
+            Kind::Held => "has had many objects deleted at once, which wait for `tandem sync`: ",
+            Kind::Untranslated => "has quorum queues, and cannot translate ",
             Kind::Conflict => "differs from the other cluster, or from the fleet file, in ",
             Kind::Unsupported => "has no mirrored queues, and so cannot have ",
             Kind::LinkDrift => "needs changes to its links: ",

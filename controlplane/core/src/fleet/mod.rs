@@ -2,6 +2,7 @@
 //!
 //! This is the lowest area of the state. The other areas read it, and it depends on none of them.
 
+mod backlog_move;
 mod cluster;
 mod detach;
 mod edit;
@@ -24,6 +25,7 @@ use std::sync::Arc;
 
 use crate::base::{ClusterName, PairName, Refusal, Revision, RouteName, SiteName, list};
 use crate::history::Subject;
+pub use backlog_move::{BacklogMove, BacklogProgress, BacklogStep};
 pub use cluster::{Cluster, MaintenanceCommand, SiteRole};
 pub use detach::{Cleanup, ClusterUse};
 pub use finding::{Finding, FindingKind};

@@ -106,13 +106,22 @@ pub enum PassPart {
     },
 }
 
+impl PassPart {
+    /// Returns the part that changes only the sync record.
+    pub fn recording(record_changes: Vec<(Key, Option<SyncEntry>)>) -> Self {
+        Self::Planned { record_changes, wiped: Vec::new(), unfilled: Vec::new() }
+    }
+}
+
 impl Pass {
     /// Returns the machine version that a node needs to apply this command.
     pub(crate) fn machine_version(&self) -> u32 {
         let newest = match &self.part {
             PassPart::Planned { unfilled, .. } if !unfilled.is_empty() => Some(2),
             PassPart::Planned { record_changes, .. } => {
-                record_changes.iter().map(|(key, _)| key.kind.machine_version()).max()
+                let entries = record_changes.iter().flat_map(|(_, entry)| entry);
+                let keys = record_changes.iter().map(|(key, _)| key.kind.machine_version());
+                keys.chain(entries.map(SyncEntry::machine_version)).max()
             }
             PassPart::ExchangeLinks(_) => Some(2),
             PassPart::Done { findings, .. } => {
@@ -197,10 +206,10 @@ impl Readiness {
     /// Returns a finding that means publishers on `cluster` could lose messages, if there is one. A
     /// missing object is such a risk, because a broker confirms a message that matches no queue.
     pub(crate) fn message_loss_risk(&self, cluster: &ClusterName) -> Option<Finding> {
-        use FindingKind::{Deleted, Lost, Missing, Unchecked};
+        use FindingKind::{Deleted, Held, Lost, Missing, Unchecked};
 
         let is_risk =
-            |finding: &Finding| matches!(finding.kind, Unchecked | Lost | Missing | Deleted);
+            |finding: &Finding| matches!(finding.kind, Unchecked | Lost | Missing | Deleted | Held);
         self.all_findings()
             .into_iter()
             .find(|finding| finding.cluster == *cluster && is_risk(finding))
@@ -264,22 +273,21 @@ impl Fleet {
         match part {
             PassPart::Planned { record_changes, wiped, unfilled } => {
                 let record = Arc::make_mut(self.sync_records.entry(name.clone()).or_default());
-                let mut deleted: BTreeMap<ClusterName, Vec<String>> = BTreeMap::new();
+                let mut events: BTreeMap<(ClusterName, &str), Vec<String>> = BTreeMap::new();
                 for (key, entry) in record_changes {
-                    if let Some(SyncEntry { stage: SyncStage::Deleted(on), .. }) = &entry {
-                        deleted.entry(on.clone()).or_default().push(key.to_string());
+                    let stage = entry.as_ref().map(|entry| &entry.stage);
+                    let is_new = record.get(&key).map(|entry| &entry.stage) != stage;
+                    if let Some(event) = stage.filter(|_| is_new).and_then(stage_event) {
+                        events.entry(event).or_default().push(key.to_string());
                     }
                     match entry {
                         Some(entry) => record.insert(key, entry),
                         None => record.remove(&key),
                     };
                 }
-                for (cluster, keys) in deleted {
-                    let message = format!(
-                        "deleted from {cluster}, and so not copied back: {}",
-                        short_list(&keys)
-                    );
-                    journal.record(EventKind::Topology, subject_of(&cluster), message);
+                for ((cluster, what), keys) in events {
+                    let message = format!("{what} {cluster}: {}", short_list(&keys));
+                    journal.record_with_note(EventKind::Topology, subject_of(&cluster), message);
                 }
                 for cluster in unfilled.iter().filter(|it| readiness.unfilled.insert((*it).clone()))
                 {
@@ -308,6 +316,18 @@ impl Fleet {
             }
         }
     }
+}
+
+/// Returns the cluster and the words for the history, if an object's coming into `stage` belongs there.
+fn stage_event(stage: &SyncStage) -> Option<(ClusterName, &'static str)> {
+    let (cluster, what) = match stage {
+        SyncStage::Deleted(on) => (on, "deleted from"),
+        SyncStage::Held(on) => (on, "held for an operator, after many deletions from"),
+        SyncStage::Ordered { to, discards: false } => (to, "ordered to be changed on"),
+        SyncStage::Ordered { to, .. } => (to, "ordered to be changed, discarding its messages, on"),
+        _ => return None,
+    };
+    Some((cluster.clone(), what))
 }
 
 /// Returns the events that describe the change from `before` to `now`.

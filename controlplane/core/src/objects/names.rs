@@ -1,21 +1,19 @@
 //! The names of what Tandem creates on brokers, and the constants that several planners share.
 
 use tandem_names::GENERATED_QUEUE_PREFIX;
-
-/// The prefix of the objects that Tandem creates on a broker for its own use.
-pub const OWN_PREFIX: &str = "tandem.";
-/// The prefix of the exchanges and queues that the federation plugin creates for its own use.
-pub const PLUGIN_PREFIX: &str = "federation:";
+pub use tandem_names::{OWN_PREFIX, OWN_VHOST, PLUGIN_PREFIX};
 
 /// The marker exchange, which Tandem creates in each vhost. If it is gone, the vhost may have been
 /// wiped.
 pub(crate) const MARKER_EXCHANGE: &str = "tandem.synced";
+/// The global parameter that holds a cluster's stamp.
+pub const STAMP: &str = "tandem.sync";
+/// The operator policy that lifts RabbitMQ 4's default delivery limit, which classic queues do not have.
+pub(crate) const REDELIVERY_POLICY: &str = "tandem.redelivery";
 /// The pattern of the permissions that Tandem grants its own user. The regex comment tells them from
 /// permissions that an operator granted.
 pub(crate) const GRANTED_PATTERN: &str = ".*(?#granted by tandem)";
 
-/// Tandem's own vhost, which no policy, limit or tracing of the user's reaches.
-pub const OWN_VHOST: &str = "tandem.probe";
 /// The queue that the probe publishes to.
 pub const PROBE_QUEUE: &str = "tandem.probe";
 /// The queue for a drill's messages, in the same vhost as the probe's queue.

@@ -40,6 +40,8 @@ pub enum Kind {
     UserLimit,
     /// A dynamic shovel.
     Shovel,
+    /// A global parameter. Tandem reads only its own.
+    Parameter,
 }
 
 impl Kind {
@@ -135,7 +137,7 @@ impl fmt::Display for Key {
         let Self { kind, vhost, name } = self;
         match kind {
             Kind::Vhost => write!(f, "vhost {vhost:?}"),
-            Kind::User => write!(f, "user {name:?}"),
+            Kind::User | Kind::Parameter => write!(f, "{kind} {name:?}"),
             Kind::UserLimit => write!(f, "{kind} {name:.300}"),
             Kind::Binding | Kind::TopicPermission => write!(f, "{kind} {name:.300} in {vhost:?}"),
             _ => write!(f, "{kind} {name:?} in {vhost:?}"),

@@ -179,6 +179,7 @@ impl FleetObject for ClusterSpec {
             ("brokers", if self.brokers.is_empty() { String::new() } else { list(brokers) }),
             ("name_servers", self.name_servers.join(", ")),
             ("broker_cluster", self.broker_cluster.clone()),
+            ("queue_type", if self.makes_quorum_queues { "quorum" } else { "" }.to_owned()),
             ("tls", if self.tls == TlsMode::Off { String::new() } else { self.tls.to_string() }),
             (
                 "route_refresh",

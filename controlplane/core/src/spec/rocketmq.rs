@@ -19,6 +19,7 @@ pub(crate) fn check_cluster(spec: &ClusterSpec, at: &str, problems: &mut Problem
         ("split_brain", spec.split_brain != SplitBrain::default()),
         ("probe_vhost", spec.probe_vhost != DEFAULT_VHOST),
         ("auto_balance", spec.auto_balance),
+        ("queue_type", spec.makes_quorum_queues),
         ("link_options", !spec.link_options.is_empty()),
     ];
     let rocketmq_fields = [

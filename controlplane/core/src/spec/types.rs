@@ -153,6 +153,8 @@ pub struct ClusterSpec {
     pub route_refresh: Duration,
     /// How a RocketMQ cluster's servers are reached.
     pub tls: TlsMode,
+    /// Whether durable classic queues become quorum queues on this cluster.
+    pub makes_quorum_queues: bool,
 }
 
 /// One server of a cluster.

@@ -79,6 +79,9 @@ impl State {
         });
         let of_clusters = fleet.clusters.iter().enumerate().filter_map(|(i, spec)| {
             let stored = &self.fleet.clusters().get(&spec.name)?.spec;
+            if stored.makes_quorum_queues && !spec.makes_quorum_queues {
+                return Some(format!("cluster[{i}].queue_type"));
+            }
             (spec.tls == TlsMode::Off && stored.tls != TlsMode::Off)
                 .then(|| format!("cluster[{i}].tls"))
         });

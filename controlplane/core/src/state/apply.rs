@@ -108,6 +108,9 @@ impl State {
             Command::Reset(scope) => self.reset(scope, journal)?,
             Command::Apps(command) => self.apps.apply(&mut self.fleet, command, journal)?,
             Command::Move(command) => self.fleet.apply_move_command(command, journal)?,
+            Command::Backlog(cluster, step) => {
+                self.fleet.apply_backlog_step(&cluster, step, journal)?
+            }
             Command::Scale(command) => {
                 outcome.warnings = self.fleet.apply_scale_command(*command, journal)?
             }

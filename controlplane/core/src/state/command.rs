@@ -10,7 +10,7 @@ use crate::base::{
     ClusterName, Epoch, PairName, Problem, Revision, RouteName, SiteName, Timestamp, TokenName,
 };
 use crate::failover::{DrillCommand, EndSwitchover, FreezeCommand, Return, SwitchCommand};
-use crate::fleet::{MaintenanceCommand, MoveCommand, Pass, SiteRole};
+use crate::fleet::{BacklogStep, MaintenanceCommand, MoveCommand, Pass, PassPart, SiteRole};
 use crate::health::VerdictChange;
 use crate::history::Event;
 use crate::scaling::ScaleCommand;
@@ -78,6 +78,8 @@ pub enum Command {
     Apps(AppCommand),
     /// Starts, advances or ends moves.
     Move(MoveCommand),
+    /// Starts, advances or ends the move of a cluster's backlog.
+    Backlog(ClusterName, BacklogStep),
     /// Changes a RocketMQ cluster's brokers.
     Scale(Box<ScaleCommand>),
     /// Creates a token.
@@ -133,6 +135,11 @@ impl Command {
                 }
                 Some(Self::Move(command))
             }
+            Self::Pass(pass) => Some(Self::Pass(Pass {
+                as_of: 0,
+                part: PassPart::recording(Vec::new()),
+                ..pass.clone()
+            })),
             Self::Scale(command) => Some(Self::Scale(Box::new(command.as_requested()))),
             _ => None,
         }
@@ -199,11 +206,14 @@ impl Command {
             Self::RaiseVersion(version) => *version,
             Self::Restore(restore) => restore.state.fleet.machine_version(),
             Self::Detach(_) | Self::EndCleanup { .. } | Self::SetRoute { as_move: true, .. } => 2,
-            Self::SignOut(_) | Self::SetLostNodes(_) => 2,
+            Self::SignOut(_) | Self::SetLostNodes(_) | Self::Backlog(..) => 2,
             Self::Apps(AppCommand::SetWebhook(Some(webhook))) if webhook.url.is_empty() => 2,
             Self::Pass(pass) => pass.machine_version(),
             Self::Apply(fleet, _)
-                if fleet.clusters.iter().any(|cluster| cluster.tls != TlsMode::Off)
+                if fleet
+                    .clusters
+                    .iter()
+                    .any(|it| it.tls != TlsMode::Off || it.makes_quorum_queues)
                     || fleet.pairs.iter().any(|pair| !pair.ordered_topics.is_empty()) =>
             {
                 2

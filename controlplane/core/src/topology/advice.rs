@@ -29,6 +29,10 @@ pub struct Inspection {
     pub clients: Vec<ClientConnection>,
     /// Whether each feature flag is enabled.
     pub feature_flags: BTreeMap<String, bool>,
+    /// The queues that have an exclusive consumer.
+    pub exclusively_read: BTreeSet<Key>,
+    /// The connections that have a channel with a prefetch for all its consumers together.
+    pub with_shared_prefetch: BTreeSet<String>,
 }
 
 impl PassInput {
@@ -60,6 +64,10 @@ impl PassInput {
             advise_on_flags(one, own, others, &mut plan);
             advise_on_flags(other, others, own, &mut plan);
         }
+        if let [one, other] = sides.as_slice() {
+            self.advise_on_passwords([one, other], &mut plan);
+        }
+        self.advise_on_translation(&sides, inspections, &mut plan);
         for side in &sides {
             advise_on_queues(side, &mut plan);
             self.advise_on_statistics(side, &mut plan);
@@ -80,6 +88,22 @@ impl PassInput {
             }
         }
         plan.findings([])
+    }
+
+    /// Reports the users whose passwords were set on each cluster by itself. Salted hashes cannot be compared.
+    fn advise_on_passwords(&self, [one, other]: [&SurveyedCluster<'_>; 2], plan: &mut Plan) {
+        for (key, own) in
+            one.survey.all(Kind::User).filter(|(key, _)| self.record.contains_key(key))
+        {
+            if other
+                .survey
+                .objects
+                .get(key)
+                .is_some_and(|it| it["password_hash"] != own["password_hash"])
+            {
+                plan.note(FindingKind::Unknown, other.name(), format!("the password of {key}"));
+            }
+        }
     }
 
     /// Reports what cannot be known about a cluster that keeps no statistics.

@@ -1,6 +1,7 @@
 //! Settings that newer RabbitMQ versions no longer accept, and how to copy an object without them.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
+use tandem_names::quorum;
 
 use super::survey::Survey;
 use crate::objects::{FEDERATION_KEYS, Key, Kind, Objects};
@@ -14,6 +15,8 @@ pub(crate) struct SupportedSettings {
     master_locator: bool,
     /// Version 1 of classic queues, which 4.3 removed.
     first_queue_version: bool,
+    /// The policy keys that are only for classic queues. A quorum queue ignores the whole of a policy that has one.
+    classic_policies: bool,
 }
 
 impl SupportedSettings {
@@ -23,12 +26,23 @@ impl SupportedSettings {
             mirrors: all(|survey| survey.version < (4, 0)),
             master_locator: all(|survey| !survey.denied_features.contains("queue_master_locator")),
             first_queue_version: all(|survey| survey.version < (4, 3)),
+            classic_policies: true,
         }
+    }
+
+    /// Returns these settings for clusters of which one makes quorum queues of classic ones, if `translates` is set.
+    pub(super) fn translating(self, translates: bool) -> Self {
+        Self { classic_policies: !translates, mirrors: self.mirrors && !translates, ..self }
     }
 
     /// Whether the clusters accept this key of a policy, or this argument of a queue.
     fn accepts(self, setting: &str, value: &Value) -> bool {
         match setting {
+            "queue-mode" | "queue-version" | "queue-master-locator" | "max-priority"
+                if !self.classic_policies =>
+            {
+                false
+            }
             "queue-master-locator" | "x-queue-master-locator" => self.master_locator,
             "x-queue-version" => self.first_queue_version || value != 1,
             setting => self.mirrors || !setting.starts_with("ha-"),
@@ -44,15 +58,27 @@ impl SupportedSettings {
 
     /// Returns the object's settings without those that the clusters do not accept. A policy also loses
     /// its federation keys, because each cluster has its own upstream names. Returns `None` for a
-    /// policy that has no keys left.
+    /// policy that has no keys left. A queue that was translated gets its first arguments back.
     pub(super) fn portable(self, key: &Key, settings: &Value) -> Option<Value> {
         let mut settings = settings.clone();
         let all = table(key.kind).and_then(|table| settings.get_mut(table)?.as_object_mut());
         let Some(all) = all else { return Some(settings) };
-        all.retain(|name, value| {
-            !FEDERATION_KEYS.contains(&name.as_str()) && self.accepts(name, value)
-        });
+        if key.kind == Kind::Queue {
+            quorum::restore(all);
+        }
+        all.retain(|name, value| self.is_portable(name, value));
         (key.kind == Kind::Queue || !all.is_empty()).then_some(settings)
+    }
+
+    fn is_portable(self, setting: &str, value: &Value) -> bool {
+        !FEDERATION_KEYS.contains(&setting) && self.accepts(setting, value)
+    }
+
+    /// Returns the keys of a `policy` that [`Self::portable`] leaves out. They are its cluster's own.
+    pub(super) fn own_keys(self, policy: &Value) -> Map<String, Value> {
+        let mut all = policy["definition"].as_object().cloned().unwrap_or_default();
+        all.retain(|name, value| !self.is_portable(name, value));
+        all
     }
 }
 

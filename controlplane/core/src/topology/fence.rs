@@ -62,15 +62,37 @@ impl Fence {
 
     /// The permissions among `held` that have any fence, as they were before the first.
     pub(crate) fn lift_all(held: &Objects) -> Objects {
-        let lifted = permissions(held).filter_map(|(key, rights)| {
-            let mut write = rights["write"].as_str().filter(|write| write.starts_with(MARK))?;
-            while write.starts_with(MARK) {
-                write = write.split_once(OPENED)?.1.strip_suffix(')')?;
-            }
-            Some((key.clone(), with_write(rights, write.to_owned())))
-        });
+        let lifted =
+            permissions(held).filter_map(|(key, it)| Some((key.clone(), Self::lifted(it)?)));
         lifted.collect()
     }
+
+    /// Returns `rights` as they were before their first fence, or `None` if they have none.
+    pub(super) fn lifted(rights: &Value) -> Option<Value> {
+        let (_, write, _) = split(rights)?;
+        Some(with_write(rights, write.to_owned()))
+    }
+
+    /// Returns the unfenced `rights` with the fences that `held` has.
+    pub(super) fn kept(rights: &Value, held: &Value) -> Value {
+        match (split(held), rights["write"].as_str().filter(|it| !it.is_empty())) {
+            (Some((before, _, after)), Some(write)) => {
+                with_write(rights, format!("{before}{write}{after}"))
+            }
+            _ => rights.clone(),
+        }
+    }
+}
+
+/// Splits a fenced pattern into its fences' openings, the user's own pattern, and their ends.
+fn split(rights: &Value) -> Option<(&str, &str, &str)> {
+    let whole = rights["write"].as_str().filter(|write| write.starts_with(MARK))?;
+    let (mut write, mut fences) = (whole, 0);
+    while write.starts_with(MARK) {
+        (write, fences) = (write.split_once(OPENED)?.1.strip_suffix(')')?, fences + 1);
+    }
+    let (rest, after) = whole.split_at(whole.len() - fences);
+    Some((rest.strip_suffix(write)?, write, after))
 }
 
 fn permissions(held: &Objects) -> impl Iterator<Item = (&Key, &Value)> {

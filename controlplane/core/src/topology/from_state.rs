@@ -52,6 +52,7 @@ impl PassInput {
             readiness: pair.readiness.clone(),
             exchange_links: Arc::clone(&pair.exchange_links),
             edges: Vec::new(),
+            digest_key: [0; 16],
             machine_version: fleet.machine_version(),
             record,
             topics: topics.collect(),

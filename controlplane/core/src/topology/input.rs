@@ -32,6 +32,8 @@ pub struct PassInput {
     /// The name and version of each edge that follows the pair's routes. The state does not hold these,
     /// so the caller fills them in if [`Self::needs_edges`] says so.
     pub edges: Vec<(String, u32)>,
+    /// The key of the sync record's digests, which must not help anyone to guess a password. The caller fills it in.
+    pub digest_key: [u8; 16],
     pub(super) machine_version: u32,
     pub(super) record: Arc<SyncRecord>,
     pub(super) topics: Vec<(RouteSpec, Arc<Topic>)>,
@@ -92,6 +94,7 @@ impl PassInput {
     pub fn needs_edges(&self, surveys: &[Result<Survey, String>]) -> bool {
         let lacks_rates = surveys.iter().flatten().any(|survey| !survey.has_rates());
         self.pair.has_monitored_links() && (lacks_rates || !self.exchange_links.is_empty())
+            || self.clusters.iter().any(|cluster| cluster.spec.makes_quorum_queues)
     }
 
     /// Whether `user` has permissions in one of the pair's vhosts, on any of these clusters.

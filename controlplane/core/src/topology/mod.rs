@@ -9,8 +9,8 @@
 //! 4. **Carry out.** Each [`Step`] of the plan is written to a broker. Whatever is still wrong is then
 //!    committed as findings, with the links' state from a [`LinkMonitor`].
 //!
-//! This module only plans; the server does the I/O. Every step is safe to repeat, and none deletes an
-//! object that is not Tandem's own or its links'.
+//! This module only plans; the server does the I/O. Every step is safe to repeat. One that changes or
+//! deletes an object of the user's has a [`Guard`].
 //!
 //! | Job | Files |
 //! |---|---|
@@ -18,11 +18,14 @@
 //! | A pass's input and output | `direct_clients`, `input`, `from_state`, `step`, `plan` |
 //! | Shared analysis | `shovel`, `routing`, `headroom` |
 //! | Planning a pass | `pass`, which calls `sync`, `links`, `standby_checks` and `partial_routing` |
+//! | The merge | `sync`, which uses `comparison`, `merge`, `stamp` and `translation`; `sync_order` |
 //! | Federation links | `queue_links`, `exchange_links`, `link_policies`, `link_health` |
-//! | Work outside a pass | `advice`, `move_topology`, `fence`, `queue_repair`, `removal` |
+//! | Work outside a pass | `advice`, `backlog`, `move_topology`, `fence`, `queue_repair`, `removal` |
 
 mod advice;
+mod backlog;
 mod client;
+mod comparison;
 mod compatibility;
 mod direct_clients;
 mod exchange_links;
@@ -34,6 +37,7 @@ mod link_buffer;
 mod link_health;
 mod link_policies;
 mod links;
+mod merge;
 mod move_topology;
 mod partial_routing;
 mod pass;
@@ -43,12 +47,16 @@ mod queue_repair;
 mod removal;
 mod routing;
 mod shovel;
+mod stamp;
 mod standby_checks;
 mod step;
 mod survey;
 mod sync;
+mod sync_order;
+mod translation;
 
 pub use advice::Inspection;
+pub use backlog::{BacklogPlan, CountedSurvey, QueueMove};
 pub use client::ClientConnection;
 pub(crate) use compatibility::SupportedSettings;
 pub use direct_clients::DirectClientHistory;
@@ -58,5 +66,6 @@ pub use link_health::{Canary, CanaryStatus, LinkMonitor};
 pub use links::{LinkLogin, LinkLogins};
 pub use plan::Plan;
 pub use removal::Removal;
-pub use step::Step;
+pub use step::{Guard, QueueCondition, Step};
 pub use survey::{ConsumerCounts, LinkQueue, LinkStatus, Survey};
+pub use sync_order::{Difference, SyncOrder};

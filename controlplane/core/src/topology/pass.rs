@@ -55,9 +55,16 @@ impl PassInput {
         for side in &sides {
             if self.pair.sync == Sync::Full {
                 self.plan_own_objects(side, &mut plan);
-                let lifted = Fence::lift(&self.fences, &side.survey.objects).into_iter();
+                self.plan_quorum_queues(side, &sides, &mut plan);
+                let mut lifted = Fence::lift(&self.fences, &side.survey.objects);
+                // An edit of the same permission goes first, or lifting the fence would undo it.
+                for step in plan.steps.iter().filter(|step| step.cluster == *side.name()) {
+                    lifted.remove(&step.key);
+                }
                 plan.steps.extend(
-                    lifted.map(|(key, rights)| Step::put(side, &key, rights, Purpose::Topology)),
+                    lifted
+                        .into_iter()
+                        .map(|(key, rights)| Step::put(side, &key, rights, Purpose::Topology)),
                 );
             }
             for other in sides.iter().filter(|other| other.name() != side.name()) {
@@ -83,6 +90,7 @@ impl PassInput {
                 && (entry.stage == SyncStage::Shared
                     || entry.stage == SyncStage::Lost(side.name().clone()))
                 && !side.survey.objects.contains_key(key)
+                && key.kind != Kind::Parameter
         };
         self.is_upgraded()
             && self.pair.sync == Sync::Full

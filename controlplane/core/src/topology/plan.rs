@@ -12,6 +12,8 @@ use crate::objects::{Key, Kind};
 pub struct Plan {
     /// The writes, in order of their stages.
     pub steps: Vec<Step>,
+    /// The writes of the clusters' new stamp, which come after the other steps.
+    pub stamps: Vec<Step>,
     /// The changes to the sync record, where `None` removes an entry. They are committed before any
     /// step is taken.
     pub record_changes: Vec<(Key, Option<SyncEntry>)>,
@@ -53,6 +55,14 @@ impl Plan {
         lists.collect()
     }
 
+    /// Returns the changes to the sync record that follow from the steps that are `done`. With them, an edit that is
+    /// made before the next pass is not taken for a conflict.
+    pub fn record_changes_after<'a>(
+        done: impl IntoIterator<Item = &'a Step>,
+    ) -> Vec<(Key, Option<SyncEntry>)> {
+        done.into_iter().filter_map(|it| Some((it.key.clone(), it.entry_after.clone()?))).collect()
+    }
+
     /// Adds `what` to the finding of this kind about `cluster`.
     pub(super) fn note(&mut self, kind: FindingKind, cluster: &ClusterName, what: impl ToString) {
         self.notes.entry((kind, cluster.clone())).or_default().push(what.to_string());
@@ -72,10 +82,12 @@ impl Plan {
                 Purpose::Refill => (FindingKind::Lost, step.key.to_string()),
                 Purpose::Link => (FindingKind::LinkDrift, step.to_string()),
             };
-            notes.entry((kind, step.cluster.clone())).or_default().push(what);
+            let own = Finding { kind, cluster: step.cluster.clone(), detail: what };
+            let Finding { kind, cluster, detail } = step.finding.clone().unwrap_or(own);
             if let Some(error) = error {
-                errors.entry((kind, step.cluster.clone())).or_insert(error);
+                errors.entry((kind, cluster.clone())).or_insert(error);
             }
+            notes.entry((kind, cluster)).or_default().push(detail);
         }
         let findings = notes.into_iter().map(|(about, all)| {
             let error = errors.get(&about).map(|error| format!("; {error}")).unwrap_or_default();

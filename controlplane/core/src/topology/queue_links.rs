@@ -7,8 +7,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use serde_json::Value;
-
 use super::compatibility::SupportedSettings;
 use super::direct_clients::{CLIENT_MEMORY, DirectClientHistory};
 use super::headroom::room_for_links;
@@ -17,6 +15,7 @@ use super::link_policies::LinkPolicyKind;
 use super::plan::Plan;
 use super::routing::Routing;
 use super::survey::{ConsumerCounts, Survey};
+use super::translation::are_same_queue;
 use crate::base::Tick;
 use crate::fleet::FindingKind;
 use crate::objects::{Key, Kind, federates};
@@ -34,9 +33,12 @@ fn is_linked(survey: &Survey, queue: &Key) -> bool {
 
 /// Whether a queue may be linked only towards its consumer. On RabbitMQ 3, the two links of a quorum
 /// queue wake each other, and pass its messages back and forth.
-fn is_one_way(sides: [&SurveyedCluster<'_>; 2], settings: &Value) -> bool {
-    settings["arguments"]["x-queue-type"] == "quorum"
-        && sides.iter().any(|side| side.survey.version < (4, 0))
+fn is_one_way(sides: [&SurveyedCluster<'_>; 2], queue: &Key) -> bool {
+    sides.iter().any(|side| {
+        let settings = side.survey.objects.get(queue);
+        side.survey.version < (4, 0)
+            && settings.is_some_and(|it| it["arguments"]["x-queue-type"] == "quorum")
+    })
 }
 
 /// Whether a link for `queue` could stop all federation on this cluster.
@@ -73,11 +75,11 @@ impl DirectClientHistory {
         let consumed = self.consumed.get_or_insert_default();
         for (i, side) in sides.into_iter().enumerate() {
             let peer = sides[1 - i];
-            for (queue, settings) in side.survey.all(Kind::Queue) {
+            for (queue, _) in side.survey.all(Kind::Queue) {
                 let ConsumerCounts { direct, unknown, .. } = consumers(side, queue);
                 // The peer's link consumes here while the peer has a consumer. That matters only
                 // where links go one way.
-                let link = is_one_way(sides, settings)
+                let link = is_one_way(sides, queue)
                     && is_linked(peer.survey, queue)
                     && consumers(peer, queue).unknown > 0;
                 // A new leader has no history, so it takes an existing link as a sign of a consumer.
@@ -133,7 +135,14 @@ impl PassInput {
             let Some(vhost) = self.vhosts.get(&queue.vhost) else { continue };
             if queue.is_reserved()
                 || settings["arguments"]["x-queue-type"] == "stream"
-                || supported.portable(queue, settings) != supported.portable(queue, other)
+                || !are_same_queue(
+                    sides,
+                    queue,
+                    [settings, other]
+                        .map(|it| supported.portable(queue, it))
+                        .each_ref()
+                        .map(Option::as_ref),
+                )
             {
                 continue;
             }
@@ -170,9 +179,8 @@ impl PassInput {
                     let is_read =
                         i == latest || seen[i].is_some_and(|at| now < at + ONE_WAY_LINK_GRACE);
                     if !would_stop_federation(sides[i], queue) {
-                        queues.extend(
-                            (is_read || !is_one_way(sides, settings)).then(|| queue.clone()),
-                        );
+                        queues
+                            .extend((is_read || !is_one_way(sides, queue)).then(|| queue.clone()));
                     } else if is_read {
                         let why = "its link could stop all federation there if its broker crashed";
                         self.note_unlinked(sides, queue, why, plan);

@@ -1,12 +1,14 @@
 //! Plans the removal of Tandem's objects from clusters that it no longer manages.
 
+use tandem_names::MOVE_PREFIX;
+
 use super::fence::Fence;
 use super::step::Step;
 use super::survey::Survey;
 use crate::apps::KEY_PREFIX;
 use crate::fleet::{Cleanup, Cluster, ClusterUse};
 use crate::objects::{
-    GRANTED_PATTERN, Key, Kind, MARKER_EXCHANGE, OWN_VHOST, is_link_name, is_probe_queue,
+    GRANTED_PATTERN, Key, Kind, MARKER_EXCHANGE, OWN_VHOST, STAMP, is_link_name, is_probe_queue,
 };
 use crate::state::State;
 
@@ -98,7 +100,12 @@ fn is_tandems(cluster: &Cluster, survey: &Survey, key: &Key, used: ClusterUse) -
             key.name == cluster.spec.username && key.vhost != OWN_VHOST && is_granted
         }
         Kind::Upstream | Kind::Policy => is_link_name(&key.name),
-        Kind::Exchange => is_link_name(&key.name) || key.name == MARKER_EXCHANGE,
+        Kind::Exchange => {
+            is_link_name(&key.name)
+                || key.name == MARKER_EXCHANGE
+                || key.name.starts_with(MOVE_PREFIX)
+        }
+        Kind::Parameter => key.name == STAMP,
         Kind::Queue => {
             is_link_name(&key.name) || is_probe_queue(&key.name) && used == ClusterUse::None
         }

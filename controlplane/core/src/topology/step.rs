@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::input::SurveyedCluster;
 use crate::base::ClusterName;
+use crate::fleet::{Finding, SyncEntry};
 use crate::objects::{Key, Kind, LINK, Objects};
 
 /// Why a step is needed. This decides which finding it causes until it is carried out.
@@ -19,6 +20,32 @@ pub(super) enum Purpose {
     Link,
 }
 
+/// What must still hold when a step changes or deletes an object of the user's. The survey may be out of date, or may
+/// have been incomplete.
+#[derive(Clone, Default)]
+pub struct Guard {
+    /// The settings that the object must still have on the step's cluster.
+    pub expected: Value,
+    /// The cluster that must still lack the object, if its deletion there is being passed on.
+    pub absent_from: Option<ClusterName>,
+    /// When a queue may be deleted.
+    pub queue: QueueCondition,
+    /// The bindings to make again, if a queue or an exchange must be deleted to get its new settings.
+    pub bindings: Vec<(Key, Value)>,
+}
+
+/// When a queue may be deleted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum QueueCondition {
+    /// If the broker itself finds it empty and unused.
+    #[default]
+    Unused,
+    /// If it holds no messages.
+    Empty,
+    /// Whatever it holds.
+    Any,
+}
+
 /// One write to a broker. Its settings may hold a secret, so it has no `Debug`.
 #[derive(Clone)]
 pub struct Step {
@@ -28,8 +55,16 @@ pub struct Step {
     pub key: Key,
     /// The object's new settings, or `None` to delete it.
     pub settings: Option<Value>,
+    /// Set if the step changes or deletes an object of the user's.
+    pub guard: Option<Box<Guard>>,
+    /// Whether an operator has ordered the step, so that it is taken on a report-only pair too.
+    pub is_ordered: bool,
+    /// The object's entry in the sync record once the step is done, where `Some(None)` removes it.
+    pub(super) entry_after: Option<Option<SyncEntry>>,
+    /// The finding to report while the step is not done, if that does not follow from its purpose.
+    pub(super) finding: Option<Finding>,
     /// Whether the object exists already, which makes the step an update.
-    exists: bool,
+    pub(super) exists: bool,
     pub(super) purpose: Purpose,
     /// Whether the step lets applications in, and so must wait until the objects that they use exist.
     pub(super) is_last: bool,
@@ -49,6 +84,10 @@ impl Step {
             key: key.clone(),
             settings,
             exists,
+            guard: None,
+            is_ordered: false,
+            entry_after: None,
+            finding: None,
             purpose: Purpose::Topology,
             is_last: false,
         }
@@ -60,19 +99,18 @@ impl Step {
         settings: Value,
         purpose: Purpose,
     ) -> Self {
-        let (cluster, exists) = (side.name().clone(), side.survey.objects.contains_key(key));
-        Self {
-            cluster,
-            key: key.clone(),
-            settings: Some(settings),
-            exists,
-            purpose,
-            is_last: false,
-        }
+        Self { purpose, ..Self::new(side.name(), key, Some(settings), &side.survey.objects) }
     }
 
     pub(super) fn delete(side: &SurveyedCluster<'_>, key: &Key) -> Self {
         Self { settings: None, ..Self::put(side, key, Value::Null, Purpose::Link) }
+    }
+
+    /// Whether the object must be deleted first, since its settings cannot be changed.
+    pub fn remakes(&self) -> bool {
+        self.guard.is_some()
+            && self.settings.is_some()
+            && matches!(self.key.kind, Kind::Exchange | Kind::Queue)
     }
 
     /// Returns the step's place in the order of work. Steps of the same stage may run together.
@@ -96,15 +134,20 @@ impl Step {
             _ => (0, kind as i8),
         }
     }
+
+    /// Returns what the step does to its object, for people to read.
+    pub fn verb(&self) -> &'static str {
+        match (&self.settings, self.exists) {
+            (None, _) => "delete",
+            (_, true) if self.remakes() => "replace",
+            (_, true) => "update",
+            (_, false) => "create",
+        }
+    }
 }
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let verb = match (&self.settings, self.exists) {
-            (None, _) => "delete",
-            (_, true) => "update",
-            (_, false) => "create",
-        };
-        write!(f, "{verb} {}", self.key)
+        write!(f, "{} {}", self.verb(), self.key)
     }
 }

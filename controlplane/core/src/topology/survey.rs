@@ -34,8 +34,12 @@ pub struct Survey {
     pub objects: Objects,
     /// The name of the policy that applies to each queue and exchange, if one does.
     pub policies: BTreeMap<Key, String>,
-    /// Whether a list changed while its pages were read, so that an object may be missing from the
-    /// survey.
+    /// The type of a queue that is declared without one, in a vhost that has no default of its own.
+    pub default_queue_type: String,
+    /// The queues that are known to have been declared as classic, rather than without a type.
+    pub classic_by_choice: BTreeSet<Key>,
+    /// Whether a vhost was listed without its default exchange, as while it starts. Other objects may then be missing
+    /// from the survey too.
     pub may_be_incomplete: bool,
     /// The queues that do not outlast a restart or their consumers. Exclusive queues are left out.
     pub transient_queues: Vec<Key>,
@@ -44,6 +48,9 @@ pub struct Survey {
     pub transient_queue_settings: Objects,
     /// The queues that are deleted when they have been idle for a while.
     pub expiring_queues: BTreeSet<Key>,
+    /// The operator policies with a length limit whose pattern matches each queue. They are read only for the move of a
+    /// backlog.
+    pub operator_limits: BTreeMap<Key, Vec<Key>>,
     /// The durable queues that live on one broker.
     pub unreplicated_queues: Vec<Key>,
     /// The unreplicated queues that are not running.
@@ -137,6 +144,13 @@ impl Survey {
     pub(super) fn every_queue<'a>(&'a self, vhost: &'a str) -> impl Iterator<Item = &'a Key> {
         let transient = self.transient_queue_settings.keys().filter(move |key| key.vhost == vhost);
         self.all_in(Kind::Queue, vhost).map(|(key, _)| key).chain(transient)
+    }
+
+    /// Whether a queue that is declared in `vhost` without a type is a quorum queue.
+    pub(super) fn defaults_to_quorum(&self, vhost: &str) -> bool {
+        let own = self.objects.get(&Key::new(Kind::Vhost, vhost, ""));
+        let own = own.and_then(|settings| settings["default_queue_type"].as_str());
+        own.unwrap_or(&self.default_queue_type) == "quorum"
     }
 
     /// Whether this is RabbitMQ 3 with several brokers. Such a cluster forgets an unreplicated queue

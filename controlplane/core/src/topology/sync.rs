@@ -1,146 +1,62 @@
-//! Keeps the objects of a pair's clusters equal, and in line with the fleet file.
-//!
-//! An object that only one cluster has was either added there or removed from the other. The
-//! [`SyncRecord`] tells which. A removal counts as the user's deletion only if the cluster has been up
-//! all along and still has its marker exchange. Otherwise the object was lost, and is restored. A
-//! deletion is reported, and never repeated on the other cluster.
+//! Keeps the objects of a pair's clusters equal, and in line with the fleet file. It turns what `merge` decides for each
+//! object into steps, findings and entries of the sync record.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use serde_json::Value;
 
+use super::comparison::{Comparison, Copies};
 use super::compatibility::SupportedSettings;
-use super::headroom::room_under;
 use super::input::{PassInput, SurveyedCluster};
+use super::merge::Decision;
 use super::plan::Plan;
-use super::routing::binding_ends;
-use super::step::{Purpose, Step};
-use super::survey::Survey;
-use crate::fleet::{FindingKind, SyncEntry, SyncStage};
-use crate::health::BrokerState;
+use super::stamp::stamp_key;
+use super::step::{Purpose, QueueCondition, Step};
+use super::translation::is_classic;
+use crate::fleet::{Finding, FindingKind, SyncEntry, SyncStage};
 use crate::objects::{Key, Kind, Objects};
-use crate::spec::{BrokerSpec, QueueKind, Sync};
+use crate::spec::{QueueKind, Sync};
 
-/// Whether two copies of an object count as equal. Users always do, because salted password hashes
-/// cannot be compared. So do limits, which may be sized for each cluster, and vhosts.
-fn are_alike(key: &Key, one: &Value, other: &Value) -> bool {
-    matches!(key.kind, Kind::Vhost | Kind::User | Kind::VhostLimit | Kind::UserLimit)
-        || one == other
-}
+/// More deletions than this in one pass wait for an operator. What goes with a deleted object is not counted.
+const MANY_DELETIONS: usize = 20;
+/// So do this many, if they are most of the pair's queues, exchanges, users and policies.
+const MANY_OF_FEW_DELETIONS: usize = 8;
 
 impl PassInput {
-    /// Returns the objects of `own` that belong on both clusters.
-    fn objects_to_sync(
-        &self,
-        own: &Survey,
-        all: &[&Survey],
-        supported: SupportedSettings,
-    ) -> Objects {
-        let is_login =
-            |name: &str| self.clusters.iter().any(|cluster| cluster.spec.username == name);
-        // A limit that is too low would shut out clients of the cluster that it is copied to.
-        let is_safe = |key: &Key| match all {
-            [one, other] => {
-                all.iter().all(|survey| survey.objects.contains_key(key))
-                    || room_under([one, other], key, &own.objects[key]) > Some(0)
-            }
-            _ => true,
-        };
-        own.portable_part(supported, |key| match key.kind {
-            kind if kind.machine_version() > self.machine_version => false,
-            Kind::User => !is_login(&key.name) && self.has_rights(&key.name, all),
-            Kind::UserLimit => is_safe(key),
-            Kind::Shovel => self.copies_shovel(key, &own.objects[key]),
-            Kind::VhostLimit => self.vhosts.contains(&key.vhost) && is_safe(key),
-            _ => self.vhosts.contains(&key.vhost),
-        })
+    /// Whether edits and deletions are passed on.
+    pub(super) fn merges(&self) -> bool {
+        self.pair.sync == Sync::Full && self.is_upgraded()
     }
 
     /// Plans the steps that make the clusters equal to each other and to the fleet file, and the
     /// changes to the sync record.
     pub(super) fn plan_sync(&self, sides: &[SurveyedCluster<'_>], plan: &mut Plan) {
-        let surveys: Vec<&Survey> = sides.iter().map(|side| side.survey).collect();
-        let supported = SupportedSettings::of(surveys.iter().copied());
-        let held: Vec<Objects> =
-            surveys.iter().map(|own| self.objects_to_sync(own, &surveys, supported)).collect();
+        let supported = self.supported_settings(sides);
         let declared = self.declared(sides, supported, plan);
-        let keys = held.iter().chain([&declared]).flat_map(Objects::keys).chain(self.record.keys());
-        // The stage of each object that one cluster lacks. Objects that depend on it come later, and
-        // look it up here.
-        let mut missing_stages: BTreeMap<&Key, SyncStage> = BTreeMap::new();
-        for key in keys.collect::<BTreeSet<_>>() {
-            let found: Vec<Option<&Value>> = held.iter().map(|objects| objects.get(key)).collect();
-            let before = self.record.get(key);
-            // A policy with no portable keys is not in `held`, but it exists and must not be
-            // overwritten. The same goes for a shovel that leads to another broker.
-            let hidden = sides.iter().zip(&found).find(|(side, found)| {
-                matches!(key.kind, Kind::Policy | Kind::OperatorPolicy | Kind::Shovel)
-                    && found.is_none()
-                    && side.survey.objects.contains_key(key)
-            });
-            let entry = match (hidden, declared.get(key), found.as_slice()) {
-                (Some((side, _)), wanted, found)
-                    if wanted.is_some() || found.iter().any(Option::is_some) =>
-                {
-                    plan.note(FindingKind::Conflict, side.name(), key);
-                    None
-                }
-                (_, Some(settings), _)
-                    if key.kind != Kind::Vhost || found.iter().all(Option::is_none) =>
-                {
-                    (sides.iter().zip(found))
-                        .for_each(|(side, found)| plan_declared(side, key, settings, found, plan));
-                    None
-                }
-                (.., [Some(one), Some(other)]) => {
-                    if !are_alike(key, one, other) {
-                        plan.note(FindingKind::Conflict, sides[0].name(), key);
-                    }
-                    Some(SyncEntry {
-                        origin: before.and_then(|entry| entry.origin.clone()),
-                        stage: SyncStage::Shared,
-                    })
-                }
-                (.., [Some(settings), None] | [None, Some(settings)]) => {
-                    let lacking = usize::from(found[0].is_some());
-                    let (present_on, missing_on) = (&sides[1 - lacking], &sides[lacking]);
-                    let needs: Vec<&SyncStage> = key
-                        .needs(settings)
-                        .iter()
-                        .filter_map(|need| missing_stages.get(need))
-                        .collect();
-                    // A binding or permission that went with a deleted queue or user is left out of the
-                    // record, so that it is copied again if the queue or user returns.
-                    let needs_deleted_object =
-                        needs.iter().any(|stage| matches!(stage, SyncStage::Deleted(_)));
-                    let missing = MissingObject {
-                        key,
-                        settings,
-                        present_on,
-                        missing_on,
-                        dependency_missing: !needs.is_empty(),
-                    };
-                    (!needs_deleted_object).then(|| self.plan_missing(&missing, plan))
-                }
-                _ => before
-                    .filter(|_| sides.iter().any(|side| side.survey.may_be_incomplete))
-                    .cloned(),
-            };
-            missing_stages.extend(
-                entry
+        let Ok(both) = sides.try_into() else {
+            for side in sides {
+                let held = self.objects_to_sync(side.survey, &[side.survey], supported);
+                declared
                     .iter()
-                    .filter(|entry| entry.stage != SyncStage::Shared)
-                    .map(|entry| (key, entry.stage.clone())),
-            );
-            if entry.as_ref() != before {
-                plan.record_changes.push((key.clone(), entry));
+                    .for_each(|(key, it)| plan_declared(side, key, it, held.get(key), plan));
             }
-        }
+            return;
+        };
+        let comparison = Comparison::new(self, both);
+        let mut keys = comparison.keys();
+        keys.extend(declared.keys().chain(self.record.keys()));
+        keys.remove(&stamp_key());
+        let (decided, deletions) = Default::default();
+        let mut planner = SyncPlanner { comparison: &comparison, plan, decided, deletions };
+        keys.into_iter()
+            .for_each(|key| planner.plan_object(comparison.copies(key), declared.get(key)));
+        planner.plan_deletions();
+        self.plan_stamps(both.each_ref(), planner.plan);
     }
 
     /// Returns the objects that Tandem itself requires: the pair's vhosts, its topics, and as much of
     /// the fleet file's topology as the brokers accept.
-    fn declared(
+    pub(super) fn declared(
         &self,
         sides: &[SurveyedCluster<'_>],
         supported: SupportedSettings,
@@ -167,109 +83,263 @@ impl PassInput {
         };
         declared.into_iter().filter_map(usable).chain(vhosts).collect()
     }
+}
 
-    /// Decides whether an object that one cluster lacks is new, lost or deleted. Plans its copy or
-    /// reports it, and returns its entry for the sync record.
-    fn plan_missing(&self, missing: &MissingObject<'_>, plan: &mut Plan) -> SyncEntry {
-        let MissingObject { key, settings, present_on, missing_on, .. } = *missing;
-        let (from, to) = (present_on.name(), missing_on.name());
-        let before = self.record.get(key);
-        let origin = before.map_or(Some(from.clone()), |entry| entry.origin.clone());
-        let is_copy = origin.as_ref() == Some(from);
-        let expires =
-            settings["auto_delete"] == true || present_on.survey.expiring_queues.contains(key);
-        // An idle copy expires by itself, which is not a deletion by the user.
-        let is_deletion = !(expires && is_copy) && self.can_be_deletion(missing);
-        let stage = match before.map(|entry| &entry.stage) {
-            Some(
-                stage @ (SyncStage::Copying(on) | SyncStage::Lost(on) | SyncStage::Deleted(on)),
-            ) if on == to => stage.clone(),
-            None | Some(SyncStage::Deleted(_)) => SyncStage::Copying(to.clone()),
-            Some(stage)
-                if missing_on.survey.may_be_incomplete && is_deletion || missing.is_hidden() =>
-            {
-                return SyncEntry { origin, stage: stage.clone() };
-            }
-            Some(_) if is_deletion => SyncStage::Deleted(to.clone()),
-            Some(_) => SyncStage::Lost(to.clone()),
-        };
-        match stage {
-            // Wait a pass: the auto-delete exchange may be about to go, and a copy that is never bound
-            // would stay for good.
-            SyncStage::Copying(_) if before.is_none() && missing.involves_auto_delete() => {}
-            // A leftover copy does no harm. But an original whose copy was deleted may still be in use.
-            SyncStage::Deleted(_) if expires || origin.as_ref() == Some(to) => {
-                plan.note(FindingKind::Leftover, from, key)
-            }
-            SyncStage::Deleted(_) => plan.note(FindingKind::Deleted, to, key),
-            _ if key.kind == Kind::Exchange && !missing_on.survey.has_type_of(settings) => {
-                let kind = &settings["type"];
-                plan.note(FindingKind::Plugin, to, format!("the type {kind} of {key}"))
-            }
-            _ => {
-                let is_lost = matches!(stage, SyncStage::Lost(_));
-                let purpose = if is_lost { Purpose::Refill } else { Purpose::Topology };
-                let mut step = Step::put(missing_on, key, settings.clone(), purpose);
-                step.is_last =
-                    key.kind == Kind::Permission && key.name != missing_on.cluster.spec.username;
-                plan.steps.push(step);
-            }
+/// A deletion by the user, which may be passed on.
+struct Deletion<'a> {
+    copies: Copies<'a>,
+    /// The cluster that the object was deleted from.
+    from: usize,
+    /// Whether it went with another deleted object, as a permission goes with its user.
+    is_dependent: bool,
+}
+
+struct SyncPlanner<'a> {
+    comparison: &'a Comparison<'a>,
+    plan: &'a mut Plan,
+    /// The objects so far on which the clusters do not agree. Those that depend on one come later, and look it up here.
+    decided: BTreeMap<&'a Key, (Decision, Copies<'a>)>,
+    deletions: Vec<Deletion<'a>>,
+}
+
+impl<'a> SyncPlanner<'a> {
+    fn record(&mut self, copies: &Copies<'_>, entry: Option<(SyncStage, [u64; 2])>) {
+        let entry = entry.map(|(stage, digests)| self.entry(copies, stage, digests));
+        if entry.as_ref() != copies.before {
+            self.plan.record_changes.push((copies.key.clone(), entry));
         }
-        SyncEntry { origin, stage }
     }
 
-    /// Whether only a deletion by the user can explain that the object is missing.
-    fn can_be_deletion(
-        &self,
-        &MissingObject { key, settings, missing_on, dependency_missing, .. }: &MissingObject<'_>,
-    ) -> bool {
-        let mut vhosts =
-            self.vhosts.iter().filter(|vhost| key.vhost.is_empty() || **vhost == key.vhost);
-        // A classic queue can vanish with the broker that it lives on.
-        let verdict = missing_on.cluster.overall_verdict();
-        let is_up = |broker: &BrokerSpec| {
-            matches!(verdict.broker(&broker.name), BrokerState::Confirming | BrokerState::Blocked)
+    fn entry(&self, copies: &Copies<'_>, stage: SyncStage, digests: [u64; 2]) -> SyncEntry {
+        let origin = match (copies.before, copies.found) {
+            (Some(before), _) => before.origin.clone(),
+            (None, [Some(_), Some(_)]) => None,
+            (None, [_, second]) => {
+                Some(self.comparison.sides[usize::from(second.is_some())].name().clone())
+            }
         };
-        let lost_broker = settings["arguments"]["x-queue-type"] == "classic"
-            && !missing_on.cluster.spec.brokers.iter().all(is_up);
-        key.kind != Kind::Vhost
-            && !dependency_missing
-            && !lost_broker
-            && !self.readiness.unchecked.contains_key(missing_on.name())
-            && (self.pair.sync != Sync::Full || vhosts.all(|vhost| missing_on.has_marker(vhost)))
+        SyncEntry { origin, stage, digests }
     }
-}
 
-/// An object that one cluster has and the other lacks.
-struct MissingObject<'a> {
-    key: &'a Key,
-    settings: &'a Value,
-    present_on: &'a SurveyedCluster<'a>,
-    missing_on: &'a SurveyedCluster<'a>,
-    /// Whether an object that this one depends on is missing too.
-    dependency_missing: bool,
-}
+    fn conflict(&self, copies: &Copies<'_>) -> Finding {
+        let (cluster, detail) =
+            (self.comparison.sides[0].name().clone(), self.comparison.describe(copies));
+        Finding { kind: FindingKind::Conflict, cluster, detail }
+    }
 
-impl MissingObject<'_> {
-    /// Whether this is a binding that RabbitMQ 3 leaves out of its list while the queue's broker is
-    /// out.
-    fn is_hidden(&self) -> bool {
-        let Survey { down_queues, unreplicated_queues, .. } = self.missing_on.survey;
-        let queues = if self.missing_on.cluster.has_broker_out() {
-            unreplicated_queues
-        } else {
-            down_queues
+    fn report(&mut self, Finding { kind, cluster, detail }: Finding) {
+        self.plan.note(kind, &cluster, detail);
+    }
+
+    fn plan_object(&mut self, copies: Copies<'a>, declared: Option<&Value>) {
+        let (Copies { key, found, before, .. }, sides) = (copies, self.comparison.sides);
+        let settings = found.into_iter().flatten().next();
+        let hidden = (0..2).find(|i| self.comparison.is_hidden(&copies, *i));
+        // A policy that has lost its last portable key is as good as deleted. Anything else must not be overwritten.
+        let is_emptied = key.kind != Kind::Shovel && before.is_some_and(|it| it.digests != [0; 2]);
+        if let Some(i) = hidden.filter(|_| declared.is_some() || settings.is_some() && !is_emptied)
+        {
+            self.plan.note(FindingKind::Conflict, sides[i].name(), key);
+            return self.record(&copies, None);
+        }
+        if let Some(wanted) = declared.filter(|_| key.kind != Kind::Vhost || settings.is_none()) {
+            (0..2).for_each(|i| plan_declared(sides[i], key, wanted, found[i], self.plan));
+            return self.record(&copies, None);
+        }
+        let Some(settings) = settings else {
+            if !sides.iter().any(|side| side.survey.may_be_incomplete) {
+                self.record(&copies, None);
+            }
+            return;
         };
-        self.key.kind == Kind::Binding && queues.contains(&binding_ends(self.key, self.settings)[1])
+        let needs = key.needs(settings);
+        let needs: Vec<_> =
+            needs.iter().filter_map(|need| self.decided.get(need)).copied().collect();
+        let is_going = |(decision, need): &(Decision, Copies<'_>)| match *decision {
+            Decision::DeletedFrom(_) => true,
+            Decision::Obey(to) => need.found[1 - to].is_none(),
+            _ => false,
+        };
+        let (is_dependent, lacks_need) =
+            (needs.iter().any(is_going), needs.iter().any(|(_, need)| need.found.contains(&None)));
+        let decision = self.comparison.decide(&copies, lacks_need && !is_dependent);
+        let is_blocked = needs.iter().any(|(decision, need)| {
+            matches!(decision, Decision::Conflict | Decision::Dispute | Decision::Wait)
+                && need.found.contains(&None)
+        });
+        match decision {
+            Decision::DeletedFrom(from) if key.kind != Kind::Binding || !is_dependent => {
+                self.deletions.push(Deletion { copies, from, is_dependent })
+            }
+            Decision::Obey(to) => self.obey(&copies, to),
+            // A binding goes with its queue or exchange. It is forgotten, so that it is copied again if that returns.
+            _ if is_dependent => self.record(&copies, None),
+            Decision::Copy(_) | Decision::Restore(_) if is_blocked => {}
+            Decision::Agree => self.agree(&copies, &needs),
+            Decision::Copy(to) => {
+                self.copy(&copies, to, SyncStage::Copying(sides[to].name().clone()))
+            }
+            Decision::Restore(to) => {
+                self.copy(&copies, to, SyncStage::Lost(sides[to].name().clone()))
+            }
+            Decision::Conflict => self.keep_conflict(&copies),
+            Decision::Dispute => {
+                self.report(self.conflict(&copies));
+                self.record(&copies, Some((SyncStage::Disputed, [0; 2])));
+            }
+            Decision::Wait | Decision::DeletedFrom(_) => {}
+        }
+        if decision != Decision::Agree {
+            self.decided.insert(key, (decision, copies));
+        }
     }
 
-    /// Whether this is an auto-delete exchange, or depends on one.
-    fn involves_auto_delete(&self) -> bool {
-        let needs = self.key.needs(self.settings);
-        let mut all = needs.iter().chain([self.key]).filter(|key| key.kind == Kind::Exchange);
-        all.any(|key| {
-            self.present_on.survey.objects.get(key).is_some_and(|it| it["auto_delete"] == true)
-        })
+    fn agree(&mut self, copies: &Copies<'_>, needs: &[(Decision, Copies<'_>)]) {
+        let remade_on = needs.iter().find_map(|(decision, _)| match *decision {
+            Decision::Copy(to) | Decision::Restore(to) | Decision::Obey(to) => Some(to),
+            _ => None,
+        });
+        let (mut stage, mut digests) = (SyncStage::Shared, copies.digests);
+        // If the leader stops between making the queue again and binding it, the user has not deleted the binding.
+        if let Some(to) = remade_on.filter(|_| copies.key.kind == Kind::Binding) {
+            (stage, digests[to]) =
+                (SyncStage::Copying(self.comparison.sides[to].name().clone()), 0);
+        }
+        self.record(copies, Some((stage, digests)));
+    }
+
+    /// Reports a conflict, and keeps the digests from when the clusters last agreed.
+    fn keep_conflict(&mut self, copies: &Copies<'_>) {
+        self.report(self.conflict(copies));
+        let entry = match copies.before.map(|it| (&it.stage, it.digests)) {
+            Some((SyncStage::Copying(_) | SyncStage::Lost(_), _))
+                if self.comparison.input.is_upgraded() =>
+            {
+                return;
+            }
+            before => (SyncStage::Shared, before.unzip().1.unwrap_or_default()),
+        };
+        self.record(copies, Some(entry));
+    }
+
+    /// Adds `step`, after which the cluster `to` has what the other has.
+    fn push(&mut self, copies: &Copies<'_>, to: usize, step: Step) {
+        let digests = [copies.digests[1 - to]; 2];
+        let after = copies.found[1 - to].map(|_| self.entry(copies, SyncStage::Shared, digests));
+        let entry_after = self.comparison.input.is_upgraded().then_some(after);
+        self.plan.steps.push(Step { entry_after, ..step });
+    }
+
+    /// Whether the object is a queue that its broker cannot be asked to delete only if it is empty and unused.
+    fn needs_order(&self, key: &Key, on: usize) -> bool {
+        let held = self.comparison.sides[on].survey.objects.get(key);
+        key.kind == Kind::Queue && held.is_some_and(|queue| !is_classic(queue))
+    }
+
+    fn copy(&mut self, copies: &Copies<'_>, to: usize, stage: SyncStage) {
+        let (key, sides) = (copies.key, self.comparison.sides);
+        let (mut step, is_lost) =
+            (self.comparison.step(copies, to), matches!(stage, SyncStage::Lost(_)));
+        step.purpose = if is_lost { Purpose::Refill } else { Purpose::Topology };
+        // A queue may wait for good, and must not keep traffic from returning.
+        if step.guard.is_some() && (!is_lost || key.kind == Kind::Queue) {
+            step.finding = Some(self.conflict(copies));
+        }
+        let settings = copies.found[1 - to].unwrap_or(&Value::Null);
+        let mut involved = key.needs(settings).into_iter().chain([key.clone()]);
+        let is_auto_delete = involved.any(|key| {
+            key.kind == Kind::Exchange
+                && sides[1 - to]
+                    .survey
+                    .objects
+                    .get(&key)
+                    .is_some_and(|it| it["auto_delete"] == true)
+        });
+        if self.needs_order(key, to) {
+            self.report(self.conflict(copies));
+        } else if key.kind == Kind::Exchange && !sides[to].survey.has_type_of(settings) {
+            let what = format!("the type {} of {key}", settings["type"]);
+            self.plan.note(FindingKind::Plugin, sides[to].name(), what);
+        } else if copies.before.is_some() || !is_auto_delete {
+            // A new auto-delete exchange waits a pass. It may be about to go, and a copy that is never bound would stay.
+            self.push(copies, to, step);
+        }
+        self.record(copies, Some((stage, copies.digests)));
+    }
+
+    fn obey(&mut self, copies: &Copies<'_>, to: usize) {
+        let mut step = self.comparison.step(copies, to);
+        let stage = copies.before.map(|entry| &entry.stage);
+        let discards = matches!(stage, Some(SyncStage::Ordered { discards: true, .. }));
+        if let Some(guard) = &mut step.guard {
+            guard.queue = if discards { QueueCondition::Any } else { QueueCondition::Empty };
+            step.finding = Some(self.conflict(copies));
+        }
+        self.push(copies, to, Step { is_ordered: true, ..step });
+    }
+
+    /// Whether the deletions from the cluster `from` wait for an operator, since they may be a mistake.
+    fn are_held(&self, from: usize) -> bool {
+        let own = self.deletions.iter().filter(|it| it.from == from && !it.is_dependent);
+        let stages: Vec<_> = own
+            .filter(|it| !self.comparison.expires(&it.copies, from))
+            .filter_map(|it| Some(&it.copies.before?.stage))
+            .collect();
+        let new = stages.iter().filter(|it| !matches!(it, SyncStage::Deleted(_))).count();
+        let is_counted = |key: &&Key| {
+            matches!(key.kind, Kind::User | Kind::Policy | Kind::Exchange | Kind::Queue)
+        };
+        stages.iter().any(|it| matches!(it, SyncStage::Held(_)))
+            || new > MANY_DELETIONS
+            || new >= MANY_OF_FEW_DELETIONS
+                && new * 2 > self.comparison.input.record.keys().filter(is_counted).count()
+    }
+
+    /// Whether the user `key` has permissions on the cluster `on` in a vhost that is not the pair's.
+    fn is_used_elsewhere(&self, key: &Key, on: usize) -> bool {
+        let mut permissions = self.comparison.sides[on].survey.all(Kind::Permission);
+        key.kind == Kind::User
+            && permissions.any(|(it, _)| {
+                it.name == key.name && !self.comparison.input.vhosts.contains(&it.vhost)
+            })
+    }
+
+    fn plan_deletions(&mut self) {
+        let (comparison, merges) = (self.comparison, self.comparison.input.merges());
+        let held = [0, 1].map(|from| merges && self.are_held(from));
+        for Deletion { copies, from, .. } in std::mem::take(&mut self.deletions) {
+            let (key, to) = (copies.key, 1 - from);
+            let [lacking, holder] = [from, to].map(|i| comparison.sides[i].name().clone());
+            let Some(before) = copies.before else { continue };
+            // Without a digest, the deletion is never passed on: it was not seen under a merge, or met an edit.
+            let mut digests = if merges { before.digests } else { [0; 2] };
+            digests[to] =
+                if merges && comparison.is_unchanged(&copies, to) { copies.digests[to] } else { 0 };
+            // A copy that is left over does no harm. But an original whose copy was deleted may still be in use.
+            let expires = comparison.expires(&copies, from);
+            let is_routing = matches!(key.kind, Kind::Exchange | Kind::Queue | Kind::Binding);
+            let (kind, cluster) =
+                match expires || is_routing && before.origin.as_ref() == Some(&lacking) {
+                    true => (FindingKind::Leftover, holder),
+                    false => (FindingKind::Deleted, lacking.clone()),
+                };
+            let finding = Finding { kind, cluster, detail: key.to_string() };
+            let mut stage = SyncStage::Deleted(lacking.clone());
+            if expires || !merges {
+                self.report(finding);
+            } else if digests[to] == 0 {
+                self.report(self.conflict(&copies));
+            } else if held[from] && before.stage != stage {
+                self.plan.note(FindingKind::Held, &lacking, key);
+                stage = SyncStage::Held(lacking);
+            } else if self.needs_order(key, to) || self.is_used_elsewhere(key, to) {
+                self.report(finding);
+            } else {
+                let step = Step { finding: Some(finding), ..comparison.step(&copies, to) };
+                self.push(&copies, to, step);
+            }
+            self.record(&copies, Some((stage, digests)));
+        }
     }
 }
 
@@ -283,7 +353,7 @@ fn plan_declared(
     plan: &mut Plan,
 ) {
     match found {
-        Some(found) if are_alike(key, found, settings) => {}
+        Some(found) if key.kind == Kind::Vhost || found == settings => {}
         Some(_) if key.kind != Kind::Policy => plan.note(FindingKind::Conflict, side.name(), key),
         _ => plan.steps.push(Step::put(side, key, settings.clone(), Purpose::Topology)),
     }

@@ -76,7 +76,8 @@ fn operator_policies_are_copied_and_limits_if_both_sites_fit_in_them() {
     brokers.add(0, connections.clone(), limit(5));
     assert_eq!(brokers.converge(), [r#"b: create vhost-limit "max-connections" in "/""#]);
     brokers.add(1, connections, limit(400));
-    assert_eq!((brokers.converge().len(), brokers.obstacles()), (0, "".into()));
+    assert_eq!(brokers.converge(), [r#"a: update vhost-limit "max-connections" in "/""#]);
+    assert_eq!(brokers.obstacles(), "");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A fake pair of RabbitMQ clusters, and the leader's passes over it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fancy_regex::Regex;
@@ -12,7 +12,7 @@ use tandem_core::spec::{Federation, FleetSpec, PairSpec, Sync};
 use tandem_core::state::Command;
 use tandem_core::topology::{
     CanaryStatus, ClientConnection, DirectClientHistory, LinkLogin, LinkMonitor, LinkStatus,
-    PassInput, Step, Survey,
+    PassInput, Plan, QueueCondition, Step, Survey,
 };
 
 use crate::harness::*;
@@ -33,6 +33,10 @@ pub(crate) struct FakeBrokers {
     pub(crate) links: LinkMonitor,
     /// The kind of object that the brokers refuse to write, if any.
     pub(crate) refused: Option<Kind>,
+    /// The queues that hold messages, each with its cluster.
+    pub(crate) busy: BTreeSet<(usize, Key)>,
+    /// Whether the leader stops in the next pass, before it has bound a remade queue or recorded its steps.
+    pub(crate) stops_after_steps: bool,
 }
 
 /// Returns a fleet whose pair has full sync and no federation, with `change` applied to the pair.
@@ -128,6 +132,8 @@ impl FakeBrokers {
             direct_clients,
             links,
             refused: None,
+            busy: BTreeSet::new(),
+            stops_after_steps: false,
         };
         this.run_pass();
         this
@@ -184,11 +190,14 @@ impl FakeBrokers {
         plan.exchange_links
             .iter()
             .for_each(|links| commit(&mut self.harness, PassPart::ExchangeLinks(links.clone())));
-        let (applied, skipped): (Vec<&Step>, Vec<&Step>) = plan
-            .steps
-            .iter()
-            .partition(|it| input.pair.sync == Sync::Full && Some(it.key.kind) != self.refused);
-        applied.into_iter().for_each(|step| self.apply_step(step));
+        let (applied, skipped): (Vec<&Step>, Vec<&Step>) =
+            plan.steps.iter().chain(&plan.stamps).partition(|it| {
+                let is_taken = (input.pair.sync == Sync::Full || it.is_ordered) && self.accepts(it);
+                is_taken.then(|| self.apply_step(it)).is_some()
+            });
+        if !std::mem::take(&mut self.stops_after_steps) {
+            commit(&mut self.harness, PassPart::recording(Plan::record_changes_after(applied)));
+        }
         let canaries = input.canaries().into_iter().filter(|_| plan.linked);
         let statuses = canaries.map(|canary| (canary, self.canary_status)).collect();
         let links = self.links.judge(&input, &surveys, &statuses, self.harness.now);
@@ -198,24 +207,53 @@ impl FakeBrokers {
         plan.steps.iter().map(|step| format!("{}: {step}", step.cluster)).collect()
     }
 
+    fn accepts(&self, step: &Step) -> bool {
+        let is_busy =
+            self.busy.contains(&(usize::from(step.cluster.as_str() == "b"), step.key.clone()));
+        Some(step.key.kind) != self.refused
+            && step.guard.as_ref().is_none_or(|it| !is_busy || it.queue == QueueCondition::Any)
+    }
+
+    /// Deletes an object as a broker does, with all that depends on it.
+    pub(crate) fn delete(&mut self, side: usize, key: &Key) {
+        self.busy.remove(&(side, key.clone()));
+        self.sides[side].objects.retain(|other, it| match key.kind {
+            Kind::Vhost => other.vhost != key.vhost,
+            Kind::User => other.name != key.name || other.kind > Kind::Permission,
+            Kind::Queue if other.kind == Kind::Binding => it["destination"] != key.name.as_str(),
+            Kind::Exchange if other.kind == Kind::Binding => it["source"] != key.name.as_str(),
+            _ => other != key,
+        });
+    }
+
+    /// Runs `tandem sync --from`, and returns the differences.
+    pub(crate) fn order_sync(&mut self, from: &str, names: &[&str], discards: bool) -> Vec<String> {
+        let (input, names) =
+            (self.pass_input(), Vec::from_iter(names.iter().map(|it| it.to_string())));
+        let order = input.sync_order(&self.sides.clone().map(Ok), &from.into(), &names).unwrap();
+        let pass = input.order(order.differences.iter().map(|it| (it, discards)));
+        self.harness.run(Command::Pass(pass)).unwrap();
+        order
+            .differences
+            .iter()
+            .map(|it| format!("{} {}", it.step.verb(), it.description))
+            .collect()
+    }
+
     /// Carries out a step on its cluster.
     pub(crate) fn apply_step(&mut self, step: &Step) {
-        let (side, key) = (&mut self.sides[usize::from(step.cluster.as_str() == "b")], &step.key);
-        match step.settings.clone() {
-            Some(settings) => {
-                assert!(settings["pattern"].as_str().is_none_or(|pattern| pattern.len() <= 1_024));
-                side.objects.insert(key.clone(), settings);
-            }
-            None => {
-                side.link_exchanges.remove(key);
-                side.link_queues.remove(key);
-                side.objects.retain(|other, _| match key.kind {
-                    Kind::Vhost => other.vhost != key.vhost,
-                    Kind::User => other.name != key.name || other.kind > Kind::Permission,
-                    _ => other != key,
-                });
-            }
+        let (i, key) = (usize::from(step.cluster.as_str() == "b"), &step.key);
+        if step.remakes() || step.settings.is_none() {
+            self.delete(i, key);
+            self.sides[i].link_exchanges.remove(key);
+            self.sides[i].link_queues.remove(key);
         }
+        if let Some(settings) = step.settings.clone() {
+            assert!(settings["pattern"].as_str().is_none_or(|pattern| pattern.len() <= 1_024));
+            self.add(i, key.clone(), settings);
+        }
+        let bindings = step.guard.iter().flat_map(|guard| guard.bindings.clone());
+        self.sides[i].objects.extend(bindings.filter(|_| !self.stops_after_steps));
     }
 
     /// Runs passes until one has nothing to do, and returns all their steps.

@@ -42,6 +42,7 @@ pub(crate) fn cluster(name: &str, site: &str, brokers: usize) -> ClusterSpec {
         broker_cluster: String::new(),
         route_refresh: tandem_core::spec::DEFAULT_ROUTE_REFRESH,
         tls: Default::default(),
+        makes_quorum_queues: false,
         brokers: (1..=brokers).map(broker).collect(),
     }
 }

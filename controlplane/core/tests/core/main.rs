@@ -5,6 +5,7 @@
 
 mod admission;
 mod apps;
+mod backlog;
 mod broker_settings;
 mod cluster_recovery;
 mod detach;
@@ -15,6 +16,8 @@ mod fleet;
 mod harness;
 mod invariants;
 mod links;
+mod merge;
+mod merge_properties;
 mod move_phases;
 mod moves;
 mod operator_commands;
@@ -23,5 +26,6 @@ mod properties;
 mod scaling;
 mod single_active;
 mod topology;
+mod translation;
 mod upgrade;
 mod verdicts;

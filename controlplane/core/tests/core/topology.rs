@@ -18,7 +18,7 @@ use crate::fake_brokers::*;
 use crate::harness::*;
 
 #[test]
-fn a_deletion_is_neither_undone_nor_copied_and_blocks_a_switch_only_if_the_copy_was_deleted() {
+fn a_deletion_that_waits_is_not_undone_and_blocks_a_switch_only_if_the_copy_was_deleted() {
     for (side, obstacles) in
         [(0, ""), (1, r#"b lacks what was deleted from it alone: queue "q" in "/""#)]
     {
@@ -161,8 +161,7 @@ fn a_queue_that_is_deleted_during_an_alarm_stays_deleted() {
     brokers.converge();
     brokers.harness.observe("a", Blocked);
     brokers.delete_queue(0);
-    assert_eq!(brokers.converge(), [""; 0]);
-    assert!(brokers.findings().contains(r#"b still has what was deleted from the other cluster"#));
+    assert_eq!(brokers.converge(), [r#"b: delete queue "q" in "/""#]);
 }
 
 #[test]
@@ -249,7 +248,7 @@ fn a_check_has_advice_on_versions_brokers_queues_and_clients() {
             .map(|(broker, node)| (broker.into(), node.into()))
             .into(),
         clients: vec![client("tandem node dc1-1", "tandem"), client("billing", "app")],
-        feature_flags: BTreeMap::new(),
+        ..Inspection::default()
     };
     let advice =
         brokers.pass_input().advise(&brokers.sides.clone().map(Ok), &[Some(inspection), None]);

@@ -3,6 +3,7 @@
 
 use tandem_core::base::{ClusterName, limits};
 use tandem_core::failover::{DrillCommand, DrillStep};
+use tandem_core::fleet::BacklogStep;
 use tandem_core::spec::{DrillOptions, RouteSpec, check_route};
 use tandem_core::state::Command;
 use tandem_core::tokens::{Right, Role, TokenSpec};
@@ -12,7 +13,7 @@ use tonic::{Request, Response};
 use super::auth::authorize;
 use super::service::{ApiResult, ApiService, from_wire};
 use super::validate::{check_count, check_given_names, check_name, invalid, refuse};
-use super::{change, detach, inspect, lifecycle, queries};
+use super::{backlog, change, detach, inspect, lifecycle, queries, sync};
 use crate::brokers::rabbitmq::call_any_broker;
 
 #[tonic::async_trait]
@@ -63,6 +64,33 @@ impl admin_server::Admin for ApiService {
         let _permit = self.changes.enter()?;
         let _read_permit = request.dry_run.then(|| self.broker_reads.enter()).transpose()?;
         detach::detach(&self.node, &caller, request).await.map(Response::new)
+    }
+
+    async fn sync(&self, request: Request<api::SyncRequest>) -> ApiResult<api::SyncResponse> {
+        let (caller, request) = authorize(request, Right::Administer)?;
+        let _permits = (self.changes.enter()?, self.broker_reads.enter()?);
+        sync::sync(&self.node, &caller, request).await.map(Response::new)
+    }
+
+    async fn get_backlog(
+        &self,
+        request: Request<api::GetBacklogRequest>,
+    ) -> ApiResult<api::GetBacklogResponse> {
+        let ((_, request), _permit) =
+            (authorize(request, Right::Read)?, self.broker_reads.enter()?);
+        backlog::backlog(&self.node, request).await.map(Response::new)
+    }
+
+    async fn move_backlog(
+        &self,
+        request: Request<api::MoveBacklogRequest>,
+    ) -> ApiResult<api::MoveBacklogResponse> {
+        let (caller, api::MoveBacklogRequest { options, cluster, cancel }) =
+            authorize(request, Right::Operate)?;
+        check_name("cluster", &cluster)?;
+        let step = if cancel { BacklogStep::Cancel } else { BacklogStep::Start };
+        let outcome = self.commit(caller, options, Command::Backlog(cluster.into(), step)).await?;
+        Ok(Response::new(api::MoveBacklogResponse { outcome }))
     }
 
     async fn list_edges(

@@ -39,16 +39,16 @@ fn right_for(method: &str) -> Option<Right> {
         "Report" | "Lease" | "CheckKey" | "Share" | "CheckBroker" | "Announce"
         | "GetQueueProgress" => Right::Report,
         "Status" | "Explain" | "ListEvents" | "Export" | "ListMoves" | "ListBrokers" | "Check"
-        | "GetBalance" | "ListEdges" | "ListPairs" | "PlanBroker" => Right::Read,
+        | "GetBalance" | "GetBacklog" | "ListEdges" | "ListPairs" | "PlanBroker" => Right::Read,
         "ListApplications" | "ListRequests" | "ListKeys" | "GetUsage" => Right::Review,
         "CreateApplication" | "RequestAccess" | "IssueKey" | "RevokeKey" => Right::Request,
         "Switch" | "SetMaintenance" | "SetFreeze" | "StartDrill" | "AbortDrill" | "Rebalance"
         | "Reset" | "DeleteApplication" | "Approve" | "Reject" | "Withdraw" | "SetLimit"
-        | "StartMove" | "CancelMove" | "DrainPair" | "OpenPair" | "AddBroker" | "DrainBroker"
-        | "RetireBroker" | "RelocateBroker" | "CancelBroker" => Right::Operate,
-        "Apply" | "Detach" | "SetRoute" | "DeleteRoute" | "CreateToken" | "RevokeToken"
-        | "ListTokens" | "ChangeNode" | "Backup" | "Restore" | "PlanRestore" | "Recover"
-        | "SetWebhook" => Right::Administer,
+        | "StartMove" | "MoveBacklog" | "CancelMove" | "DrainPair" | "OpenPair" | "AddBroker"
+        | "DrainBroker" | "RetireBroker" | "RelocateBroker" | "CancelBroker" => Right::Operate,
+        "Apply" | "Detach" | "Sync" | "SetRoute" | "DeleteRoute" | "CreateToken"
+        | "RevokeToken" | "ListTokens" | "ChangeNode" | "Backup" | "Restore" | "PlanRestore"
+        | "Recover" | "SetWebhook" => Right::Administer,
         _ => return None,
     })
 }

@@ -8,6 +8,7 @@ use tandem_core::base::check_text;
 use tandem_core::base::limits::{RATE, TEXT_BYTES};
 use tandem_core::fleet::Route;
 use tandem_core::tokens::Right;
+use tandem_names::quorum::RENAMED;
 use tandem_proto::v1::{self as api, routing_server};
 use tandem_rabbitmq::ManagementClient;
 use tonic::{Request, Response, Status};
@@ -227,7 +228,11 @@ impl routing_server::Routing for Routing {
                 return Ok(Response::new(api::DescribeQueueResponse {
                     temporary: found.exclusive || found.auto_delete,
                     single_active_consumer: found.arguments["x-single-active-consumer"] == true,
-                    queue_type: found.kind,
+                    // A translated queue is set up to behave as the classic queue that it stands for.
+                    queue_type: found.arguments[RENAMED[0].1]
+                        .as_str()
+                        .unwrap_or(&found.kind)
+                        .into(),
                 }));
             }
         }

@@ -1,5 +1,6 @@
 //! Calls the management API of a RabbitMQ cluster's brokers, with the password that the state holds for it.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use base64::Engine;
@@ -8,11 +9,11 @@ use ring::hmac;
 use tandem_core::base::{ClusterName, PairName};
 use tandem_core::fleet::{Cleanup, Cluster};
 use tandem_core::health::BrokerState;
-use tandem_core::objects::LINK;
+use tandem_core::objects::{LINK, is_own_queue};
 use tandem_core::spec::{BrokerSpec, Federation};
 use tandem_core::state::State;
 use tandem_core::topology::{LinkLogin, PassInput, Survey};
-use tandem_proto::v1::ListEdgesRequest;
+use tandem_proto::v1::{ClusterBacklog, ListEdgesRequest, QueueBacklog};
 use tandem_rabbitmq::{BrokerAccess, ManagementClient, ManagementError};
 
 use crate::crypto::hash::{rabbitmq_password_hash, sha256};
@@ -20,6 +21,8 @@ use crate::node::Node;
 
 /// How long one call to a management API may take. Listing 10,000 bindings takes a second or two.
 const ANSWER_LIMIT: Duration = Duration::from_secs(10);
+/// The most queues of one cluster whose backlog is kept.
+const QUEUES_KEPT: usize = 10_000;
 
 impl Node {
     /// Returns how to reach one broker, or `None` if this node cannot unseal the cluster's password.
@@ -79,11 +82,14 @@ impl Node {
     }
 
     /// Surveys each cluster of the pair, and returns the surveys with the clients of the brokers that
-    /// answered. It also fills in `input.edges` if the plan will need them.
+    /// answered. It also fills in `input.digest_key`, and `input.edges` if the plan will need them.
     pub(crate) async fn survey(
         &self,
         input: &mut PassInput,
     ) -> (Vec<Result<Survey, String>>, Vec<Option<ManagementClient>>) {
+        let key =
+            self.config.seal_key.as_ref().and_then(|key| key.derive("digests of the sync record"));
+        input.digest_key = key.and_then(|key| key.first_chunk().copied()).unwrap_or_default();
         let (surveys, apis): (Vec<_>, _) = self.survey_clusters(input).await.into_iter().unzip();
         if input.needs_edges(&surveys) {
             let request =
@@ -92,6 +98,32 @@ impl Node {
             input.edges = edges.map(|edge| (edge.name, edge.version)).collect();
         }
         (surveys, apis)
+    }
+
+    /// Counts the messages in the users' queues on `cluster`, and keeps the figures for when it is down.
+    pub(crate) async fn read_backlog(
+        &self,
+        cluster: &Cluster,
+    ) -> Result<ClusterBacklog, ManagementError> {
+        let (name, at) = (&cluster.spec.name, crate::clock::timestamp());
+        let vhosts = self.store.state().fleet().vhosts_on(name);
+        let count = async |api: ManagementClient| api.message_counts(&vhosts).await;
+        let counts = call_any_broker(self.rabbitmq_accesses(cluster), count).await?.into_iter();
+        let mut queues: Vec<QueueBacklog> = counts
+            .filter(|(key, _)| !is_own_queue(&key.name))
+            .map(|(key, messages)| QueueBacklog { vhost: key.vhost, queue: key.name, messages })
+            .collect();
+        queues.sort_by_key(|queue| Reverse(queue.messages.unwrap_or(1)));
+        let mut backlog = ClusterBacklog {
+            cluster: name.to_string(),
+            read_unix_ms: Some(at.0),
+            messages: queues.iter().filter_map(|queue| queue.messages).fold(0, u64::saturating_add),
+            queues,
+            ..Default::default()
+        };
+        shorten(&mut backlog, QUEUES_KEPT);
+        self.store.queue_backlogs.lock().insert(name.clone(), backlog.clone());
+        Ok(backlog)
     }
 
     /// Surveys every vhost of each cluster of `cleanup`, and returns the surveys with the clients of the
@@ -134,6 +166,12 @@ impl Node {
         };
         join_all(input.clusters.iter().map(survey)).await
     }
+}
+
+/// Leaves all but the first `most` queues out of `backlog`.
+pub(crate) fn shorten(backlog: &mut ClusterBacklog, most: usize) {
+    backlog.unlisted_queues += backlog.queues.len().saturating_sub(most) as u64;
+    backlog.queues.truncate(most);
 }
 
 fn split(

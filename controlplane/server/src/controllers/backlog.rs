@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
+use tandem_core::base::ClusterName;
 use tandem_core::fleet::Cluster;
-use tandem_rabbitmq::ManagementClient;
 use tokio::time::{Instant, sleep};
 
 use super::runner::{Controller, fail_if_any};
-use crate::brokers::rabbitmq::call_any_broker;
 use crate::clock;
 use crate::node::Node;
 
@@ -38,7 +37,9 @@ impl Controller for BacklogReader {
         let node = &*self.node;
         let up: Vec<Cluster> = {
             let state = node.store.state();
-            node.backlogs.lock().retain(|name, _| state.fleet().clusters().contains_key(name));
+            let exists = |name: &ClusterName| state.fleet().clusters().contains_key(name);
+            node.backlogs.lock().retain(|name, _| exists(name));
+            node.store.queue_backlogs.lock().retain(|name, _| exists(name));
             state
                 .fleet()
                 .monitored_clusters()
@@ -60,12 +61,11 @@ async fn read(node: &Node, cluster: Cluster) -> Result<(), String> {
     let name = &cluster.spec.name;
     let messages = if cluster.is_rocketmq() {
         let lag = node.rocketmq_lag(&cluster).await;
-        Some(lag.ok_or_else(|| format!("cannot read the backlog of every broker of {name}"))?)
+        lag.ok_or_else(|| format!("cannot read the backlog of every broker of {name}"))?
     } else {
-        let count = async |api: ManagementClient| api.messages().await;
-        let count = call_any_broker(node.rabbitmq_accesses(&cluster), count).await;
-        count.map_err(|error| format!("cannot read the backlog of {name}: {error}"))?
+        let read = node.read_backlog(&cluster).await;
+        read.map_err(|error| format!("cannot read the backlog of {name}: {error}"))?.messages
     };
-    node.backlogs.lock().extend(messages.map(|count| (name.clone(), (count, clock::timestamp()))));
+    node.backlogs.lock().insert(name.clone(), (messages, clock::timestamp()));
     Ok(())
 }

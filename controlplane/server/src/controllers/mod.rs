@@ -9,6 +9,7 @@
 
 mod alerts;
 mod backlog;
+mod backlog_moves;
 mod broker_scaling;
 mod broker_stages;
 mod canary;
@@ -71,6 +72,7 @@ pub(crate) fn start(
     spawn.always(prober::Prober::new);
     spawn.always(backlog::BacklogReader::new);
     spawn.always(event_recorder::EventRecorder::new);
+    spawn.while_leader(backlog_moves::BacklogSupervisor::new);
     spawn.while_leader(broker_scaling::ScalingSupervisor::new);
     spawn.while_leader(cleanup::CleanupSupervisor::new);
     spawn.while_leader(drills::DrillScheduler::new);

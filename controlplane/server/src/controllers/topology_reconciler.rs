@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use futures::StreamExt;
+use futures::future::try_join_all;
 use tandem_core::base::{ClusterName, PairName, Revision};
 use tandem_core::fleet::{Pass, PassPart};
 use tandem_core::health::Health;
@@ -171,9 +172,25 @@ impl PairReconciler {
 
         let results = carry_out(node, &input, &plan, &apis).await?;
         let Applied { mut done, left } = Applied::new(&input, &plan, &results);
-        failures.extend(left.iter().filter_map(|(step, error)| {
-            Some(format!("cannot {step} on {}: {}", step.cluster, error.as_ref()?))
-        }));
+        let mut taken = Vec::new();
+        for (step, result) in plan.steps.iter().zip(&results) {
+            match result {
+                Some(Ok(())) => taken.push(step),
+                None | Some(Err(ManagementError::Withheld(_))) => {}
+                Some(Err(error)) => {
+                    failures.push(format!("cannot {step} on {}: {error}", step.cluster))
+                }
+            }
+        }
+        let stamps = plan.stamps.iter().zip(apis.iter().flatten());
+        match try_join_all(stamps.map(|(step, api)| api.apply_step(step))).await {
+            Ok(_) => taken.extend(plan.stamps.first()),
+            Err(error) => failures.push(format!("cannot write the stamp: {error}")),
+        }
+        let marks = Plan::record_changes_after(taken);
+        if !marks.is_empty() {
+            commit(PassPart::recording(marks)).await?;
+        }
         for (i, link) in self.links.links_to_restart(&input, &surveys, clock::tick()) {
             let (cluster, Some(api)) = (&input.clusters[i].spec.name, &apis[i]) else { continue };
             let restart = format!("restart the link of {}", link.object);
@@ -286,7 +303,7 @@ async fn carry_out(
 ) -> anyhow::Result<Vec<StepResult>> {
     let mut results = vec![None; plan.steps.len()];
     // The surveys took time, in which another node may have come to lead.
-    if !plan.steps.is_empty() {
+    if !plan.steps.is_empty() || !plan.stamps.is_empty() {
         node.require_current_state().await?;
     }
     let api = |name: &ClusterName| {
@@ -294,10 +311,13 @@ async fn carry_out(
         all.find(|(cluster, _)| cluster.spec.name == *name)?.1.as_ref()
     };
     let (is_stale, is_silent) = (AtomicBool::new(false), AtomicBool::new(false));
+    let is_allowed = |step: &Step| input.pair.sync == Sync::Full || step.is_ordered;
     let take_in_turn = async |steps: Vec<usize>| {
         let mut taken = Vec::new();
-        for i in steps {
+        for i in steps.into_iter().filter(|i| is_allowed(&plan.steps[*i])) {
             let step = &plan.steps[i];
+            let guard = step.guard.as_ref();
+            let absence = guard.and_then(|it| Some((api(it.absent_from.as_ref()?)?, &it.expected)));
             let api = api(&step.cluster)
                 .filter(|_| input.is_current(&node.store.state(), &step.key.vhost));
             is_stale.fetch_or(api.is_none(), Relaxed);
@@ -305,7 +325,13 @@ async fn carry_out(
             else {
                 break;
             };
-            let result = api.apply_step(step).await;
+            let result = async {
+                if let Some((other, settings)) = absence {
+                    other.confirm_absence(&step.key, settings).await?;
+                }
+                api.apply_step(step).await
+            };
+            let result = result.await;
             // If the broker is silent, every other step would only time out too.
             is_silent.fetch_or(result.as_ref().is_err_and(ManagementError::is_silence), Relaxed);
             taken.push((i, result));
@@ -317,8 +343,7 @@ async fn carry_out(
         let context = || format!("cannot set the cluster name of {name}");
         api(name).with_context(context)?.name_cluster(shown).await.with_context(context)?;
     }
-    let stages = if input.pair.sync == Sync::Full { plan.stages() } else { Vec::new() };
-    for stage in stages {
+    for stage in plan.stages() {
         let taken = futures::stream::iter(stage).map(take_in_turn).buffer_unordered(STEPS_AT_ONCE);
         for (i, result) in taken.concat().await {
             results[i] = Some(result);

@@ -10,7 +10,7 @@ use tandem_proto::v1 as api;
 use super::Node;
 use crate::store::edges::StaleLogins;
 use crate::store::peer_queries::{
-    ALERT_SENT, ANNOUNCE, BROKER_PROGRESS, EDGES, MOVE_PROGRESS, PROXIED_CLIENTS, SHARES,
+    ALERT_SENT, ANNOUNCE, BACKLOG, BROKER_PROGRESS, EDGES, MOVE_PROGRESS, PROXIED_CLIENTS, SHARES,
     STALE_LOGINS, StaleLoginsList, USAGE, query,
 };
 use crate::store::proxies::{Announcement, ProxiedClients};
@@ -91,6 +91,13 @@ impl Node {
             .into_iter()
             .filter_map(|one| Some(((one.cluster, one.name), one.progress?)))
             .collect()
+    }
+
+    /// Returns the latest figures that any node has read of the queues on `cluster`.
+    pub(crate) async fn last_backlog(&self, cluster: &ClusterName) -> api::ClusterBacklog {
+        let name = cluster.to_string();
+        let answers = self.ask_all::<api::ClusterBacklog>(BACKLOG, &name).await;
+        answers.max_by_key(|backlog| backlog.read_unix_ms).unwrap_or_default()
     }
 
     /// Whether any node says that it has sent the alert with this id.

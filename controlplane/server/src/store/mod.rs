@@ -23,7 +23,7 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tandem_core::base::{BrokerName, ClusterName, RouteName, limits};
 use tandem_core::planning::RateShares;
 use tandem_core::state::State;
-use tandem_proto::v1::BrokerProgress;
+use tandem_proto::v1::{BrokerProgress, ClusterBacklog};
 use tokio::sync::watch;
 use watches::WatchRegistry;
 
@@ -48,6 +48,8 @@ pub(crate) struct Store {
     pub(crate) proxies: proxies::Proxies,
     /// What each move waits for, while this node leads.
     pub(crate) move_progress: Mutex<BTreeMap<RouteName, String>>,
+    /// What this node last read of each RabbitMQ cluster's queues.
+    pub(crate) queue_backlogs: Mutex<BTreeMap<ClusterName, ClusterBacklog>>,
     /// What each operation on a RocketMQ broker waits for, while this node leads.
     pub(crate) broker_progress: Mutex<BTreeMap<(ClusterName, BrokerName), BrokerProgress>>,
 }
@@ -69,6 +71,7 @@ impl Store {
             long_reads: LongReads::default(),
             shares,
             proxies: proxies::Proxies::default(),
+            queue_backlogs: Mutex::default(),
             move_progress,
             broker_progress,
         }

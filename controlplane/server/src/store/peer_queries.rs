@@ -19,6 +19,7 @@ pub(crate) const BROKER_PROGRESS: u8 = 6;
 pub(crate) const ALERT_SENT: u8 = 7;
 pub(crate) const ANNOUNCE: u8 = 8;
 pub(crate) const PROXIED_CLIENTS: u8 = 9;
+pub(crate) const BACKLOG: u8 = 10;
 
 #[derive(Message)]
 pub(crate) struct StaleLoginsList {
@@ -71,6 +72,9 @@ impl Store {
             }),
             Some((&BROKER_PROGRESS, body)) => reply(body, |()| self.broker_progress()),
             Some((&ALERT_SENT, body)) => reply(body, |id: String| self.alerts.has_sent(&id)),
+            Some((&BACKLOG, body)) => reply(body, |cluster: String| {
+                self.queue_backlogs.lock().get(cluster.as_str()).cloned().unwrap_or_default()
+            }),
             Some((&ANNOUNCE, body)) => reply(body, |proxy| self.proxies.announce(proxy)),
             Some((&PROXIED_CLIENTS, body)) => reply(body, |cluster: String| {
                 let state = self.state();

@@ -91,6 +91,11 @@ impl RequestSequence {
         None
     }
 
+    /// Keeps `refusal` for the client, in case no other cluster succeeds.
+    pub(super) fn refuse_tentatively(&mut self, refusal: Refusal) {
+        self.tentative_refusal.get_or_insert(refusal);
+    }
+
     pub(super) fn has_tentative_refusal(&self) -> bool {
         self.tentative_refusal.is_some()
     }

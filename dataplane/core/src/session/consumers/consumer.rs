@@ -233,7 +233,9 @@ impl Consumer {
         let cluster = cx.upstreams[upstream].cluster.clone();
         // A broker refuses to serve a quorum queue, such as a topic's, under a channel-wide prefetch. So
         // that limit is folded into the subscription's own.
-        let is_folded = cx.routes.access.is_some() || self.is_announced && self.is_quorum();
+        let is_folded = cx.routes.access.is_some()
+            || self.is_announced && self.is_quorum()
+            || cx.routes.cluster(&cluster).is_some_and(|it| it.makes_quorum_queues);
         let (folded, shared) =
             if is_folded { (inbox.shared_prefetch, 0) } else { (0, inbox.shared_prefetch) };
         let channel = match pool.acquire(

@@ -1,4 +1,4 @@
-//! Restores the exchange and routing key of a message that has crossed a queue federation link.
+//! Restores the exchange and routing key of a message that has crossed a queue federation link, or has been moved.
 //!
 //! A link republishes the message through the default exchange, and keeps the original address in headers.
 //! The client should see the message as it was published.
@@ -41,16 +41,24 @@ fn original(queue: &str, properties: &[u8]) -> Option<(ShortString, ShortString,
     Some((exchange, key, properties.with_headers(&kept)?))
 }
 
-/// Restores the original address and headers. Changes nothing unless the message reached its queue through
-/// a link, and its headers can be parsed.
+/// Restores the original address and headers. Changes nothing unless the message reached its queue through a
+/// move, or through a link whose headers can be parsed.
 pub(super) fn restore_address(
     exchange: &mut ShortString,
     key: &mut ShortString,
     content: &mut Content,
 ) {
+    restore_exchange(exchange);
     if exchange.is_empty()
         && let Some(first) = original(key.as_str(), &content.properties)
     {
         (*exchange, *key, content.properties) = (first.0, first.1, first.2.into());
+        restore_exchange(exchange);
+    }
+}
+
+fn restore_exchange(exchange: &mut ShortString) {
+    if let Some(first) = tandem_names::exchange_before_move(exchange.as_str()) {
+        *exchange = ShortString::truncated(first);
     }
 }

@@ -305,7 +305,8 @@ impl DeclarationLog {
             }
             for (entry, Entry { method, .. }) in self.lacking(&cluster) {
                 let by = Requester::Replay(*entry);
-                cx.upstreams.request_for(id, Purpose::Declare, by, method.clone());
+                let method = super::translation::for_cluster(&cx.routes, &cluster, method, false);
+                cx.upstreams.request_for(id, Purpose::Declare, by, method);
             }
         }
     }

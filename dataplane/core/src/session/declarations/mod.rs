@@ -8,6 +8,7 @@
 
 mod log;
 mod temporary;
+mod translation;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -45,6 +46,8 @@ struct PendingMethod {
     is_strict: bool,
     /// Set if the queue name is a direct reply-to address: the only cluster that knows it.
     only_on: Option<String>,
+    /// The clusters that make quorum queues, but have this one as a classic queue already.
+    classic_on: BTreeSet<String>,
     /// The clusters that have carried out the method, and their merged reply.
     done: BTreeSet<String>,
     answer: Option<AMQPClass>,
@@ -94,6 +97,7 @@ impl PendingMethod {
             is_nowait,
             is_strict,
             only_on,
+            classic_on: BTreeSet::new(),
             done,
             answer,
         };
@@ -185,7 +189,11 @@ impl Declarations {
         match next {
             NextRequest::Ask(upstream) => {
                 let by = Requester::Declaration { channel, sequence: pending.sequence.id };
-                cx.upstreams.request_for(upstream, Purpose::Declare, by, pending.method.clone());
+                let cluster = &cx.upstreams[upstream].cluster;
+                let stays_classic = pending.classic_on.contains(cluster);
+                let method =
+                    translation::for_cluster(&cx.routes, cluster, &pending.method, stays_classic);
+                cx.upstreams.request_for(upstream, Purpose::Declare, by, method);
                 cx.out.runnable.insert(channel);
             }
             NextRequest::Wait if pending.is_strict && pending.sequence.is_overdue(cx) => {
@@ -287,6 +295,20 @@ impl Declarations {
                 Some(pending.unconfirmed(cluster))
             }
             Answer::Lost => pending.is_strict.then(|| pending.unconfirmed(cluster)),
+            Answer::Refused(refusal)
+                if translation::is_about_type(&refusal)
+                    && translation::declares_classic_queue(&pending.method) =>
+            {
+                let was_translated =
+                    cx.routes.cluster(cluster).is_some_and(|it| it.makes_quorum_queues);
+                if was_translated && pending.classic_on.insert(cluster.to_owned()) {
+                    pending.sequence.next.push_front(cluster.to_owned());
+                } else {
+                    // The cluster may have another default type than the other.
+                    pending.sequence.refuse_tentatively(refusal);
+                }
+                None
+            }
             // A standby whose topology differs must not stop the client. `tandem check` reports it.
             Answer::Refused(refusal) | Answer::Ended(refusal) => {
                 let refusal = pending.sequence.filter_refusal(cx, &self.log, cluster, refusal);
