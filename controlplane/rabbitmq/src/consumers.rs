@@ -93,8 +93,8 @@ impl ManagementClient {
         let queues: Vec<Key> = queues.map(|(key, _)| key.clone()).collect();
         let (mut connection, mut failures) = (None, 0);
         for key in queues {
-            match timeout(ANSWER_LIMIT, self.consumers_of(&key, &mut connection)).await {
-                Ok(Ok(unknown)) => {
+            match timeout(ANSWER_LIMIT, self.declare_passively(&key, &mut connection)).await {
+                Ok(Ok(queue::DeclareOk { consumer_count: unknown, .. })) => {
                     _ = survey
                         .consumers
                         .insert(key, ConsumerCounts { unknown, ..ConsumerCounts::default() })
@@ -111,11 +111,35 @@ impl ManagementClient {
         }
     }
 
-    async fn consumers_of(
+    /// Returns how many messages each of `queues` holds, where that is known. The API's count of a quorum queue is up to
+    /// 5 s old, so with `asks_queues` one that it shows as empty is asked for its ready messages too.
+    pub async fn recent_counts(
+        &self,
+        queues: &BTreeSet<&Key>,
+        asks_queues: bool,
+    ) -> Result<BTreeMap<Key, Option<u64>>, ManagementError> {
+        let mut counts =
+            self.message_counts(&queues.iter().map(|key| key.vhost.clone()).collect()).await?;
+        counts.retain(|key, _| queues.contains(key));
+        let mut connections = BTreeMap::new();
+        for (key, count) in counts.iter_mut().filter(|(_, count)| asks_queues && **count == Some(0))
+        {
+            let slot = connections.entry(&key.vhost).or_default();
+            let found = timeout(ANSWER_LIMIT, self.declare_passively(key, slot)).await;
+            *count = found.ok().and_then(Result::ok).map(|it| it.message_count.into());
+            slot.take_if(|_| count.is_none());
+        }
+        for connection in connections.into_values().flatten() {
+            let _ = timeout(ANSWER_LIMIT, connection.close()).await;
+        }
+        Ok(counts)
+    }
+
+    async fn declare_passively(
         &self,
         key: &Key,
         slot: &mut Option<Connection>,
-    ) -> Result<u32, ConnectionError> {
+    ) -> Result<queue::DeclareOk, ConnectionError> {
         let connection = match slot {
             Some(connection) => connection,
             None => {
@@ -131,7 +155,7 @@ impl ManagementClient {
             if let Some(AMQPClass::Queue(queue::AMQPMethod::DeclareOk(ok))) =
                 connection.receive().await?
             {
-                return Ok(ok.consumer_count);
+                return Ok(ok);
             }
         }
     }

@@ -7,7 +7,6 @@ use tandem_core::topology::{ClientConnection, Guard, LinkStatus, QueueCondition,
 
 use crate::management_client::{ManagementClient, ManagementError, pick, text};
 use crate::objects::{objects_in, path_of};
-use crate::usage::live_count;
 
 impl ManagementClient {
     /// Carries out one step of a plan, by creating, changing or deleting one object. Safe to repeat.
@@ -41,12 +40,7 @@ impl ManagementClient {
                 Kind::TopicPermission => Some(text(&item, "exchange")),
                 _ => None,
             });
-            let is_queue = key.kind == Kind::Queue;
-            // The broker's own check leaves out unacknowledged messages.
-            if is_queue && guard.queue != QueueCondition::Any && live_count(&item) != Some(0) {
-                return withheld("the queue is not empty");
-            }
-            let is_conditional = is_queue && guard.queue == QueueCondition::Unused;
+            let is_conditional = key.kind == Kind::Queue && guard.queue == QueueCondition::Unused;
             let query = if is_conditional { "if-empty=true&if-unused=true" } else { "" };
             match self.delete(&path, query).await {
                 Err(ManagementError::Refused(_)) if is_conditional => {
@@ -89,7 +83,7 @@ impl ManagementClient {
         if matches!(key.kind, Kind::VhostLimit | Kind::UserLimit) {
             path.pop();
         }
-        let items = match self.get(&path, "disable_stats=true&enable_queue_totals=true").await {
+        let items = match self.get(&path, "disable_stats=true").await {
             Ok(Value::Array(items)) => items,
             Err(error) if error.is_not_found() => Vec::new(),
             item => vec![item?],

@@ -6,7 +6,7 @@ use tandem_edge::management::{
     Handling, ListQuery, Merger, Resource, for_quorum_cluster, handling,
 };
 
-fn query(resource: Resource, text: &str) -> Result<ListQuery, String> {
+fn query(resource: Resource, text: &str) -> Result<ListQuery, (&'static str, String)> {
     let parameters = text
         .split('&')
         .filter_map(|it| it.split_once('='))
@@ -58,6 +58,7 @@ fn a_list_is_sorted_and_paged_after_it_is_merged() {
             .unwrap()
             .merge(lists(), 0)
             .unwrap_err()
+            .1
             .starts_with("Page out of range")
     );
     assert!(query("page=18446744073709551615").unwrap().merge(lists(), 0).is_err());

@@ -52,6 +52,10 @@ pub(super) async fn a_backlog_is_moved_with_its_properties_and_routing(pair: &Pa
     wait_for_depth(&[a], "moved", 3).await;
     publish(a, "amq.topic", "copied.us", 450).await;
     publish(b, "", "copied", 7).await;
+    // A quorum queue updates its count every 5 s.
+    let is_counted =
+        |status: &Value| [0, 1].map(|i| &status["clusters"][i]["messages"]) == [454, 7];
+    pair.testbed.plane.until(&["backlog", "status"], is_counted).await.unwrap();
     let status = pair.tandem("backlog status").await;
     assert_contains(
         status.split_whitespace().collect::<Vec<_>>().join(" "),

@@ -154,6 +154,13 @@ pub(super) async fn a_queue_that_holds_messages_waits_for_an_order_and_so_do_man
     assert_eq!(depth(b, "held").await.unwrap(), 7);
     assert_contains(pair.tandem("events -n 1000").await, &["discarding its messages"]);
 
+    pair.declare("fresh", json!({ "x-queue-type": "quorum" })).await;
+    wait_for_full_pass(testbed).await;
+    delete(a, "queues/%2F/fresh").await;
+    publish(b, "", "fresh", 1).await;
+    assert_contains(pair.refused("sync main --from a fresh --yes").await, &["holds 1 messages"]);
+    pair.tandem("sync main --from b fresh --yes").await;
+
     // Passes that cannot read b leave the deletions to be found at once.
     let elsewhere = fleet_file(&[&testbed.a, &testbed.b], QUICK_RETURN)
         .replace(&b.management(), &format!("http://{}:1", b.host.ip));
@@ -203,7 +210,7 @@ pub(super) async fn a_dead_cluster_is_left_out_and_gets_its_changes_before_its_t
 
     let (status, partial, _) =
         pair.call("PUT", "users/kept", json!({ "password": "new", "tags": "" })).await;
-    assert_eq!((status, &*partial), (204, ""));
+    assert_eq!((status, &*partial), (204, "a"));
     let (status, partial, _) = pair.call("DELETE", "users/revoked", Value::Null).await;
     assert_eq!((status, &*partial), (204, "a"));
     let (status, partial, _) = pair.call("GET", "queues/%2F/stranded", Value::Null).await;

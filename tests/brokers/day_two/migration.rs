@@ -163,6 +163,12 @@ async fn the_old_cluster_is_removed_and_the_applications_stay_as_they_are(fixtur
     let moved = channel.basic_get("lazy".into(), Default::default()).await.unwrap().unwrap();
     assert_eq!((moved.exchange.as_str(), moved.routing_key.as_str()), ("amq.topic", "lazy.old"));
 
+    // A Celery worker that has started on RabbitMQ 3 raises that prefetch for each task that it holds.
+    send(&channel, "", "retried", 30).await;
+    for prefetch in 2..=30 {
+        next(&mut consumer).await;
+        channel.basic_qos(prefetch, BasicQosOptions { global: true }).await.unwrap();
+    }
     let (application, others) = fixture.load.take().unwrap();
     clients::finish(others).await;
     eprintln!("{:?}", application.finish().await.unwrap());

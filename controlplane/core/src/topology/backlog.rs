@@ -1,11 +1,15 @@
 //! Decides which queues of a cluster can have their messages moved to the other cluster now.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde_json::Value;
 
 use super::survey::Survey;
 use crate::objects::{Key, Kind, PLUGIN_PREFIX, is_own_queue, text};
+
+/// A little more than the 5 s after which a quorum queue updates its count.
+const QUORUM_COUNT_AGE: Duration = Duration::from_secs(6);
 
 /// What the move of a backlog can do about a cluster's queues.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -16,6 +20,8 @@ pub struct BacklogPlan {
     pub waiting: Vec<String>,
     /// The queues that are never moved, although they may hold messages.
     pub left: Vec<String>,
+    /// How long the cluster must stay empty before that is believed.
+    pub settle_time: Duration,
 }
 
 /// One queue to take messages from.
@@ -27,11 +33,18 @@ pub struct QueueMove {
     pub messages: u64,
     /// The most ready messages that the target's queue keeps.
     pub max_length: Option<u64>,
+    /// Whether the target's queue has a limit in bytes. Live figures have no sizes, but what fits in the source's queue
+    /// fits in an empty one.
+    pub has_byte_limit: bool,
 }
 
 impl QueueMove {
-    /// Returns how many more messages fit in the target's queue, if that has `ready` of them.
-    pub fn room(&self, ready: u64) -> u64 {
+    /// Returns how many more messages fit in the target's queue, if that has `ready` of them, and this turn has
+    /// `moved` some.
+    pub fn room(&self, ready: u64, moved: u64) -> u64 {
+        if self.has_byte_limit && ready > moved {
+            return 0;
+        }
         self.max_length.map_or(u64::MAX, |most| most.saturating_sub(ready))
     }
 }
@@ -79,8 +92,8 @@ impl BacklogPlan {
                 queue: queue.clone(),
                 messages: count.unwrap_or_default(),
                 max_length: target.limit_of(queue, "max-length"),
+                has_byte_limit: target.limit_of(queue, "max-length-bytes").is_some(),
             };
-            let has_byte_limit = target.limit_of(queue, "max-length-bytes").is_some();
             let cause = match held.get(queue) {
                 _ if is_stream || is_exclusive => {
                     plan.left.push(format!(
@@ -92,17 +105,22 @@ impl BacklogPlan {
                 _ if count.is_none() => "it is not running",
                 None => "the other cluster lacks it",
                 Some(None) => "its copy is not running",
-                // Live figures have no sizes. What fits in the queue fits in its empty copy.
-                Some(Some(1..)) if has_byte_limit => {
+                Some(Some(1..)) if planned.has_byte_limit => {
                     "its copy has a limit in bytes, and must be emptied first"
                 }
-                Some(Some(ready)) if planned.room(*ready) == 0 => "its copy is at its max-length",
+                Some(Some(ready)) if planned.room(*ready, 0) == 0 => {
+                    "its copy is at its max-length"
+                }
                 Some(_) => {
                     plan.queues.push(planned);
                     continue;
                 }
             };
             plan.waiting.push(format!("{queue}: {cause}"));
+        }
+        let mut queues = source.all(Kind::Queue).filter(|(queue, _)| is_users(queue));
+        if queues.any(|(_, it)| it["arguments"]["x-queue-type"] == "quorum") {
+            plan.settle_time = QUORUM_COUNT_AGE;
         }
         plan
     }

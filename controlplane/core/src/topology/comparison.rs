@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 use siphasher::sip::SipHasher24;
+use tandem_names::quorum;
 
 use super::compatibility::SupportedSettings;
 use super::fence::Fence;
@@ -12,7 +13,7 @@ use super::input::{PassInput, SurveyedCluster};
 use super::routing::binding_ends;
 use super::step::{Guard, Step};
 use super::survey::Survey;
-use super::translation::are_same_queue;
+use super::translation::{are_same_queue, is_classic};
 use crate::fleet::SyncEntry;
 use crate::objects::{Key, Kind, Objects};
 
@@ -174,6 +175,15 @@ impl<'a> Comparison<'a> {
             Kind::Permission => Fence::kept(settings, held.unwrap_or(&source.survey.objects[key])),
             _ => target.translated(source, key, settings),
         });
+        // RabbitMQ 3 shows whether a queue was declared with a type, and a later pair goes by that.
+        if target.survey.version < (4, 0)
+            && !target.survey.defaults_to_quorum(&key.vhost)
+            && !source.survey.classic_by_choice.contains(key)
+            && let Some(queue) =
+                settings.as_mut().filter(|it| key.kind == Kind::Queue && is_classic(it))
+        {
+            queue["arguments"].as_object_mut().map(|all| all.remove(quorum::TYPE));
+        }
         let own_keys = held.map(|it| self.supported.own_keys(it)).unwrap_or_default();
         if !own_keys.is_empty()
             && let Some(held) = held

@@ -55,12 +55,20 @@ impl Plan {
         lists.collect()
     }
 
-    /// Returns the changes to the sync record that follow from the steps that are `done`. With them, an edit that is
-    /// made before the next pass is not taken for a conflict.
+    /// Returns the changes to the sync record that follow from `steps`, each with whether it is done. With them, an edit
+    /// that is made before the next pass is not taken for a conflict, or undone.
     pub fn record_changes_after<'a>(
-        done: impl IntoIterator<Item = &'a Step>,
+        steps: impl IntoIterator<Item = (&'a Step, bool)>,
     ) -> Vec<(Key, Option<SyncEntry>)> {
-        done.into_iter().filter_map(|it| Some((it.key.clone(), it.entry_after.clone()?))).collect()
+        let (mut changes, mut unfinished) = (BTreeMap::new(), Vec::new());
+        for (step, is_done) in steps {
+            match is_done {
+                true => changes.extend(step.entries_after.iter().cloned()),
+                false => unfinished.extend(step.entries_after.iter().map(|(key, _)| key)),
+            }
+        }
+        unfinished.into_iter().for_each(|key| _ = changes.remove(key));
+        changes.into_iter().collect()
     }
 
     /// Adds `what` to the finding of this kind about `cluster`.

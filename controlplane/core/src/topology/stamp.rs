@@ -50,7 +50,7 @@ impl PassInput {
         plan.record_changes.extend((before != Some(&due)).then(|| (key.clone(), Some(due))));
         let next = sides.iter().map(|side| side.stamp()).fold(last, u64::max).saturating_add(1);
         plan.stamps.extend(sides.map(|side| Step {
-            entry_after: Some(Some(entry(SyncStage::Shared, next))),
+            entries_after: vec![(key.clone(), Some(entry(SyncStage::Shared, next)))],
             ..Step::put(side, &key, json!({ "name": STAMP, "value": next }), Purpose::Topology)
         }));
     }

@@ -59,8 +59,8 @@ pub struct Step {
     pub guard: Option<Box<Guard>>,
     /// Whether an operator has ordered the step, so that it is taken on a report-only pair too.
     pub is_ordered: bool,
-    /// The object's entry in the sync record once the step is done, where `Some(None)` removes it.
-    pub(super) entry_after: Option<Option<SyncEntry>>,
+    /// The changes to the sync record once the step is done.
+    pub(super) entries_after: Vec<(Key, Option<SyncEntry>)>,
     /// The finding to report while the step is not done, if that does not follow from its purpose.
     pub(super) finding: Option<Finding>,
     /// Whether the object exists already, which makes the step an update.
@@ -86,7 +86,7 @@ impl Step {
             exists,
             guard: None,
             is_ordered: false,
-            entry_after: None,
+            entries_after: Vec::new(),
             finding: None,
             purpose: Purpose::Topology,
             is_last: false,
@@ -111,6 +111,12 @@ impl Step {
         self.guard.is_some()
             && self.settings.is_some()
             && matches!(self.key.kind, Kind::Exchange | Kind::Queue)
+    }
+
+    /// Whether the step deletes a queue, and so must not be taken unless that has just been found empty.
+    pub fn needs_empty_queue(&self) -> bool {
+        self.key.kind == Kind::Queue
+            && self.guard.as_ref().is_some_and(|it| it.queue != QueueCondition::Any)
     }
 
     /// Returns the step's place in the order of work. Steps of the same stage may run together.

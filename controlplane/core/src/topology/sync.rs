@@ -46,8 +46,9 @@ impl PassInput {
         let mut keys = comparison.keys();
         keys.extend(declared.keys().chain(self.record.keys()));
         keys.remove(&stamp_key());
-        let (decided, deletions) = Default::default();
-        let mut planner = SyncPlanner { comparison: &comparison, plan, decided, deletions };
+        let (decided, deletions, replacements) = Default::default();
+        let mut planner =
+            SyncPlanner { comparison: &comparison, plan, decided, deletions, replacements };
         keys.into_iter()
             .for_each(|key| planner.plan_object(comparison.copies(key), declared.get(key)));
         planner.plan_deletions();
@@ -100,6 +101,8 @@ struct SyncPlanner<'a> {
     /// The objects so far on which the clusters do not agree. Those that depend on one come later, and look it up here.
     decided: BTreeMap<&'a Key, (Decision, Copies<'a>)>,
     deletions: Vec<Deletion<'a>>,
+    /// The queues and exchanges that are to be replaced, each with the index of its step and of its cluster.
+    replacements: BTreeMap<Key, (usize, usize)>,
 }
 
 impl<'a> SyncPlanner<'a> {
@@ -195,15 +198,13 @@ impl<'a> SyncPlanner<'a> {
     }
 
     fn agree(&mut self, copies: &Copies<'_>, needs: &[(Decision, Copies<'_>)]) {
-        let remade_on = needs.iter().find_map(|(decision, _)| match *decision {
-            Decision::Copy(to) | Decision::Restore(to) | Decision::Obey(to) => Some(to),
-            _ => None,
-        });
         let (mut stage, mut digests) = (SyncStage::Shared, copies.digests);
-        // If the leader stops between making the queue again and binding it, the user has not deleted the binding.
-        if let Some(to) = remade_on.filter(|_| copies.key.kind == Kind::Binding) {
-            (stage, digests[to]) =
-                (SyncStage::Copying(self.comparison.sides[to].name().clone()), 0);
+        // If the leader stops between replacing a queue and binding it, the user has not deleted the binding.
+        for (step, to) in needs.iter().filter_map(|(_, need)| self.replacements.get(need.key)) {
+            let shared = self.entry(copies, SyncStage::Shared, copies.digests);
+            self.plan.steps[*step].entries_after.push((copies.key.clone(), Some(shared)));
+            (stage, digests[*to]) =
+                (SyncStage::Copying(self.comparison.sides[*to].name().clone()), 0);
         }
         self.record(copies, Some((stage, digests)));
     }
@@ -226,8 +227,11 @@ impl<'a> SyncPlanner<'a> {
     fn push(&mut self, copies: &Copies<'_>, to: usize, step: Step) {
         let digests = [copies.digests[1 - to]; 2];
         let after = copies.found[1 - to].map(|_| self.entry(copies, SyncStage::Shared, digests));
-        let entry_after = self.comparison.input.is_upgraded().then_some(after);
-        self.plan.steps.push(Step { entry_after, ..step });
+        let entry = self.comparison.input.is_upgraded().then(|| (copies.key.clone(), after));
+        if step.remakes() {
+            self.replacements.insert(copies.key.clone(), (self.plan.steps.len(), to));
+        }
+        self.plan.steps.push(Step { entries_after: Vec::from_iter(entry), ..step });
     }
 
     /// Whether the object is a queue that its broker cannot be asked to delete only if it is empty and unused.

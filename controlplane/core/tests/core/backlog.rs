@@ -64,7 +64,7 @@ fn a_queue_waits_while_its_copy_could_drop_a_message() {
     });
     let plan = BacklogPlan::new(&source, &target);
     assert_eq!(
-        Vec::from_iter(plan.queues.iter().map(|it| (&*it.queue.name, it.room(3)))),
+        Vec::from_iter(plan.queues.iter().map(|it| (&*it.queue.name, it.room(3, 0)))),
         [("q", 7)]
     );
     let causes = Vec::from_iter(plan.waiting.iter().map(|it| it.split('"').nth(1).unwrap()));

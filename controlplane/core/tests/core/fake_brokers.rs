@@ -196,7 +196,9 @@ impl FakeBrokers {
                 is_taken.then(|| self.apply_step(it)).is_some()
             });
         if !std::mem::take(&mut self.stops_after_steps) {
-            commit(&mut self.harness, PassPart::recording(Plan::record_changes_after(applied)));
+            let all =
+                applied.iter().map(|it| (*it, true)).chain(skipped.iter().map(|it| (*it, false)));
+            commit(&mut self.harness, PassPart::recording(Plan::record_changes_after(all)));
         }
         let canaries = input.canaries().into_iter().filter(|_| plan.linked);
         let statuses = canaries.map(|canary| (canary, self.canary_status)).collect();
@@ -248,7 +250,13 @@ impl FakeBrokers {
             self.sides[i].link_exchanges.remove(key);
             self.sides[i].link_queues.remove(key);
         }
-        if let Some(settings) = step.settings.clone() {
+        if let Some(mut settings) = step.settings.clone() {
+            // A survey gives every queue its type.
+            if key.kind == Kind::Queue
+                && let Some(Value::Object(arguments)) = settings.get_mut("arguments")
+            {
+                arguments.entry("x-queue-type").or_insert("classic".into());
+            }
             assert!(settings["pattern"].as_str().is_none_or(|pattern| pattern.len() <= 1_024));
             self.add(i, key.clone(), settings);
         }

@@ -122,6 +122,16 @@ fn a_leader_that_stops_while_it_replaces_a_queue_loses_no_binding() {
 }
 
 #[test]
+fn a_binding_that_is_deleted_just_after_its_queue_was_replaced_stays_deleted() {
+    let brokers = &mut estate();
+    brokers.declare("q", "classic", json!({ "x-max-length": 9 }));
+    brokers.run_pass();
+    brokers.sides[1].objects.retain(|key, _| key.kind != Kind::Binding);
+    brokers.converge();
+    assert_eq!(has_binding(brokers), [false; 2]);
+}
+
+#[test]
 fn many_deletions_at_once_wait_for_an_operator() {
     let brokers = &mut estate();
     let names = Vec::from_iter((0..21).map(|i| format!("q{i}")));

@@ -50,12 +50,13 @@ pub(super) async fn sync(
 
     let target = input.clusters.iter().zip(&apis).find(|(it, _)| it.spec.name != from);
     let counts = match target.and_then(|(_, api)| api.as_ref()) {
-        Some(api) if order.differences.iter().any(Difference::deletes_queue) => {
-            let counts = api.message_counts(&input.vhosts).await;
+        Some(api) => {
+            let deleted = order.differences.iter().filter(|it| it.deletes_queue());
+            let counts = api.recent_counts(&deleted.map(|it| &it.step.key).collect(), true).await;
             counts
                 .map_err(|error| Status::unavailable(format!("cannot count messages: {error}")))?
         }
-        _ => Default::default(),
+        None => Default::default(),
     };
     let messages = |it: &Difference| match it.deletes_queue() {
         true => counts.get(&it.step.key).copied().flatten(),

@@ -68,6 +68,8 @@ struct BacklogMover {
     /// What has not been committed yet.
     progress: BacklogProgress,
     committed: (Instant, String),
+    /// Since when each round has found the cluster empty.
+    empty_since: Option<Instant>,
     /// How often in a row each queue has failed, with the last error.
     failures: BTreeMap<Key, (u32, String)>,
 }
@@ -76,7 +78,7 @@ impl BacklogMover {
     fn new(node: Arc<Node>, cluster: ClusterName, since: Revision) -> Self {
         let progress = BacklogProgress { since, ..BacklogProgress::default() };
         let (committed, failures) = ((Instant::now(), String::new()), BTreeMap::new());
-        Self { node, cluster, progress, committed, failures }
+        Self { node, cluster, progress, committed, empty_since: None, failures }
     }
 
     fn is_running(&self) -> bool {
@@ -95,7 +97,7 @@ impl BacklogMover {
             }
             let has_moved = matches!(round, Ok(true));
             reporter.record(&self.commit().await.and(round.map(drop)));
-            if !has_moved && !self.progress.is_done {
+            if !has_moved && self.is_running() {
                 sleep(IDLE_INTERVAL).await;
             }
         }
@@ -131,6 +133,7 @@ impl BacklogMover {
     /// Gives each queue one turn. Returns whether any message was moved.
     async fn round(&mut self) -> anyhow::Result<bool> {
         self.node.require_current_state().await?;
+        let (began, empty_since) = (Instant::now(), self.empty_since.take());
         self.progress.is_done = false;
         let (source, target, vhosts) = self.clusters()?;
         let survey = async |cluster: &Cluster| {
@@ -145,9 +148,12 @@ impl BacklogMover {
         {
             api.delete_object(key).await.context("cannot delete an exchange of the move")?;
         }
-        let BacklogPlan { queues, mut waiting, left } = BacklogPlan::new(&from, &to);
+        let BacklogPlan { queues, mut waiting, left, settle_time } = BacklogPlan::new(&from, &to);
         if queues.is_empty() && waiting.is_empty() && !from.0.may_be_incomplete {
-            (self.progress.detail, self.progress.is_done) = (short_list(&left), true);
+            let since = *self.empty_since.insert(empty_since.unwrap_or_else(Instant::now));
+            self.progress.is_done = began.saturating_duration_since(since) >= settle_time;
+            self.progress.detail =
+                if self.progress.is_done { short_list(&left) } else { String::new() };
             return Ok(false);
         }
         let mut has_moved = false;
@@ -160,7 +166,9 @@ impl BacklogMover {
                 continue;
             }
             match self.move_queue((&source, &target), &to, planned).await {
-                Ok(0) => waiting.push(format!("{queue}: its messages are with consumers")),
+                Ok(0) => waiting.push(format!(
+                    "{queue}: none of its messages is ready, or its copy has no room"
+                )),
                 Ok(_) => has_moved = true,
                 Err(error) => waiting.push(format!("{queue}: {error}")),
             }
@@ -184,7 +192,7 @@ impl BacklogMover {
         let may_impersonate = survey.may_impersonate(&target.spec.username);
         let mut mover = Mover::connect((&from, &to), &queue.vhost, may_impersonate).await?;
         while total < planned.messages && self.is_running() {
-            let room = planned.room(mover.ready_on_target(&queue.name).await?);
+            let room = planned.room(mover.ready_on_target(&queue.name).await?, total);
             let batch = if self.failures.contains_key(queue) { 1 } else { BATCH };
             let count = batch.min(room).min(planned.messages - total);
             let (moved, result) = mover.move_batch(&queue.name, count).await;

@@ -172,22 +172,20 @@ impl PairReconciler {
 
         let results = carry_out(node, &input, &plan, &apis).await?;
         let Applied { mut done, left } = Applied::new(&input, &plan, &results);
-        let mut taken = Vec::new();
-        for (step, result) in plan.steps.iter().zip(&results) {
-            match result {
-                Some(Ok(())) => taken.push(step),
-                None | Some(Err(ManagementError::Withheld(_))) => {}
-                Some(Err(error)) => {
-                    failures.push(format!("cannot {step} on {}: {error}", step.cluster))
-                }
-            }
-        }
+        failures.extend(plan.steps.iter().zip(&results).filter_map(
+            |(step, result)| match result {
+                None | Some(Ok(()) | Err(ManagementError::Withheld(_))) => None,
+                Some(Err(error)) => Some(format!("cannot {step} on {}: {error}", step.cluster)),
+            },
+        ));
         let stamps = plan.stamps.iter().zip(apis.iter().flatten());
-        match try_join_all(stamps.map(|(step, api)| api.apply_step(step))).await {
-            Ok(_) => taken.extend(plan.stamps.first()),
-            Err(error) => failures.push(format!("cannot write the stamp: {error}")),
-        }
-        let marks = Plan::record_changes_after(taken);
+        let stamped = try_join_all(stamps.map(|(step, api)| api.apply_step(step))).await;
+        failures
+            .extend(stamped.as_ref().err().map(|error| format!("cannot write the stamp: {error}")));
+        let steps = plan.steps.iter().zip(results.iter().map(|it| *it == Some(Ok(()))));
+        let marks = Plan::record_changes_after(
+            steps.chain(plan.stamps.iter().map(|it| (it, stamped.is_ok()))),
+        );
         if !marks.is_empty() {
             commit(PassPart::recording(marks)).await?;
         }
@@ -292,6 +290,22 @@ impl<'a> Applied<'a> {
     }
 }
 
+/// Returns the index of each of `steps` whose queue is not known to be empty, with the error for it. A broker's own
+/// check leaves out the unacknowledged messages, and a quorum queue has none.
+async fn unless_empty(
+    api: &ManagementClient,
+    steps: &[(usize, &Step)],
+) -> Vec<(usize, ManagementError)> {
+    let queues = steps.iter().map(|(_, step)| &step.key).collect();
+    let counts = api.recent_counts(&queues, steps.iter().any(|(_, step)| step.is_ordered)).await;
+    let errors = steps.iter().filter_map(|(i, step)| match &counts {
+        Ok(counts) if counts.get(&step.key) == Some(&Some(0)) => None,
+        Ok(_) => Some((*i, ManagementError::Withheld("the queue is not empty".into()))),
+        Err(error) => Some((*i, error.clone())),
+    });
+    errors.collect()
+}
+
 /// Takes the plan's steps, and returns one result for each. Once the plan is out of date it starts no more
 /// steps, but it waits for those under way: if a call is cut off, the broker stores a policy without starting
 /// its link.
@@ -343,7 +357,17 @@ async fn carry_out(
         let context = || format!("cannot set the cluster name of {name}");
         api(name).with_context(context)?.name_cluster(shown).await.with_context(context)?;
     }
-    for stage in plan.stages() {
+    for mut stage in plan.stages() {
+        for (name, api) in input.pair.clusters.iter().filter_map(|name| Some((name, api(name)?))) {
+            let own = stage.iter().flatten().map(|i| (*i, &plan.steps[*i]));
+            let own: Vec<_> = own
+                .filter(|(_, it)| it.cluster == *name && it.needs_empty_queue() && is_allowed(it))
+                .collect();
+            for (i, error) in unless_empty(api, &own).await {
+                results[i] = Some(Err(error));
+            }
+        }
+        stage.iter_mut().for_each(|list| list.retain(|i| results[*i].is_none()));
         let taken = futures::stream::iter(stage).map(take_in_turn).buffer_unordered(STEPS_AT_ONCE);
         for (i, result) in taken.concat().await {
             results[i] = Some(result);

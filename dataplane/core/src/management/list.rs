@@ -15,6 +15,9 @@ const MAX_PAGE_SIZE: usize = 500;
 /// The parameters of a request, in their order.
 pub type Parameters = Vec<(String, String)>;
 
+/// Why a page cannot be given: the `error` and the `reason` of a broker's answer.
+pub type PagingError = (&'static str, String);
+
 /// What a caller asks of a list, or of one object.
 #[derive(Clone, Debug)]
 pub struct ListQuery {
@@ -57,8 +60,8 @@ fn keep_columns(value: &mut Value, columns: &[&str]) {
 }
 
 impl ListQuery {
-    /// Reads a request's parameters. Fails with the reason that a broker would give.
-    pub fn new(merger: Merger, parameters: Parameters) -> Result<Self, String> {
+    /// Reads a request's parameters.
+    pub fn new(merger: Merger, parameters: Parameters) -> Result<Self, PagingError> {
         use Resource::{Exchanges, Queues, Running, Users, Vhosts};
 
         let mut this = Self { merger, parameters, page: None };
@@ -68,11 +71,14 @@ impl ListQuery {
             this.page = Some(match (number.parse(), size) {
                 (Ok(number @ 1..), Ok(size @ 1..=MAX_PAGE_SIZE)) => (number, size),
                 (Ok(number), Ok(size)) => {
-                    return Err(format!(
-                        "Invalid pagination parameters: page number {number}, page size {size}"
+                    return Err((
+                        "invalid_pagination_parameters",
+                        format!(
+                            "Invalid pagination parameters: page number {number}, page size {size}"
+                        ),
                     ));
                 }
-                _ => return Err("Pagination parameters are invalid".into()),
+                _ => return Err(("bad_request", "Pagination parameters are invalid".into())),
             });
         }
         Ok(this)
@@ -160,15 +166,16 @@ impl ListQuery {
 
     /// Merges the clusters' `lists` into the list or the page for the caller. `unfiltered` is the length of the longest
     /// before a filter. Fails with a broker's reason if the page is out of range.
-    pub fn merge(&self, lists: Vec<Vec<Value>>, unfiltered: usize) -> Result<Value, String> {
+    pub fn merge(&self, lists: Vec<Vec<Value>>, unfiltered: usize) -> Result<Value, PagingError> {
         let items = self.sorted(lists);
         let (Some((number, size)), count) = (self.page, items.len()) else {
             return Ok(items.into());
         };
         let start = (number - 1).saturating_mul(size);
         if start > count {
-            return Err(format!(
-                "Page out of range, page: {number} page size: {size}, len: {count}"
+            return Err((
+                "page_out_of_range",
+                format!("Page out of range, page: {number} page size: {size}, len: {count}"),
             ));
         }
         let items: Vec<Value> = items.into_iter().skip(start).take(size).collect();

@@ -4,6 +4,6 @@ mod list;
 mod merge;
 mod request;
 
-pub use list::{ListQuery, Parameters};
+pub use list::{ListQuery, PagingError, Parameters};
 pub use merge::Merger;
 pub use request::{Handling, Resource, for_quorum_cluster, handling, vhost_in};

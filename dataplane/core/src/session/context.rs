@@ -9,7 +9,7 @@ use amq_protocol::types::ShortString;
 
 use super::access_policy::AccessPolicy;
 use super::upstreams::Upstreams;
-use super::{Action, Counters, Role, SessionConfig};
+use super::{Action, Counters, Role, SessionConfig, UpstreamId};
 use crate::{Frame, Health, Refusal, RouteCluster, RouteTable};
 
 #[derive(Debug)]
@@ -68,6 +68,15 @@ impl Effects {
 }
 
 impl Context {
+    /// Whether a queue that the client takes for a classic one may be a quorum queue at `upstream`. From RabbitMQ 3.11,
+    /// each cluster can have its own default type.
+    pub(super) fn may_have_quorum_copies(&self, upstream: UpstreamId) -> bool {
+        let upstream = &self.upstreams[upstream];
+        self.routes.access.is_some()
+            || self.routes.cluster(&upstream.cluster).is_some_and(|it| it.makes_quorum_queues)
+            || self.routes.clusters.len() > 1 && upstream.is_at_least((3, 11))
+    }
+
     pub(super) fn next_serial(&mut self) -> u64 {
         self.serial += 1;
         self.serial

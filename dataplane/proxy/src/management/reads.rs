@@ -7,8 +7,8 @@ use axum::http::StatusCode;
 use futures::StreamExt;
 use futures::future::try_join_all;
 use futures::stream::FuturesUnordered;
-use serde_json::Value;
-use tandem_edge::management::{ListQuery, Merger, Parameters, Resource};
+use serde_json::{Value, json};
+use tandem_edge::management::{ListQuery, Merger, PagingError, Parameters, Resource};
 use tandem_names::OWN_VHOST;
 use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -26,15 +26,15 @@ const MAX_PAGES: usize = 200;
 /// What a cluster has answered, or else its error. That is `None` if it has not answered.
 type Reading<T> = Result<T, Option<Answer>>;
 
-fn bad_request(reason: String) -> Answer {
-    Answer::error(StatusCode::BAD_REQUEST, &reason)
+fn bad_request((error, reason): PagingError) -> Answer {
+    Answer::json(StatusCode::BAD_REQUEST, &json!({ "error": error, "reason": reason }))
 }
 
 fn into_list(value: Value) -> Vec<Value> {
     if let Value::Array(items) = value { items } else { Vec::new() }
 }
 
-fn take_items(page: &mut Value) -> Vec<Value> {
+pub(super) fn take_items(page: &mut Value) -> Vec<Value> {
     page.get_mut("items").map(Value::take).map(into_list).unwrap_or_default()
 }
 
@@ -138,10 +138,8 @@ impl<'a> Call<'a> {
                     return Ok((items, page["total_count"].as_u64().unwrap_or_default() as usize));
                 }
             }
-            Err(Some(bad_request(format!(
-                "a filter may match at most {} objects",
-                MAX_PAGES * size
-            ))))
+            let reason = format!("a filter may match at most {} objects", MAX_PAGES * size);
+            Err(Some(Answer::error(StatusCode::BAD_REQUEST, &reason)))
         };
         let all = self.read_each(&self.clusters.all, read).await?;
         let (lists, totals): (Vec<_>, Vec<usize>) = all.into_iter().map(|(_, read)| read).unzip();

@@ -11,6 +11,7 @@ use tandem_edge::management::{for_quorum_cluster, vhost_in};
 use tokio::time::timeout;
 
 use super::clusters::Cluster;
+use super::reads::take_items;
 use super::{Answer, Call};
 
 /// How long one cluster gets for a write that goes to them all.
@@ -51,13 +52,22 @@ impl<'a> Call<'a> {
 
     /// Refuses to delete a queue with `if-empty` if any cluster's copy holds messages. Otherwise one cluster could delete
     /// its copy, and the other refuse.
-    async fn check_empty(&self) -> Result<(), Answer> {
-        let live = [("disable_stats", "true"), ("enable_queue_totals", "true")];
+    async fn check_empty(&self, name: &str) -> Result<(), Answer> {
+        // RabbitMQ 3.10 gives live counts only in a list.
+        let list = self.path.trim_end_matches('/').rsplit_once('/').unwrap_or_default().0;
+        let live = [
+            ("disable_stats", "true"),
+            ("enable_queue_totals", "true"),
+            ("page", "1"),
+            ("page_size", "500"),
+            ("name", name),
+        ];
         let live = Vec::from(live.map(|(name, value)| (name.to_owned(), value.to_owned())));
         for cluster in &self.clusters.all {
-            let queue =
-                self.get(cluster, self.path, &live).await.and_then(|answer| answer.value().ok());
-            if queue.is_some_and(|queue| queue["messages_ready"].as_u64() > Some(0)) {
+            let page = self.get(cluster, list, &live).await.and_then(|answer| answer.value().ok());
+            let queues = take_items(&mut page.unwrap_or_default());
+            if queues.iter().any(|it| it["name"] == name && it["messages_ready"].as_u64() > Some(0))
+            {
                 return Err(Answer::error(
                     StatusCode::BAD_REQUEST,
                     &format!("the queue is not empty on {}", cluster.name),
@@ -72,10 +82,10 @@ impl<'a> Call<'a> {
             let reason = "no route has that vhost, and this proxy serves several pairs; start it with --route";
             return Err(Answer::error(StatusCode::NOT_IMPLEMENTED, reason));
         }
-        if matches!(path, ["queues", _, _])
+        if let ["queues", _, name] = path
             && self.parameters.contains(&("if-empty".into(), "true".into()))
         {
-            self.check_empty().await?;
+            self.check_empty(name).await?;
         }
         let writes = self.clusters.all.iter().map(|cluster| async move {
             let answer =

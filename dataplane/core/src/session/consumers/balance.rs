@@ -255,7 +255,10 @@ impl Consumer {
             return (is_unread && is_clear).then_some(self.prefetch);
         }
         let has_waited = self.has_waited(cx, cluster, upstream);
-        let can_grow = self.takes_turns(inbox) && self.prefetch > 0 && self.credit(cluster) == 0;
+        // A folded prefetch must follow the client's, which Celery raises for each task that it holds.
+        let is_folded = self.prefetch == 0 && self.is_folded(cx, upstream);
+        let prefetch = if is_folded { inbox.shared_prefetch } else { self.prefetch };
+        let can_grow = self.takes_turns(inbox) && prefetch > 0 && self.credit(cluster) == 0;
         if has_waited && (!self.takes_turns(inbox) || self.is_crowded_out(inbox)) {
             return Some(self.prefetch);
         }
@@ -288,7 +291,7 @@ impl Consumer {
         let is_next = is_due && has_turn && !self.subscriptions.values().any(is_starting);
         (is_next && self.are_others_empty(cx, targets, cluster)).then(|| {
             match self.takes_turns(inbox) {
-                true => self.prefetch.min(u16::try_from(room).unwrap_or(u16::MAX)),
+                true => prefetch.min(u16::try_from(room).unwrap_or(u16::MAX)),
                 false => self.prefetch,
             }
         })

@@ -222,6 +222,15 @@ impl Consumer {
         self.free_slots(inbox).saturating_sub(self.held.in_turn().len())
     }
 
+    /// Whether the channel-wide prefetch is folded into a subscription's own. A broker refuses to serve a quorum queue
+    /// under that limit, and only a client that would be refused by every cluster gets the refusal.
+    pub(super) fn is_folded(&self, cx: &Context, upstream: UpstreamId) -> bool {
+        match self.is_quorum() || self.is_stream() {
+            true => self.is_announced || cx.routes.access.is_some(),
+            false => cx.may_have_quorum_copies(upstream),
+        }
+    }
+
     pub(super) fn subscribe(
         &mut self,
         cx: &mut Context,
@@ -231,13 +240,11 @@ impl Consumer {
         prefetch: u16,
     ) {
         let cluster = cx.upstreams[upstream].cluster.clone();
-        // A broker refuses to serve a quorum queue, such as a topic's, under a channel-wide prefetch. So
-        // that limit is folded into the subscription's own.
-        let is_folded = cx.routes.access.is_some()
-            || self.is_announced && self.is_quorum()
-            || cx.routes.cluster(&cluster).is_some_and(|it| it.makes_quorum_queues);
-        let (folded, shared) =
-            if is_folded { (inbox.shared_prefetch, 0) } else { (0, inbox.shared_prefetch) };
+        let (folded, shared) = if self.is_folded(cx, upstream) {
+            (inbox.shared_prefetch, 0)
+        } else {
+            (0, inbox.shared_prefetch)
+        };
         let channel = match pool.acquire(
             cx,
             upstream,

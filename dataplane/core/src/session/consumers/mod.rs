@@ -209,10 +209,12 @@ impl Consumers {
         inbox.prefetch = if qos.global { inbox.prefetch } else { qos.prefetch_count };
         // Tell the brokers too. Otherwise a consumer that began without a limit would have its whole queue
         // held here.
-        if cx.routes.access.is_none() {
-            let shared = inbox.shared_prefetch;
-            self.pool.set_shared_prefetch(cx, channel, shared);
-        }
+        let shared = inbox.shared_prefetch;
+        self.pool.set_shared_prefetch(cx, channel, shared);
+        self.inboxes[&channel]
+            .consumers
+            .values()
+            .for_each(|id| _ = self.all.entry(*id).and_modify(|it| it.needs_poll = true));
         cx.out.send_method(channel, AMQPClass::Basic(basic::AMQPMethod::QosOk(basic::QosOk {})));
         self.deliver_held_on_channel(cx, channel);
     }
