@@ -40,7 +40,7 @@ async fn context(testbed: &BrokerlessTestbed, role: &str) -> String {
 }
 
 const FOLLOW: &str = "resolve find_routes watch describe_queue";
-const REPORT: &str = "report lease check_key share check_broker";
+const REPORT: &str = "report lease check_key share check_broker announce get_queue_progress";
 const READ: &str = "status explain list_events export check get_balance get_backlog list_edges list_moves list_pairs list_brokers plan_broker";
 const REVIEW: &str = "list_applications list_requests list_keys get_usage";
 const REQUEST: &str = "create_application request_access issue_key revoke_key";

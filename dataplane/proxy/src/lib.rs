@@ -100,6 +100,44 @@ struct Proxy {
     stopping: CancellationToken,
 }
 
+impl Proxy {
+    fn new(client: Client, settings: &Settings) -> anyhow::Result<Self> {
+        let edge =
+            Edge::new(client.clone(), settings.confirm_timeout, settings.broker_ca.as_deref())
+                .map_err(anyhow::Error::msg)?;
+        let rocketmq = match &settings.protocol {
+            Protocol::Amqp => None,
+            Protocol::Rocketmq { advertise, broker_ports, .. } => {
+                let route =
+                    settings.route.as_deref().context("a RocketMQ proxy needs a route to serve")?;
+                Some(rocketmq::SharedState::new(
+                    client.clone(),
+                    route,
+                    advertise.clone(),
+                    broker_ports.clone(),
+                    settings.confirm_timeout,
+                    settings.broker_ca.as_deref(),
+                )?)
+            }
+        };
+        let sockets =
+            if rocketmq.is_some() { SOCKETS_PER_ROCKETMQ_CLIENT } else { SOCKETS_PER_CLIENT };
+        let max_connections = settings.max_connections.min(clients_that_fit(sockets));
+        let (keys, routes) =
+            (KeyVerifier::new(client.clone()), RouteResolver::new(client, settings.route.clone()));
+        Ok(Self {
+            edge,
+            routes,
+            keys,
+            rocketmq,
+            registry: ConnectionRegistry::default(),
+            max_connections,
+            stop_requested: CancellationToken::new(),
+            stopping: CancellationToken::new(),
+        })
+    }
+}
+
 /// Runs the proxy until `stop` resolves, and then finishes the messages in flight.
 pub async fn serve(
     client: Client,
@@ -109,38 +147,8 @@ pub async fn serve(
     let metrics = PrometheusBuilder::new().install_recorder()?;
     describe_metrics();
     let tls = settings.identity.as_ref().map(|(chain, key)| acceptor(chain, key)).transpose()?;
-    let edge = Edge::new(client.clone(), settings.confirm_timeout, settings.broker_ca.as_deref())
-        .map_err(anyhow::Error::msg)?;
-    let rocketmq = match &settings.protocol {
-        Protocol::Amqp => None,
-        Protocol::Rocketmq { advertise, broker_ports, .. } => {
-            let route =
-                settings.route.as_deref().context("a RocketMQ proxy needs a route to serve")?;
-            Some(rocketmq::SharedState::new(
-                client.clone(),
-                route,
-                advertise.clone(),
-                broker_ports.clone(),
-                settings.confirm_timeout,
-                settings.broker_ca.as_deref(),
-            )?)
-        }
-    };
-    let sockets = if rocketmq.is_some() { SOCKETS_PER_ROCKETMQ_CLIENT } else { SOCKETS_PER_CLIENT };
-    let max_connections = settings.max_connections.min(clients_that_fit(sockets));
-    let (keys, routes) =
-        (KeyVerifier::new(client.clone()), RouteResolver::new(client, settings.route));
-    let proxy = Arc::new(Proxy {
-        edge,
-        routes,
-        keys,
-        rocketmq,
-        registry: ConnectionRegistry::default(),
-        max_connections,
-        stop_requested: CancellationToken::new(),
-        stopping: CancellationToken::new(),
-    });
-
+    let proxy = Arc::new(Proxy::new(client, &settings)?);
+    let max_connections = proxy.max_connections;
     let _management = match &settings.management_listen {
         Some(address) => {
             let served =

@@ -19,6 +19,25 @@ pub(super) async fn add_user(broker: &Broker, name: &str, password: &str) {
     .await;
 }
 
+/// Returns the definitions that are the user's, each as text.
+async fn users_part(broker: &Broker) -> Vec<String> {
+    let mut all = definitions(broker).await;
+    let sections = [
+        "users",
+        "permissions",
+        "topic_permissions",
+        "user_limits",
+        "policies",
+        "exchanges",
+        "queues",
+        "bindings",
+    ];
+    let operator = broker.get("operator-policies").await.unwrap();
+    let all = sections.iter().flat_map(|it| std::mem::take(all[it].as_array_mut().unwrap()));
+    let all = all.chain(operator.as_array().unwrap().clone()).map(|it| it.to_string());
+    Vec::from_iter(all.filter(|it| !it.contains("\"tandem")))
+}
+
 pub(super) async fn each_kind_of_edit_and_deletion_reaches_the_other_cluster(pair: &Pair) {
     let [a, b] = pair.brokers();
     let objects = |n: u64| {
@@ -54,23 +73,6 @@ pub(super) async fn each_kind_of_edit_and_deletion_reaches_the_other_cluster(pai
             json!({ "routing_key": "k/ #", "arguments": { "n": 1 } }),
         )
         .await;
-    };
-    let users_part = async |broker: &Broker| {
-        let mut all = definitions(broker).await;
-        let sections = [
-            "users",
-            "permissions",
-            "topic_permissions",
-            "user_limits",
-            "policies",
-            "exchanges",
-            "queues",
-            "bindings",
-        ];
-        let operator = broker.get("operator-policies").await.unwrap();
-        let all = sections.iter().flat_map(|it| std::mem::take(all[it].as_array_mut().unwrap()));
-        let all = all.chain(operator.as_array().unwrap().clone()).map(|it| it.to_string());
-        Vec::from_iter(all.filter(|it| !it.contains("\"tandem")))
     };
     let wait_until_equal = async || {
         let check = async || {

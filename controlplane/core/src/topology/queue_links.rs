@@ -123,10 +123,8 @@ impl PassInput {
         let mut room: BTreeMap<&String, u64> = BTreeMap::new();
         let mut linked: [BTreeSet<Key>; 2] = Default::default();
         for (queue, seen) in direct_clients.observe(sides, now) {
-            let [Some(settings), Some(other)] = sides.map(|side| side.survey.objects.get(queue))
-            else {
-                continue;
-            };
+            let copies = sides.map(|it| supported.portable(queue, it.survey.objects.get(queue)?));
+            let [Some(settings), Some(_)] = &copies else { continue };
             let is_linked_by_user = |side: &SurveyedCluster<'_>| {
                 side.survey
                     .policy_of(queue)
@@ -135,14 +133,7 @@ impl PassInput {
             let Some(vhost) = self.vhosts.get(&queue.vhost) else { continue };
             if queue.is_reserved()
                 || settings["arguments"]["x-queue-type"] == "stream"
-                || !are_same_queue(
-                    sides,
-                    queue,
-                    [settings, other]
-                        .map(|it| supported.portable(queue, it))
-                        .each_ref()
-                        .map(Option::as_ref),
-                )
+                || !are_same_queue(sides, queue, copies.each_ref().map(Option::as_ref))
             {
                 continue;
             }
