@@ -40,14 +40,15 @@ async fn context(testbed: &BrokerlessTestbed, role: &str) -> String {
 }
 
 const FOLLOW: &str = "resolve find_routes watch describe_queue";
-const REPORT: &str = "report lease check_key share check_broker announce get_queue_progress";
+const REPORT: &str = "report lease check_key share check_broker";
+const PROXY_ROCKETMQ: &str = "announce get_queue_progress";
 const READ: &str = "status explain list_events export check get_balance get_backlog list_edges list_moves list_pairs list_brokers plan_broker";
 const REVIEW: &str = "list_applications list_requests list_keys get_usage";
 const REQUEST: &str = "create_application request_access issue_key revoke_key";
 const OPERATE: &str = "switch move_backlog set_maintenance set_freeze start_drill abort_drill rebalance reset delete_application approve reject withdraw set_limit start_move cancel_move drain_pair open_pair add_broker drain_broker retire_broker relocate_broker cancel_broker";
 const ADMINISTER: &str = "apply detach sync set_route delete_route create_token revoke_token list_tokens change_node backup restore plan_restore recover set_webhook";
-/// What an edge's token may call, and so an application's key.
-pub(crate) const EDGE: [&str; 2] = [FOLLOW, REPORT];
+/// What an application's key may call.
+pub(crate) const KEY: [&str; 2] = [FOLLOW, REPORT];
 
 /// Returns each service and method of the .proto files.
 fn all_calls() -> Vec<(String, String)> {
@@ -125,12 +126,12 @@ pub(crate) async fn assert_may_call(plane: &ControlPlane, bearer: &str, expected
 #[tokio::test]
 async fn each_role_may_make_its_own_calls_and_no_others() {
     let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
-    let all = [FOLLOW, REPORT, READ, REVIEW, REQUEST, OPERATE, ADMINISTER];
+    let all = [FOLLOW, REPORT, PROXY_ROCKETMQ, READ, REVIEW, REQUEST, OPERATE, ADMINISTER];
     for (role, expected) in [
-        ("edge", &EDGE[..]),
+        ("edge", &[FOLLOW, REPORT, PROXY_ROCKETMQ][..]),
         ("requester", &[REVIEW, REQUEST]),
         ("viewer", &[FOLLOW, READ, REVIEW]),
-        ("operator", &all[..6]),
+        ("operator", &all[..7]),
         ("admin", &all),
     ] {
         assert_may_call(&testbed.plane, &token(&testbed, role).await, expected).await;

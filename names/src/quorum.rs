@@ -20,6 +20,12 @@ pub const RENAMED: [(&str, &str); 4] = [
     ("x-queue-master-locator", "x-tandem-queue-master-locator"),
 ];
 
+/// Whether a policy's `key` is only for classic queues. A quorum queue ignores the whole of a policy that has one.
+pub fn is_classic_only(key: &str) -> bool {
+    key.starts_with("ha-")
+        || matches!(key, "queue-mode" | "queue-version" | "queue-master-locator" | "max-priority")
+}
+
 /// Returns why a classic queue with this argument must stay one, if it must. `text` is the argument's value, if that is
 /// a string.
 pub fn obstacle(argument: &str, text: Option<&str>) -> Option<&'static str> {

@@ -40,10 +40,14 @@ impl ManagementClient {
                 Kind::TopicPermission => Some(text(&item, "exchange")),
                 _ => None,
             });
-            let is_conditional = key.kind == Kind::Queue && guard.queue == QueueCondition::Unused;
-            let query = if is_conditional { "if-empty=true&if-unused=true" } else { "" };
+            let is_classic = guard.expected["arguments"]["x-queue-type"] == "classic";
+            let query = match guard.queue {
+                QueueCondition::Unused if key.kind == Kind::Queue => "if-empty=true&if-unused=true",
+                QueueCondition::Empty if is_classic => "if-empty=true",
+                _ => "",
+            };
             match self.delete(&path, query).await {
-                Err(ManagementError::Refused(_)) if is_conditional => {
+                Err(ManagementError::Refused(_)) if !query.is_empty() => {
                     return withheld("the queue is in use");
                 }
                 deleted => deleted?,

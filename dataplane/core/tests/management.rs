@@ -76,16 +76,27 @@ fn a_list_is_sorted_and_paged_after_it_is_merged() {
 
 #[test]
 fn a_translated_queue_is_shown_as_it_was_declared() {
-    let declared = json!({ "durable": true, "arguments": { "x-queue-type": "classic", "x-queue-mode": "lazy" } });
-    let stored: Value =
-        serde_json::from_slice(&for_quorum_cluster(declared.to_string().as_bytes()).unwrap())
-            .unwrap();
+    let declared = json!({ "durable": true, "arguments": { "x-queue-mode": "lazy" } });
+    let stored: Value = serde_json::from_slice(
+        &for_quorum_cluster(&["queues", "/", "q"], declared.to_string().as_bytes()).unwrap(),
+    )
+    .unwrap();
     assert_eq!(stored["arguments"]["x-queue-type"], "quorum");
     assert_eq!(
         Merger { resource: Resource::Queues, links_exchanges: false }.merge_objects(vec![stored]),
         declared
     );
-    assert_eq!(for_quorum_cluster(br#"{"durable":"false"}"#), None);
+
+    let definitions = json!({
+        "queues": [{ "name": "transient" }],
+        "policies": [{ "definition": { "ha-mode": "all" } }, { "definition": { "queue-mode": "lazy", "expires": 1 } }],
+    });
+    let translated =
+        for_quorum_cluster(&["definitions"], definitions.to_string().as_bytes()).unwrap();
+    assert_eq!(
+        translated,
+        br#"{"queues":[{"name":"transient"}],"policies":[{"definition":{"expires":1}}]}"#
+    );
 }
 
 #[test]

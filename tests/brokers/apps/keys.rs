@@ -65,7 +65,7 @@ pub(super) async fn a_key_gains_nothing_by_bypassing_the_edge(fixture: &TwoPairs
         channel.basic_get("sales.q".into(), BasicGetOptions::default()).await.unwrap_err();
     assert_contains(refusal.to_string(), &["ACCESS_REFUSED"]);
 
-    crate::tokens::assert_may_call(plane, &shop.secret, &crate::tokens::EDGE).await;
+    crate::tokens::assert_may_call(plane, &shop.secret, &crate::tokens::KEY).await;
     let context = plane.context("proxy").unwrap().with_key(&shop.user, &shop.secret).unwrap();
     let mut routing = RoutingClient::new(context.connect(&plane.nodes[0].address()).await.unwrap());
     for (route, is_own) in [("mail", true), ("orders", false)] {

@@ -153,6 +153,16 @@ pub(super) async fn rabbitmqadmin_and_rabbit_hole_manage_the_pair(pair: &Pair) {
     assert_contains(admin("list queues name messages").await, &["admin\t3"]);
     assert_contains(admin("get queue=admin").await, &["first"]);
     assert_contains(admin("show overview").await, &["rabbitmq_version"]);
+    // This is how the guide changes a queue's arguments.
+    admin("delete queue name=admin").await;
+    admin(r#"declare queue name=admin durable=true arguments={"x-max-priority":5}"#).await;
+    admin("declare binding source=amq.direct destination=admin routing_key=k").await;
+    wait_for_full_pass(&pair.testbed).await;
+    pair.tandem("check").await;
+    for broker in [a, b] {
+        publish(broker, "amq.direct", "k", 1).await;
+        assert_eq!(depth(broker, "admin").await.unwrap(), 1);
+    }
     let file = pair.testbed.lab.dir().join("definitions.json").display().to_string();
     admin(&format!("export {file}")).await;
     admin(&format!("import {file}")).await;

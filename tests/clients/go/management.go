@@ -19,6 +19,7 @@ func management() {
 	fmt.Println("vhost:", must(api.GetVhost(name)).Name == name, must(api.GetVhostLimits(name)))
 	must(api.PutUser(name, rabbithole.UserSettings{Password: "pw", Tags: rabbithole.UserTags{"monitoring"}}))
 	fmt.Println("user:", must(api.GetUser(name)).Tags)
+	must(api.UpdatePermissionsIn(name, name, rabbithole.Permissions{Read: ".*"}))
 	must(api.UpdatePermissionsIn("/", name, rabbithole.Permissions{Configure: "^a", Write: ".*", Read: ".*"}))
 	fmt.Println("permissions:", must(api.GetPermissionsIn("/", name)).Configure)
 	must(api.DeclareExchange("/", name, rabbithole.ExchangeSettings{Type: "topic", Durable: true}))

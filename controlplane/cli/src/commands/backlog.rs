@@ -74,6 +74,9 @@ fn summary(backlog: &api::ClusterBacklog) -> String {
         ),
         (error, None) => format!("what {cluster} holds is unknown ({error})"),
     };
+    if backlog.uncounted_queues > 0 {
+        line += &format!("; what {} more queues hold is unknown", backlog.uncounted_queues);
+    }
     if backlog.unlisted_queues > 0 {
         line += &format!("; its {} shortest queues are not listed", backlog.unlisted_queues);
     }
@@ -95,6 +98,7 @@ fn to_json(backlog: &api::ClusterBacklog) -> Value {
         "age_ms": backlog.read_unix_ms.map(|_| backlog.age_ms),
         "messages": backlog.read_unix_ms.map(|_| backlog.messages),
         "queues": queues.collect::<Value>(),
+        "uncounted_queues": backlog.uncounted_queues,
         "unlisted_queues": backlog.unlisted_queues,
         "move": latest,
     })

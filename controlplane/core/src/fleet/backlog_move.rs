@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::Fleet;
 use crate::base::{Attribution, ClusterName, Refusal, Revision};
 use crate::history::{EventKind, Journal};
-use crate::spec::{Federation, Sync};
+use crate::spec::{Federation, Mode, Sync};
 
 /// The latest move of a cluster's backlog.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -72,6 +72,10 @@ impl Fleet {
         if pair.federation == Federation::Exchange {
             return Err(refuse(
                 "under exchange federation the other cluster has its own copy of each message",
+            ));
+        } else if pair.mode == Mode::SingleActive {
+            return Err(refuse(
+                "that would reorder a single-active pair's messages; its consumers read the old cluster first",
             ));
         } else if pair.sync == Sync::Off {
             return Err(refuse(r#"its pair has sync = "off"; set it to "report-only" first"#));

@@ -31,6 +31,8 @@ pub struct QueueMove {
     pub queue: Key,
     /// The most messages to take, before the other queues get their turn.
     pub messages: u64,
+    /// How many messages the target's queue held at the survey.
+    pub held: u64,
     /// The most ready messages that the target's queue keeps.
     pub max_length: Option<u64>,
     /// Whether the target's queue has a limit in bytes. Live figures have no sizes, but what fits in the source's queue
@@ -42,6 +44,8 @@ impl QueueMove {
     /// Returns how many more messages fit in the target's queue, if that has `ready` of them, and this turn has
     /// `moved` some.
     pub fn room(&self, ready: u64, moved: u64) -> u64 {
+        // A quorum queue that is slow answers 0.
+        let ready = if ready == 0 { self.held.saturating_add(moved) } else { ready };
         if self.has_byte_limit && ready > moved {
             return 0;
         }
@@ -91,6 +95,7 @@ impl BacklogPlan {
             let planned = QueueMove {
                 queue: queue.clone(),
                 messages: count.unwrap_or_default(),
+                held: held.get(queue).copied().flatten().unwrap_or_default(),
                 max_length: target.limit_of(queue, "max-length"),
                 has_byte_limit: target.limit_of(queue, "max-length-bytes").is_some(),
             };

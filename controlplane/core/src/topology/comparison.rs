@@ -55,6 +55,7 @@ impl PassInput {
         let is_safe = |key: &Key| match all {
             [one, other] => {
                 all.iter().all(|survey| survey.objects.contains_key(key))
+                    || self.record.get(key).is_some_and(|it| !it.digests.contains(&0))
                     || room_under([one, other], key, &own.objects[key]) > Some(0)
             }
             _ => true,

@@ -38,11 +38,7 @@ impl SupportedSettings {
     /// Whether the clusters accept this key of a policy, or this argument of a queue.
     fn accepts(self, setting: &str, value: &Value) -> bool {
         match setting {
-            "queue-mode" | "queue-version" | "queue-master-locator" | "max-priority"
-                if !self.classic_policies =>
-            {
-                false
-            }
+            _ if !self.classic_policies && quorum::is_classic_only(setting) => false,
             "queue-master-locator" | "x-queue-master-locator" => self.master_locator,
             "x-queue-version" => self.first_queue_version || value != 1,
             setting => self.mirrors || !setting.starts_with("ha-"),

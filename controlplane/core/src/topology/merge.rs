@@ -82,7 +82,12 @@ impl Comparison<'_> {
             (Some((SyncStage::Ordered { to, .. }, digests)), _) if digests == copies.digests => {
                 Decision::Obey(usize::from(to == self.sides[1].name()))
             }
-            (Some((SyncStage::Ordered { .. } | SyncStage::Disputed, _)), _) => Decision::Dispute,
+            (Some((SyncStage::Ordered { .. } | SyncStage::Disputed, digests)), found) => {
+                let is_wiped = |i: &usize| {
+                    digests[*i] != 0 && found[*i].is_none() && self.is_behind(copies.key, *i)
+                };
+                (0..2).find(is_wiped).map_or(Decision::Dispute, Decision::Restore)
+            }
             (_, [Some(one), Some(other)]) => self.decide_on_edit(copies, [one, other]),
             (_, [Some(settings), None]) => self.decide_on_absence(copies, settings, 1, lacks_need),
             (_, [None, Some(settings)]) => self.decide_on_absence(copies, settings, 0, lacks_need),
@@ -115,9 +120,13 @@ impl Comparison<'_> {
             }
             _ => return Decision::Conflict,
         };
+        // A broker may load a file of definitions, which has no stamp, each time that it starts.
+        let has_restarted = self.has_been_away(1 - to)
+            && !self.has_been_away(to)
+            && self.awaited_on(copies).is_none();
         if !merges {
             if is_limit { Decision::Agree } else { Decision::Conflict }
-        } else if behind[1 - to] || self.input.has_gone_back(self.sides[1 - to]) {
+        } else if behind[1 - to] || self.input.has_gone_back(self.sides[1 - to]) || has_restarted {
             // Old definitions were imported, and they may have been edited first.
             Decision::Dispute
         } else if self.has_been_away(to) || copies.before.is_some_and(is_lost) {
@@ -141,11 +150,18 @@ impl Comparison<'_> {
         let is_deletion =
             !has_expired && !lacks_need && self.can_be_deletion(key, settings, lacking);
         let Some(before) = copies.before else {
-            let is_access =
-                matches!(key.kind, Kind::User | Kind::Permission | Kind::TopicPermission);
-            // It may have been revoked since the backup was made.
-            let is_old = is_access && self.input.has_gone_back(holder);
-            return if is_old { Decision::Dispute } else { Decision::Copy(lacking) };
+            // It may have been deleted since the backup was made. Only these kinds do no harm then.
+            let is_harmless = matches!(key.kind, Kind::Vhost | Kind::Exchange | Kind::Queue);
+            return if !is_harmless && self.input.has_gone_back(holder) {
+                Decision::Dispute
+            } else if self.has_been_away(lacking)
+                && self.input.last_stamp() > 0
+                && self.input.merges()
+            {
+                Decision::Restore(lacking)
+            } else {
+                Decision::Copy(lacking)
+            };
         };
         let is_remade = matches!(key.kind, Kind::Exchange | Kind::Queue);
         match &before.stage {
@@ -179,8 +195,13 @@ impl Comparison<'_> {
         let is_up = |broker: &BrokerSpec| {
             matches!(verdict.broker(&broker.name), BrokerState::Confirming | BrokerState::Blocked)
         };
-        // A classic queue can vanish with the broker that it lives on.
-        let lost_broker = is_classic(settings) && !cluster.spec.brokers.iter().all(is_up);
+        // On RabbitMQ 3, a classic queue without mirrors vanishes with the broker that it lives on.
+        let policy = self.sides[1 - i].survey.policy_of(key);
+        let is_mirrored = policy.is_some_and(|(_, it)| it["definition"]["ha-mode"].is_string());
+        let lost_broker = is_classic(settings)
+            && !is_mirrored
+            && self.sides[i].survey.version < (4, 0)
+            && !cluster.spec.brokers.iter().all(is_up);
         // An outage can take queues, exchanges and bindings. Other objects go only with the stamp.
         let is_routing = matches!(key.kind, Kind::Exchange | Kind::Queue | Kind::Binding);
         let lost_in_outage = self.has_been_away(i) && (is_routing || self.input.last_stamp() == 0);

@@ -14,6 +14,8 @@ pub struct Plan {
     pub steps: Vec<Step>,
     /// The writes of the clusters' new stamp, which come after the other steps.
     pub stamps: Vec<Step>,
+    /// If there are none, the change to the sync record that has the next pass write them.
+    pub(super) stamp_due: Option<(Key, Option<SyncEntry>)>,
     /// The changes to the sync record, where `None` removes an entry. They are committed before any
     /// step is taken.
     pub record_changes: Vec<(Key, Option<SyncEntry>)>,
@@ -58,6 +60,7 @@ impl Plan {
     /// Returns the changes to the sync record that follow from `steps`, each with whether it is done. With them, an edit
     /// that is made before the next pass is not taken for a conflict, or undone.
     pub fn record_changes_after<'a>(
+        &self,
         steps: impl IntoIterator<Item = (&'a Step, bool)>,
     ) -> Vec<(Key, Option<SyncEntry>)> {
         let (mut changes, mut unfinished) = (BTreeMap::new(), Vec::new());
@@ -68,7 +71,8 @@ impl Plan {
             }
         }
         unfinished.into_iter().for_each(|key| _ = changes.remove(key));
-        changes.into_iter().collect()
+        let due = self.stamp_due.clone().filter(|_| !changes.is_empty());
+        changes.into_iter().chain(due).collect()
     }
 
     /// Adds `what` to the finding of this kind about `cluster`.

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::input::{PassInput, SurveyedCluster};
 use super::plan::Plan;
-use super::step::{Purpose, Step};
+use super::step::{Guard, Purpose, Step};
 use crate::fleet::{SyncEntry, SyncStage};
 use crate::objects::{Key, Kind, STAMP};
 
@@ -43,15 +43,23 @@ impl PassInput {
         let is_current = before == Some(&entry(SyncStage::Shared, last))
             && plan.record_changes.is_empty()
             && !sides.iter().any(|side| self.has_gone_back(side));
+        let due = entry(SyncStage::Copying(sides[0].name().clone()), last);
         if is_current {
+            plan.stamp_due = Some((key, Some(due)));
             return;
         }
-        let due = entry(SyncStage::Copying(sides[0].name().clone()), last);
         plan.record_changes.extend((before != Some(&due)).then(|| (key.clone(), Some(due))));
         let next = sides.iter().map(|side| side.stamp()).fold(last, u64::max).saturating_add(1);
-        plan.stamps.extend(sides.map(|side| Step {
-            entries_after: vec![(key.clone(), Some(entry(SyncStage::Shared, next)))],
-            ..Step::put(side, &key, json!({ "name": STAMP, "value": next }), Purpose::Topology)
+        plan.stamps.extend(sides.map(|side| {
+            Step {
+                entries_after: vec![(key.clone(), Some(entry(SyncStage::Shared, next)))],
+                guard: side
+                    .survey
+                    .objects
+                    .get(&key)
+                    .map(|it| Box::new(Guard { expected: it.clone(), ..Guard::default() })),
+                ..Step::put(side, &key, json!({ "name": STAMP, "value": next }), Purpose::Topology)
+            }
         }));
     }
 }

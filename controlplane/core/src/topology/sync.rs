@@ -147,6 +147,8 @@ impl<'a> SyncPlanner<'a> {
         }
         if let Some(wanted) = declared.filter(|_| key.kind != Kind::Vhost || settings.is_none()) {
             (0..2).for_each(|i| plan_declared(sides[i], key, wanted, found[i], self.plan));
+            let lacking = found.iter().position(Option::is_none);
+            self.decided.extend(lacking.map(|i| (key, (Decision::Restore(i), copies))));
             return self.record(&copies, None);
         }
         let Some(settings) = settings else {
@@ -170,12 +172,16 @@ impl<'a> SyncPlanner<'a> {
             matches!(decision, Decision::Conflict | Decision::Dispute | Decision::Wait)
                 && need.found.contains(&None)
         });
+        let need_is_in_conflict = needs.iter().any(|(decision, need)| {
+            matches!(*decision, Decision::DeletedFrom(from) if !self.comparison.is_unchanged(need, 1 - from))
+        });
+        let goes_alone = key.kind != Kind::Binding && !need_is_in_conflict;
         match decision {
-            Decision::DeletedFrom(from) if key.kind != Kind::Binding || !is_dependent => {
+            Decision::DeletedFrom(from) if goes_alone || !is_dependent => {
                 self.deletions.push(Deletion { copies, from, is_dependent })
             }
             Decision::Obey(to) => self.obey(&copies, to),
-            // A binding goes with its queue or exchange. It is forgotten, so that it is copied again if that returns.
+            // It shares the fate of what it depends on. It is forgotten, so that it is copied again if that returns.
             _ if is_dependent => self.record(&copies, None),
             Decision::Copy(_) | Decision::Restore(_) if is_blocked => {}
             Decision::Agree => self.agree(&copies, &needs),
@@ -188,7 +194,7 @@ impl<'a> SyncPlanner<'a> {
             Decision::Conflict => self.keep_conflict(&copies),
             Decision::Dispute => {
                 self.report(self.conflict(&copies));
-                self.record(&copies, Some((SyncStage::Disputed, [0; 2])));
+                self.record(&copies, Some((SyncStage::Disputed, copies.digests)));
             }
             Decision::Wait | Decision::DeletedFrom(_) => {}
         }
@@ -322,11 +328,10 @@ impl<'a> SyncPlanner<'a> {
             // A copy that is left over does no harm. But an original whose copy was deleted may still be in use.
             let expires = comparison.expires(&copies, from);
             let is_routing = matches!(key.kind, Kind::Exchange | Kind::Queue | Kind::Binding);
-            let (kind, cluster) =
-                match expires || is_routing && before.origin.as_ref() == Some(&lacking) {
-                    true => (FindingKind::Leftover, holder),
-                    false => (FindingKind::Deleted, lacking.clone()),
-                };
+            let (kind, cluster) = match is_routing && before.origin.as_ref() == Some(&lacking) {
+                true => (FindingKind::Leftover, holder),
+                false => (FindingKind::Deleted, lacking.clone()),
+            };
             let finding = Finding { kind, cluster, detail: key.to_string() };
             let mut stage = SyncStage::Deleted(lacking.clone());
             if expires || !merges {

@@ -12,7 +12,7 @@ use tandem_core::spec::{Federation, FleetSpec, PairSpec, Sync};
 use tandem_core::state::Command;
 use tandem_core::topology::{
     CanaryStatus, ClientConnection, DirectClientHistory, LinkLogin, LinkMonitor, LinkStatus,
-    PassInput, Plan, QueueCondition, Step, Survey,
+    PassInput, QueueCondition, Step, Survey,
 };
 
 use crate::harness::*;
@@ -198,7 +198,7 @@ impl FakeBrokers {
         if !std::mem::take(&mut self.stops_after_steps) {
             let all =
                 applied.iter().map(|it| (*it, true)).chain(skipped.iter().map(|it| (*it, false)));
-            commit(&mut self.harness, PassPart::recording(Plan::record_changes_after(all)));
+            commit(&mut self.harness, PassPart::recording(plan.record_changes_after(all)));
         }
         let canaries = input.canaries().into_iter().filter(|_| plan.linked);
         let statuses = canaries.map(|canary| (canary, self.canary_status)).collect();

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tandem_core::health::BrokerState::*;
 use tandem_core::history::EventKind;
 use tandem_core::objects::{Key, Kind};
-use tandem_core::spec::Sync;
+use tandem_core::spec::{QueueKind, QueueSpec, Sync, Topology};
 
 use crate::fake_brokers::*;
 
@@ -87,8 +87,10 @@ fn a_deletion_that_meets_an_edit_is_a_conflict() {
     let brokers = &mut estate();
     brokers.delete(0, &user("app"));
     brokers.add(1, user("app"), password("s3cret-2"));
-    assert_eq!(brokers.converge(), [r#"b: delete permission "app" in "/""#]);
+    assert_eq!([brokers.run_pass(), brokers.run_pass()].concat(), [""; 0]);
     assert!(brokers.obstacles().ends_with(r#"user "app" (a: absent; b: present)"#));
+    brokers.order_sync("b", &["app"], false);
+    assert_eq!((brokers.converge().len(), brokers.findings()), (2, String::new()));
 }
 
 #[test]
@@ -265,4 +267,59 @@ fn an_edit_keeps_the_other_clusters_own_keys_and_fences() {
         (brokers.effective_policy(0, &queue("q")), brokers.findings()),
         (json!({ "ha-mode": "all" }), String::new())
     );
+}
+
+#[test]
+fn a_declared_queue_that_is_made_again_gets_its_bindings_back() {
+    let declared = QueueSpec {
+        vhost: "/".into(),
+        name: "q".into(),
+        kind: QueueKind::Quorum,
+        arguments: Default::default(),
+    };
+    let topology = Topology { queues: vec![declared], ..Topology::default() };
+    let brokers = &mut FakeBrokers::with(synced_fleet(|pair| pair.topology = topology.into()));
+    brokers.bind(("x", "fanout"), &queue("q"), "");
+    brokers.converge();
+    brokers.delete(1, &queue("q"));
+    brokers.converge();
+    assert_eq!(has_binding(brokers), [true; 2]);
+}
+
+#[test]
+fn a_password_from_a_file_that_a_broker_loads_as_it_starts_is_not_passed_on() {
+    let brokers = &mut estate();
+    [Stopped, Confirming].into_iter().for_each(|state| brokers.harness.observe("b1", state));
+    brokers.add(1, user("app"), password("s3cret-0"));
+    assert_eq!([brokers.run_pass(), brokers.run_pass()].concat(), [""; 0]);
+    assert!(brokers.obstacles().contains(r#"user "app""#));
+
+    brokers.sides[1] = empty_survey();
+    assert!(brokers.converge().contains(&r#"b: create user "app""#.to_owned()));
+}
+
+#[test]
+fn a_backup_from_before_an_order_does_not_undo_it() {
+    let brokers = &mut estate();
+    (0..2).for_each(|side| set_ttl(brokers, side, 5 + side as u64));
+    brokers.converge();
+    let backup = brokers.sides[1].clone();
+    brokers.order_sync("a", &[], false);
+    brokers.converge();
+    brokers.harness.observe("b", Stopped);
+    brokers.sides[1] = backup;
+    brokers.harness.observe("b", Confirming);
+    assert_eq!(brokers.converge(), [r#"b: update policy "ttl" in "/""#]);
+}
+
+#[test]
+fn a_cluster_gets_what_was_created_during_its_outage_before_traffic_returns() {
+    let brokers = &mut estate();
+    brokers.harness.observe("b", Stopped);
+    brokers.declare("new", "classic", json!({}));
+    brokers.harness.observe("b", Confirming);
+    brokers.refused = Some(Kind::Queue);
+    (0..2).for_each(|_| _ = brokers.run_pass());
+    brokers.harness.run_for(100.0);
+    assert_eq!(brokers.harness.publishing(), "aa");
 }

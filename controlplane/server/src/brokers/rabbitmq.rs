@@ -118,6 +118,7 @@ impl Node {
             cluster: name.to_string(),
             read_unix_ms: Some(at.0),
             messages: queues.iter().filter_map(|queue| queue.messages).fold(0, u64::saturating_add),
+            uncounted_queues: queues.iter().filter(|queue| queue.messages.is_none()).count() as u64,
             queues,
             ..Default::default()
         };

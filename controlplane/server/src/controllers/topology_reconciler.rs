@@ -178,14 +178,18 @@ impl PairReconciler {
                 Some(Err(error)) => Some(format!("cannot {step} on {}: {error}", step.cluster)),
             },
         ));
+        // If the plan's own changes to the record were dropped, a new stamp would hide what they were about.
+        ensure!(
+            plan.stamps.is_empty() || input.is_current(&node.store.state(), ""),
+            "the plan went out of date during the pass"
+        );
         let stamps = plan.stamps.iter().zip(apis.iter().flatten());
         let stamped = try_join_all(stamps.map(|(step, api)| api.apply_step(step))).await;
         failures
             .extend(stamped.as_ref().err().map(|error| format!("cannot write the stamp: {error}")));
         let steps = plan.steps.iter().zip(results.iter().map(|it| *it == Some(Ok(()))));
-        let marks = Plan::record_changes_after(
-            steps.chain(plan.stamps.iter().map(|it| (it, stamped.is_ok()))),
-        );
+        let marks = plan
+            .record_changes_after(steps.chain(plan.stamps.iter().map(|it| (it, stamped.is_ok()))));
         if !marks.is_empty() {
             commit(PassPart::recording(marks)).await?;
         }

@@ -96,7 +96,7 @@ impl ListQuery {
     pub fn for_cluster(&self, page: Option<(usize, usize)>) -> Parameters {
         let mut all = self.parameters.clone();
         all.retain(|(name, _)| name != "page" && name != "page_size");
-        for (_, columns) in all.iter_mut().filter(|(name, _)| name == "columns") {
+        if let Some((_, columns)) = all.iter_mut().find(|(name, _)| name == "columns") {
             let needed = self.merger.resource.identity().iter().copied().chain(self.sorts());
             needed.for_each(|column| *columns += &format!(",{column}"));
         }

@@ -90,7 +90,10 @@ fn add_figures(total: &mut Value, more: Value) {
 /// Shows a queue or an exchange as its user made it.
 fn show_as_declared(item: &mut Map<String, Value>) {
     if let Some(Value::Object(arguments)) = item.get_mut("arguments") {
+        let is_translated = arguments.contains_key(quorum::RENAMED[0].1);
         quorum::restore(arguments);
+        // Such a queue was most likely declared without a type.
+        arguments.retain(|name, _| !is_translated || name != quorum::TYPE);
     }
     for field in ["policy", "operator_policy"] {
         if item.get(field).and_then(Value::as_str).is_some_and(is_own) {
@@ -98,8 +101,9 @@ fn show_as_declared(item: &mut Map<String, Value>) {
         }
     }
     if let Some(Value::Object(definition)) = item.get_mut("effective_policy_definition") {
-        definition.retain(|_, value| {
-            !value.as_str().is_some_and(is_own) && *value != quorum::DELIVERY_LIMIT
+        definition.retain(|key, value| {
+            let is_lifted_limit = key == "delivery-limit" && *value == quorum::DELIVERY_LIMIT;
+            !is_lifted_limit && !value.as_str().is_some_and(is_own)
         });
     }
 }

@@ -1,7 +1,6 @@
 //! Classifies a request to the management API by its method and the segments of its path after `/api`.
 
-use serde_json::Value;
-use tandem_names::{GENERATED_QUEUE_PREFIX, OWN_PREFIX, OWN_VHOST, quorum};
+use tandem_names::{GENERATED_QUEUE_PREFIX, OWN_PREFIX, OWN_VHOST};
 
 /// What a request reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +32,7 @@ pub enum Handling {
     Read(Resource),
     /// Ask the clusters in turn, until one succeeds.
     ReadOne,
-    /// Write to one cluster of each pair. The sync passes the change on.
+    /// Write to one cluster of each pair. The sync passes the change on, unless [`is_repeated`] holds.
     WriteOne,
     /// Write to every cluster.
     WriteAll,
@@ -140,6 +139,7 @@ pub fn handling(method: &str, path: &[&str], is_routed: bool) -> Handling {
             Handling::Refuse(ONE_CLUSTER)
         }
         (_, ["vhosts", _, _, ..]) => Handling::Refuse(ONE_CLUSTER),
+        ("DELETE", ["parameters", ..]) => Handling::WriteOne,
         // The sync would leave a queue that holds messages, and the caller would still see it.
         ("DELETE", _) => Handling::WriteAll,
         ("PUT" | "POST", _) if is_routed || vhost_in(path).is_none() => Handling::WriteOne,
@@ -148,19 +148,14 @@ pub fn handling(method: &str, path: &[&str], is_routed: bool) -> Handling {
     }
 }
 
-/// Returns the `body` that declares a queue as a cluster that makes quorum queues must get it, if it must change.
-pub fn for_quorum_cluster(body: &[u8]) -> Option<Vec<u8>> {
-    let mut queue: serde_json::Map<String, Value> = serde_json::from_slice(body).ok()?;
-    // The API takes these as booleans or as strings.
-    let is = |field: &str, flag: bool| {
-        queue.get(field).is_some_and(|it| *it == flag || *it == flag.to_string().as_str())
-    };
-    if is("durable", false) || is("auto_delete", true) {
-        return None;
+/// Whether a write that one cluster has answered with `status` is repeated on the other at once.
+///
+/// An object may have just been deleted from both, and the sync would take its absence from one for a deletion. A user may
+/// be needed in a vhost that the sync does not look at. But a shovel or an upstream on both could take messages twice.
+pub fn is_repeated(path: &[&str], status: u16) -> bool {
+    match path {
+        ["parameters", ..] => false,
+        ["users", _] | ["definitions", ..] => (200..300).contains(&status),
+        _ => status == 201,
     }
-    let arguments = queue.entry("arguments").or_insert(Value::Null);
-    let mut translated = arguments.as_object().cloned().unwrap_or_default();
-    quorum::translate(&mut translated);
-    *arguments = translated.into();
-    serde_json::to_vec(&queue).ok()
 }

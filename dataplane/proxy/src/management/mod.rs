@@ -34,6 +34,10 @@ const MAX_REQUESTS: usize = 16;
 const TURN_LIMIT: Duration = Duration::from_secs(5);
 /// The largest body of a request, which is above a broker's own limit.
 const REQUEST_BYTES: usize = 32 << 20;
+/// The longest path and query of a request, as on a broker.
+const TARGET_BYTES: usize = 8_000;
+/// How long a connection is kept open. It then gets time for one more answer, so a caller that does not read is dropped.
+const CONNECTION_LIFETIME: Duration = Duration::from_secs(120);
 /// How long a caller may be idle, or take over a handshake, the headers or the body.
 const CALLER_LIMIT: Duration = Duration::from_secs(30);
 /// How long the clusters get for all the calls that one request needs.
@@ -119,7 +123,13 @@ impl Management {
                 let service = hyper::service::service_fn(|request| this.respond(request));
                 let mut builder = http1::Builder::new();
                 builder.timer(TokioTimer::new()).header_read_timeout(CALLER_LIMIT);
-                builder.serve_connection(TokioIo::new(stream), service).await.ok().and(Some(permit))
+                let mut served =
+                    std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
+                if timeout(CONNECTION_LIFETIME, served.as_mut()).await.is_err() {
+                    served.as_mut().graceful_shutdown();
+                    timeout(CONNECTION_LIFETIME, served).await.ok()?.ok()?;
+                }
+                Some(permit)
             });
         }
     }
@@ -136,6 +146,12 @@ impl Management {
 
     /// Applies the limits to `request`, and answers it.
     async fn admit(&self, request: Request<Incoming>) -> Result<Answer, Answer> {
+        if request.uri().path_and_query().is_some_and(|it| it.as_str().len() > TARGET_BYTES) {
+            return Err(Answer::error(
+                StatusCode::URI_TOO_LONG,
+                "a path and its query may be at most 8,000 bytes",
+            ));
+        }
         let busy = |_| {
             Answer::error(StatusCode::SERVICE_UNAVAILABLE, "this proxy is at its limit of requests")
         };

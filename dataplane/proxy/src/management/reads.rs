@@ -70,7 +70,7 @@ impl<'a> Call<'a> {
         let began = Instant::now();
         let mut deadline = began + REQUEST_LIMIT;
         while let Ok(Some((i, result))) = timeout_at(deadline, reads.next()).await {
-            if result.is_ok() {
+            if !matches!(result, Err(None)) {
                 deadline = deadline.min(Instant::now() + began.elapsed() * 3 + GRACE);
             }
             results[i].1 = result;

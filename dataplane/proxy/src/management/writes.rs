@@ -4,57 +4,103 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use axum::body::Bytes;
-use axum::http::{Method, StatusCode};
+use axum::http::StatusCode;
 use futures::future::join_all;
 use serde_json::Value;
-use tandem_edge::management::{for_quorum_cluster, vhost_in};
+use tandem_edge::management::{for_quorum_cluster, is_repeated, vhost_in, without_parameters};
 use tokio::time::timeout;
 
 use super::clusters::Cluster;
 use super::reads::take_items;
 use super::{Answer, Call};
 
-/// How long one cluster gets for a write that goes to them all.
-const WRITE_LIMIT: Duration = Duration::from_secs(30);
+/// How long one cluster gets for a write. The request's own limit leaves time for two.
+const WRITE_LIMIT: Duration = Duration::from_secs(25);
 
 impl<'a> Call<'a> {
-    fn body_for(&self, cluster: &Cluster, path: &[&str]) -> Bytes {
-        let declares_queue = self.method == Method::PUT && matches!(path, ["queues", _, _]);
+    /// Passes the request to `cluster`, with `body` as that cluster must get it.
+    async fn write(&self, cluster: &'a Cluster, path: &[&str], body: &Bytes) -> Option<Answer> {
         let translated =
-            (declares_queue && cluster.makes_quorum_queues).then(|| for_quorum_cluster(&self.body));
-        translated.flatten().map_or_else(|| self.body.clone(), Bytes::from)
+            cluster.makes_quorum_queues.then(|| for_quorum_cluster(path, body)).flatten();
+        let body = translated.map_or_else(|| body.clone(), Bytes::from);
+        timeout(WRITE_LIMIT, self.pass_on(cluster, body))
+            .await
+            .inspect_err(|_| self.leave_out(cluster))
+            .ok()?
     }
 
     fn pairs(&self) -> BTreeSet<&'a String> {
         self.clusters.all.iter().map(|cluster| &cluster.pair).collect()
     }
 
-    pub(super) async fn write_one(&self, path: &[&str]) -> Answer {
-        let mut answers = Vec::new();
-        for pair in self.pairs() {
-            let mut errors = Vec::new();
-            for cluster in self.clusters.all.iter().filter(|cluster| cluster.pair == *pair) {
-                let Some(answer) = self.pass_on(cluster, self.body_for(cluster, path)).await else {
-                    continue;
-                };
-                // The other cluster may have the object or the password already, and this one not yet.
-                if ![StatusCode::NOT_FOUND, StatusCode::UNAUTHORIZED].contains(&answer.status) {
-                    errors = vec![answer];
-                    break;
-                }
-                errors.push(answer);
+    /// Repeats on `other` the write that `first` has taken.
+    async fn repeat(
+        &self,
+        first: &'a Cluster,
+        other: &'a Cluster,
+        path: &[&str],
+    ) -> Option<Answer> {
+        let body = match path {
+            // The same password would get another hash.
+            ["users", _] => {
+                self.get(first, self.path, &Vec::new())
+                    .await
+                    .filter(|it| it.status.is_success())?
+                    .body
             }
-            answers.push(Answer::first_error(errors));
+            ["definitions", ..] => without_parameters(&self.body)?.into(),
+            _ => self.body.clone(),
+        };
+        self.write(other, path, &body).await
+    }
+
+    async fn write_to_pair(&self, pair: &str, path: &[&str]) -> Answer {
+        let (mut clusters, mut errors) =
+            (self.clusters.all.iter().filter(|it| it.pair == pair), Vec::new());
+        while let Some(cluster) = clusters.next() {
+            let Some(answer) = self.write(cluster, path, &self.body).await else { continue };
+            // The other cluster may have the object or the password already, and this one not yet.
+            if [StatusCode::NOT_FOUND, StatusCode::UNAUTHORIZED].contains(&answer.status) {
+                errors.push(answer);
+                continue;
+            }
+            if let Some(other) =
+                clusters.next().filter(|_| is_repeated(path, answer.status.as_u16()))
+                && !self.repeat(cluster, other, path).await.is_some_and(|it| it.status.is_success())
+            {
+                self.leave_out(other);
+            }
+            return answer;
         }
+        Answer::first_error(errors)
+    }
+
+    pub(super) async fn write_one(&self, path: &[&str]) -> Answer {
+        let mut answers =
+            join_all(self.pairs().into_iter().map(|pair| self.write_to_pair(pair, path))).await;
         answers.sort_by_key(|answer| answer.status.is_success());
         Answer::first_error(answers.into_iter().take(1))
     }
 
-    /// Refuses to delete a queue with `if-empty` if any cluster's copy holds messages. Otherwise one cluster could delete
-    /// its copy, and the other refuse.
-    async fn check_empty(&self, name: &str) -> Result<(), Answer> {
+    fn is_set(&self, flag: &str) -> bool {
+        self.parameters.iter().any(|(name, value)| name == flag && value == "true")
+    }
+
+    /// Returns why the copy of the queue `name` on `cluster` would refuse a conditional deletion, if it would.
+    async fn obstacle_to_deletion(&self, cluster: &'a Cluster, name: &str) -> Option<&'static str> {
+        let queue = self
+            .get(cluster, self.path, &Vec::new())
+            .await
+            .filter(|it| it.status.is_success())?
+            .value()
+            .ok()?;
+        if queue["type"] != "classic" {
+            return Some("is not a classic queue, and so cannot be deleted on a condition");
+        } else if self.is_set("if-unused") && queue["consumers"].as_u64() > Some(0) {
+            return Some("is in use");
+        }
         // RabbitMQ 3.10 gives live counts only in a list.
-        let list = self.path.trim_end_matches('/').rsplit_once('/').unwrap_or_default().0;
+        let list = self.path.trim_end_matches('/').rsplit_once('/')?.0;
         let live = [
             ("disable_stats", "true"),
             ("enable_queue_totals", "true"),
@@ -63,18 +109,10 @@ impl<'a> Call<'a> {
             ("name", name),
         ];
         let live = Vec::from(live.map(|(name, value)| (name.to_owned(), value.to_owned())));
-        for cluster in &self.clusters.all {
-            let page = self.get(cluster, list, &live).await.and_then(|answer| answer.value().ok());
-            let queues = take_items(&mut page.unwrap_or_default());
-            if queues.iter().any(|it| it["name"] == name && it["messages_ready"].as_u64() > Some(0))
-            {
-                return Err(Answer::error(
-                    StatusCode::BAD_REQUEST,
-                    &format!("the queue is not empty on {}", cluster.name),
-                ));
-            }
-        }
-        Ok(())
+        let queues = take_items(&mut self.get(cluster, list, &live).await?.value().ok()?);
+        let has_messages =
+            queues.iter().any(|it| it["name"] == name && it["messages_ready"].as_u64() > Some(0));
+        (self.is_set("if-empty") && has_messages).then_some("is not empty")
     }
 
     pub(super) async fn write_all(&self, path: &[&str]) -> Result<Answer, Answer> {
@@ -82,16 +120,20 @@ impl<'a> Call<'a> {
             let reason = "no route has that vhost, and this proxy serves several pairs; start it with --route";
             return Err(Answer::error(StatusCode::NOT_IMPLEMENTED, reason));
         }
+        // Otherwise one cluster could delete its copy, and the other refuse.
         if let ["queues", _, name] = path
-            && self.parameters.contains(&("if-empty".into(), "true".into()))
+            && (self.is_set("if-empty") || self.is_set("if-unused"))
         {
-            self.check_empty(name).await?;
+            for cluster in &self.clusters.all {
+                if let Some(why) = self.obstacle_to_deletion(cluster, name).await {
+                    return Err(Answer::error(
+                        StatusCode::BAD_REQUEST,
+                        &format!("the queue on {} {why}", cluster.name),
+                    ));
+                }
+            }
         }
-        let writes = self.clusters.all.iter().map(|cluster| async move {
-            let answer =
-                timeout(WRITE_LIMIT, self.pass_on(cluster, self.body_for(cluster, path))).await;
-            answer.inspect_err(|_| self.leave_out(cluster)).ok().flatten()
-        });
+        let writes = self.clusters.all.iter().map(|cluster| self.write(cluster, path, &self.body));
         let mut answers: Vec<Answer> = join_all(writes).await.into_iter().flatten().collect();
         // An error comes before a success, and that before a cluster that lacks the object.
         answers.sort_by_key(|answer| answer.status.is_success());
@@ -135,13 +177,18 @@ impl<'a> Call<'a> {
             }
             request.insert("count".into(), left.into());
             let Some(answer) =
-                self.pass_on(cluster, Value::from(request.clone()).to_string().into()).await
+                self.write(cluster, &[], &Value::from(request.clone()).to_string().into()).await
             else {
                 continue;
             };
             match answer.value() {
                 Ok(Value::Array(more)) => messages.get_or_insert_default().extend(more),
-                _ => errors.push(answer),
+                _ => {
+                    if answer.status != StatusCode::NOT_FOUND {
+                        self.leave_out(cluster);
+                    }
+                    errors.push(answer);
+                }
             }
         }
         Ok(Answer::json(

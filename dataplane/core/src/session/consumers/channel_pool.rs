@@ -207,8 +207,10 @@ impl ChannelPool {
 
     pub(super) fn set_shared_prefetch(&mut self, cx: &mut Context, client: u16, shared: u16) {
         let own = self.channels.iter().filter(|(_, it)| it.client == client && it.has_had_tags);
-        let own = own.filter(|(id, _)| {
-            cx.upstreams.get(id.upstream).is_some() && !cx.may_have_quorum_copies(id.upstream)
+        let own = own.filter(|(id, it)| {
+            let has_own_limit = cx.routes.access.is_some() || matches!(it.prefetch, (1.., 0));
+            cx.upstreams.get(id.upstream).is_some()
+                && !(has_own_limit && cx.may_have_quorum_copies(id.upstream))
         });
         for (id, prefetch) in Vec::from_iter(own.map(|(id, it)| (*id, it.prefetch.0))) {
             self.set_prefetch(cx, id, prefetch, shared);

@@ -227,7 +227,11 @@ impl Consumer {
     pub(super) fn is_folded(&self, cx: &Context, upstream: UpstreamId) -> bool {
         match self.is_quorum() || self.is_stream() {
             true => self.is_announced || cx.routes.access.is_some(),
-            false => cx.may_have_quorum_copies(upstream),
+            false if self.consume.exclusive => {
+                let cluster = cx.routes.cluster(&cx.upstreams[upstream].cluster);
+                !self.is_temporary() && cluster.is_some_and(|it| it.makes_quorum_queues)
+            }
+            false => !self.is_temporary() && cx.may_have_quorum_copies(upstream),
         }
     }
 

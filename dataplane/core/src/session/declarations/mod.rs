@@ -170,11 +170,14 @@ impl Declarations {
             let check = queue::Declare { queue, passive: true, ..Default::default() };
             method = AMQPClass::Queue(queue::AMQPMethod::Declare(check));
         }
-        let pending = PendingMethod {
+        let mut pending = PendingMethod {
             conditional_delete,
             answer,
             ..PendingMethod::new(cx, &self.log, method, is_nowait)
         };
+        // A quorum queue does not check the condition itself.
+        pending.is_strict |= pending.conditional_delete.is_some()
+            && cx.routes.clusters.iter().any(|it| it.makes_quorum_queues);
         let before = self.by_channel.insert(channel, pending);
         assert!(before.is_none(), "a channel runs one method at a time");
     }
