@@ -178,18 +178,10 @@ impl PairReconciler {
                 Some(Err(error)) => Some(format!("cannot {step} on {}: {error}", step.cluster)),
             },
         ));
-        // If the plan's own changes to the record were dropped, a new stamp would hide what they were about.
-        ensure!(
-            plan.stamps.is_empty() || input.is_current(&node.store.state(), ""),
-            "the plan went out of date during the pass"
-        );
-        let stamps = plan.stamps.iter().zip(apis.iter().flatten());
-        let stamped = try_join_all(stamps.map(|(step, api)| api.apply_step(step))).await;
-        failures
-            .extend(stamped.as_ref().err().map(|error| format!("cannot write the stamp: {error}")));
+        let is_stamped = write_stamps(node, &input, &plan, &apis, failures).await?;
         let steps = plan.steps.iter().zip(results.iter().map(|it| *it == Some(Ok(()))));
-        let marks = plan
-            .record_changes_after(steps.chain(plan.stamps.iter().map(|it| (it, stamped.is_ok()))));
+        let marks =
+            plan.record_changes_after(steps.chain(plan.stamps.iter().map(|it| (it, is_stamped))));
         if !marks.is_empty() {
             commit(PassPart::recording(marks)).await?;
         }
@@ -250,6 +242,25 @@ impl Controller for PairReconciler {
             () = self.canaries.changed() => {}
         }
     }
+}
+
+/// Writes the plan's stamps, and returns whether all were written. A failure is added to `failures`.
+async fn write_stamps(
+    node: &Node,
+    input: &PassInput,
+    plan: &Plan,
+    apis: &[Option<ManagementClient>],
+    failures: &mut Vec<String>,
+) -> anyhow::Result<bool> {
+    // If the plan's own changes to the record were dropped, a new stamp would hide what they were about.
+    ensure!(
+        plan.stamps.is_empty() || input.is_current(&node.store.state(), ""),
+        "the plan went out of date during the pass"
+    );
+    let stamps = plan.stamps.iter().zip(apis.iter().flatten());
+    let stamped = try_join_all(stamps.map(|(step, api)| api.apply_step(step))).await;
+    failures.extend(stamped.as_ref().err().map(|error| format!("cannot write the stamp: {error}")));
+    Ok(stamped.is_ok())
 }
 
 /// Describes the surveys that were tried and failed. A cluster that is known to be down is not surveyed.
