@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 use tandem_edge::management::{
-    Handling, ListQuery, Merger, Resource, for_quorum_cluster, handling,
+    Handling, ListQuery, Merger, Resource, for_quorum_cluster, for_second_cluster, handling,
 };
 
 fn query(resource: Resource, text: &str) -> Result<ListQuery, (&'static str, String)> {
@@ -109,6 +109,9 @@ fn each_request_goes_where_it_takes_effect_once() {
         ("PUT policies/v/p", Handling::WriteOne),
         ("PUT users/u", Handling::WriteOne),
         ("PUT policies/other/p", Handling::WriteAll),
+        ("PUT parameters/shovel/other/s", Handling::WriteOne),
+        ("DELETE parameters/shovel/other/s", Handling::WriteAll),
+        ("DELETE parameters/federation-upstream/v/u", Handling::WriteAll),
         ("DELETE queues/v/q/contents", Handling::WriteAll),
         ("DELETE bindings/v/e/x/q/q/tandem.key", Handling::WriteAll),
         ("GET queues/v/q/bindings", Handling::Read(Resource::Bindings)),
@@ -127,4 +130,14 @@ fn each_request_goes_where_it_takes_effect_once() {
     ] {
         assert!(matches!(handle(line), Handling::Refuse(_)), "{line}");
     }
+}
+
+#[test]
+fn an_import_gives_the_second_cluster_no_shovel_and_no_name() {
+    let global = [json!({ "name": "cluster_name" }), json!({ "name": "mqtt" })];
+    let definitions = json!({ "parameters": [{}], "global_parameters": global }).to_string();
+    assert_eq!(
+        for_second_cluster(definitions.as_bytes()).unwrap(),
+        br#"{"global_parameters":[{"name":"mqtt"}]}"#
+    );
 }

@@ -170,3 +170,14 @@ pub(super) async fn rabbitmqadmin_and_rabbit_hole_manage_the_pair(pair: &Pair) {
     assert!(a.get("queues/%2F/admin").await.is_err() && b.get("queues/%2F/admin").await.is_err());
     pair.testbed.wait_until_ready().await.unwrap();
 }
+
+pub(super) async fn a_caller_changes_its_own_password_on_both_clusters(pair: &Pair) {
+    let user = |password: &str| json!({ "password": password, "tags": "administrator" });
+    assert_eq!(pair.call("PUT", "users/self", user("first")).await.0, 201);
+    let request =
+        http_client([]).unwrap().put(format!("http://{}/api/users/self", address(&pair.proxy)));
+    let answer = request.basic_auth("self", Some("first")).json(&user("second")).send().await;
+    assert_eq!(answer.unwrap().status(), 204);
+    let [a, b] = pair.brokers();
+    assert_eq!(a.get("users/self").await.unwrap(), b.get("users/self").await.unwrap());
+}

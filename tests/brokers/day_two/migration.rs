@@ -60,6 +60,17 @@ impl Migration {
         self.pair.proxy.wait_for_confirms_from(cluster).await.unwrap();
         self.application().wait_for_confirms().await.unwrap();
     }
+
+    async fn drain(&self, cluster: &str, other: &str) {
+        self.go_to(other, &format!("maintenance start {cluster}")).await;
+        self.pair.tandem("switch main --auto").await;
+        self.pair.tandem(&format!("backlog move {cluster} --yes")).await;
+    }
+
+    async fn remove_the_old_cluster(&self) {
+        self.apply(&with_quorum_queues(&fleet_file(&[&self.pair.testbed.b], "")), "--prune").await;
+        wait_until_gone(self.pair.brokers()[0], "vhosts/tandem.probe").await;
+    }
 }
 
 fn with_quorum_queues(fleet: &str) -> String {
@@ -78,8 +89,7 @@ async fn a_new_cluster_gets_queues_of_its_default_type_and_can_be_taken_out_agai
         .await
         .unwrap();
 
-    fixture.pair.tandem("maintenance start b").await;
-    fixture.pair.tandem("backlog move b --yes").await;
+    fixture.drain("b", "a").await;
     fixture.apply(&fleet_file(&[&testbed.a], ""), "--prune").await;
     fixture.application().wait_for_confirms().await.unwrap();
     wait_until_gone(new, "vhosts/tandem.probe").await;
@@ -114,25 +124,29 @@ async fn traffic_and_its_backlog_go_over_and_back(fixture: &Migration) {
     fixture.application().wait_for_confirms().await.unwrap();
     fixture.go_to("b", "switch main --to b").await;
     fixture.go_to("a", "switch main --to a").await;
-    fixture.pair.tandem("switch main --auto").await;
     publish(fixture.pair.brokers()[0], "amq.topic", "lazy.old", 30).await;
+    fixture.go_to("b", "switch main --to b").await;
     fixture.application().set_consuming(true);
-    fixture.go_to("b", "maintenance start a").await;
-    fixture.pair.tandem("backlog move a --yes").await;
+    fixture.drain("a", "b").await;
     assert_eq!(depth(fixture.pair.brokers()[1], "lazy").await.unwrap(), 30);
     fixture.pair.tandem("maintenance end a").await;
-    fixture.go_to("a", "maintenance start b").await;
-    fixture.pair.tandem("backlog move b --yes").await;
+    fixture.drain("b", "a").await;
+    assert_eq!(depth(fixture.pair.brokers()[0], "lazy").await.unwrap(), 30);
     fixture.pair.tandem("maintenance end b").await;
-    fixture.go_to("b", "maintenance start a").await;
-    fixture.pair.tandem("backlog move a --yes").await;
+    fixture.drain("a", "b").await;
 }
 
-async fn the_old_cluster_is_removed_and_the_applications_stay_as_they_are(fixture: &mut Migration) {
-    fixture
-        .apply(&with_quorum_queues(&fleet_file(&[&fixture.pair.testbed.b], "")), "--prune")
-        .await;
-    wait_until_gone(fixture.pair.brokers()[0], "vhosts/tandem.probe").await;
+async fn the_old_cluster_is_removed_and_can_be_added_again(fixture: &Migration) {
+    let testbed = &fixture.pair.testbed;
+    fixture.remove_the_old_cluster().await;
+    fixture.apply(&with_quorum_queues(&fleet_file(&[&testbed.a, &testbed.b], "")), "").await;
+    testbed.wait_until_ready().await.unwrap();
+    fixture.go_to("a", "switch main --to a").await;
+    fixture.drain("a", "b").await;
+}
+
+async fn the_applications_stay_as_they_are_without_the_old_cluster(fixture: &mut Migration) {
+    fixture.remove_the_old_cluster().await;
     fixture.pair.testbed.a.brokers.iter_mut().for_each(|broker| broker.process().unwrap().kill());
     fixture.application().wait_for_confirms().await.unwrap();
 
@@ -182,6 +196,8 @@ scenes! {
         after a_new_cluster_gets_queues_of_its_default_type_and_can_be_taken_out_again;
     traffic_and_its_backlog_go_over_and_back
         after queues_are_translated_and_a_check_names_those_that_cannot_be;
-    the_old_cluster_is_removed_and_the_applications_stay_as_they_are
+    the_old_cluster_is_removed_and_can_be_added_again
         after traffic_and_its_backlog_go_over_and_back;
+    the_applications_stay_as_they_are_without_the_old_cluster
+        after the_old_cluster_is_removed_and_can_be_added_again;
 }

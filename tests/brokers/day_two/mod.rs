@@ -87,6 +87,7 @@ scenes! {
     a_queue_that_holds_messages_waits_for_an_order_and_so_do_many_deletions;
     counts_are_added_up_and_lists_are_a_brokers_own;
     rabbitmqadmin_and_rabbit_hole_manage_the_pair;
+    a_caller_changes_its_own_password_on_both_clusters;
     a_backlog_is_moved_with_its_properties_and_routing;
     a_move_waits_for_room_outlives_its_leader_and_can_be_cancelled;
     a_report_only_pair_shows_a_changed_password_and_is_mended_by_an_order;

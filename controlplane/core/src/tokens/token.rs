@@ -26,6 +26,8 @@ pub enum Right {
     Follow,
     /// Send an edge's report.
     Report,
+    /// Act as a RocketMQ proxy. An application's key may not, or anyone could have clients sent to an address of theirs.
+    Proxy,
     /// Read the fleet, its status and its history.
     Read,
     /// List applications, with their requests, keys and usage.
@@ -46,7 +48,7 @@ impl Role {
             Self::Operator => right != Right::Administer,
             Self::Viewer => matches!(right, Right::Follow | Right::Read | Right::Review),
             Self::Requester => matches!(right, Right::Request | Right::Review),
-            Self::Edge => matches!(right, Right::Follow | Right::Report),
+            Self::Edge => matches!(right, Right::Follow | Right::Report | Right::Proxy),
         }
     }
 }

@@ -65,6 +65,13 @@ impl Comparison<'_> {
         self.input.readiness.unchecked.contains_key(self.sides[i].name())
     }
 
+    /// Whether the cluster `i`'s copy may be from a file of definitions, which a broker can load each time that it
+    /// starts, and which has no stamp. The broker does so before it listens, and so while it still seems to be out.
+    fn may_be_from_file(&self, key: &Key, i: usize) -> bool {
+        let may_be_starting = is_login(key) && self.sides[i].cluster.has_broker_out();
+        (self.has_been_away(i) || may_be_starting) && !self.has_been_away(1 - i)
+    }
+
     /// Whether the cluster `i` was wiped, or has come back with an older state. What it has is then no edit.
     fn is_behind(&self, key: &Key, i: usize) -> bool {
         self.has_lost_marker(key, i)
@@ -120,19 +127,33 @@ impl Comparison<'_> {
             }
             _ => return Decision::Conflict,
         };
-        // A broker may load a file of definitions, which has no stamp, each time that it starts.
-        let has_restarted = self.has_been_away(1 - to)
-            && !self.has_been_away(to)
-            && self.awaited_on(copies).is_none();
+        let is_from_file = self.may_be_from_file(key, 1 - to) && self.awaited_on(copies).is_none();
         if !merges {
             if is_limit { Decision::Agree } else { Decision::Conflict }
-        } else if behind[1 - to] || self.input.has_gone_back(self.sides[1 - to]) || has_restarted {
+        } else if behind[1 - to] || self.input.has_gone_back(self.sides[1 - to]) || is_from_file {
             // Old definitions were imported, and they may have been edited first.
             Decision::Dispute
         } else if self.has_been_away(to) || copies.before.is_some_and(is_lost) {
             Decision::Restore(to)
         } else {
             Decision::Copy(to)
+        }
+    }
+
+    /// Decides on an object that is not in the record. It is new, or was deleted after a backup or a file was made.
+    fn decide_on_new(&self, key: &Key, lacking: usize) -> Decision {
+        let was_merged = self.input.last_stamp() > 0 && self.input.merges();
+        // Publishers must not return to a cluster that may lack a binding.
+        let is_copied_anyway = matches!(key.kind, Kind::Vhost | Kind::Exchange | Kind::Queue)
+            || key.kind == Kind::Binding && self.has_been_away(lacking);
+        if !is_copied_anyway && self.input.has_gone_back(self.sides[1 - lacking])
+            || was_merged && is_login(key) && self.may_be_from_file(key, 1 - lacking)
+        {
+            Decision::Dispute
+        } else if was_merged && self.has_been_away(lacking) {
+            Decision::Restore(lacking)
+        } else {
+            Decision::Copy(lacking)
         }
     }
 
@@ -149,20 +170,7 @@ impl Comparison<'_> {
         let has_expired = is_copy && self.expires(copies, lacking);
         let is_deletion =
             !has_expired && !lacks_need && self.can_be_deletion(key, settings, lacking);
-        let Some(before) = copies.before else {
-            // It may have been deleted since the backup was made. Only these kinds do no harm then.
-            let is_harmless = matches!(key.kind, Kind::Vhost | Kind::Exchange | Kind::Queue);
-            return if !is_harmless && self.input.has_gone_back(holder) {
-                Decision::Dispute
-            } else if self.has_been_away(lacking)
-                && self.input.last_stamp() > 0
-                && self.input.merges()
-            {
-                Decision::Restore(lacking)
-            } else {
-                Decision::Copy(lacking)
-            };
-        };
+        let Some(before) = copies.before else { return self.decide_on_new(key, lacking) };
         let is_remade = matches!(key.kind, Kind::Exchange | Kind::Queue);
         match &before.stage {
             SyncStage::Copying(on) | SyncStage::Lost(on) if on == name => {
@@ -195,13 +203,14 @@ impl Comparison<'_> {
         let is_up = |broker: &BrokerSpec| {
             matches!(verdict.broker(&broker.name), BrokerState::Confirming | BrokerState::Blocked)
         };
-        // On RabbitMQ 3, a classic queue without mirrors vanishes with the broker that it lives on.
-        let policy = self.sides[1 - i].survey.policy_of(key);
-        let is_mirrored = policy.is_some_and(|(_, it)| it["definition"]["ha-mode"].is_string());
-        let lost_broker = is_classic(settings)
-            && !is_mirrored
-            && self.sides[i].survey.version < (4, 0)
-            && !cluster.spec.brokers.iter().all(is_up);
+        // A classic queue without mirrors vanishes with the broker that it lives on. The cluster that lacks the queue
+        // does not say which policy it had, so take the name from the other.
+        let (own, other) = (self.sides[i].survey, self.sides[1 - i].survey);
+        let policy = other.policy_of(key).and_then(|(policy, _)| own.objects.get(policy));
+        let is_mirrored = own.version < (4, 0)
+            && policy.is_some_and(|it| it["definition"]["ha-mode"].is_string());
+        let lost_broker =
+            is_classic(settings) && !is_mirrored && !cluster.spec.brokers.iter().all(is_up);
         // An outage can take queues, exchanges and bindings. Other objects go only with the stamp.
         let is_routing = matches!(key.kind, Kind::Exchange | Kind::Queue | Kind::Binding);
         let lost_in_outage = self.has_been_away(i) && (is_routing || self.input.last_stamp() == 0);
@@ -219,6 +228,10 @@ impl Comparison<'_> {
             if self.sides[i].cluster.has_broker_out() { unreplicated_queues } else { down_queues };
         key.kind == Kind::Binding && queues.contains(&binding_ends(key, settings)[1])
     }
+}
+
+fn is_login(key: &Key) -> bool {
+    matches!(key.kind, Kind::User | Kind::Permission | Kind::TopicPermission)
 }
 
 fn is_lost(entry: &SyncEntry) -> bool {

@@ -323,3 +323,51 @@ fn a_cluster_gets_what_was_created_during_its_outage_before_traffic_returns() {
     brokers.harness.run_for(100.0);
     assert_eq!(brokers.harness.publishing(), "aa");
 }
+
+#[test]
+fn logins_that_a_broker_loads_before_it_listens_are_not_passed_on() {
+    let brokers = &mut estate();
+    brokers.harness.observe("b1", Stopped);
+    brokers.add(1, user("app"), password("s3cret-0"));
+    brokers.add(1, user("revoked"), password("s3cret"));
+    brokers.add(1, rights("revoked"), json!({}));
+    assert_eq!(brokers.run_pass(), [""; 0]);
+    brokers.harness.observe("b1", Confirming);
+    assert_eq!(brokers.converge(), [""; 0]);
+    let obstacles = brokers.obstacles();
+    assert!([r#"user "app""#, r#"user "revoked""#].iter().all(|it| obstacles.contains(it)));
+}
+
+#[test]
+fn a_classic_queue_that_goes_with_its_broker_is_restored_on_any_release() {
+    for version in [(3, 10), (4, 2)] {
+        let brokers = &mut estate();
+        brokers.sides[1].version = version;
+        let mirrored = json!({ "message-ttl": 1, "ha-mode": "all" });
+        brokers.sides[0].objects.extend([policy("ttl", 0, mirrored)]);
+        if version < (4, 0) {
+            // The other cluster has mirrors, and this one has none.
+            brokers.sides[0].policies.insert(queue("q"), "ttl".into());
+        } else {
+            brokers.converge();
+        }
+        brokers.harness.observe("b1", Stopped);
+        brokers.delete(1, &queue("q"));
+        brokers.converge();
+        assert_eq!(has_binding(brokers), [true; 2], "{version:?}");
+    }
+}
+
+#[test]
+fn a_returning_cluster_gets_new_bindings_though_the_other_is_from_a_backup() {
+    let brokers = &mut estate();
+    let backup = brokers.sides[0].clone();
+    set_ttl(brokers, 0, 2);
+    brokers.converge();
+    brokers.harness.observe("b", Stopped);
+    brokers.sides[0] = backup;
+    brokers.bind(("x", "fanout"), &queue("q"), "new");
+    brokers.harness.observe("b", Confirming);
+    brokers.converge();
+    assert_eq!(brokers.sides[1].all(Kind::Binding).count(), 2);
+}

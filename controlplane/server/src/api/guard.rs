@@ -36,8 +36,8 @@ const READ_LIMIT: Duration = Duration::from_secs(30);
 fn right_for(method: &str) -> Option<Right> {
     Some(match method {
         "Resolve" | "Watch" | "FindRoutes" | "DescribeQueue" => Right::Follow,
-        "Report" | "Lease" | "CheckKey" | "Share" | "CheckBroker" | "Announce"
-        | "GetQueueProgress" => Right::Report,
+        "Report" | "Lease" | "CheckKey" | "Share" | "CheckBroker" => Right::Report,
+        "Announce" | "GetQueueProgress" => Right::Proxy,
         "Status" | "Explain" | "ListEvents" | "Export" | "ListMoves" | "ListBrokers" | "Check"
         | "GetBalance" | "GetBacklog" | "ListEdges" | "ListPairs" | "PlanBroker" => Right::Read,
         "ListApplications" | "ListRequests" | "ListKeys" | "GetUsage" => Right::Review,
@@ -57,7 +57,7 @@ fn right_for(method: &str) -> Option<Right> {
 fn request_bytes(caller: &Caller, right: Right) -> usize {
     match (caller, right) {
         (Caller::Key(_), _) => 256 << 10,
-        (_, Right::Follow | Right::Report) => 8 << 20,
+        (_, Right::Follow | Right::Report | Right::Proxy) => 8 << 20,
         (_, Right::Operate) => 4 << 20,
         _ => 1 << 20,
     }
@@ -89,7 +89,7 @@ impl<S> Guard<S> {
         caller.check(right)?;
         let mut held = Vec::new();
         if let Some(quota) = self.quotas.of(&caller) {
-            let is_edges = matches!(right, Right::Follow | Right::Report);
+            let is_edges = matches!(right, Right::Follow | Right::Report | Right::Proxy);
             held.push(if is_edges { &quota.edge_calls } else { &quota.other_calls }.enter()?);
             held.extend(quota.limit_of(method).map(Limit::enter).transpose()?);
             let reading =

@@ -8,21 +8,12 @@ use tandem_core::scaling::read_offset;
 use tandem_proto::v1 as api;
 use tonic::Status;
 
-use super::auth::Caller;
 use super::validate::{check_count, check_name, invalid, refuse};
 use crate::node::Node;
 use crate::store::proxies::Announcement;
 
 const PRODUCERS: usize = 50_000;
 const TOPIC_BYTES: usize = 255;
-
-/// Refuses an application's key, with which anyone could otherwise have clients sent to an address of theirs.
-pub(super) fn check_is_proxy(caller: &Caller) -> Result<(), Status> {
-    match caller {
-        Caller::Token(_) => Ok(()),
-        Caller::Key(_) => Err(Status::permission_denied("only a proxy's token allows this call")),
-    }
-}
 
 pub(super) async fn announce(
     node: &Node,

@@ -261,8 +261,7 @@ impl routing_server::Routing for Routing {
         request: Request<api::AnnounceRequest>,
     ) -> Result<Response<api::AnnounceResponse>, Status> {
         let source = Origin::of(&request).ip;
-        let (caller, request) = authorize_edge(request, Right::Report)?;
-        rocketmq_proxies::check_is_proxy(&caller)?;
+        let (_, request) = authorize_edge(request, Right::Proxy)?;
         self.check_serving()?;
         rocketmq_proxies::announce(&self.node, request, source).await.map(Response::new)
     }
@@ -271,8 +270,7 @@ impl routing_server::Routing for Routing {
         &self,
         request: Request<api::GetQueueProgressRequest>,
     ) -> Result<Response<api::GetQueueProgressResponse>, Status> {
-        let (caller, request) = authorize_edge(request, Right::Report)?;
-        rocketmq_proxies::check_is_proxy(&caller)?;
+        let (_, request) = authorize_edge(request, Right::Proxy)?;
         self.check_serving()?;
         let _turn = self.descriptions.enter()?;
         rocketmq_proxies::queue_progress(&self.node, request).await.map(Response::new)

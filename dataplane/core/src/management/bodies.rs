@@ -40,9 +40,12 @@ pub fn for_quorum_cluster(path: &[&str], body: &[u8]) -> Option<Vec<u8>> {
     serde_json::to_vec(&body).ok()
 }
 
-/// Returns imported definitions without their shovels and upstreams, for the second cluster.
-pub fn without_parameters(definitions: &[u8]) -> Option<Vec<u8>> {
+/// Returns imported definitions without what only one cluster may have: shovels, upstreams, and the cluster's name.
+pub fn for_second_cluster(definitions: &[u8]) -> Option<Vec<u8>> {
     let mut definitions: Map<String, Value> = serde_json::from_slice(definitions).ok()?;
     definitions.remove("parameters");
+    if let Some(Value::Array(global)) = definitions.get_mut("global_parameters") {
+        global.retain(|it| it["name"] != "cluster_name" && it["name"] != "internal_cluster_id");
+    }
     serde_json::to_vec(&definitions).ok()
 }

@@ -5,7 +5,7 @@ mod list;
 mod merge;
 mod request;
 
-pub use bodies::{for_quorum_cluster, without_parameters};
+pub use bodies::{for_quorum_cluster, for_second_cluster};
 pub use list::{ListQuery, PagingError, Parameters};
 pub use merge::Merger;
 pub use request::{Handling, Resource, handling, is_repeated, vhost_in};

@@ -139,7 +139,9 @@ pub fn handling(method: &str, path: &[&str], is_routed: bool) -> Handling {
             Handling::Refuse(ONE_CLUSTER)
         }
         (_, ["vhosts", _, _, ..]) => Handling::Refuse(ONE_CLUSTER),
-        ("DELETE", ["parameters", ..]) => Handling::WriteOne,
+        // A shovel is made again on one cluster only, where the sync would delete it if it had gone from both.
+        ("DELETE", ["parameters", "shovel", ..]) if is_routed => Handling::WriteOne,
+        ("PUT", ["parameters", ..]) => Handling::WriteOne,
         // The sync would leave a queue that holds messages, and the caller would still see it.
         ("DELETE", _) => Handling::WriteAll,
         ("PUT" | "POST", _) if is_routed || vhost_in(path).is_none() => Handling::WriteOne,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Bytes;
-use axum::http::{Method, header};
+use axum::http::header;
 use rustls::ClientConfig;
 use tandem_client::Directions;
 use tandem_edge::management::Parameters;
@@ -103,21 +103,37 @@ impl<'a> Call<'a> {
         path: &str,
         parameters: &Parameters,
     ) -> Option<Answer> {
-        self.send(cluster, (Method::GET, path), parameters, Bytes::new()).await
+        let request = |url| self.client.get(url).headers(self.headers.clone());
+        self.send(cluster, path, parameters, request).await
+    }
+
+    /// Reads the request's own path with another login than the caller's.
+    pub(super) async fn get_as(
+        &self,
+        cluster: &'a Cluster,
+        user: &str,
+        password: &str,
+    ) -> Option<Answer> {
+        let request = |url| self.client.get(url).basic_auth(user, Some(password));
+        self.send(cluster, self.path, &Vec::new(), request).await
     }
 
     /// Passes the caller's request to `cluster`, with this `body`.
     pub(super) async fn pass_on(&self, cluster: &'a Cluster, body: Bytes) -> Option<Answer> {
-        self.send(cluster, (self.method.clone(), self.path), &self.parameters, body).await
+        let request = |url| {
+            let request = self.client.request(self.method.clone(), url);
+            request.headers(self.headers.clone()).body(body.clone())
+        };
+        self.send(cluster, self.path, &self.parameters, request).await
     }
 
     /// Returns the answer of the first of the cluster's brokers that can be reached. Without one, the cluster is left out.
     async fn send(
         &self,
         cluster: &'a Cluster,
-        (method, path): (Method, &str),
+        path: &str,
         parameters: &Parameters,
-        body: Bytes,
+        request: impl Fn(Url) -> reqwest::RequestBuilder,
     ) -> Option<Answer> {
         for base in &cluster.urls {
             let Ok(mut url) = Url::parse(&format!("{}{path}", base.trim_end_matches('/'))) else {
@@ -126,12 +142,7 @@ impl<'a> Call<'a> {
             if !parameters.is_empty() {
                 url.query_pairs_mut().extend_pairs(parameters);
             }
-            let request = self
-                .client
-                .request(method.clone(), url)
-                .headers(self.headers.clone())
-                .body(body.clone());
-            match request.send().await {
+            match request(url).send().await {
                 Ok(response) => match read(response).await {
                     Some(answer) => return Some(answer),
                     None => break,

@@ -18,6 +18,8 @@ use super::{Answer, Call, REQUEST_LIMIT};
 
 /// Once one cluster has answered, the others get three times as long as it took, and this much more.
 const GRACE: Duration = Duration::from_secs(3);
+/// The same, if that answer is an error. A refusal comes at once, however long the list would have taken.
+const GRACE_AFTER_ERROR: Duration = Duration::from_secs(25);
 /// How long one cluster gets for a question that any of them can answer.
 const TURN_LIMIT: Duration = Duration::from_secs(10);
 /// The most pages of a filtered list that are read from one cluster.
@@ -71,7 +73,8 @@ impl<'a> Call<'a> {
         let mut deadline = began + REQUEST_LIMIT;
         while let Ok(Some((i, result))) = timeout_at(deadline, reads.next()).await {
             if !matches!(result, Err(None)) {
-                deadline = deadline.min(Instant::now() + began.elapsed() * 3 + GRACE);
+                let grace = if result.is_ok() { GRACE } else { GRACE_AFTER_ERROR };
+                deadline = deadline.min(Instant::now() + began.elapsed() * 3 + grace);
             }
             results[i].1 = result;
         }

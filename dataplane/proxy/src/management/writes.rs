@@ -7,7 +7,7 @@ use axum::body::Bytes;
 use axum::http::StatusCode;
 use futures::future::join_all;
 use serde_json::Value;
-use tandem_edge::management::{for_quorum_cluster, is_repeated, vhost_in, without_parameters};
+use tandem_edge::management::{for_quorum_cluster, for_second_cluster, is_repeated, vhost_in};
 use tokio::time::timeout;
 
 use super::clusters::Cluster;
@@ -33,6 +33,19 @@ impl<'a> Call<'a> {
         self.clusters.all.iter().map(|cluster| &cluster.pair).collect()
     }
 
+    /// Reads back the user `name`, which has just been written to `cluster`.
+    async fn written_user(&self, cluster: &'a Cluster, name: &str) -> Option<Bytes> {
+        let mut answer = self.get(cluster, self.path, &Vec::new()).await?;
+        // The caller has changed its own password, or has taken its own tag away.
+        if answer.status == StatusCode::UNAUTHORIZED {
+            let user: Value = serde_json::from_slice(&self.body).ok()?;
+            if let Some(password) = user["password"].as_str() {
+                answer = self.get_as(cluster, name, password).await?;
+            }
+        }
+        Some(if answer.status.is_success() { answer.body } else { self.body.clone() })
+    }
+
     /// Repeats on `other` the write that `first` has taken.
     async fn repeat(
         &self,
@@ -42,13 +55,8 @@ impl<'a> Call<'a> {
     ) -> Option<Answer> {
         let body = match path {
             // The same password would get another hash.
-            ["users", _] => {
-                self.get(first, self.path, &Vec::new())
-                    .await
-                    .filter(|it| it.status.is_success())?
-                    .body
-            }
-            ["definitions", ..] => without_parameters(&self.body)?.into(),
+            ["users", name] => self.written_user(first, name).await?,
+            ["definitions", ..] => for_second_cluster(&self.body)?.into(),
             _ => self.body.clone(),
         };
         self.write(other, path, &body).await

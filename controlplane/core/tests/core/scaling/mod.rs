@@ -9,7 +9,7 @@ use tandem_core::base::Refusal;
 use tandem_core::fleet::FindingKind;
 use tandem_core::health::{BrokerState, Health};
 use tandem_core::history::EventKind;
-use tandem_core::planning::ScaleInComparison;
+use tandem_core::planning::{RocketmqSyncPlan, ScaleInComparison};
 use tandem_core::scaling::{
     Assessment, BrokerContents, BrokerRegistry, BrokerStage, ClusterReading, DiscoveredBroker,
     Discovery, DrainRate, Inventories, Inventory, OperationKind, OperationSpec, RegisteredBroker,
@@ -17,8 +17,19 @@ use tandem_core::scaling::{
 };
 use tandem_core::spec::{ClusterKind, ClusterSpec, FleetSpec, Mode, Sync, check_fleet};
 use tandem_core::state::{Command, Outcome};
+use tandem_core::topology::PassInput;
 
 use crate::harness::*;
+
+/// Plans a pass over the pair, and commits the plan's commands.
+fn sync(harness: &mut Harness, sides: [Inventories; 2]) -> RocketmqSyncPlan {
+    let input = PassInput::new(&harness.state, &"main".into(), Default::default(), "dc1".into());
+    let plan = input.unwrap().plan_rocketmq_sync(&sides.map(|side| (side, Default::default())));
+    for command in &plan.commands {
+        harness.run(Command::Scale(Box::new(command.clone()))).unwrap();
+    }
+    plan
+}
 
 fn rocketmq_fleet() -> FleetSpec {
     let mut fleet = fleet();
@@ -190,17 +201,7 @@ fn a_copy_that_reached_one_broker_goes_on_to_the_others() {
             [("x".into(), inventory(on_x)), ("y".into(), inventory(""))].into(),
             [("p".into(), inventory("t"))].into(),
         ];
-        let plan = tandem_core::topology::PassInput::new(
-            &harness.state,
-            &"main".into(),
-            Default::default(),
-            "dc1".into(),
-        )
-        .unwrap()
-        .plan_rocketmq_sync(&sides.map(|side| (side, Default::default())));
-        plan.commands.iter().for_each(|command| {
-            _ = harness.run(Command::Scale(Box::new(command.clone()))).unwrap()
-        });
+        let plan = sync(&mut harness, sides);
         plan.writes.iter().map(|writes| writes.broker.to_string()).collect::<String>()
     };
     assert_eq!([pass(""), pass("t")], ["xy", "y"]);
@@ -361,17 +362,7 @@ fn what_was_deleted_from_one_side_is_not_copied_back() {
             ["x", "y", "z"].map(|name| (name.into(), inventory("t u"))).into(),
             [("p".into(), inventory(on_b))].into(),
         ];
-        let plan = tandem_core::topology::PassInput::new(
-            &harness.state,
-            &"main".into(),
-            Default::default(),
-            "dc1".into(),
-        )
-        .unwrap()
-        .plan_rocketmq_sync(&sides.map(|side| (side, Default::default())));
-        plan.commands.iter().for_each(|command| {
-            _ = harness.run(Command::Scale(Box::new(command.clone()))).unwrap()
-        });
+        let plan = sync(&mut harness, sides);
         let steps: Vec<String> =
             plan.writes.iter().flat_map(|writes| &writes.steps).map(ToString::to_string).collect();
         (
