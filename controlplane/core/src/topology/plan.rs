@@ -42,14 +42,18 @@ impl Plan {
     /// The lists of one stage may run concurrently, and the steps of one list run in order.
     ///
     /// A vhost's policies share a list, because a broker that applies two at once loses track of their
-    /// links.
+    /// links. So do limits: a broker rewrites them all to change one, and so can lose one of two writes.
     pub fn stages(&self) -> Vec<Vec<Vec<usize>>> {
         let numbered: Vec<(usize, &Step)> = self.steps.iter().enumerate().collect();
         let stages = numbered.chunk_by(|(_, one), (_, next)| one.stage() == next.stage());
         let lists = stages.map(|stage| {
             let mut lists = BTreeMap::<_, Vec<usize>>::new();
             for &(i, step) in stage {
-                let alone = (step.key.kind != Kind::Policy).then_some(i);
+                let is_in_turn = matches!(
+                    step.key.kind,
+                    Kind::Policy | Kind::OperatorPolicy | Kind::VhostLimit | Kind::UserLimit
+                );
+                let alone = (!is_in_turn).then_some(i);
                 lists.entry((alone, &step.key.vhost, &step.cluster)).or_default().push(i);
             }
             lists.into_values().collect()

@@ -358,18 +358,26 @@ fn an_auto_delete_exchange_is_copied_only_once_two_passes_have_seen_it() {
 }
 
 #[test]
-fn a_vhosts_policies_are_written_in_turn_and_its_queues_side_by_side() {
+fn a_vhosts_policies_and_limits_are_written_in_turn_and_its_queues_side_by_side() {
     let mut brokers = FakeBrokers::new();
     brokers.converge();
     for name in ["one", "two"] {
         brokers.sides[0].objects.extend([policy(name, 0, json!({ "message-ttl": 1 }))]);
         brokers.add(0, queue(name), json!({ "durable": true }));
     }
+    for limit in ["max-connections", "max-queues"] {
+        let key = Key::new(Kind::VhostLimit, "/", limit);
+        brokers.add(0, key, json!({ "limit": limit, "value": 500 }));
+    }
     let (input, surveys) = (brokers.pass_input(), brokers.sides.clone().map(Ok));
     let logins =
         |_: &str| LinkLogin { user: "u".into(), password: "pw".into(), hash: "hash".into() };
     let plan = input.plan(&surveys, &logins, &mut brokers.direct_clients, brokers.harness.now);
-    // Two stages: one list with both policies, and then a list for each queue.
-    assert_eq!(plan.stages(), [vec![vec![0, 1]], vec![vec![2], vec![3]]]);
-    assert_eq!([plan.steps[0].key.kind, plan.steps[2].key.kind], [Kind::Policy, Kind::Queue]);
+    let lists = plan.stages().concat();
+    let mut lists = Vec::from_iter(lists.iter().map(|it| (plan.steps[it[0]].key.kind, it.len())));
+    lists.sort_by_key(|(kind, length)| (*length, *kind == Kind::VhostLimit));
+    assert_eq!(
+        lists,
+        [(Kind::Queue, 1), (Kind::Queue, 1), (Kind::Policy, 2), (Kind::VhostLimit, 2)]
+    );
 }
