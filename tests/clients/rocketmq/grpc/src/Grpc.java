@@ -19,6 +19,7 @@ public final class Grpc {
         ClientServiceProvider provider = ClientServiceProvider.loadService();
         ClientConfiguration configuration = ClientConfiguration.newBuilder()
                 .setEndpoints(args[0]).enableSsl(false).build();
+        waitForTheProxy(provider, configuration, topic);
         SimpleConsumer consumer = provider.newSimpleConsumerBuilder()
                 .setClientConfiguration(configuration)
                 .setConsumerGroup(topic + "-readers")
@@ -47,6 +48,24 @@ public final class Grpc {
             Thread.sleep(200);
         }
         System.out.println("stopped");
+    }
+
+    /**
+     * RocketMQ's proxy says that it has started before it can answer in time. The first call loads classes in
+     * both JVMs, which on a busy machine takes longer than the client's 3 s.
+     */
+    private static void waitForTheProxy(ClientServiceProvider provider, ClientConfiguration configuration, String topic)
+            throws Exception {
+        while (true) {
+            try {
+                provider.newProducerBuilder().setClientConfiguration(configuration).setTopics(topic).build().close();
+                return;
+            } catch (IllegalStateException error) {
+                if (!String.valueOf(error.getCause()).contains("DEADLINE_EXCEEDED")) {
+                    throw error;
+                }
+            }
+        }
     }
 
     private static void consume(SimpleConsumer consumer) {
