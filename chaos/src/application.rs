@@ -1,6 +1,7 @@
 //! An application that knows nothing of failover: it connects once, and any error is final.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, bail, ensure};
@@ -35,6 +36,7 @@ struct Shared {
     error: Mutex<Option<String>>,
     consuming: watch::Sender<bool>,
     finishing: CancellationToken,
+    has_finished: AtomicBool,
 }
 
 impl Shared {
@@ -49,6 +51,7 @@ impl Shared {
             self.ledger.lock().confirm(number, "", self.began.elapsed());
             sleep(PACE).await;
         }
+        self.has_finished.store(true, Ordering::SeqCst);
         Ok(())
     }
 
@@ -82,9 +85,10 @@ impl Application {
     where
         F: Future<Output = anyhow::Result<((), ())>> + Send + 'static,
     {
-        let (consuming, (error, finishing)) = (watch::Sender::new(true), Default::default());
+        let (consuming, (error, finishing, has_finished)) =
+            (watch::Sender::new(true), Default::default());
         let ledger = Mutex::new(ledger);
-        let shared = Arc::new(Shared { began, ledger, error, consuming, finishing });
+        let shared = Arc::new(Shared { began, ledger, error, consuming, finishing, has_finished });
         let (running, noted) = (run(Arc::clone(&shared)), Arc::clone(&shared));
         let task = tokio::spawn(async move {
             let ended = running.await;
@@ -227,6 +231,10 @@ impl Application {
         self.shared.finishing.cancel();
         let end = self.shared.began.elapsed();
         self.set_consuming(true);
+        self.until("the last message is confirmed", |_| {
+            self.shared.has_finished.load(Ordering::SeqCst)
+        })
+        .await?;
         self.until("all is consumed", |counts| counts.lost == 0).await?;
         Ok(self.shared.ledger.lock().counts(end, &[]))
     }

@@ -156,8 +156,10 @@ impl Traffic {
     }
 
     /// Stops publishing, lets the consumers finish, and returns the counts.
-    pub async fn finish(self) -> Counts {
+    pub async fn finish(mut self) -> Counts {
         self.publisher.abort();
+        // Until it has ended it may record one more confirm.
+        let _ = (&mut self.publisher).await;
         let end = self.shared.began.elapsed();
         // If they never finish, the counts say what is missing.
         let _ = self.until("all is consumed", |ledger| ledger.counts(end, &[]).lost == 0).await;
