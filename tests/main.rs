@@ -48,6 +48,7 @@ static GROUPS: &[&scenes::Group] = &[
     &brokers::federation::declared_exchanges::GROUP,
     &brokers::configuration::mistakes::GROUP,
     &brokers::configuration::least_rights_over_tls::GROUP,
+    &brokers::protected::with_copies::GROUP,
     &brokers::single_active::leases::GROUP,
     &brokers::three_brokers::heavy_changes::GROUP,
     &brokers::three_brokers::heavy_links::GROUP,

@@ -73,6 +73,34 @@ groups:
         annotations:
           summary: "A drill has failed"
           runbook: docs/runbook.md#readiness-and-drills
+      - alert: TandemCopiesFailing
+        expr: max by (cluster) (tandem_copies_failing) == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "No copies can be made of the messages on {{ $labels.cluster }}"
+          runbook: docs/runbook.md#protected-queues
+      - alert: TandemMessagesUnprotected
+        expr: min by (cluster, vhost, queue) (tandem_protected_uncopied) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Messages in {{ $labels.queue }} on {{ $labels.cluster }} have no copy"
+          runbook: docs/runbook.md#protected-queues
+      - alert: TandemCopiesLate
+        expr: max by (cluster) (tandem_copy_lag_seconds) > 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Copies of the messages on {{ $labels.cluster }} are over a second late"
+          runbook: docs/runbook.md#protected-queues
+      - alert: TandemRecoveryStuck
+        expr: max by (cluster) (tandem_recovery_running) == 1
+        for: 10m
+        labels: { severity: critical }
+        annotations:
+          summary: "The recovery of {{ $labels.cluster }} does not end"
+          runbook: docs/runbook.md#protected-queues
       - alert: TandemTooFewProxies
         expr: sum by (site) (up{job="tandem-proxy"}) < 2
         for: 2m

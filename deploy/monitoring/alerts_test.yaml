@@ -138,3 +138,43 @@ tests:
         exp_alerts:
           - exp_labels: { instance: n, severity: warning }
             exp_annotations: { summary: The webhook does not take the alerts of n, runbook: "docs/runbook.md#alerts" }
+  - interval: 1m
+    input_series:
+      - { series: 'tandem_copies_failing{cluster="a"}', values: 0 1x20 }
+    alert_rule_test:
+      - { alertname: TandemCopiesFailing, eval_time: 1m }
+      - alertname: TandemCopiesFailing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { cluster: a, severity: critical }
+            exp_annotations: { summary: No copies can be made of the messages on a, runbook: "docs/runbook.md#protected-queues" }
+  - interval: 1m
+    input_series:
+      - { series: 'tandem_protected_uncopied{cluster="a",vhost="/",queue="q"}', values: 0 3x20 }
+    alert_rule_test:
+      - { alertname: TandemMessagesUnprotected, eval_time: 1m }
+      - alertname: TandemMessagesUnprotected
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { cluster: a, vhost: /, queue: q, severity: warning }
+            exp_annotations: { summary: Messages in q on a have no copy, runbook: "docs/runbook.md#protected-queues" }
+  - interval: 1m
+    input_series:
+      - { series: 'tandem_copy_lag_seconds{cluster="a"}', values: 0.03 2x20 }
+    alert_rule_test:
+      - { alertname: TandemCopiesLate, eval_time: 1m }
+      - alertname: TandemCopiesLate
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { cluster: a, severity: warning }
+            exp_annotations: { summary: Copies of the messages on a are over a second late, runbook: "docs/runbook.md#protected-queues" }
+  - interval: 1m
+    input_series:
+      - { series: 'tandem_recovery_running{cluster="a"}', values: 0 1x20 }
+    alert_rule_test:
+      - { alertname: TandemRecoveryStuck, eval_time: 1m }
+      - alertname: TandemRecoveryStuck
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { cluster: a, severity: critical }
+            exp_annotations: { summary: The recovery of a does not end, runbook: "docs/runbook.md#protected-queues" }

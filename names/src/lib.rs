@@ -11,7 +11,22 @@ pub const PLUGIN_PREFIX: &str = "federation:";
 /// Tandem's own vhost, which no policy, limit or tracing of the user's reaches.
 pub const OWN_VHOST: &str = "tandem.probe";
 
-/// The prefix of the exchanges through which a backlog is moved. A number, a dot and the name of the exchange that the
+/// The prefix of the vhosts that hold the copies of protected queues. The name of the queues' own vhost follows it.
+pub const COPY_VHOST_PREFIX: &str = "tandem.copies.";
+/// The topic exchange in a copy vhost that takes settlements. The routing key is the queue's name.
+pub const SETTLE_EXCHANGE: &str = "tandem.settle";
+
+/// Returns the vhost in which a cluster holds the copies of the other cluster's messages in `vhost`.
+pub fn copy_vhost(vhost: &str) -> String {
+    format!("{COPY_VHOST_PREFIX}{vhost}")
+}
+
+/// Whether Tandem made `vhost` for its own use.
+pub fn is_own_vhost(vhost: &str) -> bool {
+    vhost == OWN_VHOST || vhost.starts_with(COPY_VHOST_PREFIX)
+}
+
+/// The prefix of the exchanges through which a backlog is moved or recovered. A number, a dot and the name of the exchange that the
 /// messages were first published to follow it.
 pub const MOVE_PREFIX: &str = "tandem.move.";
 

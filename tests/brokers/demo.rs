@@ -27,14 +27,20 @@ fn assert_nothing_is_left(lab: &Lab) {
 }
 
 #[tokio::test]
-async fn the_demo_shows_a_failover_and_leaves_nothing_behind() {
+async fn the_demo_shows_a_failover_and_a_recovery_and_leaves_nothing_behind() {
     let lab = lab();
     let mut demo = start(&lab, "demo");
     demo.wait_for_output("The alarm clears").await.unwrap();
     assert!(demo.wait_for_exit().await.unwrap().success(), "{}", demo.output());
     assert_contains(
         demo.output(),
-        &["moved from a to b", "moved from b to a", "Longest gap between confirms: ", "Lost: 0"],
+        &[
+            "moved from a to b",
+            "moved from b to a",
+            "messages of a have been recovered",
+            "Longest gap between confirms: ",
+            "Lost: 0",
+        ],
     );
     assert_nothing_is_left(&lab);
 }

@@ -13,6 +13,7 @@ pub(crate) mod federation;
 mod helpers;
 mod lost_site;
 mod pool;
+pub(crate) mod protected;
 mod python;
 pub(crate) mod single_active;
 pub(crate) mod three_brokers;

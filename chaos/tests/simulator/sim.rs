@@ -113,6 +113,8 @@ fn fleet() -> FleetSpec {
         sync: Sync::Off,
         link_backlog: None,
         ordered_topics: Vec::new(),
+        protect: Vec::new(),
+        recover_after: Default::default(),
         topology: Default::default(),
     };
     FleetSpec {

@@ -17,7 +17,7 @@
 //! | Modules | Job |
 //! |---|---|
 //! | [`base`] | Names, time, limits and errors |
-//! | [`objects`] | The objects on a RabbitMQ broker |
+//! | [`objects`], [`copies`] | The objects on a RabbitMQ broker; which copies of a protected queue are still needed |
 //! | [`spec`], [`history`] | What a fleet file says; the events of the history |
 //! | [`health`], [`scaling`], [`tokens`] | Verdicts; the areas of the state for RocketMQ's brokers and for tokens |
 //! | [`fleet`] | The area for sites, clusters, pairs and routes |
@@ -28,6 +28,7 @@
 
 pub mod apps;
 pub mod base;
+pub mod copies;
 pub mod failover;
 pub mod fleet;
 pub mod health;

@@ -30,6 +30,8 @@ pub(crate) const PUBLISH_CHANNEL: u16 = 1;
 /// The channel that checks whether the broker answers, since the publishing channel may be stuck on its
 /// queue.
 pub(crate) const PING_CHANNEL: u16 = 2;
+/// The most channels that any of Tandem's connections needs.
+const CHANNELS: u16 = 6;
 /// The broker's heartbeats are the only sign of life on a blocked connection.
 const HEARTBEAT_SECONDS: u16 = 2;
 /// The largest frame. This is RabbitMQ's default.
@@ -83,7 +85,7 @@ impl From<io::Error> for ConnectionError {
     }
 }
 
-trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
 pub(crate) struct Connection {
@@ -119,7 +121,11 @@ impl Connection {
                     };
                     this.frame_bytes = frame_max;
                     let tuning = connection::TuneOk {
-                        channel_max: PING_CHANNEL,
+                        channel_max: if offer.channel_max == 0 {
+                            CHANNELS
+                        } else {
+                            offer.channel_max.min(CHANNELS)
+                        },
                         frame_max,
                         heartbeat: HEARTBEAT_SECONDS,
                     };
@@ -149,6 +155,11 @@ impl Connection {
             };
             this.send(&reply).await?;
         }
+    }
+
+    /// Returns the socket, and what has been read from it but not used.
+    pub(crate) fn into_parts(self) -> (Box<dyn Stream>, BytesMut) {
+        (self.stream, self.unread)
     }
 
     /// Closes the connection with the usual handshake, which leaves no warning in the broker's log.
@@ -291,7 +302,7 @@ fn not_amqp() -> ConnectionError {
 }
 
 /// Takes a whole frame off the front of `unread`, if one has arrived.
-fn take_frame(unread: &mut BytesMut) -> Result<Option<BytesMut>, ConnectionError> {
+pub(crate) fn take_frame(unread: &mut BytesMut) -> Result<Option<BytesMut>, ConnectionError> {
     let Some(mut size) = unread.get(3..7) else { return Ok(None) };
     let size = size.get_u32();
     // The frame types are method, header, body and heartbeat.

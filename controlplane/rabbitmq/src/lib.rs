@@ -5,11 +5,12 @@
 //! to a replicated queue and waits for the confirm. The management API adds alarms and configuration errors.
 //!
 //! [`ManagementClient`] reads and changes a cluster's topology. [`MessageClient`] sends and receives Tandem's
-//! own test messages, and [`Mover`] moves a backlog.
+//! own test messages, [`Mover`] moves a backlog, and a [`Keeper`] looks after the copies of a protected queue.
 
 mod access;
 mod amqp;
 mod consumers;
+mod copies;
 mod declare_probe;
 mod definitions;
 mod description;
@@ -20,6 +21,7 @@ mod mover;
 mod objects;
 mod probe;
 mod probe_queues;
+mod queue_client;
 mod steps;
 mod survey;
 mod tracker;
@@ -32,6 +34,7 @@ use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use access::{BrokerAccess, check_ca};
+pub use copies::{Keeper, Recovery, RecoveryStep, Return, Turn, rehearse_recovery};
 pub use definitions::{Account, BrokerAddresses, Definitions, Endpoint, FederationSource};
 pub use description::QueueDescription;
 pub use management_client::{ManagementClient, ManagementError};

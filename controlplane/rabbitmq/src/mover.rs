@@ -53,7 +53,8 @@ async fn in_time<T>(
     timeout(ANSWER_LIMIT, work).await.map_err(|_| failure("a broker does not answer"))?
 }
 
-async fn connect(accesses: &[BrokerAccess], vhost: &str) -> Result<Connection, String> {
+/// Connects to the first broker that answers.
+pub(crate) async fn connect(accesses: &[BrokerAccess], vhost: &str) -> Result<Connection, String> {
     let mut error = "this node cannot unseal the cluster's password".to_owned();
     for access in accesses {
         match in_time(Connection::open(access, vhost, &access.tls().await?)).await {
@@ -62,6 +63,40 @@ async fn connect(accesses: &[BrokerAccess], vhost: &str) -> Result<Connection, S
         }
     }
     Err(error)
+}
+
+/// Returns the exchange through which a message gets into `queue` alone, or an empty name if the default exchange will
+/// do. `None` if the name would be too long.
+pub(crate) fn exchange_into(
+    queue: &str,
+    (exchange, key): (&str, &str),
+    properties: &[u8],
+) -> Option<ShortString> {
+    let first = exchange_before_move(exchange).unwrap_or(exchange);
+    // The default exchange would also route a message to the queues in its CC and BCC headers.
+    let may_have_cc = properties.windows(3).any(|bytes| bytes == b"\x02CC" || bytes == b"BCC");
+    if first.is_empty() && key == queue && !may_have_cc {
+        return Some(ShortString::default());
+    }
+    let id = BuildHasherDefault::<DefaultHasher>::default().hash_one(queue);
+    ShortString::try_new(format!("{MOVE_PREFIX}{id:x}.{first}")).ok()
+}
+
+/// Returns the methods that make `exchange`, and bind `queue` to it.
+pub(crate) fn declare_exchange_into(queue: &ShortString, exchange: &ShortString) -> [AMQPClass; 2] {
+    let (queue, exchange, kind) = (queue.clone(), exchange.clone(), "fanout".into());
+    let declare =
+        exchange::Declare { exchange: exchange.clone(), kind, nowait: true, ..Default::default() };
+    let bind = queue::Bind { queue, exchange, nowait: true, ..Default::default() };
+    [
+        AMQPClass::Exchange(exchange::AMQPMethod::Declare(declare)),
+        AMQPClass::Queue(queue::AMQPMethod::Bind(bind)),
+    ]
+}
+
+pub(crate) fn delete_exchange(name: &ShortString) -> AMQPClass {
+    let delete = exchange::Delete { exchange: name.clone(), nowait: true, if_unused: false };
+    AMQPClass::Exchange(exchange::AMQPMethod::Delete(delete))
 }
 
 impl Mover {
@@ -113,12 +148,7 @@ impl Mover {
 
     /// Deletes the exchanges, and closes both connections.
     pub async fn close(mut self) {
-        let deletions = self.exchanges.iter().map(|name| {
-            let delete =
-                exchange::Delete { exchange: name.clone(), nowait: true, if_unused: false };
-            frame(AMQPClass::Exchange(exchange::AMQPMethod::Delete(delete)))
-        });
-        let deletions: Vec<AMQPFrame> = deletions.collect();
+        let deletions = Vec::from_iter(self.exchanges.iter().map(delete_exchange).map(frame));
         let _ = in_time(async {
             self.source.close().await?;
             self.target.send(&deletions).await?;
@@ -209,23 +239,16 @@ impl Mover {
                 "a message has a user_id; give the user {own:?} the tag impersonator"
             )));
         }
-        let first = exchange_before_move(got.exchange.as_str()).unwrap_or(got.exchange.as_str());
-        // The default exchange would also route a message to the queues in its CC header.
-        let may_have_cc = properties.windows(3).any(|bytes| bytes == b"\x02CC");
-        let (mut frames, mut name) = (Vec::new(), ShortString::default());
-        if !first.is_empty() || got.routing_key != *queue || may_have_cc {
-            let id = BuildHasherDefault::<DefaultHasher>::default().hash_one(queue.as_str());
-            name = ShortString::try_new(format!("{MOVE_PREFIX}{id:x}.{first}")).map_err(|_| {
-                failure("the name of a message's exchange is longer than 226 bytes")
-            })?;
-        }
+        let name = exchange_into(
+            queue.as_str(),
+            (got.exchange.as_str(), got.routing_key.as_str()),
+            properties,
+        );
+        let name = name
+            .ok_or_else(|| failure("the name of a message's exchange is longer than 226 bytes"))?;
+        let mut frames = Vec::new();
         if !name.is_empty() && self.exchanges.insert(name.clone()) {
-            let (exchange, kind) = (name.clone(), "fanout".into());
-            let declare = exchange::Declare { exchange, kind, nowait: true, ..Default::default() };
-            let (queue, exchange) = (queue.clone(), name.clone());
-            let bind = queue::Bind { queue, exchange, nowait: true, ..Default::default() };
-            frames.push(frame(AMQPClass::Exchange(exchange::AMQPMethod::Declare(declare))));
-            frames.push(frame(AMQPClass::Queue(queue::AMQPMethod::Bind(bind))));
+            frames.extend(declare_exchange_into(queue, &name).map(frame));
         }
         let routing_key = got.routing_key.clone();
         let publish =

@@ -7,6 +7,7 @@ use tandem_core::objects::{
     Key, Kind, OVERFLOW_QUEUE, OWN_VHOST, Objects, PLUGIN_PREFIX, STAMP, is_link_name,
 };
 use tandem_core::topology::{CountedSurvey, LinkQueue, LinkStatus, Survey};
+use tandem_names::is_own_vhost;
 use url::form_urlencoded;
 
 use crate::management_client::{ManagementClient, ManagementError, pick, text};
@@ -40,10 +41,10 @@ fn note_policy(key: &Key, item: &Value, survey: &mut Survey) {
 }
 
 impl ManagementClient {
-    /// Reads the cluster's settings, and the objects in `vhosts` and in Tandem's own vhost. Needs the
+    /// Reads the cluster's settings, and the objects in `vhosts` and in Tandem's own vhosts. Needs the
     /// administrator tag.
     pub async fn survey(&self, vhosts: &BTreeSet<String>) -> Result<Survey, ManagementError> {
-        self.survey_where(|vhost| vhosts.contains(vhost) || vhost == OWN_VHOST).await
+        self.survey_where(|vhost| vhosts.contains(vhost) || is_own_vhost(vhost)).await
     }
 
     /// Reads the cluster's settings, and the objects in the vhosts for which `is_wanted` returns true.

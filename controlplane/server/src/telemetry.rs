@@ -1,4 +1,5 @@
-//! Prometheus metrics. No label names a route or an edge, so the number of series does not grow with those.
+//! Prometheus metrics. No label names a route or an edge, so the number of series does not grow with those. Of the
+//! queues, only protected ones are named.
 
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use tandem_core::health::Health;
 use tandem_core::history::EventKind;
 use tandem_core::planning::Overlay;
 use tandem_core::state::State;
+use tandem_proto::v1::ClusterBacklog;
 
 use crate::node::Node;
 
@@ -26,6 +28,14 @@ impl Telemetry {
         describe_counter!(
             "tandem_drills_total",
             "Finished drills, labelled by whether they passed."
+        );
+        describe_counter!(
+            "tandem_uncopied_messages_total",
+            "Messages for protected queues that were left without a copy, as edges reported to this node."
+        );
+        describe_counter!(
+            "tandem_recovered_messages_total",
+            "Messages that this node has recovered from their copies."
         );
         describe_counter!("tandem_resolves_total", "Resolve calls answered.");
         describe_counter!(
@@ -93,6 +103,7 @@ impl Telemetry {
         let recorder = PrometheusBuilder::new().build_recorder();
         metrics::with_local_recorder(&recorder, || {
             node_gauges(node);
+            node.protected_backlogs.lock().iter().for_each(protection_gauges);
             let (state, overlay) = (node.store.state(), node.overlay.lock());
             fleet_gauges(&state);
             cluster_gauges(overlay.effective_state(&state));
@@ -150,6 +161,63 @@ fn node_gauges(node: &Node) {
         &[],
         consensus.log_bytes(),
     );
+}
+
+fn protection_gauges(backlog: &ClusterBacklog) {
+    let cluster = ("cluster", backlog.cluster.as_str());
+    set(
+        "tandem_copies_failing",
+        "1 while no copies can be made of the cluster's messages, otherwise 0.",
+        &[cluster],
+        !backlog.no_copies.is_empty(),
+    );
+    let is_recovering = backlog
+        .recovery
+        .as_ref()
+        .is_some_and(|it| ["recovering", "returning"].contains(&it.state.as_str()));
+    set(
+        "tandem_recovery_running",
+        "1 while the cluster's messages are being recovered or taken back out of it, otherwise 0.",
+        &[cluster],
+        is_recovering,
+    );
+    if let Some(lag_ms) = backlog.copy_lag_ms {
+        describe_gauge!(
+            "tandem_copy_lag_seconds",
+            "The longest that a message on the cluster has lately waited for its copy."
+        );
+        gauge!("tandem_copy_lag_seconds", "cluster" => backlog.cluster.clone())
+            .set(lag_ms as f64 / 1e3);
+    }
+    for (queue, protection) in
+        backlog.queues.iter().filter_map(|it| Some((it, it.protection.as_ref()?)))
+    {
+        let labels = [cluster, ("vhost", &queue.vhost), ("queue", &queue.queue)];
+        for (name, help, value) in [
+            (
+                "tandem_protected_messages",
+                "Messages that wait in the protected queue. Absent if unknown.",
+                queue.messages,
+            ),
+            (
+                "tandem_protected_copies",
+                "Copies of them on the other cluster. Absent if unknown.",
+                protection.copies,
+            ),
+            (
+                "tandem_protected_uncopied",
+                "Waiting messages that are known to have no copy.",
+                Some(protection.uncopied_at_least),
+            ),
+            (
+                "tandem_protected_uncopied_unknown",
+                "1 if more messages may lack a copy than tandem_protected_uncopied shows, otherwise 0.",
+                Some(protection.uncopied.is_none().into()),
+            ),
+        ] {
+            value.into_iter().for_each(|value| set(name, help, &labels, value));
+        }
+    }
 }
 
 fn fleet_gauges(state: &State) {

@@ -5,7 +5,7 @@
 use tandem_core::fleet::{LinkState, SiteRole};
 use tandem_core::health::{BrokerState, Health};
 use tandem_core::spec::{
-    ClusterKind, Federation, Mode, QueueKind, SplitBrain, Spread, Sync, TlsMode,
+    ClusterKind, CopyMode, Federation, Mode, QueueKind, SplitBrain, Spread, Sync, TlsMode,
 };
 use tandem_core::tokens::Role;
 use tandem_proto::v1 as api;
@@ -54,6 +54,7 @@ wire_enum!(
     Queue, Exchange, None
 );
 wire_enum!(Sync as api::Sync, "sync", unspecified: Some(Self::default()), Full, ReportOnly, Off);
+wire_enum!(CopyMode as api::CopyMode, "copy", unspecified: Some(Self::default()), Async, Sync, Strict);
 wire_enum!(QueueKind as api::QueueType, "type", unspecified: Some(Self::default()), Quorum, Mirrored);
 wire_enum!(LinkState as api::LinkState, "a link's state", unspecified: None, Up, Broken, Unknown);
 wire_enum!(Role as api::Role, "role", unspecified: None, Admin, Operator, Viewer, Edge, Requester);

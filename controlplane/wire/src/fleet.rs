@@ -131,6 +131,10 @@ impl Wire for PairSpec {
             sync: self.sync.to_wire(),
             link_backlog: self.link_backlog,
             ordered_topics: self.ordered_topics.clone(),
+            protect: self.protect.to_wire(),
+            recover_after: crate::name_or_empty(
+                Some(&self.recover_after).filter(|it| **it != Default::default()),
+            ),
             topology: Some(self.topology.to_wire()),
         }
     }
@@ -145,6 +149,11 @@ impl Wire for PairSpec {
             sync: Wire::from_wire(form.sync)?,
             link_backlog: form.link_backlog,
             ordered_topics: form.ordered_topics,
+            protect: Wire::from_wire(form.protect)?,
+            recover_after: match form.recover_after.as_str() {
+                "" => Default::default(),
+                text => text.parse().map_err(|_| WireError::Field("recover_after"))?,
+            },
             topology: std::sync::Arc::new(Wire::from_wire(form.topology.unwrap_or_default())?),
             failback: match form.failback_after.as_str() {
                 "" => Failback::default(),

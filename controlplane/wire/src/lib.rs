@@ -13,6 +13,7 @@ mod moves;
 mod observations;
 mod primitives;
 mod proposal;
+mod protection;
 mod refusal;
 mod responses;
 mod scaling;
@@ -27,6 +28,7 @@ mod store {
 pub use apps::limit_command;
 pub use observations::{decode_observations, encode_observations};
 pub use proposal::{decode_proposal, encode_command, encode_proposal};
+pub use protection::backlog_recovery;
 pub use refusal::{decode_reply, encode_reply, problems_of, refusal_status};
 pub use responses::{
     check_finding, cluster_status, directions, event, key_access, outcome, pair_status, token,

@@ -116,6 +116,9 @@ impl Wire for Command {
             Self::Backlog(cluster, step) => {
                 Stored::Backlog(crate::backlog::order_to_wire(cluster, step))
             }
+            Self::Copies(cluster, step) => {
+                Stored::Copies(crate::protection::order_to_wire(cluster, step))
+            }
             Self::Detach(pair) => Stored::Detach(pair.to_string()),
             Self::EndCleanup { pair, since, abandon_reason: left } => {
                 let (pair, since, left) = (pair.to_string(), *since, left.clone());
@@ -182,6 +185,9 @@ impl Wire for Command {
             Stored::SignOut(hash) => Self::SignOut(Wire::from_wire(hash)?),
             Stored::Backlog(store::BacklogOrder { cluster, step }) => {
                 Self::Backlog(cluster.into(), crate::backlog::step_from_wire(step)?)
+            }
+            Stored::Copies(store::CopyOrder { cluster, step }) => {
+                Self::Copies(cluster.into(), crate::protection::step_from_wire(step)?)
             }
             Stored::Detach(pair) => Self::Detach(pair.into()),
             Stored::EndCleanup(store::EndCleanup { pair, since, left }) => {

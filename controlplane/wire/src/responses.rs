@@ -63,6 +63,11 @@ pub fn directions(directions: &Directions<'_>, epoch: &Epoch, quorum: bool) -> a
             .to_wire(),
         rocketmq_topic: directions.route.only_topic.clone().unwrap_or_default(),
         exchange_links: exchange_links.collect(),
+        protection: directions
+            .pairs
+            .iter()
+            .filter_map(|it| crate::protection::for_directions(directions, it))
+            .collect(),
     }
 }
 

@@ -14,6 +14,7 @@ use tandem_proto::v1 as api;
 
 use crate::apps::{apps_from_wire, apps_to_wire};
 use crate::primitives::wire_struct;
+use crate::protection::{protection_from_wire, protection_to_wire};
 use crate::{Wire, WireError, check_format, required, store};
 
 /// An event in its stored form. Taking a snapshot uses these, so that the whole history is never in
@@ -173,6 +174,8 @@ fn pair_to_wire(pair: &Pair, failover: &PairFailover) -> store::Pair {
         readiness: Some(pair.readiness.to_wire()),
         aliases: pair.aliases.to_wire(),
         exchange_links: Some(crate::topology::links_to_wire(&pair.exchange_links)),
+        protection: Some(protection_to_wire(&pair.protection)).filter(|it| !it.queues.is_empty()),
+        copies: pair.copies.to_wire(),
         detached: pair.detached.to_wire(),
         freeze: failover.freeze.to_wire(),
         steering: failover.sites.to_wire(),
@@ -190,6 +193,8 @@ fn pair_from_wire(form: store::Pair) -> Result<(Pair, PairFailover), WireError> 
         aliases: Wire::from_wire(form.aliases)?,
         exchange_links: crate::topology::links_from_wire(form.exchange_links.unwrap_or_default())
             .into(),
+        protection: protection_from_wire(form.protection.unwrap_or_default())?.into(),
+        copies: Wire::from_wire(form.copies)?,
         detached: Wire::from_wire(form.detached)?,
     };
     let failover = PairFailover {

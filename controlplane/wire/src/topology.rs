@@ -11,6 +11,7 @@ use tandem_core::objects::Key;
 use tandem_core::spec::{BindingSpec, ExchangeSpec, PolicySpec, QueueSpec, Topology};
 use tandem_proto::v1 as api;
 
+use crate::protection::{protection_from_wire, protection_to_wire, words_from_wire, words_to_wire};
 use crate::store::mark::Stage as StoredStage;
 use crate::store::pass::{Done, Part, Planned};
 use crate::{Wire, WireError, name_or_empty, optional_name, store, vhost_or_default};
@@ -277,6 +278,11 @@ impl Wire for Pass {
                 })
             }
             PassPart::ExchangeLinks(exchanges) => Part::ExchangeLinks(links_to_wire(exchanges)),
+            PassPart::QueueChecks(cluster, checks) => Part::QueueChecks(store::QueueChecks {
+                cluster: cluster.to_wire(),
+                checks: words_to_wire(checks),
+            }),
+            PassPart::Protection(protection) => Part::Protection(protection_to_wire(protection)),
             PassPart::Done { complete, findings, links, changes } => Part::Done(Done {
                 complete: *complete,
                 findings: findings.to_wire(),
@@ -298,6 +304,10 @@ impl Wire for Pass {
                 wiped: wiped.into_iter().map(Into::into).collect(),
             },
             Part::ExchangeLinks(form) => PassPart::ExchangeLinks(links_from_wire(form)),
+            Part::QueueChecks(form) => {
+                PassPart::QueueChecks(form.cluster.into(), words_from_wire(form.checks)?)
+            }
+            Part::Protection(form) => PassPart::Protection(protection_from_wire(form)?),
             Part::Done(Done { complete, findings, links, changes }) => PassPart::Done {
                 complete,
                 findings: Wire::from_wire(findings)?,

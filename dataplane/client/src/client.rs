@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tandem_proto::v1::{
@@ -39,6 +40,8 @@ pub(crate) struct Shared {
     pub(crate) meters: Meters,
     /// The failures to include in the next report, by cluster.
     pub(crate) failures: Mutex<BTreeMap<String, String>>,
+    /// How the copies for protected queues have gone since the last report, by cluster.
+    pub(crate) copies: Mutex<BTreeMap<String, tandem_proto::v1::CopyReport>>,
     /// Notified to send a report at once, without waiting for the interval.
     pub(crate) report_now: Arc<Notify>,
     /// `unsaved` counts the changes to the cache, and `saved` is the last count that was written out.
@@ -111,6 +114,7 @@ impl Builder {
             route_added,
             meters,
             failures,
+            copies: Mutex::default(),
             report_now,
             unsaved,
             saved,
@@ -309,6 +313,24 @@ impl Client {
             failures.insert(cluster.to_owned(), detail.chars().take(200).collect());
         }
         self.shared.report_now.notify_one();
+    }
+
+    /// Adds to the next report how the copying of the messages on `cluster` has gone. `cause` says why a copy could
+    /// not be made, or is empty.
+    #[doc(hidden)]
+    pub fn report_copies(&self, cluster: &str, lag: Duration, uncopied: u64, cause: &str) {
+        let mut copies = self.shared.copies.lock();
+        if copies.len() == MAX_FAILURES && !copies.contains_key(cluster) {
+            return;
+        }
+        let report = copies.entry(cluster.to_owned()).or_default();
+        cluster.clone_into(&mut report.cluster);
+        report.lag_ms = report.lag_ms.max(lag.as_micros().div_ceil(1_000) as u64);
+        report.uncopied += uncopied;
+        if !cause.is_empty() {
+            report.cause = cause.chars().take(200).collect();
+            self.shared.report_now.notify_one();
+        }
     }
 
     /// Returns the name of the node that the client is following, if any.

@@ -25,6 +25,7 @@ pub(crate) async fn run(shared: &Shared, node: &ConnectedNode) -> Infallible {
         let failures = std::mem::take(&mut *shared.failures.lock());
         let mut failures: Vec<Trouble> =
             failures.into_iter().map(|(cluster, detail)| Trouble { cluster, detail }).collect();
+        let mut copies = Vec::from_iter(std::mem::take(&mut *shared.copies.lock()).into_values());
         let (mut routes, usage) = (route_reports(shared), shared.meters.report());
         let logins: Vec<String> =
             shared.store.lock().keys.live().iter().map(|key| key.login.clone()).collect();
@@ -35,15 +36,19 @@ pub(crate) async fn run(shared: &Shared, node: &ConnectedNode) -> Infallible {
                 site: shared.site.clone(),
                 routes,
                 troubles: std::mem::take(&mut failures),
+                copies: std::mem::take(&mut copies),
                 usage: usage.clone(),
                 logins: logins.clone(),
             };
-            // A failed report is not retried: the counts only feed graphs, and the nodes' probes find
+            // Only a failure to copy is reported again. The counts only feed graphs, and the nodes' probes find other
             // failures too.
+            let failed =
+                Vec::from_iter(report.copies.iter().filter(|it| !it.cause.is_empty()).cloned());
             if let Err(error) =
                 with_timeout(&node.address, node.routing.clone().report(report)).await
             {
                 tracing::warn!(%error, "cannot send a report to the node");
+                shared.copies.lock().extend(failed.into_iter().map(|it| (it.cluster.clone(), it)));
             }
             if rest.is_empty() {
                 break;

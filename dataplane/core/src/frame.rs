@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use amq_protocol::frame::{FRAME_HEADER_SIZE, FRAME_OVERHEAD, WriteContext};
 use amq_protocol::protocol::{AMQPClass, basic, gen_class, parse_class};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
+use tandem_message::properties::Properties;
 
 use crate::Refusal;
-use crate::properties::Properties;
 
 /// The largest frame that an edge accepts or sends. It is RabbitMQ's default.
 pub const FRAME_BYTES: u32 = 131_072;

@@ -12,7 +12,7 @@ mod lease;
 mod login_throttle;
 pub mod management;
 mod nodes;
-mod properties;
+mod protection;
 mod refusal;
 pub mod rocketmq;
 mod route_table;
@@ -25,13 +25,14 @@ pub use frame::{Content, Decoder, FRAME_BYTES, Frame, MESSAGE_BYTES, put_heartbe
 pub use lease::Lease;
 pub use login_throttle::{LoginSource, LoginThrottle};
 pub use nodes::NodeStanding;
+pub use protection::{CopyMode, Protection};
 pub use refusal::Refusal;
 pub use route_table::{
     ExchangeLinks, Health, PublishOrder, RouteCluster, RouteTable, TrafficSplit,
 };
 pub use session::{
-    Action, Activity, BrokerInfo, CHANNELS, Counters, QueueInfo, QueueType, Role, Session,
-    SessionConfig, UpstreamId, UpstreamLoss,
+    Action, Activity, BrokerInfo, CHANNELS, CopyReport, Counters, QueueInfo, QueueType, Role,
+    Session, SessionConfig, UpstreamId, UpstreamLoss,
 };
 pub use token_bucket::TokenBucket;
 pub use version::Version;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use siphasher::sip::SipHasher13;
 
-use crate::Access;
+use crate::{Access, Protection};
 
 /// Tells a session where to publish, declare and consume.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,6 +18,8 @@ pub struct RouteTable {
     pub split: TrafficSplit,
     /// The links of each pair that uses exchange federation, by pair name.
     pub exchange_links: BTreeMap<String, ExchangeLinks>,
+    /// The protected queues of each pair that has any, by pair name.
+    pub protection: BTreeMap<String, Protection>,
     /// Set if the client has logged in with an application's key.
     pub access: Option<Access>,
     /// Whether a node without a quorum has changed the directions on its own evidence. What the session
@@ -161,6 +163,12 @@ impl RouteTable {
     /// Returns the other cluster of the same pair.
     pub(crate) fn other(&self, cluster: &RouteCluster) -> Option<&RouteCluster> {
         self.clusters.iter().find(|other| other.pair == cluster.pair && other.name != cluster.name)
+    }
+
+    /// Returns the protected queues of the pair that `cluster` is in.
+    pub(crate) fn protection_on(&self, cluster: &str) -> Option<&Protection> {
+        let routes = Some(self).filter(|it| !it.protection.is_empty())?;
+        routes.protection.get(&routes.cluster(cluster)?.pair)
     }
 
     /// Whether this cluster's answer to a login can be trusted.

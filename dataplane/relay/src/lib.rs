@@ -26,9 +26,10 @@ use route_table::split_vhost;
 pub use subscription::RouteSubscription;
 use tandem_client::Lease;
 use tandem_edge::{
-    Action, Activity, Counters, Frame, QueueInfo, Refusal, Role, Session, SessionConfig, UpstreamId,
+    Action, Activity, CopyReport, Counters, Frame, QueueInfo, Refusal, Role, Session,
+    SessionConfig, UpstreamId,
 };
-use tandem_names::ConnectionKind;
+use tandem_names::{ConnectionKind, copy_vhost};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
@@ -70,7 +71,7 @@ pub fn has_capability(login: &StartOk, what: &str) -> bool {
 /// Turns the client's login into that of an upstream, with the edge's capabilities and connection name.
 fn upstream_login(mut login: StartOk, name: &str, role: Role) -> StartOk {
     let kind = match role {
-        Role::Publishing => ConnectionKind::Publishing,
+        Role::Publishing | Role::Copying => ConnectionKind::Publishing,
         Role::Consuming => ConnectionKind::Consuming,
     };
     let name = AMQPValue::LongString(kind.name(name).into());
@@ -282,6 +283,9 @@ impl Relay {
                     tracing::debug!(cluster, detail, "a cluster has failed a session");
                     self.edge.client.report_trouble(split_vhost(&cluster).0, &detail);
                 }
+                Action::ReportCopies(CopyReport { cluster, lag, uncopied, cause }) => {
+                    self.edge.client.report_copies(split_vhost(&cluster).0, lag, uncopied, &cause)
+                }
                 Action::CheckBroker { cluster, endpoint } => {
                     self.edge.check_broker(split_vhost(&cluster).0, endpoint)
                 }
@@ -323,13 +327,14 @@ impl Relay {
             .filter(|it| it.endpoint == endpoint && role == Role::Consuming);
         let begun = early.and_then(|early| early.login.take()).map(Box::new);
         let (broker, written) = (self.edge.brokers.get(&endpoint), Arc::<SharedTime>::default());
+        let vhost = split_vhost(cluster).1.unwrap_or(&self.subscription.vhost);
         let upstream = Upstream {
             edge: Arc::clone(&self.edge),
             id,
             endpoint,
-            vhost: split_vhost(cluster).1.unwrap_or(&self.subscription.vhost).to_owned(),
+            vhost: if role == Role::Copying { copy_vhost(vhost) } else { vhost.to_owned() },
             login: upstream_login(self.identity.login.clone(), &self.identity.name, role),
-            events: if role == Role::Publishing { &self.confirms } else { &self.deliveries }
+            events: if role == Role::Consuming { &self.deliveries } else { &self.confirms }
                 .0
                 .clone(),
             broker: Arc::clone(&broker),

@@ -1,11 +1,13 @@
 //! Converts the control plane's directions into the [`RouteTable`] that a session follows.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tandem_edge::{
-    Access, ExchangeLinks, PublishOrder, RouteCluster, RouteTable, Topic, TrafficSplit,
+    Access, CopyMode, ExchangeLinks, Protection, PublishOrder, RouteCluster, RouteTable, Topic,
+    TrafficSplit,
 };
-use tandem_proto::v1::{BrokerState, ClusterView, Directions, Health, KeyAccess, Spread};
+use tandem_proto::v1::{self, BrokerState, ClusterView, Directions, Health, KeyAccess, Spread};
 
 /// The default vhost of a key's session. Cluster and pair names get no suffix for it.
 pub(crate) const KEY_VHOST: &str = "/";
@@ -47,8 +49,16 @@ pub(crate) fn key_route_table(
         } else {
             format!(" {}", directions.vhost)
         };
-        let RouteTable { publish, clusters, split, exchange_links, overlay, reason, .. } =
-            named_route_table(&directions, &suffix);
+        let RouteTable {
+            publish,
+            clusters,
+            split,
+            exchange_links,
+            protection,
+            overlay,
+            reason,
+            ..
+        } = named_route_table(&directions, &suffix);
         merged.publish.retain(|order| !split.weights.contains_key(&order.pair));
         merged.clusters.retain(|cluster| !split.weights.contains_key(&cluster.pair));
         merged.publish.extend(publish);
@@ -58,6 +68,13 @@ pub(crate) fn key_route_table(
             let links = merged.exchange_links.entry(pair).or_default();
             links.linked.extend(linked);
             links.changing.extend(changing);
+        }
+        for (pair, Protection { queues, exchanges, held }) in protection {
+            let all = merged.protection.entry(pair).or_default();
+            all.queues.extend(queues);
+            all.exchanges.extend(exchanges);
+            held.into_iter()
+                .for_each(|(on, queues)| all.held.entry(on).or_default().extend(queues));
         }
         (merged.overlay, merged.reason) = (merged.overlay || overlay, reason);
         access.topics.entry(directions.route.clone()).and_modify(|topic| topic.split = split);
@@ -96,6 +113,30 @@ fn publish_orders(directions: &Directions, name: impl Fn(&String) -> String) -> 
         }
     });
     orders.collect()
+}
+
+fn protection(
+    directions: &Directions,
+    name: impl Fn(&String) -> String,
+) -> BTreeMap<String, Protection> {
+    let modes = |all: &BTreeMap<String, i32>| {
+        let modes = all.iter().map(|(name, mode)| match v1::CopyMode::try_from(*mode) {
+            Ok(v1::CopyMode::Async) => (name.clone(), CopyMode::Async),
+            Ok(v1::CopyMode::Strict) => (name.clone(), CopyMode::Strict),
+            _ => (name.clone(), CopyMode::Sync),
+        });
+        modes.collect()
+    };
+    let pairs = directions.protection.iter().map(|it| {
+        let (queues, exchanges) = (modes(&it.queues), modes(&it.exchanges));
+        let mut own = Protection { queues, exchanges, held: BTreeMap::new() };
+        // Without a quorum, nothing would end the hold.
+        for held in it.held.iter().filter(|_| directions.quorum) {
+            own.held.entry(name(&held.cluster)).or_default().insert(held.queue.clone());
+        }
+        (name(&it.pair), own)
+    });
+    pairs.collect()
 }
 
 fn named_route_table(directions: &Directions, suffix: &str) -> RouteTable {
@@ -153,6 +194,7 @@ fn named_route_table(directions: &Directions, suffix: &str) -> RouteTable {
     });
     RouteTable {
         exchange_links: exchange_links.collect(),
+        protection: protection(directions, name),
         publish: publish_orders(directions, name),
         clusters: clusters.collect(),
         split: TrafficSplit {
@@ -171,8 +213,6 @@ fn named_route_table(directions: &Directions, suffix: &str) -> RouteTable {
 
 #[cfg(test)]
 mod tests {
-    use tandem_proto::v1;
-
     use super::*;
 
     #[test]

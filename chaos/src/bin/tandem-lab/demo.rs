@@ -1,4 +1,4 @@
-//! A failover and the return, told as it happens.
+//! A failover, the return and a recovery, told as it happens.
 
 use std::os::unix::fs::PermissionsExt;
 
@@ -8,8 +8,10 @@ use tandem_lab::{
     connect,
 };
 
-/// Shorter than the default, to keep the demo short.
-const FAILBACK: &str = r#"failback_after = "5s""#;
+/// The times are shorter than the defaults, to keep the demo short.
+const SETTINGS: &str = r#"failback_after = "5s"
+recover_after = "5s"
+protect = [{ queues = "^orders" }]"#;
 const BACKLOG: u64 = 300;
 
 #[derive(clap::Args)]
@@ -60,21 +62,39 @@ async fn set_up(lab: Lab, release: Release, options: &DemoOptions) -> anyhow::Re
     ));
     let testbed =
         Testbed::start(lab, Layout::RECOMMENDED, release, [options.brokers.into(); 2]).await?;
-    tandem(&testbed, &["apply", "-f", &testbed.write_fleet(FAILBACK)?]).await?;
+    tandem(&testbed, &["apply", "-f", &testbed.write_fleet(SETTINGS)?]).await?;
     testbed.wait_until_settled().await?;
     tandem(&testbed, &["status"]).await?;
 
     step("An ordinary AMQP client in dc1 publishes and consumes, through `tandem proxy`");
     let proxy = Proxy::start(&testbed.lab, &testbed.plane, testbed.lab.host(), "dc1", &[]).await?;
     let queue = Queue::new("quorum");
+    let _declared = connect(&proxy.amqp(), &queue.name, "quorum").await?;
+    testbed.plane.wait_for_copies("a", &queue.name, 0).await?;
+    testbed.wait_until_ready().await?;
     let application = Application::with_client(&proxy.amqp(), &queue).await?;
     proxy.wait_for_confirms_from("a").await?;
     tandem(&testbed, &["route", "get", "orders", "--site", "dc1"]).await?;
     Ok(Demo { application, queue, proxy, testbed })
 }
 
+async fn destroy_a(Demo { application, queue, testbed, .. }: &mut Demo) -> anyhow::Result<()> {
+    step(
+        "The consumer falls behind again. The queue is protected, so b holds a copy of each message",
+    );
+    application.set_consuming(false);
+    let has_backlog = |it: &serde_json::Value| it["copies"].as_u64() >= Some(BACKLOG);
+    testbed.plane.wait_for_protection("a", &queue.name, has_backlog).await?;
+    tandem(testbed, &["backlog", "status", "a"]).await?;
+
+    step("a is destroyed with its disks. Its messages are recovered on b");
+    testbed.a.brokers.iter_mut().try_for_each(Broker::wipe)?;
+    testbed.plane.wait_for_recovery("a", "recovered").await?;
+    tandem(testbed, &["events", "--kind", "recovery"]).await
+}
+
 pub(crate) async fn show(lab: Lab, release: Release, options: &DemoOptions) -> anyhow::Result<()> {
-    let demo = set_up(lab, release, options).await?;
+    let mut demo = set_up(lab, release, options).await?;
     let Demo { application, proxy, testbed, .. } = &demo;
     let broker = &testbed.a.brokers[0];
 
@@ -97,6 +117,8 @@ pub(crate) async fn show(lab: Lab, release: Release, options: &DemoOptions) -> a
     broker.clear(Alarm::Memory).await?;
     proxy.wait_for_confirms_from("a").await?;
     tandem(testbed, &["events", "--pair", "main"]).await?;
+
+    destroy_a(&mut demo).await?;
 
     step("What it cost");
     let counts = demo.application.finish().await?;

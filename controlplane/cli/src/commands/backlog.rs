@@ -8,7 +8,8 @@ use tandem_proto::v1 as api;
 use tokio::time::sleep;
 
 use crate::flags::{ChangeFlags, non_empty};
-use crate::output::{Output, table};
+use crate::output::Output;
+use crate::render::backlog::{copies_table, queues_table, summary, to_json};
 use crate::rpc::Remote;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -16,6 +17,8 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(clap::Subcommand)]
 pub(crate) enum Backlog {
     /// List how many messages each queue holds on each cluster. For a cluster that is down, the last known figures
+    ///
+    /// For a protected queue it also shows how many of them have a copy on the other cluster.
     Status {
         /// The cluster [default: every RabbitMQ cluster]
         #[arg(value_parser = non_empty())]
@@ -40,6 +43,31 @@ pub(crate) enum Backlog {
         #[command(flatten)]
         flags: ChangeFlags,
     },
+    /// Put the messages of a dead cluster's protected queues on the other cluster, from their copies
+    ///
+    /// The control plane goes on if you interrupt the command. Give it again to follow the progress. When the cluster
+    /// comes back, the recovered messages are taken out of it.
+    Recover(Recover),
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Recover {
+    /// The cluster that is down
+    cluster: String,
+    /// Go ahead, and recover the messages
+    #[arg(long, required_unless_present_any = ["cancel", "dry_run"])]
+    yes: bool,
+    /// Show how many copies there are, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// End the recovery. The cluster then delivers all that it holds, even what has been recovered
+    #[arg(long)]
+    cancel: bool,
+    /// Start the recovery, and do not wait for it to end
+    #[arg(long, conflicts_with_all = ["cancel", "dry_run"])]
+    no_wait: bool,
+    #[command(flatten)]
+    flags: ChangeFlags,
 }
 
 async fn read(remote: &Remote, cluster: &str) -> anyhow::Result<Vec<api::ClusterBacklog>> {
@@ -47,107 +75,76 @@ async fn read(remote: &Remote, cluster: &str) -> anyhow::Result<Vec<api::Cluster
     Ok(remote.call(async |node| node.admin().get_backlog(request.clone()).await).await?.clusters)
 }
 
-fn state(it: &api::BacklogMove) -> &'static str {
-    match (it.done, it.cancelled) {
-        (true, _) => "done",
-        (_, true) => "cancelled",
-        _ => "running",
-    }
-}
-
-fn describe_move(it: &api::BacklogMove) -> String {
-    let detail = match (it.detail.as_str(), it.done) {
-        ("", _) => String::new(),
-        (left, true) => format!("; not moved: {left}"),
-        (cause, false) => format!("; waiting: {cause}"),
-    };
-    format!("the move to {} is {}, and has moved {} messages{detail}", it.to, state(it), it.moved)
-}
-
-fn summary(backlog: &api::ClusterBacklog) -> String {
-    let api::ClusterBacklog { cluster, error, messages, .. } = backlog;
-    let age = humantime::format_duration(Duration::from_secs(backlog.age_ms / 1_000));
-    let mut line = match (error.as_str(), backlog.read_unix_ms) {
-        ("", _) => format!("{cluster} holds {messages} messages"),
-        (error, Some(_)) => format!(
-            "{cluster} held {messages} messages {age} ago, and cannot be read now ({error})"
-        ),
-        (error, None) => format!("what {cluster} holds is unknown ({error})"),
-    };
-    if backlog.uncounted_queues > 0 {
-        line += &format!("; what {} more queues hold is unknown", backlog.uncounted_queues);
-    }
-    if backlog.unlisted_queues > 0 {
-        line += &format!("; its {} shortest queues are not listed", backlog.unlisted_queues);
-    }
-    backlog.r#move.iter().fold(line, |line, it| format!("{line}; {}", describe_move(it)))
-}
-
-fn to_json(backlog: &api::ClusterBacklog) -> Value {
-    let queues = backlog
-        .queues
-        .iter()
-        .map(|it| json!({ "vhost": it.vhost, "queue": it.queue, "messages": it.messages }));
-    let latest = backlog.r#move.as_ref().map(
-        |it| json!({ "to": it.to, "state": state(it), "moved": it.moved, "detail": it.detail }),
-    );
-    json!({
-        "cluster": backlog.cluster,
-        "live": backlog.error.is_empty(),
-        "error": Some(&backlog.error).filter(|it| !it.is_empty()),
-        "age_ms": backlog.read_unix_ms.map(|_| backlog.age_ms),
-        "messages": backlog.read_unix_ms.map(|_| backlog.messages),
-        "queues": queues.collect::<Value>(),
-        "uncounted_queues": backlog.uncounted_queues,
-        "unlisted_queues": backlog.unlisted_queues,
-        "move": latest,
-    })
-}
-
 async fn status(remote: &Remote, cluster: &str, out: Output) -> anyhow::Result<()> {
     let clusters = read(remote, cluster).await?;
-    let mut rows: Vec<[String; 4]> = Vec::new();
-    for backlog in &clusters {
-        let stale = if backlog.error.is_empty() { "" } else { " (last known)" };
-        rows.extend(backlog.queues.iter().map(|it| {
-            let count = it.messages.map_or("unknown".to_owned(), |count| format!("{count}{stale}"));
-            let [vhost, queue] = [&it.vhost, &it.queue].map(|name| name.escape_debug().to_string());
-            [vhost, queue, backlog.cluster.clone(), count]
-        }));
-    }
-    rows.sort();
-    let summaries: Vec<String> = clusters.iter().map(summary).collect();
-    let text = format!(
-        "{}\n\n{}",
-        table(["VHOST", "QUEUE", "CLUSTER", "MESSAGES"], rows),
-        summaries.join("\n")
-    );
-    out.print(json!({ "clusters": clusters.iter().map(to_json).collect::<Value>() }), text)
+    let summaries = Vec::from_iter(clusters.iter().map(summary)).join("\n");
+    let parts = [Some(queues_table(&clusters)), copies_table(&clusters), Some(summaries)];
+    let json = json!({ "clusters": clusters.iter().map(to_json).collect::<Value>() });
+    out.print(json, Vec::from_iter(parts.into_iter().flatten()).join("\n\n"))
 }
 
-pub(crate) async fn run(remote: &Remote, command: Backlog, out: Output) -> anyhow::Result<()> {
-    let (request, waits) = match command {
-        Backlog::Status { cluster } => {
-            return status(remote, &cluster.unwrap_or_default(), out).await;
-        }
-        Backlog::Move { cluster, cancel, no_wait, flags, .. } => (
-            api::MoveBacklogRequest { options: flags.options(), cluster, cancel },
-            !cancel && !no_wait,
-        ),
-    };
-    remote.call(async |node| node.admin().move_backlog(request.clone()).await).await?;
+/// Prints the cluster's summary whenever it changes, until `outcome` says whether the work has succeeded.
+async fn follow(
+    remote: &Remote,
+    cluster: &str,
+    out: Output,
+    outcome: impl Fn(&api::ClusterBacklog) -> Option<bool>,
+) -> anyhow::Result<()> {
     let mut shown = String::new();
     loop {
-        let backlog =
-            read(remote, &request.cluster).await?.pop().context("the cluster has gone")?;
-        let (line, latest) = (summary(&backlog), backlog.r#move.clone().unwrap_or_default());
-        if !waits || latest.done || latest.cancelled {
-            ensure!(!waits || latest.done, "{line}");
+        let backlog = read(remote, cluster).await?.pop().context("the cluster has gone")?;
+        let line = summary(&backlog);
+        if let Some(has_succeeded) = outcome(&backlog) {
+            ensure!(has_succeeded, "{line}");
             return out.print(to_json(&backlog), line);
         } else if line != shown {
             eprintln!("{line}");
             shown = line;
         }
         sleep(POLL_INTERVAL).await;
+    }
+}
+
+async fn recover(remote: &Remote, command: Recover, out: Output) -> anyhow::Result<()> {
+    let Recover { cluster, dry_run, cancel, no_wait, flags, .. } = command;
+    let request = api::RecoverBacklogRequest { options: flags.options(), cluster, cancel, dry_run };
+    remote.call(async |node| node.admin().recover_backlog(request.clone()).await).await?;
+    if dry_run {
+        let clusters = read(remote, &request.cluster).await?;
+        let (backlog, table) =
+            (clusters.first().context("the cluster has gone")?, copies_table(&clusters));
+        let what = if cancel {
+            "The recovery would be cancelled"
+        } else {
+            "Each copy would be put in the same queue on the other cluster"
+        };
+        return out.print(
+            to_json(backlog),
+            format!("{}\n\n{what}. Nothing was changed.", table.unwrap_or_default()),
+        );
+    }
+    follow(remote, &request.cluster, out, |backlog| {
+        match backlog.recovery.as_ref().map(|it| it.state.as_str()) {
+            _ if cancel || no_wait => Some(true),
+            Some("recovering") => None,
+            state => Some(state != Some("cancelled")),
+        }
+    })
+    .await
+}
+
+pub(crate) async fn run(remote: &Remote, command: Backlog, out: Output) -> anyhow::Result<()> {
+    match command {
+        Backlog::Status { cluster } => status(remote, &cluster.unwrap_or_default(), out).await,
+        Backlog::Recover(command) => recover(remote, command, out).await,
+        Backlog::Move { cluster, cancel, no_wait, flags, .. } => {
+            let request = api::MoveBacklogRequest { options: flags.options(), cluster, cancel };
+            remote.call(async |node| node.admin().move_backlog(request.clone()).await).await?;
+            follow(remote, &request.cluster, out, |backlog| match &backlog.r#move {
+                _ if cancel || no_wait => Some(true),
+                latest => latest.as_ref().filter(|it| it.done || it.cancelled).map(|it| it.done),
+            })
+            .await
+        }
     }
 }

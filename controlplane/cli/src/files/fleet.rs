@@ -5,9 +5,10 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use tandem_core::spec::{
-    BindingSpec, Blackout, ClusterKind, DEFAULT_ROUTE_REFRESH, DEFAULT_VHOST, DrillOptions,
-    DrillSchedule, ExchangeSpec, Failback, Federation, FleetSpec, Mode, PolicySpec, QueueSpec,
-    SplitBrain, Spread, Sync, TlsMode, Topology, endpoint_address,
+    BindingSpec, Blackout, ClusterKind, CopyMode, DEFAULT_COPY_BYTES, DEFAULT_ROUTE_REFRESH,
+    DEFAULT_VHOST, DrillOptions, DrillSchedule, ExchangeSpec, Failback, Federation, FleetSpec,
+    Mode, PolicySpec, ProtectRule, QueueSpec, RecoverAfter, SplitBrain, Spread, Sync, TlsMode,
+    Topology, endpoint_address,
 };
 use tandem_proto::v1 as api;
 use tandem_textfile::{Mistake, Text, TextFile};
@@ -117,6 +118,10 @@ struct Pair {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     ordered_topics: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    recover_after: Option<Text<RecoverAfter>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    protect: Vec<Protect>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     drill: Option<Drill>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     exchange: Vec<ExchangeSpec>,
@@ -126,6 +131,35 @@ struct Pair {
     binding: Vec<BindingSpec>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     policy: Vec<PolicySpec>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct Protect {
+    queues: String,
+    #[serde(default)]
+    vhost: String,
+    #[serde(default)]
+    copy: Text<CopyMode>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_bytes: Option<u64>,
+}
+
+impl From<Protect> for api::ProtectRule {
+    fn from(Protect { queues, vhost, copy, max_bytes }: Protect) -> Self {
+        Self { queues, vhost, copy: copy.0.to_wire(), max_bytes }
+    }
+}
+
+impl From<ProtectRule> for Protect {
+    fn from(ProtectRule { queues, vhost, copy, max_bytes }: ProtectRule) -> Self {
+        Self {
+            queues,
+            vhost,
+            copy: Text(copy),
+            max_bytes: Some(max_bytes).filter(|it| *it != DEFAULT_COPY_BYTES),
+        }
+    }
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -193,6 +227,8 @@ pub(crate) fn read(source: &TextFile) -> Result<(api::Fleet, BTreeMap<String, St
             sync: pair.sync.0.to_wire(),
             link_backlog: pair.link_backlog,
             ordered_topics: pair.ordered_topics,
+            protect: pair.protect.into_iter().map(Into::into).collect(),
+            recover_after: pair.recover_after.map(|it| it.0.to_string()).unwrap_or_default(),
             topology: Some(
                 Topology {
                     exchanges: pair.exchange,
@@ -348,6 +384,9 @@ impl From<FleetSpec> for FleetFile {
             sync: Text(spec.sync),
             link_backlog: spec.link_backlog,
             ordered_topics: spec.ordered_topics,
+            recover_after: (spec.recover_after != RecoverAfter::default())
+                .then_some(Text(spec.recover_after)),
+            protect: spec.protect.into_iter().map(Into::into).collect(),
             exchange: spec.topology.exchanges.clone(),
             queue: spec.topology.queues.clone(),
             binding: spec.topology.bindings.clone(),

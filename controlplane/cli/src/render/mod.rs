@@ -2,6 +2,7 @@
 //! one.
 
 pub(crate) mod apps;
+pub(crate) mod backlog;
 pub(crate) mod brokers;
 pub(crate) mod check;
 pub(crate) mod directions;

@@ -74,11 +74,16 @@ impl Applications {
         for pair in pairs.into_iter().filter_map(|pair| fleet.pairs().get(pair)) {
             let changed = self.logins_changed.get(&pair.spec.name).copied();
             let needed = changed.unwrap_or_default().min(revision);
-            let synced = |name: &ClusterName| self.logins_synced.get(name).map_or(0, |at| *at);
+            let synced = |name: &ClusterName| self.logins_synced_at(name);
             unsynced
                 .extend(pair.spec.clusters.iter().filter(|name| synced(name) < needed).cloned());
         }
         unsynced
+    }
+
+    /// Returns the revision whose users and permissions `cluster` is known to have.
+    pub fn logins_synced_at(&self, cluster: &ClusterName) -> Revision {
+        self.logins_synced.get(cluster).copied().unwrap_or_default()
     }
 
     /// Returns the clusters on which the last change to `key` may not have taken effect yet.

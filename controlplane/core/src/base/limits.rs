@@ -102,3 +102,19 @@ pub const ROUTE_REFRESH_MAX: Duration = Duration::from_secs(3600);
 pub const WAIVERS: usize = 10_000;
 /// How far in the future the deadline of a drain may be.
 pub const DRAIN_DEADLINE: Duration = Duration::from_secs(366 * 24 * 3600);
+/// The number of `protect` rules of one pair.
+pub const PROTECT_RULES: usize = 100;
+/// The number of protected queues on one pair.
+pub const PROTECTED_QUEUES: usize = 1_000;
+/// The number of exchanges that lead to one protected queue.
+pub const PROTECTED_EXCHANGES: usize = 100;
+/// The number of copies of one protected queue.
+pub const COPIES: u64 = 2_000_000;
+/// The smallest `max_bytes` of a protected queue's copies.
+pub const COPY_BYTES_MIN: u64 = 1 << 10;
+/// The largest `max_bytes` of a protected queue's copies.
+pub const COPY_BYTES: u64 = 1 << 40;
+/// The shortest `recover_after`.
+pub const RECOVER_AFTER_MIN: Duration = Duration::from_secs(1);
+/// The longest `recover_after`.
+pub const RECOVER_AFTER_MAX: Duration = Duration::from_secs(7 * 24 * 3600);

@@ -1,13 +1,15 @@
 //! Directions: what edges are told about where to publish and where to consume.
 
+use std::collections::BTreeMap;
+
 use super::Failover;
 use super::pair_directions::{
     BrokerView, ClusterTarget, ClusterView, PairDirections, RegisteredBrokerView,
 };
 use super::pair_view::{Candidate, Fitness, PairView};
 use super::single_active::ActiveCluster;
-use crate::base::{BrokerName, PairName, Refusal, Revision, SiteName};
-use crate::fleet::{Fleet, Pair, VhostExchangeLinks};
+use crate::base::{BrokerName, ClusterName, PairName, Refusal, Revision, SiteName};
+use crate::fleet::{Copies, Fleet, Pair, Protection, VhostExchangeLinks};
 use crate::health::{BrokerState, Health};
 use crate::scaling::RegisteredBroker;
 use crate::spec::{BrokerSpec, ClusterKind, Federation, Mode, RouteSpec};
@@ -191,6 +193,10 @@ pub struct WeightedDirections<'a> {
     pub directions: &'a PairDirections,
     /// Under exchange federation, which exchanges of the route's vhost have links on this pair.
     pub exchange_links: Option<&'a VhostExchangeLinks>,
+    /// The pair's protected queues, in all its vhosts.
+    pub protection: &'a Protection,
+    /// The state of the copies of each cluster's messages.
+    pub copies: &'a BTreeMap<ClusterName, Copies>,
 }
 
 /// Where the edges of one site publish and consume for one route.
@@ -256,6 +262,8 @@ impl Failover {
                     weight: *weight,
                     directions: pair_directions,
                     exchange_links,
+                    protection: &pair_state.protection,
+                    copies: &pair_state.copies,
                 });
                 directions.revision = directions.revision.max(site_failover.revision);
             }
@@ -282,11 +290,14 @@ impl Failover {
         if let Some(attribution) = &pair.detached {
             return vec![format!("it was detached {attribution}")];
         }
+        let recovered = pair.copies.iter().filter(|(_, it)| !it.stages.is_empty());
+        let mut obstacles = Vec::from_iter(
+            recovered.map(|(name, _)| format!("the recovery of {name} has not ended")),
+        );
         // Whether a drill may start depends on this. A node of an older release ignores impaired
         // brokers, and all nodes must decide alike.
         let is_impaired =
             |candidate: &Candidate<'_>| fleet.is_upgraded() && candidate.is_impaired();
-        let mut obstacles = Vec::new();
         for site in self.for_pair(pair).sites.keys() {
             let view = self.view(fleet, pair, site);
             obstacles.extend((view.candidates.len() < 2).then(|| NO_STANDBY.to_owned()));

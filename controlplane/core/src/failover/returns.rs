@@ -12,7 +12,7 @@ use crate::spec::Mode;
 impl Failover {
     /// If the publishers of `site` are waiting to return, returns their preferred cluster's stable
     /// period and how long that period must last. There is no return while automation is frozen, or
-    /// before the cluster's topology is checked.
+    /// before the cluster's topology is checked and its recovery has ended.
     pub(crate) fn awaited_return(
         &self,
         pair: &Pair,
@@ -24,7 +24,10 @@ impl Failover {
             .stable
             .as_ref()
             .filter(|stable| site_failover.target.as_ref() != Some(&stable.cluster))
-            .filter(|stable| pair.readiness.allows_return(&stable.cluster))?;
+            .filter(|stable| pair.readiness.allows_return(&stable.cluster))
+            .filter(|stable| {
+                pair.copies.get(&stable.cluster).is_none_or(|it| it.stages.is_empty())
+            })?;
         Some((stable, site_failover.required_stable_period(pair.spec.failback)?))
     }
 

@@ -142,6 +142,11 @@ impl Fleet {
                 "{route} is being made or moved on {name}; see `tandem route moves`"
             )));
         }
+        if let Some(cluster) = self.pair(name)?.awaits_recovery() {
+            return Err(Refusal::Unsafe(format!(
+                "the copies of the messages on {cluster} would be deleted; run `tandem backlog recover {cluster}` first"
+            )));
+        }
         Ok(&self.pair(name)?.spec)
     }
 
@@ -154,6 +159,8 @@ impl Fleet {
         (pair.spec.sync, pair.spec.topology) = (Sync::Off, Default::default());
         (pair.detached, pair.readiness) = (Some(journal.attribution.clone()), Readiness::default());
         pair.set_exchange_links(BTreeMap::new(), journal);
+        pair.spec.protect.clear();
+        pair.set_protection(BTreeMap::new(), journal);
         self.sync_records.remove(name);
         for cluster in &clusters {
             self.clusters.entry(cluster.spec.name.clone()).and_modify(|it| it.verdicts.clear());

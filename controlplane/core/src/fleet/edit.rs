@@ -61,16 +61,17 @@ impl Fleet {
     pub(crate) fn put_pair(&mut self, spec: PairSpec, journal: &mut Journal) {
         let Some(pair) = self.pairs.get_mut(&spec.name) else {
             let readiness = Readiness::all_unchecked(&spec, journal.revision);
-            let (exchange_links, detached, aliases) = Default::default();
+            let (exchange_links, protection, copies, detached, aliases) = Default::default();
             self.pairs.insert(
                 spec.name.clone(),
-                Pair { spec, readiness, exchange_links, detached, aliases },
+                Pair { spec, readiness, exchange_links, protection, copies, detached, aliases },
             );
             return;
         };
         pair.detached = None;
         let old = &pair.spec;
-        if (&spec.clusters, spec.sync, spec.federation) != (&old.clusters, old.sync, old.federation)
+        if (&spec.clusters, spec.sync, spec.federation, &spec.protect)
+            != (&old.clusters, old.sync, old.federation, &old.protect)
         {
             pair.readiness = Readiness::all_unchecked(&spec, journal.revision);
         }
@@ -83,6 +84,11 @@ impl Fleet {
         }
         if spec.clusters != pair.spec.clusters {
             self.sync_records.remove(&spec.name);
+            pair.copies.clear();
+            journal.redirected.extend((!pair.protection.is_empty()).then(|| spec.name.clone()));
+        }
+        if spec.sync != Sync::Full || spec.clusters.len() < 2 {
+            pair.set_protection(BTreeMap::new(), journal);
         }
         pair.spec = spec;
     }

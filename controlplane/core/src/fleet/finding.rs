@@ -44,6 +44,8 @@ pub enum FindingKind {
     Plugin,
     /// Some edges are too old for a feature that the cluster uses.
     OldEdges,
+    /// The cluster cannot hold the copies of some protected queues yet.
+    NoCopies,
     /// The cluster could not carry both sites' load.
     Room,
     /// A link's queue on the cluster has dropped messages.
@@ -99,6 +101,8 @@ pub enum FindingKind {
     Order,
     /// A queue, a policy or a client would not work in the same way with the cluster's quorum queues.
     Untranslated,
+    /// Something keeps messages of a protected queue from getting copies, or their copies from being removed.
+    Unprotected,
 }
 
 impl FindingKind {
@@ -118,7 +122,8 @@ impl FindingKind {
             | ManyQueues | DirectClients | SplitBrain | NameServers | Crowded | Closed | NoSlave
             => 1,
             Unlinked | Uncopied | OneSided | Plugin | Unread | LinkLimit | Features | Obsolete
-            | Balanced | NoStatistics | PartlyRouted | Order | OldEdges | Held | Untranslated => 2,
+            | Balanced | NoStatistics | PartlyRouted | Order | OldEdges | Held | Untranslated
+            | NoCopies | Unprotected => 2,
         }
     }
 
@@ -150,6 +155,8 @@ impl FindingKind {
             Self::Deleted | Self::Held => "run `tandem sync PAIR --from CLUSTER --dry-run`: from this cluster to pass the deletions on, or from the other to undo them; on RocketMQ, delete or create the object by hand",
             Self::Conflict => "run `tandem sync PAIR --from CLUSTER --dry-run` with the cluster that is right; change the object by hand if it is in the fleet file, or on RocketMQ",
             Self::Untranslated => "change the queue, policy or client as shown, or accept the difference, before traffic moves to this cluster",
+            Self::NoCopies => "Tandem sees to it within seconds, if the broker allows the change; otherwise remove the cause shown",
+            Self::Unprotected => "connect the queue's publishers and consumers through this release's proxy or SDK, and feed it through direct, topic, fanout or headers exchanges; or accept what is shown",
             Self::Unsupported => r#"set type = "quorum" on the queue in the fleet file"#,
             Self::Link => "check that each cluster's brokers can reach the other's amqp URLs, and run `rabbitmqctl federation_status` to see the link's error",
             Self::Backlog => "repair the link before its queue fills the broker, or reaches the pair's link_backlog and drops messages",
@@ -227,6 +234,8 @@ impl fmt::Display for Finding {
             Kind::Held => "has had many objects deleted at once, which wait for `tandem sync`: ",
             Kind::Untranslated => "has quorum queues, and cannot translate ",
             Kind::Conflict => "differs from the other cluster, or from the fleet file, in ",
+            Kind::NoCopies => "is not ready to hold copies: ",
+            Kind::Unprotected => "has gaps in its protection: ",
             Kind::Unsupported => "has no mirrored queues, and so cannot have ",
             Kind::LinkDrift => "needs changes to its links: ",
             Kind::Backlog => "holds many messages for a link in ",

@@ -4,6 +4,7 @@
 
 mod backlog_move;
 mod cluster;
+mod copies;
 mod detach;
 mod edit;
 mod finding;
@@ -12,7 +13,9 @@ mod move_start;
 mod moves;
 mod pair;
 mod placement;
+mod protection;
 mod readiness;
+mod recovery;
 mod rocketmq_brokers;
 mod route;
 mod sync_record;
@@ -27,12 +30,15 @@ use crate::base::{ClusterName, PairName, Refusal, Revision, RouteName, SiteName,
 use crate::history::Subject;
 pub use backlog_move::{BacklogMove, BacklogProgress, BacklogStep};
 pub use cluster::{Cluster, MaintenanceCommand, SiteRole};
+pub use copies::{Copies, CopyStep, Doubt, Outage, QueueCheck, Resolution};
 pub use detach::{Cleanup, ClusterUse};
 pub use finding::{Finding, FindingKind};
 pub use moves::{Move, MoveCommand, MovePhase};
 pub use pair::Pair;
 pub use placement::{Headroom, PairLoad, PairLoads, SuggestedMove};
+pub use protection::{ProtectedQueue, Protection};
 pub use readiness::{Link, LinkState, Pass, PassPart, Readiness};
+pub use recovery::{Recovery, RecoveryProgress, RecoveryStage};
 pub use route::{Route, RouteIndex};
 pub use sync_record::{ExchangeLinks, SyncEntry, SyncRecord, SyncStage, VhostExchangeLinks};
 pub use topic::{Binding, Topic};
@@ -236,6 +242,12 @@ impl Fleet {
         self.sites.extend(with_nodes.map(|(site, role)| (site.clone(), *role)));
         for pair in self.pairs.values_mut() {
             pair.readiness = Readiness::all_unchecked(&pair.spec, revision);
+            // A cluster may have lost messages since the backup.
+            for copies in pair.copies.values_mut() {
+                copies.doubts =
+                    pair.protection.keys().map(|it| (it.clone(), Doubt::Loss)).collect();
+                copies.doubted_at = revision;
+            }
         }
         self.migrate(current.machine_version);
         // The backup's revisions belong to another log, so they mean nothing in this one.

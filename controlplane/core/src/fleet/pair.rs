@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::copies::Copies;
+use super::protection::Protection;
 use super::readiness::Readiness;
 use super::sync_record::ExchangeLinks;
 use crate::base::{Attribution, ClusterName};
@@ -18,6 +20,10 @@ pub struct Pair {
     pub readiness: Readiness,
     /// Which of the pair's exchanges have links, under exchange federation.
     pub exchange_links: Arc<ExchangeLinks>,
+    /// The pair's protected queues.
+    pub protection: Arc<Protection>,
+    /// While it has any, the state of the copies of each cluster's messages.
+    pub copies: BTreeMap<ClusterName, Copies>,
     /// Who detached the pair. It is cleared when a fleet file that names the pair is applied.
     pub detached: Option<Attribution>,
     /// Every alias that a RocketMQ broker has ever had in this pair, with that broker's cluster.
@@ -30,7 +36,7 @@ impl Pair {
     pub(crate) fn set_exchange_links(&mut self, exchanges: ExchangeLinks, journal: &mut Journal) {
         if *self.exchange_links != exchanges {
             (self.exchange_links, journal.has_changed) = (Arc::new(exchanges), true);
-            journal.relinked.insert(self.spec.name.clone());
+            journal.redirected.insert(self.spec.name.clone());
         }
     }
 }

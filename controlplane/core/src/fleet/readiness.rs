@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
-use super::Fleet;
 use super::finding::{Finding, FindingKind};
 use super::sync_record::{ExchangeLinks, SyncEntry, SyncStage};
+use super::{Fleet, Protection, QueueCheck};
 use crate::base::{ClusterName, PairName, Revision, short_list};
 use crate::history::{EventKind, Journal, Subject};
 use crate::objects::Key;
@@ -93,6 +93,11 @@ pub enum PassPart {
     /// The exchange links that edges are told about. If they have changed, they are committed before
     /// any step is carried out.
     ExchangeLinks(ExchangeLinks),
+    /// What the pass has found out about the protected queues of one cluster. It is committed before any step is
+    /// carried out, so that a wiped queue is known as one before it is made again.
+    QueueChecks(ClusterName, BTreeMap<Key, QueueCheck>),
+    /// The protected queues. If they have changed, they are committed after the steps have been carried out.
+    Protection(Protection),
     /// The final results, which are committed after the steps have been carried out.
     Done {
         /// Whether every cluster was surveyed.
@@ -123,7 +128,9 @@ impl Pass {
                 let keys = record_changes.iter().map(|(key, _)| key.kind.machine_version());
                 keys.chain(entries.map(SyncEntry::machine_version)).max()
             }
-            PassPart::ExchangeLinks(_) => Some(2),
+            PassPart::ExchangeLinks(_) | PassPart::QueueChecks(..) | PassPart::Protection(_) => {
+                Some(2)
+            }
             PassPart::Done { findings, .. } => {
                 findings.iter().map(|it| it.kind.machine_version()).max()
             }
@@ -299,6 +306,8 @@ impl Fleet {
                 }
             }
             PassPart::ExchangeLinks(exchanges) => pair.set_exchange_links(exchanges, journal),
+            PassPart::QueueChecks(cluster, checks) => pair.apply_checks(&cluster, checks, journal),
+            PassPart::Protection(protection) => pair.set_protection(protection, journal),
             PassPart::Done { complete, findings, links, changes } => {
                 for (cluster, what) in changes {
                     journal.record(

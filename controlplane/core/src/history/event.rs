@@ -48,6 +48,10 @@ pub enum EventKind {
     Broker,
     /// A token was created or revoked.
     Token,
+    /// Queues became protected, or copies could not be made, or could again.
+    Protection,
+    /// The recovery of a cluster's protected queues began, advanced or ended.
+    Recovery,
 }
 
 /// The objects that an event concerns. The history can be searched by cluster, pair and route.

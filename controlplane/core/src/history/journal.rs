@@ -19,8 +19,8 @@ pub(crate) struct Journal {
     pub(crate) has_changed: bool,
     /// The pairs whose brokers need different users or permissions for applications' keys.
     pub(crate) stale_logins: BTreeSet<PairName>,
-    /// The pairs whose exchange links have changed. The links are part of every site's directions.
-    pub(crate) relinked: BTreeSet<PairName>,
+    /// The pairs whose exchange links or protected queues have changed. Both are part of every site's directions.
+    pub(crate) redirected: BTreeSet<PairName>,
     /// The fingerprints of the tokens and secret keys that have ended.
     pub(crate) revoked: Vec<u64>,
 }

@@ -13,6 +13,9 @@ pub const MOVE_CANCELLED: &str = "cancelled the move";
 /// What stands between the route and the cause, in the message that records an abandoned move.
 pub const NOT_MOVED: &str = " is not moved: ";
 
+/// The start of the message that records that a cluster's messages get no copies.
+pub const NO_COPIES: &str = "no copies can be made";
+
 const NODE_ACTOR: &str = "node ";
 
 /// The actor of what a node does by itself, with no command from an operator.

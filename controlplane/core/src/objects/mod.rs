@@ -1,10 +1,14 @@
 //! The objects that a RabbitMQ broker holds, and the names and patterns that Tandem gives its own.
 
+mod copy_names;
 mod names;
 mod object;
 mod pattern;
 mod settings;
 
+pub use copy_names::{
+    COPY_USER, CopyNames, KEEPER_EXCHANGE, KEEPER_QUEUE, Part, RECOVERY_DRILL_QUEUE,
+};
 pub(crate) use names::{
     BACKLOG_BYTES, GRANTED_PATTERN, MARKER_EXCHANGE, OVERFLOW_LENGTH, REDELIVERY_POLICY,
     RESTART_COMMENT,

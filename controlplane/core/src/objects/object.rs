@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde_json::Value;
 
-use super::names::{OWN_PREFIX, OWN_VHOST, PLUGIN_PREFIX};
+use super::names::{OWN_PREFIX, PLUGIN_PREFIX};
 use super::settings::text;
 
 /// A kind of object. An object depends only on kinds that come earlier in this list, so objects are
@@ -127,7 +127,7 @@ impl Key {
         let builtin = matches!(self.kind, Kind::Exchange | Kind::Queue)
             && (self.name.is_empty()
                 || ["amq.", PLUGIN_PREFIX].iter().any(|start| self.name.starts_with(start)));
-        builtin || self.name.starts_with(OWN_PREFIX) || self.vhost == OWN_VHOST
+        builtin || self.name.starts_with(OWN_PREFIX) || tandem_names::is_own_vhost(&self.vhost)
     }
 }
 

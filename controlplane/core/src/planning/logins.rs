@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use base64::Engine;
 use serde_json::{Value, json};
+use tandem_names::is_own_vhost;
 
 use crate::apps::{Application, Applications, KEY_PREFIX, KeyId};
 use crate::base::{ClusterName, PairName};
@@ -47,7 +48,12 @@ impl<'s> LoginPlanner<'s> {
     /// now.
     pub fn plan(&self, pair: &PairName, cluster: &ClusterName, existing: &Objects) -> LoginPlan {
         let (wanted, mut plan) = (self.wanted_logins(pair), LoginPlan::default());
-        let managed = || existing.iter().filter(|(key, _)| key.name.starts_with(KEY_PREFIX));
+        // A pass mirrors the permissions in the copy vhosts.
+        let managed = || {
+            existing
+                .iter()
+                .filter(|(key, _)| key.name.starts_with(KEY_PREFIX) && !is_own_vhost(&key.vhost))
+        };
         let users =
             managed().filter(|(key, _)| key.kind == Kind::User && !wanted.contains_key(key));
         let mut users_to_delete: BTreeSet<&str> = users.map(|(key, _)| key.name.as_str()).collect();

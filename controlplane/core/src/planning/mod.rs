@@ -9,6 +9,7 @@ mod explain;
 mod judge;
 mod logins;
 mod overlay;
+mod protection;
 mod rate_shares;
 mod return_timers;
 mod rocketmq_access;
@@ -22,6 +23,7 @@ pub use explain::explain;
 pub use judge::{Judge, REPORT_INTERVAL, may_be_cut_off};
 pub use logins::{LoginPlan, LoginPlanner};
 pub use overlay::{LocalEvidence, Overlay};
+pub use protection::{CopyCounts, CopyFailure, copy_steps_due, is_trusted_to_be_empty};
 pub use rate_shares::{RateShares, ShareClaim};
 pub use return_timers::ReturnTimers;
 pub use rocketmq_sync::{

@@ -158,6 +158,7 @@ fn check_pair_spec(spec: &PairSpec, at: &str, problems: &mut Problems) {
         problems.add(at, "link_backlog", format!("must be from 1 to {}", limits::LINK_BACKLOG));
     }
     super::rocketmq::check_ordered_topics(spec, at, problems);
+    super::protect::check_protection(spec, at, problems);
     let declared = spec.topology.vhosts().count();
     problems.check_count(at, "queue", declared, limits::DECLARED);
     if declared > 0 && spec.sync == Sync::Off {

@@ -202,6 +202,7 @@ impl FleetObject for PairSpec {
         let time = |time: Option<Duration>| {
             time.map(|time| humantime::format_duration(time).to_string()).unwrap_or_default()
         };
+        let recover_after = Some(self.recover_after).filter(|it| *it != Default::default());
         let DrillSchedule { every, blackout, options } = &self.drill;
         let blackout: Vec<String> = blackout.iter().map(ToString::to_string).collect();
         vec![
@@ -212,6 +213,8 @@ impl FleetObject for PairSpec {
             ("sync", self.sync.to_string()),
             ("link_backlog", self.link_backlog.map(|most| most.to_string()).unwrap_or_default()),
             ("ordered_topics", self.ordered_topics.join(", ")),
+            ("protect", Vec::from_iter(self.protect.iter().map(ToString::to_string)).join("; ")),
+            ("recover_after", recover_after.map(|it| it.to_string()).unwrap_or_default()),
             ("drill.every", time(*every)),
             ("drill.blackout", blackout.join("; ")),
             ("drill.own_messages_only", flag_text(options.own_messages_only)),

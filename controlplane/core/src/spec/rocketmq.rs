@@ -99,6 +99,7 @@ pub(crate) fn pair_problem(
     let settings = [
         ("federation", spec.federation != Federation::None),
         ("drill", spec.drill.every.is_some() && !is_upgraded),
+        ("protect", !spec.protect.is_empty()),
         ("queue", spec.topology.vhosts().next().is_some()),
     ];
     let field = settings.into_iter().find(|(_, is_set)| *is_set)?.0;

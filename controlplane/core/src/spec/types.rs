@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::declared::Topology;
 use super::drill_schedule::DrillSchedule;
+use super::protect::{ProtectRule, RecoverAfter};
 use crate::base::{BrokerName, ClusterName, PairName, RouteName, SiteName, matches_word};
 
 /// One fleet file. The lists keep the file's order, so that a problem can name its line.
@@ -201,6 +202,10 @@ pub struct PairSpec {
     pub link_backlog: Option<u64>,
     /// The RocketMQ topics that are ordered, whatever their settings and their consumers show.
     pub ordered_topics: Vec<String>,
+    /// Which queues have a copy of each message on the other cluster.
+    pub protect: Vec<ProtectRule>,
+    /// When a dead cluster's protected queues are recovered.
+    pub recover_after: RecoverAfter,
     /// The objects that must exist on both clusters. They are in an `Arc` because pairs are cloned
     /// often.
     pub topology: Arc<Topology>,

@@ -5,12 +5,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use tandem_names::is_own_vhost;
+
 use super::State;
 use super::command::Command;
 use crate::apps::AppCommand;
 use crate::base::{ClusterName, PairName, Problem, Refusal, limits, list};
 use crate::fleet::{MoveCommand, Route, V1_DEFAULT_LINK_BACKLOG};
-use crate::objects::OWN_VHOST;
 use crate::spec::{ApplyOptions, FleetSpec, PairSpec, RouteSpec, Sync, TlsMode};
 
 impl State {
@@ -74,6 +75,9 @@ impl State {
             if spec.link_backlog.is_none() && stored.link_backlog == Some(V1_DEFAULT_LINK_BACKLOG) {
                 return Some(format!("pair[{i}].link_backlog"));
             }
+            if spec.protect.is_empty() && !stored.protect.is_empty() {
+                return Some(format!("pair[{i}].protect"));
+            }
             (spec.ordered_topics.is_empty() && !stored.ordered_topics.is_empty())
                 .then(|| format!("pair[{i}].ordered_topics"))
         });
@@ -114,7 +118,7 @@ impl State {
     }
 
     fn check_vhost(&self, pair: &PairName, vhost: &str) -> Result<(), Refusal> {
-        if vhost == OWN_VHOST {
+        if is_own_vhost(vhost) {
             return Err(Refusal::invalid("vhost", OWN_VHOST_REFUSAL));
         }
         let Some(stored) = self.fleet.pairs().get(pair).filter(|pair| pair.spec.sync != Sync::Off)
@@ -139,9 +143,26 @@ impl State {
         if !options.overwrite {
             problems.extend(self.stranded_clusters(fleet));
             problems.extend(self.reordered_keys(fleet));
+            problems.extend(self.unrecovered_copies(fleet, options));
         }
         problems.truncate(limits::PROBLEMS);
         if problems.is_empty() { Ok(()) } else { Err(Refusal::Invalid(problems)) }
+    }
+
+    /// Finds the pairs that would lose their copies while those may be all that is left of some messages.
+    fn unrecovered_copies(&self, fleet: &FleetSpec, options: ApplyOptions) -> Vec<Problem> {
+        let problems = self.fleet.pairs().values().filter_map(|stored| {
+            let cluster = stored.awaits_recovery()?;
+            let at = fleet.pairs.iter().position(|spec| spec.name == stored.spec.name);
+            let loses = at.map(|i| &fleet.pairs[i]).map_or(options.prune, |spec| {
+                spec.clusters != stored.spec.clusters || spec.sync != Sync::Full
+            });
+            let message = format!(
+                "would give up the copies of the messages on {cluster}; run `tandem backlog recover {cluster}` first, or use --overwrite"
+            );
+            loses.then(|| Problem::new(at.map(|i| format!("pair[{i}]")).unwrap_or_default(), message))
+        });
+        problems.collect()
     }
 
     /// Finds the pairs whose ordered topics would get other queues. Their producers see those of the first cluster.
@@ -186,7 +207,7 @@ impl State {
             .collect();
         let problems = fleet.routes.iter().enumerate().filter_map(|(i, spec)| {
             let problem = |field, message| Some(Problem::new(format!("route[{i}].{field}"), message));
-            if spec.vhost == OWN_VHOST {
+            if is_own_vhost(&spec.vhost) {
                 return problem("vhost", OWN_VHOST_REFUSAL.to_owned());
             }
             let replaced = pruned.get(&spec.vhost).filter(|_| !self.fleet.routes().contains_key(&spec.name));

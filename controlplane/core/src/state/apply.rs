@@ -63,16 +63,7 @@ impl State {
 
     fn dispatch(&mut self, command: Command, journal: &mut Journal) -> Result<Outcome, Refusal> {
         let mut outcome = Outcome::default();
-        let may_move_traffic = !matches!(
-            command,
-            Command::SetRoute { .. }
-                | Command::DeleteRoute(_)
-                | Command::CreateToken(_)
-                | Command::RevokeToken(_)
-                | Command::SignOut(_)
-                | Command::Apps(_)
-                | Command::Move(_)
-        );
+        let may_move_traffic = command.may_move_traffic();
         match command {
             Command::Bootstrap(bootstrap) => self.bootstrap(bootstrap, journal),
             Command::Apply(fleet, options) => {
@@ -111,6 +102,9 @@ impl State {
             Command::Backlog(cluster, step) => {
                 self.fleet.apply_backlog_step(&cluster, step, journal)?
             }
+            Command::Copies(cluster, step) => {
+                self.fleet.apply_copy_step(&cluster, step, journal)?
+            }
             Command::Scale(command) => {
                 outcome.warnings = self.fleet.apply_scale_command(*command, journal)?
             }
@@ -132,6 +126,9 @@ impl State {
                 events.into_iter().for_each(|event| journal.push(event))
             }
         }
+        if may_move_traffic {
+            self.fleet.review_copies(journal);
+        }
         self.propagate_changes(journal);
         if may_move_traffic {
             self.failover.evaluate(&self.fleet, journal);
@@ -142,7 +139,7 @@ impl State {
     /// Passes on the changes that one area has noted in the journal for another area.
     fn propagate_changes(&mut self, journal: &mut Journal) {
         self.apps.mark_logins_changed(std::mem::take(&mut journal.stale_logins), journal.revision);
-        for pair in std::mem::take(&mut journal.relinked) {
+        for pair in std::mem::take(&mut journal.redirected) {
             self.failover.touch_directions(&pair, journal.revision);
         }
         // A node of the first release would not remember revoked credentials, and every node must have the same

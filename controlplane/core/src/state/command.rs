@@ -10,7 +10,9 @@ use crate::base::{
     ClusterName, Epoch, PairName, Problem, Revision, RouteName, SiteName, Timestamp, TokenName,
 };
 use crate::failover::{DrillCommand, EndSwitchover, FreezeCommand, Return, SwitchCommand};
-use crate::fleet::{BacklogStep, MaintenanceCommand, MoveCommand, Pass, PassPart, SiteRole};
+use crate::fleet::{
+    BacklogStep, CopyStep, MaintenanceCommand, MoveCommand, Pass, PassPart, SiteRole,
+};
 use crate::health::VerdictChange;
 use crate::history::Event;
 use crate::scaling::ScaleCommand;
@@ -80,6 +82,8 @@ pub enum Command {
     Move(MoveCommand),
     /// Starts, advances or ends the move of a cluster's backlog.
     Backlog(ClusterName, BacklogStep),
+    /// Starts, advances or ends the recovery of a cluster's protected queues, or records the state of their copies.
+    Copies(ClusterName, CopyStep),
     /// Changes a RocketMQ cluster's brokers.
     Scale(Box<ScaleCommand>),
     /// Creates a token.
@@ -112,6 +116,20 @@ pub enum Command {
 }
 
 impl Command {
+    /// Whether the failover must be decided anew after it.
+    pub(super) fn may_move_traffic(&self) -> bool {
+        !matches!(
+            self,
+            Self::SetRoute { .. }
+                | Self::DeleteRoute(_)
+                | Self::CreateToken(_)
+                | Self::RevokeToken(_)
+                | Self::SignOut(_)
+                | Self::Apps(_)
+                | Self::Move(_)
+        )
+    }
+
     /// Returns the command as the caller requested it, without the measurements or random values that the proposing
     /// node added. A retry gets new ones, but must count as the same change. Returns `None` for a kind of command to
     /// which nothing is added.
@@ -206,7 +224,7 @@ impl Command {
             Self::RaiseVersion(version) => *version,
             Self::Restore(restore) => restore.state.fleet.machine_version(),
             Self::Detach(_) | Self::EndCleanup { .. } | Self::SetRoute { as_move: true, .. } => 2,
-            Self::SignOut(_) | Self::SetLostNodes(_) | Self::Backlog(..) => 2,
+            Self::SignOut(_) | Self::SetLostNodes(_) | Self::Backlog(..) | Self::Copies(..) => 2,
             Self::Apps(AppCommand::SetWebhook(Some(webhook))) if webhook.url.is_empty() => 2,
             Self::Pass(pass) => pass.machine_version(),
             Self::Apply(fleet, _)
@@ -214,7 +232,11 @@ impl Command {
                     .clusters
                     .iter()
                     .any(|it| it.tls != TlsMode::Off || it.makes_quorum_queues)
-                    || fleet.pairs.iter().any(|pair| !pair.ordered_topics.is_empty()) =>
+                    || fleet.pairs.iter().any(|pair| {
+                        !pair.ordered_topics.is_empty()
+                            || !pair.protect.is_empty()
+                            || pair.recover_after != Default::default()
+                    }) =>
             {
                 2
             }

@@ -67,6 +67,7 @@ impl PassInput {
         if let [one, other] = sides.as_slice() {
             self.advise_on_passwords([one, other], &mut plan);
         }
+        self.advise_on_protection(&sides, inspections, &mut plan);
         self.advise_on_translation(&sides, inspections, &mut plan);
         for side in &sides {
             advise_on_queues(side, &mut plan);

@@ -62,7 +62,7 @@ impl Survey {
     }
 
     /// Returns the lowest value that the queue's arguments and policies give the limit `name`.
-    fn limit_of(&self, queue: &Key, name: &str) -> Option<u64> {
+    pub(super) fn limit_of(&self, queue: &Key, name: &str) -> Option<u64> {
         let own = self.queue_settings(queue).map(|it| &it["arguments"][format!("x-{name}")]);
         let by_operator = self.operator_limits.get(queue).into_iter().flatten();
         let policies = by_operator

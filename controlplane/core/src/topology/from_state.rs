@@ -51,6 +51,8 @@ impl PassInput {
             vhosts,
             readiness: pair.readiness.clone(),
             exchange_links: Arc::clone(&pair.exchange_links),
+            protection: Arc::clone(&pair.protection),
+            copies: pair.copies.clone(),
             edges: Vec::new(),
             digest_key: [0; 16],
             machine_version: fleet.machine_version(),

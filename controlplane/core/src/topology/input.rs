@@ -1,12 +1,12 @@
 //! What a pass starts from: a copy of the committed state, and each cluster with its survey.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::fence::Fence;
 use super::survey::Survey;
 use crate::base::{ClusterName, Revision, SiteName, limits};
-use crate::fleet::{Cluster, ExchangeLinks, Readiness, SyncRecord, Topic};
+use crate::fleet::{Cluster, Copies, ExchangeLinks, Protection, Readiness, SyncRecord, Topic};
 use crate::health::Health;
 use crate::objects::{Key, Kind, MARKER_EXCHANGE};
 use crate::spec::{PairSpec, RouteSpec};
@@ -29,6 +29,10 @@ pub struct PassInput {
     pub readiness: Readiness,
     /// What edges have been told about the pair's exchange links.
     pub exchange_links: Arc<ExchangeLinks>,
+    /// The protected queues, as earlier passes committed them.
+    pub protection: Arc<Protection>,
+    /// The state of their copies, for each cluster.
+    pub copies: BTreeMap<ClusterName, Copies>,
     /// The name and version of each edge that follows the pair's routes. The state does not hold these,
     /// so the caller fills them in if [`Self::needs_edges`] says so.
     pub edges: Vec<(String, u32)>,
@@ -94,6 +98,7 @@ impl PassInput {
     pub fn needs_edges(&self, surveys: &[Result<Survey, String>]) -> bool {
         let lacks_rates = surveys.iter().flatten().any(|survey| !survey.has_rates());
         self.pair.has_monitored_links() && (lacks_rates || !self.exchange_links.is_empty())
+            || !self.protection.is_empty()
             || self.clusters.iter().any(|cluster| cluster.spec.makes_quorum_queues)
     }
 

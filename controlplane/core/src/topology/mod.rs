@@ -20,13 +20,16 @@
 //! | Planning a pass | `pass`, which calls `sync`, `links`, `standby_checks` and `partial_routing` |
 //! | The merge | `sync`, which uses `comparison`, `merge`, `stamp` and `translation`; `sync_order` |
 //! | Federation links | `queue_links`, `exchange_links`, `link_policies`, `link_health` |
-//! | Work outside a pass | `advice`, `backlog`, `move_topology`, `fence`, `queue_repair`, `removal` |
+//! | Protected queues | `protection`, which uses `copy_objects` and `copy_rights` |
+//! | Work outside a pass | `advice`, `protection_advice`, `backlog`, `move_topology`, `fence`, `queue_repair`, `removal` |
 
 mod advice;
 mod backlog;
 mod client;
 mod comparison;
 mod compatibility;
+mod copy_objects;
+mod copy_rights;
 mod direct_clients;
 mod exchange_links;
 mod fence;
@@ -42,6 +45,8 @@ mod move_topology;
 mod partial_routing;
 mod pass;
 mod plan;
+mod protection;
+mod protection_advice;
 mod queue_links;
 mod queue_repair;
 mod removal;
@@ -59,6 +64,7 @@ pub use advice::Inspection;
 pub use backlog::{BacklogPlan, CountedSurvey, QueueMove};
 pub use client::ClientConnection;
 pub(crate) use compatibility::SupportedSettings;
+pub use copy_objects::recovery_drill_steps;
 pub use direct_clients::DirectClientHistory;
 pub(crate) use fence::Fence;
 pub use input::PassInput;

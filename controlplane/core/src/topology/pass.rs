@@ -45,6 +45,7 @@ impl PassInput {
         let unfilled = sides.iter().filter(|side| self.is_wiped(side));
         plan.unfilled.extend(unfilled.map(|side| side.name().clone()));
         plan.unfilled.retain(|name| !self.readiness.unfilled.contains(name));
+        self.plan_protection(&sides, logins, &mut plan);
         if !plan.complete {
             return plan;
         }

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use super::input::PassInput;
 use super::step::{Purpose, Step};
 use crate::base::{ClusterName, short_list};
-use crate::fleet::{ExchangeLinks, Finding, FindingKind, SyncEntry};
+use crate::fleet::{
+    ExchangeLinks, Finding, FindingKind, PassPart, Protection, QueueCheck, SyncEntry,
+};
 use crate::objects::{Key, Kind};
 
 /// The result of planning a pass: what to commit, the steps to carry out, and what was found.
@@ -33,11 +36,29 @@ pub struct Plan {
     /// What to tell edges about the exchange links before any step is taken. `None` if this pass cannot
     /// tell.
     pub exchange_links: Option<ExchangeLinks>,
+    /// What has been found out about the protected queues of each cluster. It is committed before any step is taken.
+    pub queue_checks: BTreeMap<ClusterName, BTreeMap<Key, QueueCheck>>,
+    /// The protected queues, to commit once the steps have been taken.
+    pub protection: Protection,
     /// The details of the findings so far, by kind and cluster.
     pub(super) notes: BTreeMap<(FindingKind, ClusterName), Vec<String>>,
 }
 
 impl Plan {
+    /// Removes and returns what must be committed before any step is taken, in order.
+    pub fn take_first_parts(&mut self, input: &PassInput) -> Vec<PassPart> {
+        let (record_changes, wiped) =
+            (std::mem::take(&mut self.record_changes), self.wiped.clone());
+        let has_news = !record_changes.is_empty() || !wiped.is_empty() || !self.unfilled.is_empty();
+        let planned = PassPart::Planned { record_changes, wiped, unfilled: self.unfilled.clone() };
+        let checks = std::mem::take(&mut self.queue_checks).into_iter();
+        let links = self.exchange_links.take().filter(|it| *it != *input.exchange_links);
+        (has_news.then_some(planned).into_iter())
+            .chain(checks.map(|(cluster, checks)| PassPart::QueueChecks(cluster, checks)))
+            .chain(links.map(PassPart::ExchangeLinks))
+            .collect()
+    }
+
     /// Returns the indexes of the steps, grouped into stages and then into lists. Stages run in order.
     /// The lists of one stage may run concurrently, and the steps of one list run in order.
     ///

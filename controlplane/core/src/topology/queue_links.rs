@@ -152,17 +152,17 @@ impl PassInput {
                 .entry(vhost)
                 .or_insert_with(|| sides.map(|side| Routing::of(side.survey, vhost)));
             let room = room.entry(vhost).or_insert_with(|| room_for_links(sides, vhost));
-            if routing.iter().any(|routing| routing.needs_routing_keys(queue)) {
-                self.note_unlinked(sides, queue, "a link would misroute its dead letters", plan);
+            let obstacle = if plan.protection.contains_key(queue) {
+                Some("a link would take its messages away from their copies")
+            } else if routing.iter().any(|routing| routing.needs_routing_keys(queue)) {
+                Some("a link would misroute its dead letters")
             } else if settings["arguments"]["x-single-active-consumer"] == true {
-                self.note_unlinked(
-                    sides,
-                    queue,
-                    "a link could become its single active consumer",
-                    plan,
-                );
-            } else if *room == 0 {
-                self.note_unlinked(sides, queue, "its vhost's max-connections has no room", plan);
+                Some("a link could become its single active consumer")
+            } else {
+                (*room == 0).then_some("its vhost's max-connections has no room")
+            };
+            if let Some(why) = obstacle {
+                self.note_unlinked(sides, queue, why, plan);
             } else {
                 *room -= 1;
                 let latest = usize::from(seen[1] > seen[0]);

@@ -1,6 +1,6 @@
 //! Plans the removal of Tandem's objects from clusters that it no longer manages.
 
-use tandem_names::MOVE_PREFIX;
+use tandem_names::{COPY_VHOST_PREFIX, MOVE_PREFIX};
 
 use super::fence::Fence;
 use super::step::Step;
@@ -8,7 +8,8 @@ use super::survey::Survey;
 use crate::apps::KEY_PREFIX;
 use crate::fleet::{Cleanup, Cluster, ClusterUse};
 use crate::objects::{
-    GRANTED_PATTERN, Key, Kind, MARKER_EXCHANGE, OWN_VHOST, STAMP, is_link_name, is_probe_queue,
+    COPY_USER, GRANTED_PATTERN, Key, Kind, MARKER_EXCHANGE, OWN_VHOST, RECOVERY_DRILL_QUEUE, STAMP,
+    is_link_name, is_probe_queue,
 };
 use crate::state::State;
 
@@ -92,8 +93,11 @@ fn holds_messages(cluster: &Cluster, queue: &Key) -> String {
 /// created are deleted with those users.
 fn is_tandems(cluster: &Cluster, survey: &Survey, key: &Key, used: ClusterUse) -> bool {
     match key.kind {
+        kind if key.vhost.starts_with(COPY_VHOST_PREFIX) => kind == Kind::Vhost,
         Kind::Vhost => key.vhost == OWN_VHOST && used == ClusterUse::None,
-        Kind::User => is_link_name(&key.name) || key.name.starts_with(KEY_PREFIX),
+        Kind::User => {
+            is_link_name(&key.name) || key.name == COPY_USER || key.name.starts_with(KEY_PREFIX)
+        }
         Kind::Permission => {
             let is_granted =
                 survey.objects.get(key).is_some_and(|it| it["configure"] == GRANTED_PATTERN);
@@ -107,7 +111,9 @@ fn is_tandems(cluster: &Cluster, survey: &Survey, key: &Key, used: ClusterUse) -
         }
         Kind::Parameter => key.name == STAMP,
         Kind::Queue => {
-            is_link_name(&key.name) || is_probe_queue(&key.name) && used == ClusterUse::None
+            is_link_name(&key.name)
+                || key.name == RECOVERY_DRILL_QUEUE
+                || is_probe_queue(&key.name) && used == ClusterUse::None
         }
         _ => false,
     }

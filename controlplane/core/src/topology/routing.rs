@@ -45,7 +45,7 @@ impl Survey {
 }
 
 /// A shovel's source or destination, for `end` "src" or "dest".
-fn shovel_end(vhost: &str, settings: &Value, end: &str) -> Option<Key> {
+pub(super) fn shovel_end(vhost: &str, settings: &Value, end: &str) -> Option<Key> {
     [Kind::Queue, Kind::Exchange].into_iter().find_map(|kind| {
         let name = settings["value"][format!("{end}-{kind}")].as_str()?;
         Some(Key::new(kind, vhost, name))

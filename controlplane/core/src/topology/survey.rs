@@ -72,6 +72,9 @@ pub struct Survey {
     /// How many messages clients have published to each exchange that has had any. This is read only if
     /// links depend on it.
     pub published: BTreeMap<Key, u64>,
+    /// How many messages each queue holds, where that is known. It is read only for the vhosts that
+    /// [`PassInput::vhosts_to_count`](super::PassInput::vhosts_to_count) names.
+    pub counts: BTreeMap<Key, Option<u64>>,
 }
 
 /// How many consumers one queue has, by kind of client.

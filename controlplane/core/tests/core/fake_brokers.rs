@@ -173,29 +173,22 @@ impl FakeBrokers {
             password: "pw".into(),
             hash: "hash".into(),
         };
-        let plan = input.plan(&surveys, &logins, &mut self.direct_clients, self.harness.now);
+        let mut plan = input.plan(&surveys, &logins, &mut self.direct_clients, self.harness.now);
         let commit = |harness: &mut Harness, part| {
             let pass = Command::Pass(Pass { pair: "main".into(), as_of: input.as_of, part });
             assert!(!harness.state.is_too_new(&pass), "{pass:?}");
             harness.run(pass).unwrap();
         };
-        commit(
-            &mut self.harness,
-            PassPart::Planned {
-                record_changes: plan.record_changes.clone(),
-                wiped: plan.wiped.clone(),
-                unfilled: plan.unfilled.clone(),
-            },
-        );
-        plan.exchange_links
-            .iter()
-            .for_each(|links| commit(&mut self.harness, PassPart::ExchangeLinks(links.clone())));
+        plan.take_first_parts(&input).into_iter().for_each(|part| commit(&mut self.harness, part));
         let (applied, skipped): (Vec<&Step>, Vec<&Step>) =
             plan.steps.iter().chain(&plan.stamps).partition(|it| {
                 let is_taken = (input.pair.sync == Sync::Full || it.is_ordered) && self.accepts(it);
                 is_taken.then(|| self.apply_step(it)).is_some()
             });
         if !std::mem::take(&mut self.stops_after_steps) {
+            if plan.protection != *input.protection {
+                commit(&mut self.harness, PassPart::Protection(plan.protection.clone()));
+            }
             let all =
                 applied.iter().map(|it| (*it, true)).chain(skipped.iter().map(|it| (*it, false)));
             commit(&mut self.harness, PassPart::recording(plan.record_changes_after(all)));

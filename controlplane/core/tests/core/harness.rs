@@ -70,6 +70,8 @@ pub(crate) fn fleet() -> FleetSpec {
         sync: Sync::Off,
         link_backlog: None,
         ordered_topics: Vec::new(),
+        protect: Vec::new(),
+        recover_after: Default::default(),
         topology: Default::default(),
     };
     FleetSpec {

@@ -3,7 +3,7 @@
 
 use tandem_core::base::{ClusterName, limits};
 use tandem_core::failover::{DrillCommand, DrillStep};
-use tandem_core::fleet::BacklogStep;
+use tandem_core::fleet::{BacklogStep, CopyStep};
 use tandem_core::spec::{DrillOptions, RouteSpec, check_route};
 use tandem_core::state::Command;
 use tandem_core::tokens::{Right, Role, TokenSpec};
@@ -91,6 +91,31 @@ impl admin_server::Admin for ApiService {
         let step = if cancel { BacklogStep::Cancel } else { BacklogStep::Start };
         let outcome = self.commit(caller, options, Command::Backlog(cluster.into(), step)).await?;
         Ok(Response::new(api::MoveBacklogResponse { outcome }))
+    }
+
+    async fn recover_backlog(
+        &self,
+        request: Request<api::RecoverBacklogRequest>,
+    ) -> ApiResult<api::RecoverBacklogResponse> {
+        let (caller, api::RecoverBacklogRequest { options, cluster, cancel, dry_run }) =
+            authorize(request, Right::Operate)?;
+        check_name("cluster", &cluster)?;
+        let command = Command::Copies(
+            cluster.into(),
+            if cancel { CopyStep::Cancel } else { CopyStep::Recover },
+        );
+        let outcome = if dry_run {
+            self.node.consensus.catch_up().await;
+            self.node
+                .store
+                .state()
+                .dry_run(self.node.proposal(command))
+                .map_err(super::validate::refuse)?;
+            None
+        } else {
+            self.commit(caller, options, command).await?
+        };
+        Ok(Response::new(api::RecoverBacklogResponse { outcome }))
     }
 
     async fn list_edges(

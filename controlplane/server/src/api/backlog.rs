@@ -33,12 +33,14 @@ async fn cluster_backlog(node: &Node, cluster: Cluster, deadline: Instant) -> ap
         Ok(backlog) => backlog,
         Err(error) => api::ClusterBacklog { error, ..node.last_backlog(&cluster.spec.name).await },
     };
-    api::ClusterBacklog {
+    let mut backlog = api::ClusterBacklog {
         cluster: cluster.spec.name.to_string(),
         age_ms: backlog.read_unix_ms.map_or(0, |at| clock::timestamp().0.saturating_sub(at)),
         r#move: cluster.backlog_move.to_wire(),
         ..backlog
-    }
+    };
+    node.add_protection(&mut backlog).await;
+    backlog
 }
 
 pub(super) async fn backlog(

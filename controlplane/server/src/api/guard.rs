@@ -44,8 +44,9 @@ fn right_for(method: &str) -> Option<Right> {
         "CreateApplication" | "RequestAccess" | "IssueKey" | "RevokeKey" => Right::Request,
         "Switch" | "SetMaintenance" | "SetFreeze" | "StartDrill" | "AbortDrill" | "Rebalance"
         | "Reset" | "DeleteApplication" | "Approve" | "Reject" | "Withdraw" | "SetLimit"
-        | "StartMove" | "MoveBacklog" | "CancelMove" | "DrainPair" | "OpenPair" | "AddBroker"
-        | "DrainBroker" | "RetireBroker" | "RelocateBroker" | "CancelBroker" => Right::Operate,
+        | "StartMove" | "MoveBacklog" | "RecoverBacklog" | "CancelMove" | "DrainPair"
+        | "OpenPair" | "AddBroker" | "DrainBroker" | "RetireBroker" | "RelocateBroker"
+        | "CancelBroker" => Right::Operate,
         "Apply" | "Detach" | "Sync" | "SetRoute" | "DeleteRoute" | "CreateToken"
         | "RevokeToken" | "ListTokens" | "ChangeNode" | "Backup" | "Restore" | "PlanRestore"
         | "Recover" | "SetWebhook" => Right::Administer,

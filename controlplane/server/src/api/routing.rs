@@ -352,6 +352,7 @@ impl routing_server::Routing for Routing {
         check_name("site", &report.site)?;
         check_count("routes", report.routes.len(), ROUTES_PER_REPORT)?;
         check_count("troubles", report.troubles.len(), TROUBLES_PER_REPORT)?;
+        check_count("copies", report.copies.len(), TROUBLES_PER_REPORT)?;
         check_count("usage", report.usage.len(), ROUTES_PER_REPORT)?;
         check_count("logins", report.logins.len(), LOGINS)?;
         self.check_edge(&caller, &report.edge)?;
@@ -381,6 +382,14 @@ impl routing_server::Routing for Routing {
             )
             .increment(1);
             self.node.probes.probe_now(&failure.cluster);
+        }
+        for copies in report
+            .copies
+            .iter()
+            .filter(|it| state.fleet().clusters().contains_key(it.cluster.as_str()))
+        {
+            metrics::counter!("tandem_uncopied_messages_total", "cluster" => copies.cluster.clone()).increment(copies.uncopied);
+            self.node.store.copies.reported(copies);
         }
         self.node.store.edges.reported(&report, &state, quota.as_ref().map(|it| &it.edge_bytes))?;
         let lagging = report.routes.iter().any(|route| {

@@ -111,7 +111,12 @@ impl Node {
         let counts = call_any_broker(self.rabbitmq_accesses(cluster), count).await?.into_iter();
         let mut queues: Vec<QueueBacklog> = counts
             .filter(|(key, _)| !is_own_queue(&key.name))
-            .map(|(key, messages)| QueueBacklog { vhost: key.vhost, queue: key.name, messages })
+            .map(|(key, messages)| QueueBacklog {
+                vhost: key.vhost,
+                queue: key.name,
+                messages,
+                protection: None,
+            })
             .collect();
         queues.sort_by_key(|queue| Reverse(queue.messages.unwrap_or(1)));
         let mut backlog = ClusterBacklog {
@@ -151,8 +156,15 @@ impl Node {
         &self,
         input: &PassInput,
     ) -> Vec<(Result<Survey, String>, Option<ManagementClient>)> {
-        let links =
-            if input.pair.has_monitored_links() { input.pair.federation } else { Federation::None };
+        let links = match input.pair.has_monitored_links() {
+            // The consumers of protected queues are read like those of queues that may need a link.
+            _ if !input.protection.is_empty() && input.pair.federation != Federation::Exchange => {
+                Federation::Queue
+            }
+            true => input.pair.federation,
+            false => Federation::None,
+        };
+        let counted = input.vhosts_to_count();
         let survey = async |cluster: &Cluster| {
             if let Some(cause) = input.reason_to_skip(cluster) {
                 return (Err(cause), None);
@@ -161,6 +173,7 @@ impl Node {
                 call_any_broker(self.rabbitmq_accesses(cluster), async |api: ManagementClient| {
                     let mut survey = api.survey(&input.vhosts).await?;
                     api.survey_use(&input.vhosts, links, &mut survey).await?;
+                    survey.counts = api.message_counts(&counted).await?;
                     Ok((survey, api))
                 });
             split(surveyed.await)

@@ -8,6 +8,7 @@ mod display;
 mod drills;
 mod fleet;
 mod overview;
+mod protection;
 mod render;
 mod session;
 
@@ -45,6 +46,7 @@ pub(crate) fn router(service: Arc<ApiService>) -> Router {
         .route("/readiness", get(fleet::readiness))
         .route("/events", get(fleet::events))
         .route("/operations", get(fleet::operations))
+        .route("/protection", get(protection::page))
         .route("/drills", get(drills::list))
         .route("/drill", get(drills::one))
         .route("/orders", get(commands::forms))

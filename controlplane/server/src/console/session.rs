@@ -31,12 +31,13 @@ const COOKIE: &str = "__Host-tandem";
 /// The name that the cookie is sealed under. No cluster can have this name.
 const PURPOSE: &str = "console session 2";
 const LIFETIME_SECONDS: u64 = 12 * 3600;
-const LINKS: [(&str, &str, Right); 9] = [
+const LINKS: [(&str, &str, Right); 10] = [
     ("/", "Overview", Right::Read),
     ("/routes", "Routes", Right::Read),
     ("/readiness", "Readiness", Right::Read),
     ("/events", "Events", Right::Read),
     ("/operations", "Operations", Right::Read),
+    ("/protection", "Protected queues", Right::Read),
     ("/drills", "Drills", Right::Read),
     ("/orders", "Orders", Right::Operate),
     ("/access", "Access", Right::Review),

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use tandem_core::base::ClusterName;
 use tandem_core::fleet::Cluster;
+use tandem_proto::v1::ClusterBacklog;
 use tokio::time::{Instant, sleep};
 
 use super::runner::{Controller, fail_if_any};
@@ -49,6 +50,8 @@ impl Controller for BacklogReader {
         };
         let reads = futures::stream::iter(up).map(|cluster| read(node, cluster));
         let results: Vec<_> = reads.buffer_unordered(CLUSTERS_AT_ONCE).collect().await;
+        let protected = protected_backlogs(node, self.round_began).await;
+        *node.protected_backlogs.lock() = protected;
         fail_if_any(&Vec::from_iter(results.into_iter().filter_map(Result::err)))
     }
 
@@ -68,4 +71,26 @@ async fn read(node: &Node, cluster: Cluster) -> Result<(), String> {
     };
     node.backlogs.lock().insert(name.clone(), (messages, clock::timestamp()));
     Ok(())
+}
+
+/// Returns the protected queues of each cluster that has any. A count from before this round is not a current one.
+async fn protected_backlogs(node: &Node, round_began: Instant) -> Vec<ClusterBacklog> {
+    let began = clock::timestamp().0.saturating_sub(round_began.elapsed().as_millis() as u64 + 1);
+    let clusters: Vec<ClusterName> = node
+        .store
+        .state()
+        .fleet()
+        .pairs()
+        .values()
+        .flat_map(|pair| pair.copies.keys().cloned())
+        .collect();
+    let backlogs = clusters.into_iter().map(|name| async move {
+        let read = node.store.queue_backlogs.lock().get(&name).cloned();
+        let read = read.filter(|it| it.read_unix_ms >= Some(began)).unwrap_or_default();
+        let mut backlog = ClusterBacklog { cluster: name.to_string(), ..read };
+        node.add_protection(&mut backlog).await;
+        backlog.queues.retain(|it| it.protection.is_some());
+        backlog
+    });
+    futures::future::join_all(backlogs).await
 }

@@ -58,7 +58,7 @@ impl DrillRun {
         // If the drill has already begun, its counts were lost with the leader that ran it, so it cannot be
         // resumed.
         let fresh = self.drill.moves == 0 && self.drill.abort_cause.is_none();
-        let ready = if fresh { self.check_room().await } else { Err("its leader was lost".into()) };
+        let ready = if fresh { self.prepare().await } else { Err("its leader was lost".into()) };
         let counts = match ready {
             Ok(()) => tokio::select! {
                 counts = self.publish_and_count() => counts,
@@ -89,6 +89,13 @@ impl DrillRun {
 
     fn clusters(&self) -> impl Iterator<Item = &ClusterName> {
         self.drill.rounds.iter().take(1).flat_map(|round| [&round.from, &round.to])
+    }
+
+    async fn prepare(&self) -> Result<(), String> {
+        self.check_room().await?;
+        super::drill_recovery::prove_recovery(&self.node, &self.pair).await?;
+        *self.conductor.lock() = DrillTracker::new(&self.drill, clock::tick());
+        Ok(())
     }
 
     /// Checks that each cluster has room for the load that the drill will move to it. Tandem does not measure a

@@ -14,7 +14,10 @@ mod broker_scaling;
 mod broker_stages;
 mod canary;
 mod cleanup;
+mod copy_keeper;
+mod copy_turns;
 mod drill_messages;
+mod drill_recovery;
 mod drill_run;
 mod drills;
 mod event_recorder;
@@ -23,6 +26,7 @@ mod grant_usage;
 mod moves;
 mod probe_repair;
 mod prober;
+mod protection;
 mod rebalancer;
 mod rocketmq_sync;
 mod runner;
@@ -71,6 +75,7 @@ pub(crate) fn start(
     }
     spawn.always(prober::Prober::new);
     spawn.always(backlog::BacklogReader::new);
+    spawn.always(copy_turns::TurnSupervisor::new);
     spawn.always(event_recorder::EventRecorder::new);
     spawn.while_leader(backlog_moves::BacklogSupervisor::new);
     spawn.while_leader(broker_scaling::ScalingSupervisor::new);
@@ -79,6 +84,7 @@ pub(crate) fn start(
     spawn.while_leader(grant_usage::GrantUsage::new);
     spawn.while_leader(moves::MoveController::new);
     spawn.while_leader(probe_repair::ProbeRepair::new);
+    spawn.while_leader(protection::ProtectionMonitor::new);
     let balancer = Arc::default();
     spawn.while_leader(move |node| rebalancer::Rebalancer::new(node, Arc::clone(&balancer)));
     spawn.while_leader(secret_expiry::SecretExpiry::new);

@@ -46,6 +46,8 @@ struct PairInputs {
     healths: Vec<Health>,
     /// The revision at which a cluster last came back, if no pass has checked it since.
     unchecked: Option<Revision>,
+    /// If it has protected queues, the revision of its keys' users, whose permissions a pass must mirror.
+    logins: Vec<Revision>,
 }
 
 fn pair_inputs(state: &State) -> BTreeMap<PairName, PairInputs> {
@@ -56,7 +58,9 @@ fn pair_inputs(state: &State) -> BTreeMap<PairName, PairInputs> {
         let verdicts = clusters.flat_map(|cluster| cluster.verdicts.values());
         let healths = verdicts.map(|committed| committed.verdict.health).collect();
         let unchecked = pair.readiness.unchecked.values().max().copied();
-        Some((name, PairInputs { spec: pair.spec.clone(), vhosts, healths, unchecked }))
+        let protected = pair.spec.clusters.iter().filter(|_| !pair.protection.is_empty());
+        let logins = protected.map(|it| state.apps().logins_synced_at(it)).collect();
+        Some((name, PairInputs { spec: pair.spec.clone(), vhosts, healths, unchecked, logins }))
     });
     inputs.collect()
 }
@@ -161,13 +165,8 @@ impl PairReconciler {
             }))
             .await
         };
-        let (marks, wiped) = (std::mem::take(&mut plan.record_changes), plan.wiped.clone());
-        let unfilled = plan.unfilled.clone();
-        if !marks.is_empty() || !wiped.is_empty() || !unfilled.is_empty() {
-            commit(PassPart::Planned { record_changes: marks, wiped, unfilled }).await?;
-        }
-        if let Some(links) = plan.exchange_links.take().filter(|it| *it != *input.exchange_links) {
-            commit(PassPart::ExchangeLinks(links)).await?;
+        for part in plan.take_first_parts(&input) {
+            commit(part).await?;
         }
 
         let results = carry_out(node, &input, &plan, &apis).await?;
@@ -178,6 +177,9 @@ impl PairReconciler {
                 Some(Err(error)) => Some(format!("cannot {step} on {}: {error}", step.cluster)),
             },
         ));
+        if plan.protection != *input.protection {
+            commit(PassPart::Protection(plan.protection.clone())).await?;
+        }
         let is_stamped = write_stamps(node, &input, &plan, &apis, failures).await?;
         let steps = plan.steps.iter().zip(results.iter().map(|it| *it == Some(Ok(()))));
         let marks =

@@ -4,6 +4,7 @@ mod catch_up;
 pub(crate) mod keys;
 pub(crate) mod peer_queries;
 pub(crate) mod probes;
+mod protection;
 pub(crate) mod tickets;
 
 use std::collections::BTreeMap;
@@ -48,6 +49,8 @@ pub(crate) struct Node {
     pub(crate) shared_catch_up: Arc<SharedCatchUp>,
     /// The last message count that was read from each cluster, and when.
     pub(crate) backlogs: Mutex<BTreeMap<ClusterName, (u64, Timestamp)>>,
+    /// What was last read of each cluster's protected queues, for the metrics.
+    pub(crate) protected_backlogs: Mutex<Vec<tandem_proto::v1::ClusterBacklog>>,
     /// Cancelled when the node begins to stop, and sends its edges elsewhere.
     pub(crate) draining: CancellationToken,
     /// Cancelled when Raft has stopped on this node.
@@ -70,6 +73,7 @@ impl Node {
             guesses,
             shared_catch_up: Arc::default(),
             backlogs: Mutex::default(),
+            protected_backlogs: Mutex::default(),
             draining,
             stopped,
         }

@@ -8,10 +8,11 @@ use tandem_core::base::{AppName, ClusterName, RouteName};
 use tandem_proto::v1 as api;
 
 use super::Node;
+use crate::store::copies::CopyFigures;
 use crate::store::edges::StaleLogins;
 use crate::store::peer_queries::{
-    ALERT_SENT, ANNOUNCE, BACKLOG, BROKER_PROGRESS, EDGES, MOVE_PROGRESS, PROXIED_CLIENTS, SHARES,
-    STALE_LOGINS, StaleLoginsList, USAGE, query,
+    ALERT_SENT, ANNOUNCE, BACKLOG, BROKER_PROGRESS, COPIES, EDGES, MOVE_PROGRESS, PROXIED_CLIENTS,
+    SHARES, STALE_LOGINS, StaleLoginsList, USAGE, query,
 };
 use crate::store::proxies::{Announcement, ProxiedClients};
 
@@ -98,6 +99,12 @@ impl Node {
         let name = cluster.to_string();
         let answers = self.ask_all::<api::ClusterBacklog>(BACKLOG, &name).await;
         answers.max_by_key(|backlog| backlog.read_unix_ms).unwrap_or_default()
+    }
+
+    /// Returns what the nodes know about the copies of the messages on `cluster`.
+    pub(crate) async fn copy_figures(&self, cluster: &ClusterName) -> CopyFigures {
+        let name = cluster.to_string();
+        self.ask_all(COPIES, &name).await.fold(CopyFigures::default(), CopyFigures::merged)
     }
 
     /// Whether any node says that it has sent the alert with this id.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tandem_core::base::Timestamp;
+use tandem_core::history::markers::NO_COPIES;
 use tandem_core::history::{Event, EventKind, Subject};
 use tokio::time::Instant;
 
@@ -46,6 +47,10 @@ impl Alerts {
     pub(crate) fn on_event(&self, event: &Event, committed: bool) {
         let kind = match (event.kind, &event.drill) {
             (EventKind::Moved, _) => "traffic.moved",
+            (EventKind::Protection, _) if event.message.starts_with(NO_COPIES) => {
+                "queues.unprotected"
+            }
+            (EventKind::Recovery, _) => "backlog.recovery",
             (_, Some(report)) if !report.failures.is_empty() => "drill.failed",
             _ => return,
         };

@@ -1,6 +1,7 @@
 //! What a node stores: the replicated state and the event history, and what it keeps in memory beside them.
 
 pub(crate) mod alerts;
+pub(crate) mod copies;
 pub(crate) mod edges;
 pub(crate) mod history;
 mod long_reads;
@@ -50,6 +51,7 @@ pub(crate) struct Store {
     pub(crate) move_progress: Mutex<BTreeMap<RouteName, String>>,
     /// What this node last read of each RabbitMQ cluster's queues.
     pub(crate) queue_backlogs: Mutex<BTreeMap<ClusterName, ClusterBacklog>>,
+    pub(crate) copies: copies::CopyRecords,
     /// What each operation on a RocketMQ broker waits for, while this node leads.
     pub(crate) broker_progress: Mutex<BTreeMap<(ClusterName, BrokerName), BrokerProgress>>,
 }
@@ -72,6 +74,7 @@ impl Store {
             shares,
             proxies: proxies::Proxies::default(),
             queue_backlogs: Mutex::default(),
+            copies: copies::CopyRecords::default(),
             move_progress,
             broker_progress,
         }

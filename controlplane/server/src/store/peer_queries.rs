@@ -20,6 +20,7 @@ pub(crate) const ALERT_SENT: u8 = 7;
 pub(crate) const ANNOUNCE: u8 = 8;
 pub(crate) const PROXIED_CLIENTS: u8 = 9;
 pub(crate) const BACKLOG: u8 = 10;
+pub(crate) const COPIES: u8 = 11;
 
 #[derive(Message)]
 pub(crate) struct StaleLoginsList {
@@ -75,6 +76,7 @@ impl Store {
             Some((&BACKLOG, body)) => reply(body, |cluster: String| {
                 self.queue_backlogs.lock().get(cluster.as_str()).cloned().unwrap_or_default()
             }),
+            Some((&COPIES, body)) => reply(body, |cluster: String| self.copies.figures(&cluster)),
             Some((&ANNOUNCE, body)) => reply(body, |proxy| self.proxies.announce(proxy)),
             Some((&PROXIED_CLIENTS, body)) => reply(body, |cluster: String| {
                 let state = self.state();

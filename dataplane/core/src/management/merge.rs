@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
 use serde_json::{Map, Value};
-use tandem_names::{ConnectionKind, KEY_PREFIX, OWN_VHOST, PLUGIN_PREFIX, quorum};
+use tandem_names::{ConnectionKind, KEY_PREFIX, PLUGIN_PREFIX, is_own_vhost, quorum};
 
 use super::request::{Resource, is_own};
 
@@ -158,7 +158,7 @@ impl Merger {
         }
         let users = [text(item, "user"), text(&item["channel_details"], "user")];
         let client = text(&item["client_properties"], "connection_name");
-        [text(item, "vhost"), text(&item["queue"], "vhost")].contains(&OWN_VHOST)
+        [text(item, "vhost"), text(&item["queue"], "vhost")].into_iter().any(is_own_vhost)
             || users.iter().any(|user| is_own(user) && !user.starts_with(KEY_PREFIX))
             || is_own(text(item, "upstream"))
             || ConnectionKind::of(client) == Some(ConnectionKind::Node)

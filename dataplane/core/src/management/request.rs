@@ -1,6 +1,6 @@
 //! Classifies a request to the management API by its method and the segments of its path after `/api`.
 
-use tandem_names::{GENERATED_QUEUE_PREFIX, OWN_PREFIX, OWN_VHOST};
+use tandem_names::{GENERATED_QUEUE_PREFIX, OWN_PREFIX, is_own_vhost};
 
 /// What a request reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,7 +105,8 @@ pub fn handling(method: &str, path: &[&str], is_routed: bool) -> Handling {
         ["bindings", ..] => &path[..path.len().min(6)],
         _ => path,
     };
-    let is_hidden = vhost_in(path) == Some(OWN_VHOST) || names.iter().any(|name| is_own(name));
+    let is_hidden =
+        vhost_in(path).is_some_and(is_own_vhost) || names.iter().any(|name| is_own(name));
     let read = resource(path);
     match (method, path) {
         ("GET" | "HEAD" | "DELETE", _) if is_hidden => Handling::Hide,

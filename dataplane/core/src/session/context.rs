@@ -8,6 +8,7 @@ use amq_protocol::protocol::AMQPClass;
 use amq_protocol::types::ShortString;
 
 use super::access_policy::AccessPolicy;
+use super::copier::SettledMessage;
 use super::upstreams::Upstreams;
 use super::{Action, Counters, Role, SessionConfig, UpstreamId};
 use crate::{Frame, Health, Refusal, RouteCluster, RouteTable};
@@ -41,6 +42,8 @@ pub(super) struct Effects {
     pub(super) actions: VecDeque<Action>,
     pub(super) counters: Counters,
     pub(super) failures: VecDeque<Failure>,
+    /// The messages of protected queues that the client is done with, for the copier to report.
+    pub(super) settled: Vec<SettledMessage>,
     /// The client channels that may be able to make progress.
     pub(super) runnable: BTreeSet<u16>,
 }
@@ -88,6 +91,11 @@ impl Context {
         ShortString::truncated(format!("{prefix}{:016x}-{serial}", self.config.seed))
     }
 
+    /// Returns the time in microseconds since 1970.
+    pub(super) fn unix_micros(&self) -> u64 {
+        (self.config.started_at + self.now).as_micros() as u64
+    }
+
     pub(super) fn has_passed(&self, since: Duration, wait: Duration) -> bool {
         self.now >= since + wait
     }
@@ -119,6 +127,22 @@ impl Context {
             listed.filter_map(|it| self.upstreams.active(&it.name, Role::Consuming));
         cluster.consume
             || !upstreams.any(|id| self.upstreams[id].is_open() || !self.upstreams.is_stalled(id))
+    }
+
+    /// Whether `queue` must not be read on `cluster` yet, because some of its messages have been recovered on the
+    /// other cluster. If that is out of reach, a repeat is better than no message.
+    pub(super) fn is_held(&self, cluster: &RouteCluster, queue: &str) -> bool {
+        let held =
+            self.routes.protection.get(&cluster.pair).and_then(|it| it.held.get(&cluster.name));
+        let is_read = |other: &RouteCluster| {
+            let upstream = self.upstreams.active(&other.name, Role::Consuming);
+            let is_in_reach = match upstream {
+                Some(id) => self.upstreams[id].is_open() || !self.upstreams.is_stalled(id),
+                None => self.upstreams.endpoint(&self.routes, &other.name).is_some(),
+            };
+            other.consume && is_in_reach
+        };
+        held.is_some_and(|it| it.contains(queue)) && self.routes.other(cluster).is_some_and(is_read)
     }
 
     /// Whether `cluster` holds the other site's copies under exchange federation.

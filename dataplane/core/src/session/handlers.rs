@@ -3,6 +3,8 @@
 //! First it fills in whatever a broker would choose by itself, such as the name of a server-named queue, so
 //! that every cluster gets the same method.
 
+use std::collections::BTreeMap;
+
 use amq_protocol::protocol::{AMQPClass, basic, exchange, queue};
 use amq_protocol::types::ShortString;
 use tandem_names::GENERATED_QUEUE_PREFIX;
@@ -21,6 +23,8 @@ pub(super) struct Handlers {
     pub(super) publisher: Publisher,
     pub(super) consumers: Consumers,
     pub(super) declarations: Declarations,
+    /// When each channel's latest declaration began, in microseconds since 1970.
+    pub(super) declared_at: BTreeMap<u16, u64>,
 }
 
 /// Returns a method's `nowait` flag and queue name, where it has them. `None` if a client may not send the
@@ -169,6 +173,7 @@ impl Handlers {
                 if known.is_none()
                     || matches!(method, AMQPClass::Queue(queue::AMQPMethod::Declare(_))) =>
             {
+                self.declared_at.insert(channel, cx.unix_micros());
                 self.declarations.start(cx, channel, method, is_nowait, known);
                 None
             }
@@ -191,6 +196,7 @@ impl Handlers {
                 Purge(queue::Purge { queue, .. }) | Delete(queue::Delete { queue, .. }),
             ) => {
                 self.declarations.temporary.handle_emptied(queue.as_str());
+                self.publisher.copier.handle_purged(cx, queue, self.declared_at[&channel]);
             }
             _ => {}
         }

@@ -20,6 +20,8 @@ pub enum Role {
     Consuming,
     /// Only publishes.
     Publishing,
+    /// Publishes copies and settlements, in the cluster's copy vhost.
+    Copying,
 }
 
 /// Something that a session asks its driver to do.
@@ -51,6 +53,8 @@ pub enum Action {
         /// What happened.
         detail: String,
     },
+    /// Tell the control plane how the copying of messages has gone since the last report.
+    ReportCopies(CopyReport),
     /// Ask the control plane whether a broker may be cut off from its cluster, and report a yes in
     /// [`Activity::doubted`]. The action is repeated while a confirm is late.
     CheckBroker {
@@ -65,6 +69,19 @@ pub enum Action {
         /// The queue's name.
         queue: String,
     },
+}
+
+/// How the copying of one cluster's messages to the other has gone.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CopyReport {
+    /// The cluster that has the originals.
+    pub cluster: String,
+    /// The longest that a message has waited for its copy.
+    pub lag: Duration,
+    /// How many messages have been left without a copy.
+    pub uncopied: u64,
+    /// Why a copy could not be made, or empty.
+    pub cause: String,
 }
 
 /// The settings of a session.

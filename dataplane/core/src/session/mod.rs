@@ -15,6 +15,7 @@
 //! - [`ClientChannels`] runs each client channel's methods in order, and passes them to the three
 //!   **handlers**.
 //! - [`publisher`] sends each message to one cluster, and to another if the first does not confirm it.
+//!   Its [`copier`] makes the copies for protected queues, on a third upstream.
 //! - [`consumers`] merges the clusters' deliveries under the client's prefetch, with new delivery tags.
 //! - [`declarations`] sends exchange and queue methods to every cluster, and replays them where needed.
 //! - [`Upstreams`] tracks the connections to brokers, their channels, and the requests that await a reply.
@@ -28,6 +29,7 @@ mod backoff;
 mod client_channels;
 mod consumers;
 mod context;
+mod copier;
 mod declarations;
 mod handlers;
 mod interface;
@@ -47,8 +49,8 @@ use context::{Context, Failure};
 use declarations::Declarations;
 use handlers::{Handlers, connect_everywhere};
 pub use interface::{
-    Action, Activity, BrokerInfo, CHANNELS, Counters, QueueInfo, QueueType, Role, SessionConfig,
-    UpstreamId, UpstreamLoss,
+    Action, Activity, BrokerInfo, CHANNELS, CopyReport, Counters, QueueInfo, QueueType, Role,
+    SessionConfig, UpstreamId, UpstreamLoss,
 };
 use lifecycle::Lifecycle;
 use upstreams::{
@@ -273,9 +275,11 @@ impl Session {
     /// Reports that the upstream has ended, or could not connect.
     pub fn handle_upstream_lost(&mut self, id: UpstreamId, loss: &UpstreamLoss) {
         let Some(upstream) = self.cx.upstreams.get(id) else { return };
+        self.handlers.publisher.copier.note_loss(id, loss);
         let refusal = loss
             .refusal
             .clone()
+            .filter(|_| upstream.role != Role::Copying)
             .filter(|it| !it.is_brokers_fault() && upstream.state != UpstreamState::Closing);
         let is_client_error = refusal.as_ref().is_some_and(|refusal| match upstream.is_open() {
             // If a pending request caused the error, the handler that sent it decides what it means.
@@ -310,6 +314,7 @@ impl Session {
         }
         if self.lifecycle.is_flushing() {
             self.handlers.consumers.wind_down(&mut self.cx);
+            self.handlers.publisher.copier.is_ending = true;
         } else if self.lifecycle.takes_frames() && !self.wants_frames() {
             self.lifecycle.heard = self.cx.now;
         }
@@ -341,7 +346,7 @@ impl Session {
 
     /// Returns the longest time that may pass before the next [`Self::handle_timeout`].
     pub fn poll_timeout(&self) -> Duration {
-        let (upstreams, Handlers { publisher, consumers, declarations }) =
+        let (upstreams, Handlers { publisher, consumers, declarations, .. }) =
             (&self.cx.upstreams, &self.handlers);
         let is_busy = !self.lifecycle.is_open()
             || !publisher.is_idle()
@@ -387,6 +392,11 @@ impl Session {
             && !(is_held_up && self.is_memory_short)
             && messages < PUBLISH_WINDOW.0 * times
             && self.held_bytes() < PUBLISH_WINDOW.1 * times
+    }
+
+    /// Whether the client's publishes are blocked.
+    pub fn is_blocked(&self) -> bool {
+        self.handlers.publisher.is_blocked()
     }
 
     /// Whether messages have nowhere to go because the brokers are blocked or out of reach, and not because
@@ -546,12 +556,15 @@ impl Session {
     }
 
     fn handle_event(&mut self, event: UpstreamEvent) -> bool {
-        let (cx, Handlers { publisher, consumers, declarations }) =
+        let (cx, Handlers { publisher, consumers, declarations, .. }) =
             (&mut self.cx, &mut self.handlers);
         match event {
             UpstreamEvent::Frame(id, Purpose::Publish, frame) => {
                 let reply = publisher.handle_frame(cx, &declarations.log, id, frame);
                 reply.into_iter().for_each(|reply| consumers.deliver_reply(cx, reply));
+            }
+            UpstreamEvent::Frame(id, Purpose::Copy, frame) => {
+                publisher.copier.handle_confirm(cx, id, &frame.method)
             }
             UpstreamEvent::Frame(id, _, frame) => {
                 consumers.handle_frame(cx, &mut declarations.log, id, frame)
@@ -560,6 +573,7 @@ impl Session {
             UpstreamEvent::ChannelClosed(id, purpose, refusal) => {
                 match purpose {
                     Purpose::Publish => publisher.handle_channel_closed(cx, id, refusal),
+                    Purpose::Copy => publisher.copier.handle_channel_closed(cx, id, refusal),
                     Purpose::Deliver => consumers.handle_channel_closed(cx, id, refusal),
                     Purpose::Declare | Purpose::Inspect | Purpose::Ping => {}
                 }
@@ -567,7 +581,7 @@ impl Session {
             }
             UpstreamEvent::ChannelReleased => return true,
             UpstreamEvent::Closed { id, was_active, was_silent } => {
-                publisher.handle_upstream_closed(id);
+                publisher.handle_upstream_closed(cx, id);
                 let cluster = cx.upstreams[id].cluster.clone();
                 if was_active && cx.upstreams[id].role == Role::Consuming {
                     declarations.log.mark_lost(&cluster, None);

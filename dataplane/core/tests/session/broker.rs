@@ -26,6 +26,8 @@ pub(crate) struct BrokerConnection {
     /// Whether nothing passes on this one connection.
     pub(crate) is_stalled: bool,
     pub(crate) is_consuming: bool,
+    /// Whether it is to the copy vhost.
+    pub(crate) is_copying: bool,
     /// Whether consumes are refused, as if their queues were in exclusive use.
     pub(crate) refuses_consumers: bool,
     is_open: bool,
@@ -68,6 +70,8 @@ type Queues = BTreeMap<String, VecDeque<Content>>;
 pub(crate) struct Broker {
     pub(crate) connections: BTreeMap<UpstreamId, BrokerConnection>,
     pub(crate) queues: Queues,
+    /// The queues of the copy vhost. Nothing is taken out of them.
+    pub(crate) copies: Queues,
     pub(crate) has_alarm: bool,
     pub(crate) is_frozen: bool,
     /// Whether the broker answers requests, but holds back its confirms.
@@ -118,6 +122,13 @@ impl Broker {
         self.queues.values().all(VecDeque::is_empty) && channels.all(|one| one.unacked.is_empty())
     }
 
+    /// Returns the messages that have not been acknowledged.
+    pub(crate) fn messages(&self) -> impl Iterator<Item = &Content> {
+        let channels = self.connections.values().flat_map(|it| it.channels.values());
+        let unacked = channels.flat_map(|it| it.unacked.values()).map(|it| &it.content);
+        self.queues.values().flatten().chain(unacked)
+    }
+
     /// Returns the upstream and the channel of each consumer.
     pub(crate) fn consumers(&self) -> Vec<(UpstreamId, u16)> {
         let all = self
@@ -149,7 +160,12 @@ impl Broker {
             let all = active.chain(unsettled.map(|it| (&it.consumer, it.queue.as_str())));
             consumed.extend(BTreeSet::from_iter(all).into_iter().map(|(_, queue)| queue.into()));
         }
-        let (queues, returned, expired) = (&mut self.queues, &mut self.returned, &self.expired);
+        let queues = if self.connections[&upstream].is_copying {
+            &mut self.copies
+        } else {
+            &mut self.queues
+        };
+        let (returned, expired) = (&mut self.returned, &self.expired);
         let store = Store { queues, returned, expired, consumed, is_full, is_quorum };
         (self.connections.get_mut(&upstream).unwrap(), store)
     }

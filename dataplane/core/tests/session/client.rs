@@ -45,7 +45,7 @@ pub(crate) struct Sent {
     /// How many times the message has been consumed and acknowledged.
     pub(crate) consumed: usize,
     /// Whether the message has been refused or purged, and so may never be delivered.
-    may_be_lost: bool,
+    pub(crate) may_be_lost: bool,
 }
 
 pub(crate) struct Client {

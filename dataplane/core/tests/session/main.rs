@@ -16,6 +16,7 @@ mod no_ack;
 mod no_loss;
 mod overload;
 mod promises;
+mod protection;
 mod script;
 mod simulation;
 mod single_active;

@@ -14,7 +14,7 @@ use crate::simulation::{Sabotage, TOPICS, World};
 use crate::{CheckResult, ensure, for_seeds};
 
 #[derive(Clone, Copy, PartialEq)]
-enum Conditions {
+pub(crate) enum Conditions {
     Calm,
     /// Resets, switches, maintenance and slow reading.
     Planned,
@@ -23,7 +23,7 @@ enum Conditions {
 
 /// Randomly lets time pass or injects an event. A slow broker counts as a fault, so without faults the
 /// brokers catch up before time passes. The total time stays well under a method's time limit.
-fn disturb(world: &mut World, conditions: Conditions) -> CheckResult {
+pub(crate) fn disturb(world: &mut World, conditions: Conditions) -> CheckResult {
     let time = Duration::from_millis(world.rng.random_range(0..250));
     match (conditions, world.rng.random_range(0..100)) {
         (Conditions::Faults, 0..3) => world.fault(),
@@ -35,7 +35,7 @@ fn disturb(world: &mut World, conditions: Conditions) -> CheckResult {
 }
 
 /// Disconnects the client, and checks that the session ends whatever state the brokers are in.
-fn end(world: &mut World) -> CheckResult {
+pub(crate) fn end(world: &mut World) -> CheckResult {
     world.with(Session::handle_client_gone)?;
     // Without a shutdown, the session would wait out a pause for much longer.
     world.with(Session::handle_shutdown)?;
@@ -49,7 +49,7 @@ fn end(world: &mut World) -> CheckResult {
     Err("the session never ended".into())
 }
 
-fn converge(world: &mut World) -> CheckResult {
+pub(crate) fn converge(world: &mut World) -> CheckResult {
     let mut outstanding = None;
     for _ in 0..600 {
         world.flush()?;

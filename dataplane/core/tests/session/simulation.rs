@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use rand::prelude::*;
 use tandem_edge::{
-    Access, Action, BrokerInfo, CHANNELS, ExchangeLinks, Frame, Health, PublishOrder, QueueInfo,
-    Role, RouteCluster, RouteTable, Session, SessionConfig, Topic, TrafficSplit, UpstreamId,
-    UpstreamLoss,
+    Access, Action, BrokerInfo, CHANNELS, CopyMode, ExchangeLinks, Frame, Health, Protection,
+    PublishOrder, QueueInfo, Role, RouteCluster, RouteTable, Session, SessionConfig, Topic,
+    TrafficSplit, UpstreamId, UpstreamLoss,
 };
 
 use crate::broker::{Broker, Event};
@@ -58,6 +58,11 @@ pub(crate) struct World {
     pub(crate) has_key: bool,
     /// Whether the directions use exchange federation.
     pub(crate) has_exchange_links: bool,
+    /// How the queues in [`TOPICS`] are protected.
+    pub(crate) protection: Option<CopyMode>,
+    /// The messages that the client has had confirmed, and how many the session has reported to have no copy.
+    pub(crate) promised: BTreeSet<usize>,
+    pub(crate) uncopied: u64,
     /// Each message and cluster for which the session has been given a confirm.
     confirmed: BTreeSet<(usize, usize)>,
     is_traced: bool,
@@ -131,6 +136,9 @@ impl World {
             is_backed_up: false,
             has_key: false,
             has_exchange_links: true,
+            protection: None,
+            promised: BTreeSet::new(),
+            uncopied: 0,
             confirmed: BTreeSet::new(),
             is_traced: variable("SEED").is_some(),
         };
@@ -155,6 +163,17 @@ impl World {
         };
         routes.access =
             self.has_key.then(|| Access { topics: TOPICS.map(topic).into(), ..Access::default() });
+        routes.protection.extend(self.protection.map(|mode| {
+            let queues = TOPICS.map(|name| (name.into(), mode));
+            (
+                "pair".into(),
+                Protection {
+                    exchanges: queues.clone().into(),
+                    queues: queues.into(),
+                    ..Protection::default()
+                },
+            )
+        }));
         routes.exchange_links.retain(|_, _| self.has_exchange_links);
         self.trace(format_args!("{routes:?}"));
         self.with(|session| session.handle_routes(routes))
@@ -201,8 +220,9 @@ impl World {
             Action::Client(frame) => return self.forward_to_client(frame),
             Action::Connect { upstream, endpoint, role, .. } => {
                 let at = CLUSTERS.iter().position(|name| endpoint.starts_with(name)).unwrap();
-                self.brokers[at].connections.entry(upstream).or_default().is_consuming =
-                    role == Role::Consuming;
+                let connection = self.brokers[at].connections.entry(upstream).or_default();
+                connection.is_consuming = role == Role::Consuming;
+                connection.is_copying = role == Role::Copying;
             }
             Action::Upstream(upstream, frame) => {
                 let connection = self
@@ -219,6 +239,7 @@ impl World {
                 broker.connections.remove(&upstream);
             }),
             Action::ReportFailure { .. } => {}
+            Action::ReportCopies(report) => self.uncopied += report.uncopied,
             Action::CheckBroker { .. } => self.is_broker_checked = true,
             Action::Describe { queue } => self.undescribed.push(queue),
         }
@@ -231,6 +252,7 @@ impl World {
             return Ok(());
         };
         let Some(id) = client.take(frame)? else { return Ok(()) };
+        self.promised.insert(id);
         let by = |at| self.confirmed.contains(&(id, at));
         ensure(by(0) || by(1), || format!("message {id} was confirmed by no broker"))?;
         ensure(!self.is_leased || self.lease.is_some_and(by), || {

@@ -3,6 +3,7 @@
 mod amqp;
 mod applications;
 mod etcd;
+mod flow;
 mod gaps;
 mod grpc;
 mod haproxy;
@@ -10,6 +11,7 @@ mod load;
 mod many_apps;
 mod many_links;
 mod many_queues;
+mod protection;
 mod reactions;
 mod rocketmq_watch;
 mod routes;
@@ -27,7 +29,7 @@ pub(crate) struct BenchOptions {
         long,
         env = "PARTS",
         value_delimiter = ',',
-        default_value = "etcd,haproxy,scale,reactions,gaps,applications,many-queues,many-links,many-apps,rocketmq-watch"
+        default_value = "etcd,haproxy,scale,reactions,gaps,applications,many-queues,many-links,many-apps,protection,rocketmq-watch"
     )]
     parts: Vec<Part>,
     /// How many times each measurement is taken
@@ -36,7 +38,7 @@ pub(crate) struct BenchOptions {
     /// How long the brokers are loaded
     #[arg(long, env = "LOAD_SECONDS", default_value_t = 600)]
     load_seconds: u64,
-    /// How long the `soak` part runs
+    /// How long the parts `soak` and `protection-soak` each run
     #[arg(long, env = "SOAK_SECONDS", default_value_t = 1_800, value_parser = clap::value_parser!(u64).range(60..))]
     soak_seconds: u64,
     /// The Python program that publishes in the `gaps` part
@@ -49,7 +51,7 @@ pub(crate) struct BenchOptions {
 
 impl BenchOptions {
     pub(crate) fn needs_namespaces(&self) -> bool {
-        self.parts.contains(&Part::Gaps)
+        self.parts.iter().any(|part| matches!(part, Part::Gaps | Part::Protection))
     }
 }
 
@@ -65,6 +67,8 @@ enum Part {
     ManyQueues,
     ManyLinks,
     ManyApps,
+    Protection,
+    ProtectionSoak,
     RocketmqWatch,
 }
 
@@ -89,6 +93,8 @@ pub(crate) async fn run(
             Part::Gaps => gaps::run(tandem, release, rounds, &options.gap_client).await,
             Part::Applications => applications::run(lab, release, rounds).await,
             Part::ManyApps => many_apps::run(lab).await,
+            Part::Protection => protection::run(tandem, release, rounds).await,
+            Part::ProtectionSoak => protection::soak(lab, release, options.soak_seconds).await,
             Part::RocketmqWatch => rocketmq_watch::run(lab, rounds).await,
             Part::ManyLinks => many_links::run(lab, release, rounds).await,
             Part::ManyQueues => many_queues::run(lab, release, rounds).await,

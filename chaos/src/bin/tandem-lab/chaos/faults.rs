@@ -9,7 +9,7 @@ use tandem_lab::{Alarm, Cluster, Host, Node, Testbed, Traffic, eventually};
 
 /// How long a partition is left in place, to show that nothing flaps.
 pub(super) const HOLD: Duration = Duration::from_secs(6);
-const ROUND_TRIP: Duration = Duration::from_millis(30);
+pub(super) const ROUND_TRIP: Duration = Duration::from_millis(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, clap::ValueEnum)]
 pub(super) enum Fault {

@@ -7,6 +7,7 @@ mod faults;
 mod flood;
 mod leases;
 mod power_cut;
+mod protected;
 mod register;
 mod splits;
 mod systemd;
@@ -18,6 +19,7 @@ use anyhow::{Context, bail, ensure};
 use clap::ValueEnum;
 use edges::Edges;
 use faults::{Fault, FaultInjector};
+use protected::Disaster;
 use rand::SeedableRng;
 use rand::seq::IndexedRandom;
 use register::Register;
@@ -51,6 +53,10 @@ struct ScenarioGroup {
     scenarios: Vec<(String, Vec<Fault>)>,
 }
 
+fn name_of(scenario: &impl ValueEnum) -> String {
+    scenario.to_possible_value().unwrap_or_default().get_name().to_owned()
+}
+
 fn groups(seed: u64, release: Release) -> [ScenarioGroup; 4] {
     let between = |first: Fault, last: Fault| -> Vec<Fault> {
         // RabbitMQ 4 has no mirrored queues.
@@ -60,10 +66,8 @@ fn groups(seed: u64, release: Release) -> [ScenarioGroup; 4] {
         all.filter(|fault| (first..=last).contains(fault) && exists(fault)).collect()
     };
     let group = |layout: Layout, brokers: [usize; 2], prefix: &str, faults: &[Fault]| {
-        let scenarios = faults.iter().map(|fault| {
-            let name = fault.to_possible_value().unwrap_or_default();
-            (format!("{prefix}{}", name.get_name()), vec![*fault])
-        });
+        let scenarios =
+            faults.iter().map(|fault| (format!("{prefix}{}", name_of(fault)), vec![*fault]));
         ScenarioGroup { layout, brokers, single_active: false, scenarios: scenarios.collect() }
     };
     let usual = between(Fault::LeaderKilled, Fault::SlowLink);
@@ -86,10 +90,14 @@ pub(crate) async fn run(
     options: &ChaosOptions,
 ) -> anyhow::Result<()> {
     let groups = groups(options.seed, release);
+    let disasters =
+        Disaster::value_variants().iter().map(|it| (format!("protected-{}", name_of(it)), *it));
+    let disasters = Vec::from_iter(disasters);
     let known: Vec<&str> = groups
         .iter()
         .flat_map(|group| &group.scenarios)
         .map(|(name, _)| name.as_str())
+        .chain(disasters.iter().map(|(name, _)| name.as_str()))
         .chain(["three-brokers", "power-cut", "flood", "systemd"])
         .collect();
     if let Some(unknown) = options.scenarios.iter().find(|name| !known.contains(&name.as_str())) {
@@ -100,7 +108,7 @@ pub(crate) async fn run(
     };
     println!("RabbitMQ {}, seed {}", release.name(), options.seed);
     println!(
-        "{:<26} {:<6} {:>9} {:>4} {:>5} {:>8} {:>7} {:>5}  NOTES",
+        "{:<36} {:<6} {:>9} {:>4} {:>5} {:>8} {:>7} {:>5}  NOTES",
         "SCENARIO", "RESULT", "CONFIRMED", "LOST", "DUPL.", "STRANDED", "GAP MS", "OPS"
     );
 
@@ -121,6 +129,9 @@ pub(crate) async fn run(
             }
             rows.push(report(name, result));
         }
+    }
+    for (name, disaster) in disasters.iter().filter(|(name, _)| wanted(name)) {
+        rows.push(report(name, protected::run(Lab::isolated(tandem)?, release, *disaster).await));
     }
     if wanted("three-brokers") {
         rows.extend(three_brokers(tandem, release).await?);
@@ -200,7 +211,7 @@ fn report(name: &str, result: anyhow::Result<Value>) -> Value {
     let (result, notes) =
         (if passed { "ok" } else { "FAILED" }, row["notes"].as_str().unwrap_or_default());
     println!(
-        "{name:<26} {result:<6} {confirmed:>9} {lost:>4} {duplicated:>5} {stranded:>8} {gap:>7} {operations:>5}  {notes}"
+        "{name:<36} {result:<6} {confirmed:>9} {lost:>4} {duplicated:>5} {stranded:>8} {gap:>7} {operations:>5}  {notes}"
     );
     row
 }

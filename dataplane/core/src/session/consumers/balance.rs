@@ -341,7 +341,7 @@ impl Consumers {
                 && log.is_applied(cx, &cluster.name);
             ReadTarget {
                 cluster: cluster.name.clone(),
-                is_wanted: cx.reads(cluster)
+                is_wanted: cx.reads(cluster) && !cx.is_held(cluster, queue)
                     || cx.is_remote(&cluster.name) && self.bound.may_lack_copies(cx, log, queue),
                 upstream: upstream.filter(|_| is_ready),
                 is_coming: upstream.is_some() && !is_ready,

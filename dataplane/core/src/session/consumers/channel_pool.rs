@@ -157,6 +157,10 @@ impl ChannelPool {
         Some(channel.client)
     }
 
+    pub(super) fn is_open(&self, id: ChannelId) -> bool {
+        self.channels.contains_key(&id)
+    }
+
     pub(super) fn has_channels_on(&self, upstream: UpstreamId) -> bool {
         self.channels.keys().any(|id| id.upstream == upstream)
     }

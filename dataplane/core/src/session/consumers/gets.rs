@@ -8,6 +8,7 @@ use super::start::reading_order;
 use super::{Consumers, link_headers};
 use crate::Frame;
 use crate::session::context::{Context, Failure};
+use crate::session::copier::take_id;
 use crate::session::declarations::DeclarationLog;
 use crate::session::publisher::tag_reply_address;
 use crate::session::request_sequence::{NextRequest, RequestSequence};
@@ -104,11 +105,14 @@ impl Consumers {
                     content.unwrap_or_default(),
                 );
                 self.pool.note_delivered(id, true);
-                got.delivery_tag =
-                    if get.no_ack { inbox.next_tag() } else { inbox.track(source, None, cx.now) };
-                if get.no_ack {
+                let protected = take_id(&cx.routes, &cluster, &get.queue, &mut content);
+                got.delivery_tag = if get.no_ack {
                     self.pool.settle(cx, source, SettleKind::Ack);
-                }
+                    cx.out.settled.extend(protected);
+                    inbox.next_tag()
+                } else {
+                    inbox.track(source, None, protected, cx.now)
+                };
                 tag_reply_address(cx, &cluster, &mut content);
                 link_headers::restore_address(
                     &mut got.exchange,

@@ -7,6 +7,7 @@ use amq_protocol::protocol::basic;
 
 use super::inbox::Source;
 use crate::Content;
+use crate::session::copier::SettledMessage;
 use crate::session::upstreams::ChannelId;
 
 #[derive(Debug)]
@@ -16,6 +17,8 @@ pub(super) struct HeldDelivery {
     pub(super) has_acks: bool,
     pub(super) deliver: basic::Deliver,
     pub(super) content: Content,
+    /// Set if the message is in a protected queue.
+    pub(super) protected: Option<SettledMessage>,
     /// When the delivery arrived, or when its renewal began.
     pub(super) at: Duration,
     /// Whether the delivery has been requeued for renewal. It keeps its place here until the broker
@@ -76,6 +79,7 @@ impl HeldDeliveries {
             && let Some(first) = self.iter_mut().find(|held| held.is_renewed_by(&new))
         {
             (first.source, first.at, first.is_renewing) = (new.source, new.at, false);
+            first.protected = new.protected;
             return true;
         }
         self.bytes += new.content.size();

@@ -7,6 +7,7 @@ use std::time::Duration;
 use amq_protocol::protocol::basic;
 
 use super::gets::Get;
+use crate::session::copier::SettledMessage;
 use crate::session::upstreams::ChannelId;
 
 /// The upstream channel and delivery tag by which a broker knows a delivery. If that channel has closed,
@@ -19,6 +20,8 @@ pub(super) struct UnsettledDelivery {
     pub(super) source: Source,
     /// The consumer id and subscription id, or `None` for a get.
     pub(super) consumer: Option<(u64, u64)>,
+    /// Set if the message is in a protected queue.
+    pub(super) protected: Option<SettledMessage>,
     at: Duration,
 }
 
@@ -93,10 +96,11 @@ impl Inbox {
         &mut self,
         source: Source,
         consumer: Option<(u64, u64)>,
+        protected: Option<SettledMessage>,
         at: Duration,
     ) -> u64 {
         let tag = self.next_tag();
-        self.unsettled.insert(tag, UnsettledDelivery { source, consumer, at });
+        self.unsettled.insert(tag, UnsettledDelivery { source, consumer, protected, at });
         self.consumed += usize::from(consumer.is_some());
         tag
     }

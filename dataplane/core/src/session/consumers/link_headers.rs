@@ -4,9 +4,9 @@
 //! The client should see the message as it was published.
 
 use amq_protocol::types::ShortString;
+use tandem_message::properties::{HOPS, Properties, find, next_field, split_long};
 
 use crate::Content;
-use crate::properties::{HOPS, Properties, find, next_field, split_long};
 
 const EXCHANGE: &[u8] = b"x-original-exchange";
 const KEY: &[u8] = b"x-original-routing-key";

@@ -45,6 +45,7 @@ use remote_copies::{BoundQueues, DeliveryAction};
 
 use super::UpstreamId;
 use super::context::{Context, Failure};
+use super::copier::take_id;
 use super::declarations::{ConsumerStatus, DeclarationLog};
 use super::publisher::tag_reply_address;
 use super::upstreams::{Answer, ChannelId};
@@ -420,6 +421,7 @@ impl Consumers {
                 own.unsettled += usize::from(has_acks)
             }
         }
+        let protected = take_id(&cx.routes, &own.cluster, &consumer.consume.queue, &mut content);
         tag_reply_address(cx, &own.cluster, &mut content);
         link_headers::restore_address(
             &mut deliver.exchange,
@@ -431,8 +433,16 @@ impl Consumers {
         let is_out_of_turn =
             consumer.cluster_queues.get(cluster).is_some_and(|it| it.is_out_of_turn);
         let (at, is_renewing) = (cx.now, false);
-        let held =
-            HeldDelivery { source, subscription, has_acks, deliver, content, at, is_renewing };
+        let held = HeldDelivery {
+            source,
+            subscription,
+            has_acks,
+            deliver,
+            content,
+            protected,
+            at,
+            is_renewing,
+        };
         let is_renewed = consumer.held.insert(held, is_out_of_turn);
         let (number, is_held) = (consumer.channel, consumer.held.len() > 1);
         self.deliver_held(cx, id);
@@ -457,12 +467,22 @@ impl Consumers {
         }
         while consumer.is_announced
             && (no_ack || is_open && consumer.free_slots(inbox) > 0)
-            && let Some(HeldDelivery { source, subscription, has_acks, deliver, content, .. }) =
-                consumer.held.take_next()
+            && let Some(HeldDelivery {
+                source,
+                subscription,
+                has_acks,
+                deliver,
+                content,
+                protected,
+                ..
+            }) = consumer.held.take_next()
         {
             let delivery_tag = match no_ack {
-                true => inbox.next_tag(),
-                false => inbox.track(source, Some((id, subscription)), cx.now),
+                true => {
+                    cx.out.settled.extend(protected);
+                    inbox.next_tag()
+                }
+                false => inbox.track(source, Some((id, subscription)), protected, cx.now),
             };
             consumer.unsettled += usize::from(!no_ack);
             if no_ack && has_acks {
@@ -533,6 +553,14 @@ impl Consumers {
         let (mut tags, mut ids) = (BTreeMap::<ChannelId, Vec<u64>>::new(), Vec::new());
         let inbox = self.inboxes.get_mut(&channel).expect("an open channel has an inbox");
         for delivery in settlement.deliveries.into_values() {
+            let is_done = match settlement.kind {
+                SettleKind::Ack => true,
+                // If its broker never hears of it, the message is not dead-lettered, and must come again.
+                SettleKind::Nack { requeue } | SettleKind::Reject { requeue } => {
+                    !requeue && self.pool.is_open(delivery.source.0)
+                }
+            };
+            cx.out.settled.extend(delivery.protected.filter(|_| is_done));
             tags.entry(delivery.source.0).or_default().push(delivery.source.1);
             let Some((id, subscription)) = delivery.consumer else { continue };
             inbox.consumed -= 1;

@@ -29,7 +29,9 @@ const EXCLUSIVE_LIMIT: Duration = Duration::from_secs(20);
 /// Returns the clusters that a get or a new consumer reads, in the order in which to ask them. The closed
 /// cluster of a single-active pair comes first, because it has the older messages.
 pub(super) fn reading_order(cx: &Context, queue: &str) -> VecDeque<String> {
-    let is_read = |it: &&RouteCluster| cx.reads(it) && cx.routes.has_queue(it, queue);
+    let is_read = |it: &&RouteCluster| {
+        cx.reads(it) && cx.routes.has_queue(it, queue) && !cx.is_held(it, queue)
+    };
     let mut clusters: Vec<&RouteCluster> = cx.routes.clusters.iter().filter(is_read).collect();
     clusters.sort_by_key(|cluster| cx.routes.closed_peer(cluster).is_some());
     clusters.into_iter().map(|cluster| cluster.name.clone()).collect()

@@ -5,11 +5,11 @@
 
 use amq_protocol::protocol::{AMQPClass, basic};
 use amq_protocol::types::AMQPValue;
+use tandem_message::properties::Properties;
 
 use super::balance::ReadTarget;
 use super::consumer::{Consumer, ConsumerPhase};
 use super::priority::integer;
-use crate::properties::Properties;
 use crate::session::context::Context;
 use crate::session::{QueueInfo, QueueType, UpstreamId};
 use crate::{Content, Refusal};

@@ -275,7 +275,8 @@ impl Publisher {
         self.dispatch(cx);
         let mut spills = false;
         for queue in self.outbox.queues.values_mut() {
-            let is_waiting = !queue.unsent.is_empty() && !queue.is_behind;
+            let is_waiting =
+                !queue.unsent.is_empty() && !queue.is_behind && queue.awaits_copies.is_none();
             queue.stuck_since = is_waiting.then(|| queue.stuck_since.unwrap_or(cx.now));
             let upstream = queue.upstream.map(|id| &cx.upstreams[id]);
             let is_blocked = upstream.is_some_and(|it| it.blocked.is_some());
@@ -384,7 +385,14 @@ impl Publisher {
             let topic = topics.find(|it| access.topics.get(*it).is_some_and(|it| it.is_stopped))?;
             Some(format!("application '{}' is stopped on exchange '{topic}'", access.application))
         };
-        alarm.or(is_stuck.then(|| cx.routes.reason.clone())).or_else(stopped)
+        let uncopied = || {
+            let held = self.outbox.queues.values().find_map(|queue| queue.awaits_copies.as_ref());
+            Some(format!(
+                "no copy can be made for a strict queue: {}",
+                held.or(self.copier.stuck_on())?
+            ))
+        };
+        alarm.or(is_stuck.then(|| cx.routes.reason.clone())).or_else(stopped).or_else(uncopied)
     }
 
     /// Sends the client `connection.blocked` or `connection.unblocked` when that state changes, as a broker

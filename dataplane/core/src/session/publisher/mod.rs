@@ -10,11 +10,13 @@
 //! 2. [`Publisher::route`], in [`failover`], chooses that pair's upstream.
 //! 3. [`Publisher::dispatch`] sends it.
 //! 4. [`Publisher::handle_frame`] takes the broker's answer. A return or a nack goes on to [`unqueued`].
-//! 5. Under exchange federation, [`site_copies`] may publish it to the pair's other cluster too.
+//! 5. If it may be in a protected queue, the [`Copier`] gives the pair's other cluster a copy. Under exchange
+//!    federation, [`site_copies`] may publish the message itself there.
 //! 6. [`Publisher::finish`] drops it, and sends the client its ack or nack.
 
 mod failover;
 mod outbox;
+mod protected;
 mod replies;
 mod routing_history;
 mod site_copies;
@@ -24,7 +26,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic, confirm, tx};
-use outbox::{Message, Outbox, address};
+pub(super) use outbox::address;
+use outbox::{Message, Outbox};
 use replies::ReplyConsumer;
 pub(super) use replies::{REPLY_TO, tag_reply_address, untag_reply_address};
 use routing_history::RoutingHistory;
@@ -33,6 +36,7 @@ use site_copies::SiteCopies;
 use super::UpstreamId;
 use super::backoff::Backoff;
 use super::context::{Context, Failure};
+use super::copier::Copier;
 use super::declarations::DeclarationLog;
 use super::upstreams::{ChannelId, Purpose};
 use crate::{Frame, Refusal};
@@ -53,6 +57,7 @@ pub(super) struct Publisher {
     /// The clusters that have blocked or stalled recently, and are avoided for a while.
     suspects: BTreeMap<String, Backoff>,
     copies: SiteCopies,
+    pub(super) copier: Copier,
     history: RoutingHistory,
     /// Whether the client has been sent `connection.blocked`, or would have been if it accepted that.
     is_blocked: bool,
@@ -120,9 +125,9 @@ impl Publisher {
         self.outbox.is_empty()
     }
 
-    /// Whether nothing is left to send, including site copies.
+    /// Whether nothing is left to send, including copies and their settlements.
     pub(super) fn is_idle(&self) -> bool {
-        self.outbox.is_empty() && self.copies.is_empty()
+        self.outbox.is_empty() && self.copies.is_empty() && self.copier.is_idle()
     }
 
     pub(super) fn is_blocked(&self) -> bool {
@@ -133,10 +138,10 @@ impl Publisher {
         self.last_progress
     }
 
-    /// Returns how much is buffered, in messages and in bytes. A message and its site copy count once.
+    /// Returns how much is buffered, in messages and in bytes. A message and its copy count once.
     pub(super) fn size(&self) -> (usize, usize) {
-        let (own, copies) = (self.outbox.size(), self.copies.size());
-        (own.0.max(copies.0), own.1.max(copies.1))
+        let all = [self.outbox.size(), self.copies.size(), self.copier.size()];
+        all.into_iter().fold((0, 0), |most, size| (most.0.max(size.0), most.1.max(size.1)))
     }
 
     pub(super) fn unconfirmed(&self) -> usize {
@@ -198,7 +203,10 @@ impl Publisher {
     /// Sends the messages that are ready. Returns false if any has no upstream yet, and so needs
     /// [`Self::route`].
     pub(super) fn dispatch(&mut self, cx: &mut Context) -> bool {
-        let mut ready = self.outbox.take_ready(cx);
+        self.advance_copier(cx);
+        let copier = &mut self.copier;
+        let mut ready =
+            self.outbox.take_ready(cx, |cluster, frame| copier.obstacle(cx, cluster, frame));
         for id in self.outbox.replies.clone() {
             match self.reply_upstream(cx, id) {
                 Some(upstream) if cx.upstreams[upstream].is_open() => ready.push((upstream, id)),
@@ -299,6 +307,10 @@ impl Publisher {
         // it.
         if let AMQPClass::Basic(basic::AMQPMethod::Publish(publish)) = &mut frame.method {
             publish.mandatory |= message.only_to.is_none();
+        }
+        if !self.put_id_on(cx, upstream, id, &mut frame) {
+            self.finish(cx, id, false);
+            return None;
         }
         let Some(channel) =
             self.channel_for(cx, upstream, Self::use_for(cx, &frame, in_transaction))
@@ -404,7 +416,7 @@ impl Publisher {
                 Some(Message { only_to: Some(_), .. }) => self.finish(cx, id, is_ack),
                 Some(Message { frame, .. }) if is_ack && returned.is_none() => {
                     self.history.note_routed(frame, &cluster, cx.now);
-                    self.answer(cx, id, (&pair, &cluster), true);
+                    self.copy_or_answer(cx, id, (&pair, &cluster));
                 }
                 Some(_) => {
                     self.handle_unqueued(cx, log, id, upstream, returned.filter(|_| is_ack));
@@ -502,7 +514,8 @@ impl Publisher {
         self.lose_replies(cx, id.upstream, channel, repeated);
     }
 
-    pub(super) fn handle_upstream_closed(&mut self, upstream: UpstreamId) {
+    pub(super) fn handle_upstream_closed(&mut self, cx: &Context, upstream: UpstreamId) {
+        self.copier.handle_upstream_closed(cx, upstream);
         self.progress.remove(&upstream);
         self.outbox.leave(upstream);
     }
@@ -532,7 +545,8 @@ impl Publisher {
         let own =
             self.channels.values().filter(|it| matches!(it.used_for, ChannelUse::Messages { .. }));
         let sent = own.flat_map(|channel| channel.unconfirmed.values().copied());
-        self.outbox.check_invariants(sent.chain(self.copies.awaited()));
+        self.outbox
+            .check_invariants(sent.chain(self.copies.awaited()).chain(self.copier.awaited()));
         let unfinished =
             self.client_channels.values().flat_map(|publishes| publishes.unfinished.values());
         assert_eq!(unfinished.map(|(entries, _)| entries).sum::<usize>(), self.outbox.size().0);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic};
+use tandem_message::MessageId;
 
 use super::site_copies::CopyMethod;
 use super::unqueued::Unqueued;
@@ -30,6 +31,8 @@ pub(super) struct Message {
     /// When the message was last sent.
     pub(super) sent: Duration,
     pub(super) resends: u32,
+    /// The id that it was last sent with, if it may reach a protected queue.
+    pub(super) protected_as: Option<MessageId>,
     /// Set once a cluster has returned or nacked the message.
     pub(super) unqueued: Option<Box<Unqueued>>,
 }
@@ -42,7 +45,7 @@ impl Message {
         copy_method: CopyMethod,
         in_transaction: bool,
     ) -> Self {
-        let (taken_by, sent, resends, unqueued) = Default::default();
+        let (taken_by, sent, resends, protected_as, unqueued) = Default::default();
         Self {
             frame,
             number,
@@ -52,13 +55,14 @@ impl Message {
             taken_by,
             sent,
             resends,
+            protected_as,
             unqueued,
         }
     }
 }
 
 /// Returns a publish's address: its exchange and routing key.
-pub(super) fn address(frame: &Frame) -> (&str, &str) {
+pub(in crate::session) fn address(frame: &Frame) -> (&str, &str) {
     let AMQPClass::Basic(basic::AMQPMethod::Publish(publish)) = &frame.method else {
         unreachable!("only publishes are kept")
     };
@@ -77,6 +81,8 @@ pub(super) struct PairQueue {
     pub(super) moved_at: Option<Duration>,
     /// Whether the messages wait only for the confirms of an upstream that is being replaced.
     pub(super) is_behind: bool,
+    /// Why the first message waits, if it is for a strict queue and no copy can be made.
+    pub(super) awaits_copies: Option<String>,
     /// Since when messages have waited with no upstream to take them.
     pub(super) stuck_since: Option<Duration>,
     /// Whether messages that may go to another pair are sent there, until this pair works again.
@@ -199,16 +205,31 @@ impl Outbox {
         ids.into_iter().for_each(|id| self.enqueue(cx, id));
     }
 
-    /// Removes and returns the unsent messages that can go now, each with its upstream.
-    pub(super) fn take_ready(&mut self, cx: &Context) -> Vec<(UpstreamId, u64)> {
+    /// Removes and returns the unsent messages that can go now, each with its upstream. `obstacle` says why a message
+    /// cannot go to a cluster yet. It then holds up those behind it, and the rest of its transaction.
+    pub(super) fn take_ready(
+        &mut self,
+        cx: &Context,
+        mut obstacle: impl FnMut(&str, &Frame) -> Option<String>,
+    ) -> Vec<(UpstreamId, u64)> {
         let mut ready = Vec::new();
         for queue in self.queues.values_mut().filter(|queue| !queue.backoff.is_waiting(cx.now)) {
-            if let Some(upstream) =
-                queue.upstream.filter(|id| queue.permits(&cx.upstreams[*id].cluster))
-            {
-                ready
-                    .extend(std::mem::take(&mut queue.unsent).into_iter().map(|id| (upstream, id)));
+            queue.awaits_copies = None;
+            let upstream = queue.upstream.filter(|id| queue.permits(&cx.upstreams[*id].cluster));
+            let Some(upstream) = upstream else { continue };
+            let cluster = &cx.upstreams[upstream].cluster;
+            let mut ids = std::mem::take(&mut queue.unsent);
+            let is_protected = cx.routes.protection_on(cluster).is_some();
+            let mut checked = ids.iter().take_while(|_| is_protected);
+            let held =
+                checked.find_map(|id| Some((*id, obstacle(cluster, &self.messages[id].frame)?)));
+            if let Some((first, cause)) = held {
+                let transaction =
+                    ids.range(..=first).rev().take_while(|id| self.messages[*id].in_transaction);
+                let first = transaction.last().copied().unwrap_or(first);
+                (queue.unsent, queue.awaits_copies) = (ids.split_off(&first), Some(cause));
             }
+            ready.extend(ids.into_iter().map(|id| (upstream, id)));
         }
         ready
     }

@@ -13,9 +13,9 @@ use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic};
 use amq_protocol::types::ShortString;
+use tandem_message::properties::Properties;
 
 use super::Publisher;
-use crate::properties::Properties;
 use crate::session::context::{Context, Failure};
 use crate::session::{Role, UpstreamId};
 use crate::{Content, Frame, Refusal, RouteTable};

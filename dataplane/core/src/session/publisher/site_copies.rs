@@ -12,10 +12,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic};
+use tandem_message::properties::Properties;
 
 use super::outbox::address;
 use super::{ChannelUse, PublishChannel, Publisher};
-use crate::properties::Properties;
 use crate::session::context::Context;
 use crate::session::declarations::DeclarationLog;
 use crate::session::{Role, UpstreamId};

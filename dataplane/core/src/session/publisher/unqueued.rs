@@ -18,6 +18,7 @@ use super::outbox::{Message, address};
 use super::routing_history::RoutingOutcome;
 use super::{PublishChannel, Publisher};
 use crate::session::context::Context;
+use crate::session::copier::remove_id;
 use crate::session::declarations::DeclarationLog;
 use crate::session::upstreams::ChannelId;
 use crate::session::{Role, UpstreamId};
@@ -86,7 +87,8 @@ fn compare(message: &Message, returned: &Frame) -> Option<bool> {
 impl Publisher {
     /// Matches a `basic.return` with its message. A return has no tag, but returns arrive in publishing
     /// order, each before its message's confirm.
-    pub(super) fn handle_return(&mut self, cx: &mut Context, id: ChannelId, returned: Frame) {
+    pub(super) fn handle_return(&mut self, cx: &mut Context, id: ChannelId, mut returned: Frame) {
+        returned.content.iter_mut().for_each(|content| _ = remove_id(content));
         let own = self.channels.get_mut(&id).expect("a channel is known until it closes");
         let mut alike = own.unconfirmed.range(own.last_returned + 1..).filter_map(|(tag, id)| {
             let message = self.outbox.messages.get(id)?;

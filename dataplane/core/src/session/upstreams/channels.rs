@@ -29,6 +29,8 @@ pub(in crate::session) enum Purpose {
     /// Consumers and gets.
     Deliver,
     Publish,
+    /// Copies of messages for protected queues, or their settlements.
+    Copy,
 }
 
 /// Who is waiting for the answer to a request.
@@ -82,6 +84,7 @@ impl UpstreamChannel {
         // A resource alarm would stop a consumer that shared its connection with a publisher.
         let publishes = self.purpose == Purpose::Publish;
         assert!(self.purpose == Purpose::Ping || publishes == (role == Role::Publishing));
+        assert_eq!(self.purpose == Purpose::Copy, role == Role::Copying);
     }
 }
 

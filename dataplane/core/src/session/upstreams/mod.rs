@@ -234,11 +234,13 @@ impl Upstreams {
     /// Handles the end of an upstream's socket.
     pub(super) fn handle_lost(&mut self, id: UpstreamId, loss: &super::UpstreamLoss) {
         let upstream = &self[id];
+        // That a broker refuses its copy vhost says nothing about its other vhosts.
+        let is_blameless = upstream.role == Role::Copying && loss.refusal.is_some();
         // A connection that worked for a while may have been closed for any reason, so its broker is not
         // blamed unless the next attempt fails too.
         if upstream.is_open() && self.now >= upstream.since + self.config.confirm_timeout {
             self.failed.remove(&upstream.endpoint.clone());
-        } else if upstream.state != UpstreamState::Closing {
+        } else if upstream.state != UpstreamState::Closing && !is_blameless {
             self.avoid(id, &loss.detail);
         }
         self.end(id, loss.refusal.as_ref(), loss.was_silent);

@@ -1,17 +1,16 @@
 //! The proxy beside HAProxy, when nothing is wrong.
 
-mod flow;
 mod process;
 
 use std::time::Duration;
 
-use flow::Flow;
 use futures::{StreamExt, TryStreamExt};
 pub(super) use process::Haproxy;
 use serde_json::Value;
 use tandem_lab::{Lab, Layout, Process, Proxy, Release, Testbed, eventually};
 
 use super::amqp::FrameSocket;
+use super::flow::Flow;
 use super::generate;
 use super::row::{Goal, Rounds, millis, quantile, row};
 
@@ -43,7 +42,7 @@ pub(super) async fn run(lab: Lab, release: Release, rounds: u8) -> anyhow::Resul
         // Messages a second with 500 in flight, and then the p50 and p99 with one.
         let measure = async |address: &String, process: Option<&Process>| {
             let used = || process.map_or(Ok(Duration::ZERO), Process::processor_time);
-            let (before, flow) = (used()?, Flow { kind, in_flight: 500, time: RUN });
+            let (before, flow) = (used()?, Flow { queue: kind, kind, in_flight: 500, time: RUN });
             let (times, time) = generate(&generator, flow.run(address.clone())).await?;
             let (count, used) = (times.len() as f64, millis(used()? - before));
             let (mut times, _) =

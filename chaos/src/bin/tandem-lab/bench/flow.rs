@@ -21,7 +21,8 @@ const ACK_EVERY: u64 = 100;
 
 #[derive(Clone, Copy)]
 pub(super) struct Flow {
-    /// The queue's type, and its name. Messages to a quorum queue are persistent.
+    pub(super) queue: &'static str,
+    /// The queue's type. Messages to a quorum queue are persistent.
     pub(super) kind: &'static str,
     pub(super) in_flight: usize,
     pub(super) time: Duration,
@@ -35,12 +36,12 @@ impl Flow {
         let mut arguments = FieldTable::default();
         arguments.insert("x-queue-type".into(), AMQPValue::LongString(self.kind.into()));
         let declare = queue::Declare {
-            queue: self.kind.into(),
+            queue: self.queue.into(),
             durable: true,
             arguments,
             ..Default::default()
         };
-        let consume = basic::Consume { queue: self.kind.into(), ..Default::default() };
+        let consume = basic::Consume { queue: self.queue.into(), ..Default::default() };
         for method in [
             AMQPClass::Queue(queue::AMQPMethod::Declare(declare)),
             AMQPClass::Basic(Basic::Qos(basic::Qos { prefetch_count: PREFETCH, global: false })),
@@ -48,12 +49,9 @@ impl Flow {
         ] {
             consumer.call(1, method).await?;
         }
-        publisher
-            .call(1, AMQPClass::Confirm(confirm::AMQPMethod::Select(Default::default())))
-            .await?;
         let began = Instant::now();
         let (times, ()) =
-            tokio::try_join!(self.publish(&mut publisher), Self::consume(&mut consumer))?;
+            tokio::try_join!(self.publish(&mut publisher, u64::MAX), Self::consume(&mut consumer))?;
         let time = began.elapsed();
         // Once the close is answered, the broker has taken the last acknowledgement.
         let close = amq_protocol::protocol::connection::AMQPMethod::Close(Default::default());
@@ -61,11 +59,18 @@ impl Flow {
         Ok((times, time))
     }
 
+    /// Publishes `count` messages, and consumes none.
+    pub(super) async fn fill(self, address: String, count: u32) -> anyhow::Result<()> {
+        let mut socket = FrameSocket::connect(&address).await?;
+        Self { time: Duration::MAX, ..self }.publish(&mut socket, count.into()).await.map(drop)
+    }
+
     /// The last message is short, and tells the consumer how many there are.
-    async fn publish(self, socket: &mut FrameSocket) -> anyhow::Result<Vec<f64>> {
+    async fn publish(self, socket: &mut FrameSocket, most: u64) -> anyhow::Result<Vec<f64>> {
+        socket.call(1, AMQPClass::Confirm(confirm::AMQPMethod::Select(Default::default()))).await?;
         let properties =
             Bytes::from_static(if self.kind == "quorum" { PERSISTENT } else { &[0, 0] });
-        let publish = basic::Publish { routing_key: self.kind.into(), ..Default::default() };
+        let publish = basic::Publish { routing_key: self.queue.into(), ..Default::default() };
         let message = |body: Bytes| Frame {
             content: Some(Content { properties: properties.clone(), body }),
             ..Frame::new(1, AMQPClass::Basic(Basic::Publish(publish.clone())))
@@ -75,7 +80,7 @@ impl Flow {
         while !is_over || !waiting.is_empty() {
             while !is_over && waiting.len() < self.in_flight {
                 let number = (times.len() + waiting.len() + 1) as u64;
-                is_over = began.elapsed() > self.time;
+                is_over = began.elapsed() > self.time || number == most;
                 if is_over {
                     socket.put(&message(number.to_be_bytes().to_vec().into()))?
                 } else {

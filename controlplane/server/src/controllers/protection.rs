@@ -1,0 +1,56 @@
+//! Starts the recovery of a cluster that has been down for long enough, and records when no copies can be made.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use tandem_core::base::{ClusterName, Timestamp};
+use tandem_core::planning::{CopyFailure, copy_steps_due};
+use tandem_core::state::Command;
+use tokio::time::sleep;
+
+use super::runner::Controller;
+use crate::clock;
+use crate::node::Node;
+
+const INTERVAL: Duration = Duration::from_millis(500);
+
+pub(super) struct ProtectionMonitor {
+    node: Arc<Node>,
+}
+
+impl ProtectionMonitor {
+    pub(super) fn new(node: Arc<Node>) -> Self {
+        Self { node }
+    }
+
+    async fn review(&self, cluster: ClusterName) -> anyhow::Result<()> {
+        let figures = self.node.copy_figures(&cluster).await;
+        let failure = figures
+            .failed_unix_ms
+            .map(|at| CopyFailure { at: Timestamp(at), cause: figures.cause });
+        let steps = copy_steps_due(&self.node.store.state(), &cluster, failure, clock::timestamp());
+        for step in steps {
+            self.node.commit_as_leader(Command::Copies(cluster.clone(), step)).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Controller for ProtectionMonitor {
+    const NAME: &'static str = "protection";
+    /// A new leader's verdicts may be old until every site has had time to report.
+    const START_DELAY: Duration = Duration::from_millis(3_500);
+
+    async fn reconcile(&mut self) -> anyhow::Result<()> {
+        let clusters: Vec<ClusterName> = {
+            let state = self.node.store.state();
+            state.fleet().pairs().values().flat_map(|pair| pair.copies.keys().cloned()).collect()
+        };
+        try_join_all(clusters.into_iter().map(|it| self.review(it))).await.map(drop)
+    }
+
+    async fn wait(&mut self) {
+        sleep(INTERVAL).await;
+    }
+}
