@@ -373,7 +373,9 @@ impl Socket {
                 }
                 () = sleep_until(next_tick) => {
                     let now = Instant::now();
-                    (next_tick, last_read) = (now + TICK, if reads { last_read } else { now });
+                    // Some clients send nothing while they are blocked, not even heartbeats. A broker allows that.
+                    let is_watched = reads && !relay.session().is_blocked();
+                    (next_tick, last_read) = (now + TICK, if is_watched { last_read } else { now });
                     entry.update(&relay);
                     is_lost = !self.out.is_empty() && now > last_write + WRITE_TIMEOUT;
                     // While the socket is not being read, only a write can reveal that the client has gone.
