@@ -8,7 +8,7 @@ RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 
 DIST := $(dir $(RELEASE))dist
 
-.PHONY: help demo demo-rocketmq play check test test-quick test-rabbitmq test-rocketmq test-manual test-install \
+.PHONY: help demo demo-rocketmq play check test test-quick test-rabbitmq test-rocketmq test-long test-manual test-install \
 	dist lint bench soak chaos simulate fuzz brokers built
 # Targets run one at a time, since a test that ran beside a compiler or a JVM would miss its timers.
 .NOTPARALLEL:
@@ -16,7 +16,7 @@ DIST := $(dir $(RELEASE))dist
 help: ## Show this
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
 
-demo: brokers ## Show a failover and the return, on real brokers
+demo: brokers ## Show a failover, the return and a recovery, on real brokers
 	cargo build --locked --workspace --bins
 	@$(DEBUG)/tandem-lab --tandem $(DEBUG)/tandem demo
 
@@ -31,7 +31,7 @@ play: brokers ## Leave the demo's set-up running until Ctrl-C
 
 check: lint test-quick ## Run the lint, and the tests that need no broker
 
-test: test-quick test-rabbitmq test-rocketmq ## Run every test
+test: test-quick test-rabbitmq test-rocketmq ## Run every test but the longest
 
 test-quick: built
 	@scripts/install python promtool prometheus helm systemd
@@ -42,17 +42,23 @@ test-quick: built
 # The others get only those in REPEATED, which depend most on the release.
 TESTS := cargo test --locked --workspace --tests --
 BROKER_JOBS ?= 2
-REPEATED := brokers::day_two::one_cluster brokers::failover::each_fault brokers::federation brokers::estate
+REPEATED := brokers::day_two::one_cluster brokers::failover::each_fault brokers::federation brokers::estate \
+	brokers::protected
+# These wait for many restarts of brokers.
+LONG := brokers::three_brokers::
 test-rabbitmq: brokers built ## Run only the tests with RabbitMQ
 	@scripts/install python clients chromium rabbitmq-3.10 rabbitmq-4.2
 	@set -e; names=brokers::; for release in $(RABBITMQ); do \
 		echo "RabbitMQ $$release: $$names"; \
 		export RABBITMQ=$$release; \
 		$(TESTS) --test-threads=$(BROKER_JOBS) --skip=heavy_ $$names; \
-		heavy=$$($(TESTS) --list $$names 2>/dev/null | sed -n '/heavy_/s/: test$$//p'); \
+		heavy=$$($(TESTS) --list --skip=$(LONG) $$names 2>/dev/null | sed -n '/heavy_/s/: test$$//p'); \
 		[ -z "$$heavy" ] || $(TESTS) --test-threads=1 --exact $$heavy; \
 		names="$(REPEATED)"; \
 	done
+
+test-long: brokers built ## Run the tests that restart each of three brokers in turn (about 7 minutes)
+	$(TESTS) --test-threads=1 $(LONG)
 
 test-rocketmq: built ## Run only the tests with RocketMQ (ROCKETMQ=5.5.1 picks that release)
 	@scripts/install rocketmq
