@@ -61,7 +61,7 @@ test-long: brokers built ## Run the tests that restart each of three brokers in 
 	$(TESTS) --test-threads=1 $(LONG)
 
 test-rocketmq: built ## Run only the tests with RocketMQ (ROCKETMQ=5.5.1 picks that release)
-	@scripts/install rocketmq
+	@scripts/install rocketmq chromium
 	$(TESTS) --test-threads=$(BROKER_JOBS) rocketmq::
 
 test-manual: ## Build the programs of the release's manual against today's crates and .proto files

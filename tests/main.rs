@@ -8,6 +8,7 @@ mod alerts;
 mod api;
 mod bad_input;
 mod brokers;
+mod browser;
 mod client;
 mod deploy;
 mod fleet;

@@ -43,9 +43,9 @@ const FOLLOW: &str = "resolve find_routes watch describe_queue";
 const REPORT: &str = "report lease check_key share check_broker";
 const PROXY_ROCKETMQ: &str = "announce get_queue_progress";
 const READ: &str = "status explain list_events export check get_balance get_backlog list_edges list_moves list_pairs list_brokers plan_broker";
-const REVIEW: &str = "list_applications list_requests list_keys get_usage";
+const REVIEW: &str = "list_applications list_requests list_keys get_usage describe_access";
 const REQUEST: &str = "create_application request_access issue_key revoke_key";
-const OPERATE: &str = "switch move_backlog recover_backlog set_maintenance set_freeze start_drill abort_drill rebalance reset delete_application approve reject withdraw set_limit start_move cancel_move drain_pair open_pair add_broker drain_broker retire_broker relocate_broker cancel_broker";
+const OPERATE: &str = "switch move_backlog recover_backlog set_maintenance set_freeze start_drill abort_drill rebalance reset delete_application approve plan_approval reject withdraw set_limit start_move cancel_move drain_pair open_pair add_broker drain_broker retire_broker relocate_broker cancel_broker";
 const ADMINISTER: &str = "apply detach sync set_route delete_route create_token revoke_token list_tokens change_node backup restore plan_restore recover set_webhook";
 /// What an application's key may call.
 pub(crate) const KEY: [&str; 2] = [FOLLOW, REPORT];
@@ -100,7 +100,7 @@ pub(crate) async fn assert_may_call(plane: &ControlPlane, bearer: &str, expected
     call!(access: list_applications ListApplicationsRequest, request_access RequestAccessRequest, list_requests ListRequestsRequest);
     call!(access: approve ApproveRequest, reject RejectRequest, withdraw WithdrawRequest, set_webhook SetWebhookRequest);
     call!(access: issue_key IssueKeyRequest, revoke_key RevokeKeyRequest, list_keys ListKeysRequest);
-    call!(access: set_limit SetLimitRequest, get_usage GetUsageRequest);
+    call!(access: set_limit SetLimitRequest, get_usage GetUsageRequest, describe_access DescribeAccessRequest, plan_approval PlanApprovalRequest);
     call!(placement: start_move StartMoveRequest, cancel_move CancelMoveRequest, list_moves ListMovesRequest);
     call!(placement: drain_pair DrainPairRequest, open_pair OpenPairRequest, list_pairs ListPairsRequest);
     call!(brokers: list_brokers ListBrokersRequest, plan_broker PlanBrokerRequest, add_broker AddBrokerRequest, drain_broker DrainBrokerRequest);

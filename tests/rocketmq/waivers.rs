@@ -6,6 +6,7 @@ use tandem_lab::rocketmq::Broker;
 use tandem_remoting::code::reply;
 
 use super::*;
+use crate::browser::Browser;
 use crate::support::*;
 
 /// Returns the two settings with which Tandem closes a broker to sends.
@@ -120,9 +121,26 @@ async fn a_cancelled_drain_restores_the_brokers_settings(fixture: &Drain) {
 }
 
 async fn waivers_and_a_deadline_end_the_drain_and_are_recorded(fixture: &Drain) {
-    let plane = &fixture.plane;
-    let waivers = "--waive order:ledger --waive dead-letters:billing --waive topic:ledger --waive group:orders-readers";
-    plane.json_line(&format!("broker drain a broker-b {waivers} --wait 0s")).await.unwrap();
+    let Drain { lab, plane, .. } = fixture;
+    let browser = Browser::signed_in(lab, plane, "ann", "operator").await;
+    browser.open("/orders", "RocketMQ broker").await;
+    browser.fill("#broker", &[("broker", "broker-b")]).await;
+    assert!(
+        !browser.wait_for_text(&["Refused", "the waiver order:ledger"]).await.contains("--waive")
+    );
+    browser
+        .order(
+            "#broker",
+            &[("broker", "broker-b"), ("waivers", "order:ledger")],
+            &["stops accepting writes"],
+        )
+        .await;
+    browser.open("/", "Broker broker-b of a is ").await;
+    browser.open("/operations", "needs the waiver group:orders-readers").await;
+    browser.wait_for_text(&["dead-letters:billing", "topic:ledger"]).await;
+    browser.inspect("drain").await;
+    browser.press("#drain-broker-a-broker-b").await;
+    browser.confirm(&["that is given up"]).await;
     let left = wait_for_broker(plane, "broker-b", |it| {
         it["stage"] == "draining" && it["remains"].as_array().unwrap().len() == 1
     })
@@ -140,7 +158,8 @@ async fn waivers_and_a_deadline_end_the_drain_and_are_recorded(fixture: &Drain) 
     ];
     assert_contains(drained["given_up"].to_string(), &given_up);
     assert_contains(plane.events("broker").await.unwrap().join("\n"), &given_up);
-    plane.json_line("broker retire a broker-b").await.unwrap();
+    browser.order("#broker", &[("verb", "retire"), ("broker", "broker-b")], &["for good"]).await;
+    assert_contains(plane.events("broker").await.unwrap().join("\n"), &["retired"]);
 }
 
 async fn an_elected_master_is_left_alone(fixture: &Drain) {

@@ -26,6 +26,10 @@ pub(crate) fn live_count(queue: &Value) -> Option<u64> {
         .filter(|_| ["running", "idle", "flow"].contains(&text(queue, "state")))
 }
 
+fn has_rates(overview: &Value) -> bool {
+    overview["disable_stats"] != true && overview["rates_mode"] != "none"
+}
+
 impl ManagementClient {
     /// Returns the name of the RabbitMQ node that answers.
     pub async fn node(&self) -> Result<String, ManagementError> {
@@ -200,6 +204,21 @@ impl ManagementClient {
         Ok(spread)
     }
 
+    /// Returns how many messages a second are published in `vhosts`, if the brokers measure that.
+    pub async fn publish_rate(
+        &self,
+        vhosts: &BTreeSet<String>,
+    ) -> Result<Option<u64>, ManagementError> {
+        let (overview, all): (Value, Vec<Value>) = tokio::try_join!(
+            self.get(&["overview"], "columns=disable_stats,rates_mode"),
+            self.get(&["vhosts"], "columns=name,message_stats.publish_details.rate")
+        )?;
+        let own = all.iter().filter(|it| vhosts.contains(text(it, "name")));
+        let rate: f64 =
+            own.filter_map(|it| it["message_stats"]["publish_details"]["rate"].as_f64()).sum();
+        Ok(has_rates(&overview).then_some(rate.round() as u64))
+    }
+
     /// Returns the cluster's load, from statistics that are up to ten seconds old.
     pub async fn load(&self) -> Result<Load, ManagementError> {
         let (overview, nodes): (Value, Vec<Value>) = tokio::try_join!(
@@ -210,9 +229,8 @@ impl ManagementClient {
             Some(node["fd_total"].as_u64()?.saturating_sub(node["fd_used"].as_u64()?))
         };
         let rate = overview["message_stats"]["publish_details"]["rate"].as_f64();
-        let has_rates = overview["disable_stats"] != true && overview["rates_mode"] != "none";
         Ok(Load {
-            messages_per_second: has_rates.then_some(rate.unwrap_or_default() as u64),
+            messages_per_second: has_rates(&overview).then_some(rate.unwrap_or_default() as u64),
             queues: overview["object_totals"]["queues"].as_u64().unwrap_or_default(),
             connections: overview["object_totals"]["connections"].as_u64().unwrap_or_default(),
             spare_descriptors: nodes.iter().filter_map(spare).reduce(u64::saturating_add),

@@ -164,12 +164,19 @@ impl Broker {
         queues.buffer_unordered(TOPICS_AT_ONCE).try_collect().await
     }
 
-    /// Returns how many messages wait for consumers. Unlike [`Self::contents`], it does not read the statistics.
-    pub async fn lag(&self) -> Result<u64, RemotingError> {
+    /// Returns how many messages wait for consumers, and how many applications have ever sent. Unlike [`Self::contents`], it
+    /// does not read the statistics.
+    pub async fn lag(&self) -> Result<(u64, u64), RemotingError> {
         let inventory = self.inventory().await?;
         let queues = self.all_queues(&inventory, &TimeBounds::until(u64::MAX)).await?;
+        let ranges =
+            inventory.user_topics().filter_map(|it| queues.get(it)).flat_map(Queues::values);
+        let stored = ranges.map(|it| it.end).fold(0, u64::saturating_add);
         let remainders = BrokerContents { inventory, queues, ..Default::default() }.remainders(&[]);
-        Ok(remainders.iter().filter(|it| it.is_lag).map(|remainder| remainder.count).sum())
+        Ok((
+            remainders.iter().filter(|it| it.is_lag).map(|remainder| remainder.count).sum(),
+            stored,
+        ))
     }
 
     /// Returns the range of offsets in each queue of `topic`, and the offsets that each group has committed on it.

@@ -28,6 +28,7 @@ mod listener;
 mod node;
 mod store;
 mod telemetry;
+pub mod to_do;
 mod webhook;
 
 use std::sync::Arc;

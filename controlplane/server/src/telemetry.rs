@@ -37,6 +37,10 @@ impl Telemetry {
             "tandem_recovered_messages_total",
             "Messages that this node has recovered from their copies."
         );
+        describe_counter!(
+            "tandem_unroutable_messages_total",
+            "Messages of an application that reached no queue, as edges reported to this node."
+        );
         describe_counter!("tandem_resolves_total", "Resolve calls answered.");
         describe_counter!(
             "tandem_refused_total",
@@ -140,12 +144,14 @@ fn node_gauges(node: &Node) {
         &[],
         node.store.alerts.waiting() as u64,
     );
-    for (cluster, (messages, _)) in node.backlogs.lock().iter() {
+    for (cluster, last) in
+        node.trends.lock().iter().filter_map(|(name, it)| Some((name, it.0.back()?)))
+    {
         set(
             "tandem_cluster_backlog",
             "Number of messages that the cluster held when it last answered.",
             &[("cluster", cluster.as_str())],
-            *messages,
+            last.backlog,
         );
     }
     set("tandem_raft_term", "The Raft term.", &[], consensus.term());

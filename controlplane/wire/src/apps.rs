@@ -26,7 +26,7 @@ wire_struct!(Topic as store::Topic: exchange_type, queues, bindings, adopted, ra
 wire_struct!(Application as store::Application: owner, grants; created);
 wire_struct!(Grant as store::Grant: produces, queues, declared_rate = promised, key, granted_at = granted, last_used = used; limit);
 wire_struct!(AccessRequest as store::Request: revision, notified, decision; spec = wish, asked);
-wire_struct!(AppKey as store::AppKey: application, topic, secrets, issued, changed);
+wire_struct!(AppKey as store::AppKey: application, topic, secrets, issued, changed, last_used = used);
 wire_struct!(Secret as store::Secret: number, hash, expires_at = until);
 wire_struct!(Webhook as store::Webhook: url, sealed_url, secret);
 wire_struct!(Approval as store::Approval: id, pair, placement, loads, adoption);
@@ -137,6 +137,8 @@ impl Wire for AppCommand {
             Self::RecordCallback(id) => Stored::Callback(id.clone()),
             Self::IssueKey(issue) => Stored::Issue(issue.to_wire()),
             Self::RevokeKey(name, topic) => Stored::Revoke(grant(name, topic)),
+            Self::RevokeKeys(name) => Stored::RevokeAll(name.to_string()),
+            Self::RecordKeyUse(ids) => Stored::KeysUsed(store::KeyIds { ids: ids.to_wire() }),
             Self::ExpireSecrets(ids) => Stored::Expire(store::KeyIds { ids: ids.to_wire() }),
             Self::MarkLoginsSynced(cluster, as_of) => {
                 Stored::Settled(store::Settled { cluster: cluster.to_string(), as_of: *as_of })
@@ -174,6 +176,8 @@ impl Wire for AppCommand {
             Stored::Callback(id) => Self::RecordCallback(id),
             Stored::Issue(form) => Self::IssueKey(Wire::from_wire(form)?),
             Stored::Revoke(form) => Self::RevokeKey(form.application.into(), form.topic.into()),
+            Stored::RevokeAll(name) => Self::RevokeKeys(name.into()),
+            Stored::KeysUsed(form) => Self::RecordKeyUse(Wire::from_wire(form.ids)?),
             Stored::Expire(form) => Self::ExpireSecrets(Wire::from_wire(form.ids)?),
             Stored::Settled(form) => Self::MarkLoginsSynced(form.cluster.into(), form.as_of),
             Stored::Limit(form) => limit_command(form),

@@ -2,9 +2,9 @@
 
 use tandem_core::base::{Epoch, Problem};
 use tandem_core::failover::{
-    ClusterTarget, ClusterView, Directions, PairDirections, WeightedDirections,
+    ClusterTarget, ClusterView, Diagnosis, Directions, PairDirections, WeightedDirections,
 };
-use tandem_core::fleet::{Cluster, Finding, Pair};
+use tandem_core::fleet::{Cluster, Pair};
 use tandem_core::history::Event;
 use tandem_core::planning::Overlay;
 use tandem_core::spec::Change;
@@ -221,6 +221,7 @@ pub fn pair_status(state: &State, overlay: &Overlay, pair: &Pair) -> api::PairSt
         next_drill_unix_ms: failover.next_drill.map(|at| at.0),
         detached: pair.detached.to_wire(),
         unfilled: pair.readiness.unfilled.to_wire(),
+        closed: state.fleet().closed_pairs().contains(&pair.spec.name),
         awaits_fencing: failover
             .active
             .switchover
@@ -229,14 +230,14 @@ pub fn pair_status(state: &State, overlay: &Overlay, pair: &Pair) -> api::PairSt
     }
 }
 
-/// Converts a finding, and adds its remedy.
-pub fn check_finding(finding: &Finding) -> api::CheckFinding {
+/// Converts a finding and its remedy.
+pub fn check_finding(Diagnosis { finding, remedy }: &Diagnosis) -> api::CheckFinding {
     api::CheckFinding {
         kind: finding.kind.to_string(),
         cluster: finding.cluster.to_string(),
         blocking: finding.kind.blocks_readiness(),
         message: finding.to_string(),
-        remedy: finding.kind.remedy().to_owned(),
+        remedy: remedy.to_string(),
     }
 }
 

@@ -33,6 +33,7 @@ pub(crate) struct Shared {
     pub(crate) site: String,
     pub(crate) edge: Option<String>,
     pub(crate) application: String,
+    pub(crate) url: String,
     pub(crate) cache_file: Option<PathBuf>,
     pub(crate) store: Mutex<RouteStore>,
     pub(crate) node: Mutex<Option<ConnectedNode>>,
@@ -57,6 +58,7 @@ pub struct Builder {
     site: String,
     edge: Option<String>,
     application: String,
+    url: String,
     cache_file: Option<PathBuf>,
 }
 
@@ -82,12 +84,18 @@ impl Builder {
         self
     }
 
+    /// For a proxy: the `amqp://` or `amqps://` URL at which clients reach it, which applications' teams are then shown.
+    pub fn serving_at(mut self, url: impl Into<String>) -> Self {
+        self.url = url.into();
+        self
+    }
+
     /// Starts to follow the control plane on the current Tokio runtime. Returns at once, without waiting
     /// for a node.
     pub fn start(self) -> Result<Client, Error> {
         let runtime = tokio::runtime::Handle::try_current()
             .map_err(|error| Error::Context(error.to_string()))?;
-        let Self { context, site, edge, application, cache_file } = self;
+        let Self { context, site, edge, application, url, cache_file } = self;
         let mut store = RouteStore::default();
         match cache_file.as_deref().map(|path| (path, cache::read(path))) {
             Some((_, Ok(Cache { mut held, keys }))) => {
@@ -108,6 +116,7 @@ impl Builder {
             site,
             edge,
             application,
+            url,
             cache_file,
             store,
             node,
@@ -153,6 +162,7 @@ impl Client {
             site: site.into(),
             edge: None,
             application: String::new(),
+            url: String::new(),
             cache_file: None,
         }
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use tandem_edge::Version;
 use tandem_proto::v1::KeyAccess;
@@ -9,6 +10,9 @@ use tokio::sync::watch;
 
 /// The most keys that one stream can follow. To make room for another, an unused key is forgotten.
 const MAX_KEYS: usize = 10_000;
+
+/// For how long a key is reported as used, so that the leader sees even a short connection.
+const USED_FOR: Duration = Duration::from_secs(60);
 
 pub(crate) type Fingerprint = Vec<u8>;
 
@@ -46,13 +50,30 @@ impl KeyWatch {
 pub(crate) struct Keyring {
     logins: BTreeMap<Fingerprint, String>,
     accesses: BTreeMap<String, watch::Sender<Arc<KeyAccess>>>,
+    /// When each login was last seen in use.
+    used: BTreeMap<String, Instant>,
 }
 
 impl Keyring {
     /// Returns a watch on the key, or `None` if it is unknown or revoked.
-    pub(crate) fn find(&self, fingerprint: &Fingerprint) -> Option<KeyWatch> {
-        let watch = KeyWatch(self.accesses.get(self.logins.get(fingerprint)?)?.subscribe());
-        (!watch.current().revoked).then_some(watch)
+    pub(crate) fn find(&mut self, fingerprint: &Fingerprint) -> Option<KeyWatch> {
+        let login = self.logins.get(fingerprint)?;
+        let watch = Some(KeyWatch(self.accesses.get(login)?.subscribe()))
+            .filter(|it| !it.current().revoked)?;
+        self.used.insert(login.clone(), Instant::now());
+        Some(watch)
+    }
+
+    /// Returns the logins that a client holds at `now`, or has lately held.
+    pub(crate) fn used_logins(&mut self, now: Instant) -> Vec<String> {
+        self.used.retain(|login, at| {
+            let Some(access) = self.accesses.get(login) else { return false };
+            if access.receiver_count() > 0 {
+                *at = now;
+            }
+            now.saturating_duration_since(*at) < USED_FOR
+        });
+        self.used.keys().cloned().collect()
     }
 
     /// Adds a key that a node has verified. Returns false if the keyring is full of keys in use.
@@ -120,4 +141,16 @@ fn a_node_that_lags_can_neither_revoke_a_key_nor_bring_one_back() {
     keys.accept(access(6, true));
     keys.add(right.clone(), access(5, false));
     assert!(keys.find(&right).is_none());
+}
+
+#[test]
+fn a_key_counts_as_used_only_while_a_client_holds_it_and_shortly_after() {
+    let (mut keys, right, start) = (Keyring::default(), fingerprint("k", "right"), Instant::now());
+    keys.add(right.clone(), KeyAccess { login: "k/1".into(), ..Default::default() });
+    assert!(keys.used_logins(start).is_empty());
+    let held = keys.find(&right);
+    assert_eq!(keys.used_logins(start + USED_FOR * 2), ["k/1"]);
+    drop(held);
+    assert_eq!(keys.used_logins(start + USED_FOR * 5 / 2), ["k/1"]);
+    assert!(keys.used_logins(start + USED_FOR * 3).is_empty());
 }

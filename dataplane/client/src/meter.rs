@@ -31,6 +31,8 @@ struct GrantState {
     counts: [u64; 2],
     counted: Instant,
     rates: [f64; 2],
+    /// The messages since the last report that reached no queue.
+    unroutable: u64,
 }
 
 /// Counts and rate-limits one connection's use of a topic. All of an edge's connections for the same
@@ -60,6 +62,11 @@ impl Meter {
         let counts = &mut self.state.lock().counts;
         *counts = [counts[0] + published, counts[1] + consumed];
     }
+
+    /// Counts messages that reached no queue, for the next report.
+    pub fn count_unroutable(&self, count: u64) {
+        self.state.lock().unroutable += count;
+    }
 }
 
 /// An application and a topic.
@@ -78,7 +85,14 @@ impl Meters {
         let state = grants.entry((application.to_owned(), topic.to_owned())).or_insert_with(|| {
             is_first = true;
             let (now, (allowance, counts, rates)) = (Instant::now(), Default::default());
-            Arc::new(Mutex::new(GrantState { origin: now, allowance, counts, counted: now, rates }))
+            Arc::new(Mutex::new(GrantState {
+                origin: now,
+                allowance,
+                counts,
+                counted: now,
+                rates,
+                unroutable: 0,
+            }))
         });
         (Meter { state: Arc::clone(state), needs_share: Arc::clone(&self.needs_share) }, is_first)
     }
@@ -106,6 +120,7 @@ impl Meters {
                 connections,
                 publish_rate,
                 consume_rate,
+                unroutable: std::mem::take(&mut state.unroutable),
             });
             connections > 0
                 || state.counts != [0, 0]

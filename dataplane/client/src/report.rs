@@ -26,9 +26,10 @@ pub(crate) async fn run(shared: &Shared, node: &ConnectedNode) -> Infallible {
         let mut failures: Vec<Trouble> =
             failures.into_iter().map(|(cluster, detail)| Trouble { cluster, detail }).collect();
         let mut copies = Vec::from_iter(std::mem::take(&mut *shared.copies.lock()).into_values());
-        let (mut routes, usage) = (route_reports(shared), shared.meters.report());
+        let (mut routes, mut usage) = (route_reports(shared), shared.meters.report());
         let logins: Vec<String> =
             shared.store.lock().keys.live().iter().map(|key| key.login.clone()).collect();
+        let used_logins = shared.store.lock().keys.used_logins(std::time::Instant::now());
         loop {
             let rest = routes.split_off(routes.len().min(ROUTES_PER_REPORT));
             let report = ReportRequest {
@@ -39,7 +40,10 @@ pub(crate) async fn run(shared: &Shared, node: &ConnectedNode) -> Infallible {
                 copies: std::mem::take(&mut copies),
                 usage: usage.clone(),
                 logins: logins.clone(),
+                used_logins: used_logins.clone(),
+                url: shared.url.clone(),
             };
+            usage.iter_mut().for_each(|it| it.unroutable = 0);
             // Only a failure to copy is reported again. The counts only feed graphs, and the nodes' probes find other
             // failures too.
             let failed =

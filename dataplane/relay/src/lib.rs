@@ -292,7 +292,7 @@ impl Relay {
                 Action::Describe { queue } => self.describe(queue),
             }
         }
-        let Counters { published, resent, consumed, uncopied } =
+        let Counters { published, resent, consumed, uncopied, .. } =
             self.subscription.count(&mut self.session);
         self.total.published += published;
         self.total.resent += resent;

@@ -200,9 +200,10 @@ impl RouteSubscription {
         };
         for (topic, counters) in session.poll_usage() {
             self.routes.get(&topic).into_iter().for_each(|route| add(route, counters));
-            self.meter(&topic)
-                .into_iter()
-                .for_each(|meter| meter.count(counters.published, counters.consumed));
+            if let Some(meter) = self.meter(&topic) {
+                meter.count(counters.published, counters.consumed);
+                meter.count_unroutable(counters.unroutable);
+            }
         }
         let total = session.poll_counters();
         self.routes

@@ -106,4 +106,5 @@ scenes! {
     set_up: set_up;
     an_adopted_topic_waits_for_its_old_producer;
     a_move_is_cancelled_and_a_pair_drained after an_adopted_topic_waits_for_its_old_producer;
+    the_console_shows_a_given_up_move_and_tries_it_again after a_move_is_cancelled_and_a_pair_drained;
 }

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use tandem_lab::{Application, Key, eventually};
 
 use super::*;
+use crate::browser::Browser;
 
 pub(super) async fn messages_follow_the_weights(fixture: &TwoPairs) {
     let (plane, near) = (&fixture.testbed.plane, [&fixture.testbed.a, &fixture.second_pair.c]);
@@ -240,4 +241,46 @@ pub(super) async fn a_move_is_cancelled_and_a_pair_drained(fixture: &TwoPairs) {
     })
     .await
     .unwrap();
+}
+
+/// Takes over from the scene above: `orders` is on both pairs.
+pub(super) async fn the_console_shows_a_given_up_move_and_tries_it_again(fixture: &TwoPairs) {
+    let (Testbed { lab, plane, .. }, broker) = (&fixture.testbed, &fixture.testbed.a.brokers[0]);
+    let browser = Browser::signed_in(lab, plane, "ann", "operator").await;
+    broker
+        .api("PUT", "exchanges/%2F/tied", json!({ "type": "fanout", "durable": true }))
+        .await
+        .unwrap();
+    broker.api("PUT", "queues/%2F/foreign", json!({ "durable": true })).await.unwrap();
+    broker.api("POST", "bindings/%2F/e/tied/q/foreign", json!({})).await.unwrap();
+    plane.grant("--topic tied --queue tied.q --consumer roam --pair main --adopt").await.unwrap();
+    fixture.until("route moves", |list| list["moves"][0].is_null()).await;
+
+    browser.order("#drain-pair", &[], &["from main to spare: orders, tied"]).await;
+    browser.open("/operations", "Given up").await;
+    browser
+        .wait_for_text(&[
+            "Move tied to spare",
+            "foreign",
+            "main is closed",
+            "Routes still on it: 1.",
+        ])
+        .await;
+    browser.inspect("operations").await;
+    assert_contains(
+        plane.ok(&["route", "moves"]).await.unwrap(),
+        &["foreign", "tandem route move tied --to spare"],
+    );
+    browser.open("/", "main is closed").await;
+
+    broker.api("DELETE", "queues/%2F/foreign", json!({})).await.unwrap();
+    browser.open("/operations", "Given up").await;
+    browser.press("#move-tied").await;
+    browser.confirm(&["tied", "spare"]).await;
+    browser.open("/operations", "Routes still on it: 0.").await;
+    assert!(!browser.wait_for_text(&["None is under way"]).await.contains("Given up"));
+    browser.press("#open-pair-main").await;
+    browser.confirm(&["New topics can be placed"]).await;
+    browser.order("#move", &[("route", "tied"), ("to", "main")], &["tied", "main"]).await;
+    fixture.until("route get tied --site dc1", |it| it["weights"] == json!({ "main": 100 })).await;
 }

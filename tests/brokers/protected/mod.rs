@@ -108,6 +108,8 @@ async fn set_up(lab: Lab) -> ProxiedPair {
     }
     // An exchange that led to it would be strict for all its messages.
     put(a, "queues/%2F/strict", json!({ "durable": true })).await;
+    let to_itself = json!({ "x-dead-letter-exchange": "" });
+    put(a, "queues/%2F/orders.retried", json!({ "durable": true, "arguments": to_itself })).await;
     let alternate = json!({ "alternate-exchange": "rest" });
     for (name, kind, arguments) in [
         ("rest", "fanout", json!({})),

@@ -3,6 +3,7 @@
 use tandem_lab::USERNAME;
 
 use super::*;
+use crate::browser::Browser;
 
 /// Returns messages that each reach `orders.routed` in another way.
 fn routed_messages() -> Vec<((&'static str, &'static str), Vec<u8>, BasicProperties)> {
@@ -35,11 +36,24 @@ pub(super) async fn a_dead_clusters_messages_are_recovered_once_in_order_and_who
         send_one(&channel, address, &body, properties).await;
     }
     send_one(&channel, ("front", "audit"), b"", Default::default()).await;
+    // A rejected message is settled, and comes back as a dead letter with the same id.
+    send_one(&channel, ("", "orders.retried"), b"0", Default::default()).await;
+    let rejected =
+        channel.basic_get("orders.retried".into(), Default::default()).await.unwrap().unwrap();
+    rejected.reject(Default::default()).await.unwrap();
+    wait_for_depth(&[pair.brokers()[0]], "orders.retried", 1).await;
+    pair.wait_for_copies("a", "orders.retried", 0).await;
     pair.wait_for_copies("a", "orders", 4_000).await;
     assert_contains(pair.output("backlog recover a --yes").await, &["has its messages"]);
 
     pair.testbed.a.brokers[0].process().unwrap().kill();
     assert_eq!(pair.plane().wait_for_recovery("a", "recovered").await.unwrap()["recovered"], 4_304);
+    let browser = Browser::signed_in(&pair.testbed.lab, pair.plane(), "ann", "operator").await;
+    browser.wait_for_text(&["a is recovered, and not back yet: 4304 of its messages"]).await;
+    browser.open("/backlog", "4304 messages recovered").await;
+    browser.wait_for_text(&["sync, through "]).await;
+    browser.inspect("recovery").await;
+    drop(browser);
     assert_eq!(take(&dc2, "orders", 4_000).await, Vec::from_iter(1_000..5_000));
     assert_eq!(take(&dc2, "orders.quorum", 100).await, Vec::from_iter(0..100));
     let (connection, channel) = open(&dc2).await;
@@ -69,6 +83,7 @@ pub(super) async fn a_dead_clusters_messages_are_recovered_once_in_order_and_who
     assert_eq!(orders.deliveries(), 1);
     assert_eq!(depth(pair.brokers()[0], "orders.quorum").await.unwrap(), 0);
     assert_eq!(depth(pair.brokers()[0], "audit").await.unwrap(), 3);
+    assert_eq!(depth(pair.brokers()[0], "orders.retried").await.unwrap(), 1);
     pair.wait_for_copies("b", "orders.quorum", 200).await;
 }
 

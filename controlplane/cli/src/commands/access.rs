@@ -25,7 +25,13 @@ pub(crate) enum Access {
         pending: bool,
     },
     /// Approve a request, and wait until its topic can be used
-    Approve(Decision),
+    Approve {
+        #[command(flatten)]
+        decision: Decision,
+        /// Show what would be granted and where the topic would be placed, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// Reject a request. --reason is required
     Reject(Decision),
     /// Take away an application's access to a topic, and revoke its key for that topic
@@ -104,7 +110,8 @@ fn binding(text: &str) -> Result<api::TopicBinding, &'static str> {
 pub(crate) async fn run(remote: &Remote, command: Access, out: Output) -> anyhow::Result<()> {
     let changed = match command {
         Access::Request(command) => return request(remote, command, out).await,
-        Access::Approve(command) => return approve(remote, command, out).await,
+        Access::Approve { decision, dry_run: true } => return plan(remote, decision.id, out).await,
+        Access::Approve { decision, .. } => return approve(remote, decision, out).await,
         Access::Webhook(command) => return webhook(remote, command, out).await,
         Access::List { pending } => {
             let current = |answer: &api::ListRequestsResponse| answer.quorum;
@@ -158,6 +165,18 @@ async fn request(remote: &Remote, command: Request, out: Output) -> anyhow::Resu
     out.print(json!({ "id": id }), format!("Request {id} waits for `tandem access approve {id}`."))
 }
 
+async fn plan(remote: &Remote, id: u64, out: Output) -> anyhow::Result<()> {
+    let answer = remote
+        .call(async |node| node.access().plan_approval(api::PlanApprovalRequest { id }).await)
+        .await?;
+    let api::PlanApprovalResponse { mut effects, placement, obstacle } = answer;
+    let json = json!({ "id": id, "effects": effects, "placement": placement, "dry_run": true });
+    effects.extend((!placement.is_empty()).then(|| format!("It would be {placement}.")));
+    out.print(json, effects.join("\n") + "\nDry run: nothing was changed.")?;
+    ensure!(obstacle.is_empty(), "the approval would be refused: {obstacle}");
+    Ok(())
+}
+
 async fn approve(
     remote: &Remote,
     Decision { id, flags }: Decision,
@@ -165,12 +184,12 @@ async fn approve(
 ) -> anyhow::Result<()> {
     let request = api::ApproveRequest { options: flags.options(), id };
     let answer = remote.call(async |node| node.access().approve(request.clone()).await).await?;
-    let api::ApproveResponse { topic, pairs, placement, waiting_for, .. } = answer;
+    let api::ApproveResponse { topic, pairs, placement, waiting_for, total_rate, .. } = answer;
     let why =
         if placement.is_empty() { format!("on {}", pairs.join(", ")) } else { placement.clone() };
     out.print(
-        json!({ "id": id, "topic": topic, "pairs": pairs, "placement": placement, "usable": waiting_for.is_empty() }),
-        format!("Approved request {id}: {topic} is {why}."),
+        json!({ "id": id, "topic": topic, "pairs": pairs, "placement": placement, "total_rate": total_rate, "usable": waiting_for.is_empty() }),
+        format!("Approved request {id}: {topic} is {why}. It is promised {total_rate} messages a second in all."),
     )?;
     ensure!(
         waiting_for.is_empty(),

@@ -72,6 +72,9 @@ pub(crate) struct Usage {
     /// Show only this topic
     #[arg(long, value_parser = non_empty())]
     topic: Option<String>,
+    /// Show only topics and applications with this text in their names, in any letter case
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
     /// Show only access that has not been used for this long. Without a value, 30 days
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     unused: Option<Option<Duration>>,
@@ -79,7 +82,7 @@ pub(crate) struct Usage {
 
 pub(crate) async fn usage(
     remote: &Remote,
-    Usage { app, topic, unused }: Usage,
+    Usage { app, topic, search, unused }: Usage,
     out: Output,
 ) -> anyhow::Result<()> {
     let request = api::GetUsageRequest {
@@ -87,6 +90,7 @@ pub(crate) async fn usage(
         topic: topic.unwrap_or_default(),
         unused_for_ms: unused.flatten().to_wire(),
         only_unused: unused.is_some(),
+        search: search.unwrap_or_default(),
     };
     let current = |answer: &api::GetUsageResponse| answer.quorum;
     apps::usage(

@@ -37,6 +37,9 @@ pub(crate) struct Events {
     /// Show only these kinds of event (the KIND column), separated by commas, such as moved,switch
     #[arg(long, value_name = "KIND", value_delimiter = ',')]
     kind: Vec<EventKind>,
+    /// Show only events with this text in them, in any letter case
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
 }
 
 /// Parses a UTC time or an age into Unix milliseconds.
@@ -65,6 +68,7 @@ pub(crate) async fn run(remote: &Remote, command: Events, out: Output) -> anyhow
         since_unix_ms: command.since.unwrap_or_default(),
         until_unix_ms: command.until.unwrap_or_default(),
         kinds: command.kind.iter().map(ToString::to_string).collect(),
+        search: command.search.unwrap_or_default(),
     };
     anyhow::ensure!(
         command.since.zip(command.until).is_none_or(|(since, until)| since < until),

@@ -10,7 +10,7 @@ use tandem_wire::Wire;
 use crate::flags::{ChangeFlags, non_empty};
 use crate::output::Output;
 use crate::render::apps;
-use crate::rpc::Remote;
+use crate::rpc::{CallError, Remote};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Key {
@@ -25,7 +25,33 @@ pub(crate) enum Key {
         overlap: Duration,
     },
     /// Revoke a key, and close the connections that use it
-    Revoke(GrantArgs),
+    ///
+    /// Each key of an application opens all its topics. To shut an application out, use --all.
+    Revoke {
+        /// The application's name
+        #[arg(long)]
+        app: String,
+        /// The topic that the key was issued for
+        #[arg(long, required_unless_present = "all")]
+        topic: Option<String>,
+        /// Revoke every key of the application
+        #[arg(long, conflicts_with = "topic")]
+        all: bool,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// Show how an application connects to a topic: the proxies, the exchange, the routing keys and the queues
+    Guide {
+        /// The application's name
+        #[arg(long)]
+        app: String,
+        /// The topic's name
+        #[arg(long)]
+        topic: String,
+        /// Print only this program or file. A producer's program publishes a real message. Each program reads the secret key from TANDEM_SECRET_KEY
+        #[arg(long, value_parser = ["spring", "python", "sdk", "sdk-context"])]
+        snippet: Option<String>,
+    },
     /// List the keys, and the clusters and edges that a change has not reached yet
     List {
         /// Show only this application's keys
@@ -53,19 +79,26 @@ pub(crate) async fn run(remote: &Remote, command: Key, out: Output) -> anyhow::R
     match command {
         Key::Issue(grant) => issue(remote, grant, None, out).await,
         Key::Rotate { grant, overlap } => issue(remote, grant, Some(overlap), out).await,
-        Key::Revoke(GrantArgs { app, topic, flags }) => {
-            let request =
-                api::RevokeKeyRequest { options: flags.options(), application: app, topic };
+        Key::Revoke { app, topic, all, flags } => {
+            let request = api::RevokeKeyRequest {
+                options: flags.options(),
+                application: app,
+                topic: topic.unwrap_or_default(),
+                all,
+            };
             let answer =
                 remote.call(async |node| node.access().revoke_key(request.clone()).await).await?;
-            let key = answer.key.unwrap_or_default();
+            apps::revoked(&request.application, &answer, out)
+        }
+        Key::Guide { app, topic, snippet } => {
+            let answer = describe(remote, app, topic).await?;
+            let (json, text) = apps::guide(&answer);
+            let snippet = answer.snippets.into_iter().find(|it| Some(&it.kind) == snippet.as_ref());
             out.print(
-                apps::key_json(&key),
-                format!(
-                    "The key of {} for {} is {}.",
-                    key.application,
-                    key.topic,
-                    apps::key_state(&key)
+                json,
+                snippet.map_or(
+                    format!("Topic key (user name):  {}\n{text}", answer.topic_key),
+                    |it| it.text,
                 ),
             )
         }
@@ -83,6 +116,15 @@ pub(crate) async fn run(remote: &Remote, command: Key, out: Output) -> anyhow::R
             )
         }
     }
+}
+
+async fn describe(
+    remote: &Remote,
+    application: String,
+    topic: String,
+) -> Result<api::DescribeAccessResponse, CallError> {
+    let request = api::DescribeAccessRequest { application, topic };
+    remote.call(async |node| node.access().describe_access(request.clone()).await).await
 }
 
 async fn issue(
@@ -106,8 +148,14 @@ async fn issue(
     if !pending_clusters.is_empty() {
         eprintln!("warning: the key is still pending on {}", pending_clusters.join(", "));
     }
+    // The secret must be shown even if this fails.
+    let guide =
+        describe(remote, request.application, request.topic).await.map(|it| apps::guide(&it).1);
+    let guide = guide
+        .map(|it| format!("\n{it}\n\n`tandem key guide --snippet` prints a program that connects."))
+        .unwrap_or_default();
     out.print(
         json!({ "topic_key": topic_key, "secret_key": secret_key, "vhost": vhost, "pending_clusters": pending_clusters }),
-        format!("Topic key (user name):  {topic_key}\nSecret key (password):  {secret_key}\nVhost:                  {vhost}"),
+        format!("Topic key (user name):  {topic_key}\nSecret key (password):  {secret_key}\nVhost:                  {vhost}{guide}"),
     )
 }

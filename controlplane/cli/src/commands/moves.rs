@@ -84,7 +84,11 @@ async fn list_moves(
 }
 
 pub(crate) async fn list(remote: &Remote, out: Output) -> anyhow::Result<()> {
-    moves::list(&list_moves(remote, &api::ListMovesRequest::default()).await?, out)
+    moves::list(
+        &list_moves(remote, &api::ListMovesRequest { given_up: true, ..Default::default() })
+            .await?,
+        out,
+    )
 }
 
 /// Prints the progress to standard error until no move matches `filter`.
@@ -207,7 +211,10 @@ pub(crate) async fn pair(remote: &Remote, command: Pair, out: Output) -> anyhow:
                     .filter(|load| load.name == pair)
                     .map(|load| load.route_count)
                     .sum();
-                ensure!(left == 0, "{left} routes are still on {pair}; `tandem events` says why");
+                ensure!(
+                    left == 0,
+                    "{left} routes are still on {pair}; `tandem route moves` says why"
+                );
             }
             answer.outcome
         }

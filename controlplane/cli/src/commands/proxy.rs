@@ -38,8 +38,8 @@ pub(crate) struct Proxy {
     /// The protocol that clients speak. RocketMQ clients use the --listen address as their name server
     #[arg(long, value_enum, default_value_t)]
     protocol: Protocol,
-    /// The address that RocketMQ clients are given for every broker [default: the address that they
-    /// connected to]
+    /// The address at which clients reach this proxy, such as a load balancer's. AMQP teams are shown it with their keys,
+    /// and RocketMQ clients are given it for every broker [default: --listen, or the address that they connected to]
     #[arg(long, value_name = "HOST:PORT", value_parser = non_empty())]
     advertise: Option<String>,
     /// Do not share RocketMQ clients with the other proxies of this route and site. Use it if clients cannot reach them
@@ -97,6 +97,12 @@ fn parse_ports(text: &str) -> Result<Range<u16>, &'static str> {
     ports.ok_or("must be 1 to 256 ports below 65535, such as 9900-9931")
 }
 
+/// Returns `listen`, with the host's name in place of an address that stands for all of them.
+fn reachable_at(listen: &str, host: &str) -> String {
+    let any = listen.parse::<std::net::SocketAddr>().ok().filter(|it| it.ip().is_unspecified());
+    any.map_or(listen.to_owned(), |it| format!("{host}:{}", it.port()))
+}
+
 pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::Result<()> {
     let stop = termination()?;
     let Proxy { site, listen, route, confirm_timeout, stop_delay, .. } = command;
@@ -115,9 +121,13 @@ pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::
     ensure!(stop_delay <= Duration::from_secs(600), "--stop-delay must be at most 10m");
     let Proxy { advertise, standalone, broker_ports, .. } = command;
     let is_standalone = standalone || broker_ports.is_some();
+    let scheme = if command.tls_cert.is_some() { "amqps" } else { "amqp" };
+    let is_for_keys = command.protocol == Protocol::Amqp && route.is_none();
+    let url = is_for_keys.then(|| {
+        format!("{scheme}://{}", advertise.clone().unwrap_or_else(|| reachable_at(&listen, &host)))
+    });
     let protocol = match command.protocol {
         Protocol::Amqp => {
-            ensure!(advertise.is_none(), "--advertise is only for --protocol rocketmq");
             ensure!(
                 !is_standalone,
                 "--standalone and --broker-ports are only for --protocol rocketmq"
@@ -151,8 +161,11 @@ pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::
         cache_file.ok_or_else(|| anyhow!("there is no home folder; give --cache-file"))?;
 
     start_logging(out)?;
-    let client =
-        Client::builder(remote.context, site).report_as(name).cache_file(cache_file).start()?;
+    let client = Client::builder(remote.context, site)
+        .report_as(name)
+        .serving_at(url.unwrap_or_default())
+        .cache_file(cache_file)
+        .start()?;
     let (http_listen, max_connections) = (command.http_listen, command.max_connections as usize);
     let settings = tandem_proxy::Settings {
         protocol,

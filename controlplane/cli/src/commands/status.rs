@@ -15,7 +15,7 @@ pub(crate) async fn run(remote: &Remote, out: Output) -> anyhow::Result<()> {
     let (status, edges) = tokio::try_join!(status, list_edges(remote, &all))?;
     let mut json = render::status::json(&status);
     json["edges"] = render::edges::json(&edges);
-    let to_do = render::to_do::list(&status, &edges);
+    let to_do = tandem_server::to_do::list(&status, &edges);
     json["to_do"] = render::to_do::json(&to_do);
     let text =
         [render::status::text(&status), render::edges::text(&edges), render::to_do::text(&to_do)];

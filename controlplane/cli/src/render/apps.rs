@@ -30,7 +30,7 @@ pub(crate) fn applications(
 
 /// Describes everything that a request asks for. Nothing may be left out, because operators approve from
 /// this text.
-fn request_text(spec: &api::Wish) -> String {
+fn request_text(spec: &api::Wish, total_rate: u64) -> String {
     let bindings = spec.bindings.iter().map(|one| format!("{}={}", one.queue, one.routing_key));
     let parts = [
         ("adopts", if spec.adopt { "what exists".into() } else { String::new() }),
@@ -42,6 +42,14 @@ fn request_text(spec: &api::Wish) -> String {
         ("producers", spec.producers.join(" ")),
         ("consumers", spec.consumers.join(" ")),
         ("rate", if spec.rate > 0 { spec.rate.to_string() } else { String::new() }),
+        (
+            "with the topic's other rates",
+            if spec.rate > 0 && total_rate > spec.rate {
+                total_rate.to_string()
+            } else {
+                String::new()
+            },
+        ),
     ];
     let given = parts.iter().filter(|(_, value)| !value.is_empty());
     given.map(|(what, value)| format!("{what} {value}")).collect::<Vec<_>>().join("; ")
@@ -63,7 +71,7 @@ pub(crate) fn requests(answer: &api::ListRequestsResponse, out: Output) -> anyho
         all.push(json!({
             "id": request.id, "state": state, "topic": spec.topic, "pair": spec.pair, "vhost": spec.vhost,
             "exchange_type": spec.exchange_type, "queues": spec.queues, "bindings": bindings.collect::<Vec<_>>(),
-            "producers": spec.producers, "consumers": spec.consumers, "rate": spec.rate, "adopt": spec.adopt,
+            "producers": spec.producers, "consumers": spec.consumers, "rate": spec.rate, "total_rate": decision.is_none().then_some(request.total_rate), "adopt": spec.adopt,
             "asked": attribution_json(&request.asked), "notified": request.notified, "decided": attribution_json(&decided),
             "placement": decision.and_then(|decision| if_set(&decision.placement)),
         }));
@@ -75,7 +83,7 @@ pub(crate) fn requests(answer: &api::ListRequestsResponse, out: Output) -> anyho
         rows.push([
             request.id.to_string(),
             spec.topic.clone(),
-            request_text(&spec),
+            request_text(&spec, request.total_rate),
             format!("{state}, {last}"),
         ]);
     }
@@ -85,15 +93,16 @@ pub(crate) fn requests(answer: &api::ListRequestsResponse, out: Output) -> anyho
     )
 }
 
-pub(crate) fn key_json(key: &api::Key) -> Value {
+fn key_json(key: &api::Key) -> Value {
     json!({
         "topic_key": key.topic_key, "application": key.application, "topic": key.topic,
         "revoked": key.secrets == 0, "secrets": key.secrets, "overlap_ends": time(key.overlap_ends_unix_ms),
         "pending_clusters": key.pending_clusters, "pending_edges": key.pending_edges,
+        "used": time(key.used_unix_ms), "edges": key.edges,
     })
 }
 
-pub(crate) fn key_state(key: &api::Key) -> String {
+fn key_state(key: &api::Key) -> String {
     let state = match (key.secrets, time(key.overlap_ends_unix_ms)) {
         (0, _) => "revoked".to_owned(),
         (_, Some(end)) => format!("in force, with an old secret until {end}"),
@@ -107,16 +116,81 @@ pub(crate) fn key_state(key: &api::Key) -> String {
     }
 }
 
+fn keys_table(keys: &[api::Key]) -> String {
+    let rows = keys.iter().map(|key| {
+        let used = match time(key.used_unix_ms) {
+            _ if !key.edges.is_empty() => {
+                format!("within the last minute, on {}", tandem_core::base::short_list(&key.edges))
+            }
+            Some(at) => format!("within a day after {at}"),
+            None => "never seen at a proxy or an SDK".to_owned(),
+        };
+        [key.application.clone(), key.topic.clone(), key.topic_key.clone(), key_state(key), used]
+    });
+    table(["APP", "TOPIC", "TOPIC KEY", "STATE", "LAST USE"], rows)
+}
+
 pub(crate) fn keys(answer: &api::ListKeysResponse, out: Output) -> anyhow::Result<()> {
     warn(answer.quorum, answer.truncated);
     let all: Vec<Value> = answer.keys.iter().map(key_json).collect();
-    let rows = answer.keys.iter().map(|key| {
-        [key.application.clone(), key.topic.clone(), key.topic_key.clone(), key_state(key)]
-    });
     out.print(
         json!({ "quorum": answer.quorum, "truncated": answer.truncated, "keys": all }),
-        table(["APP", "TOPIC", "TOPIC KEY", "STATE"], rows),
+        keys_table(&answer.keys),
     )
+}
+
+/// Prints a revocation with the application's other keys, since each of those opens all its topics.
+pub(crate) fn revoked(
+    app: &str,
+    answer: &api::RevokeKeyResponse,
+    out: Output,
+) -> anyhow::Result<()> {
+    let mut json = answer.key.as_ref().map_or(json!({}), key_json);
+    (json["keys"], json["open_topics"]) =
+        (answer.keys.iter().map(key_json).collect(), json!(answer.open_topics));
+    let this = answer
+        .key
+        .as_ref()
+        .map(|key| format!("The key of {app} for {} is {}.", key.topic, key_state(key)));
+    let left = match answer.open_topics.as_slice() {
+        [] => format!("{app} has no key in force."),
+        open => format!(
+            "{app} can still use {} with its other keys. `--all` revokes those too.",
+            tandem_core::base::short_list(open)
+        ),
+    };
+    out.print(
+        json,
+        Vec::from_iter(this.into_iter().chain([keys_table(&answer.keys), left])).join("\n\n"),
+    )
+}
+
+/// Returns where to connect to, what to publish to and what to read.
+pub(crate) fn guide(it: &api::DescribeAccessResponse) -> (Value, String) {
+    let proxies = Vec::from_iter(it.proxies.iter().map(|it| format!("{} in {}", it.url, it.site)));
+    let mut lines = vec![(
+        "Proxies",
+        if proxies.is_empty() { "none is running".to_owned() } else { proxies.join(", ") },
+    )];
+    if it.produces {
+        lines.push(("Exchange", format!("{} ({})", it.exchange, it.exchange_type)));
+        lines.extend(
+            it.bindings
+                .iter()
+                .map(|it| ("Routing key", format!("{:?} reaches {}", it.routing_key, it.queue))),
+        );
+    }
+    lines.extend(it.consumes.iter().map(|queue| ("Queue", queue.clone())));
+    let json = json!({
+        "topic_key": it.topic_key, "vhost": it.vhost, "exchange": it.exchange, "exchange_type": it.exchange_type,
+        "routing_key": it.routing_key, "produces": it.produces, "consumes": it.consumes,
+        "bindings": it.bindings.iter().map(|it| json!({ "queue": it.queue, "routing_key": it.routing_key })).collect::<Value>(),
+        "proxies": it.proxies.iter().map(|it| json!({ "site": it.site, "url": it.url })).collect::<Value>(),
+        "snippets": it.snippets.iter().map(|it| json!({ "kind": it.kind, "file": it.file, "text": it.text })).collect::<Value>(),
+    });
+    let lines =
+        lines.into_iter().map(|(label, value)| format!("{:<23} {value}", format!("{label}:")));
+    (json, Vec::from_iter(lines).join("\n"))
 }
 
 fn grant_json(grant: &api::GrantUsage) -> Value {
@@ -133,7 +207,7 @@ fn grant_json(grant: &api::GrantUsage) -> Value {
         "produces": grant.produces, "consumes": grant.consumes, "promised_rate": grant.promised_rate,
         "publish_rate": grant.publish_rate, "consume_rate": grant.consume_rate,
         "limit": { "rate": limit.rate, "warn_only": limit.warn_only, "stopped": limit.stopped },
-        "used": time(grant.used_unix_ms), "unused": grant.unused, "instances": instances.collect::<Vec<_>>(),
+        "used": time(grant.used_unix_ms), "unused": grant.unused, "unroutable": grant.unroutable, "instances": instances.collect::<Vec<_>>(),
     })
 }
 
@@ -169,6 +243,7 @@ pub(crate) fn usage(answer: &api::GetUsageResponse, out: Output) -> anyhow::Resu
             grant.owner.clone(),
             publishes.unwrap_or_default(),
             consumes.unwrap_or_default(),
+            grant.unroutable.to_string(),
             limit,
             runs,
         ]
@@ -176,6 +251,9 @@ pub(crate) fn usage(answer: &api::GetUsageResponse, out: Output) -> anyhow::Resu
     let all: Vec<Value> = answer.grants.iter().map(grant_json).collect();
     out.print(
         json!({ "quorum": answer.quorum, "truncated": answer.truncated, "grants": all }),
-        table(["TOPIC", "APP", "OWNER", "PUBLISHES", "CONSUMES", "LIMIT", "RUNS ON"], rows),
+        table(
+            ["TOPIC", "APP", "OWNER", "PUBLISHES", "CONSUMES", "UNROUTABLE", "LIMIT", "RUNS ON"],
+            rows,
+        ),
     )
 }

@@ -7,7 +7,7 @@ use tandem_core::base::parse_word;
 use tandem_core::fleet::MovePhase;
 use tandem_proto::v1 as api;
 
-use super::fields::{attribution_json, if_set, warn_without_quorum};
+use super::fields::{attribution_json, if_set, time, warn_without_quorum};
 use crate::output::{Output, table};
 
 pub(crate) fn weights(pairs: &BTreeMap<String, u32>) -> String {
@@ -49,10 +49,15 @@ pub(crate) fn list(answer: &api::ListMovesResponse, out: Output) -> anyhow::Resu
             one.waiting_for.clone(),
         ]
     });
-    out.print(
-        json!({ "quorum": answer.quorum, "moves": all.collect::<Vec<_>>() }),
-        table(["ROUTE", "FROM", "TO", "PHASE", "WAITING FOR"], rows),
-    )
+    let given_up = answer.given_up.iter().map(|it| json!({ "route": it.route, "to": it.to, "cause": it.cause, "time": time(Some(it.unix_ms)) }));
+    let mut text = table(["ROUTE", "FROM", "TO", "PHASE", "WAITING FOR"], rows);
+    for api::GivenUpMove { route, to, cause, .. } in &answer.given_up {
+        text += &format!("\n\nThe move of {route} was given up: {cause}");
+        if !to.is_empty() {
+            text += &format!("\nTo try again: tandem route move {route} --to {to}");
+        }
+    }
+    out.print(json!({ "quorum": answer.quorum, "moves": all.collect::<Vec<_>>(), "given_up": given_up.collect::<Vec<_>>() }), text)
 }
 
 pub(crate) fn pairs(answer: &api::ListPairsResponse, out: Output) -> anyhow::Result<()> {

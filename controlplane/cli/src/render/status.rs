@@ -3,27 +3,13 @@
 use serde_json::{Map, Value, json};
 use tandem_core::base::Timestamp;
 use tandem_core::fleet::LinkState;
-use tandem_core::health::{BrokerState, Health, Verdict};
+use tandem_core::health::{BrokerState, Health};
 use tandem_core::spec::{ClusterKind, Mode, SplitBrain, Sync};
-use tandem_proto::v1::{self as api, ClusterStatus, NodeStatus, PairStatus, StatusResponse};
-use tandem_wire::Wire;
+use tandem_proto::v1::{ClusterStatus, NodeStatus, PairStatus, StatusResponse};
+use tandem_server::to_do::{config_errors, verdict};
 
 use super::fields::{attribution, attribution_json, bullets, enum_name, if_set};
 use crate::output::table;
-
-pub(super) fn verdict(form: Option<&api::Verdict>) -> Verdict {
-    form.and_then(|form| Verdict::from_wire(form.clone()).ok()).unwrap_or_default()
-}
-
-/// Returns the configuration errors that any site has found on the cluster.
-pub(super) fn config_errors(cluster: &ClusterStatus) -> Vec<String> {
-    let all = cluster
-        .verdicts
-        .values()
-        .flat_map(|form| verdict(Some(form)).config_errors().collect::<Vec<_>>());
-    let all = all.chain(if_set(&cluster.census_trouble).map(str::to_owned));
-    all.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
-}
 
 fn role(status: &StatusResponse, node: &NodeStatus) -> &'static str {
     match node {
@@ -102,6 +88,7 @@ fn pair_json(pair: &PairStatus) -> Value {
         "mode": enum_name::<Mode>(pair.mode),
         "freeze": attribution_json(&pair.freeze),
         "detached": attribution_json(&pair.detached),
+        "closed": pair.closed,
         "sync": enum_name::<Sync>(pair.sync),
         "links": super::check::links_json(&pair.links),
         "drill": Some(pair.drill).filter(|id| *id != 0),
@@ -187,7 +174,13 @@ fn cluster_row(cluster: &ClusterStatus) -> [String; 4] {
         Health::Unknown => "unknown".to_owned(),
         _ => format!("{} of {} up", up.count(), overall.brokers.len()),
     };
-    [cluster.name.clone(), cluster.site.clone(), brokers, overall.summary() + &other_verdicts]
+    let maintenance = if cluster.maintenance.is_some() { ", in maintenance" } else { "" };
+    [
+        cluster.name.clone(),
+        cluster.site.clone(),
+        brokers,
+        overall.summary() + maintenance + &other_verdicts,
+    ]
 }
 
 fn pair_rows(pair: &PairStatus) -> impl Iterator<Item = [String; 5]> {
@@ -243,6 +236,9 @@ fn notes(status: &StatusResponse) -> Vec<String> {
         }));
         notes.extend(
             (pair.drill != 0).then(|| format!("drill {} of {} is running", pair.drill, pair.name)),
+        );
+        notes.extend(
+            pair.closed.then(|| format!("{} is closed, and takes no new topics", pair.name)),
         );
         notes.extend((!pair.ready).then(|| {
             format!("{} is not ready to fail over: {}", pair.name, pair.obstacles.join("; "))

@@ -11,7 +11,7 @@ use crate::fleet::Fleet;
 use crate::history::{EventKind, Journal};
 
 /// The precision with which a grant's last use is stored. A finer one would fill the log with the edges' reports.
-const LAST_USE_PRECISION: Duration = Duration::from_secs(24 * 3600);
+pub(super) const LAST_USE_PRECISION: Duration = Duration::from_secs(24 * 3600);
 
 /// A program that publishes or consumes.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tandem_names::KEY_PREFIX;
 
 use super::Applications;
+use super::grants::LAST_USE_PRECISION;
 use crate::base::{AppName, Refusal, Revision, RouteName, Timestamp, limits};
 use crate::fleet::Fleet;
 use crate::history::{EventKind, Journal};
@@ -76,6 +77,15 @@ pub struct AppKey {
     pub issued: u32,
     /// The revision at which the secrets last changed.
     pub changed: Revision,
+    /// When an edge last accepted the key, to within a day.
+    pub last_used: Option<Timestamp>,
+}
+
+impl AppKey {
+    /// Whether a use at time `at` should be stored: it is the first, or the stored one is at least a day old.
+    pub fn should_record_use(&self, at: Timestamp) -> bool {
+        self.last_used.is_none_or(|used| at.since(used) >= LAST_USE_PRECISION)
+    }
 }
 
 /// The command to issue a key, or to rotate its secret.
@@ -125,7 +135,14 @@ impl Applications {
         self.grant_mut(&application, &topic).into_iter().for_each(|grant| grant.key = Some(id));
         self.mark_logins_stale(fleet, &application, journal);
         journal.record_access(EventKind::Key, Some(&topic), message);
-        let new = AppKey { application, topic, secrets: Vec::new(), issued: 0, changed: 0 };
+        let new = AppKey {
+            application,
+            topic,
+            secrets: Vec::new(),
+            issued: 0,
+            changed: 0,
+            last_used: None,
+        };
         let (key, now) = (self.keys.entry(id).or_insert(new), journal.attribution.at);
         let end = now.plus(overlap.unwrap_or_default());
         key.secrets
@@ -176,6 +193,27 @@ impl Applications {
             journal.record_access(EventKind::Key, Some(topic), message);
         }
         Ok(())
+    }
+
+    pub(super) fn revoke_keys(
+        &mut self,
+        fleet: &Fleet,
+        name: &AppName,
+        journal: &mut Journal,
+    ) -> Result<(), Refusal> {
+        let grants = self.application(name.as_str())?.grants.iter();
+        let topics = Vec::from_iter(
+            grants.filter(|(_, it)| it.key.is_some()).map(|(topic, _)| topic.clone()),
+        );
+        topics.iter().try_for_each(|topic| self.revoke_key(fleet, name, topic, journal))
+    }
+
+    pub(super) fn record_key_use(&mut self, ids: &[KeyId], journal: &mut Journal) {
+        for id in ids {
+            if let Some(key) = self.keys.get_mut(id) {
+                (key.last_used, journal.has_changed) = (Some(journal.attribution.at), true);
+            }
+        }
     }
 
     /// Finds the key and the secret for a [`Secret::login`]. Returns `None` once the secret has been removed.

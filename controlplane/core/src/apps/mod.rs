@@ -7,6 +7,7 @@
 //! ```
 
 mod access_spec;
+mod effects;
 mod grants;
 mod keys;
 mod logins;
@@ -110,6 +111,10 @@ pub enum AppCommand {
     IssueKey(IssueKey),
     /// Revokes a key.
     RevokeKey(AppName, RouteName),
+    /// Revokes every key of an application.
+    RevokeKeys(AppName),
+    /// Records that edges have accepted these keys.
+    RecordKeyUse(Vec<KeyId>),
     /// Removes the expired secrets of these keys.
     ExpireSecrets(Vec<KeyId>),
     /// Records that a cluster has the users and permissions required at this revision.
@@ -231,6 +236,8 @@ impl Applications {
             AppCommand::RecordCallback(id) => self.record_callback(id, journal)?,
             AppCommand::IssueKey(issue) => self.issue_key(fleet, issue, journal)?,
             AppCommand::RevokeKey(name, topic) => self.revoke_key(fleet, &name, &topic, journal)?,
+            AppCommand::RevokeKeys(name) => self.revoke_keys(fleet, &name, journal)?,
+            AppCommand::RecordKeyUse(keys) => self.record_key_use(&keys, journal),
             AppCommand::ExpireSecrets(keys) => {
                 keys.iter().for_each(|id| self.expire_secrets(fleet, id, journal))
             }

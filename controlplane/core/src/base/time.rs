@@ -20,7 +20,8 @@ impl Timestamp {
         Self(self.0.saturating_add(time.as_millis() as u64))
     }
 
-    pub(crate) fn since(self, earlier: Self) -> Duration {
+    /// Returns the time since `earlier`, or none if that is later.
+    pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }
 }

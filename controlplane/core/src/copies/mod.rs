@@ -130,6 +130,8 @@ impl CopyTracker {
 
     /// Notes a delivery that is neither a copy nor a settlement.
     pub fn discard(&mut self, at: (Part, u64)) {
+        // It has taken a place in any count that a mark was made from.
+        self.arrived += u64::from(at.0 == Part::New);
         self.acks.push(at);
     }
 

@@ -9,13 +9,10 @@ use super::pair_directions::{
 use super::pair_view::{Candidate, Fitness, PairView};
 use super::single_active::ActiveCluster;
 use crate::base::{BrokerName, ClusterName, PairName, Refusal, Revision, SiteName};
-use crate::fleet::{Copies, Fleet, Pair, Protection, VhostExchangeLinks};
+use crate::fleet::{Copies, Fleet, Protection, VhostExchangeLinks};
 use crate::health::{BrokerState, Health};
 use crate::scaling::RegisteredBroker;
 use crate::spec::{BrokerSpec, ClusterKind, Federation, Mode, RouteSpec};
-
-/// The obstacle of a pair that has only one cluster.
-pub const NO_STANDBY: &str = "no standby";
 
 impl PairDirections {
     pub(crate) fn new(
@@ -269,50 +266,5 @@ impl Failover {
             }
         }
         Ok(directions)
-    }
-
-    /// Returns everything that would keep `pair` from failing over now. The pair is ready if the
-    /// list is empty.
-    pub(crate) fn obstacles(&self, fleet: &Fleet, pair: &Pair) -> Vec<String> {
-        let findings = pair
-            .readiness
-            .all_findings()
-            .into_iter()
-            .filter(|finding| finding.kind.blocks_readiness());
-        self.health_obstacles(fleet, pair)
-            .into_iter()
-            .chain(findings.map(|finding| finding.to_string()))
-            .collect()
-    }
-
-    /// Returns the obstacles to a failover that are known without reading the pair's topology.
-    pub(crate) fn health_obstacles(&self, fleet: &Fleet, pair: &Pair) -> Vec<String> {
-        if let Some(attribution) = &pair.detached {
-            return vec![format!("it was detached {attribution}")];
-        }
-        let recovered = pair.copies.iter().filter(|(_, it)| !it.stages.is_empty());
-        let mut obstacles = Vec::from_iter(
-            recovered.map(|(name, _)| format!("the recovery of {name} has not ended")),
-        );
-        // Whether a drill may start depends on this. A node of an older release ignores impaired
-        // brokers, and all nodes must decide alike.
-        let is_impaired =
-            |candidate: &Candidate<'_>| fleet.is_upgraded() && candidate.is_impaired();
-        for site in self.for_pair(pair).sites.keys() {
-            let view = self.view(fleet, pair, site);
-            obstacles.extend((view.candidates.len() < 2).then(|| NO_STANDBY.to_owned()));
-            obstacles.extend(view.is_frozen.then(|| "automation is frozen".to_owned()));
-            obstacles.extend(
-                view.candidates
-                    .iter()
-                    .filter(|candidate| {
-                        candidate.fitness != Fitness::Good || is_impaired(candidate)
-                    })
-                    .map(Candidate::describe),
-            );
-        }
-        obstacles.sort();
-        obstacles.dedup();
-        obstacles
     }
 }

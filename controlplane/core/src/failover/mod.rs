@@ -9,6 +9,7 @@ mod drill;
 mod drill_steps;
 mod evaluate;
 mod invariants;
+mod obstacles;
 mod operator;
 mod pair_directions;
 mod pair_view;
@@ -26,8 +27,9 @@ use crate::base::{Attribution, PairName, Revision, SiteName, Timestamp};
 use crate::fleet::{Fleet, Pair};
 use crate::history::Journal;
 use crate::spec::{Mode, ObjectKind, PairSpec};
-pub use directions::{Directions, NO_STANDBY, WeightedDirections, registered_broker_view};
+pub use directions::{Directions, WeightedDirections, registered_broker_view};
 pub use drill::{Drill, DrillCommand, DrillStep};
+pub use obstacles::{Diagnosis, NO_STANDBY};
 pub use operator::{FreezeCommand, SwitchCommand};
 pub use pair_directions::{
     BrokerView, ClusterTarget, ClusterView, PairDirections, RegisteredBrokerView,

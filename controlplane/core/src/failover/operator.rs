@@ -3,7 +3,7 @@
 use super::Failover;
 use super::pair_view::{Candidate, Fitness};
 use super::site::ManualSwitch;
-use crate::base::{ClusterName, PairName, Refusal, SiteName, list};
+use crate::base::{ClusterName, PairName, Refusal, SiteName, list, short_list};
 use crate::fleet::{Cluster, Fleet, Pair};
 use crate::history::{EventKind, Journal, Subject};
 use crate::spec::Mode;
@@ -96,7 +96,7 @@ impl Failover {
         }
         if changed {
             let scope = command.site.as_ref().map(|site| format!(" in {site}")).unwrap_or_default();
-            let to = command.to.as_ref().map_or("each site's own cluster", ClusterName::as_str);
+            let to = command.to.as_ref().map_or("automatic", ClusterName::as_str);
             let forced = if command.force { ", with force" } else { "" };
             let message = format!("switched {}{scope} to {to}{forced}", command.pair);
             journal.record_with_note(
@@ -198,11 +198,39 @@ impl Failover {
         Ok(())
     }
 
+    /// Returns the pairs that have a freeze of their own.
+    pub(crate) fn frozen_pairs(&self) -> Vec<&PairName> {
+        self.pairs.iter().filter(|(_, it)| it.freeze.is_some()).map(|(name, _)| name).collect()
+    }
+
     pub(crate) fn set_freeze(
         &mut self,
+        fleet: &Fleet,
         command: &FreezeCommand,
         journal: &mut Journal,
     ) -> Result<(), Refusal> {
+        // The first release left each pair's own freeze in place.
+        if command.pair.is_none() && !command.frozen && fleet.is_upgraded() {
+            for (name, _) in
+                self.pairs.iter_mut().filter_map(|(name, it)| Some((name, it.freeze.take()?)))
+            {
+                journal.record_with_note(
+                    EventKind::Freeze,
+                    Subject::pair(name, None),
+                    format!("resumed automation for {name}"),
+                );
+            }
+        }
+        let still = match &command.pair {
+            _ if command.frozen => String::new(),
+            Some(_) if self.freeze.is_some() => {
+                ", but it stays frozen until you resume every pair".to_owned()
+            }
+            None if !self.frozen_pairs().is_empty() => {
+                format!(" but {}", short_list(&self.frozen_pairs()))
+            }
+            _ => String::new(),
+        };
         let (freeze, subject, scope) = match &command.pair {
             None => (&mut self.freeze, Subject::default(), "every pair"),
             Some(name) => {
@@ -210,7 +238,8 @@ impl Failover {
                     self.pairs.get_mut(name).ok_or_else(|| Refusal::missing("pair", name))?;
                 if !command.frozen && pair.freeze.is_none() && self.freeze.is_some() {
                     return Err(Refusal::Unsafe(
-                        "automation was frozen for all pairs together; unfreeze without naming a pair".into(),
+                        "automation was frozen for all pairs together; resume it for every pair"
+                            .into(),
                     ));
                 }
                 (&mut pair.freeze, Subject::pair(name, None), name.as_str())
@@ -222,7 +251,7 @@ impl Failover {
             journal.record_with_note(
                 EventKind::Freeze,
                 subject,
-                format!("{verb} automation for {scope}"),
+                format!("{verb} automation for {scope}{still}"),
             );
         }
         Ok(())

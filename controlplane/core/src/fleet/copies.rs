@@ -52,6 +52,8 @@ pub enum Doubt {
     Count,
     /// Some copies may be of messages that the cluster has lost.
     Loss,
+    /// That is likely, because the cluster came back with fewer messages than there were copies.
+    Shortfall,
 }
 
 /// What a pass has found out about one protected queue on one cluster.
@@ -80,6 +82,8 @@ pub enum CopyStep {
     Cancel,
     /// Records what a node has done for the recovery.
     Progress(super::RecoveryProgress),
+    /// Doubts every queue, because there was no quorum to record an outage.
+    Doubt,
     /// Ends the doubt about a queue that was found empty.
     Resolve(Resolution),
     /// Records why no copies can be made or, with `None`, that they can again.
@@ -98,6 +102,11 @@ pub struct Resolution {
 }
 
 impl Copies {
+    /// Returns the queues whose copies are probably all that is left of some messages.
+    pub fn shortfalls(&self) -> impl Iterator<Item = &Key> {
+        self.doubts.iter().filter(|(_, doubt)| **doubt == Doubt::Shortfall).map(|(queue, _)| queue)
+    }
+
     pub(super) fn doubt<'a>(
         &mut self,
         queues: impl IntoIterator<Item = &'a Key>,
@@ -106,7 +115,7 @@ impl Copies {
     ) {
         for queue in queues {
             self.doubts.entry(queue.clone()).and_modify(|it| *it = doubt.max(*it)).or_insert(doubt);
-            if doubt == Doubt::Loss {
+            if doubt >= Doubt::Loss {
                 self.doubted_at = journal.revision;
             }
             journal.has_changed = true;
@@ -124,7 +133,9 @@ impl Pair {
     pub(crate) fn awaits_recovery(&self) -> Option<&ClusterName> {
         let mut all = self.copies.iter();
         let found = all.find(|(_, copies)| {
-            copies.outage == Some(Outage::Open) || copies.stages.values().any(|it| it.recovers())
+            copies.outage == Some(Outage::Open)
+                || copies.stages.values().any(|it| it.recovers())
+                || copies.shortfalls().next().is_some()
         });
         found.map(|(name, _)| name)
     }
@@ -152,9 +163,9 @@ impl Pair {
                 let is_lost = stage.recovers() && (was_wiped || *check == QueueCheck::Empty);
                 *stage = if is_lost { RecoveryStage::Lost } else { RecoveryStage::Returning };
             }
-            if *check != QueueCheck::Whole {
-                copies.doubt([queue], Doubt::Loss, journal);
-            }
+            // Enough messages need not be the same messages: the cluster may have been restored from an old disk.
+            let doubt = if *check == QueueCheck::Whole { Doubt::Loss } else { Doubt::Shortfall };
+            copies.doubt([queue], doubt, journal);
         }
     }
 
@@ -232,6 +243,11 @@ impl Fleet {
             CopyStep::RecoverAutomatically => pair.recover_automatically(name, health, journal),
             CopyStep::Cancel => pair.cancel_recovery(name, journal)?,
             CopyStep::Progress(progress) => pair.record_progress(name, progress, journal),
+            CopyStep::Doubt => pair.copies.entry(name.clone()).or_default().doubt(
+                pair.protection.keys(),
+                Doubt::Loss,
+                journal,
+            ),
             CopyStep::Resolve(resolution) => pair.resolve(name, resolution, journal),
             CopyStep::Gap(gap) => pair.set_gap(name, gap, journal),
         }

@@ -148,9 +148,9 @@ impl FindingKind {
     #[rustfmt::skip]
     pub fn remedy(self) -> &'static str {
         match self {
-            Self::Health => "run `tandem status` to see what is wrong with the pair's clusters",
+            Self::Health => "finish the upgrade of the nodes, which then say more",
             Self::Unchecked => "wait a few seconds, until the leader has compared the two clusters",
-            Self::Unreadable => r#"check that the cluster answers, and that Tandem's user has the administrator tag (on RocketMQ, is a super user); or set sync = "off" on the pair"#,
+            Self::Unreadable => r#"check that its management API answers, and that Tandem's user has the administrator tag (on RocketMQ, is a super user); or set sync = "off" on the pair"#,
             Self::Lost | Self::Missing | Self::LinkDrift => r#"Tandem sees to it within seconds if the pair has sync = "full" and the broker allows the change; otherwise create or change these objects by hand"#,
             Self::Deleted | Self::Held => "run `tandem sync PAIR --from CLUSTER --dry-run`: from this cluster to pass the deletions on, or from the other to undo them; on RocketMQ, delete or create the object by hand",
             Self::Conflict => "run `tandem sync PAIR --from CLUSTER --dry-run` with the cluster that is right; change the object by hand if it is in the fleet file, or on RocketMQ",

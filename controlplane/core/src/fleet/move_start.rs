@@ -173,7 +173,8 @@ impl Fleet {
         let mut headrooms =
             self.headrooms(loads, |name| name != pair && to.is_none_or(|to| to == name));
         let (vhost_users, mut plan) = (self.vhost_users(), Vec::new());
-        let routes = self.routes.values();
+        let (routes, mut targets) =
+            (self.routes.values(), BTreeMap::<PairName, Vec<RouteName>>::new());
         for route in routes.filter(|route| self.target_weights(&route.spec).contains_key(pair)) {
             let mut candidates = headrooms.clone();
             for (name, headroom) in &mut candidates {
@@ -192,6 +193,7 @@ impl Fleet {
             })?;
             let goal = shift_weights(&route.spec.pairs, Some(pair), &target);
             self.check_move(route, &goal, &vhost_users)?;
+            targets.entry(target.clone()).or_default().push(name.clone());
             headrooms.insert(target, Ok(headroom));
             plan.push((name.clone(), goal));
         }
@@ -208,6 +210,16 @@ impl Fleet {
             let message =
                 format!("closed {pair}, and began to move {} routes off it{forced}", plan.len());
             journal.record_with_note(EventKind::Move, Subject::pair(pair, None), message);
+        }
+        // Every node must number its events alike, and the first release records none of these.
+        for (target, names) in targets.into_iter().filter(|_| self.is_upgraded()) {
+            let more = names.len().saturating_sub(limits::EVENTS_PER_APPLY);
+            let more = if more > 0 { format!(" and {more} more") } else { String::new() };
+            let message = format!(
+                "from {pair} to {target}: {}{more}",
+                list(names.iter().take(limits::EVENTS_PER_APPLY))
+            );
+            journal.record(EventKind::Move, Subject::pair(pair, None), message);
         }
         plan.into_iter().for_each(|(name, goal)| self.begin_move(&name, goal, force, journal));
         Ok(())

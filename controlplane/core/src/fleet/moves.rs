@@ -176,7 +176,10 @@ impl Fleet {
         let Some((moving, route)) = moving.zip(self.routes.get_mut(name)) else { return };
         let (mut pairs, goal) = (route.spec.pairs.clone(), &moving.goal);
         if let Some(cause) = cause {
-            record_move(name, format!("{name}{NOT_MOVED}{cause}"), journal);
+            // Only a move to one pair can be ordered again from the event alone.
+            let pair = goal.keys().next().filter(|_| goal.len() == 1).cloned();
+            let subject = Subject { route: Some(name.clone()), pair, ..Subject::default() };
+            journal.record(EventKind::Move, subject, format!("{name}{NOT_MOVED}{cause}"));
             return self.set_placement(name, pairs, None, journal);
         }
         let phase = match moving.phase {

@@ -149,7 +149,7 @@ impl Pair {
     ) -> Result<(), Refusal> {
         const WHY: &str = "by an operator's order";
         let copies = self.copies.entry(cluster.clone()).or_default();
-        let doubted = copies.doubts.iter().filter(|(_, doubt)| **doubt == Doubt::Loss);
+        let doubted = copies.doubts.iter().filter(|(_, doubt)| **doubt >= Doubt::Loss);
         let doubted = Vec::from_iter(doubted.map(|(queue, _)| queue.clone()));
         let is_up = matches!(health, Health::Healthy | Health::Degraded | Health::Blocked);
         if !copies.stages.is_empty() && (is_up || copies.outage == Some(Outage::Answered)) {
@@ -175,6 +175,7 @@ impl Pair {
         let copies =
             copies.ok_or_else(|| Refusal::NotFound(format!("{cluster} is not being recovered")))?;
         let stages = std::mem::take(&mut copies.stages);
+        copies.doubts.retain(|queue, _| !stages.contains_key(queue));
         copies.doubt(stages.keys(), Doubt::Loss, journal);
         copies.recovery.iter_mut().for_each(|it| (it.is_over, it.is_cancelled) = (true, true));
         journal.redirected.insert(self.spec.name.clone());
@@ -216,6 +217,7 @@ impl Pair {
             RecoveryStage::Returning => {
                 copies.stages.remove(&queue);
                 // A copy that came late may be all that is left of its message.
+                copies.doubts.remove(&queue);
                 copies.doubt([&queue], Doubt::Loss, journal);
                 journal.redirected.insert(self.spec.name.clone());
             }

@@ -23,7 +23,7 @@ pub use explain::explain;
 pub use judge::{Judge, REPORT_INTERVAL, may_be_cut_off};
 pub use logins::{LoginPlan, LoginPlanner};
 pub use overlay::{LocalEvidence, Overlay};
-pub use protection::{CopyCounts, CopyFailure, copy_steps_due, is_trusted_to_be_empty};
+pub use protection::{CopyCounts, CopyFailure, QuorumGaps, copy_steps_due, is_trusted_to_be_empty};
 pub use rate_shares::{RateShares, ShareClaim};
 pub use return_timers::ReturnTimers;
 pub use rocketmq_sync::{

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::base::{ClusterName, Timestamp};
+use crate::base::{ClusterName, Tick, Timestamp};
 use crate::fleet::{Copies, CopyStep, Outage, Pair, ProtectedQueue};
 use crate::health::Health;
 use crate::objects::Key;
@@ -10,6 +10,33 @@ use crate::state::State;
 
 /// How long no edge may fail to make a copy before a gap is over.
 const QUIET: Duration = Duration::from_secs(10);
+
+/// A broker cannot restart within this time, and an election is over sooner.
+const SHORTEST_QUORUM_GAP: Duration = Duration::from_secs(3);
+/// How long after such a gap the leader has to doubt the queues.
+const DOUBT_TIME: Duration = Duration::from_secs(10);
+
+/// Notes when a node was without a quorum, or did not run. A cluster may have lost its messages unrecorded meanwhile.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct QuorumGaps {
+    last_quorum: Option<Tick>,
+    ended: Tick,
+}
+
+impl QuorumGaps {
+    /// Notes that the node has a quorum. Call it several times a second while that is so.
+    pub fn note_quorum(&mut self, now: Tick) {
+        if self.last_quorum.replace(now).is_none_or(|last| now >= last + SHORTEST_QUORUM_GAP) {
+            self.ended = now;
+        }
+    }
+
+    /// Returns the end of a gap that is so recent that the log may not doubt the queues yet, or `now` during one.
+    pub fn recent(mut self, now: Tick) -> Option<Tick> {
+        self.note_quorum(now);
+        (now < self.ended + DOUBT_TIME).then_some(self.ended)
+    }
+}
 
 /// The last time that an edge could not copy a message of some cluster.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

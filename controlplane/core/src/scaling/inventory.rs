@@ -107,6 +107,13 @@ pub struct Inventory {
     pub offsets: Offsets,
 }
 
+impl Inventory {
+    /// Returns the topics that applications publish to.
+    pub fn user_topics(&self) -> impl Iterator<Item = &String> {
+        self.topics.keys().filter(|it| is_user_topic(it))
+    }
+}
+
 /// The users and ACLs of a cluster's servers, by broker and address, or why a server's could not be read.
 pub type AccessControls = BTreeMap<(BrokerName, String), Result<AccessControl, String>>;
 

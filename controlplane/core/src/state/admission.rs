@@ -11,6 +11,7 @@ use super::State;
 use super::command::Command;
 use crate::apps::AppCommand;
 use crate::base::{ClusterName, PairName, Problem, Refusal, limits, list};
+use crate::failover::FreezeCommand;
 use crate::fleet::{MoveCommand, Route, V1_DEFAULT_LINK_BACKLOG};
 use crate::spec::{ApplyOptions, FleetSpec, PairSpec, RouteSpec, Sync, TlsMode};
 
@@ -48,6 +49,17 @@ impl State {
                 .routes()
                 .get(route)
                 .map_or(Ok(()), |it| self.check_vhost(to, &it.spec.vhost)),
+            Command::Freeze(FreezeCommand { pair: None, frozen: false })
+                if !self.fleet.is_upgraded() && self.failover.freeze().is_none() =>
+            {
+                match self.failover.frozen_pairs()[..] {
+                    [] => Ok(()),
+                    ref pairs => Err(Refusal::Unsafe(format!(
+                        "these pairs are frozen one by one, so name each: {}",
+                        list(pairs)
+                    ))),
+                }
+            }
             _ => Ok(()),
         }
     }

@@ -41,12 +41,14 @@ impl State {
     }
 
     /// Returns what `proposal` would do, without changing anything. It works only for commands about a pair, a
-    /// cluster or a move.
+    /// cluster, a move or an application.
     pub fn dry_run(&self, proposal: Proposal) -> Result<Outcome, Refusal> {
         let mut copy = self.without_routes();
-        // There may be many routes, so they are copied only for a move.
-        if let Command::Move(_) = proposal.command {
-            copy.fleet = self.fleet.clone();
+        // There may be many routes and applications, so they are copied only where they matter.
+        match proposal.command {
+            Command::Move(_) => copy.fleet = self.fleet.clone(),
+            Command::Apps(_) => (copy.fleet, copy.apps) = (self.fleet.clone(), self.apps.clone()),
+            _ => {}
         }
         copy.apply(self.revision + 1, proposal)
     }
@@ -90,7 +92,7 @@ impl State {
                 };
                 self.fleet.set_maintenance(&command, check, journal)?
             }
-            Command::Freeze(command) => self.failover.set_freeze(&command, journal)?,
+            Command::Freeze(command) => self.failover.set_freeze(&self.fleet, &command, journal)?,
             Command::Drill(command) => {
                 self.failover.apply_drill_command(&self.fleet, command, journal)?
             }

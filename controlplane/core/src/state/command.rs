@@ -226,6 +226,7 @@ impl Command {
             Self::Detach(_) | Self::EndCleanup { .. } | Self::SetRoute { as_move: true, .. } => 2,
             Self::SignOut(_) | Self::SetLostNodes(_) | Self::Backlog(..) | Self::Copies(..) => 2,
             Self::Apps(AppCommand::SetWebhook(Some(webhook))) if webhook.url.is_empty() => 2,
+            Self::Apps(AppCommand::RevokeKeys(_) | AppCommand::RecordKeyUse(_)) => 2,
             Self::Pass(pass) => pass.machine_version(),
             Self::Apply(fleet, _)
                 if fleet

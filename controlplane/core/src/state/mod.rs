@@ -153,9 +153,13 @@ impl State {
         self.failover.obstacles(&self.fleet, pair)
     }
 
-    /// Returns the obstacles that do not come from the pair's topology: bad health, a freeze, or no standby.
-    pub fn operational_obstacles(&self, pair: &Pair) -> Vec<String> {
-        self.failover.health_obstacles(&self.fleet, pair)
+    /// Returns what is wrong with `pair`, given the `findings` about its topology. Each cause is there once.
+    pub fn diagnose(
+        &self,
+        pair: &Pair,
+        findings: Vec<crate::fleet::Finding>,
+    ) -> Vec<crate::failover::Diagnosis> {
+        self.failover.diagnose(&self.fleet, pair, findings)
     }
 
     /// Returns a copy with only what decides a failover. The copy is cheap however many routes and applications

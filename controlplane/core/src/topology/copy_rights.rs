@@ -17,14 +17,33 @@ fn pattern<'a>(rights: &'a Value, right: &str) -> &'a str {
     Some(text(rights, right)).filter(|it| !it.is_empty()).unwrap_or(NOTHING)
 }
 
+fn is_application(side: &SurveyedCluster<'_>, user: &str) -> bool {
+    user != side.cluster.spec.username && user != COPY_USER && !crate::objects::is_link_name(user)
+}
+
+/// Returns the new rights of the applications that can use the copy vhost of `vhost` already. `None` deletes a permission.
+pub(super) fn changed_rights(side: &SurveyedCluster<'_>, vhost: &str) -> Vec<(Key, Option<Value>)> {
+    let (copies, (wanted, _)) = (copy_vhost(vhost), copy_rights(side, vhost));
+    let users = side
+        .survey
+        .all_in(Kind::Permission, &copies)
+        .map(|(key, _)| key)
+        .filter(|it| is_application(side, &it.name));
+    let keys = users.flat_map(|user| {
+        let topics = wanted.iter().filter(move |(key, it)| {
+            key.kind == Kind::TopicPermission && text(it, "user") == user.name
+        });
+        topics.map(|(key, _)| key).chain([user])
+    });
+    keys.filter(|key| wanted.get(key) != side.survey.objects.get(key))
+        .map(|key| (key.clone(), wanted.get(key).cloned()))
+        .collect()
+}
+
 /// Returns the permissions in the copy vhost of `vhost` on `side`, and whether any must wait for the next pass.
 pub(super) fn copy_rights(side: &SurveyedCluster<'_>, vhost: &str) -> (Objects, bool) {
     let (copies, held) = (copy_vhost(vhost), &side.survey.objects);
-    let is_application = |user: &str| {
-        user != side.cluster.spec.username
-            && user != COPY_USER
-            && !crate::objects::is_link_name(user)
-    };
+    let is_application = |user: &str| is_application(side, user);
     let (mut wanted, mut waits) = (Objects::new(), false);
     for (_, rights) in side.survey.all_in(Kind::TopicPermission, vhost) {
         if is_application(text(rights, "user")) && !text(rights, "exchange").starts_with(OWN_PREFIX)

@@ -9,14 +9,14 @@ use serde_json::{Value, json};
 use tandem_names::{COPY_VHOST_PREFIX, copy_vhost};
 
 use super::copy_objects::{Paths, SINK_EXCHANGE, belongs_to_drill, queue_objects, shared_objects};
-use super::copy_rights::copy_rights;
+use super::copy_rights::{changed_rights, copy_rights};
 use super::input::{PassInput, SurveyedCluster};
 use super::links::LinkLogins;
 use super::plan::Plan;
 use super::step::{Guard, Step};
 use super::survey::Survey;
 use crate::base::limits;
-use crate::fleet::{Finding, FindingKind, ProtectedQueue, Protection, QueueCheck};
+use crate::fleet::{Copies, Finding, FindingKind, ProtectedQueue, Protection, QueueCheck};
 use crate::objects::{COPY_USER, CopyNames, Key, Kind, Objects, Part, granted_rights, text};
 use crate::spec::{CopyMode, ProtectRule, ProtectRules, Sync};
 
@@ -90,6 +90,12 @@ impl PassInput {
                 rules.find(&queue.vhost, &queue.name).map_or(CopyMode::Async, |rule| rule.copy);
         }
         if !plan.complete {
+            // Rights that are withdrawn during an outage must not live on in a copy vhost.
+            let vhosts = BTreeSet::from_iter(kept.keys().map(|it| it.vhost.as_str()));
+            for side in sides.iter().filter(|it| !it.survey.may_be_incomplete) {
+                let changes = vhosts.iter().flat_map(|vhost| changed_rights(side, vhost));
+                plan.steps.extend(changes.map(|(key, settings)| copy_step(side, &key, settings)));
+            }
             plan.protection = kept;
             return;
         }
@@ -109,7 +115,8 @@ impl PassInput {
         for side in sides {
             is_built &= self.plan_copy_vhosts(side, (&objects, !is_unsettled), logins, plan);
         }
-        kept.retain(|queue, _| is_unsettled || found.contains_key(queue));
+        let short = BTreeSet::from_iter(self.copies.values().flat_map(Copies::shortfalls));
+        kept.retain(|queue, _| is_unsettled || found.contains_key(queue) || short.contains(queue));
         for (queue, mut protected) in found {
             let before = self.protection.get(&queue).map(|it| &it.exchanges);
             if !is_built && before != Some(&protected.exchanges) {

@@ -70,9 +70,14 @@ impl PassInput {
                 .iter()
                 .filter(|(_, version)| !vhosts.is_empty() && *version < PROTECTING_EDGE_VERSION);
             let old = old.map(|(name, _)| format!("the edge {name} is too old to make copies"));
-            let gap = self.copies.get(&cluster.spec.name).and_then(|it| it.gap.as_ref());
+            let copies = self.copies.get(&cluster.spec.name);
+            let short = copies
+                .into_iter()
+                .flat_map(|it| it.shortfalls().filter(|queue| !it.stages.contains_key(queue)));
+            let short = short.map(|queue| format!("{queue} may have lost messages, which are recovered when it is next empty, or by `tandem backlog recover`"));
+            let gap = copies.and_then(|it| it.gap.as_ref());
             let gap = gap.map(|cause| format!("no copies can be made now: {cause}"));
-            for what in gap.into_iter().chain(BTreeSet::from_iter(direct.chain(old))) {
+            for what in gap.into_iter().chain(short).chain(BTreeSet::from_iter(direct.chain(old))) {
                 plan.note(FindingKind::Unprotected, &cluster.spec.name, what);
             }
         }

@@ -184,3 +184,12 @@ fn a_recovery_stays_within_a_queues_limits() {
     room.note_ready(0);
     assert_eq!([60, 40, 1].map(|bytes| room.take((None, Some(100)), bytes)), [true, true, false]);
 }
+
+#[test]
+fn junk_among_the_copies_does_not_make_a_clearing_reach_further() {
+    let mut tracker = holding(0);
+    let mark = tracker.mark(tracker.last_arrival().unwrap(), 2, NOW);
+    tracker.clear(mark);
+    (1..=2).for_each(|tag| tracker.discard((Part::New, tag)));
+    assert!(tracker.add_copy((Part::New, 3), id(3), 3, NOW).is_some());
+}

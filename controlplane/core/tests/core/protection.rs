@@ -7,7 +7,7 @@ use tandem_core::fleet::{Copies, CopyStep, Doubt, Pair, RecoveryProgress, Recove
 use tandem_core::health::BrokerState;
 use tandem_core::history::EventKind;
 use tandem_core::objects::{CopyNames, Key, Kind, Part};
-use tandem_core::planning::{CopyCounts, copy_steps_due, is_trusted_to_be_empty};
+use tandem_core::planning::{CopyCounts, QuorumGaps, copy_steps_due, is_trusted_to_be_empty};
 use tandem_core::spec::{
     CopyMode, DEFAULT_COPY_BYTES, Federation, FleetSpec, PairSpec, ProtectRule, RecoverAfter, Sync,
     check_fleet,
@@ -207,7 +207,7 @@ fn never_and_a_freeze_leave_a_recovery_to_an_operator() {
 
 #[test]
 fn after_an_outage_an_empty_queue_does_not_show_that_its_messages_were_consumed() {
-    for (messages, doubt) in [(5, None), (4, Some(Doubt::Loss)), (0, Some(Doubt::Loss))] {
+    for (messages, doubt) in [(5, Doubt::Loss), (4, Doubt::Shortfall), (0, Doubt::Shortfall)] {
         let mut brokers = FakeBrokers::protecting_orders(|_| {});
         let is_trusted =
             |it: &FakeBrokers| is_trusted_to_be_empty(&it.harness.state, it.pair(), &"a".into());
@@ -219,7 +219,20 @@ fn after_an_outage_an_empty_queue_does_not_show_that_its_messages_were_consumed(
         assert!(!is_trusted(&brokers));
         brokers.bring_back(messages, 5);
         assert!(is_trusted(&brokers));
-        assert_eq!(brokers.copies().doubts.get(&queue("orders")).copied(), doubt);
+        assert_eq!(brokers.copies().doubts.get(&queue("orders")).copied(), Some(doubt));
+        // Copies that are probably all that is left outlast the rule, and a detach.
+        let is_short = doubt == Doubt::Shortfall;
+        assert_eq!(
+            brokers
+                .harness
+                .state
+                .dry_run(brokers.harness.proposal(Command::Detach("main".into())))
+                .is_err(),
+            is_short
+        );
+        brokers.harness.apply(synced_fleet(|_| {})).unwrap();
+        (0..3).for_each(|_| _ = brokers.run_pass());
+        assert_eq!(brokers.pair().protection.len(), usize::from(is_short));
     }
 }
 
@@ -242,4 +255,36 @@ fn what_has_no_copy_is_counted_only_while_every_copy_is_known_to_be_live() {
             .contains("b is blocked")
     );
     assert_eq!(counts(&brokers, Some(10)), CopyCounts { uncopied: None, at_least: 3 });
+}
+
+#[test]
+fn a_time_without_a_quorum_is_noticed_but_an_election_is_not() {
+    let (mut gaps, at) = (QuorumGaps::default(), Duration::from_secs);
+    assert_eq!(gaps.recent(at(100)), Some(at(100)));
+    (100..120).chain(121..130).for_each(|second| gaps.note_quorum(at(second)));
+    assert_eq!(gaps.recent(at(130)), None);
+    (140..145).for_each(|second| gaps.note_quorum(at(second)));
+    assert_eq!(gaps.recent(at(145)), Some(at(140)));
+
+    let mut brokers = FakeBrokers::protecting_orders(|_| {});
+    brokers.commit(CopyStep::Doubt).unwrap();
+    assert_eq!(brokers.copies().doubts[&queue("orders")], Doubt::Loss);
+}
+
+#[test]
+fn rights_that_are_withdrawn_during_an_outage_end_in_the_copy_vhost_too() {
+    let mut brokers = FakeBrokers::protecting_orders(|_| {});
+    let [real, copies] = ["/", COPIES].map(|vhost| Key::new(Kind::Permission, vhost, "app"));
+    brokers.add(0, Key::new(Kind::User, "", "app"), json!({}));
+    brokers.add(0, real.clone(), json!({ "configure": "", "write": "^shop$", "read": "" }));
+    brokers.converge();
+    assert!(brokers.sides[1].objects[&copies]["write"].to_string().contains("shop"));
+    brokers.harness.observe("a", BrokerState::Stopped);
+    brokers.harness.run_for(30.0);
+    brokers.add(1, real.clone(), json!({ "configure": "", "write": "^logs$", "read": "" }));
+    brokers.converge();
+    assert!(!brokers.sides[1].objects[&copies]["write"].to_string().contains("shop"));
+    brokers.delete(1, &real);
+    brokers.converge();
+    assert!(!brokers.sides[1].objects.contains_key(&copies));
 }

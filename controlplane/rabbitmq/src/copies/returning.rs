@@ -4,12 +4,13 @@
 //! The queue is consumed from its head. The messages to keep are left unacknowledged, and go back to their places when
 //! the connection closes.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use amq_protocol::protocol::{AMQPClass, queue};
 use tandem_core::copies::Original;
 use tandem_core::objects::{KEEPER_EXCHANGE, Part};
-use tandem_message::properties::{ONLY_PERSISTENT, Properties, without_field};
+use tandem_message::properties::{ONLY_PERSISTENT, Properties, find, without_field};
 use tandem_message::{MessageCopy, MessageId};
 use tandem_names::{copy_vhost, exchange_before_move};
 use tokio::time::{Instant, timeout};
@@ -34,6 +35,7 @@ pub struct Return {
     kept: u64,
     credit: u64,
     removed: u64,
+    taken: BTreeSet<MessageId>,
 }
 
 impl Return {
@@ -137,7 +139,15 @@ impl Keeper {
         };
         // Zero may only mean that the queue was slow.
         let left = if ready == 0 { self.tracker.recovered() } else { ready } + u64::from(WINDOW);
-        Ok(Some(Return { real, copies: Some(copies), left, kept: 0, credit: 0, removed: 0 }))
+        Ok(Some(Return {
+            real,
+            copies: Some(copies),
+            left,
+            kept: 0,
+            credit: 0,
+            removed: 0,
+            taken: BTreeSet::new(),
+        }))
     }
 
     /// Looks at the next batch. Returns how many recovered messages it has taken out, or `None` at the end.
@@ -150,7 +160,15 @@ impl Keeper {
             let Some((id, properties)) = MessageId::take_off(&delivery.properties) else {
                 continue;
             };
-            let original = self.tracker.original(id);
+            // A message keeps its id as a dead letter, and may come back to the queue that has settled it.
+            let is_dead_letter = Properties::read(&properties)
+                .is_some_and(|it| find(it.headers, b"x-death", b'A').is_some());
+            let original = match self.tracker.original(id) {
+                Original::DropSettled if is_dead_letter => Original::Keep,
+                _ if is_dead_letter && returning.taken.contains(&id) => Original::Keep,
+                original => original,
+            };
+            returning.taken.extend((original != Original::Keep).then_some(id));
             if original == Original::MakeCopy {
                 returning.make_copy(&key, (id, &properties), delivery);
             }

@@ -13,7 +13,7 @@ use tonic::{Request, Response, Status};
 use super::auth::{authorize, check_covered};
 use super::service::{ApiResult, ApiService, from_wire};
 use super::validate::{check_given_names, check_name, invalid, refuse};
-use super::{approval, inspect, keys, usage};
+use super::{approval, guide, inspect, keys, usage};
 use crate::node::tickets;
 
 #[tonic::async_trait]
@@ -107,6 +107,13 @@ impl access_server::Access for ApiService {
             asked: Some(request.asked.to_wire()),
             notified: request.notified,
             decision: request.decision.to_wire(),
+            total_rate: match request.decision {
+                None if caller.role.has(Right::Read) => {
+                    approval::promised_rate(&state, &request.spec.topic)
+                        + if request.spec.producers.is_empty() { 0 } else { request.spec.rate }
+                }
+                _ => 0,
+            },
         });
         Ok(Response::new(api::ListRequestsResponse { requests: requests.collect(), quorum }))
     }
@@ -118,6 +125,15 @@ impl access_server::Access for ApiService {
         let ((caller, request), _permit) =
             (authorize(request, Right::Operate)?, self.slow_changes.enter()?);
         approval::approve(&self.node, &caller, request).await.map(Response::new)
+    }
+
+    async fn plan_approval(
+        &self,
+        request: Request<api::PlanApprovalRequest>,
+    ) -> ApiResult<api::PlanApprovalResponse> {
+        let ((_, request), _permit) =
+            (authorize(request, Right::Operate)?, self.broker_reads.enter()?);
+        approval::plan(&self.node, request.id).await.map(Response::new)
     }
 
     async fn reject(&self, request: Request<api::RejectRequest>) -> ApiResult<api::RejectResponse> {
@@ -185,6 +201,15 @@ impl access_server::Access for ApiService {
         Ok(Response::new(keys::list(&self.node, &caller, &request).await))
     }
 
+    async fn describe_access(
+        &self,
+        request: Request<api::DescribeAccessRequest>,
+    ) -> ApiResult<api::DescribeAccessResponse> {
+        let ((caller, request), _permit) =
+            (authorize(request, Right::Review)?, self.edge_lists.enter()?);
+        guide::describe(&self.node, &caller, request).await.map(Response::new)
+    }
+
     async fn set_limit(
         &self,
         request: Request<api::SetLimitRequest>,
@@ -216,6 +241,7 @@ impl access_server::Access for ApiService {
         let ((caller, request), _permit) =
             (authorize(request, Right::Review)?, self.reads.enter()?);
         check_given_names([("application", &request.application), ("topic", &request.topic)])?;
+        check_text(&request.search, limits::TEXT_BYTES).map_err(|why| invalid("search", why))?;
         Ok(Response::new(usage::usage(&self.node, &caller, &request).await))
     }
 }

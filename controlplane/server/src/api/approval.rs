@@ -12,7 +12,7 @@ use tandem_core::tokens::TokenSpec;
 use tandem_proto::v1 as api;
 use tonic::Status;
 
-use super::change::{commit, prepare};
+use super::change::{admit, commit, prepare};
 use super::inspect::broker_error;
 use super::validate::{invalid, refuse};
 use super::wait::until;
@@ -68,7 +68,38 @@ pub(super) async fn approve(
             .collect(),
         placement: decision.map(|decision| decision.placement.clone()).unwrap_or_default(),
         waiting_for: waiting_for.unwrap_or_default(),
+        total_rate: promised_rate(&state, topic),
     })
+}
+
+pub(super) fn promised_rate(state: &State, topic: &RouteName) -> u64 {
+    state.fleet().routes().get(topic).and_then(|it| it.topic.as_ref()).map_or(0, |it| it.rate)
+}
+
+/// Tries the approval of request `id` on a copy of the state.
+pub(super) async fn plan(node: &Node, id: u64) -> Result<api::PlanApprovalResponse, Status> {
+    prepare(node).await?;
+    let (spec, effects) = {
+        let state = node.store.state();
+        (
+            state.apps().pending_request(id).map_err(refuse)?.clone(),
+            state.apps().describe_request(state.fleet(), id),
+        )
+    };
+    let tried = async {
+        let approval = Approval { id, ..plan_approval(node, &spec).await? };
+        let (placement, mut command) =
+            (approval.placement.clone(), Command::Apps(AppCommand::Approve(approval)));
+        admit(node, &mut command).await?;
+        tokio::task::block_in_place(|| node.store.state().dry_run(node.proposal(command)))
+            .map_err(refuse)?;
+        Ok::<_, Status>(placement)
+    };
+    let (placement, obstacle) = match tried.await {
+        Ok(placement) => (placement, String::new()),
+        Err(refusal) => (String::new(), refusal.message().to_owned()),
+    };
+    Ok(api::PlanApprovalResponse { effects: effects.unwrap_or_default(), placement, obstacle })
 }
 
 /// Returns what the approval at `revision` is still waiting for, or `None` once the topic can be used.

@@ -40,13 +40,15 @@ fn right_for(method: &str) -> Option<Right> {
         "Announce" | "GetQueueProgress" => Right::Proxy,
         "Status" | "Explain" | "ListEvents" | "Export" | "ListMoves" | "ListBrokers" | "Check"
         | "GetBalance" | "GetBacklog" | "ListEdges" | "ListPairs" | "PlanBroker" => Right::Read,
-        "ListApplications" | "ListRequests" | "ListKeys" | "GetUsage" => Right::Review,
+        "ListApplications" | "ListRequests" | "ListKeys" | "GetUsage" | "DescribeAccess" => {
+            Right::Review
+        }
         "CreateApplication" | "RequestAccess" | "IssueKey" | "RevokeKey" => Right::Request,
         "Switch" | "SetMaintenance" | "SetFreeze" | "StartDrill" | "AbortDrill" | "Rebalance"
-        | "Reset" | "DeleteApplication" | "Approve" | "Reject" | "Withdraw" | "SetLimit"
-        | "StartMove" | "MoveBacklog" | "RecoverBacklog" | "CancelMove" | "DrainPair"
-        | "OpenPair" | "AddBroker" | "DrainBroker" | "RetireBroker" | "RelocateBroker"
-        | "CancelBroker" => Right::Operate,
+        | "Reset" | "DeleteApplication" | "Approve" | "PlanApproval" | "Reject" | "Withdraw"
+        | "SetLimit" | "StartMove" | "MoveBacklog" | "RecoverBacklog" | "CancelMove"
+        | "DrainPair" | "OpenPair" | "AddBroker" | "DrainBroker" | "RetireBroker"
+        | "RelocateBroker" | "CancelBroker" => Right::Operate,
         "Apply" | "Detach" | "Sync" | "SetRoute" | "DeleteRoute" | "CreateToken"
         | "RevokeToken" | "ListTokens" | "ChangeNode" | "Backup" | "Restore" | "PlanRestore"
         | "Recover" | "SetWebhook" => Right::Administer,

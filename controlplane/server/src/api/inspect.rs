@@ -7,7 +7,7 @@ use futures::StreamExt;
 use futures::future::join_all;
 use tandem_core::base::{ClusterName, PairName};
 use tandem_core::failover::NO_STANDBY;
-use tandem_core::fleet::{Cluster, Finding, FindingKind};
+use tandem_core::fleet::{Cluster, Finding};
 use tandem_core::objects::{OWN_VHOST, PROBE_QUEUE};
 use tandem_core::planning::{advise_on_brokers, advise_on_clients, is_balanced};
 use tandem_core::spec::{DEFAULT_VHOST, Sync};
@@ -119,27 +119,24 @@ pub(super) async fn check(
     check_name("pair", &request.pair)?;
     check_has_key(node)?;
     let (name, quorum) = (PairName::from(request.pair), node.consensus.catch_up().await);
-    let (mut input, obstacles) = block_in_place(|| {
+    let missing = || Status::not_found(format!("no pair is named {:?}", name.as_str()));
+    let mut input = block_in_place(|| {
         let state = node.store.state();
         let vhosts = state.fleet().vhosts().remove(&name).unwrap_or_default();
-        let input = PassInput::new(&state, &name, vhosts, node.me().site.as_str().into());
-        input.zip(state.fleet().pairs().get(&name).map(|pair| state.operational_obstacles(pair)))
+        PassInput::new(&state, &name, vhosts, node.me().site.as_str().into())
     })
-    .ok_or_else(|| Status::not_found(format!("no pair is named {:?}", name.as_str())))?;
+    .ok_or_else(missing)?;
 
     let mut findings = if input.is_rocketmq() {
         check_rocketmq(node, &input).await
     } else {
         check_rabbitmq(node, &mut input).await
     };
-    findings.extend(obstacles.into_iter().map(|detail| Finding {
-        kind: FindingKind::Health,
-        cluster: "".into(),
-        detail,
-    }));
     findings.sort();
-    let findings: Vec<api::CheckFinding> =
-        findings.iter().map(tandem_wire::check_finding).collect();
+    let (stored, overlay) = (node.store.state(), node.overlay.lock());
+    let state = overlay.effective_state(&stored);
+    let findings = state.diagnose(state.fleet().pairs().get(&name).ok_or_else(missing)?, findings);
+    let findings = Vec::from_iter(findings.iter().map(tandem_wire::check_finding));
     let ready = findings.iter().all(|finding| !finding.blocking);
     let only_lacks_standby = input.is_rocketmq()
         && !ready

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use tandem_core::apps::{AppCommand, IssueKey, KeyId};
-use tandem_core::base::{Revision, RouteName};
+use tandem_core::apps::{AppCommand, IssueKey};
+use tandem_core::base::{AppName, Revision, RouteName};
 use tandem_core::state::Command;
 use tandem_core::tokens::TokenSpec;
 use tandem_proto::v1 as api;
@@ -11,7 +11,7 @@ use tonic::Status;
 
 use super::auth::check_covered;
 use super::change::commit;
-use super::validate::{ROWS, check_name};
+use super::validate::{ROWS, check_name, invalid};
 use super::wait::until;
 use super::{inspect, usage};
 use crate::brokers::rabbitmq::reachable;
@@ -23,14 +23,11 @@ const BROKERS_LIMIT: Duration = Duration::from_secs(10);
 const EDGES_LIMIT: Duration = Duration::from_millis(1_500);
 const EDGES_PAUSE: Duration = Duration::from_millis(100);
 
-async fn await_brokers(node: &Node, id: &KeyId, revision: Revision) {
+async fn await_brokers(node: &Node, application: &AppName, revision: Revision) {
     until(node, BROKERS_LIMIT, |state| {
-        let pending = state
-            .apps()
-            .keys()
-            .get(id)
-            .map(|key| state.apps().pending_clusters(state.fleet(), key));
-        state.revision() >= revision && reachable(state, pending.unwrap_or_default()).is_empty()
+        let (apps, fleet) = (state.apps(), state.fleet());
+        let pending = apps.unsynced_clusters(fleet, apps.pairs_of(fleet, application), revision);
+        state.revision() >= revision && reachable(state, pending).is_empty()
     })
     .await;
 }
@@ -54,10 +51,15 @@ pub(super) async fn issue(
     let (mut secret_key, hash) =
         secret.ok_or_else(|| Status::internal("cannot derive a secret for the key"))?;
     let overlap = request.overlap_ms.map(Duration::from_millis);
-    let command =
-        AppCommand::IssueKey(IssueKey { application, topic: topic.clone(), id, hash, overlap });
+    let command = AppCommand::IssueKey(IssueKey {
+        application: application.clone(),
+        topic: topic.clone(),
+        id,
+        hash,
+        overlap,
+    });
     let outcome = commit(node, caller, Some(options), Command::Apps(command)).await?;
-    await_brokers(node, &id, outcome.revision).await;
+    await_brokers(node, &application, outcome.revision).await;
 
     let state = node.store.state();
     if outcome.repeated {
@@ -93,24 +95,38 @@ pub(super) async fn revoke(
     caller: &TokenSpec,
     request: api::RevokeKeyRequest,
 ) -> Result<api::RevokeKeyResponse, Status> {
-    check_name("topic", &request.topic)?;
-    let (application, topic) =
-        (check_covered(caller, request.application)?, RouteName::from(request.topic));
-    let this =
-        api::ListKeysRequest { application: application.to_string(), topic: topic.to_string() };
-    let (id, command) = (key_id(&application, &topic), AppCommand::RevokeKey(application, topic));
+    match (request.all, request.topic.is_empty()) {
+        (true, true) => {}
+        (true, false) => return Err(invalid("topic", "must be empty if all keys are revoked")),
+        (false, _) => check_name("topic", &request.topic)?,
+    }
+    let application = check_covered(caller, request.application)?;
+    let command = match request.all {
+        true => AppCommand::RevokeKeys(application.clone()),
+        false => AppCommand::RevokeKey(application.clone(), request.topic.as_str().into()),
+    };
     let outcome = commit(node, caller, request.options, Command::Apps(command)).await?;
-    await_brokers(node, &id, outcome.revision).await;
-    let began = Instant::now();
-    loop {
-        let key = list(node, caller, &this).await.keys.pop();
-        if key.as_ref().is_none_or(|key| key.pending_edges.is_empty())
-            || began.elapsed() > EDGES_LIMIT
-        {
-            return Ok(api::RevokeKeyResponse { outcome: Some(outcome), key });
+    await_brokers(node, &application, outcome.revision).await;
+    let (own, began) = (
+        api::ListKeysRequest { application: application.to_string(), topic: String::new() },
+        Instant::now(),
+    );
+    let keys = loop {
+        let keys = list(node, caller, &own).await.keys;
+        if keys.iter().all(|key| key.pending_edges.is_empty()) || began.elapsed() > EDGES_LIMIT {
+            break keys;
         }
         tokio::time::sleep(EDGES_PAUSE).await;
-    }
+    };
+    let (state, has_key) = (node.store.state(), keys.iter().any(|key| key.secrets > 0));
+    let open = usage::grants(&state, caller, application.as_str(), "")
+        .filter(|(.., grant)| has_key && grant.has_rights());
+    Ok(api::RevokeKeyResponse {
+        outcome: Some(outcome),
+        key: keys.iter().find(|key| key.topic == request.topic).cloned(),
+        open_topics: open.map(|(_, topic, _)| topic.to_string()).collect(),
+        keys,
+    })
 }
 
 pub(super) async fn list(
@@ -119,11 +135,12 @@ pub(super) async fn list(
     request: &api::ListKeysRequest,
 ) -> api::ListKeysResponse {
     let quorum = node.consensus.catch_up().await;
-    let mut stale = node.stale_logins().await;
+    let mut edges = node.key_edges().await;
     let state = node.store.state();
     let grants = usage::grants(&state, caller, &request.application, &request.topic);
     let mut keys = grants.filter_map(|(_, _, grant)| {
         let (id, key) = state.apps().keys().get_key_value(grant.key.as_ref()?)?;
+        let edges = edges.remove(&id.to_string()).unwrap_or_default();
         Some(api::Key {
             topic_key: id.to_string(),
             application: key.application.to_string(),
@@ -140,7 +157,9 @@ pub(super) async fn list(
                 .iter()
                 .map(ToString::to_string)
                 .collect(),
-            pending_edges: stale.remove(&id.to_string()).unwrap_or_default(),
+            pending_edges: edges.stale,
+            edges: edges.using,
+            used_unix_ms: key.last_used.map(|it| it.0),
         })
     });
     api::ListKeysResponse {

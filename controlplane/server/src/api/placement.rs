@@ -55,10 +55,12 @@ impl placement_server::Placement for ApiService {
         &self,
         request: Request<api::ListMovesRequest>,
     ) -> ApiResult<api::ListMovesResponse> {
-        let (_permit, api::ListMovesRequest { route, pair }) = self.read(request, Right::Read)?;
+        let (_permit, api::ListMovesRequest { route, pair, given_up }) =
+            self.read(request, Right::Read)?;
         check_given_names([("route", &route), ("pair", &pair)])?;
         let (quorum, mut progress) =
             tokio::join!(self.node.consensus.catch_up(), self.node.move_progress());
+        let given_up = if given_up { self.node.given_up_moves() } else { Vec::new() };
         let state = self.node.store.state();
         let named =
             (!route.is_empty()).then(|| state.fleet().route(&route)).transpose().map_err(refuse)?;
@@ -78,7 +80,12 @@ impl placement_server::Placement for ApiService {
             cancelled: moving.is_rollback,
         });
         let pairs = named.map(|route| route.spec.pairs.to_wire()).unwrap_or_default();
-        Ok(Response::new(api::ListMovesResponse { moves: moves.collect(), quorum, pairs }))
+        Ok(Response::new(api::ListMovesResponse {
+            moves: moves.collect(),
+            quorum,
+            pairs,
+            given_up,
+        }))
     }
 
     async fn drain_pair(

@@ -1,7 +1,7 @@
 //! The admin service's reads.
 
 use strum::VariantArray;
-use tandem_core::base::{SiteName, Word, parse_word};
+use tandem_core::base::{SiteName, Word, limits, parse_word};
 use tandem_core::fleet::{Cluster, LinkState};
 use tandem_core::health::{Health, Verdict};
 use tandem_core::history::EventKind;
@@ -12,6 +12,7 @@ use tandem_raft::MemberStatus;
 use tandem_wire::Wire;
 use tonic::Status;
 
+use super::search::Search;
 use super::validate::{check_count, check_given_names, check_name, invalid, refuse};
 use crate::clock;
 use crate::node::Node;
@@ -151,8 +152,12 @@ pub(super) async fn events(
     let kinds = kinds.collect::<Result<Vec<_>, String>>().map_err(|why| invalid("kinds", why))?;
     let times =
         request.since_unix_ms..Some(request.until_unix_ms).filter(|it| *it > 0).unwrap_or(u64::MAX);
+    check_count("bytes in search", request.search.len(), limits::TEXT_BYTES)?;
+    let search = Search::new(&request.search);
     let is_picked = |event: &api::Event| {
-        times.contains(&event.unix_ms) && (kinds.is_empty() || kinds.contains(&event.kind.as_str()))
+        search.finds([event.message.as_str(), &event.actor])
+            && times.contains(&event.unix_ms)
+            && (kinds.is_empty() || kinds.contains(&event.kind.as_str()))
     };
     let quorum = node.consensus.catch_up().await;
 

@@ -355,6 +355,7 @@ impl routing_server::Routing for Routing {
         check_count("copies", report.copies.len(), TROUBLES_PER_REPORT)?;
         check_count("usage", report.usage.len(), ROUTES_PER_REPORT)?;
         check_count("logins", report.logins.len(), LOGINS)?;
+        check_count("used_logins", report.used_logins.len(), LOGINS)?;
         self.check_edge(&caller, &report.edge)?;
         let state = self.node.store.state();
         report.routes.retain(|route| caller.reaches(&state, &route.route));
@@ -362,6 +363,10 @@ impl routing_server::Routing for Routing {
             Caller::Key(holder) => *login == holder.login,
             Caller::Token(_) => login.len() <= TEXT_BYTES,
         });
+        // Other teams are told to send their secrets there.
+        if matches!(caller, Caller::Key(_)) || check_text(&report.url, TEXT_BYTES).is_err() {
+            report.url.clear();
+        }
         report.usage.retain(|usage| {
             let is_sane = |rate: &f64| (0.0..=RATE as f64).contains(rate);
             caller.check_application(&usage.application).is_ok()
@@ -390,6 +395,10 @@ impl routing_server::Routing for Routing {
         {
             metrics::counter!("tandem_uncopied_messages_total", "cluster" => copies.cluster.clone()).increment(copies.uncopied);
             self.node.store.copies.reported(copies);
+        }
+        for usage in report.usage.iter().filter(|it| it.unroutable > 0) {
+            metrics::counter!("tandem_unroutable_messages_total", "application" => usage.application.clone()).increment(usage.unroutable);
+            self.node.store.edges.count_unroutable(usage);
         }
         self.node.store.edges.reported(&report, &state, quota.as_ref().map(|it| &it.edge_bytes))?;
         let lagging = report.routes.iter().any(|route| {

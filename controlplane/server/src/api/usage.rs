@@ -9,6 +9,7 @@ use tandem_core::tokens::TokenSpec;
 use tandem_proto::v1 as api;
 use tandem_wire::Wire;
 
+use super::search::Search;
 use super::validate::ROWS;
 use crate::clock;
 use crate::node::Node;
@@ -39,7 +40,9 @@ pub(super) async fn usage(
     caller: &TokenSpec,
     request: &api::GetUsageRequest,
 ) -> api::GetUsageResponse {
-    let (quorum, live) = tokio::join!(node.consensus.catch_up(), node.instances(request));
+    let (quorum, live, unroutable) =
+        tokio::join!(node.consensus.catch_up(), node.instances(request), node.unroutable());
+    let search = Search::new(&request.search);
     let (long, now) =
         (request.unused_for_ms.map_or(UNUSED_FOR, Duration::from_millis), clock::timestamp());
     let state = node.store.state();
@@ -50,6 +53,7 @@ pub(super) async fn usage(
         });
     let mut all: Vec<_> = all
         .filter(|(_, _, grant, _, unused)| grant.has_rights() && (*unused || !request.only_unused))
+        .filter(|(topic, name, ..)| search.finds([topic.as_str(), name.as_str()]))
         .collect();
     all.sort_by_key(|(topic, name, ..)| (*topic, *name));
     let rows = all.iter().take(ROWS).map(|&(topic, name, grant, instances, unused)| {
@@ -71,6 +75,7 @@ pub(super) async fn usage(
             limit: Some(grant.limit.to_wire()),
             used_unix_ms: grant.last_used.to_wire(),
             unused,
+            unroutable: unroutable.get(&(name.clone(), topic.clone())).copied().unwrap_or_default(),
             instances,
         }
     });

@@ -159,12 +159,14 @@ impl Node {
         Ok(())
     }
 
-    /// Returns how many messages wait for consumers on the cluster, or `None` if any broker does not answer.
-    pub(crate) async fn rocketmq_lag(&self, cluster: &Cluster) -> Option<u64> {
+    /// Returns how many messages wait for consumers on the cluster and how many it has ever stored, or `None` if any broker does not answer.
+    pub(crate) async fn rocketmq_lag(&self, cluster: &Cluster) -> Option<(u64, u64)> {
         let all = cluster
             .brokers()
             .map(|name| async move { self.connect_rocketmq(cluster, name).await?.lag().await });
-        join_all(all).await.into_iter().map(Result::ok).sum()
+        join_all(all).await.into_iter().try_fold((0, 0), |sum, one| {
+            one.ok().map(|it| (sum.0 + it.0, it.1.saturating_add(sum.1)))
+        })
     }
 }
 

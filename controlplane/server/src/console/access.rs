@@ -1,8 +1,8 @@
-//! The pages for applications' access: requests, decisions, keys, limits, and who uses each topic.
+//! The pages for applications' access: the requests, the review of one, and who uses each topic.
 
 use askama::Template;
-use axum::Form;
 use axum::extract::Query;
+use axum::http::Uri;
 use serde::Deserialize;
 use tandem_core::tokens::Right;
 use tandem_proto::v1 as api;
@@ -10,231 +10,88 @@ use tandem_proto::v1::access_server::Access;
 use tonic::Status;
 
 use super::display;
-use super::render::{ErrorPage, PAGE_ROWS, PageResult, ResultPage};
+use super::paging::{ListQuery, Page};
+use super::render::{ErrorPage, PageResult};
 use super::session::Session;
-
-/// How long the old secret of a rotated key keeps working.
-const OVERLAP_MS: u64 = 3_600_000;
 
 #[derive(Template)]
 #[template(path = "access.html")]
 struct Requests {
-    requests: Vec<api::AccessRequest>,
-    next: Option<usize>,
+    q: String,
+    page: Page<api::AccessRequest>,
     may_request: bool,
     may_decide: bool,
 }
 
+async fn all_requests(session: &Session) -> Result<Vec<api::AccessRequest>, ErrorPage> {
+    let answer = session.console.service.list_requests(session.call(Default::default())).await;
+    Ok(session.message_of(answer)?.requests)
+}
+
 pub(super) async fn requests(
     session: Session,
-    Query(TopicSearch { page, .. }): Query<TopicSearch>,
+    uri: Uri,
+    Query(query): Query<ListQuery>,
 ) -> PageResult {
-    let mut requests = session
-        .message_of(session.console.service.list_requests(session.call(Default::default())).await)?
-        .requests;
-    // Pending requests come first, oldest first. Decided ones follow, newest first.
-    requests.sort_by_key(|request| {
-        if request.decision.is_none() { request.id } else { u64::MAX - request.id }
+    let (mut requests, search) = (all_requests(&session).await?, query.search());
+    requests.retain(|request| {
+        let names = request.wish.iter().flat_map(|it| {
+            [&it.topic].into_iter().chain(&it.producers).chain(&it.consumers).chain(&it.queues)
+        });
+        search.finds(names.map(String::as_str))
     });
-    let mut rest = requests.into_iter().skip(page.saturating_mul(PAGE_ROWS));
-    let (requests, next) = (rest.by_ref().take(PAGE_ROWS).collect(), rest.next().map(|_| page + 1));
+    // Pending requests come first, oldest first. Decided ones follow, newest first.
+    requests.sort_by_key(|it| if it.decision.is_none() { it.id } else { u64::MAX - it.id });
+    let (may_request, may_decide) = (session.may(Right::Request), session.may(Right::Operate));
     Ok(session.show(
         "Access",
-        &Requests {
-            requests,
-            next,
-            may_request: session.may(Right::Request),
-            may_decide: session.may(Right::Operate),
-        },
+        &Requests { q: query.q, page: Page::of(requests, &uri), may_request, may_decide },
     ))
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub(super) struct TopicSearch {
-    topic: String,
-    application: String,
-    page: usize,
+#[derive(Template)]
+#[template(path = "request.html")]
+struct Review {
+    request: api::AccessRequest,
+    plan: api::PlanApprovalResponse,
+}
+
+#[derive(Deserialize)]
+pub(super) struct RequestQuery {
+    id: u64,
+}
+
+/// Shows what an approval would do. Only this page has the button for it.
+pub(super) async fn review(
+    session: Session,
+    Query(RequestQuery { id }): Query<RequestQuery>,
+) -> PageResult {
+    let plan =
+        session.console.service.plan_approval(session.call(api::PlanApprovalRequest { id })).await;
+    let plan = session.message_of(plan)?;
+    let request = all_requests(&session).await?.into_iter().find(|it| it.id == id);
+    let request =
+        request.ok_or_else(|| session.fail(&Status::not_found("there is no such request")))?;
+    Ok(session.show(&format!("Request {id}"), &Review { request, plan }))
 }
 
 #[derive(Template)]
 #[template(path = "topics.html")]
 struct Topics {
-    search: TopicSearch,
-    grants: Vec<api::GrantUsage>,
-    has_more: bool,
+    q: String,
+    page: Page<api::GrantUsage>,
     is_cut: bool,
-    may_issue: bool,
     may_limit: bool,
 }
 
-pub(super) async fn topics(session: Session, Query(search): Query<TopicSearch>) -> PageResult {
-    let [topic, application] =
-        [&search.topic, &search.application].map(|name| name.trim().to_owned());
-    let answer = session.message_of(
-        session
-            .console
-            .service
-            .get_usage(session.call(api::GetUsageRequest {
-                topic,
-                application,
-                ..Default::default()
-            }))
-            .await,
-    )?;
-    let mut rest = answer.grants.into_iter().skip(search.page.saturating_mul(PAGE_ROWS));
-    let grants = rest.by_ref().take(PAGE_ROWS).collect();
-    let page = Topics {
-        search,
-        grants,
-        has_more: rest.next().is_some(),
-        is_cut: answer.truncated,
-        may_issue: session.may(Right::Request),
-        may_limit: session.may(Right::Operate),
-    };
-    Ok(session.show("Topics", &page))
-}
-
-/// The fields of all the forms on these pages. `verb` says which form was sent.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub(super) struct AccessForm {
-    verb: String,
-    id: u64,
-    application: String,
-    topic: String,
-    queues: String,
-    producers: String,
-    consumers: String,
-    pair: String,
-    rate: String,
-    warn_only: bool,
-    reason: String,
-    request_id: String,
-}
-
-impl AccessForm {
-    fn rate(&self, session: &Session) -> Result<Option<u64>, ErrorPage> {
-        let rate =
-            Some(self.rate.trim()).filter(|rate| !rate.is_empty()).map(str::parse).transpose();
-        rate.map_err(|_| session.fail(&Status::invalid_argument("rate: must be a whole number")))
-    }
-
-    fn spec(&self, rate: u64) -> api::Wish {
-        let list = |text: &str| {
-            text.split(',')
-                .map(str::trim)
-                .filter(|one| !one.is_empty())
-                .map(str::to_owned)
-                .collect()
-        };
-        let pair = tandem_wire::optional_name(self.pair.trim().to_owned());
-        api::Wish {
-            topic: self.topic.trim().to_owned(),
-            pair,
-            queues: list(&self.queues),
-            producers: list(&self.producers),
-            consumers: list(&self.consumers),
-            rate,
-            ..Default::default()
-        }
-    }
-}
-
-impl ResultPage {
-    fn pending(&mut self, places: &[String]) {
-        self.lines.extend(places.iter().map(|place| format!("It is pending on {place}.")));
-    }
-
-    fn issued(&mut self, key: api::IssueKeyResponse) -> Option<api::Outcome> {
-        self.pending(&key.pending_clusters);
-        // A browser sends the form again when the page is reloaded, and somebody else may be using it by
-        // then.
-        if key.outcome.as_ref().is_some_and(|outcome| outcome.repeated) {
-            self.lines
-                .push("A secret is shown only once. If you did not save it, rotate the key to get a new one.".into());
-            return key.outcome;
-        }
-        self.secrets = vec![
-            ("Topic key, the user name", key.topic_key),
-            ("Secret key, the password", key.secret_key),
-            ("Vhost", key.vhost),
-        ];
-        key.outcome
-    }
-
-    fn revoked(&mut self, answer: api::RevokeKeyResponse) -> Option<api::Outcome> {
-        let key = answer.key.unwrap_or_default();
-        self.pending(&[key.pending_clusters, key.pending_edges].concat());
-        answer.outcome
-    }
-}
-
-pub(super) async fn submit(session: Session, Form(form): Form<AccessForm>) -> PageResult {
-    let (service, rate, mut result) =
-        (&session.console.service, form.rate(&session)?, ResultPage::default());
-    let spec = Some(form.spec(rate.unwrap_or_default()));
-    let AccessForm { verb, id, application, topic, warn_only, .. } = form;
-    let options = Some(api::ChangeOptions {
-        request_id: form.request_id,
-        if_revision: None,
-        note: form.reason,
-    });
-    macro_rules! call {
-        ($method:ident, $request:expr) => {
-            session.message_of(service.$method(session.call($request)).await)?
-        };
-    }
-    let outcome =
-        match verb.as_str() {
-            "create" => {
-                call!(
-                    create_application,
-                    api::CreateApplicationRequest {
-                        options,
-                        name: application.trim().to_owned(),
-                        owner: String::new()
-                    }
-                )
-                .outcome
-            }
-            "request" => {
-                call!(request_access, api::RequestAccessRequest { options, wish: spec }).outcome
-            }
-            "reject" => call!(reject, api::RejectRequest { options, id }).outcome,
-            "approve" => {
-                let answer = call!(approve, api::ApproveRequest { options, id });
-                result.lines.extend((!answer.waiting_for.is_empty()).then(|| {
-                    format!("It cannot be used yet: it waits for {}.", answer.waiting_for)
-                }));
-                answer.outcome
-            }
-            "issue" | "rotate" => {
-                let overlap_ms = (verb == "rotate").then_some(OVERLAP_MS);
-                let request = api::IssueKeyRequest { options, application, topic, overlap_ms };
-                result.issued(call!(issue_key, request))
-            }
-            "revoke" => {
-                let request = api::RevokeKeyRequest { options, application, topic };
-                result.revoked(call!(revoke_key, request))
-            }
-            "limit" | "stop" | "start" => {
-                let stop = (verb != "limit").then_some(verb == "stop");
-                call!(
-                    set_limit,
-                    api::SetLimitRequest {
-                        options,
-                        application,
-                        topic,
-                        rate: rate.filter(|_| stop.is_none()),
-                        warn_only: warn_only && stop.is_none(),
-                        stop
-                    }
-                )
-                .outcome
-            }
-            _ => return Err(session.fail(&Status::invalid_argument("there is no such action"))),
-        };
-    result.lines.splice(..0, display::outcome(outcome));
-    Ok(session.show("Done", &result))
+pub(super) async fn topics(
+    session: Session,
+    uri: Uri,
+    Query(ListQuery { q }): Query<ListQuery>,
+) -> PageResult {
+    let request = api::GetUsageRequest { search: q.clone(), ..Default::default() };
+    let answer =
+        session.message_of(session.console.service.get_usage(session.call(request)).await)?;
+    let (page, may_limit) = (Page::of(answer.grants, &uri), session.may(Right::Operate));
+    Ok(session.show("Topics", &Topics { q, page, is_cut: answer.truncated, may_limit }))
 }

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tandem_proto::v1::Edge;
 use tandem_raft::MemberStatus;
 
 use crate::api::ApiService;
 
+const PROXIES_FRESH: Duration = Duration::from_secs(5);
 /// How long the members' statuses are shown before the nodes are asked again.
 const MEMBERS_FRESH: Duration = Duration::from_secs(1);
 
@@ -17,12 +19,33 @@ pub(super) struct Console {
     pub(super) previews: ApiService,
     /// The members' last known statuses, and when the nodes were last asked for them.
     members: Mutex<(Vec<MemberStatus>, Option<Instant>)>,
+    /// The same for the proxies that have gone.
+    absent_proxies: Mutex<(Vec<Edge>, Option<Instant>)>,
 }
 
 impl Console {
     pub(super) fn new(service: Arc<ApiService>) -> Self {
         let previews = ApiService::for_previews(Arc::clone(&service.node));
-        Self { service, previews, members: Mutex::default() }
+        Self { service, previews, members: Mutex::default(), absent_proxies: Mutex::default() }
+    }
+
+    /// Returns the proxies that have lately gone, from a cache that is refreshed in the background.
+    pub(super) fn absent_proxies(self: &Arc<Self>) -> Vec<Edge> {
+        let mut known = self.absent_proxies.lock();
+        let age = known.1.map_or(Duration::MAX, |asked| asked.elapsed());
+        if age > PROXIES_FRESH * 3 {
+            known.0.clear();
+        }
+        if age > PROXIES_FRESH {
+            known.1 = Some(Instant::now());
+            let console = Arc::clone(self);
+            tokio::spawn(async move {
+                let mut edges = console.service.node.gather_edges(&Default::default()).await;
+                edges.retain(|it| !it.connected && !it.url.is_empty());
+                console.absent_proxies.lock().0 = edges;
+            });
+        }
+        known.0.clone()
     }
 
     /// Returns the members' statuses from a cache, which is refreshed in the background.

@@ -5,7 +5,6 @@ use std::time::Duration;
 use tandem_core::base::Timestamp;
 use tandem_core::health::{BrokerState, Health};
 use tandem_proto::v1 as api;
-use tandem_wire::Wire;
 
 /// A status indicator. Its sign and its word carry the whole meaning, so that nothing depends on its colour.
 #[derive(Clone)]
@@ -50,6 +49,10 @@ pub(super) fn time(unix_ms: &u64) -> String {
     format!("{} UTC", Timestamp(*unix_ms).to_string()[..19].replace('T', " "))
 }
 
+pub(super) fn time_of_day(unix_ms: u64) -> String {
+    format!("{} UTC", &Timestamp(unix_ms).to_string()[11..19])
+}
+
 pub(super) fn span(millis: &u64) -> String {
     humantime::format_duration(Duration::from_secs(millis.div_ceil(1_000))).to_string()
 }
@@ -70,8 +73,47 @@ pub(super) fn clusters(targets: &[api::Target]) -> String {
     if names.is_empty() { "nowhere".to_owned() } else { names.join(", ") }
 }
 
-pub(super) fn verdict(form: &Option<api::Verdict>) -> tandem_core::health::Verdict {
-    Wire::from_wire(form.clone().unwrap_or_default()).unwrap_or_default()
+/// Returns `text` with a capital first letter.
+pub(super) fn sentence(text: &str) -> String {
+    let mut letters = text.chars();
+    letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
+}
+
+/// Splits a field with names between commas.
+pub(super) fn names(text: &str) -> Vec<String> {
+    text.split(',').map(str::trim).filter(|it| !it.is_empty()).map(str::to_owned).collect()
+}
+
+/// Rewords a refusal that names a flag or a command for what the console has a control for.
+pub(super) fn for_browser(refusal: &str) -> String {
+    [
+        ("--force", "Force"),
+        ("use --discard", "use Force"),
+        ("--waive ", "the waiver "),
+        ("--adopt", "Adopt"),
+        ("run `tandem key rotate`", "rotate it"),
+        ("see `tandem access request`", "request it under Access"),
+        ("see `tandem route moves`", "see Operations"),
+        ("run `tandem pair open`", "go to Orders"),
+        ("`tandem route move`", "an order"),
+        ("use `tandem limit stop`", "use the button for that"),
+        ("use `tandem backlog move`", "move its backlog"),
+    ]
+    .into_iter()
+    .fold(refusal.to_owned(), |text, (flag, control)| text.replace(flag, control))
+}
+
+pub(super) fn is_in_force(key: &Option<api::Key>) -> bool {
+    key.as_ref().is_some_and(|it| it.secrets > 0)
+}
+
+pub(super) fn snippet_title(kind: &str) -> &'static str {
+    match kind {
+        "spring" => "Spring Boot",
+        "python" => "Python, with pika",
+        "sdk" => "Rust, with the SDK",
+        _ => "What the SDK reads",
+    }
 }
 
 /// Returns the lines that say what a change did, or would do.

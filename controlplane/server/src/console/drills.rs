@@ -2,6 +2,7 @@
 
 use askama::Template;
 use axum::extract::Query;
+use axum::http::Uri;
 use serde::Deserialize;
 use tandem_core::base::Word;
 use tandem_core::history::EventKind;
@@ -10,8 +11,8 @@ use tandem_proto::v1::admin_server::Admin;
 use tonic::Status;
 
 use super::display;
-use super::fleet::{EventFilter, older};
-use super::render::{ErrorPage, PAGE_ROWS, PageResult};
+use super::history::{EventFilter, History};
+use super::render::PageResult;
 use super::session::Session;
 
 /// The size of a chart.
@@ -21,32 +22,16 @@ const HEIGHT: f64 = 120.0;
 #[derive(Template)]
 #[template(path = "drills.html")]
 struct Drills {
-    events: Vec<api::Event>,
-    older: Option<u64>,
-}
-
-async fn events(
-    session: &Session,
-    request: api::ListEventsRequest,
-) -> Result<Vec<api::Event>, ErrorPage> {
-    Ok(session.message_of(session.console.service.list_events(session.call(request)).await)?.events)
+    history: History,
 }
 
 pub(super) async fn list(
     session: Session,
+    uri: Uri,
     Query(EventFilter { before, .. }): Query<EventFilter>,
 ) -> PageResult {
-    let events = events(
-        &session,
-        api::ListEventsRequest {
-            limit: PAGE_ROWS as u32,
-            before,
-            drill_results: true,
-            ..Default::default()
-        },
-    )
-    .await?;
-    Ok(session.show("Drills", &Drills { older: older(&events), events }))
+    let request = api::ListEventsRequest { before, drill_results: true, ..Default::default() };
+    Ok(session.show("Drills", &Drills { history: History::read(&session, &uri, request).await? }))
 }
 
 /// The chart of confirms over time for one round of a drill.
@@ -121,16 +106,15 @@ pub(super) async fn one(
     session: Session,
     Query(DrillQuery { pair, event }): Query<DrillQuery>,
 ) -> PageResult {
-    let events = events(
-        &session,
-        api::ListEventsRequest {
-            limit: 200,
-            before: event.saturating_add(1),
-            pair: pair.clone(),
-            ..Default::default()
-        },
-    )
-    .await?;
+    let request = api::ListEventsRequest {
+        limit: 200,
+        before: event.saturating_add(1),
+        pair: pair.clone(),
+        ..Default::default()
+    };
+    let events = session
+        .message_of(session.console.service.list_events(session.call(request)).await)?
+        .events;
     let report =
         events.last().filter(|last| last.sequence == event).and_then(|last| last.drill.as_ref());
     let report =

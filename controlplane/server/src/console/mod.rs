@@ -2,15 +2,23 @@
 //! apply to it unchanged.
 
 mod access;
+mod access_forms;
+mod applications;
+mod backlog;
 mod commands;
+mod consequences;
 mod context;
 mod display;
 mod drills;
 mod fleet;
+mod history;
+mod operations;
 mod overview;
-mod protection;
+mod paging;
 mod render;
 mod session;
+mod summary;
+mod trend_chart;
 
 use std::sync::Arc;
 
@@ -44,15 +52,19 @@ pub(crate) fn router(service: Arc<ApiService>) -> Router {
         .route("/routes", get(fleet::routes))
         .route("/route", get(fleet::route))
         .route("/readiness", get(fleet::readiness))
-        .route("/events", get(fleet::events))
-        .route("/operations", get(fleet::operations))
-        .route("/protection", get(protection::page))
+        .route("/events", get(history::events))
+        .route("/operations", get(operations::page))
+        .route("/backlog", get(backlog::page))
         .route("/drills", get(drills::list))
         .route("/drill", get(drills::one))
         .route("/orders", get(commands::forms))
         .route("/orders/preview", post(commands::preview))
         .route("/orders/confirm", post(commands::confirm))
-        .route("/access", get(access::requests).post(access::submit))
+        .route("/access", get(access::requests).post(access_forms::submit))
+        .route("/request", get(access::review))
+        .route("/applications", get(applications::list))
+        .route("/application", get(applications::one))
+        .route("/connect", get(applications::connect))
         .route("/topics", get(access::topics));
     let all = ASSETS.into_iter().fold(pages, |router, (path, kind, text)| {
         router.route(path, get(async move || ([(header::CONTENT_TYPE, kind)], text)))

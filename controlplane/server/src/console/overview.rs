@@ -5,17 +5,20 @@ use askama::Template;
 use axum::extract::Query;
 use serde::Deserialize;
 use tandem_core::fleet::LinkState;
-use tandem_core::health::Health;
 use tandem_core::spec::Mode;
 use tandem_core::tokens::Right;
 use tandem_proto::v1 as api;
 use tandem_wire::Wire;
 
 use super::display::{self, Badge};
-use super::render::{PAGE_ROWS, PageResult};
+use super::paging::PAGE_ROWS;
+use super::render::PageResult;
 use super::session::Session;
+use super::summary::Summary;
+use super::trend_chart::{self, TrendChart};
 use crate::api::queries::status_of;
 use crate::node::Node;
+use crate::to_do::verdict;
 
 /// The width of one site in a pair's diagram.
 const COLUMN: usize = 500;
@@ -33,6 +36,7 @@ struct ClusterBox {
     health: Badge,
     brokers: Vec<(String, Badge)>,
     notes: Vec<String>,
+    charts: Vec<TrendChart>,
 }
 
 /// The arrow from one site's publishers to the cluster that they use.
@@ -64,6 +68,7 @@ struct PairDiagram {
 #[derive(Template)]
 #[template(path = "overview.html")]
 struct Overview {
+    summary: Summary,
     sites: Vec<Site>,
     freeze: String,
     diagrams: Vec<PairDiagram>,
@@ -71,18 +76,14 @@ struct Overview {
     unpaired: Vec<ClusterBox>,
 }
 
-fn cluster_box(node: &Node, cluster: &api::ClusterStatus, x: usize) -> ClusterBox {
-    let verdict = display::verdict(&cluster.verdict);
+fn cluster_box(cluster: &api::ClusterStatus, x: usize, charts: Vec<TrendChart>) -> ClusterBox {
+    let seen = cluster.verdicts.iter().map(|(site, seen)| (site, verdict(Some(seen))));
+    let verdict = verdict(cluster.verdict.as_ref());
     let mut notes: Vec<String> = [&verdict.detail, &cluster.census_trouble]
         .into_iter()
         .filter(|note| !note.is_empty())
         .cloned()
         .collect();
-    if verdict.health == Health::Down {
-        notes.push(backlog(node, &cluster.name));
-    }
-    let seen =
-        cluster.verdicts.iter().map(|(site, seen)| (site, display::verdict(&Some(seen.clone()))));
     notes.extend(
         seen.filter(|(_, seen)| seen.health != verdict.health)
             .map(|(site, seen)| format!("from {site}: {}", seen.summary())),
@@ -102,33 +103,43 @@ fn cluster_box(node: &Node, cluster: &api::ClusterStatus, x: usize) -> ClusterBo
             false => (name.to_string(), Badge::broker(finding.state)),
         }
     });
+    let health = match Badge::health(verdict.health) {
+        health if cluster.maintenance.is_none() && cluster.broker_maintenance.is_empty() => health,
+        health @ Badge { class: "bad", .. } => health,
+        _ if cluster.maintenance.is_some() => Badge::doubtful("in maintenance"),
+        _ => Badge::doubtful("partly in maintenance"),
+    };
     ClusterBox {
         name: cluster.name.clone(),
         site: cluster.site.clone(),
         x,
-        health: Badge::health(verdict.health),
+        health,
+        charts,
         brokers: brokers.collect(),
         notes,
     }
 }
 
-pub(super) fn backlog(node: &Node, cluster: &str) -> String {
-    match node.backlogs.lock().get(cluster) {
-        Some((messages, at)) => {
-            format!("last known backlog: {messages} messages, at {}", display::time(&at.0))
-        }
-        None => "this node has not read its backlog".to_owned(),
-    }
-}
-
-fn diagram(node: &Node, status: &api::StatusResponse, pair: &api::PairStatus) -> PairDiagram {
+fn diagram(
+    node: &Node,
+    status: &api::StatusResponse,
+    pair: &api::PairStatus,
+    recent: &[api::Event],
+) -> PairDiagram {
     let middle = |site: &str| {
         pair.traffic.iter().position(|one| one.site == site).unwrap_or_default() * COLUMN
             + COLUMN / 2
     };
     let own = status.clusters.iter().filter(|cluster| pair.clusters.contains(&cluster.name));
-    let mut clusters: Vec<ClusterBox> =
-        own.map(|cluster| cluster_box(node, cluster, middle(&cluster.site))).collect();
+    let mut clusters: Vec<ClusterBox> = own
+        .map(|cluster| {
+            cluster_box(
+                cluster,
+                middle(&cluster.site),
+                trend_chart::charts(node, (&pair.name, &cluster.name), recent).into(),
+            )
+        })
+        .collect();
     clusters.sort_by_key(|cluster| cluster.x);
     let place =
         |name: &str| clusters.iter().find(|cluster| cluster.name == name).map(|cluster| cluster.x);
@@ -200,12 +211,25 @@ pub(super) async fn page(
         .clusters
         .iter()
         .filter(|cluster| pairs.iter().all(|pair| !pair.clusters.contains(&cluster.name)));
+    let (work, start) = (node.recent_work(), trend_chart::start());
+    let unrecorded =
+        Vec::from_iter(node.overlay.lock().unrecorded_events().iter().map(tandem_wire::event));
+    let recent =
+        Vec::from_iter(work.iter().chain(&unrecorded).filter(|it| it.unix_ms >= start.0).cloned());
     let overview = Overview {
+        summary: Summary::new(node, &status, &recent, &session.console.absent_proxies()),
         sites: sites.collect(),
         freeze: display::attribution(&status.freeze),
-        diagrams: pairs.iter().take(PAGE_ROWS).map(|pair| diagram(node, &status, pair)).collect(),
+        diagrams: pairs
+            .iter()
+            .take(PAGE_ROWS)
+            .map(|pair| diagram(node, &status, pair, &recent))
+            .collect(),
         unshown: pairs.len().saturating_sub(PAGE_ROWS),
-        unpaired: unpaired.take(PAGE_ROWS).map(|cluster| cluster_box(node, cluster, 0)).collect(),
+        unpaired: unpaired
+            .take(PAGE_ROWS)
+            .map(|cluster| cluster_box(cluster, 0, Vec::new()))
+            .collect(),
     };
     Ok(session.show_live("Overview", &overview, "/", &seen))
 }

@@ -2,9 +2,9 @@
 
 use askama::Template;
 use axum::response::{IntoResponse, Response};
+use tandem_proto::v1 as api;
 
-/// The rows on one page.
-pub(super) const PAGE_ROWS: usize = 50;
+use super::display;
 
 /// The header and navigation around every page's body.
 #[derive(Template)]
@@ -29,6 +29,10 @@ pub(super) struct ResultPage {
     pub(super) lines: Vec<String>,
     /// The secrets to show once, each after its label.
     pub(super) secrets: Vec<(&'static str, String)>,
+    pub(super) guide: Option<api::DescribeAccessResponse>,
+    pub(super) keys: Vec<api::Key>,
+    /// The application to link to, or empty.
+    pub(super) application: String,
 }
 
 pub(super) type PageResult = Result<Response, ErrorPage>;

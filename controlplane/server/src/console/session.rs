@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use askama::Template;
 use axum::Form;
-use axum::extract::{FromRequestParts, State};
-use axum::http::StatusCode;
+use axum::extract::{FromRequestParts, Query, State};
 use axum::http::request::Parts;
+use axum::http::{Method, StatusCode, Uri};
 use axum::response::{Html, IntoResponse, Redirect, Response};
 use axum_extra::extract::cookie::{Cookie, CookieJar, SameSite};
 use serde::Deserialize;
@@ -20,6 +20,8 @@ use tandem_core::tokens::{Right, TokenHash, TokenSpec};
 use tonic::{Code, Status};
 
 use super::context::Console;
+use super::display::for_browser;
+use super::paging::with_parameter;
 use super::render::{ErrorPage, Layout, ResultPage, rendered};
 use crate::api::auth::call_as;
 use crate::api::change;
@@ -31,15 +33,16 @@ const COOKIE: &str = "__Host-tandem";
 /// The name that the cookie is sealed under. No cluster can have this name.
 const PURPOSE: &str = "console session 2";
 const LIFETIME_SECONDS: u64 = 12 * 3600;
-const LINKS: [(&str, &str, Right); 10] = [
+const LINKS: [(&str, &str, Right); 11] = [
     ("/", "Overview", Right::Read),
     ("/routes", "Routes", Right::Read),
     ("/readiness", "Readiness", Right::Read),
+    ("/backlog", "Backlog", Right::Read),
     ("/events", "Events", Right::Read),
     ("/operations", "Operations", Right::Read),
-    ("/protection", "Protected queues", Right::Read),
     ("/drills", "Drills", Right::Read),
     ("/orders", "Orders", Right::Operate),
+    ("/applications", "Applications", Right::Review),
     ("/access", "Access", Right::Review),
     ("/topics", "Topics", Right::Review),
 ];
@@ -129,7 +132,7 @@ impl Session {
             _ => (StatusCode::SERVICE_UNAVAILABLE, "Not available"),
         };
         let result =
-            ResultPage { error: Some(status.message().to_owned()), ..ResultPage::default() };
+            ResultPage { error: Some(for_browser(status.message())), ..ResultPage::default() };
         ErrorPage(Box::new((code, self.show(title, &result)).into_response()))
     }
 
@@ -170,24 +173,30 @@ impl FromRequestParts<Arc<Console>> for Session {
             Some(cookie) => open(node, cookie.value()).await,
             None => None,
         };
+        let sign_in = |next: &str| with_parameter(&Uri::from_static("/sign-in"), "next", next);
         match token {
             Some(token) => Ok(Self { console: Arc::clone(console), token }),
             None if parts.headers.contains_key("hx-request") => {
-                Err((StatusCode::UNAUTHORIZED, [("hx-redirect", "/sign-in")]).into_response())
+                Err((StatusCode::UNAUTHORIZED, [("hx-redirect", sign_in(parts.uri.path()))])
+                    .into_response())
             }
-            None => Err(Redirect::to("/sign-in").into_response()),
+            None => {
+                let next = parts.uri.path_and_query().filter(|_| parts.method == Method::GET);
+                Err(Redirect::to(&sign_in(next.map_or("", |it| it.as_str()))).into_response())
+            }
         }
     }
 }
 
 #[derive(Template)]
 #[template(path = "sign_in.html")]
-struct SignIn {
+struct SignIn<'a> {
     error: Option<String>,
+    next: &'a str,
 }
 
-fn page(node: &Node, error: Option<String>) -> Html<String> {
-    Html(rendered(&layout(node, "Sign in", rendered(&SignIn { error }))))
+fn page(node: &Node, error: Option<String>, next: &str) -> Html<String> {
+    Html(rendered(&layout(node, "Sign in", rendered(&SignIn { error, next }))))
 }
 
 /// Sets the session cookie. A lifetime of zero deletes it.
@@ -205,13 +214,27 @@ fn with_cookie(value: &str, seconds: u64, to: &str) -> Response {
     (set_cookie(value, seconds), Redirect::to(to)).into_response()
 }
 
-pub(super) async fn form(State(console): State<Arc<Console>>) -> Html<String> {
-    page(&console.service.node, None)
+pub(super) async fn form(
+    State(console): State<Arc<Console>>,
+    Query(login): Query<Login>,
+) -> Html<String> {
+    page(&console.service.node, None, &login.next)
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default)]
 pub(super) struct Login {
     token: String,
+    /// The page that was asked for before signing in.
+    next: String,
+}
+
+/// Whether `next` is a page of this console, other than its start. A browser takes `//host` and `/\host` for other hosts.
+fn is_own_page(next: &str) -> bool {
+    let starts_well = next
+        .strip_prefix('/')
+        .is_some_and(|rest| rest.starts_with(|it: char| it.is_ascii_lowercase()));
+    starts_well && next.bytes().all(|it| it.is_ascii_graphic())
 }
 
 pub(super) async fn sign_in(
@@ -219,8 +242,9 @@ pub(super) async fn sign_in(
     Form(login): Form<Login>,
 ) -> Response {
     let (node, hash) = (&console.service.node, token_hash(login.token.trim()));
-    let refuse =
-        |code: StatusCode, why: &str| (code, page(node, Some(why.to_owned()))).into_response();
+    let refuse = |code: StatusCode, why: &str| {
+        (code, page(node, Some(why.to_owned()), &login.next)).into_response()
+    };
     let token = match node.authenticate_token(&hash).await {
         Ok(token) => token,
         Err(unsure) if unsure.code() == Code::Unavailable => {
@@ -236,7 +260,11 @@ pub(super) async fn sign_in(
     let sealed =
         node.config.seal_key.as_ref().and_then(|key| key.seal(&PURPOSE.into(), &text).ok());
     match first.zip(sealed) {
-        Some(((path, ..), sealed)) => with_cookie(&hex::encode(sealed.0), LIFETIME_SECONDS, path),
+        Some(((path, ..), sealed)) => with_cookie(
+            &hex::encode(sealed.0),
+            LIFETIME_SECONDS,
+            if is_own_page(&login.next) { &login.next } else { path },
+        ),
         None => refuse(StatusCode::FORBIDDEN, "an edge's token cannot use the console"),
     }
 }
@@ -250,5 +278,5 @@ pub(super) async fn sign_out(session: Session) -> Response {
         "this browser is signed out, but a copy of its cookie would work until it expires: {}",
         refusal.message()
     );
-    (StatusCode::SERVICE_UNAVAILABLE, set_cookie("", 0), page(node, Some(why))).into_response()
+    (StatusCode::SERVICE_UNAVAILABLE, set_cookie("", 0), page(node, Some(why), "")).into_response()
 }

@@ -1,4 +1,4 @@
-//! Reads how many messages each cluster holds, so that the figure can be shown once the cluster is down.
+//! Reads how many messages each cluster holds and gets, so that the figures can be shown once the cluster is down.
 //! Every node does so, because the leader may be lost together with the cluster.
 
 use std::sync::Arc;
@@ -11,8 +11,10 @@ use tandem_proto::v1::ClusterBacklog;
 use tokio::time::{Instant, sleep};
 
 use super::runner::{Controller, fail_if_any};
+use crate::brokers::rabbitmq::call_any_broker;
 use crate::clock;
 use crate::node::Node;
+use crate::node::trends::Reading;
 
 /// The pause after a round is twenty times as long as the round took, within these bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(5);
@@ -39,7 +41,7 @@ impl Controller for BacklogReader {
         let up: Vec<Cluster> = {
             let state = node.store.state();
             let exists = |name: &ClusterName| state.fleet().clusters().contains_key(name);
-            node.backlogs.lock().retain(|name, _| exists(name));
+            node.trends.lock().retain(|name, _| exists(name));
             node.store.queue_backlogs.lock().retain(|name, _| exists(name));
             state
                 .fleet()
@@ -62,14 +64,29 @@ impl Controller for BacklogReader {
 
 async fn read(node: &Node, cluster: Cluster) -> Result<(), String> {
     let name = &cluster.spec.name;
-    let messages = if cluster.is_rocketmq() {
+    let (backlog, rate, stored) = if cluster.is_rocketmq() {
         let lag = node.rocketmq_lag(&cluster).await;
-        lag.ok_or_else(|| format!("cannot read the backlog of every broker of {name}"))?
+        let (lag, stored) =
+            lag.ok_or_else(|| format!("cannot read the backlog of every broker of {name}"))?;
+        (lag, None, Some(stored))
     } else {
-        let read = node.read_backlog(&cluster).await;
-        read.map_err(|error| format!("cannot read the backlog of {name}: {error}"))?.messages
+        let vhosts = node.store.state().fleet().vhosts_on(name);
+        let rate = call_any_broker(node.rabbitmq_accesses(&cluster), async |api| {
+            api.publish_rate(&vhosts).await
+        });
+        let (read, rate) = tokio::join!(node.read_backlog(&cluster), rate);
+        (
+            read.map_err(|error| format!("cannot read the backlog of {name}: {error}"))?.messages,
+            rate.ok().flatten(),
+            None,
+        )
     };
-    node.backlogs.lock().insert(name.clone(), (messages, clock::timestamp()));
+    node.trends.lock().entry(name.clone()).or_default().add(Reading {
+        at: clock::timestamp(),
+        backlog,
+        rate,
+        stored,
+    });
     Ok(())
 }
 

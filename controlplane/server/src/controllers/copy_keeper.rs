@@ -43,6 +43,16 @@ struct Orders {
     is_doubted: bool,
 }
 
+/// The copies that can go if the real queue is found empty.
+#[derive(Clone, Copy)]
+struct Marked {
+    place: Mark,
+    at: Instant,
+    as_of: Revision,
+    /// When a count first found a quorum queue empty. One that has just got a new leader counts nothing for a moment.
+    first_empty: Option<Instant>,
+}
+
 pub(super) struct QueueKeeper {
     node: Arc<Node>,
     of: CopyVhost,
@@ -243,7 +253,7 @@ impl QueueKeeper {
     async fn clear_if_empty(
         &mut self,
         keeper: &mut Keeper,
-        mark: &mut Option<(Mark, Instant)>,
+        mark: &mut Option<Marked>,
         orders: &Orders,
     ) -> Result<(), String> {
         let has_work =
@@ -253,8 +263,14 @@ impl QueueKeeper {
             return Ok(());
         }
         self.counts.is_wanted.store(true, Ordering::Relaxed);
-        let Some((place, marked)) = *mark else {
-            *mark = Some((keeper.mark().await?, Instant::now()));
+        let Some(Marked { place, at: marked, as_of, first_empty }) = *mark else {
+            let as_of = self.node.store.state().revision();
+            *mark = Some(Marked {
+                place: keeper.mark().await?,
+                at: Instant::now(),
+                as_of,
+                first_empty: None,
+            });
             return Ok(());
         };
         let age = if orders.settings.is_quorum { QUORUM_COUNT_AGE } else { Duration::ZERO };
@@ -262,16 +278,26 @@ impl QueueKeeper {
         else {
             return Ok(());
         };
-        if counts.copies.stages.contains_key(&self.queue) || self.stage().is_some() {
+        // A mark from before a loss would leave out the copies of some lost messages.
+        if counts.copies.doubted_at > as_of
+            || counts.copies.stages.contains_key(&self.queue)
+            || self.stage().is_some()
+        {
+            *mark = None;
             return Ok(());
         }
         keeper.tracker.forget_recovery();
         // A quorum queue's mark is kept for longer, so that a queue which is seldom empty is still found so.
         let is_empty = counts.empty.contains(&self.queue);
-        mark.take_if(|_| is_empty || marked.elapsed() >= age * 2);
+        let first_empty = first_empty.or(is_empty.then_some(counts.began));
+        let is_empty = is_empty && first_empty.is_some_and(|first| counts.began >= first + age / 2);
+        mark.iter_mut().for_each(|it| it.first_empty = first_empty);
+        mark.take_if(|_| is_empty || marked.elapsed() >= age * 4);
         let recovered = match counts.copies.doubts.get(&self.queue) {
             _ if !is_empty => return Ok(()),
-            Some(Doubt::Loss) => self.recover_rest(keeper, place, &orders.settings).await?,
+            Some(Doubt::Loss | Doubt::Shortfall) => {
+                self.recover_rest(keeper, place, &orders.settings).await?
+            }
             doubt => {
                 keeper.tracker.clear(place);
                 let is_due = self.resolved.is_none_or(|at| at.elapsed() >= RESOLVE_PAUSE);

@@ -19,6 +19,7 @@ use tokio::time::{Instant, sleep};
 use super::copy_keeper::QueueKeeper;
 use super::runner::{Controller, Workers, run};
 use crate::brokers::rabbitmq::call_any_broker;
+use crate::clock;
 use crate::node::Node;
 
 const SUPERVISOR_INTERVAL: Duration = Duration::from_millis(200);
@@ -58,6 +59,9 @@ impl Controller for TurnSupervisor {
     const NAME: &'static str = "copy_supervisor";
 
     async fn reconcile(&mut self) -> anyhow::Result<()> {
+        if self.node.consensus.has_quorum() {
+            self.node.quorum_gaps.lock().note_quorum(clock::tick());
+        }
         let (state, mut wanted) = (self.node.store.state(), BTreeSet::new());
         // Without a quorum the verdict may be old.
         let is_down = |name: &ClusterName| {
@@ -161,6 +165,9 @@ impl TurnTaker {
         }
         // The cluster may have been wiped since this node last heard from the leader.
         node.require_current_state().await.ok()?;
+        if node.quorum_gaps.lock().recent(clock::tick()).is_some() {
+            return None;
+        }
         let state = node.store.state();
         let pair = state.fleet().pair_of(cluster)?;
         counts.retain(|queue, count| *count == Some(0) && pair.protection.contains_key(queue));

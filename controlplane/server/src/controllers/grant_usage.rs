@@ -1,11 +1,11 @@
-//! Reads the usage that edges report. It commits which grants are in use, and records a warning when an
+//! Reads the usage that edges report. It commits which grants and keys are in use, and records a warning when an
 //! application publishes faster than a limit that is set to warn only.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tandem_core::apps::AppCommand;
+use tandem_core::apps::{AppCommand, KEY_PREFIX, KeyId};
 use tandem_core::base::limits::EVENTS_PER_APPLY;
 use tandem_core::base::{AppName, RouteName};
 use tandem_core::history::markers::node_actor;
@@ -37,6 +37,15 @@ impl GrantUsage {
         node.store.shares.lock().set_leader_term(node.consensus.term(), clock::tick());
         Self { node, warned: BTreeMap::new() }
     }
+}
+
+async fn newly_used_keys(node: &Node) -> Vec<KeyId> {
+    let (edges, at) = (node.key_edges().await, clock::timestamp());
+    let state = node.store.state();
+    let used = edges.iter().filter(|(_, it)| state.fleet().is_upgraded() && !it.using.is_empty());
+    let ids = used.filter_map(|(key, _)| KeyId::from_hex(key.strip_prefix(KEY_PREFIX)?));
+    ids.filter(|id| state.apps().keys().get(id).is_some_and(|it| it.should_record_use(at)))
+        .collect()
 }
 
 impl Controller for GrantUsage {
@@ -84,6 +93,9 @@ impl Controller for GrantUsage {
         }
         for chunk in used.chunks(USES_PER_ENTRY) {
             node.commit_as_leader(Command::Apps(AppCommand::RecordUse(chunk.to_vec()))).await?;
+        }
+        for chunk in newly_used_keys(node).await.chunks(USES_PER_ENTRY) {
+            node.commit_as_leader(Command::Apps(AppCommand::RecordKeyUse(chunk.to_vec()))).await?;
         }
         Ok(())
     }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use tandem_core::base::{ClusterName, Timestamp};
+use tandem_core::base::{ClusterName, Tick, Timestamp};
+use tandem_core::fleet::CopyStep;
 use tandem_core::planning::{CopyFailure, copy_steps_due};
 use tandem_core::state::Command;
 use tokio::time::sleep;
@@ -17,11 +18,13 @@ const INTERVAL: Duration = Duration::from_millis(500);
 
 pub(super) struct ProtectionMonitor {
     node: Arc<Node>,
+    /// The end of the last time without a quorum for which the queues have been doubted.
+    doubted_for: Option<Tick>,
 }
 
 impl ProtectionMonitor {
     pub(super) fn new(node: Arc<Node>) -> Self {
-        Self { node }
+        Self { node, doubted_for: None }
     }
 
     async fn review(&self, cluster: ClusterName) -> anyhow::Result<()> {
@@ -47,6 +50,14 @@ impl Controller for ProtectionMonitor {
             let state = self.node.store.state();
             state.fleet().pairs().values().flat_map(|pair| pair.copies.keys().cloned()).collect()
         };
+        let gap = self.node.quorum_gaps.lock().recent(clock::tick());
+        if gap > self.doubted_for {
+            let doubt = |it: &ClusterName| {
+                self.node.commit_as_leader(Command::Copies(it.clone(), CopyStep::Doubt))
+            };
+            try_join_all(clusters.iter().map(doubt)).await?;
+            self.doubted_for = gap;
+        }
         try_join_all(clusters.into_iter().map(|it| self.review(it))).await.map(drop)
     }
 

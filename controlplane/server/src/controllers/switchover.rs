@@ -77,7 +77,7 @@ impl Controller for DrainCounter {
         for (pair, cluster) in draining {
             let asked = clock::tick();
             match self.node.rocketmq_lag(&cluster).await {
-                Some(lag) => empty.extend((lag == 0).then_some((pair, asked))),
+                Some((lag, _)) => empty.extend((lag == 0).then_some((pair, asked))),
                 None => {
                     failures.push(format!("cannot count the messages on {}", cluster.spec.name))
                 }

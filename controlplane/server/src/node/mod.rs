@@ -5,7 +5,9 @@ pub(crate) mod keys;
 pub(crate) mod peer_queries;
 pub(crate) mod probes;
 mod protection;
+mod recent_work;
 pub(crate) mod tickets;
+pub(crate) mod trends;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,7 +17,7 @@ use anyhow::{Context, ensure};
 use catch_up::SharedCatchUp;
 use parking_lot::Mutex;
 use probes::Probes;
-use tandem_core::base::{ClusterName, Timestamp};
+use tandem_core::base::{ClusterName, Revision};
 use tandem_core::fleet::MACHINE_VERSION;
 use tandem_core::history::markers::node_actor;
 use tandem_core::planning::{Overlay, ReturnTimers, SwitchoverTimers};
@@ -47,10 +49,12 @@ pub(crate) struct Node {
     /// The wrong secrets that each sender has tried.
     pub(crate) guesses: Mutex<LoginThrottle>,
     pub(crate) shared_catch_up: Arc<SharedCatchUp>,
-    /// The last message count that was read from each cluster, and when.
-    pub(crate) backlogs: Mutex<BTreeMap<ClusterName, (u64, Timestamp)>>,
+    pub(crate) trends: Mutex<BTreeMap<ClusterName, trends::Trend>>,
+    /// The latest events about work, with the revision at which they were read.
+    recent_work: Mutex<(Revision, Arc<[tandem_proto::v1::Event]>)>,
     /// What was last read of each cluster's protected queues, for the metrics.
     pub(crate) protected_backlogs: Mutex<Vec<tandem_proto::v1::ClusterBacklog>>,
+    pub(crate) quorum_gaps: Mutex<tandem_core::planning::QuorumGaps>,
     /// Cancelled when the node begins to stop, and sends its edges elsewhere.
     pub(crate) draining: CancellationToken,
     /// Cancelled when Raft has stopped on this node.
@@ -72,8 +76,10 @@ impl Node {
             overlay,
             guesses,
             shared_catch_up: Arc::default(),
-            backlogs: Mutex::default(),
+            trends: Mutex::default(),
+            recent_work: Mutex::default(),
             protected_backlogs: Mutex::default(),
+            quorum_gaps: Mutex::default(),
             draining,
             stopped,
         }

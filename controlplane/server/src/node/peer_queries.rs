@@ -12,13 +12,21 @@ use crate::store::copies::CopyFigures;
 use crate::store::edges::StaleLogins;
 use crate::store::peer_queries::{
     ALERT_SENT, ANNOUNCE, BACKLOG, BROKER_PROGRESS, COPIES, EDGES, MOVE_PROGRESS, PROXIED_CLIENTS,
-    SHARES, STALE_LOGINS, StaleLoginsList, USAGE, query,
+    SHARES, STALE_LOGINS, StaleLoginsList, UNROUTABLE, USAGE, query,
 };
 use crate::store::proxies::{Announcement, ProxiedClients};
 
 /// Returns the sum of one rate, chosen by `of`, over all `instances`.
 pub(crate) fn rate(instances: &[api::Instance], of: fn(&api::UsageReport) -> f64) -> f64 {
     instances.iter().filter_map(|one| one.usage.as_ref()).map(of).fold(0.0, |sum, rate| sum + rate)
+}
+
+/// The edges that admit one key.
+#[derive(Default)]
+pub(crate) struct KeyEdges {
+    /// Those that admit a secret which has ended.
+    pub(crate) stale: Vec<String>,
+    pub(crate) using: Vec<String>,
 }
 
 impl Node {
@@ -62,17 +70,31 @@ impl Node {
         grants
     }
 
-    /// Returns, by topic key, the edges whose last report shows that they admit a secret which has ended.
-    pub(crate) async fn stale_logins(&self) -> BTreeMap<String, Vec<String>> {
+    /// Returns, for each grant that has any, how many messages have reached no queue.
+    pub(crate) async fn unroutable(&self) -> BTreeMap<(AppName, RouteName), u64> {
+        let mut counts = BTreeMap::<_, u64>::new();
+        for it in self.ask_all::<api::ReportRequest>(UNROUTABLE, &()).await.flat_map(|it| it.usage)
+        {
+            let count = counts.entry((it.application.into(), it.topic.into())).or_default();
+            *count = count.saturating_add(it.unroutable);
+        }
+        counts
+    }
+
+    /// Returns, by topic key, the edges whose last report shows that they admit it.
+    pub(crate) async fn key_edges(&self) -> BTreeMap<String, KeyEdges> {
         let answers = self.ask_all::<StaleLoginsList>(STALE_LOGINS, &()).await;
         let mut edges: Vec<StaleLogins> = answers.flat_map(|answer| answer.edges).collect();
         edges.sort_by_cached_key(|one| (one.edge.clone(), one.silent_ms));
         edges.dedup_by(|one, other| one.edge == other.edge);
-        let mut stale: BTreeMap<String, Vec<String>> = BTreeMap::new();
-        for StaleLogins { edge, ended, .. } in edges {
-            ended.into_iter().for_each(|key| stale.entry(key).or_default().push(edge.clone()));
+        let mut keys = BTreeMap::<String, KeyEdges>::new();
+        for StaleLogins { edge, ended, in_use, .. } in edges {
+            ended.into_iter().for_each(|key| keys.entry(key).or_default().stale.push(edge.clone()));
+            in_use
+                .into_iter()
+                .for_each(|key| keys.entry(key).or_default().using.push(edge.clone()));
         }
-        stale
+        keys
     }
 
     /// Asks the leader what each route's move is waiting for.

@@ -29,7 +29,7 @@ const ENTRY_BYTES: usize = 256;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 const LAGGING_SHOWN: usize = 10;
 
-/// The topic keys for which one edge still admits a secret that has ended.
+/// The topic keys for which one edge still admits a secret that has ended, and those that its clients use.
 #[derive(Message)]
 pub(crate) struct StaleLogins {
     #[prost(string, tag = 1)]
@@ -38,18 +38,22 @@ pub(crate) struct StaleLogins {
     pub(crate) silent_ms: u64,
     #[prost(string, repeated, tag = 3)]
     pub(crate) ended: Vec<String>,
+    #[prost(string, repeated, tag = 4)]
+    pub(crate) in_use: Vec<String>,
 }
 
 struct Edge {
     site: String,
     application: String,
+    url: String,
     version: u32,
     /// How many Watch streams the edge has open. They close if its process dies, but not if it is frozen.
     streams: usize,
     heard: Instant,
     routes: BTreeMap<String, (Instant, api::RouteReport)>,
     usage: Vec<api::UsageReport>,
-    logins: Vec<String>,
+    /// Each login that the edge accepts, and whether a client has lately used it.
+    logins: Vec<(String, bool)>,
     /// The parts of its caller's quota that the edge holds: for this entry, and for its last report.
     _held: Option<OwnedSemaphorePermit>,
     reported: Option<OwnedSemaphorePermit>,
@@ -58,6 +62,10 @@ struct Edge {
 impl Edge {
     fn is_listed(&self) -> bool {
         self.streams > 0 || self.heard.elapsed() < REMEMBERED
+    }
+
+    fn is_current(&self) -> bool {
+        self.streams > 0 && self.heard.elapsed() <= USAGE_LIFETIME
     }
 
     fn has_keys(&self) -> bool {
@@ -69,6 +77,8 @@ impl Edge {
 pub(crate) struct Edges {
     all: Mutex<BTreeMap<String, Edge>>,
     swept: Mutex<Option<Instant>>,
+    /// By application and topic, the messages that reached no queue.
+    unroutable: Mutex<BTreeMap<(String, String), u64>>,
 }
 
 impl Edges {
@@ -101,6 +111,7 @@ impl Edges {
             let new = Edge {
                 site,
                 application,
+                url: String::new(),
                 version,
                 streams,
                 heard,
@@ -149,8 +160,10 @@ impl Edges {
         let entries = edge.routes.len() + new + report.usage.len() + report.logins.len();
         let bytes = entries * ENTRY_BYTES + report.logins.iter().map(String::len).sum::<usize>();
         edge.reported = quota.map(|quota| quota.enter_many(bytes)).transpose()?;
-        edge.heard = Instant::now();
-        (edge.usage, edge.logins) = (report.usage.clone(), report.logins.clone());
+        (edge.heard, edge.url) = (Instant::now(), report.url.clone());
+        let used = std::collections::BTreeSet::from_iter(&report.used_logins);
+        edge.logins = report.logins.iter().map(|it| (it.clone(), used.contains(it))).collect();
+        edge.usage = report.usage.clone();
         edge.routes.extend(known.map(|route| (route.route.clone(), (edge.heard, route.clone()))));
         Ok(())
     }
@@ -165,7 +178,7 @@ impl Edges {
                 is(&request.application, &one.application) && is(&request.topic, &one.topic)
             });
             for mut usage in wanted.cloned() {
-                if edge.streams == 0 || edge.heard.elapsed() > USAGE_LIFETIME {
+                if !edge.is_current() {
                     (usage.connections, usage.publish_rate, usage.consume_rate) = (0, 0.0, 0.0);
                 }
                 instances.push(api::Instance {
@@ -178,21 +191,49 @@ impl Edges {
         instances
     }
 
+    /// Adds what an edge has reported to a grant's count of messages that reached no queue.
+    pub(crate) fn count_unroutable(&self, usage: &api::UsageReport) {
+        let mut all = self.unroutable.lock();
+        let count = all.entry((usage.application.clone(), usage.topic.clone())).or_default();
+        *count = count.saturating_add(usage.unroutable);
+    }
+
+    /// Returns those counts, and forgets the ones of grants that have ended.
+    pub(crate) fn unroutable(&self, state: &State) -> Vec<api::UsageReport> {
+        let mut all = self.unroutable.lock();
+        all.retain(|(application, topic), _| state.apps().grant(application, topic).is_ok());
+        let counts = all.clone().into_iter();
+        counts
+            .map(|((application, topic), unroutable)| api::UsageReport {
+                application,
+                topic,
+                unroutable,
+                ..Default::default()
+            })
+            .collect()
+    }
+
     pub(crate) fn stale_logins(&self, state: &State) -> Vec<StaleLogins> {
         let edges = self.all.lock();
         let stale_logins = edges
             .iter()
             .filter(|(_, edge)| edge.is_listed() || edge.has_keys())
             .map(|(name, edge)| {
-                let ended =
-                    edge.logins.iter().filter(|login| state.apps().find_login(login).is_none());
-                let mut ended: Vec<String> =
-                    ended.filter_map(|login| Some(login.split_once('/')?.0.to_owned())).collect();
-                ended.dedup();
+                let keys = |is_wanted: &dyn Fn(bool, bool) -> bool| {
+                    let logins = edge.logins.iter().filter(|(it, is_used)| {
+                        is_wanted(state.apps().find_login(it).is_some(), *is_used)
+                    });
+                    let mut keys = Vec::from_iter(
+                        logins.filter_map(|(it, _)| Some(it.split_once('/')?.0.to_owned())),
+                    );
+                    keys.dedup();
+                    keys
+                };
                 StaleLogins {
                     edge: name.clone(),
                     silent_ms: edge.heard.elapsed().as_millis() as u64,
-                    ended,
+                    ended: keys(&|is_valid, _| !is_valid),
+                    in_use: keys(&|is_valid, is_used| is_valid && is_used && edge.is_current()),
                 }
             });
         stale_logins.collect()
@@ -245,6 +286,7 @@ impl Edges {
                     .collect(),
                 reset: routes.iter().map(|route| route.reset).min(),
                 version: edge.version,
+                url: edge.url.clone(),
             })
         });
         rows.collect()

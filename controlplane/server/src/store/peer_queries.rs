@@ -21,6 +21,7 @@ pub(crate) const ANNOUNCE: u8 = 8;
 pub(crate) const PROXIED_CLIENTS: u8 = 9;
 pub(crate) const BACKLOG: u8 = 10;
 pub(crate) const COPIES: u8 = 11;
+pub(crate) const UNROUTABLE: u8 = 12;
 
 #[derive(Message)]
 pub(crate) struct StaleLoginsList {
@@ -57,6 +58,10 @@ impl Store {
             }),
             Some((&USAGE, body)) => reply(body, |request| api::GrantUsage {
                 instances: self.edges.instances(&request),
+                ..Default::default()
+            }),
+            Some((&UNROUTABLE, body)) => reply(body, |()| api::ReportRequest {
+                usage: self.edges.unroutable(&self.state()),
                 ..Default::default()
             }),
             Some((&STALE_LOGINS, body)) => {

@@ -65,6 +65,12 @@ impl AccessPolicy {
         }
     }
 
+    pub(super) fn count_unroutable(&mut self, access: Option<&Access>, topic: &str) {
+        if access.is_some() {
+            self.usage.entry(topic.to_owned()).or_default().unroutable += 1;
+        }
+    }
+
     pub(super) fn count_consumed(&mut self, access: Option<&Access>, queue: &str, count: u64) {
         if let Some((topic, _)) = access.and_then(|access| access.topic_of(queue)) {
             self.usage.entry(topic.clone()).or_default().consumed += count;

@@ -196,7 +196,10 @@ impl Handlers {
                 Purge(queue::Purge { queue, .. }) | Delete(queue::Delete { queue, .. }),
             ) => {
                 self.declarations.temporary.handle_emptied(queue.as_str());
-                self.publisher.copier.handle_purged(cx, queue, self.declared_at[&channel]);
+                // That queue was empty only on the clusters that could be asked.
+                if !matches!(done, AMQPClass::Queue(Delete(queue::Delete { if_empty: true, .. }))) {
+                    self.publisher.copier.handle_purged(cx, queue, self.declared_at[&channel]);
+                }
             }
             _ => {}
         }

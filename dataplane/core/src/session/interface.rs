@@ -201,4 +201,6 @@ pub struct Counters {
     pub consumed: u64,
     /// Messages for an exchange without a link, whose copy the other cluster did not confirm.
     pub uncopied: u64,
+    /// Messages of a client with a key that reached no queue.
+    pub unroutable: u64,
 }

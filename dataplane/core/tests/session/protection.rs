@@ -191,3 +191,15 @@ fn a_queue_that_is_held_for_a_return_is_not_read_on_that_cluster() {
     world.advance(SECOND);
     assert_eq!(world.delivered(), [(2, 0)]);
 }
+
+#[test]
+fn a_deletion_ends_the_copies_unless_it_was_only_for_an_empty_queue() {
+    for if_empty in [false, true] {
+        let mut world = world();
+        add_copy_vhosts(&mut world, &["q"]);
+        world.set_routes(protected(CopyMode::Sync, &[]));
+        world.call(method!(Queue queue::Delete { queue: "q".into(), if_empty }));
+        world.advance(SECOND);
+        assert_eq!(world.brokers[1].copies[SETTLE_EXCHANGE].len(), usize::from(!if_empty));
+    }
+}

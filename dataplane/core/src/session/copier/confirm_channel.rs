@@ -1,6 +1,7 @@
 //! An upstream channel with publisher confirms, which remembers what each unconfirmed message stands for.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic, confirm};
 use amq_protocol::types::ShortString;
@@ -15,7 +16,8 @@ pub(super) struct ConfirmChannel<T> {
     /// Set while the channel is open.
     id: Option<ChannelId>,
     sent: u64,
-    unconfirmed: BTreeMap<u64, T>,
+    /// Each with when it was sent.
+    unconfirmed: BTreeMap<u64, (Duration, T)>,
 }
 
 impl<T> Default for ConfirmChannel<T> {
@@ -27,6 +29,11 @@ impl<T> Default for ConfirmChannel<T> {
 impl<T> ConfirmChannel<T> {
     pub(super) fn is_waiting(&self) -> bool {
         !self.unconfirmed.is_empty()
+    }
+
+    /// Returns when the first unconfirmed message was sent.
+    pub(super) fn waiting_since(&self) -> Option<Duration> {
+        self.unconfirmed.values().next().map(|(sent, _)| *sent)
     }
 
     /// Opens the channel if need be, and returns whether it is open.
@@ -54,7 +61,7 @@ impl<T> ConfirmChannel<T> {
         let id = self.id.expect("the channel has been opened");
         cx.upstreams.send_frame(id, Frame { channel: 0, method, content: Some(content) });
         self.sent += 1;
-        self.unconfirmed.insert(self.sent, item);
+        self.unconfirmed.insert(self.sent, (cx.now, item));
     }
 
     /// If `method` is a confirm on this channel, returns what it answers for, and whether it is an ack.
@@ -71,13 +78,13 @@ impl<T> ConfirmChannel<T> {
         };
         let answered =
             self.unconfirmed.extract_if(if multiple { 0 } else { tag }..=tag, |_, _| true);
-        Some((answered.map(|(_, item)| item).collect(), is_ack))
+        Some((answered.map(|(_, (_, item))| item).collect(), is_ack))
     }
 
     /// If this is the channel that has closed, returns what it had not confirmed.
     pub(super) fn take_closed(&mut self, id: ChannelId) -> Vec<T> {
         match self.id == Some(id) {
-            true => std::mem::take(self).unconfirmed.into_values().collect(),
+            true => std::mem::take(self).unconfirmed.into_values().map(|(_, item)| item).collect(),
             false => Vec::new(),
         }
     }

@@ -61,8 +61,8 @@ impl Copies {
         (self.all.len(), self.bytes)
     }
 
-    pub(super) fn is_waiting(&self) -> bool {
-        self.channel.is_waiting()
+    pub(super) fn waiting_since(&self) -> Option<Duration> {
+        self.channel.waiting_since()
     }
 
     pub(super) fn awaited(&self) -> impl Iterator<Item = u64> {

@@ -137,9 +137,14 @@ impl CopyStream {
         let moved = upstream.map_or(self.progress, |it| self.progress.max(it.activity.written));
         let is_late =
             self.failure.is_none() && self.is_expected && cx.has_passed(moved, wait_limit(cx));
-        let late = is_late.then(|| match self.loss.as_ref().and_then(|it| it.refusal.as_ref()) {
-            Some(refusal) => refusal.text.clone(),
-            None => "the other cluster does not confirm".to_owned(),
+        // One queue of copies can be stuck while the holder confirms others.
+        let is_stuck =
+            self.copies.waiting_since().is_some_and(|sent| cx.has_passed(sent, wait_limit(cx) * 6));
+        let late = (is_late || is_stuck).then(|| {
+            match self.loss.as_ref().and_then(|it| it.refusal.as_ref()) {
+                Some(refusal) => refusal.text.clone(),
+                None => "the other cluster does not confirm".to_owned(),
+            }
         });
         let blocked = upstream.and_then(|it| it.blocked.as_ref());
         let blocked = blocked.map(|reason| format!("the other cluster is blocked ({reason})"));
@@ -153,7 +158,7 @@ impl CopyStream {
         is_ending: bool,
         first_unconfirmed: &impl Fn() -> BTreeMap<u16, u64>,
     ) {
-        let is_waiting = self.copies.is_waiting() || self.settlements.is_waiting();
+        let is_waiting = self.copies.waiting_since().is_some() || self.settlements.is_waiting();
         if !is_waiting {
             self.progress = cx.now;
         }

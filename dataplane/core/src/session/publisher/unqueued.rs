@@ -219,6 +219,10 @@ impl Publisher {
                 {
                     cx.out.send(returned.clone());
                 }
+                if is_returned {
+                    cx.access
+                        .count_unroutable(cx.routes.access.as_ref(), address(&message.frame).0);
+                }
                 if is_conclusive && is_returned {
                     self.history.note(&message.frame, RoutingOutcome::Unrouted, cx.now);
                 }
