@@ -181,12 +181,6 @@ impl Browser {
             // A live page may be replaced while axe-core reads it.
             let has_no_fault = async || {
                 let faults = self.run(FIND_FAULTS).await?;
-                if faults != json!([])
-                    && let Ok(dir) = std::env::var("SOFT")
-                {
-                    std::fs::write(format!("{dir}/{name}-{width}.txt"), format!("{faults:#}"))?;
-                    return Ok(());
-                } // TEMP
                 anyhow::ensure!(faults == json!([]), "{faults:#}");
                 Ok(())
             };

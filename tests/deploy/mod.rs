@@ -100,23 +100,25 @@ pub(crate) async fn assert_metrics_are_exported(testbed: &Testbed) {
     let application =
         Application::with_client(&proxy.amqp(), &Queue::new("classic")).await.unwrap();
     application.wait_for_confirms().await.unwrap();
-    let mut exported = proxy.http("/metrics").await.unwrap();
-    for node in &testbed.plane.nodes {
-        exported += &testbed.plane.https(node, "/metrics").await.unwrap().1;
-    }
     let dashboard: Value = serde_json::from_str(&read("deploy/monitoring/dashboard.json")).unwrap();
     let used = format!("{dashboard}{}", read("deploy/monitoring/alerts.yaml"));
     let names = |text: &str| -> BTreeSet<String> {
         let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
         words.filter(|word| word.starts_with("tandem_")).map(str::to_owned).collect()
     };
-    let samples: String = exported
-        .lines()
-        .filter(|line| !line.starts_with('#'))
-        .map(|line| format!("{line}\n"))
-        .collect();
     assert!(names(&used).len() > 10);
-    assert_eq!(names(&used).difference(&names(&samples)).collect::<Vec<_>>(), [""; 0]);
+    let has_all = async || {
+        let mut exported = proxy.http("/metrics").await?;
+        for node in &testbed.plane.nodes {
+            exported += &testbed.plane.https(node, "/metrics").await?.1;
+        }
+        let samples =
+            Vec::from_iter(exported.lines().filter(|line| !line.starts_with('#'))).join("\n");
+        let missing = &names(&used) - &names(&samples);
+        anyhow::ensure!(missing.is_empty(), "these are not: {missing:?}");
+        Ok(samples)
+    };
+    let samples = tandem_lab::eventually("every metric is exported", has_all).await.unwrap();
     // By now there are routes named many/N, a topic and an application.
     assert!(
         ["many/", "sales", "shop", &proxy.name].iter().all(|name| !samples.contains(name)),

@@ -39,7 +39,7 @@ impl Telemetry {
         );
         describe_counter!(
             "tandem_unroutable_messages_total",
-            "Messages of an application that reached no queue, as edges reported to this node."
+            "Messages of applications with keys that reached no queue, as edges reported to this node."
         );
         describe_counter!("tandem_resolves_total", "Resolve calls answered.");
         describe_counter!(

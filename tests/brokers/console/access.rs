@@ -5,7 +5,6 @@ use std::path::Path;
 use tandem_lab::{Application, WAIT_LIMIT, eventually};
 use tokio::process::Command;
 
-use super::super::helpers::send;
 use super::*;
 
 async fn request(browser: &Browser, topic: &str, application: &str, rate: &str) {
@@ -135,7 +134,16 @@ pub(super) async fn use_is_counted_and_limited(console: &Console) {
     let (Console { browser, testbed, .. }, (key, proxy)) =
         (console, console.shop.as_ref().unwrap());
     let (_connection, channel) = key.connect(&proxy.address()).await.unwrap();
-    send(&channel, "sales", "guessed", 3).await;
+    for _ in 0..3 {
+        let sent = channel.basic_publish(
+            "sales".into(),
+            "guessed".into(),
+            Default::default(),
+            b"",
+            Default::default(),
+        );
+        assert!(sent.await.unwrap().await.unwrap().is_ack());
+    }
     let application = Application::with_key(&proxy.address(), key).await.unwrap();
     application.wait_for_confirms().await.unwrap();
     testbed

@@ -55,7 +55,11 @@ pub(super) async fn every_metric_of_the_dashboard_and_the_alerts_is_exported(con
         Ok(())
     };
     tandem_lab::eventually("the backlog is known", counted).await.unwrap();
+    // Some exist only while a queue is protected.
+    let protect = format!("{QUICK_RETURN}\nprotect = [{{ queues = \"^orders\" }}]");
+    testbed.apply(&protect).await.unwrap();
     crate::deploy::assert_metrics_are_exported(testbed).await;
+    testbed.apply(QUICK_RETURN).await.unwrap();
 }
 
 pub(super) async fn a_dead_cluster_is_shown_with_its_last_backlog(console: &mut Console) {

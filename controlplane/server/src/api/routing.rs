@@ -397,7 +397,7 @@ impl routing_server::Routing for Routing {
             self.node.store.copies.reported(copies);
         }
         for usage in report.usage.iter().filter(|it| it.unroutable > 0) {
-            metrics::counter!("tandem_unroutable_messages_total", "application" => usage.application.clone()).increment(usage.unroutable);
+            metrics::counter!("tandem_unroutable_messages_total").increment(usage.unroutable);
             self.node.store.edges.count_unroutable(usage);
         }
         self.node.store.edges.reported(&report, &state, quota.as_ref().map(|it| &it.edge_bytes))?;
