@@ -3,6 +3,8 @@
 use anyhow::{Context, ensure};
 use tandem_client::{Client, Error, RouteWatch};
 use tandem_lab::{Layout, WAIT_LIMIT, eventually};
+use tandem_proto::v1::routing_client::RoutingClient;
+use tandem_proto::v1::{ResolveRequest, WatchRequest};
 
 use crate::support::*;
 
@@ -105,4 +107,40 @@ async fn says_why_there_are_no_directions_and_keeps_watching() {
         Ok(())
     });
     reported.await.unwrap();
+}
+
+#[tokio::test]
+async fn a_pairs_change_is_spelled_out_once_and_gives_each_route_its_own_directions() {
+    let testbed = BrokerlessTestbed::start(SINGLE_NODE).await;
+    let (connection, routes) = (testbed.connect(0).await, [("r1", 1), ("r2", 2), ("r3", 1)]);
+    for (route, weight) in routes {
+        set_route(&connection, route, weight).await;
+    }
+    let mut routing = RoutingClient::new(connection);
+    for (accepts_similar, expected) in [(false, (3, 0)), (true, (2, 1))] {
+        let (site, routes) = ("dc1".into(), routes.map(|(route, _)| route.into()).into());
+        let request = WatchRequest { site, routes, accepts_similar, ..Default::default() };
+        let mut stream = routing.watch(request).await.unwrap().into_inner();
+        let first = stream.message().await.unwrap().unwrap();
+        assert_eq!((first.directions.len(), first.similar.len()), expected);
+    }
+
+    let client = Client::builder(testbed.plane.context("proxy").unwrap(), "dc1").start().unwrap();
+    let watches = routes.map(|(route, _)| (route, client.watch(route)));
+    testbed.force_switch("b").await;
+    for (route, mut watch) in watches {
+        wait_for_publish_target(&mut watch, "b").await;
+        let request = ResolveRequest { route: route.into(), site: "dc1".into(), up_to_date: false };
+        eventually("the watch has what the node resolves", async || {
+            let resolved = routing.resolve(request.clone()).await?.into_inner().directions;
+            ensure!(
+                watch.current().as_deref() == resolved.as_ref(),
+                "it has {:?}",
+                watch.current()
+            );
+            Ok(())
+        })
+        .await
+        .unwrap();
+    }
 }

@@ -431,6 +431,12 @@ impl Broker {
         self.process()?.wait_for_output(&listening).await
     }
 
+    /// Returns how many logins it has logged with `text`, such as a part of a connection's name.
+    pub fn logins_with(&self, text: &str) -> usize {
+        let log = self.process.as_ref().map(Process::output).unwrap_or_default();
+        log.lines().filter(|line| line.contains(text) && line.contains("granted access")).count()
+    }
+
     /// Its process, to freeze, kill or stop.
     pub fn process(&mut self) -> anyhow::Result<&mut Process> {
         self.process.as_mut().context("the broker has not been started")

@@ -6,6 +6,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     files.file.iter_mut().for_each(|file| file.service.clear());
     tonic_prost_build::configure()
         .btree_map(".")
+        // These are decoded as slices of the snapshot, with no copy.
+        .bytes("Snapshot.routes")
+        .bytes("Snapshot.history")
+        .bytes("Apps.keys")
         .extern_path(".tandem.v1", "::tandem_proto::v1")
         .compile_fds(files)?;
     Ok(())

@@ -5,26 +5,17 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
 
-use bytes::Bytes;
-use futures::{SinkExt, StreamExt};
 use parking_lot::Mutex;
+use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot};
-use tokio_util::codec::{Framed, LengthDelimitedCodec};
 use tokio_util::either::Either;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Command, FRAME_BYTES, Tls};
+use crate::{Command, FrameMemory, Tls, read_frame, write_frame};
 
 /// How many frames may wait for the socket. Further senders wait for room.
 const SEND_QUEUE_FRAMES: usize = 16;
-
-/// Splits a stream into the frames that [`Command::decode`] reads.
-pub fn frames<S: tokio::io::AsyncRead + tokio::io::AsyncWrite>(
-    stream: S,
-) -> Framed<S, LengthDelimitedCodec> {
-    LengthDelimitedCodec::builder().max_frame_length(FRAME_BYTES).new_framed(stream)
-}
 
 /// The calls that wait for a reply, by `opaque`. It is `None` once the connection has ended.
 type PendingCalls = Mutex<Option<BTreeMap<i32, oneshot::Sender<Command>>>>;
@@ -32,7 +23,7 @@ type PendingCalls = Mutex<Option<BTreeMap<i32, oneshot::Sender<Command>>>>;
 /// A connection that carries any number of calls at once, and closes when it is dropped. It sets no time
 /// limits, so callers must.
 pub struct RemotingConnection {
-    send_queue: mpsc::Sender<Bytes>,
+    send_queue: mpsc::Sender<Command>,
     pending: Arc<PendingCalls>,
     next_opaque: AtomicI32,
     _task: AbortOnDropHandle<()>,
@@ -58,20 +49,31 @@ impl RemotingConnection {
         tls: Option<&Tls>,
         on_request: impl Fn(Command) + Send + Sync + 'static,
     ) -> io::Result<Self> {
+        Self::open_within((), address, tls, on_request).await
+    }
+
+    /// Like [`Self::open`], but each frame is read only when `memory` has room for it.
+    pub async fn open_within(
+        memory: impl FrameMemory,
+        address: &str,
+        tls: Option<&Tls>,
+        on_request: impl Fn(Command) + Send + Sync + 'static,
+    ) -> io::Result<Self> {
         let socket = TcpStream::connect(address).await?;
         socket.set_nodelay(true)?;
         let socket = match tls {
             Some(tls) => Either::Left(Box::new(tls.connect(address, socket).await?)),
             None => Either::Right(socket),
         };
-        let (mut sink, mut stream) = frames(socket).split();
-        let (send_queue, mut to_send) = mpsc::channel(SEND_QUEUE_FRAMES);
+        let (mut reader, mut writer) = tokio::io::split(BufReader::new(socket));
+        let (send_queue, mut to_send) = mpsc::channel::<Command>(SEND_QUEUE_FRAMES);
         let pending = Arc::new(PendingCalls::new(Some(BTreeMap::new())));
         let calls = Arc::clone(&pending);
         let task = tokio::spawn(async move {
             let read = async {
                 loop {
-                    let command = Command::decode(stream.next().await?.ok()?.freeze()).ok()?;
+                    let command =
+                        Command::decode(read_frame(&mut reader, &memory).await.ok()?).ok()?;
                     if !command.is_reply() {
                         on_request(command);
                     } else if let Some(caller) = calls.lock().as_mut()?.remove(&command.opaque) {
@@ -79,9 +81,14 @@ impl RemotingConnection {
                     }
                 }
             };
-            let mut frames = futures::stream::poll_fn(|cx| to_send.poll_recv(cx)).map(Ok);
+            let write = async {
+                loop {
+                    let command = to_send.recv().await?;
+                    write_frame(&mut writer, command.encode()).await.ok()?;
+                }
+            };
             tokio::select! {
-                _ = sink.send_all(&mut frames) => {}
+                None::<()> = write => {}
                 None::<()> = read => {}
             }
             *calls.lock() = None;
@@ -101,7 +108,7 @@ impl RemotingConnection {
 
     /// Sends a command without waiting for a reply.
     pub async fn send(&self, command: &Command) -> io::Result<()> {
-        self.send_queue.send(command.encode()).await.map_err(|_| closed())
+        self.send_queue.send(command.clone()).await.map_err(|_| closed())
     }
 
     /// Sends a request, and returns its reply. The connection uses its own `opaque` on the wire, and puts the

@@ -4,6 +4,8 @@ pub mod code;
 mod command;
 #[cfg(feature = "connection")]
 mod connection;
+#[cfg(feature = "connection")]
+mod framing;
 pub mod json;
 mod messages;
 mod route;
@@ -12,7 +14,9 @@ mod tls;
 
 pub use command::{Command, FRAME_BYTES};
 #[cfg(feature = "connection")]
-pub use connection::{RemotingConnection, frames};
+pub use connection::RemotingConnection;
+#[cfg(feature = "connection")]
+pub use framing::{FrameMemory, read_frame, write_frame};
 pub use messages::{edit_properties, message_bodies};
 pub use route::{Queues, READ, WRITE, read_route, write_route};
 #[cfg(feature = "connection")]

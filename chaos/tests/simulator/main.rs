@@ -17,9 +17,17 @@ fn variable(name: &str) -> Option<u64> {
 #[test]
 fn the_promises_hold_and_everything_converges() {
     let seeds = variable("SEED").map_or(0..variable("SEEDS").unwrap_or(200), |seed| seed..seed + 1);
-    for seed in seeds {
-        assert_eq!(Sim::new(seed, Sabotage::None).run().err(), None, "SEED={seed}");
-    }
+    let threads = std::thread::available_parallelism().unwrap().get();
+    std::thread::scope(|scope| {
+        for first in 0..threads {
+            let seeds = seeds.clone().skip(first).step_by(threads);
+            scope.spawn(|| {
+                for seed in seeds {
+                    assert_eq!(Sim::new(seed, Sabotage::None).run().err(), None, "SEED={seed}");
+                }
+            });
+        }
+    });
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod args;
 mod commands;
 mod files;
 mod flags;
+mod memory_limit;
 mod output;
 mod process;
 mod random;

@@ -28,6 +28,7 @@ mod tracker;
 mod usage;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tandem_core::health::Observation;
 use tokio::sync::Notify;
@@ -46,21 +47,22 @@ use tracker::ObservationTracker;
 /// Watches one broker's health in a background task, until it is dropped.
 pub struct BrokerWatch {
     tracker: Arc<ObservationTracker>,
-    probe_now: Arc<Notify>,
+    pace: Arc<probe::Pace>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl BrokerWatch {
     /// Starts watching. `changed` is notified whenever the observation changes.
     pub fn start(access: BrokerAccess, changed: Arc<Notify>) -> Self {
-        let (tracker, probe_now) =
-            (Arc::new(ObservationTracker::new(changed)), Arc::new(Notify::new()));
-        let (shared_tracker, shared_probe_now) = (Arc::clone(&tracker), Arc::clone(&probe_now));
+        let interval = tandem_core::planning::probe_interval(1).into();
+        let pace = Arc::new(probe::Pace { interval, probe_now: Notify::new() });
+        let tracker = Arc::new(ObservationTracker::new(changed));
+        let (shared_tracker, shared_pace) = (Arc::clone(&tracker), Arc::clone(&pace));
         let task = tokio::spawn(async move {
             match access.tls().await {
                 Ok(tls) => {
                     _ = tokio::join!(
-                        probe::run(&access, &tls, &shared_tracker, &shared_probe_now),
+                        probe::run(&access, &tls, &shared_tracker, &shared_pace),
                         declare_probe::run(&access, &tls, &shared_tracker),
                         management_poll::run(&access, &shared_tracker)
                     )
@@ -68,7 +70,7 @@ impl BrokerWatch {
                 Err(error) => shared_tracker.record_config_error(error),
             }
         });
-        Self { tracker, probe_now, _task: AbortOnDropHandle::new(task) }
+        Self { tracker, pace, _task: AbortOnDropHandle::new(task) }
     }
 
     /// Returns the current observation, or `None` if the broker's state is not known yet.
@@ -78,7 +80,12 @@ impl BrokerWatch {
 
     /// Probes now rather than at the next interval.
     pub fn probe_now(&self) {
-        self.probe_now.notify_one();
+        self.pace.probe_now.notify_one();
+    }
+
+    /// Sets the pause between two probes.
+    pub fn set_interval(&self, interval: Duration) {
+        *self.pace.interval.lock() = interval;
     }
 }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use amq_protocol::frame::{AMQPContentHeader, AMQPFrame};
 use amq_protocol::protocol::{AMQPClass, basic, connection, queue};
+use parking_lot::Mutex;
 use rustls::ClientConfig;
 use tandem_core::health::BrokerState;
 use tandem_core::objects::{OWN_VHOST, PROBE_QUEUE};
@@ -22,8 +23,6 @@ use crate::tracker::ObservationTracker;
 
 /// The length of the probe's queue. Nothing consumes from it, so it drops its oldest messages.
 const QUEUE_LENGTH: i64 = 16;
-/// The pause between a confirm and the next publish. It bounds how soon an alarm is seen.
-const INTERVAL: Duration = Duration::from_millis(100);
 /// The shortest pause between two probes, however many edges ask for one.
 const LEAST_INTERVAL: Duration = Duration::from_millis(20);
 /// How often the broker is pinged while a confirm is late.
@@ -56,18 +55,26 @@ const VHOST_ATTEMPTS: u32 = 25;
 /// for a reason other than permissions.
 const VHOST_RETRY: Duration = Duration::from_secs(60);
 
-/// Connects and probes forever, reconnecting after each failure. `probe_now` cuts a pause short.
+/// When the probe publishes.
+pub(crate) struct Pace {
+    /// The pause between a confirm and the next publish. It bounds how soon an alarm is seen.
+    pub(crate) interval: Mutex<Duration>,
+    /// Cuts a pause short.
+    pub(crate) probe_now: Notify,
+}
+
+/// Connects and probes forever, reconnecting after each failure.
 pub(crate) async fn run(
     access: &BrokerAccess,
     tls: &Arc<ClientConfig>,
     tracker: &ObservationTracker,
-    probe_now: &Notify,
+    pace: &Pace,
 ) {
     loop {
         let began = Instant::now();
         let failure = match connect_to_probe_vhost(access, tls, tracker).await {
             Ok((connection, limit)) => {
-                match timeout(limit, ProbeSession::new(connection, tracker).run(probe_now)).await {
+                match timeout(limit, ProbeSession::new(connection, tracker, pace).run()).await {
                     Err(_) => continue,
                     // Anyone may close a working connection. Only the next attempt shows whether the broker
                     // is down.
@@ -104,7 +111,7 @@ pub(crate) async fn run(
             }
         }
         sleep(LEAST_INTERVAL).await;
-        let _ = timeout(RECONNECT_PAUSE, probe_now.notified()).await;
+        let _ = timeout(RECONNECT_PAUSE, pace.probe_now.notified()).await;
     }
 }
 
@@ -178,6 +185,7 @@ async fn connect(
 struct ProbeSession<'a> {
     connection: Connection,
     tracker: &'a ObservationTracker,
+    pace: &'a Pace,
     last_published: Instant,
     /// When the oldest message since the last confirm was sent.
     unconfirmed_since: Option<Instant>,
@@ -193,12 +201,13 @@ struct ProbeSession<'a> {
 }
 
 impl<'a> ProbeSession<'a> {
-    fn new(connection: Connection, tracker: &'a ObservationTracker) -> Self {
+    fn new(connection: Connection, tracker: &'a ObservationTracker, pace: &'a Pace) -> Self {
         let now = Instant::now();
         let (unconfirmed_since, unanswered_since) = (None, None);
         Self {
             connection,
             tracker,
+            pace,
             last_published: now,
             unconfirmed_since,
             unanswered_since,
@@ -209,7 +218,7 @@ impl<'a> ProbeSession<'a> {
         }
     }
 
-    async fn run(mut self, probe_now: &Notify) -> ConnectionError {
+    async fn run(mut self) -> ConnectionError {
         let mut wake = Instant::now();
         loop {
             let idle = self.unconfirmed_since.is_none() && self.alarm.is_none();
@@ -221,7 +230,7 @@ impl<'a> ProbeSession<'a> {
                     Err(failure) => Err(failure),
                 },
                 () = sleep_until(wake) => self.on_timer().await.map(|()| Some(PING_INTERVAL)),
-                () = probe_now.notified(), if idle => {
+                () = self.pace.probe_now.notified(), if idle => {
                     wake = wake.min(self.last_published + LEAST_INTERVAL);
                     Ok(None)
                 }
@@ -285,7 +294,7 @@ impl<'a> ProbeSession<'a> {
     fn confirmed(&mut self) -> Duration {
         self.unconfirmed_since = None;
         self.tracker.record_state(BrokerState::Confirming, String::new(), self.last_heard);
-        INTERVAL
+        *self.pace.interval.lock()
     }
 
     fn silence_limit(&self) -> Duration {

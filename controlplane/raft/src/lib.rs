@@ -44,7 +44,7 @@ pub trait StateMachine: Send + Sync + 'static {
     fn snapshot(&self) -> io::Result<Vec<u8>>;
 
     /// Replaces the whole state.
-    fn restore(&self, snapshot: &[u8]) -> io::Result<()>;
+    fn restore(&self, snapshot: bytes::Bytes) -> io::Result<()>;
 
     /// The highest machine version that this binary supports.
     fn version(&self) -> u32 {

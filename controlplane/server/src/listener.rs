@@ -28,7 +28,7 @@ const HTTP_CONNECTIONS: u64 = 256;
 /// How many connections may wait to be accepted. With the usual 128, edges lose seconds when they all
 /// reconnect at once.
 const BACKLOG: i32 = 4_096;
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Listener {
     socket: TcpListener,

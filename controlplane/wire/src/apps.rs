@@ -1,6 +1,6 @@
 //! Converts applications, their access requests, grants and keys, and the commands that change them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use prost::Message;
 use tandem_core::apps::{
@@ -8,7 +8,7 @@ use tandem_core::apps::{
     Decision, Grant, IssueKey, KeyId, LimitChange, RateLimit, Secret, StoredApplications, Webhook,
 };
 use tandem_core::base::{AppName, PairName, RouteName};
-use tandem_core::fleet::{Binding, PairLoad, Topic};
+use tandem_core::fleet::{Binding, PairLoad, Route, Topic};
 use tandem_proto::v1 as api;
 
 use crate::primitives::wire_struct;
@@ -58,47 +58,63 @@ impl Wire for (AppName, RouteName) {
     }
 }
 
-/// Converts the applications. The same message also stores the fleet's `closed` pairs.
-pub(crate) fn apps_to_wire(apps: &Applications, closed: &BTreeSet<PairName>) -> store::Apps {
-    let entry = |(id, key): (&KeyId, &AppKey)| store::KeyEntry {
-        id: id.to_wire(),
-        key: Some(key.to_wire()),
-    };
-    store::Apps {
-        applications: apps
-            .applications()
-            .iter()
-            .map(|(name, application)| (name.to_wire(), crate::to_bytes(application)))
-            .collect(),
+/// Converts the applications into messages that give the whole when they are merged. They also store the fleet's
+/// `closed` pairs.
+pub(crate) fn apps_in_parts(
+    apps: &Applications,
+    closed: &BTreeSet<PairName>,
+) -> impl Iterator<Item = store::Apps> {
+    let applications = apps.applications().iter().map(|(name, application)| store::Apps {
+        applications: [(name.to_wire(), crate::to_bytes(application))].into(),
+        ..Default::default()
+    });
+    let keys = apps.keys().iter().map(|(id, key)| {
+        let entry = store::KeyEntry { id: id.to_wire(), key: Some(key.to_wire()) };
+        store::Apps { keys: vec![entry.encode_to_vec().into()], ..Default::default() }
+    });
+    let rest = store::Apps {
         requests: apps.requests().iter().map(|(id, request)| (*id, request.to_wire())).collect(),
         last_request: apps.last_request_id(),
-        keys: apps.keys().iter().map(|key| entry(key).encode_to_vec()).collect(),
         webhook: apps.webhook().map(Wire::to_wire),
         callbacks: apps.callbacks().to_wire(),
         logins_changed: apps.logins_changed().to_wire(),
         logins_settled: apps.logins_synced().to_wire(),
         closed: closed.iter().map(Wire::to_wire).collect(),
-    }
+        ..Default::default()
+    };
+    applications.chain(keys).chain([rest])
+}
+
+/// Returns the copy of `name` that `known` has, so that the two share their memory.
+fn shared<N: Ord + Clone, T>(known: &BTreeMap<N, T>, name: N) -> N {
+    known.get_key_value(&name).map_or(name, |(name, _)| name.clone())
 }
 
 /// Returns the applications, and the fleet's closed pairs.
 pub(crate) fn apps_from_wire(
     form: store::Apps,
+    routes: &BTreeMap<RouteName, Route>,
 ) -> Result<(Applications, BTreeSet<PairName>), WireError> {
     let requests = form.requests.into_iter().map(|(id, form)| Ok((id, Wire::from_wire(form)?)));
-    let keys = form.keys.into_iter().map(|bytes| {
-        let entry = store::KeyEntry::decode(bytes.as_slice())?;
-        Ok((Wire::from_wire(entry.id)?, required(entry.key, "a key")?))
+    let applications = form.applications.into_iter().map(|(name, bytes)| {
+        let application: Application = crate::from_bytes(&bytes)?;
+        let grants = application.grants.into_iter().map(|(topic, it)| (shared(routes, topic), it));
+        Ok((name.into(), Application { grants: grants.collect(), ..application }))
     });
-    let applications = form
-        .applications
-        .into_iter()
-        .map(|(name, bytes)| Ok((name.into(), crate::from_bytes(bytes)?)));
+    let applications: BTreeMap<AppName, _> = applications.collect::<Result<_, WireError>>()?;
+    let keys = form.keys.into_iter().map(|bytes| {
+        let entry = store::KeyEntry::decode(bytes)?;
+        let key: AppKey = required(entry.key, "a key")?;
+        let (application, topic) =
+            (shared(&applications, key.application), shared(routes, key.topic));
+        Ok((Wire::from_wire(entry.id)?, AppKey { application, topic, ..key }))
+    });
+    let keys = keys.collect::<Result<_, WireError>>()?;
     let stored = StoredApplications {
-        applications: applications.collect::<Result<_, WireError>>()?,
+        applications,
         requests: requests.collect::<Result<_, WireError>>()?,
         last_request_id: form.last_request,
-        keys: keys.collect::<Result<_, WireError>>()?,
+        keys,
         webhook: Wire::from_wire(form.webhook)?,
         callbacks: Wire::from_wire(form.callbacks)?,
         logins_changed: Wire::from_wire(form.logins_changed)?,

@@ -31,7 +31,8 @@ pub use proposal::{decode_proposal, encode_command, encode_proposal};
 pub use protection::backlog_recovery;
 pub use refusal::{decode_reply, encode_reply, problems_of, refusal_status};
 pub use responses::{
-    check_finding, cluster_status, directions, event, key_access, outcome, pair_status, token,
+    DirectionsShape, check_finding, cluster_status, directions, event, key_access, outcome,
+    pair_status, token,
 };
 pub use scaling::registered_broker_view;
 pub use snapshot::{EncodedEvent, decode_backup, decode_snapshot, encode_backup, encode_snapshot};
@@ -84,8 +85,8 @@ fn to_bytes<T: Wire<Form: prost::Message>>(value: &T) -> Vec<u8> {
     prost::Message::encode_to_vec(&value.to_wire())
 }
 
-fn from_bytes<T: Wire<Form: prost::Message + Default>>(bytes: Vec<u8>) -> Result<T, WireError> {
-    T::from_wire(prost::Message::decode(bytes.as_slice())?)
+fn from_bytes<T: Wire<Form: prost::Message + Default>>(bytes: &[u8]) -> Result<T, WireError> {
+    T::from_wire(prost::Message::decode(bytes)?)
 }
 
 /// Returns `None` for an empty name, which is how protobuf represents a name that was not given.
@@ -121,7 +122,10 @@ impl<T: Wire> Wire for Vec<T> {
     }
 
     fn from_wire(form: Self::Form) -> Result<Self, WireError> {
-        form.into_iter().map(T::from_wire).collect()
+        let mut all: Self = form.into_iter().map(T::from_wire).collect::<Result<_, _>>()?;
+        // Most lists in the state have one entry, and would keep room for four.
+        all.shrink_to_fit();
+        Ok(all)
     }
 }
 

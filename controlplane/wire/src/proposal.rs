@@ -174,7 +174,7 @@ impl Wire for Command {
             Stored::SetLostNodes(form) => Self::SetLostNodes(Wire::from_wire(form.nodes)?),
             Stored::BeginEpoch(form) => Self::BeginEpoch(Wire::from_wire(form)?),
             Stored::Restore(form) => {
-                let (state, history) = crate::decode_snapshot(&form.snapshot)?;
+                let (state, history) = crate::decode_snapshot(form.snapshot.into())?;
                 Self::Restore(Box::new(Restore {
                     epoch: required(form.epoch, "epoch")?,
                     state,

@@ -1,13 +1,15 @@
 //! Builds API responses. These conversions go only one way, from the core's types to a caller.
 
-use tandem_core::base::{Epoch, Problem};
+use std::collections::BTreeMap;
+
+use tandem_core::base::{Epoch, PairName, Problem};
 use tandem_core::failover::{
     ClusterTarget, ClusterView, Diagnosis, Directions, PairDirections, WeightedDirections,
 };
 use tandem_core::fleet::{Cluster, Pair};
 use tandem_core::history::Event;
 use tandem_core::planning::Overlay;
-use tandem_core::spec::Change;
+use tandem_core::spec::{Change, RouteSpec};
 use tandem_core::state::{Outcome, State};
 use tandem_core::tokens::Token;
 use tandem_proto::v1 as api;
@@ -68,6 +70,35 @@ pub fn directions(directions: &Directions<'_>, epoch: &Epoch, quorum: bool) -> a
             .iter()
             .filter_map(|it| crate::protection::for_directions(directions, it))
             .collect(),
+    }
+}
+
+/// Two routes with the same shape have, for one site and at one time, the same [`directions`] but for their names,
+/// vhosts and revisions.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct DirectionsShape<'a> {
+    pairs: &'a BTreeMap<PairName, u32>,
+    spread: i32,
+    is_topic: bool,
+    only_topic: Option<&'a str>,
+    /// Set if the directions have links or protected queues, which differ by vhost.
+    vhost: Option<&'a str>,
+}
+
+impl<'a> DirectionsShape<'a> {
+    /// Returns the shape of `route`, which has these `directions`. `None` if no other route can share it.
+    pub fn of(route: &'a RouteSpec, directions: &Directions<'_>) -> Option<Self> {
+        let is_by_vhost = directions
+            .pairs
+            .iter()
+            .any(|it| it.exchange_links.is_some() || !it.protection.is_empty());
+        (!(is_by_vhost && directions.is_topic)).then(|| Self {
+            pairs: &route.pairs,
+            spread: route.spread.to_wire(),
+            is_topic: directions.is_topic,
+            only_topic: route.only_topic.as_deref(),
+            vhost: is_by_vhost.then_some(&*route.vhost),
+        })
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use prost::Message;
+use prost::bytes::Bytes;
 use tandem_core::base::{Epoch, Timestamp};
 use tandem_core::failover::{
     ActiveCluster, Failover, ManualSwitch, PairFailover, SiteFailover, StablePeriod, Switchover,
@@ -12,7 +13,7 @@ use tandem_core::state::{AppliedRequest, AppliedRequests, LostNode, State, Store
 use tandem_core::tokens::{Revoked, Token, Tokens};
 use tandem_proto::v1 as api;
 
-use crate::apps::{apps_from_wire, apps_to_wire};
+use crate::apps::{apps_from_wire, apps_in_parts};
 use crate::primitives::wire_struct;
 use crate::protection::{protection_from_wire, protection_to_wire};
 use crate::{Wire, WireError, check_format, required, store};
@@ -42,40 +43,51 @@ pub fn encode_snapshot(state: &State, history: Vec<EncodedEvent>) -> Vec<u8> {
             .values()
             .map(|pair| pair_to_wire(pair, failover.for_pair(pair)))
             .collect(),
-        routes: fleet.routes().values().map(crate::to_bytes).collect(),
         tokens: state.tokens().iter().map(Wire::to_wire).collect(),
         revoked: state.tokens().revoked().0.iter().copied().collect(),
         freeze: failover.freeze().map(Wire::to_wire),
         lost_nodes: state.lost_nodes().iter().map(Wire::to_wire).collect(),
         receipts: state.applied_requests().iter().map(Wire::to_wire).collect(),
-        history: history.into_iter().map(|event| event.0).collect(),
         records: fleet.sync_records().to_wire(),
         moves: fleet.moves().to_wire(),
-        apps: Some(apps_to_wire(state.apps(), fleet.closed_pairs())),
         resets: state
             .resets()
             .iter()
             .map(|(revision, scope)| (*revision, scope.to_wire()))
             .collect(),
+        ..Default::default()
     };
-    form.encode_to_vec()
+    // Protobuf merges messages that follow each other. So the long lists are added an entry at a time, and no
+    // second copy of them is built.
+    let routes = fleet.routes().values().map(|route| store::Snapshot {
+        routes: vec![crate::to_bytes(route).into()],
+        ..Default::default()
+    });
+    let history = history
+        .into_iter()
+        .map(|event| store::Snapshot { history: vec![event.0.into()], ..Default::default() });
+    let apps = apps_in_parts(state.apps(), fleet.closed_pairs())
+        .map(|part| store::Snapshot { apps: Some(part), ..Default::default() });
+    let mut bytes = form.encode_to_vec();
+    // Encoding fails only for lack of room, and a Vec grows as needed.
+    routes.chain(history).chain(apps).for_each(|part| _ = part.encode(&mut bytes));
+    bytes
 }
 
 /// Decodes what [`encode_snapshot`] wrote.
-pub fn decode_snapshot(bytes: &[u8]) -> Result<(State, Vec<api::Event>), WireError> {
+pub fn decode_snapshot(bytes: Bytes) -> Result<(State, Vec<api::Event>), WireError> {
     let form = store::Snapshot::decode(bytes)?;
     check_format(form.format)?;
     let mut receipts = AppliedRequests::default();
     for receipt in form.receipts {
         receipts.push(Wire::from_wire(receipt)?);
     }
-    let mut routes = BTreeMap::new();
-    for bytes in form.routes {
-        let route: Route = crate::from_bytes(bytes)?;
-        routes.insert(route.spec.name.clone(), route);
-    }
+    // A map that is collected has full nodes. One that is filled in order has them half empty.
+    let routes = form.routes.into_iter().map(|bytes| crate::from_bytes::<Route>(&bytes));
+    let routes = routes.map(|route| route.map(|it| (it.spec.name.clone(), it)));
+    let routes: BTreeMap<_, _> = routes.collect::<Result<_, _>>()?;
     let epoch: Epoch = required(form.epoch, "epoch")?;
-    let (apps, closed) = apps_from_wire(form.apps.unwrap_or_default())?;
+    let (apps, closed) = apps_from_wire(form.apps.unwrap_or_default(), &routes)?;
     let (mut pairs, mut failovers) = (BTreeMap::new(), BTreeMap::new());
     for form in form.pairs {
         let (pair, failover) = pair_from_wire(form)?;
@@ -110,7 +122,7 @@ pub fn decode_snapshot(bytes: &[u8]) -> Result<(State, Vec<api::Event>), WireErr
         lost_nodes: Wire::from_wire(form.lost_nodes)?,
         applied_requests: receipts,
     });
-    let history = form.history.into_iter().map(|bytes| api::Event::decode(bytes.as_slice()));
+    let history = form.history.into_iter().map(api::Event::decode);
     Ok((state, history.collect::<Result<_, _>>()?))
 }
 
@@ -130,7 +142,7 @@ pub fn decode_backup(bytes: &[u8]) -> Result<(State, Vec<api::Event>), WireError
         Some((checksum, snapshot))
             if u32::from_be_bytes(*checksum) == crc32fast::hash(snapshot) =>
         {
-            decode_snapshot(snapshot)
+            decode_snapshot(Bytes::copy_from_slice(snapshot))
         }
         _ => Err(WireError::InvalidBackup),
     }

@@ -145,7 +145,7 @@ impl Builder {
 /// last clone is dropped.
 ///
 /// It prefers a node with a quorum, and among those a node in its own site. It leaves a dead node at once
-/// and a silent node after two seconds. It never goes back to a lower version of the directions.
+/// and a silent node within three seconds. It never goes back to a lower version of the directions.
 #[derive(Clone)]
 pub struct Client {
     shared: Arc<Shared>,

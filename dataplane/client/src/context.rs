@@ -127,8 +127,16 @@ impl Context {
 
     /// Connects to the node at `address`, which need not be one of [`Self::endpoints`].
     pub async fn connect(&self, address: &str) -> Result<Connection, Error> {
+        self.connect_within(address, CONNECT_TIMEOUT).await
+    }
+
+    pub(crate) async fn connect_within(
+        &self,
+        address: &str,
+        limit: Duration,
+    ) -> Result<Connection, Error> {
         let endpoint = self.endpoint(address).map_err(Error::Context)?;
-        let cause = match tokio::time::timeout(CONNECT_TIMEOUT, endpoint.connect()).await {
+        let cause = match tokio::time::timeout(limit, endpoint.connect()).await {
             Ok(Ok(channel)) => {
                 return Ok(InterceptedService::new(channel, self.credentials.clone()));
             }
@@ -148,10 +156,11 @@ impl Context {
         let endpoint = endpoint
             .tls_config(self.tls.clone().domain_name(host))
             .map_err(|error| root_cause(&error))?;
-        // Keep-alives make a call to a frozen node fail, even if the call has no timeout of its own.
+        // Keep-alives make a call to a frozen node fail, even if the call has no timeout of its own. None is
+        // sent between a watch's heartbeats.
         Ok(endpoint
-            .http2_keep_alive_interval(Duration::from_secs(1))
-            .keep_alive_timeout(Duration::from_secs(5)))
+            .http2_keep_alive_interval(Duration::from_secs(2))
+            .keep_alive_timeout(Duration::from_secs(4)))
     }
 }
 

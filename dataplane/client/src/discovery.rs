@@ -5,17 +5,18 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use rand::seq::SliceRandom;
-use tandem_edge::NodeStanding;
+use tandem_edge::{NodeBackoff, NodeStanding};
 use tandem_proto::v1::routing_client::RoutingClient;
-use tandem_proto::v1::{WatchRequest, WatchResponse};
+use tandem_proto::v1::{Directions, SimilarDirections, WatchRequest, WatchResponse};
 use tokio::time::{Instant, timeout, timeout_at};
 use tonic::{Code, Status, Streaming};
 
 use crate::client::Shared;
 use crate::{Connection, Error};
 
-/// A node sends a message at least twice a second, so a node that is silent for this long is gone.
-pub(crate) const SILENCE_TIMEOUT: Duration = Duration::from_secs(2);
+/// A node sends a message at least every 1.4 s, so a node that is silent for this long is gone.
+const SILENCE_TIMEOUT: Duration = Duration::from_millis(2_750);
+const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long to wait for a better node after the first one has answered.
 const GRACE: Duration = Duration::from_millis(200);
 
@@ -57,7 +58,7 @@ pub(crate) async fn find_best_node(
     let mut asked: FuturesUnordered<_> =
         addresses.into_iter().map(|address| connect(shared, address)).collect();
     let (mut best, mut errors) = (None::<ConnectedNode>, Vec::new());
-    let mut deadline = Instant::now() + SILENCE_TIMEOUT * 3;
+    let mut deadline = Instant::now() + NodeBackoff::PATIENCE * 2;
     while let Ok(Some(answer)) = timeout_at(deadline, asked.next()).await {
         match answer {
             Ok(found) if found.standing.is_ideal() => return Ok(found),
@@ -85,12 +86,13 @@ fn combine_errors(errors: Vec<Error>) -> Error {
 }
 
 async fn connect(shared: &Shared, address: &str) -> Result<ConnectedNode, Error> {
-    let mut routing = RoutingClient::new(shared.context.connect(address).await?)
-        .max_decoding_message_size(MAX_RESPONSE_BYTES);
+    let mut routing =
+        RoutingClient::new(shared.context.connect_within(address, NodeBackoff::PATIENCE).await?)
+            .max_decoding_message_size(MAX_RESPONSE_BYTES);
     let mut stream = open(
         &mut routing,
         address,
-        WatchRequest { site: shared.site.clone(), ..WatchRequest::default() },
+        WatchRequest { site: shared.site.clone(), slow_heartbeat: true, ..WatchRequest::default() },
     )
     .await?;
     let response = receive(shared, address, &mut stream).await?;
@@ -107,7 +109,7 @@ pub(crate) async fn open(
     address: &str,
     request: WatchRequest,
 ) -> Result<Streaming<WatchResponse>, Error> {
-    Ok(with_timeout(address, routing.watch(request)).await?.into_inner())
+    Ok(within(SILENCE_TIMEOUT, address, routing.watch(request)).await?.into_inner())
 }
 
 pub(crate) async fn receive(
@@ -115,8 +117,12 @@ pub(crate) async fn receive(
     address: &str,
     stream: &mut Streaming<WatchResponse>,
 ) -> Result<WatchResponse, Error> {
-    match with_timeout(address, stream.message()).await? {
-        Some(response) if shared.store.lock().admits(&response) => Ok(response),
+    match within(SILENCE_TIMEOUT, address, stream.message()).await? {
+        Some(response) if shared.store.lock().admits(&response) => {
+            spell_out(response).ok_or_else(|| {
+                Error::Unreachable(format!("{address}: the node's message is malformed"))
+            })
+        }
         Some(_) => Err(Error::Unreachable(format!(
             "{address}: the node is in an epoch that has been replaced"
         ))),
@@ -124,12 +130,30 @@ pub(crate) async fn receive(
     }
 }
 
+/// Turns a response's `similar` directions into whole ones.
+fn spell_out(mut response: WatchResponse) -> Option<WatchResponse> {
+    for SimilarDirections { index, route, vhost, revision } in std::mem::take(&mut response.similar)
+    {
+        let others = response.directions.get(index as usize)?.clone();
+        response.directions.push(Directions { route, vhost, revision, ..others });
+    }
+    Some(response)
+}
+
 /// Awaits a call to the node at `address`, with a timeout, and maps its status to an [`Error`].
 pub(crate) async fn with_timeout<T>(
     address: &str,
     call: impl Future<Output = Result<T, Status>>,
 ) -> Result<T, Error> {
-    let answer = timeout(SILENCE_TIMEOUT, call)
+    within(CALL_TIMEOUT, address, call).await
+}
+
+async fn within<T>(
+    limit: Duration,
+    address: &str,
+    call: impl Future<Output = Result<T, Status>>,
+) -> Result<T, Error> {
+    let answer = timeout(limit, call)
         .await
         .unwrap_or_else(|_| Err(Status::deadline_exceeded("the node did not answer in time")));
     answer.map_err(|status| match status.code() {

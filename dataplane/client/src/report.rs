@@ -5,13 +5,15 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tandem_proto::v1::{ReportRequest, RouteReport, Trouble};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::client::Shared;
 use crate::discovery::{ConnectedNode, with_timeout};
 use crate::follower::Progress;
 
 const INTERVAL: Duration = Duration::from_secs(5);
+/// A report that says nothing new is sent only this often.
+const IDLE_INTERVAL: Duration = Duration::from_secs(15);
 const USAGE_INTERVAL: Duration = Duration::from_secs(2);
 /// The shortest pause between two reports, however many failures there are.
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
@@ -19,9 +21,11 @@ const ROUTES_PER_REPORT: usize = 10_000;
 
 pub(crate) async fn run(shared: &Shared, node: &ConnectedNode) -> Infallible {
     let Some(edge) = &shared.edge else { return std::future::pending().await };
+    // The routes of the last report, if the node has taken it and it held nothing else.
+    let mut reported: Option<(Instant, Vec<RouteReport>)> = None;
     loop {
         let interval = if shared.meters.is_empty() { INTERVAL } else { USAGE_INTERVAL };
-        let _ = timeout(interval, shared.report_now.notified()).await;
+        let is_asked = timeout(interval, shared.report_now.notified()).await.is_ok();
         let failures = std::mem::take(&mut *shared.failures.lock());
         let mut failures: Vec<Trouble> =
             failures.into_iter().map(|(cluster, detail)| Trouble { cluster, detail }).collect();
@@ -30,6 +34,16 @@ pub(crate) async fn run(shared: &Shared, node: &ConnectedNode) -> Infallible {
         let logins: Vec<String> =
             shared.store.lock().keys.live().iter().map(|key| key.login.clone()).collect();
         let used_logins = shared.store.lock().keys.used_logins(std::time::Instant::now());
+        let is_idle = failures.is_empty()
+            && copies.is_empty()
+            && usage.is_empty()
+            && logins.is_empty()
+            && routes.iter().all(|it| it.published == 0 && it.consumed == 0);
+        let is_known = |(at, last): &(Instant, _)| at.elapsed() < IDLE_INTERVAL && *last == routes;
+        if is_idle && !is_asked && reported.as_ref().is_some_and(is_known) {
+            continue;
+        }
+        reported = is_idle.then(|| (Instant::now(), routes.clone()));
         loop {
             let rest = routes.split_off(routes.len().min(ROUTES_PER_REPORT));
             let report = ReportRequest {
@@ -52,6 +66,7 @@ pub(crate) async fn run(shared: &Shared, node: &ConnectedNode) -> Infallible {
                 with_timeout(&node.address, node.routing.clone().report(report)).await
             {
                 tracing::warn!(%error, "cannot send a report to the node");
+                reported = None;
                 shared.copies.lock().extend(failed.into_iter().map(|it| (it.cluster.clone(), it)));
             }
             if rest.is_empty() {

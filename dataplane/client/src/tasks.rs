@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tandem_edge::NodeStanding;
+use tandem_edge::{NodeBackoff, NodeStanding};
 use tandem_proto::v1::{KeyAccess, WatchRequest};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
@@ -15,40 +15,63 @@ use crate::client::Shared;
 use crate::discovery::{self, ConnectedNode};
 use crate::{Error, cache, report};
 
-/// The pause after no node has answered. Jitter is added, so that edges do not all retry together.
-const RETRY_PAUSE: Duration = Duration::from_millis(400);
-/// How often a client whose node is not ideal looks for a better one.
-const SEARCH_INTERVAL: Duration = Duration::from_secs(1);
+/// The longest pause between losing a node and looking for another.
+const SWITCH_PAUSE: Duration = Duration::from_millis(40);
+/// If no node has answered for this long, the watches are told so, though the attempts go on.
+const OUTAGE_AFTER: Duration = Duration::from_millis(1_500);
+/// A node that was followed for this long has ended a series of failures.
+const STEADY_AFTER: Duration = Duration::from_secs(5);
 /// How long new directions wait for the cache file to be written. A hung disk must not stop a failover.
 const SAVE_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// Follows one node after another until the client is dropped.
 pub(crate) async fn run(shared: Arc<Shared>) {
-    let mut next = None;
+    let (mut next, mut backoff) = (None, NodeBackoff::RECONNECT);
+    // Whether the last node failed soon after it had answered. An overloaded one does that again and again.
+    let mut was_brief = false;
     loop {
         let found = match next.take() {
             Some(found) => Ok(found),
-            None => discovery::find_best_node(&shared, None).await,
+            None => find_node(&shared).await,
         };
-        match found {
-            Ok(node) => match follow_node(&shared, &node).await {
-                Ok(better) => next = Some(better),
-                Err(error) => {
-                    tracing::warn!(node = node.name, %error, "stopped following a node");
-                    // Every node would refuse in the same way, so pause instead of spinning through them.
-                    if matches!(error, Error::Refused(_)) {
-                        back_off(&shared, &error).await;
-                    }
-                    sleep(jittered(RETRY_PAUSE / 20)).await;
-                }
-            },
-            Err(error) => back_off(&shared, &error).await,
+        let began = Instant::now();
+        let followed = match &found {
+            Ok(node) => follow_node(&shared, node).await.inspect_err(|error| {
+                tracing::warn!(node = node.name, %error, "stopped following a node");
+            }),
+            Err(error) => Err(error.clone()),
+        };
+        let is_brief = began.elapsed() < STEADY_AFTER;
+        if !is_brief {
+            backoff = NodeBackoff::RECONNECT;
+        }
+        let is_repeated = std::mem::replace(&mut was_brief, is_brief) && is_brief;
+        match followed {
+            Ok(better) => next = Some(better),
+            // Every node would refuse in the same way, so pause instead of spinning through them.
+            Err(error) if found.is_err() || matches!(error, Error::Refused(_)) => {
+                record_outage(&shared, &error).await;
+                sleep(backoff.pause(rand::random())).await;
+            }
+            Err(_) if is_repeated => sleep(backoff.pause(rand::random())).await,
+            Err(_) => sleep(SWITCH_PAUSE.mul_f64(rand::random())).await,
         }
     }
 }
 
-/// Records that no node can be used, and pauses before the next attempt.
-async fn back_off(shared: &Shared, error: &Error) {
+async fn find_node(shared: &Shared) -> Result<ConnectedNode, Error> {
+    let mut search = pin!(discovery::find_best_node(shared, None));
+    if let Ok(found) = timeout(OUTAGE_AFTER, &mut search).await {
+        return found;
+    }
+    let late = shared.context.endpoints().join(", ");
+    record_outage(shared, &Error::Unreachable(format!("none of {late} has answered in time")))
+        .await;
+    search.await
+}
+
+/// Records that no node can be used.
+async fn record_outage(shared: &Shared, error: &Error) {
     *shared.node.lock() = None;
     shared.store.lock().set_outage(error);
     if matches!(error, Error::Refused(_))
@@ -57,11 +80,6 @@ async fn back_off(shared: &Shared, error: &Error) {
     {
         save_and_notify(shared, &[], true).await;
     }
-    sleep(jittered(RETRY_PAUSE)).await;
-}
-
-fn jittered(pause: Duration) -> Duration {
-    pause.mul_f64(rand::random_range(0.5..1.5))
 }
 
 /// Follows `node` and reports to it. Returns a better node when one is found, or the error if `node` fails.
@@ -98,6 +116,8 @@ async fn read(
             application,
             route: String::new(),
             edge_version: tandem_proto::EDGE_VERSION,
+            slow_heartbeat: true,
+            accepts_similar: true,
         };
         let mut stream =
             match discovery::open(&mut node.routing.clone(), &node.address, request).await {
@@ -194,10 +214,10 @@ async fn find_better(
     standing: &watch::Sender<NodeStanding>,
 ) -> ConnectedNode {
     let mut standings = standing.subscribe();
-    let mut better_since = None;
+    let (mut better_since, mut backoff) = (None, NodeBackoff::SEARCH);
     loop {
         if standings.borrow_and_update().is_ideal() {
-            better_since = None;
+            (better_since, backoff) = (None, NodeBackoff::SEARCH);
             let _ = standings.wait_for(|standing| !standing.is_ideal()).await;
         }
         let found = discovery::find_best_node(shared, Some(&node.address)).await.ok();
@@ -209,9 +229,9 @@ async fn find_better(
             {
                 return found;
             }
-            Some(_) => {}
+            Some(_) => backoff = NodeBackoff::SEARCH,
             None => better_since = None,
         }
-        sleep(jittered(SEARCH_INTERVAL)).await;
+        sleep(backoff.pause(rand::random())).await;
     }
 }

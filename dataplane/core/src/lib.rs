@@ -11,6 +11,7 @@ mod frame;
 mod lease;
 mod login_throttle;
 pub mod management;
+mod memory;
 mod nodes;
 mod protection;
 mod refusal;
@@ -21,18 +22,19 @@ mod token_bucket;
 mod version;
 
 pub use access::{Access, Topic};
-pub use frame::{Content, Decoder, FRAME_BYTES, Frame, MESSAGE_BYTES, put_heartbeat};
+pub use frame::{Content, Decoder, Encoder, FRAME_BYTES, Frame, MESSAGE_BYTES};
 pub use lease::Lease;
 pub use login_throttle::{LoginSource, LoginThrottle};
-pub use nodes::NodeStanding;
+pub use memory::{Account, Charge, MemoryBudget, MemoryPool, Shortage};
+pub use nodes::{NodeBackoff, NodeStanding};
 pub use protection::{CopyMode, Protection};
 pub use refusal::Refusal;
 pub use route_table::{
     ExchangeLinks, Health, PublishOrder, RouteCluster, RouteTable, TrafficSplit,
 };
 pub use session::{
-    Action, Activity, BrokerInfo, CHANNELS, CopyReport, Counters, QueueInfo, QueueType, Role,
-    Session, SessionConfig, UpstreamId, UpstreamLoss,
+    Action, Activity, BrokerInfo, CHANNELS, CopyReport, Counters, KnownDeclarations, QueueInfo,
+    QueueType, Role, Session, SessionConfig, UpstreamId, UpstreamLoss,
 };
 pub use token_bucket::TokenBucket;
 pub use version::Version;

@@ -1,19 +1,20 @@
 //! Serves one AMQP client: runs the handshake, and then moves frames between its socket and its [`Relay`].
 
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, connection};
 use bytes::BytesMut;
 use tandem_client::KeyWatch;
-use tandem_edge::{CHANNELS, Decoder, Frame, Refusal, Session, put_heartbeat};
+use tandem_edge::{CHANNELS, Decoder, Encoder, Frame, Refusal, Session};
 use tandem_relay::{
     ClientIdentity, EarlyLogin, PROTOCOL_HEADER, Relay, RouteSubscription, Stream, has_capability,
-    log_in_as, read_some,
+    log_in_as, read_some, write_all, write_some,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::keys::parse_key;
 use crate::registry::{Registration, Subject, label};
@@ -30,7 +31,8 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_UNSENT_BYTES: usize = 256 << 10;
 /// After handling this many bytes from its client, a task yields to the others.
 const YIELD_BYTES: usize = 16 << 10;
-/// How often heartbeats and write timeouts are checked, and the connection's counters are updated.
+/// How often heartbeats and write timeouts are checked, the connection's counters are updated, and a
+/// message that waits for memory is tried again.
 const TICK: Duration = Duration::from_millis(250);
 
 struct Socket {
@@ -38,7 +40,7 @@ struct Socket {
     writer: WriteHalf<Box<dyn Stream>>,
     decoder: Decoder,
     unread: BytesMut,
-    out: BytesMut,
+    out: Encoder,
     /// Whether the TLS layer may still buffer some of what was written.
     is_unflushed: bool,
 }
@@ -73,7 +75,7 @@ pub(crate) async fn serve(
     match opened {
         Ok((relay, entry, heartbeat)) => socket.relay(&proxy, relay, entry, heartbeat).await,
         Err(HandshakeError(Some(refusal))) => {
-            socket.queue_frame(&Frame::new(0, refusal.close_connection()), peer)
+            socket.queue_frame(Frame::new(0, refusal.close_connection()), peer)
         }
         Err(HandshakeError(None)) => {}
     }
@@ -166,22 +168,20 @@ async fn subscribe(
 }
 
 impl Socket {
-    fn queue_frame(&mut self, frame: &Frame, peer: SocketAddr) {
+    fn queue_frame(&mut self, frame: Frame, peer: SocketAddr) {
         if let Some(Refusal { code, text, .. }) =
             Refusal::in_close(&frame.method).filter(|_| frame.channel == 0)
         {
             tracing::info!(%peer, code, text, "closed a client's connection");
             metrics::counter!("tandem_proxy_closed_total", "code" => code.to_string()).increment(1);
         }
-        // Encoding cannot fail for a frame that was decoded from a broker or built by the proxy.
-        let _ = frame.encode(self.decoder.frame_max, &mut self.out);
+        self.out.push(frame);
     }
 
     /// Flushes, and waits for the client to answer or disconnect, so that a TCP reset cannot overtake the
     /// close frame.
     async fn close(&mut self, may_answer: bool) -> std::io::Result<()> {
-        self.writer.write_all_buf(&mut self.out).await?;
-        self.writer.flush().await?;
+        write_all(&mut self.writer, &mut self.out).await?;
         // Some clients report an error if the socket closes right after the last frame.
         if may_answer {
             let _ = timeout(CLOSE_TIMEOUT / 2, self.await_close_ok()).await;
@@ -200,6 +200,7 @@ impl Socket {
                 }))
                 | Err(_) => return Ok(()),
                 Ok(Some(_)) => {}
+                Ok(None) if self.decoder.is_waiting() => return Ok(()),
                 Ok(None) => read_some(&mut self.reader, &mut self.unread).await?,
             }
         }
@@ -214,8 +215,7 @@ impl Socket {
             if *read > MAX_HANDSHAKE_BYTES {
                 return Err(Refusal::new(501, "FRAME_ERROR - the login is too large").into());
             }
-            self.writer.write_all_buf(&mut self.out).await?;
-            self.writer.flush().await?;
+            write_all(&mut self.writer, &mut self.out).await?;
             let before = self.unread.len();
             read_some(&mut self.reader, &mut self.unread).await?;
             *read += self.unread.len() - before;
@@ -233,11 +233,11 @@ impl Socket {
         let (mut header, mut read) = ([0; 8], 0);
         self.reader.read_exact(&mut header).await?;
         if header != *PROTOCOL_HEADER {
-            self.out.extend(PROTOCOL_HEADER);
+            self.writer.write_all(PROTOCOL_HEADER).await?;
             return Err(HandshakeError(None));
         }
         let properties = proxy.edge.server_properties(&proxy.routes.one_for_each_pair()).await;
-        self.queue_frame(&Frame::new(0, handshake::start(properties)), peer);
+        self.queue_frame(Frame::new(0, handshake::start(properties)), peer);
         let login = handshake::parse_login(self.exchange(&mut read).await?)?;
         let authentication = match is_admitted {
             // Like a broker, tell only clients that support it why their login failed, and just disconnect
@@ -254,7 +254,7 @@ impl Socket {
             Authentication::Login(Some(early)) => early.channel_max().unwrap_or(CHANNELS),
             _ => CHANNELS,
         };
-        self.queue_frame(&Frame::new(0, handshake::tune(channel_max)), peer);
+        self.queue_frame(Frame::new(0, handshake::tune(channel_max)), peer);
         let tuning = handshake::parse_tuning(self.exchange(&mut read).await?, channel_max)?;
         let vhost = handshake::parse_vhost(self.exchange(&mut read).await?)?;
         Ok(Handshake { login, authentication, tuning, vhost })
@@ -281,7 +281,8 @@ impl Socket {
         }
         let connection::TuneOk { frame_max, heartbeat, .. } = handshake.tuning;
         let (subscription, identity, subject) = subscribe(proxy, peer, handshake).await?;
-        self.decoder.frame_max = frame_max;
+        (self.decoder.frame_max, self.out.frame_max) = (frame_max, frame_max);
+        self.decoder.account = Some(proxy.edge.memory.publishes.account());
         let entry = proxy.registry.register(peer, &identity.login, subject);
         let relay = Relay::start(Arc::clone(&proxy.edge), subscription, identity)?;
         Ok((relay, entry, Duration::from_secs(heartbeat.into())))
@@ -289,12 +290,12 @@ impl Socket {
 
     async fn write_some(
         writer: &mut WriteHalf<Box<dyn Stream>>,
-        out: &mut BytesMut,
+        out: &mut Encoder,
     ) -> std::io::Result<bool> {
         if out.is_empty() {
             writer.flush().await.map(|()| false)
         } else {
-            writer.write_buf(out).await.map(|_| true)
+            write_some(writer, out).await.map(|()| true)
         }
     }
 
@@ -310,8 +311,10 @@ impl Socket {
             if self.is_held_at_publish(session) {
                 return session.handle_unread_publish();
             }
+            self.decoder.is_urgent = session.holds_transaction();
             match self.decoder.next(&mut self.unread) {
                 Ok(Some(frame)) => session.handle_client_frame(frame),
+                Ok(None) if self.decoder.is_waiting() => return session.handle_unread_publish(),
                 Ok(None) => return,
                 Err(refusal) => session.handle_error(refusal),
             }
@@ -327,9 +330,9 @@ impl Socket {
         heartbeat: Duration,
     ) {
         let now = Instant::now();
-        let (mut last_read, mut last_write, mut next_tick) = (now, now, now);
+        let (mut last_read, mut last_write, mut tick) = (now, now, pin!(sleep(Duration::ZERO)));
         let (mut is_draining, mut can_write) = (false, true);
-        let mut stopping = std::pin::pin!(proxy.stopping.cancelled());
+        let mut stopping = pin!(proxy.stopping.cancelled());
         loop {
             let unread = self.unread.len();
             if unread > 0 {
@@ -345,7 +348,7 @@ impl Socket {
                     AMQPClass::Connection(connection::AMQPMethod::OpenOk(_))
                 );
                 last_write = if self.out.is_empty() { Instant::now() } else { last_write };
-                self.queue_frame(&frame, entry.peer);
+                self.queue_frame(frame, entry.peer);
             }
             if relay.session().is_done() {
                 return entry.update(&relay);
@@ -353,7 +356,7 @@ impl Socket {
             let has_room = self.out.len() < MAX_UNSENT_BYTES;
             // Some clients do not read while they write, so keep reading well past the point where
             // deliveries pause.
-            let is_held = self.is_held_at_publish(relay.session());
+            let is_held = self.is_held_at_publish(relay.session()) || self.decoder.is_waiting();
             let reads = relay.session().wants_frames()
                 && !is_held
                 && self.out.len() < MAX_UNSENT_BYTES * 16;
@@ -371,18 +374,19 @@ impl Socket {
                     is_draining = true;
                     relay.with(Session::handle_shutdown);
                 }
-                () = sleep_until(next_tick) => {
+                () = &mut tick => {
                     let now = Instant::now();
                     // Some clients send nothing while they are blocked, not even heartbeats. A broker allows that.
                     let is_watched = reads && !relay.session().is_blocked();
-                    (next_tick, last_read) = (now + TICK, if is_watched { last_read } else { now });
+                    last_read = if is_watched { last_read } else { now };
+                    tick.as_mut().reset(now + TICK);
                     entry.update(&relay);
                     is_lost = !self.out.is_empty() && now > last_write + WRITE_TIMEOUT;
                     // While the socket is not being read, only a write can reveal that the client has gone.
                     let needs_probe = is_held && relay.session().is_alarmed() && proxy.edge.is_memory_short();
                     let is_due = !heartbeat.is_zero() && now >= last_write + heartbeat / 2;
                     if can_write && self.out.is_empty() && (is_due || needs_probe) {
-                        put_heartbeat(&mut self.out);
+                        self.out.push_heartbeat();
                         last_write = now;
                     }
                     if is_lost || !heartbeat.is_zero() && now > last_read + heartbeat * 2 + TICK * 2 {
@@ -393,7 +397,7 @@ impl Socket {
             }
             if is_lost {
                 // Stop writing, but still read what the client has sent, up to the end of the stream.
-                (can_write, self.out) = (false, BytesMut::new());
+                (can_write, self.out) = (false, Encoder::default());
                 relay.with(Session::handle_client_unwritable);
             }
         }

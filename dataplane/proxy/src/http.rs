@@ -13,6 +13,7 @@ use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use metrics_exporter_prometheus::PrometheusHandle;
+use tandem_edge::MemoryBudget;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
@@ -54,6 +55,13 @@ pub(crate) async fn serve(proxy: Arc<Proxy>, metrics: PrometheusHandle, listener
     let scrape = async move || {
         metrics::gauge!("tandem_proxy_control_plane")
             .set(u8::from(proxy.edge.client.node().is_some()));
+        let MemoryBudget { publishes, deliveries, management, .. } = &proxy.edge.memory;
+        for (name, pool) in
+            [("publishes", publishes), ("deliveries", deliveries), ("management", management)]
+        {
+            metrics::gauge!("tandem_proxy_memory_used_ratio", "pool" => name)
+                .set(pool.used() as f64 / pool.limit() as f64);
+        }
         ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], metrics.render())
     };
     let public = Router::new()

@@ -44,6 +44,9 @@ const SOCKETS_PER_CLIENT: u64 = 5;
 /// The sockets to allow for a RocketMQ client, which needs one for each broker.
 const SOCKETS_PER_ROCKETMQ_CLIENT: u64 = 17;
 
+/// The smallest [`Settings::memory_limit`].
+pub const LEAST_MEMORY: usize = tandem_edge::MemoryBudget::LEAST;
+
 /// The protocol that a proxy's clients speak.
 pub enum Protocol {
     /// AMQP 0-9-1.
@@ -80,6 +83,8 @@ pub struct Settings {
     pub confirm_timeout: Duration,
     /// The most clients at once.
     pub max_connections: usize,
+    /// How much memory the proxy may use, in bytes.
+    pub memory_limit: usize,
     /// How long the proxy keeps serving after it is told to stop, so that a load balancer can remove it
     /// first.
     pub stop_delay: Duration,
@@ -102,9 +107,9 @@ struct Proxy {
 
 impl Proxy {
     fn new(client: Client, settings: &Settings) -> anyhow::Result<Self> {
-        let edge =
-            Edge::new(client.clone(), settings.confirm_timeout, settings.broker_ca.as_deref())
-                .map_err(anyhow::Error::msg)?;
+        let (timeout, ca) = (settings.confirm_timeout, settings.broker_ca.as_deref());
+        let edge = Edge::new(client.clone(), timeout, ca, settings.memory_limit)
+            .map_err(anyhow::Error::msg)?;
         let rocketmq = match &settings.protocol {
             Protocol::Amqp => None,
             Protocol::Rocketmq { advertise, broker_ports, .. } => {
@@ -122,7 +127,8 @@ impl Proxy {
         };
         let sockets =
             if rocketmq.is_some() { SOCKETS_PER_ROCKETMQ_CLIENT } else { SOCKETS_PER_CLIENT };
-        let max_connections = settings.max_connections.min(clients_that_fit(sockets));
+        let max_connections =
+            settings.max_connections.min(clients_that_fit(sockets)).min(edge.memory.max_clients);
         let (keys, routes) =
             (KeyVerifier::new(client.clone()), RouteResolver::new(client, settings.route.clone()));
         Ok(Self {
@@ -176,7 +182,7 @@ pub async fn serve(
         None => TcpListener::bind(usual).await,
     };
     let shown = http.as_ref().map_or(Ok(usual), TcpListener::local_addr)?;
-    tracing::info!(listen = %address, http = %shown, most_connections = max_connections, "serving");
+    tracing::info!(listen = %address, http = %shown, most_connections = max_connections, memory_mib = settings.memory_limit >> 20, "serving");
     let monitored = Arc::clone(&proxy);
     let _http = AbortOnDropHandle::new(tokio::spawn(async move {
         http::serve(monitored, metrics, http::await_port(http, usual).await).await;
@@ -222,6 +228,10 @@ fn describe_metrics() {
     metrics::describe_gauge!(
         "tandem_proxy_control_plane",
         "1 if this proxy is connected to a control plane node, otherwise 0."
+    );
+    metrics::describe_gauge!(
+        "tandem_proxy_memory_used_ratio",
+        "How full each `pool` of the memory limit is: publishes, deliveries or management. From 0.5 on, the heaviest clients wait."
     );
     metrics::describe_counter!(
         "tandem_proxy_messages_total",

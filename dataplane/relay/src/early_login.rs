@@ -18,11 +18,12 @@ use crate::{Edge, capabilities, upstream_login};
 /// The version that clients are told while no broker has been seen: the oldest that Tandem supports.
 const OLDEST_RELEASE: &str = "3.10.0";
 
-/// A connection on which a broker has accepted the client's password. The session reuses it if it needs a
-/// consuming upstream to that broker, and otherwise it is closed.
+/// A connection on which a broker has accepted the client's password. The session reuses it if it needs an
+/// upstream in that role to that broker, and otherwise it is closed.
 pub struct EarlyLogin {
     pub(crate) seed: u64,
     pub(crate) endpoint: String,
+    pub(crate) role: Role,
     pub(crate) login: Option<Login>,
 }
 
@@ -86,16 +87,15 @@ impl Edge {
     ) -> Result<Option<EarlyLogin>, Refusal> {
         let seed = rand::random();
         let Some(endpoint) = first_endpoint(directions, seed) else { return Ok(None) };
+        let role =
+            if self.short_lived.contains(login) { Role::Publishing } else { Role::Consuming };
         let attempt = async {
             let mut begun = Login::begin(&endpoint, &self.tls).await?;
-            begun
-                .authenticate(upstream_login(login.clone(), name, Role::Consuming))
-                .await
-                .map(|()| begun)
+            begun.authenticate(upstream_login(login.clone(), name, role)).await.map(|()| begun)
         };
         match timeout(self.confirm_timeout, attempt).await.map(|it| it.map_err(|loss| loss.refusal))
         {
-            Ok(Ok(login)) => Ok(Some(EarlyLogin { seed, endpoint, login: Some(login) })),
+            Ok(Ok(login)) => Ok(Some(EarlyLogin { seed, endpoint, role, login: Some(login) })),
             Ok(Err(Some(refusal @ Refusal { code: 403, .. }))) => Err(refusal),
             _ => Ok(None),
         }

@@ -1,7 +1,6 @@
 //! What the sessions of one proxy, or of one SDK handle, share.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -11,14 +10,15 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 use tandem_client::{Client, Lease};
-use tandem_edge::RouteTable;
+use tandem_edge::{MemoryBudget, RouteTable};
 use tokio::time::Instant;
 
 use crate::brokers::BrokerRegistry;
 use crate::queue_info::QueueInfoCache;
+use crate::short_lived::ShortLivedLogins;
 
 /// When all sessions together hold this many unconfirmed bytes, those with nowhere to publish stop
-/// accepting messages.
+/// accepting messages. Under a small memory limit they stop sooner.
 const MAX_HELD_BYTES: usize = 64 << 20;
 /// The shortest time between two checks of one broker.
 const CHECK_PAUSE: Duration = Duration::from_millis(50);
@@ -39,6 +39,8 @@ pub fn crypto() -> Arc<CryptoProvider> {
 pub struct Edge {
     /// The edge's client of the control plane.
     pub client: Client,
+    /// The edge's memory limit.
+    pub memory: MemoryBudget,
     pub(crate) confirm_timeout: Duration,
     pub(crate) tls: Arc<ClientConfig>,
     leases: Mutex<BTreeMap<String, Weak<Lease>>>,
@@ -47,7 +49,7 @@ pub struct Edge {
     began: Instant,
     pub(crate) brokers: BrokerRegistry,
     pub(crate) descriptions: QueueInfoCache,
-    pub(crate) held_bytes: AtomicUsize,
+    pub(crate) short_lived: ShortLivedLogins,
 }
 
 impl Edge {
@@ -57,6 +59,7 @@ impl Edge {
         client: Client,
         confirm_timeout: Duration,
         ca_pem: Option<&str>,
+        memory_limit: usize,
     ) -> Result<Arc<Self>, String> {
         let certificates = match ca_pem {
             Some(pem) => {
@@ -77,6 +80,7 @@ impl Edge {
             .with_no_client_auth();
         Ok(Arc::new(Self {
             client,
+            memory: MemoryBudget::new(memory_limit),
             confirm_timeout,
             tls: tls.into(),
             leases: Mutex::default(),
@@ -84,7 +88,7 @@ impl Edge {
             began: Instant::now(),
             brokers: BrokerRegistry::default(),
             descriptions: QueueInfoCache::new(),
-            held_bytes: AtomicUsize::new(0),
+            short_lived: ShortLivedLogins::default(),
         }))
     }
 
@@ -116,7 +120,8 @@ impl Edge {
 
     /// Returns whether the sessions together are at the limit of unconfirmed bytes.
     pub fn is_memory_short(&self) -> bool {
-        self.held_bytes.load(Ordering::Relaxed) >= MAX_HELD_BYTES
+        let pool = &self.memory.publishes;
+        pool.used() >= MAX_HELD_BYTES.min(pool.limit() / 2)
     }
 
     /// Asks the control plane, in the background, whether a broker may be cut off from its cluster. All

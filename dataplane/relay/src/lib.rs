@@ -9,12 +9,14 @@ mod edge;
 mod login;
 mod queue_info;
 mod route_table;
+mod short_lived;
+mod socket;
 mod subscription;
 mod upstream;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 use amq_protocol::protocol::connection::StartOk;
@@ -23,6 +25,8 @@ use brokers::{BrokerRecord, SharedTime};
 pub use early_login::EarlyLogin;
 pub use edge::{DEFAULT_CONFIRM_TIMEOUT, Edge, crypto};
 use route_table::split_vhost;
+use short_lived::Basis;
+pub use socket::{PROTOCOL_HEADER, Stream, read_some, write_all, write_some};
 pub use subscription::RouteSubscription;
 use tandem_client::Lease;
 use tandem_edge::{
@@ -32,10 +36,9 @@ use tandem_edge::{
 use tandem_names::{ConnectionKind, copy_vhost};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, Sleep, sleep};
 use tokio_util::task::AbortOnDropHandle;
 use upstream::{Event, Upstream};
-pub use upstream::{PROTOCOL_HEADER, Stream, read_some};
 
 /// Returns the AMQP capabilities that an edge announces, both to brokers and to clients.
 pub fn capabilities() -> AMQPValue {
@@ -86,8 +89,6 @@ fn upstream_login(mut login: StartOk, name: &str, role: Role) -> StartOk {
 const READ_AHEAD: usize = 4;
 /// A timer that fires this late means that the edge itself was stalled.
 const LATE_TIMER: Duration = Duration::from_millis(100);
-/// A session's bytes are added to the edge's total in steps of this size, so that the total seldom changes.
-const MEMORY_STEP: usize = 16 << 10;
 
 type Events = (mpsc::Sender<(UpstreamId, Event)>, mpsc::Receiver<(UpstreamId, Event)>);
 
@@ -118,7 +119,7 @@ struct UpstreamHandle {
 pub struct Relay {
     edge: Arc<Edge>,
     session: Session,
-    next_timeout: Instant,
+    timeout: Pin<Box<Sleep>>,
     /// Whether the last timeout was postponed because its timer fired late.
     was_late: bool,
     identity: ClientIdentity,
@@ -132,18 +133,12 @@ pub struct Relay {
     confirms: Events,
     deliveries: Events,
     descriptions: JoinSet<(String, Option<QueueInfo>)>,
-    /// The bytes that this session has added to the edge's total.
-    held_bytes: usize,
+    /// The directions with which the session began, unless nothing can be known under them.
+    basis: Option<Basis>,
     /// The frames for the client.
     pub outgoing: VecDeque<Frame>,
     /// The session's message counts since it started.
     pub total: Counters,
-}
-
-impl Drop for Relay {
-    fn drop(&mut self) {
-        self.edge.held_bytes.fetch_sub(self.held_bytes, Ordering::Relaxed);
-    }
 }
 
 impl Relay {
@@ -163,10 +158,17 @@ impl Relay {
             seed: identity.early.as_ref().map_or_else(rand::random, |early| early.seed),
             started_at: unix_time.saturating_sub(now),
         };
+        let basis = subscription.basis(&edge.short_lived.hasher);
+        let known = basis.and_then(|basis| edge.short_lived.get(&identity.login, basis));
+        // The session must log in on the kind of upstream that has been begun.
+        let known = match identity.early.as_ref().map(|early| early.role) {
+            Some(role) => (role == Role::Publishing).then(|| known.unwrap_or_default()),
+            None => known,
+        };
         let mut this = Self {
             edge,
-            session: Session::new(config, routes, now),
-            next_timeout: Instant::now(),
+            session: Session::expecting(known, config, routes, now),
+            timeout: Box::pin(sleep(Duration::ZERO)),
             was_late: false,
             identity,
             subscription,
@@ -176,7 +178,7 @@ impl Relay {
             confirms: mpsc::channel(READ_AHEAD),
             deliveries: mpsc::channel(READ_AHEAD),
             descriptions: JoinSet::new(),
-            held_bytes: 0,
+            basis,
             outgoing: VecDeque::new(),
             total: Counters::default(),
         };
@@ -222,16 +224,16 @@ impl Relay {
                 self.with(|session| session.handle_description(&queue, info));
             }
             () = self.subscription.changed(), if self.session.is_serving() => self.handle_subscription_change(),
-            () = sleep_until(self.next_timeout) => self.handle_timeout(),
+            () = &mut self.timeout => self.handle_timeout(),
         }
     }
 
     fn handle_timeout(&mut self) {
         // After a stall, read the sockets first. Otherwise the edge's own delay would look like a silent
         // broker.
-        self.was_late = !self.was_late && self.next_timeout.elapsed() > LATE_TIMER;
-        self.next_timeout = Instant::now()
-            + if self.was_late { LATE_TIMER / 4 } else { Duration::from_secs(3_600) };
+        self.was_late = !self.was_late && self.timeout.deadline().elapsed() > LATE_TIMER;
+        let pause = if self.was_late { LATE_TIMER / 4 } else { Duration::from_secs(3_600) };
+        self.timeout.as_mut().reset(Instant::now() + pause);
         if !self.was_late {
             self.with(Session::handle_timeout);
         }
@@ -290,6 +292,15 @@ impl Relay {
                     self.edge.check_broker(split_vhost(&cluster).0, endpoint)
                 }
                 Action::Describe { queue } => self.describe(queue),
+                Action::RememberDeclarations(learned) => {
+                    if let Some(basis) = self.basis {
+                        self.edge.short_lived.remember(&self.identity.login, basis, learned);
+                    }
+                }
+                Action::ForgetDeclarations => {
+                    let basis = self.subscription.basis(&self.edge.short_lived.hasher);
+                    basis.into_iter().for_each(|basis| self.edge.short_lived.forget(basis));
+                }
             }
         }
         let Counters { published, resent, consumed, uncopied, .. } =
@@ -298,16 +309,14 @@ impl Relay {
         self.total.resent += resent;
         self.total.consumed += consumed;
         self.total.uncopied += uncopied;
-        let held = self.session.held_bytes() / MEMORY_STEP * MEMORY_STEP;
-        if held != self.held_bytes {
-            let change = held.wrapping_sub(std::mem::replace(&mut self.held_bytes, held));
-            self.edge.held_bytes.fetch_add(change, Ordering::Relaxed);
-        }
         if self.is_resetting && self.session.is_reset() {
             self.is_resetting = false;
             self.subscription.reset_done();
         }
-        self.next_timeout = self.next_timeout.min(Instant::now() + self.session.poll_timeout());
+        let due = Instant::now() + self.session.poll_timeout();
+        if due < self.timeout.deadline() {
+            self.timeout.as_mut().reset(due);
+        }
     }
 
     fn describe(&mut self, queue: String) {
@@ -320,11 +329,8 @@ impl Relay {
     }
 
     fn connect(&mut self, id: UpstreamId, cluster: &str, endpoint: String, role: Role) {
-        let early = self
-            .identity
-            .early
-            .as_mut()
-            .filter(|it| it.endpoint == endpoint && role == Role::Consuming);
+        let early =
+            self.identity.early.as_mut().filter(|it| it.endpoint == endpoint && it.role == role);
         let begun = early.and_then(|early| early.login.take()).map(Box::new);
         let (broker, written) = (self.edge.brokers.get(&endpoint), Arc::<SharedTime>::default());
         let vhost = split_vhost(cluster).1.unwrap_or(&self.subscription.vhost);

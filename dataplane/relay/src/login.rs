@@ -14,7 +14,8 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use url::Url;
 
-use crate::upstream::{HEARTBEAT_SECONDS, PROTOCOL_HEADER, Stream, loss, next_frame, read_some};
+use crate::socket::{PROTOCOL_HEADER, Stream, read_some};
+use crate::upstream::{HEARTBEAT_SECONDS, loss, next_frame};
 
 pub(crate) struct Login {
     pub(crate) stream: Box<dyn Stream>,

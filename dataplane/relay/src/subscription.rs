@@ -1,6 +1,7 @@
 //! The directions that a session follows: those of one route, or those of all the topics of a key.
 
 use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -10,6 +11,7 @@ use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::route_table::{KEY_VHOST, key_route_table, route_table};
+use crate::short_lived::Basis;
 
 /// One route that a session follows.
 struct FollowedRoute {
@@ -146,6 +148,17 @@ impl RouteSubscription {
                 "CONNECTION_FORCED - the route has been removed, or given another vhost",
             )),
         }
+    }
+
+    /// Returns what the session's known declarations depend on. `None` without a quorum, when a cluster could
+    /// restart with no change of the directions.
+    pub(crate) fn basis(&self, hasher: &impl BuildHasher) -> Option<Basis> {
+        let version = |route: &FollowedRoute| {
+            route.watch.current().filter(|it| it.quorum).map(|it| (it.epoch, it.revision))
+        };
+        let versions: Vec<(u64, u64)> = self.routes.values().map(version).collect::<Option<_>>()?;
+        let routes = hasher.hash_one(Vec::from_iter(self.routes.keys()));
+        Some(Basis { routes, versions: hasher.hash_one(versions) })
     }
 
     /// Returns the route's name, or `None` if the session follows a key.

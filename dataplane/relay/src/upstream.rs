@@ -2,19 +2,21 @@
 //! ways.
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic, connection, tx};
 use bytes::BytesMut;
-use tandem_edge::{BrokerInfo, Decoder, Frame, Refusal, UpstreamId, UpstreamLoss, put_heartbeat};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tandem_edge::{BrokerInfo, Decoder, Encoder, Frame, Refusal, UpstreamId, UpstreamLoss};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::Edge;
 use crate::brokers::{BrokerRecord, SharedTime, version};
 use crate::login::Login;
+use crate::socket::{read_some, write_some};
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// Heartbeats detect a dead broker when nothing else can: the upstream is idle, and the control plane is
@@ -23,27 +25,8 @@ pub(crate) const HEARTBEAT_SECONDS: u16 = 5;
 const HEARTBEAT: Duration = Duration::from_secs(HEARTBEAT_SECONDS as u64);
 /// A write that takes this long found the socket full, and had to wait for the broker to read.
 const FULL_SOCKET: Duration = Duration::from_millis(20);
-
-/// The first bytes of every AMQP 0-9-1 connection.
-pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x00\x00\x09\x01";
-
-/// A socket, with TLS or without.
-pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
-
-/// Reads the available bytes into `unread`, and fails at the end of the stream. The buffer stays small
-/// until the peer fills it.
-pub async fn read_some(
-    stream: &mut (impl AsyncRead + Unpin),
-    unread: &mut BytesMut,
-) -> std::io::Result<()> {
-    let is_busy = unread.capacity() == unread.len() && !unread.is_empty();
-    unread.reserve(if is_busy { 64 << 10 } else { 2 << 10 });
-    match stream.read_buf(unread).await? {
-        0 => Err(std::io::ErrorKind::UnexpectedEof.into()),
-        _ => Ok(()),
-    }
-}
+/// The first and the longest pause of an upstream that waits for memory.
+const MEMORY_PAUSES: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(250));
 
 pub(crate) enum Event {
     Opened(BrokerInfo),
@@ -74,7 +57,12 @@ pub(crate) fn next_frame(
 ) -> Result<Option<Frame>, UpstreamLoss> {
     use connection::AMQPMethod::{Close, CloseOk};
 
-    match decoder.next(unread).map_err(loss)? {
+    // A message that is too large would come again on each new connection, so the client must hear of it.
+    let undecodable = |error: Refusal| UpstreamLoss {
+        refusal: Some(error.clone()).filter(|it| it.code == 506),
+        ..loss(error)
+    };
+    match decoder.next(unread).map_err(undecodable)? {
         Some(Frame { method: close @ AMQPClass::Connection(Close(_) | CloseOk(_)), .. }) => {
             let refusal = Refusal::in_close(&close);
             let detail = refusal.as_ref().map(ToString::to_string).unwrap_or_default();
@@ -125,6 +113,7 @@ impl Upstream {
             login.await.map_err(|_| loss("the broker does not answer"))??;
         let info = BrokerInfo { version: version(&server), channel_max: tuning.channel_max };
         *self.broker.properties.lock() = Some(server);
+        self.broker.heard.set(self.edge.now());
         self.events.send((self.id, Event::Opened(info))).await.map_err(loss)?;
         let (reader, writer) = tokio::io::split(stream);
         // A write fails when the broker disconnects. Keep reading, to learn the reason that it sent first.
@@ -143,7 +132,9 @@ impl Upstream {
         mut reader: impl AsyncRead + Unpin,
         mut unread: BytesMut,
     ) -> Result<Infallible, UpstreamLoss> {
-        let mut decoder = Decoder::default();
+        let (mut decoder, mut pause) = (Decoder::default(), MEMORY_PAUSES.0);
+        decoder.account = Some(self.edge.memory.deliveries.account());
+        let mut silence = pin!(sleep(HEARTBEAT * 3));
         loop {
             let (mut frames, now) = (Vec::new(), self.edge.now());
             let end = loop {
@@ -152,22 +143,29 @@ impl Upstream {
                     end => break end,
                 }
             };
-            self.broker.heard.set(now);
             if frames.iter().any(is_confirm) {
                 self.broker.confirmed.set(now);
             }
             if !frames.is_empty() {
+                pause = MEMORY_PAUSES.0;
                 self.events.send((self.id, Event::Frames(frames))).await.map_err(loss)?;
             }
             end?;
-            let silence = |_| UpstreamLoss {
-                was_silent: true,
-                ..loss("the broker has missed its heartbeats")
-            };
-            timeout(HEARTBEAT * 3, read_some(&mut reader, &mut unread))
-                .await
-                .map_err(silence)?
-                .map_err(loss)?;
+            if decoder.is_waiting() {
+                sleep(pause).await;
+                pause = (pause * 2).min(MEMORY_PAUSES.1);
+                continue;
+            }
+            silence.as_mut().reset(Instant::now() + HEARTBEAT * 3);
+            tokio::select! {
+                biased;
+                read = read_some(&mut reader, &mut unread) => read.map_err(loss)?,
+                () = &mut silence => {
+                    let detail = loss("the broker has missed its heartbeats");
+                    return Err(UpstreamLoss { was_silent: true, ..detail });
+                }
+            }
+            self.broker.heard.set(self.edge.now());
         }
     }
 
@@ -176,33 +174,29 @@ impl Upstream {
         mut writer: impl AsyncWrite + Unpin,
         mut frames: mpsc::UnboundedReceiver<Frame>,
         frame_max: u32,
-    ) -> Result<(), UpstreamLoss> {
+    ) -> std::io::Result<()> {
+        let (mut out, mut heartbeat) = (Encoder::default(), pin!(sleep(HEARTBEAT / 2)));
+        out.frame_max = frame_max;
         loop {
-            let (mut batch, mut out) = (Vec::new(), BytesMut::new());
-            match timeout(HEARTBEAT / 2, frames.recv_many(&mut batch, 256)).await {
-                Ok(0) => return Ok(()),
-                Ok(_) => {
-                    // Reserve room for a typical method and header too, so that the buffer need not be
-                    // reallocated.
-                    let size =
-                        |frame: &Frame| 256 + frame.content.as_ref().map_or(0, |it| it.body.len());
-                    out.reserve(batch.iter().map(size).sum());
-                    batch
-                        .into_iter()
-                        .try_for_each(|frame| frame.encode(frame_max, &mut out))
-                        .map_err(loss)?;
-                }
-                Err(_) => put_heartbeat(&mut out),
+            tokio::select! {
+                biased;
+                frame = frames.recv() => match frame {
+                    Some(frame) => out.push(frame),
+                    None => return Ok(()),
+                },
+                () = &mut heartbeat => out.push_heartbeat(),
             }
+            std::iter::from_fn(|| frames.try_recv().ok()).for_each(|frame| out.push(frame));
             while !out.is_empty() {
                 let began = self.edge.now();
-                writer.write_buf(&mut out).await.map_err(loss)?;
+                write_some(&mut writer, &mut out).await?;
                 let now = self.edge.now();
                 if now >= began + FULL_SOCKET {
                     self.written.set(now);
                 }
             }
-            writer.flush().await.map_err(loss)?;
+            writer.flush().await?;
+            heartbeat.as_mut().reset(Instant::now() + HEARTBEAT / 2);
         }
     }
 }

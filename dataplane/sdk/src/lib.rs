@@ -127,7 +127,8 @@ impl Builder {
         let client = Client::builder(context, self.site).report_as(&name).application(&application);
         let client =
             self.cache_file.into_iter().fold(client, tandem_client::Builder::cache_file).start()?;
-        let edge = Edge::new(client, self.confirm_timeout, self.broker_ca.as_deref())
+        // The memory is the application's, and each session's window and prefetch limit its use.
+        let edge = Edge::new(client, self.confirm_timeout, self.broker_ca.as_deref(), usize::MAX)
             .map_err(tandem_client::Error::Context)?;
         Ok(Tandem {
             edge,

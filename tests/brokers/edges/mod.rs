@@ -9,11 +9,12 @@ mod one_broker;
 pub(crate) mod overload;
 pub(crate) mod refusals;
 mod sdk;
+mod short_lived;
 mod workers;
 
 use tandem_lab::{ClusterOptions, Lab, Layout, Proxy, Testbed};
 
-use self::{clients::*, faults::*, one_broker::*, refusals::*, sdk::*};
+use self::{clients::*, faults::*, one_broker::*, refusals::*, sdk::*, short_lived::*};
 use super::helpers::ProxiedPair;
 use super::{QUICK_RETURN, release};
 use crate::support::*;
@@ -42,6 +43,7 @@ scenes! {
     a_consumer_of_a_quorum_queue_wakes_no_link;
     fan_out_and_replies_cross_sites;
     a_refused_login_says_why;
+    a_short_lived_client_stays_in_its_site_until_its_queue_is_deleted;
     the_sdk_says_what_became_of_each_message;
     a_client_of_a_killed_proxy_goes_on_through_another;
     with_nowhere_to_go_a_client_is_blocked;

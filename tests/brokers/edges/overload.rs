@@ -10,7 +10,7 @@ use tandem_lab::{Alarm, connect};
 use super::super::helpers::*;
 use super::set_up;
 use crate::raw_client::{RawClient, message, method};
-use crate::support::scenes;
+use crate::support::{assert_contains, scenes};
 
 /// Fifty publishers each send 2,000 messages of a KiB before they read a confirm.
 async fn burst(address: &str) {
@@ -75,11 +75,48 @@ async fn publishers_that_give_up_do_not_fill_the_proxy(pair: &ProxiedPair) {
     assert!(growth < 256.0, "the proxy has grown by {growth:.0} MiB");
 }
 
+async fn under_a_memory_limit_heavy_clients_wait_and_nothing_is_lost(pair: &ProxiedPair) {
+    const MIB: usize = 1 << 20;
+    let proxy = super::proxy(&pair.testbed, "dc1", &["--memory-limit", "96MiB"]).await;
+    let (address, before) = (proxy.address(), proxy.process.resident_mib().unwrap());
+    let mut light = RawClient::open(&address).await;
+    light
+        .call(1, method!(Queue queue::Declare { queue: "large".into(), durable: true }))
+        .await
+        .unwrap();
+    let mut consumers = join_all((0..30).map(|_| RawClient::open(&address))).await;
+    for consumer in &mut consumers {
+        consumer.call(1, method!(Basic basic::Consume { queue: "large".into() })).await.unwrap();
+    }
+    let mut publishers = join_all((0..30).map(|_| RawClient::open(&address))).await;
+    join_all(publishers.iter_mut().map(|it| it.fill("large", 5, 2 * MIB))).await;
+    light.fill("nowhere", 10, 100).await;
+
+    // The consumers have read nothing so far.
+    let received = tokio::sync::watch::Sender::new(0);
+    let reads = join_all(consumers.iter_mut().map(async |consumer| {
+        loop {
+            assert_eq!(consumer.next_frame().await.content.unwrap().body.len(), 2 * MIB);
+            received.send_modify(|count| *count += 1);
+        }
+    }));
+    let mut count = received.subscribe();
+    tokio::select! { _ = reads => {}, _ = count.wait_for(|count| *count == 150) => {} }
+    let growth = proxy.process.peak_mib().unwrap() - before;
+    assert!(growth < 64.0, "the proxy has grown by {growth:.0} MiB");
+
+    light.send(message("", "large", vec![7; 7 * MIB])).await;
+    assert_contains(light.closed().await, &["506 ", "memory limit"]);
+    let delete = method!(Queue queue::Delete { queue: "large".into() });
+    publishers[0].call(1, delete).await.unwrap();
+}
+
 scenes! {
     mod heavy_load;
     set_up: set_up;
     a_burst_moves_nothing_and_repeats_nothing;
-    a_consumer_goes_on_behind_its_blocked_publishes after a_burst_moves_nothing_and_repeats_nothing;
+    under_a_memory_limit_heavy_clients_wait_and_nothing_is_lost after a_burst_moves_nothing_and_repeats_nothing;
+    a_consumer_goes_on_behind_its_blocked_publishes after under_a_memory_limit_heavy_clients_wait_and_nothing_is_lost;
     publishers_that_give_up_do_not_fill_the_proxy
         after a_consumer_goes_on_behind_its_blocked_publishes;
 }

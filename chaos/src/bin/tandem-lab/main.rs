@@ -1,6 +1,7 @@
 //! The demo, the playground, the benchmark and the chaos run. The Makefile runs them.
 
 mod bench;
+mod cgroup;
 mod chaos;
 mod demo;
 mod scale_in;

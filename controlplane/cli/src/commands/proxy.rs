@@ -5,11 +5,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
+use bytesize::ByteSize;
 use tandem_client::Client;
 use tandem_core::base::{check_name, check_site_name};
 use tandem_textfile::TextFile;
 
 use crate::flags::non_empty;
+use crate::memory_limit;
 use crate::output::Output;
 use crate::process::{start_logging, termination};
 use crate::rpc::Remote;
@@ -80,9 +82,13 @@ pub(crate) struct Proxy {
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = humantime::parse_duration)]
     confirm_timeout: Duration,
     /// The most clients at once. It is lowered if the limit of open files does not allow 5 for each AMQP
-    /// client, or 17 for each RocketMQ client
+    /// client, or 17 for each RocketMQ client, or if --memory-limit does not allow 240 KiB for each
     #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     max_connections: u32,
+    /// How much memory the proxy may use, such as 512MiB. Near it, the clients that hold the most must wait. At
+    /// least 64MiB [default: the limit of the proxy's control group, or else the machine's memory]
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory_limit)]
+    memory_limit: Option<u64>,
     /// After SIGTERM, fail /readyz but keep accepting clients for this long, so that a load balancer can
     /// remove the proxy first. At most 10m
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = humantime::parse_duration)]
@@ -97,10 +103,27 @@ fn parse_ports(text: &str) -> Result<Range<u16>, &'static str> {
     ports.ok_or("must be 1 to 256 ports below 65535, such as 9900-9931")
 }
 
+fn parse_memory_limit(text: &str) -> Result<u64, &'static str> {
+    let bytes = text.trim().parse().ok().map(|ByteSize(bytes)| bytes);
+    bytes
+        .filter(|bytes| *bytes >= tandem_proxy::LEAST_MEMORY as u64)
+        .ok_or("must be a size of at least 64MiB, such as 512MiB or 2GiB")
+}
+
 /// Returns `listen`, with the host's name in place of an address that stands for all of them.
 fn reachable_at(listen: &str, host: &str) -> String {
     let any = listen.parse::<std::net::SocketAddr>().ok().filter(|it| it.ip().is_unspecified());
     any.map_or(listen.to_owned(), |it| format!("{host}:{}", it.port()))
+}
+
+/// The file differs by control plane, site and listener, so proxies can share a host without a flag.
+fn default_cache_file(remote: &Remote, site: &str, listen: &str) -> Option<PathBuf> {
+    let key = format!("{:?} {site} {listen}", remote.context.endpoints());
+    let file = format!("proxy-{}.cache", hex::encode(&tandem_server::token_hash(&key)[..8]));
+    let state = std::env::var_os("XDG_STATE_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(std::env::home_dir()?.join(".local/state")))?;
+    Some(state.join("tandem").join(file))
 }
 
 pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::Result<()> {
@@ -149,14 +172,8 @@ pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::
     let (identity, broker_ca) =
         (read(command.tls_cert)?.zip(read(command.tls_key)?), read(command.broker_ca)?);
 
-    // The default cache file differs by control plane, site and listener, so proxies can share a host
-    // without a flag.
-    let key = format!("{:?} {site} {listen}", remote.context.endpoints());
-    let file = format!("proxy-{}.cache", hex::encode(&tandem_server::token_hash(&key)[..8]));
-    let state = std::env::var_os("XDG_STATE_HOME")
-        .map(PathBuf::from)
-        .or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-    let cache_file = command.cache_file.or_else(|| Some(state?.join("tandem").join(file)));
+    let memory_limit = command.memory_limit.unwrap_or_else(memory_limit::of_this_process);
+    let cache_file = command.cache_file.or_else(|| default_cache_file(&remote, &site, &listen));
     let cache_file =
         cache_file.ok_or_else(|| anyhow!("there is no home folder; give --cache-file"))?;
 
@@ -177,6 +194,7 @@ pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::
         broker_ca,
         confirm_timeout,
         max_connections,
+        memory_limit: usize::try_from(memory_limit).unwrap_or(usize::MAX),
         stop_delay,
     };
     tandem_proxy::serve(client, settings, stop).await

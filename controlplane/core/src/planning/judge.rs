@@ -13,6 +13,13 @@ use crate::state::State;
 
 /// How often a node repeats its observations when nothing changes.
 pub const REPORT_INTERVAL: Duration = Duration::from_millis(200);
+
+/// Returns the pause between two probes of a RabbitMQ broker, in a fleet of that many `brokers`. Up to 200
+/// brokers, a node sends at most 500 probes a second.
+pub fn probe_interval(brokers: usize) -> Duration {
+    Duration::from_millis((2 * brokers as u64).clamp(100, 400))
+}
+
 /// The age at which a node's observations no longer count.
 const REPORT_LIFETIME: Duration = Duration::from_millis(1_000);
 /// How long a site may go without any report before it counts as unobserved.

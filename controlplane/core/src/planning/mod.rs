@@ -20,7 +20,7 @@ mod switchover_timers;
 pub use balance::{Balancer, LeaderCounts, is_balanced};
 pub use drill_tracker::{DrillAction, DrillTracker};
 pub use explain::explain;
-pub use judge::{Judge, REPORT_INTERVAL, may_be_cut_off};
+pub use judge::{Judge, REPORT_INTERVAL, may_be_cut_off, probe_interval};
 pub use logins::{LoginPlan, LoginPlanner};
 pub use overlay::{LocalEvidence, Overlay};
 pub use protection::{CopyCounts, CopyFailure, QuorumGaps, copy_steps_due, is_trusted_to_be_empty};

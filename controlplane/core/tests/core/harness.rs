@@ -214,7 +214,7 @@ impl Harness {
         }
         let snapshot = tandem_wire::encode_snapshot(&self.state, Vec::new());
         assert_eq!(
-            tandem_wire::decode_snapshot(&snapshot).unwrap().0,
+            tandem_wire::decode_snapshot(snapshot.into()).unwrap().0,
             self.state,
             "a snapshot loses something"
         );

@@ -66,7 +66,7 @@ impl StateStore {
         let file = SnapshotFile { path: dir.join("snapshot"), last: Mutex::new(None) };
         let mut applied = SnapshotMeta::default();
         if let Some(snapshot) = file.read()? {
-            machine.restore(&snapshot.snapshot).map_err(StorageError::io(&file.path))?;
+            machine.restore(snapshot.snapshot).map_err(StorageError::io(&file.path))?;
             applied = snapshot.meta;
         }
         if applied.last_log_id < purged {
@@ -139,7 +139,7 @@ impl RaftStateMachine<Types> for StateStore {
         // Restore before writing, so that a snapshot which this release cannot read does not replace a good
         // one.
         spawn_blocking(move || {
-            machine.restore(&snapshot.snapshot).and_then(|()| file.write(&snapshot))
+            machine.restore(snapshot.snapshot.clone()).and_then(|()| file.write(&snapshot))
         })
         .await??;
         self.applied = meta.clone();

@@ -43,7 +43,7 @@ impl StateMachine for RecordingMachine {
         Ok(self.0.lock().clone())
     }
 
-    fn restore(&self, snapshot: &[u8]) -> io::Result<()> {
+    fn restore(&self, snapshot: bytes::Bytes) -> io::Result<()> {
         *self.0.lock() = snapshot.to_vec();
         Ok(())
     }

@@ -3,7 +3,7 @@
 //! The stream has no queue. When the transport has room for a message, the stream compares what it last sent
 //! with the current state, so a slow reader skips straight to the latest directions.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures::StreamExt;
@@ -13,7 +13,7 @@ use prost::Message;
 use tandem_core::base::{Revision, RouteName};
 use tandem_core::planning::Overlay;
 use tandem_core::state::State;
-use tandem_proto::v1::{KeyAccess, ResetOrder, WatchRequest, WatchResponse};
+use tandem_proto::v1::{KeyAccess, ResetOrder, SimilarDirections, WatchRequest, WatchResponse};
 use tokio::sync::OwnedSemaphorePermit;
 use tonic::Status;
 
@@ -76,6 +76,7 @@ pub(super) struct Watcher {
     /// The indexes of the routes that have changed individually.
     changed: BTreeSet<usize>,
     are_logins_sent: bool,
+    accepts_similar: bool,
     /// The epoch, the quorum and the overlay's generation at the last check. These can change without a
     /// wake-up.
     basis: Option<(u64, bool, u64)>,
@@ -92,6 +93,7 @@ impl Watcher {
         connection: u64,
         held: Held,
     ) -> Self {
+        let WatchRequest { slow_heartbeat, accepts_similar, .. } = request;
         let WatchRequest { site, mut routes, edge, application, logins, edge_version, .. } =
             request;
         let (edge, logins) =
@@ -105,8 +107,11 @@ impl Watcher {
         routes.dedup();
         let routes: Vec<(RouteName, Sent)> =
             routes.into_iter().map(|route| (route.into(), Sent::Nothing)).collect();
-        let (key, wakeup) =
-            node.store.watches.register(connection, routes.iter().map(|(route, _)| route));
+        let (key, wakeup) = node.store.watches.register(
+            connection,
+            slow_heartbeat,
+            routes.iter().map(|(route, _)| route),
+        );
         Self {
             node,
             caller,
@@ -119,6 +124,7 @@ impl Watcher {
             cursor: 0,
             changed: BTreeSet::new(),
             are_logins_sent: false,
+            accepts_similar,
             basis: None,
             key,
             wakeup,
@@ -232,6 +238,7 @@ impl Watcher {
     /// Adds the routes that have changed to `response`, as far as they fit.
     fn scan(&mut self, state: &State, overlay: &mut Overlay, response: &mut WatchResponse) {
         let (epoch, quorum, mut bytes) = (response.epoch, response.quorum, 0);
+        let mut spelled_out = BTreeMap::new();
         while bytes <= MESSAGE_BYTES
             && let Some(index) = self.next_index()
         {
@@ -249,7 +256,25 @@ impl Watcher {
             if std::mem::replace(sent, current) == current {
                 continue;
             }
-            if let Some(directions) = directions {
+            let spec = state.fleet().routes().get(route).map(|it| &it.spec);
+            let shape = spec
+                .zip(directions.as_ref())
+                .filter(|_| self.accepts_similar)
+                .and_then(|(spec, directions)| tandem_wire::DirectionsShape::of(spec, directions));
+            if let Some(index) = shape.as_ref().and_then(|shape| spelled_out.get(shape))
+                && let Some(directions) = &directions
+            {
+                let (route, vhost) = (route.to_string(), directions.route.vhost.clone());
+                let similar = SimilarDirections {
+                    index: *index,
+                    route,
+                    vhost,
+                    revision: directions.revision,
+                };
+                bytes += similar.encoded_len();
+                response.similar.push(similar);
+            } else if let Some(directions) = directions {
+                spelled_out.extend(shape.zip(Some(response.directions.len() as u32)));
                 let directions = tandem_wire::directions(&directions, state.epoch(), quorum);
                 bytes += directions.encoded_len();
                 response.directions.push(directions);

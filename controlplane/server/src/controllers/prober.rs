@@ -28,13 +28,21 @@ pub(super) struct Prober {
     unprobed: Vec<ClusterName>,
     /// Whether the leader changed during the last report, so that the new one needs a report at once.
     has_new_leader: bool,
+    had_quorum: bool,
 }
 
 impl Prober {
     pub(super) fn new(node: Arc<Node>) -> Self {
         let mut changes = node.store.subscribe();
         changes.mark_changed();
-        Self { node, changes, started: Instant::now(), unprobed: Vec::new(), has_new_leader: false }
+        Self {
+            node,
+            changes,
+            started: Instant::now(),
+            unprobed: Vec::new(),
+            has_new_leader: false,
+            had_quorum: false,
+        }
     }
 }
 
@@ -53,6 +61,11 @@ impl Controller for Prober {
         let observations = node.probes.observations();
         let report = tandem_wire::encode_observations(&observations);
         update_overlay(node, observations);
+        // Edges would otherwise hear of it only with their next heartbeat.
+        let has_quorum = node.consensus.has_quorum();
+        if std::mem::replace(&mut self.had_quorum, has_quorum) != has_quorum {
+            node.store.watches.notify(None);
+        }
         if node.overlay.lock().has_probed_all_brokers()
             || self.started.elapsed() >= FIRST_RESULTS_LIMIT
         {

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tandem_core::base::{BrokerName, ClusterName};
 use tandem_core::fleet::Cluster;
 use tandem_core::health::{Observation, Observations};
-use tandem_core::planning::may_be_cut_off;
+use tandem_core::planning::{may_be_cut_off, probe_interval};
 use tandem_core::state::State;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -126,6 +126,12 @@ impl Probes {
                     (access.clone(), Probe::start(access, Arc::clone(&self.changed)))
                 });
                 new.insert(broker, probe);
+            }
+        }
+        let interval = probe_interval(probes.values().map(ClusterProbes::len).sum());
+        for (_, probe) in probes.values().flat_map(ClusterProbes::values) {
+            if let Probe::Rabbitmq(probe) = probe {
+                probe.set_interval(interval);
             }
         }
         unprobed

@@ -89,7 +89,7 @@ impl StateMachine for Store {
         Ok(tandem_wire::encode_snapshot(&self.state(), history))
     }
 
-    fn restore(&self, snapshot: &[u8]) -> io::Result<()> {
+    fn restore(&self, snapshot: bytes::Bytes) -> io::Result<()> {
         let (state, events) = tandem_wire::decode_snapshot(snapshot).map_err(io::Error::other)?;
         self.replace(state);
         self.note_version();

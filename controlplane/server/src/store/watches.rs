@@ -9,10 +9,12 @@ use parking_lot::Mutex;
 use tandem_core::base::RouteName;
 use tokio::sync::Notify;
 
-/// The longest pause between two messages of a stream.
-const HEARTBEAT: Duration = Duration::from_millis(450);
-/// Heartbeats are spread over this many slots, so that no change has to wait behind all of them.
+/// Heartbeats are spread over slots, so that no change has to wait behind all of them. One slot has its turn in
+/// each tick.
+const TICK: Duration = Duration::from_millis(45);
+/// The slots of the streams with the usual heartbeat, and of those that have asked for a slow one.
 const SLOTS: u8 = 10;
+const SLOW_SLOTS: u8 = 30;
 
 /// Identifies a stream. The streams of one connection sort next to each other, so they are woken together and
 /// their messages go out in one write.
@@ -82,12 +84,14 @@ impl WatchRegistry {
     pub(crate) fn register<'a>(
         &self,
         connection: u64,
+        is_slow: bool,
         routes: impl Iterator<Item = &'a RouteName>,
     ) -> (StreamKey, Arc<Wakeup>) {
         let (mut streams, wakeup) = (self.streams.lock(), Arc::new(Wakeup::default()));
         streams.last_id += 1;
+        let (first, count) = if is_slow { (SLOTS, SLOW_SLOTS) } else { (0, SLOTS) };
         let key = StreamKey {
-            slot: (connection % u64::from(SLOTS)) as u8,
+            slot: first + (connection % u64::from(count)) as u8,
             connection,
             stream: streams.last_id,
         };
@@ -129,23 +133,25 @@ impl WatchRegistry {
         }
     }
 
-    fn heartbeat(&self, slot: u8) {
-        let [from, to] = [slot, slot + 1].map(|slot| StreamKey { slot, ..StreamKey::default() });
-        self.streams
-            .lock()
-            .all
-            .range(from..to)
-            .for_each(|(_, wakeup)| wakeup.wake(|due| due.heartbeat = true));
+    fn heartbeat(&self, tick: u8) {
+        let streams = self.streams.lock();
+        for slot in [tick % SLOTS, SLOTS + tick] {
+            let [from, to] =
+                [slot, slot + 1].map(|slot| StreamKey { slot, ..StreamKey::default() });
+            streams.all.range(from..to).for_each(|(_, it)| it.wake(|due| due.heartbeat = true));
+        }
     }
 
     pub(crate) async fn run(&self) {
-        let (mut ticks, mut slot) = (tokio::time::interval(HEARTBEAT / u32::from(SLOTS)), 0);
+        let (mut ticks, mut tick) = (tokio::time::interval(TICK), 0);
+        // A node that has fallen behind must not add the heartbeats that it has missed to its load.
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             tokio::select! {
                 () = self.has_changes.notified() => self.dispatch(),
                 _ = ticks.tick() => {
-                    slot = (slot + 1) % SLOTS;
-                    self.heartbeat(slot);
+                    tick = (tick + 1) % SLOW_SLOTS;
+                    self.heartbeat(tick);
                 }
             }
         }
@@ -165,8 +171,8 @@ mod tests {
     #[test]
     fn a_change_of_one_route_wakes_its_watchers_alone() {
         let registry = WatchRegistry::default();
-        let (key, one) = registry.register(1, names(["a", "b"]).iter());
-        let (_, other) = registry.register(1, names(["a", "bb"]).iter());
+        let (key, one) = registry.register(1, false, names(["a", "b"]).iter());
+        let (_, other) = registry.register(1, false, names(["a", "bb"]).iter());
         registry.notify(Some("b".into()));
         registry.dispatch();
         assert_eq!((one.woken().now_or_never(), other.woken().now_or_never()), (Some(()), None));
@@ -180,18 +186,17 @@ mod tests {
     }
 
     #[test]
-    fn each_stream_has_one_heartbeat_in_a_cycle_of_slots() {
+    fn in_a_cycle_of_ticks_a_stream_has_three_heartbeats_or_one_if_it_is_slow() {
         let registry = WatchRegistry::default();
-        let wakeups: Vec<_> =
-            (0..25).map(|connection| registry.register(connection, [].iter()).1).collect();
-        let mut beats = [0; 25];
-        for slot in 0..SLOTS {
-            registry.heartbeat(slot);
+        let register = |connection| registry.register(connection, connection >= 35, [].iter()).1;
+        let (wakeups, mut beats) = (Vec::from_iter((0..70).map(register)), [0; 70]);
+        for tick in 0..SLOW_SLOTS {
+            registry.heartbeat(tick);
             beats
                 .iter_mut()
                 .zip(&wakeups)
                 .for_each(|(count, wakeup)| *count += u8::from(wakeup.take().heartbeat));
         }
-        assert_eq!(beats, [1; 25]);
+        assert_eq!(beats, *[[3; 35], [1; 35]].as_flattened());
     }
 }

@@ -113,6 +113,10 @@ impl ClientChannels {
         self.waiting_bytes
     }
 
+    pub(super) fn hold_transactions(&self) -> bool {
+        self.transaction_bytes > 0
+    }
+
     /// Whether no channel has any work left.
     pub(super) fn are_idle(&self, handlers: &Handlers) -> bool {
         self.all.iter().all(|(number, channel)| {

@@ -9,7 +9,8 @@ use amq_protocol::types::ShortString;
 
 use super::access_policy::AccessPolicy;
 use super::copier::SettledMessage;
-use super::upstreams::Upstreams;
+use super::short_lived::ShortLife;
+use super::upstreams::{UpstreamState, Upstreams};
 use super::{Action, Counters, Role, SessionConfig, UpstreamId};
 use crate::{Frame, Health, Refusal, RouteCluster, RouteTable};
 
@@ -21,6 +22,7 @@ pub(super) struct Context {
     pub(super) now: Duration,
     pub(super) upstreams: Upstreams,
     pub(super) access: AccessPolicy,
+    pub(super) short_life: ShortLife,
     pub(super) out: Effects,
     /// The last number given to a request sequence, a consumer, a subscription or a generated name.
     pub(super) serial: u64,
@@ -80,6 +82,26 @@ impl Context {
             || self.routes.clusters.len() > 1 && upstream.is_at_least((3, 11))
     }
 
+    /// Returns the role of the upstream on which the client's login is tried.
+    pub(super) fn login_role(&self) -> Role {
+        if self.short_life.is_active() { Role::Publishing } else { Role::Consuming }
+    }
+
+    /// Opens the consuming upstreams that the session needs.
+    pub(super) fn connect_consuming(&mut self) {
+        let clusters = self.routes.clusters.iter().filter(|_| !self.short_life.is_active());
+        for cluster in clusters.filter(|cluster| self.access.needs(&self.routes, cluster)) {
+            // The old connection must release its exclusive queues first.
+            let is_closing = self.upstreams.iter().any(|(_, it)| {
+                (&it.cluster, it.role, it.state)
+                    == (&cluster.name, Role::Consuming, UpstreamState::Closing)
+            });
+            if !is_closing {
+                self.upstreams.connect(&self.routes, &cluster.name, Role::Consuming);
+            }
+        }
+    }
+
     pub(super) fn next_serial(&mut self) -> u64 {
         self.serial += 1;
         self.serial
@@ -110,7 +132,7 @@ impl Context {
     pub(super) fn decides_login(&self, cluster: &str) -> bool {
         let Some(cluster) = self.routes.cluster(cluster) else { return false };
         let is_out_of_reach =
-            |other: &RouteCluster| match self.upstreams.active(&other.name, Role::Consuming) {
+            |other: &RouteCluster| match self.upstreams.active(&other.name, self.login_role()) {
                 Some(id) => self.upstreams.is_stalled(id),
                 None => self.upstreams.endpoint(&self.routes, &other.name).is_none(),
             };

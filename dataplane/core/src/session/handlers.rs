@@ -14,7 +14,8 @@ use super::consumers::Consumers;
 use super::context::Context;
 use super::declarations::Declarations;
 use super::publisher::{Publisher, REPLY_TO};
-use super::upstreams::UpstreamState;
+use super::short_lived::can_be_known;
+use super::upstreams::{Upstream, UpstreamState};
 use crate::Refusal;
 
 /// The three handlers that do the work of the client's channels.
@@ -93,20 +94,17 @@ fn fill_defaults(
     Ok(is_nowait)
 }
 
-/// Opens the consuming upstreams that the session needs, and replays the client's declarations on them.
+/// Opens the consuming upstreams that the session needs, and replays the client's declarations on them. Closes
+/// the publishing upstream of a client that was expected to publish, and has not.
 pub(super) fn connect_everywhere(cx: &mut Context, handlers: &mut Handlers) {
-    for cluster in cx.routes.clusters.iter().filter(|cluster| cx.access.needs(&cx.routes, cluster))
-    {
-        // The old connection must release its exclusive queues first.
-        let is_closing = cx.upstreams.iter().any(|(_, it)| {
-            (&it.cluster, it.role, it.state)
-                == (&cluster.name, Role::Consuming, UpstreamState::Closing)
-        });
-        if !is_closing {
-            cx.upstreams.connect(&cx.routes, &cluster.name, Role::Consuming);
-        }
-    }
+    cx.connect_consuming();
     handlers.declarations.log.replay(cx);
+    if cx.short_life.was_mistaken() && cx.upstreams.iter().any(|(_, it)| it.role == Role::Consuming)
+    {
+        let is_spare =
+            |it: &Upstream| it.role == Role::Publishing && it.state == UpstreamState::Active;
+        cx.upstreams.ids(is_spare).into_iter().for_each(|id| cx.upstreams.close(id));
+    }
 }
 
 impl Handlers {
@@ -130,6 +128,10 @@ impl Handlers {
         use basic::AMQPMethod::{Cancel, CancelOk, Consume, ConsumeOk, Get};
 
         let is_nowait = fill_defaults(cx, &mut method, last_queue)?;
+        let can_be_known = can_be_known(&method);
+        if matches!(method, AMQPClass::Basic(Consume(_) | Get(_))) {
+            cx.short_life.rule_out();
+        }
         let known = cx.access.admit(cx.routes.access.as_ref(), &mut method)?;
         let is_reply_tag = |tag: &ShortString| self.publisher.reply_tag(channel) == Some(tag);
         let reply = match method {
@@ -174,7 +176,7 @@ impl Handlers {
                     || matches!(method, AMQPClass::Queue(queue::AMQPMethod::Declare(_))) =>
             {
                 self.declared_at.insert(channel, cx.unix_micros());
-                self.declarations.start(cx, channel, method, is_nowait, known);
+                self.declarations.start(cx, channel, method, (is_nowait, can_be_known), known);
                 None
             }
             _ => known,

@@ -5,6 +5,7 @@ use std::time::Duration;
 use amq_protocol::protocol::queue;
 use amq_protocol::types::AMQPValue;
 
+use super::KnownDeclarations;
 use crate::{Frame, Refusal};
 
 /// How many channels a client may open, unless its brokers allow fewer. It is RabbitMQ's default.
@@ -18,7 +19,7 @@ pub type UpstreamId = u64;
 pub enum Role {
     /// Declares, gets and consumes.
     Consuming,
-    /// Only publishes.
+    /// Publishes, and repeats a short-lived client's known declarations.
     Publishing,
     /// Publishes copies and settlements, in the cluster's copy vhost.
     Copying,
@@ -69,6 +70,11 @@ pub enum Action {
         /// The queue's name.
         queue: String,
     },
+    /// The client was short-lived. Start its login's next sessions with
+    /// [`Session::expecting`](super::Session::expecting), and add these to their known declarations.
+    RememberDeclarations(KnownDeclarations),
+    /// The route's known declarations may no longer be on every cluster.
+    ForgetDeclarations,
 }
 
 /// How the copying of one cluster's messages to the other has gone.

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, connection};
 
-use super::Role;
 use super::client_channels::ClientChannels;
 use super::context::Context;
 use super::handlers::Handlers;
@@ -180,9 +179,14 @@ impl Lifecycle {
                 // If messages were left unconfirmed, a `close-ok` would wrongly tell the client that all is
                 // well.
                 let failure = || cx.no_cluster_error().close_connection();
-                let final_method =
+                let mut final_method =
                     final_method.clone().map(|word| if is_flushed { word } else { failure() });
+                // The brokers hold nothing of a short-lived client's that they must release first.
+                if let Some(method) = final_method.take_if(|_| cx.short_life.is_active()) {
+                    cx.out.send_method(0, method);
+                }
                 self.phase = SessionPhase::Closing(cx.now, final_method);
+                cx.out.actions.extend(cx.short_life.conclude());
                 for id in cx.upstreams.ids(|upstream| upstream.state != UpstreamState::Closing) {
                     match handlers.publisher.is_sending(id) {
                         true => cx.upstreams.abort(id),
@@ -226,8 +230,8 @@ fn log_in(cx: &mut Context) -> bool {
     drop(active);
     for cluster in &cx.routes.clusters {
         if cx.decides_login(&cluster.name)
-            && cx.upstreams.active(&cluster.name, Role::Consuming).is_none()
-            && cx.upstreams.connect(&cx.routes, &cluster.name, Role::Consuming).is_some()
+            && cx.upstreams.active(&cluster.name, cx.login_role()).is_none()
+            && cx.upstreams.connect(&cx.routes, &cluster.name, cx.login_role()).is_some()
         {
             return true;
         }

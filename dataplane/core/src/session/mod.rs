@@ -21,8 +21,8 @@
 //! - [`Upstreams`] tracks the connections to brokers, their channels, and the requests that await a reply.
 //!
 //! Each handler owns its state, and they share a [`Context`]. A handler never closes a client's channel or
-//! connection itself, but queues a [`Failure`]. This module carries out those failures, and passes the
-//! upstreams' events to the handlers.
+//! connection itself, but queues a [`Failure`]. [`events`] carries out those failures, and passes the
+//! upstreams' events to the handlers. A client that only publishes and leaves takes [a shorter way](short_lived).
 
 mod access_policy;
 mod backoff;
@@ -31,15 +31,19 @@ mod consumers;
 mod context;
 mod copier;
 mod declarations;
+mod events;
 mod handlers;
 mod interface;
 mod lifecycle;
 mod publisher;
 mod request_sequence;
 mod retirement;
+mod short_lived;
+mod status;
 mod upstreams;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, connection};
@@ -53,17 +57,12 @@ pub use interface::{
     SessionConfig, UpstreamId, UpstreamLoss,
 };
 use lifecycle::Lifecycle;
-use upstreams::{
-    Answer, ChannelId, Purpose, ReplaceReason, Requester, UpstreamEvent, UpstreamState, Upstreams,
-};
+pub use short_lived::KnownDeclarations;
+use short_lived::ShortLife;
+use upstreams::{ReplaceReason, UpstreamState, Upstreams};
 
-use crate::{Frame, Health, Refusal, RouteTable};
+use crate::{Frame, Refusal, RouteTable};
 
-/// How much may be unconfirmed, in messages and in bytes, before the client's next publish is left unread.
-const PUBLISH_WINDOW: (usize, usize) = (4_096, 4 << 20);
-/// The window is this many times larger for a client that has nowhere to publish, if it also consumes or
-/// its pair is paused. Its acknowledgements, or its close, are in the socket behind those publishes.
-const WIDE_WINDOW_FACTOR: usize = 16;
 /// How often an idle session wants [`Session::handle_timeout`].
 const IDLE_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -91,9 +90,21 @@ impl Session {
     /// Starts logging in. The client is sent `connection.open-ok` once a broker has accepted the login, or
     /// at once if it has an application's key.
     pub fn new(config: SessionConfig, routes: RouteTable, now: Duration) -> Self {
+        Self::expecting(None, config, routes, now)
+    }
+
+    /// Like [`Self::new`]. With `known` declarations, the client is expected to be short-lived, and so logs in on a
+    /// publishing upstream.
+    pub fn expecting(
+        known: Option<Arc<KnownDeclarations>>,
+        config: SessionConfig,
+        routes: RouteTable,
+        now: Duration,
+    ) -> Self {
+        let short_life = ShortLife::new(known, now);
         let (upstreams, (access, out, channels, handlers)) =
             (Upstreams::new(config, now), Default::default());
-        let cx = Context { config, routes, now, upstreams, access, out, serial: 0 };
+        let cx = Context { config, routes, now, upstreams, access, short_life, out, serial: 0 };
         let (lifecycle, resetting) = (Lifecycle::new(now), Vec::new());
         let mut this = Self {
             cx,
@@ -111,6 +122,7 @@ impl Session {
     /// Sets the time for the calls that follow.
     pub fn at(&mut self, now: Duration) -> &mut Self {
         (self.cx.now, self.cx.upstreams.now) = (now, now);
+        self.cx.short_life.handle_time(now);
         self
     }
 
@@ -193,6 +205,9 @@ impl Session {
 
     /// Applies new directions.
     pub fn handle_routes(&mut self, routes: RouteTable) {
+        if self.cx.routes != routes {
+            self.cx.short_life.rule_out();
+        }
         self.cx.routes = routes;
         if self.is_serving() {
             self.cx.upstreams.follow(&self.cx.routes);
@@ -219,6 +234,7 @@ impl Session {
     /// Replaces every upstream that can be replaced without loss, which also restarts the consumers on the
     /// brokers.
     pub fn handle_reset(&mut self) {
+        self.cx.short_life.rule_out();
         self.resetting = self
             .cx
             .upstreams
@@ -377,110 +393,6 @@ impl Session {
         self.cx.access.take_usage()
     }
 
-    /// Whether the driver may read from the client, up to its next publish.
-    pub fn wants_frames(&self) -> bool {
-        self.lifecycle.takes_frames() && self.channels.waiting_bytes() < PUBLISH_WINDOW.1
-    }
-
-    /// Whether the driver may read publishes too. This is how a full buffer pushes back on the client.
-    pub fn wants_publishes(&self) -> bool {
-        let Handlers { publisher, consumers, .. } = &self.handlers;
-        let is_held_up = publisher.is_blocked() || self.cx.routes.has_nowhere_to_publish();
-        let is_wide = is_held_up && (!consumers.is_empty() || publisher.is_paused(&self.cx));
-        let (times, messages) = (if is_wide { WIDE_WINDOW_FACTOR } else { 1 }, publisher.size().0);
-        self.wants_frames()
-            && !(is_held_up && self.is_memory_short)
-            && messages < PUBLISH_WINDOW.0 * times
-            && self.held_bytes() < PUBLISH_WINDOW.1 * times
-    }
-
-    /// Whether the client's publishes are blocked.
-    pub fn is_blocked(&self) -> bool {
-        self.handlers.publisher.is_blocked()
-    }
-
-    /// Whether messages have nowhere to go because the brokers are blocked or out of reach, and not because
-    /// a pair is paused.
-    pub fn is_alarmed(&self) -> bool {
-        let routes = &self.cx.routes;
-        (self.handlers.publisher.is_blocked()
-            || routes.has_nowhere_to_publish() && !routes.publish.is_empty())
-            && !self.handlers.publisher.is_paused(&self.cx)
-    }
-
-    /// Returns the size of what the client has sent and the brokers have not yet accepted.
-    pub fn held_bytes(&self) -> usize {
-        self.handlers.publisher.size().1 + self.channels.waiting_bytes()
-    }
-
-    /// Returns the number of messages that no broker has confirmed yet.
-    pub fn unconfirmed(&self) -> usize {
-        self.handlers.publisher.unconfirmed()
-    }
-
-    /// Returns the topics whose messages wait for [`Self::handle_rate_grant`], each with the number
-    /// waiting.
-    pub fn throttled(&self) -> Vec<(String, usize)> {
-        self.handlers.publisher.throttled().map(|(topic, count)| (topic.clone(), count)).collect()
-    }
-
-    /// Returns an error if the client's key does not allow it to publish to `exchange`.
-    pub fn check_publish(&self, exchange: &str) -> Result<(), Refusal> {
-        self.cx.routes.access.iter().try_for_each(|access| access.check_publish(exchange))
-    }
-
-    /// Returns the clusters to which the session has an open upstream in that role.
-    pub fn clusters(&self, role: Role) -> impl Iterator<Item = &str> {
-        let all = self.cx.upstreams.iter().map(|(_, upstream)| upstream);
-        let own = all
-            .filter(move |it| it.role == role && it.is_open() && it.state == UpstreamState::Active);
-        own.map(|upstream| upstream.cluster.as_str())
-    }
-
-    /// Returns the clusters that take the client's messages, one for each pair.
-    pub fn publishes_to(&self) -> impl Iterator<Item = &str> {
-        self.handlers.publisher.upstreams().map(|id| self.cx.upstreams[id].cluster.as_str())
-    }
-
-    /// Whether the last [reset](Self::handle_reset) is complete. An old upstream may still be open, for
-    /// deliveries that the client has not settled or direct replies that it awaits.
-    pub fn is_reset(&self) -> bool {
-        self.cx.upstreams.iter().all(|(id, upstream)| match upstream.state {
-            UpstreamState::Active => {
-                upstream.is_open()
-                    && upstream.replacement.is_none_or(|(_, why)| why != ReplaceReason::Reset)
-            }
-            _ if !self.resetting.contains(&id) => true,
-            UpstreamState::Retiring => {
-                !self.cx.upstreams.is_waiting(id) && !self.handlers.publisher.is_sending(id)
-            }
-            UpstreamState::Closing => false,
-        })
-    }
-
-    /// Whether the session has not yet begun to close its upstreams.
-    pub fn is_serving(&self) -> bool {
-        self.lifecycle.is_serving()
-    }
-
-    /// Whether the session has ended. The driver must still carry out the remaining actions.
-    pub fn is_done(&self) -> bool {
-        self.lifecycle.is_done()
-    }
-
-    /// Panics if the session's state is inconsistent. It is slow, and meant for tests.
-    pub fn check_invariants(&self) {
-        assert!(
-            self.cx.out.failures.is_empty() && self.cx.out.runnable.is_empty(),
-            "work was left undone"
-        );
-        self.cx.upstreams.check_invariants();
-        self.channels.check_invariants();
-        self.handlers.publisher.check_invariants(&self.cx);
-        self.handlers.consumers.check_invariants(&self.cx);
-        self.handlers.declarations.check_invariants(&self.cx);
-    }
-
     fn confirm_secret(&mut self) {
         if std::mem::take(&mut self.is_updating_secret) {
             let ok = connection::AMQPMethod::UpdateSecretOk(connection::UpdateSecretOk {});
@@ -492,140 +404,5 @@ impl Session {
         for number in Vec::from_iter(self.channels.numbers()) {
             self.channels.abandon(&mut self.cx, &mut self.handlers, number);
         }
-    }
-
-    /// Works until nothing more can happen without a new frame or the passing of time. Returns whether an
-    /// event occurred that every handler must look at, through [`Self::handle_timeout`].
-    fn run(&mut self) -> bool {
-        let mut needs_full_pass = false;
-        loop {
-            needs_full_pass |= self.dispatch();
-            let (cx, handlers) = (&mut self.cx, &mut self.handlers);
-            if !self.lifecycle.is_serving() {
-                cx.out.runnable.clear();
-            } else if let Some(number) = cx.out.runnable.pop_first() {
-                if self.channels.step(cx, handlers, number) {
-                    cx.out.runnable.insert(number);
-                }
-                continue;
-            } else if !handlers.publisher.dispatch(cx) {
-                handlers.publisher.route(cx, &handlers.declarations.log);
-            }
-            let has_work = cx.upstreams.has_events()
-                || !cx.out.runnable.is_empty()
-                || !cx.out.failures.is_empty();
-            if !has_work && !self.lifecycle.advance(cx, &self.channels, handlers) {
-                return needs_full_pass;
-            }
-        }
-    }
-
-    /// Carries out the handlers' failures, and passes the upstreams' events to the handlers. Returns
-    /// whether every handler must look at one of those events.
-    fn dispatch(&mut self) -> bool {
-        let mut needs_full_pass = false;
-        loop {
-            let (cx, handlers) = (&mut self.cx, &mut self.handlers);
-            match cx.out.failures.pop_front() {
-                Some(Failure::Channel(number, refusal)) => {
-                    self.channels.fail(cx, handlers, number, refusal, false)
-                }
-                Some(Failure::Publish(number, refusal)) => {
-                    self.channels.fail(cx, handlers, number, refusal, true)
-                }
-                Some(Failure::Connection(refusal)) => self.fail(refusal),
-                None => match cx.upstreams.poll_event() {
-                    Some(event) => needs_full_pass |= self.handle_event(event),
-                    None => return needs_full_pass,
-                },
-            }
-        }
-    }
-
-    /// Closes the connection with an error. As on a broker, the frames after the failed method are ignored,
-    /// and the work before it is still completed.
-    fn fail(&mut self, refusal: Refusal) {
-        if refusal.cause != (0, 0) {
-            Vec::from_iter(self.channels.numbers())
-                .into_iter()
-                .for_each(|it| self.channels.forget_waiting(it));
-        }
-        self.lifecycle.end(self.cx.now, Some(refusal.close_connection()));
-        self.lifecycle.report_failure(refusal);
-        self.handlers.consumers.wind_down(&mut self.cx);
-    }
-
-    fn handle_event(&mut self, event: UpstreamEvent) -> bool {
-        let (cx, Handlers { publisher, consumers, declarations, .. }) =
-            (&mut self.cx, &mut self.handlers);
-        match event {
-            UpstreamEvent::Frame(id, Purpose::Publish, frame) => {
-                let reply = publisher.handle_frame(cx, &declarations.log, id, frame);
-                reply.into_iter().for_each(|reply| consumers.deliver_reply(cx, reply));
-            }
-            UpstreamEvent::Frame(id, Purpose::Copy, frame) => {
-                publisher.copier.handle_confirm(cx, id, &frame.method)
-            }
-            UpstreamEvent::Frame(id, _, frame) => {
-                consumers.handle_frame(cx, &mut declarations.log, id, frame)
-            }
-            UpstreamEvent::Answer(id, by, answer) => return self.handle_answer(id, by, answer),
-            UpstreamEvent::ChannelClosed(id, purpose, refusal) => {
-                match purpose {
-                    Purpose::Publish => publisher.handle_channel_closed(cx, id, refusal),
-                    Purpose::Copy => publisher.copier.handle_channel_closed(cx, id, refusal),
-                    Purpose::Deliver => consumers.handle_channel_closed(cx, id, refusal),
-                    Purpose::Declare | Purpose::Inspect | Purpose::Ping => {}
-                }
-                return true;
-            }
-            UpstreamEvent::ChannelReleased => return true,
-            UpstreamEvent::Closed { id, was_active, was_silent } => {
-                publisher.handle_upstream_closed(cx, id);
-                let cluster = cx.upstreams[id].cluster.clone();
-                if was_active && cx.upstreams[id].role == Role::Consuming {
-                    declarations.log.mark_lost(&cluster, None);
-                }
-                let is_up = cx.routes.cluster(&cluster).is_some_and(|it| it.health == Health::Up);
-                let lost = declarations.temporary.handle_lost(id, &cluster, was_silent && is_up);
-                if let Some(refusal) = lost.filter(|_| self.lifecycle.is_open()) {
-                    cx.out.fail(Failure::Connection(refusal));
-                }
-                return true;
-            }
-        }
-        false
-    }
-
-    fn handle_answer(&mut self, id: ChannelId, by: Requester, answer: Answer) -> bool {
-        let (cx, Handlers { consumers, declarations, .. }) = (&mut self.cx, &mut self.handlers);
-        let cluster = cx.upstreams[id.upstream].cluster.clone();
-        match by {
-            Requester::Declaration { channel, sequence } => {
-                declarations.handle_answer(
-                    cx,
-                    (channel, sequence),
-                    (id.upstream, &cluster),
-                    answer,
-                );
-                return false;
-            }
-            Requester::Get { channel, sequence } => {
-                consumers.handle_get_answer(cx, &declarations.log, (channel, sequence), id, answer)
-            }
-            Requester::Consumer(consumer, request) => {
-                consumers.handle_answer(cx, &mut declarations.log, id, (consumer, request), answer);
-            }
-            Requester::Backlog(queue, at) => {
-                declarations.temporary.handle_count(id.upstream, &queue, at, &answer)
-            }
-            Requester::Replay(entry) => {
-                declarations.log.handle_replayed(cx, &cluster, entry, &answer);
-                return !cx.upstreams.is_waiting(id.upstream);
-            }
-            Requester::LateDeclaration => return true,
-            Requester::Nobody => {}
-        }
-        cx.upstreams[id.upstream].replacement.is_some()
     }
 }

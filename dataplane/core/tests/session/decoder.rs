@@ -2,9 +2,9 @@
 
 use bytes::{BufMut, BytesMut};
 use rand::prelude::*;
-use tandem_edge::{Decoder, FRAME_BYTES, Frame, Refusal, put_heartbeat};
+use tandem_edge::{Content, Decoder, Encoder, FRAME_BYTES, Frame, MemoryPool, Refusal};
 
-use crate::methods::{any_method, client_method, framed, noise};
+use crate::methods::{any_method, client_method, framed, method, noise};
 use crate::{ensure, for_seeds};
 
 fn some_frames(rng: &mut StdRng) -> Vec<Frame> {
@@ -16,14 +16,21 @@ fn some_frames(rng: &mut StdRng) -> Vec<Frame> {
 }
 
 fn encode(frames: &[Frame], frame_max: u32, rng: &mut StdRng) -> Vec<u8> {
-    let mut out = BytesMut::new();
-    for frame in frames {
-        frame.encode(frame_max, &mut out).unwrap();
-        if rng.random_ratio(1, 4) {
-            put_heartbeat(&mut out);
+    let (mut encoder, mut out) = (Encoder::default(), Vec::new());
+    encoder.frame_max = frame_max;
+    for (left, frame) in (0..frames.len()).rev().zip(frames) {
+        encoder.push(frame.clone());
+        while !encoder.is_empty() && (left == 0 || rng.random_ratio(3, 4)) {
+            let unsent = encoder.unsent();
+            let count = rng.random_range(1..=unsent.len());
+            out.extend(&unsent[..count]);
+            encoder.advance(count);
+        }
+        if left > 0 && rng.random() {
+            encoder.push_heartbeat();
         }
     }
-    out.to_vec()
+    out
 }
 
 /// Decodes the bytes, feeding them to the decoder in pieces of random size.
@@ -120,4 +127,64 @@ fn arguments_nested_as_deep_as_a_frame_allows_do_not_overflow_the_stack() {
     }
     let mut unread = BytesMut::from(&raw(1, 1, &declare)[..]);
     assert_eq!(Decoder::default().next(&mut unread).map_err(|refusal| refusal.code), Err(502));
+}
+
+fn publish(channel: u16, bytes: usize) -> Frame {
+    let body = Vec::from_iter((0..bytes).map(|it| it as u8)).into();
+    let content = Some(Content { properties: vec![0, 0].into(), body });
+    Frame { channel, method: method!(Basic basic::Publish), content }
+}
+
+fn encoded(frames: &[Frame]) -> BytesMut {
+    let mut out = BytesMut::new();
+    frames.iter().for_each(|frame| frame.encode(FRAME_BYTES, &mut out).unwrap());
+    out
+}
+
+#[test]
+fn a_body_of_many_buffers_is_encoded_as_a_whole_one_is() {
+    for_seeds(30, |mut rng| {
+        let frames = [publish(1, rng.random_range(0..400_000)), publish(2, 0), publish(3, 40_000)];
+        let decoded = decode(&encode(&frames, FRAME_BYTES, &mut rng), FRAME_BYTES, &mut rng);
+        ensure(decoded == (frames.into(), None), || "the frames have changed".into())
+    });
+}
+
+fn charged_decoder(pool: &MemoryPool) -> Decoder {
+    let mut decoder = Decoder::default();
+    decoder.account = Some(pool.account());
+    decoder
+}
+
+#[test]
+fn a_message_waits_for_memory_unread_and_one_that_can_never_fit_is_refused() {
+    let pool = MemoryPool::new(1 << 20);
+    let frames = [publish(1, 300_000), publish(1, 300_000), publish(1, 600_000)];
+    let (mut decoder, mut unread) = (charged_decoder(&pool), encoded(&frames));
+    let first = decoder.next(&mut unread).unwrap();
+    assert_eq!((decoder.next(&mut unread), decoder.is_waiting()), (Ok(None), true));
+    drop(first);
+    assert_eq!(pool.used(), 0);
+    assert_eq!(decoder.next(&mut unread).unwrap().as_ref(), Some(&frames[1]));
+    let refusal = decoder.next(&mut unread).unwrap_err();
+    assert!(refusal.code == 506 && refusal.text.contains("memory limit"), "{refusal}");
+}
+
+#[test]
+fn a_connection_that_must_read_on_to_free_memory_never_waits() {
+    let pool = MemoryPool::new(1 << 20);
+    let mut in_transaction = charged_decoder(&pool);
+    in_transaction.is_urgent = true;
+    let mut unread = encoded(&[(); 4].map(|()| publish(1, 300_000)));
+    let held = [(); 4].map(|()| in_transaction.next(&mut unread).map_err(|it| it.code));
+    assert!(matches!(held, [Ok(Some(_)), Ok(Some(_)), Ok(Some(_)), Err(506)]));
+    drop(held);
+
+    // The first message's body, which is three frames, comes after the whole second message.
+    let mut unread = encoded(&[publish(1, 300_000)]);
+    let body = unread.split_off(unread.len() - 300_000 - 3 * 8);
+    unread.extend([encoded(&[publish(2, 300_000)]), body].concat());
+    let mut interleaved = charged_decoder(&pool);
+    let frames = [(); 2].map(|()| interleaved.next(&mut unread).unwrap().unwrap());
+    assert_eq!(frames.map(|it| it.channel), [2, 1]);
 }

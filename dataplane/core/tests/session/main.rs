@@ -18,6 +18,7 @@ mod overload;
 mod promises;
 mod protection;
 mod script;
+mod short_lived;
 mod simulation;
 mod single_active;
 mod site_copies;

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use rand::prelude::*;
 use tandem_edge::{
-    Access, Action, BrokerInfo, CHANNELS, CopyMode, ExchangeLinks, Frame, Health, Protection,
-    PublishOrder, QueueInfo, Role, RouteCluster, RouteTable, Session, SessionConfig, Topic,
-    TrafficSplit, UpstreamId, UpstreamLoss,
+    Access, Action, BrokerInfo, CHANNELS, CopyMode, ExchangeLinks, Frame, Health,
+    KnownDeclarations, Protection, PublishOrder, QueueInfo, Role, RouteCluster, RouteTable,
+    Session, SessionConfig, Topic, TrafficSplit, UpstreamId, UpstreamLoss,
 };
 
 use crate::broker::{Broker, Event};
@@ -66,6 +66,10 @@ pub(crate) struct World {
     /// Each message and cluster for which the session has been given a confirm.
     confirmed: BTreeSet<(usize, usize)>,
     is_traced: bool,
+    config: SessionConfig,
+    /// What the edge remembers for the login, and how many upstreams have been opened to each cluster.
+    pub(crate) known: Option<KnownDeclarations>,
+    pub(crate) logins: [usize; 2],
 }
 
 pub(crate) fn routes(first: usize, leased: bool) -> RouteTable {
@@ -141,10 +145,22 @@ impl World {
             uncopied: 0,
             confirmed: BTreeSet::new(),
             is_traced: variable("SEED").is_some(),
+            config,
+            known: None,
+            logins: [0; 2],
         };
         this.wait(Duration::ZERO).and_then(|()| this.flush()).unwrap();
         assert_eq!(this.received, [Frame::new(0, method!(Connection connection::OpenOk))]);
         this
+    }
+
+    /// Replaces the session, which has ended, with the login's next one.
+    pub(crate) fn reconnect(&mut self) {
+        assert!(self.session.is_done());
+        let known = self.known.clone().map(Into::into);
+        self.session = Session::expecting(known, self.config, routes(0, false), self.now);
+        (self.logins, self.received) = Default::default();
+        self.wait(Duration::ZERO).and_then(|()| self.flush()).unwrap();
     }
 
     pub(crate) fn follow(&mut self, mut routes: RouteTable) -> CheckResult {
@@ -221,6 +237,7 @@ impl World {
             Action::Connect { upstream, endpoint, role, .. } => {
                 let at = CLUSTERS.iter().position(|name| endpoint.starts_with(name)).unwrap();
                 let connection = self.brokers[at].connections.entry(upstream).or_default();
+                self.logins[at] += 1;
                 connection.is_consuming = role == Role::Consuming;
                 connection.is_copying = role == Role::Copying;
             }
@@ -238,6 +255,8 @@ impl World {
                 broker.cut(upstream);
                 broker.connections.remove(&upstream);
             }),
+            Action::RememberDeclarations(known) => self.known.get_or_insert_default().extend(known),
+            Action::ForgetDeclarations => self.known = None,
             Action::ReportFailure { .. } => {}
             Action::ReportCopies(report) => self.uncopied += report.uncopied,
             Action::CheckBroker { .. } => self.is_broker_checked = true,

@@ -19,6 +19,8 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(2);
 const IDLE_LIMIT: Duration = Duration::from_secs(2);
 /// The largest answer of a cluster. It holds about 100,000 queues.
 const ANSWER_BYTES: usize = 256 << 20;
+/// How many times its size an answer takes in memory while it is parsed and merged.
+const PARSED_FACTOR: usize = 8;
 
 pub(super) fn client(tls: &ClientConfig) -> reqwest::Result<reqwest::Client> {
     // Allow no proxy and no redirect, since either could send the caller's password elsewhere.
@@ -127,6 +129,16 @@ impl<'a> Call<'a> {
         self.send(cluster, self.path, &self.parameters, request).await
     }
 
+    /// Charges `bytes` of an answer. Returns `None` if there is no room.
+    fn charge(&self, bytes: usize) -> Option<()> {
+        let mut charges = self.charges.lock();
+        match self.memory.charge_urgently(bytes * PARSED_FACTOR) {
+            Ok(charge) => charges.as_mut()?.push(charge),
+            Err(_) => *charges = None,
+        }
+        charges.as_ref().map(drop)
+    }
+
     /// Returns the answer of the first of the cluster's brokers that can be reached. Without one, the cluster is left out.
     async fn send(
         &self,
@@ -143,7 +155,7 @@ impl<'a> Call<'a> {
                 url.query_pairs_mut().extend_pairs(parameters);
             }
             match request(url).send().await {
-                Ok(response) => match read(response).await {
+                Ok(response) => match read(response, |bytes| self.charge(bytes)).await {
                     Some(answer) => return Some(answer),
                     None => break,
                 },
@@ -157,7 +169,10 @@ impl<'a> Call<'a> {
     }
 }
 
-async fn read(mut response: reqwest::Response) -> Option<Answer> {
+async fn read(
+    mut response: reqwest::Response,
+    charge: impl Fn(usize) -> Option<()>,
+) -> Option<Answer> {
     let passed_on =
         [header::CONTENT_TYPE, header::WWW_AUTHENTICATE, header::LOCATION, header::ALLOW];
     let headers = passed_on
@@ -165,6 +180,7 @@ async fn read(mut response: reqwest::Response) -> Option<Answer> {
         .filter_map(|name| Some((name.clone(), response.headers().get(name)?.clone())));
     let (headers, mut body) = (headers.collect(), Vec::new());
     while let Some(chunk) = response.chunk().await.ok()? {
+        charge(chunk.len())?;
         body.extend_from_slice(&chunk);
         if body.len() > ANSWER_BYTES {
             return None;

@@ -13,13 +13,14 @@ use axum::body::{Body, Bytes};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header};
 use clusters::{Cluster, Clusters};
-use hyper::body::Incoming;
+use hyper::body::{Body as _, Incoming};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 use tandem_edge::management::{Handling, Parameters, handling, vhost_in};
+use tandem_edge::{Account, Charge};
 use tandem_relay::Stream;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
@@ -68,6 +69,11 @@ impl Answer {
         Self::json(status, &json!({ "error": error, "reason": reason }))
     }
 
+    fn out_of_memory() -> Self {
+        let reason = "this proxy's memory limit leaves no room for the request or its answer";
+        Self::error(StatusCode::SERVICE_UNAVAILABLE, reason)
+    }
+
     fn value(&self) -> Result<Value, Self> {
         serde_json::from_slice(&self.body)
             .map_err(|_| Self::error(StatusCode::BAD_GATEWAY, "a cluster's answer is not JSON"))
@@ -92,6 +98,9 @@ struct Call<'a> {
     body: Bytes,
     /// The clusters that the answer leaves out.
     left_out: Mutex<Vec<&'a Cluster>>,
+    memory: Account,
+    /// The memory for the clusters' answers. `None` once there was not enough.
+    charges: Mutex<Option<Vec<Charge>>>,
 }
 
 pub(crate) struct Management {
@@ -157,6 +166,9 @@ impl Management {
         };
         let _turn = timeout(TURN_LIMIT, self.turns.acquire()).await.map_err(busy)?;
         let (parts, body) = request.into_parts();
+        let size = body.size_hint().upper().unwrap_or(u64::MAX).min(REQUEST_BYTES as u64) as usize;
+        let memory = self.proxy.edge.memory.management.account();
+        let _charge = memory.charge_urgently(size).map_err(|_| Answer::out_of_memory())?;
         let body =
             timeout(CALLER_LIMIT, axum::body::to_bytes(Body::new(body), REQUEST_BYTES)).await;
         let body = body.map_err(|_| {
@@ -167,13 +179,14 @@ impl Management {
         })?;
         let late =
             |_| Answer::error(StatusCode::GATEWAY_TIMEOUT, "the clusters did not answer in time");
-        timeout(REQUEST_LIMIT, self.answer(parts, body)).await.map_err(late)?
+        timeout(REQUEST_LIMIT, self.answer(parts, body, memory)).await.map_err(late)?
     }
 
     async fn answer(
         &self,
         Parts { method, uri, mut headers, .. }: Parts,
         body: Bytes,
+        memory: Account,
     ) -> Result<Answer, Answer> {
         let unserved = |reason| Answer::error(StatusCode::NOT_IMPLEMENTED, reason);
         let path = uri
@@ -212,6 +225,8 @@ impl Management {
                 .collect(),
             body,
             left_out: Mutex::default(),
+            memory,
+            charges: Mutex::new(Some(Vec::new())),
             method,
         };
         let (Ok(mut answer) | Err(mut answer)) =
@@ -225,6 +240,9 @@ impl Management {
                 Handling::Hide => Err(Answer::error(StatusCode::NOT_FOUND, "Not Found")),
                 Handling::Refuse(reason) => Err(unserved(reason)),
             };
+        if call.charges.lock().is_none() {
+            return Err(Answer::out_of_memory());
+        }
         let left_out: std::collections::BTreeSet<&str> =
             call.left_out.lock().iter().map(|it| &*it.name).collect();
         if let Ok(names) = HeaderValue::try_from(Vec::from_iter(left_out).join(", "))

@@ -1,24 +1,26 @@
 //! Serves RocketMQ clients. To them, the proxy is both the name server and every broker.
 
+mod memory;
 mod ordered_sends;
 mod peers;
 mod session;
 mod shared;
 mod upstreams;
 
-use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
-use std::task::{Context, Poll, ready};
+use std::pin::pin;
 use std::time::Duration;
 
-use bytes::Bytes;
-use futures::stream::FuturesUnordered;
-use futures::{Sink, SinkExt, StreamExt};
+use futures::StreamExt;
+use futures::stream::{FuturesUnordered, unfold};
+use memory::ConnectionMemory;
 use session::Session;
 pub(crate) use shared::SharedState;
 use tandem_relay::Stream;
-use tandem_remoting::{Command, FRAME_BYTES, code, frames};
+use tandem_remoting::{Command, FRAME_BYTES, code, read_frame, write_frame};
+use tokio::io::BufReader;
+use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use crate::Proxy;
@@ -39,19 +41,9 @@ const NOT_READING: &str = "the client is not reading the data that the proxy sen
 /// How long sends in flight get when the proxy stops.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Writes the first frame of `outbox`, and returns its size. Until the frame is flushed, an empty one keeps
-/// its place in the queue.
-fn write_first(
-    sink: &mut (impl Sink<Bytes, Error = io::Error> + Unpin),
-    outbox: &mut VecDeque<(Bytes, usize)>,
-    cx: &mut Context<'_>,
-) -> Poll<io::Result<usize>> {
-    if let Some((frame, _)) = outbox.front_mut().filter(|(frame, _)| !frame.is_empty()) {
-        ready!(sink.poll_ready_unpin(cx))?;
-        sink.start_send_unpin(std::mem::take(frame))?;
-    }
-    ready!(sink.poll_flush_unpin(cx))?;
-    Poll::Ready(Ok(outbox.pop_front().map_or(0, |(_, size)| size)))
+/// Returns roughly how much memory a command takes while it waits to be written.
+fn unsent_size(command: &Command) -> usize {
+    512 + command.body.len()
 }
 
 pub(crate) async fn serve(
@@ -62,24 +54,35 @@ pub(crate) async fn serve(
 ) {
     let entry =
         proxy.registry.register_named(peer, String::new(), Subject::Route(shared.route.clone()));
-    let (session, mut broker_requests) = Session::new(shared, entry, local);
-    let ((mut sink, mut socket), mut pending) = (frames(stream).split(), FuturesUnordered::new());
+    let (session, mut broker_requests) =
+        Session::new(shared, entry, local, proxy.edge.memory.deliveries.clone());
+    let (reader, writer) = tokio::io::split(BufReader::new(stream));
+    let memory = &ConnectionMemory(proxy.edge.memory.publishes.account());
+    let mut frames = pin!(unfold(reader, |mut reader| async move {
+        Some((read_frame(&mut reader, memory).await, reader))
+    }));
     // Requests keep running while a frame is written, because other clients may be waiting for a route that
     // they fetch.
-    let (mut outbox, mut unsent, mut last_write) = (VecDeque::new(), 0, Instant::now());
+    let (outbox, waiting) = mpsc::unbounded_channel::<Command>();
+    let mut written = pin!(unfold((writer, waiting), |(mut writer, mut waiting)| async move {
+        let command = waiting.recv().await?;
+        let result = write_frame(&mut writer, command.encode()).await;
+        Some((result.map(|()| unsent_size(&command)), (writer, waiting)))
+    }));
+    let (mut pending, mut unsent, mut last_write) = (FuturesUnordered::new(), 0, Instant::now());
     let (mut bytes, mut writes, mut deadline, mut is_stopping) =
         (0, 0_usize, Instant::now() + IDLE_TIMEOUT, false);
     let cause = loop {
-        if is_stopping && writes == 0 && outbox.is_empty() {
+        if is_stopping && writes == 0 && unsent == 0 {
             return;
         }
         let has_room =
             !is_stopping && pending.len() < MAX_IN_FLIGHT && bytes + unsent < MAX_IN_FLIGHT_BYTES;
         let outgoing: Option<Command> = tokio::select! {
-            frame = socket.next(), if has_room => {
+            frame = frames.next(), if has_room => {
                 let frame = match frame {
-                    Some(Ok(frame)) => frame.freeze(),
-                    Some(Err(error)) if error.kind() == io::ErrorKind::InvalidData => break "a frame is too long".to_owned(),
+                    Some(Ok(frame)) => frame,
+                    Some(Err(error)) if error.kind() == io::ErrorKind::InvalidData => break error.to_string(),
                     _ => return,
                 };
                 let size = frame.len();
@@ -102,18 +105,18 @@ pub(crate) async fn serve(
                 (is_stopping, deadline) = (true, Instant::now() + STOP_TIMEOUT);
                 None
             }
-            written = std::future::poll_fn(|cx| write_first(&mut sink, &mut outbox, cx)), if !outbox.is_empty() => {
-                let Ok(size) = written else { return };
+            written = written.next(), if unsent > 0 => {
+                let Some(Ok(size)) = written else { return };
                 (unsent, last_write) = (unsent - size, Instant::now());
                 None
             }
-            () = sleep_until(last_write + WRITE_TIMEOUT), if !outbox.is_empty() => break NOT_READING.to_owned(),
+            () = sleep_until(last_write + WRITE_TIMEOUT), if unsent > 0 => break NOT_READING.to_owned(),
             () = sleep_until(deadline) => return,
         };
-        if let Some(frame) = outgoing.map(|command| command.encode()) {
-            last_write = if outbox.is_empty() { Instant::now() } else { last_write };
-            unsent += frame.len();
-            outbox.push_back((frame.clone(), frame.len()));
+        if let Some(command) = outgoing {
+            last_write = if unsent == 0 { Instant::now() } else { last_write };
+            unsent += unsent_size(&command);
+            let _ = outbox.send(command);
         }
         if unsent > MAX_UNSENT_BYTES {
             break NOT_READING.to_owned();

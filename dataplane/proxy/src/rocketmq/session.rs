@@ -59,8 +59,9 @@ impl<'a> Session<'a> {
         shared: &'a SharedState,
         entry: Registration,
         local: SocketAddr,
+        replies: tandem_edge::MemoryPool,
     ) -> (Self, mpsc::Receiver<BrokerRequest>) {
-        let (upstreams, broker_requests) = Upstreams::new();
+        let (upstreams, broker_requests) = Upstreams::new(replies);
         let address = shared
             .advertise
             .clone()

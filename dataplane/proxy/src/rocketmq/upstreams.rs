@@ -9,11 +9,13 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
+use tandem_edge::MemoryPool;
 use tandem_edge::rocketmq::Broker;
 use tandem_remoting::{Command, RemotingConnection, Tls};
 use tokio::sync::{OnceCell, mpsc};
 use tokio::time::{Instant, timeout};
 
+use super::memory::ConnectionMemory;
 use super::shared::warn_of_tls;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -61,12 +63,17 @@ pub(super) struct Upstreams {
     /// The client's latest heartbeat, which is sent first on each new connection.
     pub(super) heartbeat: Mutex<Option<Command>>,
     broker_requests: mpsc::Sender<BrokerRequest>,
+    /// What the brokers' frames are charged to.
+    replies: MemoryPool,
 }
 
 impl Upstreams {
-    pub(super) fn new() -> (Self, mpsc::Receiver<BrokerRequest>) {
+    pub(super) fn new(replies: MemoryPool) -> (Self, mpsc::Receiver<BrokerRequest>) {
         let (broker_requests, receiver) = mpsc::channel(MAX_QUEUED_REQUESTS);
-        (Self { open: Mutex::default(), heartbeat: Mutex::default(), broker_requests }, receiver)
+        (
+            Self { open: Mutex::default(), heartbeat: Mutex::default(), broker_requests, replies },
+            receiver,
+        )
     }
 
     /// Drops all connections if `revision` is a new reset. Each one closes when its calls have ended.
@@ -136,7 +143,9 @@ impl Upstreams {
                 address: own.clone(),
             })
         };
-        let connection = Arc::new(RemotingConnection::open(address, tls, on_request).await?);
+        let memory = ConnectionMemory(self.replies.account());
+        let connection =
+            Arc::new(RemotingConnection::open_within(memory, address, tls, on_request).await?);
         let (heartbeat, own) = (self.heartbeat.lock().clone(), Arc::clone(&connection));
         let registered = async move {
             if let Some(heartbeat) = heartbeat {

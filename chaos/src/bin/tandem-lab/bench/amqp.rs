@@ -53,6 +53,21 @@ impl FrameSocket {
         frame.encode(FRAME_BYTES, &mut self.out).map_err(anyhow::Error::msg)
     }
 
+    /// Sends a frame at once.
+    pub(super) async fn send(&mut self, frame: &Frame) -> anyhow::Result<()> {
+        self.put(frame)?;
+        Ok(self.socket.write_all_buf(&mut self.out).await?)
+    }
+
+    /// Reads and drops 32 KiB a second.
+    pub(super) async fn read_slowly(&mut self) -> anyhow::Result<()> {
+        let mut dropped = vec![0; 32 << 10];
+        loop {
+            self.socket.read_exact(&mut dropped).await?;
+            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        }
+    }
+
     pub(super) async fn call(&mut self, channel: u16, method: AMQPClass) -> anyhow::Result<Frame> {
         self.put(&Frame::new(channel, method))?;
         self.next().await

@@ -158,7 +158,7 @@ impl<'a> GapBench<'a> {
         };
         let goal = match fault {
             Fault::Alarm | Fault::Kill => Goal::RatioAtMost(0.333),
-            Fault::Freeze => Goal::AtMost(1_500.0),
+            Fault::Freeze => Goal::RatioAtMost(0.8),
             Fault::Minority => Goal::AtMost(2_000.0),
         };
         let mut rows = vec![gap("longest gap", goal, 1)];

@@ -7,13 +7,15 @@ use tandem_core::apps::{AccessSpec, AppCommand, Approval, IssueKey, KeyId};
 use tandem_core::base::{AppName, PairName, RouteName};
 use tandem_core::fleet::{MoveCommand, PairLoad};
 use tandem_core::state::{Command, Proposal, State};
-use tandem_lab::{ControlPlane, Lab, Layout, eventually};
+use tandem_lab::{ControlPlane, Lab, Layout, Process, eventually};
 
 use super::row::row;
 
 const TOPICS: usize = 100_000;
 const APPLICATIONS: usize = 10_000;
 const PAIRS: usize = 20;
+/// The allocator keeps freed memory for a while before it gives it back.
+const REST: std::time::Duration = std::time::Duration::from_secs(10);
 
 fn fleet(lab: &Lab) -> String {
     let ip = lab.host().ip;
@@ -95,24 +97,19 @@ fn fill(state: &mut State) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn memory(
-    plane: &mut ControlPlane,
-    when: &str,
-    peak_goal: Option<f64>,
-) -> anyhow::Result<[Value; 2]> {
-    let (mut resident, mut peak) = (0.0_f64, 0.0_f64);
-    for node in &mut plane.nodes {
-        let process = node.process()?;
-        (resident, peak) = (resident.max(process.resident_mib()?), peak.max(process.peak_mib()?));
-    }
+/// Returns the largest node's memory now, once it has rested, and at its peak.
+async fn memory(plane: &mut ControlPlane, when: &str) -> anyhow::Result<[Value; 3]> {
+    let mut largest = |measure: fn(&Process) -> anyhow::Result<f64>| {
+        let mut all = plane.nodes.iter_mut().map(|node| measure(node.process()?));
+        all.try_fold(0.0_f64, |most, one| anyhow::Ok(most.max(one?))).map(|most| vec![most])
+    };
+    let at_once = largest(Process::resident_mib)?;
+    tokio::time::sleep(REST).await;
+    let name = |what: &str| format!("100,000 topics, {when}: {what}");
     Ok([
-        row(
-            &format!("100,000 topics, {when}: the largest node"),
-            "MiB",
-            Some(512.0),
-            vec![resident],
-        ),
-        row("The most that any has had", "MiB", peak_goal, vec![peak]),
+        row(&name("the largest node"), "MiB", None, at_once),
+        row(&name("the same, 10 s later"), "MiB", Some(300.0), largest(Process::resident_mib)?),
+        row(&name("its peak"), "MiB", Some(512.0), largest(Process::peak_mib)?),
     ])
 }
 
@@ -133,7 +130,7 @@ pub(crate) async fn run(lab: Lab) -> anyhow::Result<Vec<Value>> {
         vec![row("The backup of 100,000 topics and 200,000 keys", "MiB", None, vec![size])];
     plane.ok(&["restore", "-f", &file, "--yes"]).await?;
     work(&plane, "restored").await?;
-    rows.extend(memory(&mut plane, "restored", None)?);
+    rows.extend(memory(&mut plane, "restored").await?);
 
     for node in &mut plane.nodes {
         node.process()?.terminate().await?;
@@ -141,7 +138,7 @@ pub(crate) async fn run(lab: Lab) -> anyhow::Result<Vec<Value>> {
     }
     plane.start_all().await?;
     work(&plane, "restarted").await?;
-    rows.extend(memory(&mut plane, "restarted", Some(512.0))?);
+    rows.extend(memory(&mut plane, "restarted").await?);
     Ok(rows)
 }
 

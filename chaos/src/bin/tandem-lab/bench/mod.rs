@@ -11,12 +11,14 @@ mod load;
 mod many_apps;
 mod many_links;
 mod many_queues;
+mod memory;
 mod protection;
 mod reactions;
 mod rocketmq_watch;
 mod routes;
 mod row;
 mod scale;
+mod short_lived;
 
 use std::path::{Path, PathBuf};
 
@@ -29,7 +31,7 @@ pub(crate) struct BenchOptions {
         long,
         env = "PARTS",
         value_delimiter = ',',
-        default_value = "etcd,haproxy,scale,reactions,gaps,applications,many-queues,many-links,many-apps,protection,rocketmq-watch"
+        default_value = "etcd,haproxy,short-lived,memory,scale,reactions,gaps,applications,many-queues,many-links,many-apps,protection,rocketmq-watch"
     )]
     parts: Vec<Part>,
     /// How many times each measurement is taken
@@ -51,7 +53,9 @@ pub(crate) struct BenchOptions {
 
 impl BenchOptions {
     pub(crate) fn needs_namespaces(&self) -> bool {
-        self.parts.iter().any(|part| matches!(part, Part::Gaps | Part::Protection))
+        self.parts
+            .iter()
+            .any(|part| matches!(part, Part::Gaps | Part::Protection | Part::ShortLived))
     }
 }
 
@@ -59,6 +63,8 @@ impl BenchOptions {
 enum Part {
     Etcd,
     Haproxy,
+    ShortLived,
+    Memory,
     Scale,
     Soak,
     Reactions,
@@ -87,6 +93,8 @@ pub(crate) async fn run(
         let result = match part {
             Part::Etcd => etcd::run(lab, release, rounds).await,
             Part::Haproxy => haproxy::run(lab, release, rounds).await,
+            Part::ShortLived => short_lived::run(tandem, release, rounds).await,
+            Part::Memory => memory::run(lab, release).await,
             Part::Scale => scale::run(tandem, rounds).await,
             Part::Soak => scale::soak(lab, release, options.soak_seconds).await,
             Part::Reactions => reactions::run(lab, release, options).await,

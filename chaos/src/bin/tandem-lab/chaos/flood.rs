@@ -13,7 +13,7 @@ use tandem_proto::v1::routing_client::RoutingClient;
 use tandem_proto::v1::{FindRoutesRequest, WatchRequest};
 use tokio::task::JoinSet;
 
-use super::cgroup::Cgroup;
+use crate::cgroup::Cgroup;
 
 const MEMORY: u64 = 768 << 20;
 const TIME: Duration = Duration::from_secs(15);

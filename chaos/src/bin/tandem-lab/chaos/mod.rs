@@ -1,7 +1,6 @@
 //! The chaos run: faults on real nodes and brokers in network namespaces. Each scenario checks a ledger of
 //! messages and a history of changes.
 
-mod cgroup;
 mod edges;
 mod faults;
 mod flood;

@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tandem_lab::{Application, Lab, Layout, Node, Process, Queue, Release, Testbed, eventually};
 
-use super::cgroup::Cgroup;
+use crate::cgroup::Cgroup;
 
 const UNITS: [(&str, &str); 2] = [
     ("tandem-node", include_str!("../../../../../deploy/systemd/tandem-node.service")),

@@ -7,6 +7,7 @@
 //! later. A method that removes something is **strict**, and waits for every cluster that can be reached.
 
 mod log;
+mod shortcut;
 mod temporary;
 mod translation;
 
@@ -14,6 +15,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use amq_protocol::protocol::{AMQPClass, exchange, queue};
 pub(super) use log::DeclarationLog;
+use shortcut::{Shortcut, ShortcutOutcome};
 pub(super) use temporary::{COUNT_INTERVAL, ConsumerStatus, TemporaryQueues};
 
 use super::access_policy::queue_of;
@@ -21,7 +23,7 @@ use super::context::{Context, Failure};
 use super::publisher::untag_reply_address;
 use super::request_sequence::{NextRequest, RequestSequence};
 use super::upstreams::{Answer, Purpose, Requester};
-use super::{Role, UpstreamId};
+use super::{Action, Role, UpstreamId};
 use crate::{Health, Refusal, RouteCluster};
 
 #[derive(Debug, Default)]
@@ -51,6 +53,12 @@ struct PendingMethod {
     /// The clusters that have carried out the method, and their merged reply.
     done: BTreeSet<String>,
     answer: Option<AMQPClass>,
+    /// Whether a short-lived client's method of this kind may be known, and the merged reply of all the clusters
+    /// but the first.
+    can_be_known: bool,
+    others: Option<AMQPClass>,
+    /// Set while the method is carried out on one cluster alone.
+    shortcut: Option<Shortcut>,
 }
 
 /// Adds another cluster's counts to an answer.
@@ -100,9 +108,44 @@ impl PendingMethod {
             classic_on: BTreeSet::new(),
             done,
             answer,
+            can_be_known: false,
+            others: None,
+            shortcut: None,
         };
         this.sequence.next = this.clusters(cx);
         this
+    }
+
+    /// Ends the shortcut, unless it is still pending.
+    fn follow_shortcut(&mut self, cx: &mut Context, channel: u16, outcome: ShortcutOutcome) {
+        match outcome {
+            ShortcutOutcome::Pending => return,
+            ShortcutOutcome::Done(answer) => {
+                self.done.extend(self.sequence.next.drain(..));
+                (self.answer, self.can_be_known) = (Some(answer), false);
+            }
+            ShortcutOutcome::Failed => {
+                cx.upstreams
+                    .mark_late(&Requester::Declaration { channel, sequence: self.sequence.id });
+                self.sequence = RequestSequence::new(cx, self.clusters(cx));
+                cx.short_life.end();
+                cx.connect_consuming();
+            }
+        }
+        self.shortcut = None;
+    }
+
+    fn add_reply(&mut self, cluster: &str, reply: AMQPClass) {
+        let is_first = self.done.is_empty();
+        self.done.insert(cluster.to_owned());
+        for total in
+            [&mut self.answer, &mut self.others].into_iter().take(if is_first { 1 } else { 2 })
+        {
+            match total {
+                Some(total) => merge(total, &reply),
+                None => *total = Some(reply.clone()),
+            }
+        }
     }
 
     fn clusters(&self, cx: &Context) -> VecDeque<String> {
@@ -140,6 +183,24 @@ impl PendingMethod {
         NextRequest::Wait
     }
 
+    /// Tells the edge what the method has changed for short-lived clients.
+    fn teach(&self, cx: &mut Context) {
+        let is_unbind = matches!(
+            self.method,
+            AMQPClass::Queue(queue::AMQPMethod::Unbind(_))
+                | AMQPClass::Exchange(exchange::AMQPMethod::Unbind(_))
+        );
+        if is_unbind && self.is_strict {
+            cx.short_life.rule_out();
+            cx.out.actions.push_back(Action::ForgetDeclarations);
+        } else if self.can_be_known
+            && self.classic_on.is_empty()
+            && self.clusters(cx).iter().all(|cluster| self.done.contains(cluster))
+        {
+            cx.short_life.learn(&self.method, self.others.clone());
+        }
+    }
+
     fn unconfirmed(&self, cluster: &str) -> Refusal {
         let text = format!(
             "PRECONDITION_FAILED - cluster {cluster} has not answered, and may or may not carry out the method"
@@ -159,7 +220,7 @@ impl Declarations {
         cx: &mut Context,
         channel: u16,
         mut method: AMQPClass,
-        is_nowait: bool,
+        (is_nowait, can_be_known): (bool, bool),
         answer: Option<AMQPClass>,
     ) {
         let mut conditional_delete = None;
@@ -173,8 +234,15 @@ impl Declarations {
         let mut pending = PendingMethod {
             conditional_delete,
             answer,
+            can_be_known,
             ..PendingMethod::new(cx, &self.log, method, is_nowait)
         };
+        let first = pending.sequence.next.front().filter(|_| can_be_known);
+        pending.shortcut = first.and_then(|cluster| Shortcut::new(cx, cluster, &pending.method));
+        if pending.shortcut.is_none() {
+            cx.short_life.end();
+            cx.connect_consuming();
+        }
         // A quorum queue does not check the condition itself.
         pending.is_strict |= pending.conditional_delete.is_some()
             && cx.routes.clusters.iter().any(|it| it.makes_quorum_queues);
@@ -185,6 +253,14 @@ impl Declarations {
     /// Continues the channel's method. Returns it once it has taken effect.
     pub(super) fn advance(&mut self, cx: &mut Context, channel: u16) -> Option<AMQPClass> {
         let pending = self.by_channel.get_mut(&channel)?;
+        if let Some(shortcut) = &mut pending.shortcut {
+            let by = Requester::Declaration { channel, sequence: pending.sequence.id };
+            let outcome = shortcut.advance(cx, by);
+            pending.follow_shortcut(cx, channel, outcome);
+            if pending.shortcut.is_some() {
+                return None;
+            }
+        }
         let next = match pending.is_strict {
             true => pending.next_strict_request(cx),
             false => pending.sequence.next_request(cx, &self.log, false),
@@ -232,6 +308,7 @@ impl Declarations {
             self.delete_if_allowed(cx, channel, &pending, delete);
             return None;
         }
+        pending.teach(cx);
         let answer = pending.answer?;
         match self.log.record(&pending.method, pending.done, &cx.routes) {
             Err(refusal) => cx.out.fail(Failure::Connection(refusal)),
@@ -284,14 +361,15 @@ impl Declarations {
         else {
             return;
         };
+        if let Some(shortcut) = &mut pending.shortcut {
+            let outcome = shortcut.handle_answer(cx, answer);
+            cx.out.runnable.insert(channel);
+            return pending.follow_shortcut(cx, channel, outcome);
+        }
         pending.sequence.awaited.remove(&upstream);
         let refusal = match answer {
             Answer::Reply(reply) => {
-                pending.done.insert(cluster.to_owned());
-                match &mut pending.answer {
-                    Some(answer) => merge(answer, &reply.method),
-                    None => pending.answer = Some(reply.method),
-                }
+                pending.add_reply(cluster, reply.method);
                 None
             }
             Answer::Ended(refusal) if pending.is_strict && refusal.is_brokers_fault() => {

@@ -343,7 +343,8 @@ impl Publisher {
         // With no usable cluster, a suspect one is as good as any.
         let wanted = usable.first().copied().or(last).or(candidates.first());
         // Connect to the fallback too, so that a failover does not wait for a login.
-        for cluster in wanted.into_iter().chain(usable.get(1).copied()) {
+        let fallback = usable.get(1).copied().filter(|_| !cx.short_life.is_active());
+        for cluster in wanted.into_iter().chain(fallback) {
             cx.upstreams.connect(&cx.routes, cluster, Role::Publishing);
         }
         // The old upstream stays in use until the new one is ready.

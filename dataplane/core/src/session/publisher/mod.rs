@@ -184,6 +184,7 @@ impl Publisher {
     /// together, so that a broker takes all or none.
     pub(super) fn add(&mut self, cx: &mut Context, mut frame: Frame, in_transaction: bool) {
         self.has_unread = false;
+        cx.short_life.count_publish();
         let targets = replies::targets(&cx.routes, &mut frame);
         let copy_method = site_copies::choose_copy_method(&cx.routes, &mut frame);
         let publishes = self.client_channels.entry(frame.channel).or_default();

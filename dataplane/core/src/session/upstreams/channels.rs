@@ -83,7 +83,8 @@ impl UpstreamChannel {
         assert!(!self.is_closing || self.requests.is_empty());
         // A resource alarm would stop a consumer that shared its connection with a publisher.
         let publishes = self.purpose == Purpose::Publish;
-        assert!(self.purpose == Purpose::Ping || publishes == (role == Role::Publishing));
+        let is_anywhere = matches!(self.purpose, Purpose::Ping | Purpose::Declare);
+        assert!(is_anywhere || publishes == (role == Role::Publishing));
         assert_eq!(self.purpose == Purpose::Copy, role == Role::Copying);
     }
 }

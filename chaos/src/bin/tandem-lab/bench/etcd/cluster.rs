@@ -1,4 +1,4 @@
-//! Three members of Debian's etcd, at its defaults but for TLS, and the part of its API that is used.
+//! Three members of etcd 3.7, at its defaults but for TLS, and the part of its API that is used.
 
 use std::path::PathBuf;
 
@@ -9,7 +9,7 @@ use tandem_lab::{Host, Lab, Process, eventually};
 
 use crate::bench::grpc::{Call, Target};
 
-const ETCD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../.tools/etcd-server/usr/bin/etcd");
+const ETCD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../.tools/etcd/etcd");
 const CLIENT_PORT: u16 = 21_379;
 const PEER_PORT: u16 = 21_380;
 

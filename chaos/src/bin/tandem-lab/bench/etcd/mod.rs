@@ -225,7 +225,7 @@ pub(super) async fn run(lab: Lab, release: Release, rounds: u8) -> anyhow::Resul
         Rounds::interleave(rounds, async |side| bench.saturate(side, |work| &work.reads).await)
             .await?;
     let mut rows = reads.rows([
-        ("Resolve; etcd's serializable get", "/s", Goal::RatioAtLeast(3.0)),
+        ("Resolve; etcd's serializable get", "/s", Goal::RatioAtLeast(8.6)),
         processor("Servers' processor time for a Resolve; etcd"),
     ]);
     let rate = rows[0]["peer"].as_f64().unwrap_or_default() / 2.0;
@@ -256,7 +256,7 @@ pub(super) async fn run(lab: Lab, release: Release, rounds: u8) -> anyhow::Resul
         Rounds::interleave(rounds, async |side| bench.saturate(side, |work| &work.changes).await)
             .await?;
     rows.extend(changes.rows([
-        ("Committed changes, 64 in flight; etcd's put", "/s", Goal::RatioAtLeast(1.5)),
+        ("Committed changes, 64 in flight; etcd's put", "/s", Goal::RatioAtLeast(2.2)),
         processor("Servers' processor time for a change; etcd"),
     ]));
     for (kills, name, goal) in [

@@ -36,8 +36,8 @@ pub(super) async fn run(lab: Lab, release: Release, rounds: u8) -> anyhow::Resul
     let proxies = [start_proxy(&testbed, 0).await?, start_proxy(&testbed, 1).await?];
     let (generator, direct) = (testbed.lab.host().runtime()?, testbed.a.brokers[0].name());
     let mut rows = Vec::new();
-    for (kind, what) in
-        [("quorum", "Persistent, quorum queue"), ("classic", "Transient, classic queue")]
+    for (kind, what, least_rate) in
+        [("quorum", "Persistent, quorum queue", 0.95), ("classic", "Transient, classic queue", 1.0)]
     {
         // Messages a second with 500 in flight, and then the p50 and p99 with one.
         let measure = async |address: &String, process: Option<&Process>| {
@@ -61,8 +61,8 @@ pub(super) async fn run(lab: Lab, release: Release, rounds: u8) -> anyhow::Resul
             measure(&proxies[side].1, Some(&proxies[side].0)).await
         });
         rows.extend(through.await?.rows([
-            (&format!("{what}: messages; HAProxy"), "/s", Goal::RatioAtLeast(0.95)),
-            (&format!("{what}: processor time for each; HAProxy"), "µs", Goal::None),
+            (&format!("{what}: messages; HAProxy"), "/s", Goal::RatioAtLeast(least_rate)),
+            (&format!("{what}: processor time for each; HAProxy"), "µs", Goal::RatioAtMost(1.3)),
             (&format!("{what}: to the confirm, p50; HAProxy"), "µs", Goal::RatioAtMost(1.1)),
             (&format!("{what}: to the confirm, p99; HAProxy"), "µs", Goal::RatioAtMost(1.1)),
         ]));

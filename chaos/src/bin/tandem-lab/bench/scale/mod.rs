@@ -24,8 +24,8 @@ use super::grpc::{Call, Target};
 use super::routes;
 use super::row::{Goal, millis, row, versus};
 
-/// Long enough for two rounds of the edges' reports.
-const IDLE_TIME: Duration = Duration::from_secs(10);
+/// Long enough for a round of the idle edges' reports.
+const IDLE_TIME: Duration = Duration::from_secs(15);
 const STORM: Duration = Duration::from_secs(10);
 
 struct ScaleBench {
@@ -208,7 +208,7 @@ pub(super) async fn run(tandem: &Path, rounds: u8) -> anyhow::Result<Vec<Value>>
     }
     let measures = [
         ("the largest node at rest", "MiB", None),
-        ("five nodes' processor time at rest", "% core", None),
+        ("five nodes' processor time at rest", "% core", Some(40.0)),
         ("half the routes fail over", "ms", Some(1_000.0)),
         ("all edges reconnect, 64 at a time", "ms", None),
         ("a node restarts", "ms", Some(10_000.0)),

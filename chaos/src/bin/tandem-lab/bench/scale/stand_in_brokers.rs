@@ -1,10 +1,11 @@
-//! Stand-in brokers. They confirm the probes and list nothing, so that 200 fit on one machine.
+//! Stand-in brokers. They answer the probes and list nothing, so that 200 fit on one machine.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
 use amq_protocol::protocol::basic::{self, AMQPMethod as Basic};
 use amq_protocol::protocol::channel::{self, AMQPMethod as Channel};
 use amq_protocol::protocol::connection::{self, AMQPMethod as Connection};
+use amq_protocol::protocol::queue::AMQPMethod as Queue;
 use amq_protocol::protocol::{AMQPClass, confirm};
 use serde_json::json;
 use tandem_edge::Frame;
@@ -127,6 +128,12 @@ async fn serve_amqp(mut socket: TcpStream) -> anyhow::Result<()> {
             AMQPClass::Basic(Basic::Publish(_)) => {
                 delivery_tag += 1;
                 AMQPClass::Basic(Basic::Ack(basic::Ack { delivery_tag, multiple: false }))
+            }
+            AMQPClass::Queue(Queue::Declare(_)) => {
+                AMQPClass::Queue(Queue::DeclareOk(Default::default()))
+            }
+            AMQPClass::Queue(Queue::Delete(_)) => {
+                AMQPClass::Queue(Queue::DeleteOk(Default::default()))
             }
             _ => continue,
         };

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use prost::Message;
-use tandem_proto::v1::{ReportRequest, RouteReport, WatchRequest};
+use tandem_edge::NodeBackoff;
+use tandem_proto::v1::{ReportRequest, RouteReport, SimilarDirections, WatchRequest};
 use tokio::sync::{Notify, Semaphore, SemaphorePermit, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -14,11 +15,9 @@ use tokio::time::{sleep, timeout};
 use crate::bench::grpc::{Call, GrpcConnection, Target};
 use crate::bench::routes;
 
-// These constants match the client library's.
-const CONNECT_LIMIT: Duration = Duration::from_secs(2);
-const SILENCE_LIMIT: Duration = Duration::from_secs(2);
-const RETRY_PAUSE: Duration = Duration::from_millis(400);
-const REPORT_INTERVAL: Duration = Duration::from_secs(5);
+// These constants match the client library's, for an edge that has no messages to count.
+const SILENCE_LIMIT: Duration = Duration::from_millis(2_750);
+const REPORT_INTERVAL: Duration = Duration::from_secs(15);
 const ROUTES_PER_REPORT: usize = 10_000;
 
 /// The fields of a `WatchResponse` that are looked at.
@@ -26,9 +25,11 @@ const ROUTES_PER_REPORT: usize = 10_000;
 struct WatchUpdate {
     #[prost(message, repeated, tag = 1)]
     directions: Vec<Directions>,
+    #[prost(message, repeated, tag = 11)]
+    similar: Vec<SimilarDirections>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 struct Directions {
     #[prost(bytes = "bytes", tag = 1)]
     route: Bytes,
@@ -57,9 +58,13 @@ struct EdgeRoutes<'a> {
 }
 
 impl EdgeRoutes<'_> {
-    fn take(&mut self, update: Vec<Directions>) {
+    fn take(&mut self, WatchUpdate { mut directions, similar }: WatchUpdate) {
+        for SimilarDirections { index, route, revision, .. } in similar {
+            let others = directions[index as usize].clone();
+            directions.push(Directions { route: route.into(), revision, ..others });
+        }
         self.counts.send_modify(|counts| {
-            for Directions { route, consume, epoch, revision } in update {
+            for Directions { route, consume, epoch, revision } in directions {
                 let (route, has_lost) =
                     (String::from_utf8_lossy(&route).into_owned(), consume.len() == 1);
                 let before = self.routes.insert(route, (epoch, revision, has_lost));
@@ -88,12 +93,13 @@ struct Edge {
 
 impl Edge {
     async fn run(self, nodes: Arc<[Target]>, first: usize) {
+        let mut backoff = NodeBackoff::RECONNECT;
         for node in nodes.iter().cycle().skip(first) {
             let permit = self.connect_permits.acquire().await.ok();
-            if let Ok(Ok(connection)) = timeout(CONNECT_LIMIT, node.connect()).await {
+            if let Ok(Ok(connection)) = timeout(NodeBackoff::PATIENCE, node.connect()).await {
                 let _ = self.follow(&connection, permit).await;
             }
-            sleep(RETRY_PAUSE.mul_f64(rand::random_range(0.5..1.5))).await;
+            sleep(backoff.pause(rand::random())).await;
         }
     }
 
@@ -112,7 +118,7 @@ impl Edge {
             loop {
                 let update = WatchUpdate::decode(timeout(SILENCE_LIMIT, answers.next()).await??)?;
                 if !update.directions.is_empty() {
-                    known_routes.lock().take(update.directions);
+                    known_routes.lock().take(update);
                     changed.notify_one();
                 }
             }
@@ -120,7 +126,7 @@ impl Edge {
         let report = async {
             loop {
                 let _ = timeout(REPORT_INTERVAL, changed.notified()).await;
-                sleep(REPORT_INTERVAL.mul_f64(rand::random_range(0.01..0.1))).await;
+                sleep(Duration::from_millis(rand::random_range(50..500))).await;
                 let report = self.report(&known_routes.lock());
                 let _ = connection.call(&report).await;
             }
@@ -172,7 +178,14 @@ impl StandInEdges {
                 list.into_iter().map(routes::name).collect(),
             );
             let edge = Edge {
-                request: WatchRequest { edge, site, routes, ..Default::default() },
+                request: WatchRequest {
+                    edge,
+                    site,
+                    routes,
+                    slow_heartbeat: true,
+                    accepts_similar: true,
+                    ..Default::default()
+                },
                 counts: sender.clone(),
                 connect_permits: Arc::clone(&connect_permits),
             };

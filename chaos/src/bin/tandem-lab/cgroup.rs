@@ -7,12 +7,12 @@ use anyhow::Context;
 const ROOT: &str = "/sys/fs/cgroup";
 
 /// The control group is removed when this is dropped, so end its processes first.
-pub(super) struct Cgroup(Vec<PathBuf>);
+pub(crate) struct Cgroup(Vec<PathBuf>);
 
 impl Cgroup {
     /// Makes a control group. Under version 1 it is made in each of `hierarchies` that is mounted, below this
     /// process's own group.
-    pub(super) fn new(hierarchies: &[&str]) -> anyhow::Result<Self> {
+    pub(crate) fn new(hierarchies: &[&str]) -> anyhow::Result<Self> {
         let (name, root) = (format!("tandem-lab-{:x}", rand::random::<u64>()), Path::new(ROOT));
         let own = std::fs::read_to_string("/proc/self/cgroup")?;
         let parent = |hierarchy: &&str| {
@@ -30,11 +30,11 @@ impl Cgroup {
     }
 
     /// Returns the `cgroup.procs` files. A process joins the group when its id is written to each.
-    pub(super) fn procs_files(&self) -> impl Iterator<Item = PathBuf> {
+    pub(crate) fn procs_files(&self) -> impl Iterator<Item = PathBuf> {
         self.0.iter().map(|dir| dir.join("cgroup.procs"))
     }
 
-    pub(super) fn limit_memory(&self, bytes: u64) -> anyhow::Result<()> {
+    pub(crate) fn limit_memory(&self, bytes: u64) -> anyhow::Result<()> {
         let files = self
             .0
             .iter()
