@@ -88,10 +88,10 @@ pub struct DirectionsShape<'a> {
 impl<'a> DirectionsShape<'a> {
     /// Returns the shape of `route`, which has these `directions`. `None` if no other route can share it.
     pub fn of(route: &'a RouteSpec, directions: &Directions<'_>) -> Option<Self> {
-        let is_by_vhost = directions
-            .pairs
-            .iter()
-            .any(|it| it.exchange_links.is_some() || !it.protection.is_empty());
+        let is_by_vhost = directions.pairs.iter().any(|it| {
+            it.exchange_links.is_some()
+                || crate::protection::for_directions(directions, it).is_some()
+        });
         (!(is_by_vhost && directions.is_topic)).then(|| Self {
             pairs: &route.pairs,
             spread: route.spread.to_wire(),

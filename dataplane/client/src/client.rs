@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -38,6 +38,8 @@ pub(crate) struct Shared {
     pub(crate) store: Mutex<RouteStore>,
     pub(crate) node: Mutex<Option<ConnectedNode>>,
     pub(crate) route_added: Notify,
+    /// Whether the edge has ever needed a lease.
+    pub(crate) uses_leases: AtomicBool,
     pub(crate) meters: Meters,
     /// The failures to include in the next report, by cluster.
     pub(crate) failures: Mutex<BTreeMap<String, String>>,
@@ -121,6 +123,7 @@ impl Builder {
             store,
             node,
             route_added,
+            uses_leases: AtomicBool::new(false),
             meters,
             failures,
             copies: Mutex::default(),
@@ -313,6 +316,10 @@ impl Client {
 
     /// Acquires and keeps renewing the lease of the single-active pair `pair`.
     pub fn lease(&self, pair: &str) -> Lease {
+        if !self.shared.uses_leases.swap(true, Ordering::Relaxed) {
+            // The stream is opened again, with the quicker heartbeat.
+            self.shared.route_added.notify_one();
+        }
         Lease::start(Arc::clone(&self.shared), &self.runtime, pair.to_owned())
     }
 

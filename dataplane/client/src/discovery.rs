@@ -1,5 +1,6 @@
 //! Finds the best node to follow.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -8,14 +9,16 @@ use rand::seq::SliceRandom;
 use tandem_edge::{NodeBackoff, NodeStanding};
 use tandem_proto::v1::routing_client::RoutingClient;
 use tandem_proto::v1::{Directions, SimilarDirections, WatchRequest, WatchResponse};
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tonic::{Code, Status, Streaming};
 
 use crate::client::Shared;
 use crate::{Connection, Error};
 
-/// A node sends a message at least every 1.4 s, so a node that is silent for this long is gone.
-const SILENCE_TIMEOUT: Duration = Duration::from_millis(2_750);
+/// A node that is silent for this long is gone. It sends a message at least twice a second or, with the slow
+/// heartbeat, every 1.4 s.
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(2);
+const SLOW_SILENCE_TIMEOUT: Duration = Duration::from_millis(2_750);
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long to wait for a better node after the first one has answered.
 const GRACE: Duration = Duration::from_millis(200);
@@ -52,28 +55,48 @@ pub(crate) async fn find_best_node(
         .iter()
         .filter(|address| Some(address.as_str()) != except)
         .collect();
+    addresses.sort();
+    addresses.dedup();
     // The quickest of equally good nodes wins. Shuffling keeps that from always being the first in the
     // list.
     addresses.shuffle(&mut rand::rng());
+    let attempt = async |address, pause: Duration| {
+        if !pause.is_zero() {
+            sleep(pause).await;
+        }
+        (address, connect(shared, address).await)
+    };
     let mut asked: FuturesUnordered<_> =
-        addresses.into_iter().map(|address| connect(shared, address)).collect();
-    let (mut best, mut errors) = (None::<ConnectedNode>, Vec::new());
-    let mut deadline = Instant::now() + NodeBackoff::PATIENCE * 2;
-    while let Ok(Some(answer)) = timeout_at(deadline, asked.next()).await {
+        addresses.iter().map(|address| attempt(address.as_str(), Duration::ZERO)).collect();
+    let (mut best, mut errors) = (None::<ConnectedNode>, BTreeMap::new());
+    let (mut deadline, mut backoff) =
+        (Instant::now() + NodeBackoff::PATIENCE * 2, NodeBackoff::RECONNECT);
+    while errors.len() < addresses.len()
+        && let Ok(Some((address, answer))) = timeout_at(deadline, asked.next()).await
+    {
         match answer {
             Ok(found) if found.standing.is_ideal() => return Ok(found),
             Ok(found) => {
                 deadline = deadline.min(Instant::now() + GRACE);
                 best = best.into_iter().chain([found]).max_by_key(|found| found.standing);
             }
-            Err(error) => errors.push(error),
+            // A node that is restarting must not wait for the attempt on a silent one to end.
+            Err(error @ Error::Unreachable(_)) => {
+                errors.insert(address, error);
+                asked.push(attempt(address, backoff.pause(rand::random())));
+            }
+            // Another node may know the token already.
+            Err(refusal) => {
+                deadline = deadline.min(Instant::now() + CALL_TIMEOUT);
+                errors.insert(address, refusal);
+            }
         }
     }
-    best.ok_or_else(|| combine_errors(errors))
+    best.ok_or_else(|| combine_errors(errors.into_values()))
 }
 
 /// Returns the first refusal, or else one error that lists why each node is unreachable.
-fn combine_errors(errors: Vec<Error>) -> Error {
+fn combine_errors(errors: impl Iterator<Item = Error>) -> Error {
     let mut causes = Vec::new();
     for error in errors {
         match error {
@@ -95,7 +118,7 @@ async fn connect(shared: &Shared, address: &str) -> Result<ConnectedNode, Error>
         WatchRequest { site: shared.site.clone(), slow_heartbeat: true, ..WatchRequest::default() },
     )
     .await?;
-    let response = receive(shared, address, &mut stream).await?;
+    let response = receive(shared, address, &mut stream, true).await?;
     Ok(ConnectedNode {
         address: address.to_owned(),
         standing: standing(&response, &shared.site),
@@ -109,15 +132,17 @@ pub(crate) async fn open(
     address: &str,
     request: WatchRequest,
 ) -> Result<Streaming<WatchResponse>, Error> {
-    Ok(within(SILENCE_TIMEOUT, address, routing.watch(request)).await?.into_inner())
+    Ok(within(SLOW_SILENCE_TIMEOUT, address, routing.watch(request)).await?.into_inner())
 }
 
 pub(crate) async fn receive(
     shared: &Shared,
     address: &str,
     stream: &mut Streaming<WatchResponse>,
+    is_slow: bool,
 ) -> Result<WatchResponse, Error> {
-    match within(SILENCE_TIMEOUT, address, stream.message()).await? {
+    let limit = if is_slow { SLOW_SILENCE_TIMEOUT } else { SILENCE_TIMEOUT };
+    match within(limit, address, stream.message()).await? {
         Some(response) if shared.store.lock().admits(&response) => {
             spell_out(response).ok_or_else(|| {
                 Error::Unreachable(format!("{address}: the node's message is malformed"))

@@ -3,6 +3,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tandem_edge::{NodeBackoff, NodeStanding};
@@ -108,6 +109,8 @@ async fn read(
         let (edge, application) =
             (shared.edge.clone().unwrap_or_default(), shared.application.clone());
         let logins = shared.store.lock().keys.live().iter().map(|key| key.login.clone()).collect();
+        // A lease would run out before a frozen node is noticed by the slow heartbeat.
+        let is_slow = !shared.uses_leases.load(Ordering::Relaxed);
         let request = WatchRequest {
             site: shared.site.clone(),
             routes,
@@ -116,7 +119,7 @@ async fn read(
             application,
             route: String::new(),
             edge_version: tandem_proto::EDGE_VERSION,
-            slow_heartbeat: true,
+            slow_heartbeat: is_slow,
             accepts_similar: true,
         };
         let mut stream =
@@ -128,7 +131,7 @@ async fn read(
         loop {
             let response = tokio::select! {
                 biased;
-                response = discovery::receive(shared, &node.address, &mut stream) => response,
+                response = discovery::receive(shared, &node.address, &mut stream, is_slow) => response,
                 () = &mut added => break,
             };
             match response {

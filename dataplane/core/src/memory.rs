@@ -4,7 +4,7 @@
 //! holds, the sooner it waits.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use bytes::Bytes;
 
@@ -54,17 +54,21 @@ impl MemoryBudget {
 pub struct MemoryPool {
     limit: usize,
     used: Arc<AtomicUsize>,
+    /// The size of one waiting message, which all others must leave room for. Without that, smaller ones would take
+    /// each byte that is freed.
+    claimed: Arc<AtomicUsize>,
 }
 
 impl MemoryPool {
     /// Creates a pool of `limit` bytes.
     pub fn new(limit: usize) -> Self {
-        Self { limit, used: Arc::default() }
+        Self { limit, used: Arc::default(), claimed: Arc::default() }
     }
 
     /// Opens an account for one connection.
     pub fn account(&self) -> Account {
-        Account(Arc::new(Holder { pool: self.clone(), held: AtomicUsize::new(0) }))
+        let (held, has_claim) = Default::default();
+        Account(Arc::new(Holder { pool: self.clone(), held, has_claim }))
     }
 
     /// Returns the pool's size in bytes.
@@ -76,22 +80,43 @@ impl MemoryPool {
     pub fn used(&self) -> usize {
         self.used.load(Ordering::Relaxed)
     }
-
-    /// Returns how full the pool may be after a connection that holds `held` has taken `bytes`.
-    fn ceiling(&self, held: usize, bytes: usize) -> usize {
-        match held + bytes {
-            ..=ALLOWANCE => usize::MAX,
-            total if total <= self.limit / LIGHT_DIVISOR => self.limit,
-            _ if held <= ALLOWANCE => self.limit / 4 * 3,
-            _ => self.limit / 2,
-        }
-    }
 }
 
 #[derive(Debug)]
 struct Holder {
     pool: MemoryPool,
     held: AtomicUsize,
+    /// Whether the pool's `claimed` is this connection's.
+    has_claim: AtomicBool,
+}
+
+impl Holder {
+    fn end_claim(&self) {
+        if self.has_claim.load(Ordering::Relaxed) && self.has_claim.swap(false, Ordering::Relaxed) {
+            self.pool.claimed.store(0, Ordering::Relaxed);
+        }
+    }
+
+    /// Returns how full the pool may be after this connection has taken `bytes`.
+    fn ceiling(&self, bytes: usize) -> usize {
+        let (held, limit) = (self.held.load(Ordering::Relaxed), self.pool.limit);
+        let claimed = match self.has_claim.load(Ordering::Relaxed) {
+            true => 0,
+            false => self.pool.claimed.load(Ordering::Relaxed),
+        };
+        match held + bytes {
+            ..=ALLOWANCE => usize::MAX,
+            total if total <= limit / LIGHT_DIVISOR => limit,
+            _ if held <= ALLOWANCE => limit / 4 * 3 - claimed,
+            _ => (limit / 2).min(limit / 4 * 3 - claimed),
+        }
+    }
+}
+
+impl Drop for Holder {
+    fn drop(&mut self) {
+        self.end_claim();
+    }
 }
 
 /// What one connection holds of a pool.
@@ -110,15 +135,22 @@ pub enum Shortage {
 impl Account {
     /// Takes `bytes` if the connection's share allows it.
     pub fn charge(&self, bytes: usize) -> Result<Charge, Shortage> {
-        let Holder { pool, held } = &*self.0;
-        self.charge_up_to(bytes, pool.ceiling(held.load(Ordering::Relaxed), bytes))
+        let Holder { pool, held, has_claim } = &*self.0;
+        let result = self.charge_up_to(bytes, self.0.ceiling(bytes));
+        if !matches!(result, Err(Shortage::Wait)) {
+            self.0.end_claim();
+        } else if held.load(Ordering::Relaxed) <= ALLOWANCE
+            && pool.claimed.compare_exchange(0, bytes, Ordering::Relaxed, Ordering::Relaxed).is_ok()
+        {
+            has_claim.store(true, Ordering::Relaxed);
+        }
+        result
     }
 
     /// Takes `bytes` if the pool has them at all. It is for a connection that frees nothing until it has read
     /// more, and so must not wait.
     pub fn charge_urgently(&self, bytes: usize) -> Result<Charge, Shortage> {
-        let Holder { pool, held } = &*self.0;
-        self.charge_up_to(bytes, pool.ceiling(held.load(Ordering::Relaxed), bytes).max(pool.limit))
+        self.charge_up_to(bytes, self.0.ceiling(bytes).max(self.0.pool.limit))
     }
 
     /// Takes `bytes` however full the pool is. It is for memory that something else has limited.
@@ -194,6 +226,23 @@ mod tests {
         drop(held);
         assert_eq!(pool.used(), 0);
         assert_eq!(heavy.charge(33 * MIB).err(), Some(Shortage::TooLarge(32 * MIB)));
+    }
+
+    #[test]
+    fn smaller_messages_leave_room_for_a_large_one_until_it_is_served_or_gone() {
+        let pool = MemoryPool::new(64 * MIB);
+        let fill = || Vec::from_iter(std::iter::from_fn(|| pool.account().charge(MIB).ok()));
+        let (mut small, large) = (fill(), pool.account());
+        assert_eq!(large.charge(30 * MIB).err(), Some(Shortage::Wait));
+        small.truncate(10);
+        small.extend(fill());
+        assert_eq!(small.len(), 18);
+        let served = large.charge(30 * MIB).unwrap();
+
+        let gone = pool.account();
+        assert_eq!(gone.charge(30 * MIB).err(), Some(Shortage::Wait));
+        drop((served, gone));
+        assert_eq!(fill().len(), 30);
     }
 
     #[test]

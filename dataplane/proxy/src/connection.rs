@@ -307,6 +307,7 @@ impl Socket {
 
     /// Passes the buffered frames to the session, for as long as it accepts them.
     fn feed(&mut self, session: &mut Session) {
+        self.decoder.is_copied = session.makes_copies();
         while session.wants_frames() {
             if self.is_held_at_publish(session) {
                 return session.handle_unread_publish();

@@ -133,8 +133,8 @@ pub struct Relay {
     confirms: Events,
     deliveries: Events,
     descriptions: JoinSet<(String, Option<QueueInfo>)>,
-    /// The directions with which the session began, unless nothing can be known under them.
-    basis: Option<Basis>,
+    /// The directions with which the session began.
+    basis: Basis,
     /// The frames for the client.
     pub outgoing: VecDeque<Frame>,
     /// The session's message counts since it started.
@@ -159,7 +159,7 @@ impl Relay {
             started_at: unix_time.saturating_sub(now),
         };
         let basis = subscription.basis(&edge.short_lived.hasher);
-        let known = basis.and_then(|basis| edge.short_lived.get(&identity.login, basis));
+        let known = edge.short_lived.get(&identity.login, basis);
         // The session must log in on the kind of upstream that has been begun.
         let known = match identity.early.as_ref().map(|early| early.role) {
             Some(role) => (role == Role::Publishing).then(|| known.unwrap_or_default()),
@@ -293,14 +293,9 @@ impl Relay {
                 }
                 Action::Describe { queue } => self.describe(queue),
                 Action::RememberDeclarations(learned) => {
-                    if let Some(basis) = self.basis {
-                        self.edge.short_lived.remember(&self.identity.login, basis, learned);
-                    }
+                    self.edge.short_lived.remember(&self.identity.login, self.basis, learned)
                 }
-                Action::ForgetDeclarations => {
-                    let basis = self.subscription.basis(&self.edge.short_lived.hasher);
-                    basis.into_iter().for_each(|basis| self.edge.short_lived.forget(basis));
-                }
+                Action::ForgetDeclarations => self.edge.short_lived.forget(self.basis),
             }
         }
         let Counters { published, resent, consumed, uncopied, .. } =
@@ -337,6 +332,7 @@ impl Relay {
         let upstream = Upstream {
             edge: Arc::clone(&self.edge),
             id,
+            role,
             endpoint,
             vhost: if role == Role::Copying { copy_vhost(vhost) } else { vhost.to_owned() },
             login: upstream_login(self.identity.login.clone(), &self.identity.name, role),

@@ -20,6 +20,8 @@ const MAX_ENTRIES: usize = 256;
 pub(crate) struct Basis {
     pub(crate) routes: u64,
     pub(crate) versions: u64,
+    /// Without a quorum, a cluster can restart with no change of the directions.
+    pub(crate) has_quorum: bool,
 }
 
 struct Entry {
@@ -58,6 +60,9 @@ impl ShortLivedLogins {
     /// Returns what is known for the login. Any change of the directions outdates it, since a cluster may have
     /// restarted.
     pub(crate) fn get(&self, login: &StartOk, basis: Basis) -> Option<Arc<KnownDeclarations>> {
+        if !basis.has_quorum {
+            self.forget(basis);
+        }
         let entries = self.entries.lock();
         let entry = entries.get(&(self.hash(login), basis.routes))?;
         (entry.is_fresh() && entry.versions == basis.versions).then(|| Arc::clone(&entry.known))
@@ -66,7 +71,7 @@ impl ShortLivedLogins {
     pub(crate) fn remember(&self, login: &StartOk, basis: Basis, learned: KnownDeclarations) {
         let (mut entries, key) = (self.entries.lock(), (self.hash(login), basis.routes));
         entries.retain(|own, it| it.is_fresh() && (*own != key || it.versions == basis.versions));
-        if entries.len() < MAX_ENTRIES || entries.contains_key(&key) {
+        if basis.has_quorum && (entries.len() < MAX_ENTRIES || entries.contains_key(&key)) {
             let (versions, since, known) = (basis.versions, Instant::now(), Arc::default());
             let entry = entries.entry(key).or_insert(Entry { versions, since, known });
             Arc::make_mut(&mut entry.known).extend(learned);

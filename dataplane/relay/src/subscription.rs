@@ -150,15 +150,15 @@ impl RouteSubscription {
         }
     }
 
-    /// Returns what the session's known declarations depend on. `None` without a quorum, when a cluster could
-    /// restart with no change of the directions.
-    pub(crate) fn basis(&self, hasher: &impl BuildHasher) -> Option<Basis> {
-        let version = |route: &FollowedRoute| {
-            route.watch.current().filter(|it| it.quorum).map(|it| (it.epoch, it.revision))
-        };
-        let versions: Vec<(u64, u64)> = self.routes.values().map(version).collect::<Option<_>>()?;
-        let routes = hasher.hash_one(Vec::from_iter(self.routes.keys()));
-        Some(Basis { routes, versions: hasher.hash_one(versions) })
+    /// Returns what the session's known declarations depend on.
+    pub(crate) fn basis(&self, hasher: &impl BuildHasher) -> Basis {
+        let current = Vec::from_iter(self.routes.values().map(|route| route.watch.current()));
+        let versions = current.iter().flatten().map(|it| (it.epoch, it.revision));
+        Basis {
+            routes: hasher.hash_one(Vec::from_iter(self.routes.keys())),
+            versions: hasher.hash_one(Vec::from_iter(versions)),
+            has_quorum: current.iter().all(|it| it.as_ref().is_some_and(|it| it.quorum)),
+        }
     }
 
     /// Returns the route's name, or `None` if the session follows a key.

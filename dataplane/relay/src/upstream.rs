@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic, connection, tx};
 use bytes::BytesMut;
-use tandem_edge::{BrokerInfo, Decoder, Encoder, Frame, Refusal, UpstreamId, UpstreamLoss};
+use tandem_edge::{BrokerInfo, Decoder, Encoder, Frame, Refusal, Role, UpstreamId, UpstreamLoss};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
@@ -41,6 +41,7 @@ pub(crate) fn loss(cause: impl ToString) -> UpstreamLoss {
 pub(crate) struct Upstream {
     pub(crate) edge: Arc<Edge>,
     pub(crate) id: UpstreamId,
+    pub(crate) role: Role,
     pub(crate) endpoint: String,
     pub(crate) vhost: String,
     pub(crate) login: connection::StartOk,
@@ -134,6 +135,8 @@ impl Upstream {
     ) -> Result<Infallible, UpstreamLoss> {
         let (mut decoder, mut pause) = (Decoder::default(), MEMORY_PAUSES.0);
         decoder.account = Some(self.edge.memory.deliveries.account());
+        // Confirms that waited behind a direct reply would make the broker look dead.
+        decoder.is_urgent = self.role != Role::Consuming;
         let mut silence = pin!(sleep(HEARTBEAT * 3));
         loop {
             let (mut frames, now) = (Vec::new(), self.edge.now());

@@ -85,7 +85,7 @@ pub(super) async fn a_dead_cluster_is_shown_with_its_last_backlog(console: &mut 
     browser.inspect("readiness").await;
     browser.open("/backlog", "100 (last known)").await;
     browser.fill("main form[role=search]", &[("q", "PARC")]).await;
-    browser.wait_for_text(&["37 (last known)", "1 to 1 of 1"]).await;
+    browser.wait_for_text(&["37 (last known)", "1 to 2 of 2"]).await;
     browser.inspect("backlog").await;
     browser.open("/", "Start the brokers of b").await;
     assert_contains(browser.text_of("#wrong").await, &["b is down", "137 messages"]);

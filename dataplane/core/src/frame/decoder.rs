@@ -33,9 +33,11 @@ pub struct Decoder {
     pub frame_max: u32,
     /// What messages are charged to, if anything.
     pub account: Option<Account>,
-    /// Whether the connection's messages are freed only by a later frame, as those of a transaction are by its
-    /// commit. Waiting for memory could then last for ever, so a shortage is an error.
+    /// Whether later frames must not be held up, as a transaction's commit or a confirm must not. A shortage of
+    /// memory is then an error.
     pub is_urgent: bool,
+    /// Whether a message may be copied for a protected queue, and so is charged twice.
+    pub is_copied: bool,
     is_waiting: bool,
     /// By channel.
     partial: BTreeMap<u16, PartialMessage>,
@@ -45,8 +47,16 @@ pub struct Decoder {
 
 impl Default for Decoder {
     fn default() -> Self {
-        let (account, is_urgent, is_waiting, partial, announced) = Default::default();
-        Self { frame_max: FRAME_BYTES, account, is_urgent, is_waiting, partial, announced }
+        let (account, is_urgent, is_copied, is_waiting, partial, announced) = Default::default();
+        Self {
+            frame_max: FRAME_BYTES,
+            account,
+            is_urgent,
+            is_copied,
+            is_waiting,
+            partial,
+            announced,
+        }
     }
 }
 
@@ -180,7 +190,8 @@ impl Decoder {
         }
         // The rest of another channel's message is behind this one.
         let (total, is_urgent) = (total as usize, self.is_urgent || self.announced > 0);
-        let bytes = total + MESSAGE_OVERHEAD;
+        let copies = 1 + usize::from(self.is_copied);
+        let bytes = copies * total + MESSAGE_OVERHEAD;
         let charge = self.account.as_ref().map(|account| match partial.method {
             // A return is as large as a publish that was charged, and confirms are behind it.
             AMQPClass::Basic(Return(_)) => Ok(account.charge_anyway(bytes)),
@@ -197,7 +208,7 @@ impl Decoder {
             Err(Shortage::TooLarge(most)) => {
                 return Err(resource_error(format_args!(
                     "a message of {total} bytes; this proxy's memory limit allows {}",
-                    most.saturating_sub(MESSAGE_OVERHEAD)
+                    most.saturating_sub(MESSAGE_OVERHEAD) / copies
                 )));
             }
         };

@@ -33,6 +33,11 @@ impl Session {
         self.channels.hold_transactions()
     }
 
+    /// Whether the route has protected queues, for which messages are copied.
+    pub fn makes_copies(&self) -> bool {
+        !self.cx.routes.protection.is_empty()
+    }
+
     /// Whether the client's publishes are blocked.
     pub fn is_blocked(&self) -> bool {
         self.handlers.publisher.is_blocked()

@@ -67,6 +67,13 @@ fn a_queue_that_has_been_deleted_is_declared_on_both_clusters_again() {
 }
 
 #[test]
+fn a_deletion_through_the_edge_ends_what_it_knows() {
+    let mut world = second_client();
+    world.call(method!(Queue queue::Delete { queue: "inner".into() }));
+    assert_eq!(world.known, None);
+}
+
+#[test]
 fn a_passive_declaration_and_a_client_that_only_counts_get_the_present_counts() {
     let mut world = second_client();
     world.fill(1, [message(101)]);

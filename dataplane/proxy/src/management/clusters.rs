@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Bytes;
-use axum::http::header;
+use axum::http::{Method, header};
 use rustls::ClientConfig;
 use tandem_client::Directions;
 use tandem_edge::management::Parameters;
@@ -132,7 +132,12 @@ impl<'a> Call<'a> {
     /// Charges `bytes` of an answer. Returns `None` if there is no room.
     fn charge(&self, bytes: usize) -> Option<()> {
         let mut charges = self.charges.lock();
-        match self.memory.charge_urgently(bytes * PARSED_FACTOR) {
+        let charge = match self.method {
+            Method::GET => self.memory.charge_urgently(bytes * PARSED_FACTOR),
+            // A write has happened by now, and the caller must hear so.
+            _ => Ok(self.memory.charge_anyway(bytes)),
+        };
+        match charge {
             Ok(charge) => charges.as_mut()?.push(charge),
             Err(_) => *charges = None,
         }

@@ -243,6 +243,8 @@ impl Management {
         if call.charges.lock().is_none() {
             return Err(Answer::out_of_memory());
         }
+        // The caller may be slow to read it.
+        answer.body = call.memory.charge_anyway(answer.body.len()).cover(answer.body.into());
         let left_out: std::collections::BTreeSet<&str> =
             call.left_out.lock().iter().map(|it| &*it.name).collect();
         if let Ok(names) = HeaderValue::try_from(Vec::from_iter(left_out).join(", "))

@@ -87,6 +87,11 @@ pub(crate) async fn serve(
                 };
                 let size = frame.len();
                 let command = match Command::decode(frame) {
+                    // A heartbeat is kept, and would hold its frame's memory for as long as the client stays.
+                    Ok(mut heartbeat) if heartbeat.code == code::HEARTBEAT => {
+                        heartbeat.body = heartbeat.body.to_vec().into();
+                        heartbeat
+                    }
                     Ok(command) => command,
                     Err(error) => break format!("a frame is malformed: {error}"),
                 };

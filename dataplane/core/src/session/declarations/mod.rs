@@ -185,12 +185,9 @@ impl PendingMethod {
 
     /// Tells the edge what the method has changed for short-lived clients.
     fn teach(&self, cx: &mut Context) {
-        let is_unbind = matches!(
-            self.method,
-            AMQPClass::Queue(queue::AMQPMethod::Unbind(_))
-                | AMQPClass::Exchange(exchange::AMQPMethod::Unbind(_))
-        );
-        if is_unbind && self.is_strict {
+        // A deletion takes bindings with it, and those cannot be checked.
+        let is_purge = matches!(self.method, AMQPClass::Queue(queue::AMQPMethod::Purge(_)));
+        if self.is_strict && !is_purge {
             cx.short_life.rule_out();
             cx.out.actions.push_back(Action::ForgetDeclarations);
         } else if self.can_be_known
@@ -237,8 +234,9 @@ impl Declarations {
             can_be_known,
             ..PendingMethod::new(cx, &self.log, method, is_nowait)
         };
-        let first = pending.sequence.next.front().filter(|_| can_be_known);
-        pending.shortcut = first.and_then(|cluster| Shortcut::new(cx, cluster, &pending.method));
+        if can_be_known {
+            pending.shortcut = Shortcut::new(cx, &pending.sequence.next, &pending.method);
+        }
         if pending.shortcut.is_none() {
             cx.short_life.end();
             cx.connect_consuming();

@@ -3,6 +3,8 @@
 //! A passive declaration comes first. If the object is gone, someone has deleted it, and the other clusters
 //! need it again too.
 
+use std::collections::VecDeque;
+
 use amq_protocol::protocol::{AMQPClass, exchange, queue};
 
 use crate::session::context::Context;
@@ -45,8 +47,21 @@ pub(super) enum ShortcutOutcome {
 }
 
 impl Shortcut {
-    /// Starts `method` on `cluster`, if it is known.
-    pub(super) fn new(cx: &mut Context, cluster: &str, method: &AMQPClass) -> Option<Self> {
+    /// Starts `method` on the first of its `clusters`, if it is known, and if that cluster gets all the messages.
+    /// Any other could have lost the object unnoticed, and would then drop them.
+    pub(super) fn new(
+        cx: &mut Context,
+        clusters: &VecDeque<String>,
+        method: &AMQPClass,
+    ) -> Option<Self> {
+        let cluster = clusters.front()?;
+        let gets_all = |other: &String| {
+            let order = cx.routes.cluster(other).and_then(|it| cx.routes.publish_order(&it.pair));
+            order.is_some_and(|it| it.clusters[0] == *cluster)
+        };
+        if !clusters.iter().all(gets_all) {
+            return None;
+        }
         let others = cx.short_life.rely_on(method)?;
         let upstream = cx.upstreams.connect(&cx.routes, cluster, Role::Publishing)?;
         let method = super::translation::for_cluster(&cx.routes, cluster, method, false);
