@@ -251,8 +251,21 @@ pub(super) async fn the_console_shows_a_given_up_move_and_tries_it_again(fixture
         .api("PUT", "exchanges/%2F/tied", json!({ "type": "fanout", "durable": true }))
         .await
         .unwrap();
-    broker.api("PUT", "queues/%2F/foreign", json!({ "durable": true })).await.unwrap();
-    broker.api("POST", "bindings/%2F/e/tied/q/foreign", json!({})).await.unwrap();
+    for queue in ["tied.q", "foreign"] {
+        broker
+            .api("PUT", &format!("queues/%2F/{queue}"), json!({ "durable": true }))
+            .await
+            .unwrap();
+        broker.api("POST", &format!("bindings/%2F/e/tied/q/{queue}"), json!({})).await.unwrap();
+    }
+    let far = &fixture.testbed.b.brokers[0];
+    eventually("both are copied", async || {
+        let bindings = far.get("exchanges/%2F/tied/bindings/source").await?;
+        anyhow::ensure!(bindings.as_array().is_some_and(|all| all.len() == 2), "b has {bindings}");
+        Ok(())
+    })
+    .await
+    .unwrap();
     plane.grant("--topic tied --queue tied.q --consumer roam --pair main --adopt").await.unwrap();
     fixture.until("route moves", |list| list["moves"][0].is_null()).await;
 
@@ -273,7 +286,10 @@ pub(super) async fn the_console_shows_a_given_up_move_and_tries_it_again(fixture
     );
     browser.open("/", "main is closed").await;
 
-    broker.api("DELETE", "queues/%2F/foreign", json!({})).await.unwrap();
+    for broker in [broker, far] {
+        // The sync may have passed the deletion on already.
+        let _ = broker.api("DELETE", "queues/%2F/foreign", json!({})).await;
+    }
     browser.open("/operations", "Given up").await;
     browser.press("#move-tied").await;
     browser.confirm(&["tied", "spare"]).await;

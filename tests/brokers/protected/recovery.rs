@@ -43,14 +43,16 @@ pub(super) async fn a_dead_clusters_messages_are_recovered_once_in_order_and_who
     rejected.reject(Default::default()).await.unwrap();
     wait_for_depth(&[pair.brokers()[0]], "orders.retried", 1).await;
     pair.wait_for_copies("a", "orders.retried", 0).await;
+    // A broker is sure to have written a dead letter to its disk only once it has confirmed a later message.
+    send_one(&channel, ("", "orders.retried"), b"1", Default::default()).await;
     pair.wait_for_copies("a", "orders", 4_000).await;
     assert_contains(pair.output("backlog recover a --yes").await, &["has its messages"]);
 
     pair.testbed.a.brokers[0].process().unwrap().kill();
-    assert_eq!(pair.plane().wait_for_recovery("a", "recovered").await.unwrap()["recovered"], 4_304);
+    assert_eq!(pair.plane().wait_for_recovery("a", "recovered").await.unwrap()["recovered"], 4_305);
     let browser = Browser::signed_in(&pair.testbed.lab, pair.plane(), "ann", "operator").await;
-    browser.wait_for_text(&["a is recovered, and not back yet: 4304 of its messages"]).await;
-    browser.open("/backlog", "4304 messages recovered").await;
+    browser.wait_for_text(&["a is recovered, and not back yet: 4305 of its messages"]).await;
+    browser.open("/backlog", "4305 messages recovered").await;
     browser.wait_for_text(&["sync, through "]).await;
     browser.inspect("recovery").await;
     drop(browser);
@@ -76,7 +78,7 @@ pub(super) async fn a_dead_clusters_messages_are_recovered_once_in_order_and_who
     let _consumer = orders.consume(&Handle::current(), &pair.proxies[0].url(), Default::default());
     pair.testbed.a.brokers[0].start().await.unwrap();
     let recovery = pair.plane().wait_for_recovery("a", "done").await.unwrap();
-    assert_eq!([&recovery["removed"], &recovery["repeated"]], [4_304, 0]);
+    assert_eq!([&recovery["removed"], &recovery["repeated"]], [4_305, 0]);
     pair.testbed.wait_until_settled().await.unwrap();
     orders.publish(&Handle::current(), &pair.proxies[0].url(), 1).await.unwrap().unwrap();
     orders.until("the new message is delivered", |counts| counts.lost == 0).await.unwrap();
