@@ -245,27 +245,22 @@ pub(super) async fn a_move_is_cancelled_and_a_pair_drained(fixture: &TwoPairs) {
 
 /// Takes over from the scene above: `orders` is on both pairs.
 pub(super) async fn the_console_shows_a_given_up_move_and_tries_it_again(fixture: &TwoPairs) {
-    let (Testbed { lab, plane, .. }, broker) = (&fixture.testbed, &fixture.testbed.a.brokers[0]);
+    let Testbed { lab, plane, a, b } = &fixture.testbed;
     let browser = Browser::signed_in(lab, plane, "ann", "operator").await;
-    broker
-        .api("PUT", "exchanges/%2F/tied", json!({ "type": "fanout", "durable": true }))
-        .await
-        .unwrap();
-    for queue in ["tied.q", "foreign"] {
-        broker
-            .api("PUT", &format!("queues/%2F/{queue}"), json!({ "durable": true }))
-            .await
-            .unwrap();
-        broker.api("POST", &format!("bindings/%2F/e/tied/q/{queue}"), json!({})).await.unwrap();
+    let brokers = [&a.brokers[0], &b.brokers[0]];
+    // The drain would wait for the message that the scene above has left.
+    brokers[0].api("DELETE", "queues/shop/legacy.q/contents", json!({})).await.unwrap();
+    for broker in brokers {
+        let exchange = json!({ "type": "fanout", "durable": true });
+        broker.api("PUT", "exchanges/%2F/tied", exchange).await.unwrap();
+        for queue in ["tied.q", "foreign"] {
+            broker
+                .api("PUT", &format!("queues/%2F/{queue}"), json!({ "durable": true }))
+                .await
+                .unwrap();
+            broker.api("POST", &format!("bindings/%2F/e/tied/q/{queue}"), json!({})).await.unwrap();
+        }
     }
-    let far = &fixture.testbed.b.brokers[0];
-    eventually("both are copied", async || {
-        let bindings = far.get("exchanges/%2F/tied/bindings/source").await?;
-        anyhow::ensure!(bindings.as_array().is_some_and(|all| all.len() == 2), "b has {bindings}");
-        Ok(())
-    })
-    .await
-    .unwrap();
     plane.grant("--topic tied --queue tied.q --consumer roam --pair main --adopt").await.unwrap();
     fixture.until("route moves", |list| list["moves"][0].is_null()).await;
 
@@ -286,7 +281,7 @@ pub(super) async fn the_console_shows_a_given_up_move_and_tries_it_again(fixture
     );
     browser.open("/", "main is closed").await;
 
-    for broker in [broker, far] {
+    for broker in brokers {
         // The sync may have passed the deletion on already.
         let _ = broker.api("DELETE", "queues/%2F/foreign", json!({})).await;
     }
