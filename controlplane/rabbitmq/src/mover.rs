@@ -141,13 +141,9 @@ impl Mover {
     pub async fn move_batch(&mut self, queue: &str, count: u64) -> (u64, Result<(), String>) {
         let (queue, mut tags) = (ShortString::truncated(queue), Vec::new());
         let forwarded = self.forward(&queue, count, &mut tags).await;
-        let mut stored = Vec::new();
-        let confirmed = in_time(self.await_confirms(&tags, &mut stored)).await;
-        let acknowledged = in_time(self.acknowledge(&tags, &stored)).await;
-        (
-            stored.len() as u64,
-            forwarded.and(confirmed).and(acknowledged).map_err(|error| error.to_string()),
-        )
+        let mut moved = 0;
+        let settled = in_time(self.settle(&tags, &mut moved)).await;
+        (moved, forwarded.and(settled).map_err(|error| error.to_string()))
     }
 
     /// Deletes the exchanges, and closes both connections.
@@ -261,12 +257,8 @@ impl Mover {
         Ok(frames)
     }
 
-    /// Waits for the target's answer to each delivery in `tags`, and adds those that it has stored to `stored`.
-    async fn await_confirms(
-        &mut self,
-        tags: &[u64],
-        stored: &mut Vec<u64>,
-    ) -> Result<(), ConnectionError> {
+    /// Acknowledges each of the deliveries with these `tags` once the target has confirmed it, and counts it in `moved`.
+    async fn settle(&mut self, tags: &[u64], moved: &mut u64) -> Result<(), ConnectionError> {
         use basic::AMQPMethod::{Ack, Nack, Return};
 
         let first = self.published + 1 - tags.len() as u64;
@@ -278,32 +270,26 @@ impl Mover {
                 Some(AMQPClass::Basic(Ack(it))) => (it.delivery_tag, it.multiple, true),
                 Some(AMQPClass::Basic(Nack(it))) => (it.delivery_tag, it.multiple, false),
                 // The confirm that follows would not mean that the message is stored.
-                Some(AMQPClass::Basic(Return(_))) => return Err(failure("its copy has gone")),
+                Some(AMQPClass::Basic(Return(_))) => {
+                    result = Err(failure("its copy has gone"));
+                    break;
+                }
                 _ => continue,
             };
             let settled =
                 awaited.extract_if(.., |(own, _)| *own == number || multiple && *own < number);
-            let settled = Vec::from_iter(settled.map(|(_, tag)| tag));
+            let acks: Vec<AMQPFrame> = settled
+                .map(|(_, delivery_tag)| {
+                    frame(AMQPClass::Basic(Ack(basic::Ack { delivery_tag, multiple: false })))
+                })
+                .collect();
             if is_stored {
-                stored.extend(settled);
+                self.source.send(&acks).await?;
+                *moved += acks.len() as u64;
             } else {
                 result = Err(failure("its copy refuses messages"));
             }
         }
-        result
-    }
-
-    /// Acknowledges the `stored` ones of the deliveries with these `tags`, in as few frames as it can. A channel holds
-    /// back a quorum queue's acknowledgements while 32 are under way, and drops those if it closes.
-    async fn acknowledge(&mut self, tags: &[u64], stored: &[u64]) -> Result<(), ConnectionError> {
-        let ack = |delivery_tag: u64, multiple: bool| {
-            frame(AMQPClass::Basic(basic::AMQPMethod::Ack(basic::Ack { delivery_tag, multiple })))
-        };
-        let (leading, rest) =
-            tags.split_at(tags.iter().take_while(|it| stored.contains(it)).count());
-        let rest = rest.iter().filter(|it| stored.contains(it)).map(|tag| ack(*tag, false));
-        let acks = leading.last().map(|tag| ack(*tag, true)).into_iter().chain(rest);
-        self.source.send(&Vec::from_iter(acks)).await?;
         // A reset socket would lose the acknowledgements that the broker has not read yet.
         self.source
             .send(&[frame(AMQPClass::Basic(basic::AMQPMethod::Qos(basic::Qos::default())))])
@@ -316,7 +302,7 @@ impl Mover {
                     AMQPFrame::Method(_, AMQPClass::Basic(basic::AMQPMethod::QosOk(_)))
                 )
             {
-                return Ok(());
+                return result;
             }
         }
     }

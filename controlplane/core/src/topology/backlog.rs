@@ -10,6 +10,11 @@ use crate::objects::{Key, Kind, PLUGIN_PREFIX, is_own_queue, text};
 
 /// A little more than the 5 s after which a quorum queue updates its count.
 const QUORUM_COUNT_AGE: Duration = Duration::from_secs(6);
+/// The most messages in flight, and so the most that a failure can leave on both clusters.
+const BATCH: u64 = 200;
+/// Each message that is got from a quorum queue takes a command of its own to acknowledge. A broker's channel holds
+/// back any beyond 32, and drops those if it closes, so that their messages would be moved again.
+const QUORUM_BATCH: u64 = 32;
 
 /// What the move of a backlog can do about a cluster's queues.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -31,6 +36,8 @@ pub struct QueueMove {
     pub queue: Key,
     /// The most messages to take, before the other queues get their turn.
     pub messages: u64,
+    /// The most messages to have in flight.
+    pub batch: u64,
     /// How many messages the target's queue held at the survey.
     pub held: u64,
     /// The most ready messages that the target's queue keeps.
@@ -86,15 +93,16 @@ impl BacklogPlan {
             |queue: &Key| !is_own_queue(&queue.name) && !queue.name.starts_with(PLUGIN_PREFIX);
         for (queue, count) in counts.iter().filter(|(queue, it)| is_users(queue) && **it != Some(0))
         {
-            let is_stream = source
-                .objects
-                .get(queue)
-                .is_some_and(|it| it["arguments"]["x-queue-type"] == "stream");
+            let is_of_type = |kind: &str| {
+                source.objects.get(queue).is_some_and(|it| it["arguments"]["x-queue-type"] == kind)
+            };
+            let is_stream = is_of_type("stream");
             let is_exclusive = source.transient_queue_settings.contains_key(queue)
                 && !source.transient_queues.contains(queue);
             let planned = QueueMove {
                 queue: queue.clone(),
                 messages: count.unwrap_or_default(),
+                batch: if is_of_type("quorum") { QUORUM_BATCH } else { BATCH },
                 held: held.get(queue).copied().flatten().unwrap_or_default(),
                 max_length: target.limit_of(queue, "max-length"),
                 has_byte_limit: target.limit_of(queue, "max-length-bytes").is_some(),

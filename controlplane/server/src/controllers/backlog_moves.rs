@@ -23,8 +23,6 @@ const SUPERVISOR_INTERVAL: Duration = Duration::from_millis(200);
 /// The pause after a round that has moved nothing.
 const IDLE_INTERVAL: Duration = Duration::from_secs(2);
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
-/// The most messages in flight, and so the most that a failure can leave on both clusters.
-const BATCH: u64 = 200;
 /// How often in a row a queue may fail. Each failure counts towards the delivery limit of its first messages.
 const MAX_FAILURES: u32 = 3;
 
@@ -193,7 +191,7 @@ impl BacklogMover {
         let mut mover = Mover::connect((&from, &to), &queue.vhost, may_impersonate).await?;
         while total < planned.messages && self.is_running() {
             let room = planned.room(mover.ready_on_target(&queue.name).await?, total);
-            let batch = if self.failures.contains_key(queue) { 1 } else { BATCH };
+            let batch = if self.failures.contains_key(queue) { 1 } else { planned.batch };
             let count = batch.min(room).min(planned.messages - total);
             let (moved, result) = mover.move_batch(&queue.name, count).await;
             (total, self.progress.moved) = (total + moved, self.progress.moved + moved);
