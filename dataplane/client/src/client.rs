@@ -37,7 +37,8 @@ pub(crate) struct Shared {
     pub(crate) cache_file: Option<PathBuf>,
     pub(crate) store: Mutex<RouteStore>,
     pub(crate) node: Mutex<Option<ConnectedNode>>,
-    pub(crate) route_added: Notify,
+    /// Notified when the stream must ask for more routes or keys, or for the quicker heartbeat.
+    pub(crate) reopen_watch: Notify,
     /// Whether the edge has ever needed a lease.
     pub(crate) uses_leases: AtomicBool,
     pub(crate) meters: Meters,
@@ -111,7 +112,7 @@ impl Builder {
             }
             _ => {}
         }
-        let (node, route_added, meters, failures, report_now, unsaved, saved) = Default::default();
+        let (node, reopen_watch, meters, failures, report_now, unsaved, saved) = Default::default();
         let store = Mutex::new(store);
         let shared = Arc::new(Shared {
             context,
@@ -122,7 +123,7 @@ impl Builder {
             cache_file,
             store,
             node,
-            route_added,
+            reopen_watch,
             uses_leases: AtomicBool::new(false),
             meters,
             failures,
@@ -174,7 +175,7 @@ impl Client {
     pub fn watch(&self, route: &str) -> RouteWatch {
         let (slot, is_new) = self.shared.store.lock().slot(route);
         if is_new {
-            self.shared.route_added.notify_one();
+            self.shared.reopen_watch.notify_one();
         }
         let mut state = slot.state.subscribe();
         state.mark_changed();
@@ -294,7 +295,7 @@ impl Client {
             store.follow_topics();
             store.keys.find(&fingerprint)
         };
-        shared.route_added.notify_one();
+        shared.reopen_watch.notify_one();
         tasks::save_and_notify(shared, &[], true).await;
         found.ok_or_else(|| Error::Refused("the key has been revoked".into()))
     }
@@ -317,8 +318,7 @@ impl Client {
     /// Acquires and keeps renewing the lease of the single-active pair `pair`.
     pub fn lease(&self, pair: &str) -> Lease {
         if !self.shared.uses_leases.swap(true, Ordering::Relaxed) {
-            // The stream is opened again, with the quicker heartbeat.
-            self.shared.route_added.notify_one();
+            self.shared.reopen_watch.notify_one();
         }
         Lease::start(Arc::clone(&self.shared), &self.runtime, pair.to_owned())
     }

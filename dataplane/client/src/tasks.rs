@@ -96,15 +96,15 @@ async fn follow_node(shared: &Shared, node: &ConnectedNode) -> Result<ConnectedN
     }
 }
 
-/// Stores what `node` streams until the stream fails. The stream is reopened whenever a route is added.
+/// Stores what `node` streams until the stream fails. The stream is reopened whenever its request changes.
 async fn read(
     shared: &Shared,
     node: &ConnectedNode,
     standing: &watch::Sender<NodeStanding>,
 ) -> Error {
     loop {
-        let mut added = pin!(shared.route_added.notified());
-        added.as_mut().enable();
+        let mut reopen = pin!(shared.reopen_watch.notified());
+        reopen.as_mut().enable();
         let routes = shared.store.lock().watched().map(|(route, _)| route.clone()).collect();
         let (edge, application) =
             (shared.edge.clone().unwrap_or_default(), shared.application.clone());
@@ -132,7 +132,7 @@ async fn read(
             let response = tokio::select! {
                 biased;
                 response = discovery::receive(shared, &node.address, &mut stream, is_slow) => response,
-                () = &mut added => break,
+                () = &mut reopen => break,
             };
             match response {
                 Ok(mut response) => {
@@ -161,7 +161,7 @@ fn accept_accesses(shared: &Shared, accesses: Vec<KeyAccess>) -> bool {
         .filter(|is_accepted| *is_accepted)
         .count();
     if accepted > 0 && store.follow_topics() {
-        shared.route_added.notify_one();
+        shared.reopen_watch.notify_one();
     }
     accepted > 0
 }

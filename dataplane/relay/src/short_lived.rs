@@ -16,7 +16,7 @@ const MAX_AGE: Duration = Duration::from_secs(300);
 const MAX_ENTRIES: usize = 256;
 
 /// The routes that a session follows, and the versions of their directions, as hashes.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub(crate) struct Basis {
     pub(crate) routes: u64,
     pub(crate) versions: u64,

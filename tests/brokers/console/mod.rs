@@ -73,7 +73,9 @@ async fn routes_are_searched_and_paged(console: &Console) {
     browser.open("/routes", "Routes").await;
     browser.fill("main form", &[("q", "MANY/")]).await;
     browser.press("a[rel=next][href*=MANY]").await;
-    assert!(!browser.wait_for_text(&["many/50", "51 to 60 of 60"]).await.contains("orders"));
+    assert!(
+        !browser.wait_for_text(&["many/50", "many/59", "51 to 60 of 60"]).await.contains("orders")
+    );
     browser.inspect("routes").await;
     browser.press("a[rel=prev]").await;
     browser.wait_for_text(&["1 to 50 of 60"]).await;

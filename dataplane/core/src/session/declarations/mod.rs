@@ -53,9 +53,9 @@ struct PendingMethod {
     /// The clusters that have carried out the method, and their merged reply.
     done: BTreeSet<String>,
     answer: Option<AMQPClass>,
-    /// Whether a short-lived client's method of this kind may be known, and the merged reply of all the clusters
-    /// but the first.
+    /// Whether the edge may remember the method for short-lived clients.
     can_be_known: bool,
+    /// The merged reply of all the clusters but the first.
     others: Option<AMQPClass>,
     /// Set while the method is carried out on one cluster alone.
     shortcut: Option<Shortcut>,
@@ -136,16 +136,15 @@ impl PendingMethod {
     }
 
     fn add_reply(&mut self, cluster: &str, reply: AMQPClass) {
-        let is_first = self.done.is_empty();
-        self.done.insert(cluster.to_owned());
-        for total in
-            [&mut self.answer, &mut self.others].into_iter().take(if is_first { 1 } else { 2 })
-        {
-            match total {
-                Some(total) => merge(total, &reply),
-                None => *total = Some(reply.clone()),
-            }
+        let add_to = |total: &mut Option<AMQPClass>| match total {
+            Some(total) => merge(total, &reply),
+            None => *total = Some(reply.clone()),
+        };
+        add_to(&mut self.answer);
+        if !self.done.is_empty() {
+            add_to(&mut self.others);
         }
+        self.done.insert(cluster.to_owned());
     }
 
     fn clusters(&self, cx: &Context) -> VecDeque<String> {
@@ -184,7 +183,7 @@ impl PendingMethod {
     }
 
     /// Tells the edge what the method has changed for short-lived clients.
-    fn teach(&self, cx: &mut Context) {
+    fn update_known_declarations(&self, cx: &mut Context) {
         // A deletion takes bindings with it, and those cannot be checked.
         let is_purge = matches!(self.method, AMQPClass::Queue(queue::AMQPMethod::Purge(_)));
         if self.is_strict && !is_purge {
@@ -306,7 +305,7 @@ impl Declarations {
             self.delete_if_allowed(cx, channel, &pending, delete);
             return None;
         }
-        pending.teach(cx);
+        pending.update_known_declarations(cx);
         let answer = pending.answer?;
         match self.log.record(&pending.method, pending.done, &cx.routes) {
             Err(refusal) => cx.out.fail(Failure::Connection(refusal)),
