@@ -30,16 +30,20 @@ impl Controller for Upgrade {
 
     async fn reconcile(&mut self) -> anyhow::Result<()> {
         let node = &self.node;
-        let (is_behind, webhook) = {
+        let is_behind = {
             let state = node.store.state();
-            let webhook = node.resealed_webhook(&state).filter(|_| state.fleet().is_upgraded());
-            (state.is_bootstrapped() && state.fleet().machine_version() < MACHINE_VERSION, webhook)
+            state.is_bootstrapped() && state.fleet().machine_version() < MACHINE_VERSION
+        };
+        if is_behind && node.lagging_members().await.is_empty() {
+            node.commit_as_leader(Command::RaiseVersion(MACHINE_VERSION)).await?;
+        }
+        // This follows at once, since a backup made just after the upgrade would hold the plain URL.
+        let webhook = {
+            let state = node.store.state();
+            node.resealed_webhook(&state).filter(|_| state.fleet().is_upgraded())
         };
         if webhook.is_some() {
             node.commit_as_leader(Command::Apps(AppCommand::SetWebhook(webhook))).await?;
-        }
-        if is_behind && node.lagging_members().await.is_empty() {
-            node.commit_as_leader(Command::RaiseVersion(MACHINE_VERSION)).await?;
         }
         Ok(())
     }
