@@ -29,6 +29,8 @@ pub(super) async fn a_dead_clusters_messages_are_recovered_once_in_order_and_who
     let [dc1, dc2] = pair.proxies.each_ref().map(|it| it.address());
     pair.testbed.wait_until_settled().await.unwrap();
     pair.publish_orders("orders", 5_000).await;
+    // This one has no copy, so the return keeps it, and acknowledges the others one by one.
+    publish(pair.brokers()[0], "", "orders.quorum", 1).await;
     pair.publish_orders("orders.quorum", 300).await;
     assert_eq!(take(&dc1, "orders", 1_000).await, Vec::from_iter(0..1_000));
     let (_connection, channel) = open(&dc1).await;
@@ -83,7 +85,7 @@ pub(super) async fn a_dead_clusters_messages_are_recovered_once_in_order_and_who
     orders.publish(&Handle::current(), &pair.proxies[0].url(), 1).await.unwrap().unwrap();
     orders.until("the new message is delivered", |counts| counts.lost == 0).await.unwrap();
     assert_eq!(orders.deliveries(), 1);
-    assert_eq!(depth(pair.brokers()[0], "orders.quorum").await.unwrap(), 0);
+    assert_eq!(depth(pair.brokers()[0], "orders.quorum").await.unwrap(), 1);
     assert_eq!(depth(pair.brokers()[0], "audit").await.unwrap(), 3);
     assert_eq!(depth(pair.brokers()[0], "orders.retried").await.unwrap(), 1);
     pair.wait_for_copies("b", "orders.quorum", 200).await;
