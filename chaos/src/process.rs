@@ -1,5 +1,6 @@
 //! A child process that does not outlive its handle.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -137,6 +138,22 @@ impl Process {
     /// How many file descriptors it has open.
     pub fn descriptors(&self) -> anyhow::Result<usize> {
         Ok(std::fs::read_dir(format!("/proc/{}/fd", self.id()))?.count())
+    }
+
+    /// What waits in the kernel's buffers of its TCP sockets, in MiB.
+    pub fn socket_mib(&self) -> anyhow::Result<f64> {
+        let descriptors = std::fs::read_dir(format!("/proc/{}/fd", self.id()))?;
+        let own = BTreeSet::from_iter(descriptors.flatten().flat_map(|it| it.path().read_link()));
+        let mut bytes = 0;
+        for line in std::fs::read_to_string(format!("/proc/{}/net/tcp", self.id()))?.lines() {
+            if let [_, _, _, _, queues, _, _, _, _, inode, ..] =
+                Vec::from_iter(line.split_whitespace())[..]
+                && own.contains(Path::new(&format!("socket:[{inode}]")))
+            {
+                bytes += queues.split(':').flat_map(|it| u64::from_str_radix(it, 16)).sum::<u64>();
+            }
+        }
+        Ok(bytes as f64 / f64::from(1 << 20))
     }
 
     fn memory(&self, field: &str) -> anyhow::Result<f64> {

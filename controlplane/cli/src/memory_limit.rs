@@ -5,10 +5,13 @@ use std::path::Path;
 /// Returns the lowest memory limit of this process's control group and of those above it, or else the
 /// machine's memory.
 pub(crate) fn of_this_process() -> u64 {
-    let machine = rustix::system::sysinfo();
-    let machine = machine.totalram.saturating_mul(machine.mem_unit.into());
     let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    limits(Path::new("/sys/fs/cgroup"), &groups).into_iter().fold(machine, u64::min)
+    limits(Path::new("/sys/fs/cgroup"), &groups).into_iter().fold(of_the_machine(), u64::min)
+}
+
+pub(crate) fn of_the_machine() -> u64 {
+    let machine = rustix::system::sysinfo();
+    machine.totalram.saturating_mul(machine.mem_unit.into())
 }
 
 /// `groups` has a line `ID:CONTROLLERS:PATH` for each hierarchy. That of version 2 names no controller. A

@@ -19,6 +19,7 @@ use crate::cache::Cache;
 use crate::discovery::{ConnectedNode, with_timeout};
 use crate::follower::Progress;
 use crate::meter::Meters;
+use crate::report::ReportRequests;
 use crate::route_store::{RouteSlot, RouteState, RouteStore};
 use crate::{Context, Error, Follower, KeyWatch, Lease, Meter, cache, keys, meter, tasks};
 
@@ -47,7 +48,7 @@ pub(crate) struct Shared {
     /// How the copies for protected queues have gone since the last report, by cluster.
     pub(crate) copies: Mutex<BTreeMap<String, tandem_proto::v1::CopyReport>>,
     /// Notified to send a report at once, without waiting for the interval.
-    pub(crate) report_now: Arc<Notify>,
+    pub(crate) reports: Arc<ReportRequests>,
     /// `unsaved` counts the changes to the cache, and `saved` is the last count that was written out.
     pub(crate) unsaved: watch::Sender<u64>,
     pub(crate) saved: watch::Sender<u64>,
@@ -112,7 +113,7 @@ impl Builder {
             }
             _ => {}
         }
-        let (node, reopen_watch, meters, failures, report_now, unsaved, saved) = Default::default();
+        let (node, reopen_watch, meters, failures, reports, unsaved, saved) = Default::default();
         let store = Mutex::new(store);
         let shared = Arc::new(Shared {
             context,
@@ -128,7 +129,7 @@ impl Builder {
             meters,
             failures,
             copies: Mutex::default(),
-            report_now,
+            reports,
             unsaved,
             saved,
         });
@@ -183,7 +184,7 @@ impl Client {
             slot,
             state,
             closed: self.closed.clone(),
-            report_now: Arc::clone(&self.shared.report_now),
+            reports: Arc::clone(&self.shared.reports),
         }
     }
 
@@ -305,7 +306,7 @@ impl Client {
     pub fn meter(&self, application: &str, topic: &str) -> Meter {
         let (meter, is_first) = self.shared.meters.meter(application, topic);
         if is_first {
-            self.shared.report_now.notify_one();
+            self.shared.reports.now.notify_one();
         }
         meter
     }
@@ -329,7 +330,7 @@ impl Client {
         if failures.len() < MAX_FAILURES {
             failures.insert(cluster.to_owned(), detail.chars().take(200).collect());
         }
-        self.shared.report_now.notify_one();
+        self.shared.reports.now.notify_one();
     }
 
     /// Adds to the next report how the copying of the messages on `cluster` has gone. `cause` says why a copy could
@@ -346,7 +347,7 @@ impl Client {
         report.uncopied += uncopied;
         if !cause.is_empty() {
             report.cause = cause.chars().take(200).collect();
-            self.shared.report_now.notify_one();
+            self.shared.reports.now.notify_one();
         }
     }
 
@@ -361,7 +362,7 @@ impl Client {
 pub struct RouteWatch {
     slot: Arc<RouteSlot>,
     state: watch::Receiver<RouteState>,
-    report_now: Arc<Notify>,
+    reports: Arc<ReportRequests>,
     closed: CancellationToken,
 }
 
@@ -402,7 +403,7 @@ impl RouteWatch {
             followers.retain(|progress| progress.strong_count() > 0);
         }
         followers.push(Arc::downgrade(&progress));
-        Follower { progress, resets, report_now: Arc::clone(&self.report_now) }
+        Follower { progress, resets, reports: Arc::clone(&self.reports) }
     }
 
     /// Counts confirmed messages, for the next report.

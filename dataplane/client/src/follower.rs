@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tandem_proto::v1::Directions;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
+
+use crate::report::ReportRequests;
 
 /// How far one follower has got.
 #[derive(Clone, Copy, Debug, Default)]
@@ -20,7 +22,7 @@ pub(crate) struct Progress {
 pub struct Follower {
     pub(crate) progress: Arc<Mutex<Progress>>,
     pub(crate) resets: watch::Receiver<u64>,
-    pub(crate) report_now: Arc<Notify>,
+    pub(crate) reports: Arc<ReportRequests>,
 }
 
 impl Follower {
@@ -30,7 +32,7 @@ impl Follower {
         let before = std::mem::replace(&mut self.progress.lock().version, version);
         // A new connection's first directions do not call for an early report.
         if before != version && before != (0, 0) {
-            self.report_now.notify_one();
+            self.reports.soon.notify_one();
         }
     }
 
@@ -45,6 +47,6 @@ impl Follower {
     /// Records that the reset returned by [`Self::reset_ordered`] has been carried out.
     pub fn reset_done(&self, order: u64) {
         self.progress.lock().reset = order;
-        self.report_now.notify_one();
+        self.reports.now.notify_one();
     }
 }

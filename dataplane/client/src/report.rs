@@ -1,10 +1,11 @@
 //! Reports an edge's message counts, applied versions and cluster failures to the node that it follows.
 
 use std::convert::Infallible;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use tandem_proto::v1::{ReportRequest, RouteReport, Trouble};
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::client::Shared;
@@ -19,13 +20,33 @@ const USAGE_INTERVAL: Duration = Duration::from_secs(2);
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
 const ROUTES_PER_REPORT: usize = 10_000;
 
+/// Lets the rest of the client ask for a report before the next is due.
+#[derive(Debug, Default)]
+pub(crate) struct ReportRequests {
+    pub(crate) now: Notify,
+    /// For a report that only tells of new versions. It first waits a random part of the node's `spread_ms`.
+    pub(crate) soon: Notify,
+    pub(crate) spread_ms: AtomicU32,
+}
+
+impl ReportRequests {
+    async fn asked(&self) {
+        let soon = async {
+            self.soon.notified().await;
+            let pause = rand::random_range(0..=self.spread_ms.load(Ordering::Relaxed));
+            sleep(Duration::from_millis(pause.into())).await;
+        };
+        tokio::select! { () = self.now.notified() => {}, () = soon => {} }
+    }
+}
+
 pub(crate) async fn run(shared: &Shared, node: &ConnectedNode) -> Infallible {
     let Some(edge) = &shared.edge else { return std::future::pending().await };
     // The routes of the last report, if the node has taken it and it held nothing else.
     let mut reported: Option<(Instant, Vec<RouteReport>)> = None;
     loop {
         let interval = if shared.meters.is_empty() { INTERVAL } else { USAGE_INTERVAL };
-        let is_asked = timeout(interval, shared.report_now.notified()).await.is_ok();
+        let is_asked = timeout(interval, shared.reports.asked()).await.is_ok();
         let failures = std::mem::take(&mut *shared.failures.lock());
         let mut failures: Vec<Trouble> =
             failures.into_iter().map(|(cluster, detail)| Trouble { cluster, detail }).collect();

@@ -139,11 +139,13 @@ async fn read(
                     standing.send_replace(discovery::standing(&response, &shared.site));
                     let is_reset = shared.store.lock().accept_resets(&response);
                     let has_keys = accept_accesses(shared, std::mem::take(&mut response.accesses));
+                    shared.reports.spread_ms.store(response.report_spread_ms, Ordering::Relaxed);
                     let changed = shared.store.lock().accept(response);
                     save_and_notify(shared, &changed, has_keys).await;
-                    if std::mem::take(&mut is_first) || is_reset || has_keys || !changed.is_empty()
-                    {
-                        shared.report_now.notify_one();
+                    if is_reset || has_keys {
+                        shared.reports.now.notify_one();
+                    } else if std::mem::take(&mut is_first) || !changed.is_empty() {
+                        shared.reports.soon.notify_one();
                     }
                 }
                 Err(error) => return error,

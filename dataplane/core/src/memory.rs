@@ -10,8 +10,8 @@ use bytes::Bytes;
 
 /// What the program needs with no client.
 const PROGRAM_BYTES: usize = 32 << 20;
-/// What is set aside for each client's session, buffers and allowance.
-const CLIENT_BYTES: usize = 96 << 10;
+/// What is set aside for each client's session, buffers and allowance, and for what the kernel holds when it stalls.
+const CLIENT_BYTES: usize = 216 << 10;
 /// A connection may always hold this much, so that small messages never wait for another client.
 const ALLOWANCE: usize = 16 << 10;
 /// A connection that holds at most this fraction of a pool is light.
@@ -29,6 +29,8 @@ pub struct MemoryBudget {
     pub deliveries: MemoryPool,
     /// For the requests and answers of the management API.
     pub management: MemoryPool,
+    /// For the sockets that get a large receive buffer. With `None`, the kernel sizes every socket's buffers.
+    pub large_sockets: Option<MemoryPool>,
     /// How many clients fit.
     pub max_clients: usize,
 }
@@ -37,14 +39,15 @@ impl MemoryBudget {
     /// The smallest limit, in bytes.
     pub const LEAST: usize = 64 << 20;
 
-    /// Divides `limit` bytes. A tenth is left over, for the allocator.
+    /// Divides `limit` bytes.
     pub fn new(limit: usize) -> Self {
-        let tenth = (limit.max(Self::LEAST) - PROGRAM_BYTES) / 10;
+        let percent = (limit.max(Self::LEAST) - PROGRAM_BYTES) / 100;
         Self {
-            publishes: MemoryPool::new(2 * tenth),
-            deliveries: MemoryPool::new(2 * tenth),
-            management: MemoryPool::new(tenth),
-            max_clients: 4 * tenth / CLIENT_BYTES,
+            publishes: MemoryPool::new(15 * percent),
+            deliveries: MemoryPool::new(15 * percent),
+            management: MemoryPool::new(7 * percent),
+            large_sockets: Some(MemoryPool::new(3 * percent)),
+            max_clients: 60 * percent / CLIENT_BYTES,
         }
     }
 }

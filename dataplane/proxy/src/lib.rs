@@ -27,7 +27,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tandem_client::Client;
-use tandem_relay::{Edge, Stream};
+use tandem_edge::MemoryBudget;
+use tandem_relay::{Edge, Stream, limit_buffers};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -45,7 +46,7 @@ const SOCKETS_PER_CLIENT: u64 = 5;
 const SOCKETS_PER_ROCKETMQ_CLIENT: u64 = 17;
 
 /// The smallest [`Settings::memory_limit`].
-pub const LEAST_MEMORY: usize = tandem_edge::MemoryBudget::LEAST;
+pub const LEAST_MEMORY: usize = MemoryBudget::LEAST;
 
 /// The protocol that a proxy's clients speak.
 pub enum Protocol {
@@ -79,12 +80,14 @@ pub struct Settings {
     pub identity: Option<(String, String)>,
     /// The CAs of the brokers' certificates as PEM. By default, the system's.
     pub broker_ca: Option<String>,
-    /// How long a cluster may leave a publish unconfirmed.
-    pub confirm_timeout: Duration,
+    /// How long a cluster may leave a publish unconfirmed, if the user has chosen that.
+    pub confirm_timeout: Option<Duration>,
     /// The most clients at once.
     pub max_connections: usize,
     /// How much memory the proxy may use, in bytes.
     pub memory_limit: usize,
+    /// Whether the kernel's buffers for its sockets must fit in that too.
+    pub limits_socket_buffers: bool,
     /// How long the proxy keeps serving after it is told to stop, so that a load balancer can remove it
     /// first.
     pub stop_delay: Duration,
@@ -108,8 +111,12 @@ struct Proxy {
 impl Proxy {
     fn new(client: Client, settings: &Settings) -> anyhow::Result<Self> {
         let (timeout, ca) = (settings.confirm_timeout, settings.broker_ca.as_deref());
-        let edge = Edge::new(client.clone(), timeout, ca, settings.memory_limit)
-            .map_err(anyhow::Error::msg)?;
+        let memory = MemoryBudget::new(settings.memory_limit);
+        let memory = MemoryBudget {
+            large_sockets: memory.large_sockets.filter(|_| settings.limits_socket_buffers),
+            ..memory
+        };
+        let edge = Edge::new(client.clone(), timeout, ca, memory).map_err(anyhow::Error::msg)?;
         let rocketmq = match &settings.protocol {
             Protocol::Amqp => None,
             Protocol::Rocketmq { advertise, broker_ports, .. } => {
@@ -120,7 +127,7 @@ impl Proxy {
                     route,
                     advertise.clone(),
                     broker_ports.clone(),
-                    settings.confirm_timeout,
+                    timeout.unwrap_or(tandem_relay::DEFAULT_CONFIRM_TIMEOUT),
                     settings.broker_ca.as_deref(),
                 )?)
             }
@@ -306,6 +313,7 @@ async fn accept_clients(
         let (proxy, tls) = (Arc::clone(proxy), tls.clone());
         clients.spawn(async move {
             socket.set_nodelay(true).ok()?;
+            let _buffers = limit_buffers(&socket, &proxy.edge.memory, true).ok()?;
             let local = socket.local_addr().ok()?;
             let stream: Box<dyn Stream> = match tls {
                 Some(tls) => Box::new(

@@ -42,6 +42,8 @@ pub struct Edge {
     /// The edge's memory limit.
     pub memory: MemoryBudget,
     pub(crate) confirm_timeout: Duration,
+    /// Whether the user has chosen that timeout, which then holds for every broker.
+    pub(crate) is_timeout_chosen: bool,
     pub(crate) tls: Arc<ClientConfig>,
     leases: Mutex<BTreeMap<String, Weak<Lease>>>,
     /// For each pair, the cluster that gets its publishes, and when they last moved there.
@@ -57,9 +59,9 @@ impl Edge {
     /// trusted.
     pub fn new(
         client: Client,
-        confirm_timeout: Duration,
+        confirm_timeout: Option<Duration>,
         ca_pem: Option<&str>,
-        memory_limit: usize,
+        memory: MemoryBudget,
     ) -> Result<Arc<Self>, String> {
         let certificates = match ca_pem {
             Some(pem) => {
@@ -80,8 +82,9 @@ impl Edge {
             .with_no_client_auth();
         Ok(Arc::new(Self {
             client,
-            memory: MemoryBudget::new(memory_limit),
-            confirm_timeout,
+            memory,
+            confirm_timeout: confirm_timeout.unwrap_or(DEFAULT_CONFIRM_TIMEOUT),
+            is_timeout_chosen: confirm_timeout.is_some(),
             tls: tls.into(),
             leases: Mutex::default(),
             targets: Mutex::default(),

@@ -26,7 +26,7 @@ pub use early_login::EarlyLogin;
 pub use edge::{DEFAULT_CONFIRM_TIMEOUT, Edge, crypto};
 use route_table::split_vhost;
 use short_lived::Basis;
-pub use socket::{PROTOCOL_HEADER, Stream, read_some, write_all, write_some};
+pub use socket::{PROTOCOL_HEADER, Stream, limit_buffers, read_some, write_all, write_some};
 pub use subscription::RouteSubscription;
 use tandem_client::Lease;
 use tandem_edge::{
@@ -152,6 +152,7 @@ impl Relay {
         let (now, unix_time) = (edge.now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
         let config = SessionConfig {
             confirm_timeout: edge.confirm_timeout,
+            leaves_prompt_brokers_sooner: !edge.is_timeout_chosen,
             notify_blocked: has_capability(&identity.login, "connection.blocked"),
             notify_cancel: has_capability(&identity.login, "consumer_cancel_notify"),
             channel_max: identity.channel_max,

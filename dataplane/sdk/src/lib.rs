@@ -20,10 +20,8 @@ pub use message::Message;
 pub use producer::Producer;
 use tandem_client::Client;
 pub use tandem_client::Context;
-use tandem_edge::{Frame, Refusal};
-use tandem_relay::{
-    ClientIdentity, DEFAULT_CONFIRM_TIMEOUT, Edge, Relay, RouteSubscription, log_in_as,
-};
+use tandem_edge::{Frame, MemoryBudget, Refusal};
+use tandem_relay::{ClientIdentity, Edge, Relay, RouteSubscription, log_in_as};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -81,7 +79,7 @@ pub struct Builder {
     is_key: bool,
     cache_file: Option<PathBuf>,
     broker_ca: Option<String>,
-    confirm_timeout: Duration,
+    confirm_timeout: Option<Duration>,
 }
 
 impl Builder {
@@ -111,9 +109,11 @@ impl Builder {
     }
 
     /// Sets how long a broker may be silent before its unconfirmed messages are sent to the other cluster.
-    /// The default is one second, and the value is clamped to between 100 ms and one minute.
+    /// The default is one second, or half that for a broker that has been confirming promptly. The value is
+    /// clamped to between 100 ms and one minute.
     pub fn confirm_timeout(mut self, timeout: Duration) -> Self {
-        self.confirm_timeout = timeout.clamp(Duration::from_millis(100), Duration::from_secs(60));
+        self.confirm_timeout =
+            Some(timeout.clamp(Duration::from_millis(100), Duration::from_secs(60)));
         self
     }
 
@@ -128,7 +128,8 @@ impl Builder {
         let client =
             self.cache_file.into_iter().fold(client, tandem_client::Builder::cache_file).start()?;
         // The memory is the application's, and each session's window and prefetch limit its use.
-        let edge = Edge::new(client, self.confirm_timeout, self.broker_ca.as_deref(), usize::MAX)
+        let memory = MemoryBudget { large_sockets: None, ..MemoryBudget::new(usize::MAX) };
+        let edge = Edge::new(client, self.confirm_timeout, self.broker_ca.as_deref(), memory)
             .map_err(tandem_client::Error::Context)?;
         Ok(Tandem {
             edge,
@@ -162,8 +163,7 @@ impl Tandem {
         site: impl Into<String>,
         application: impl Into<String>,
     ) -> Builder {
-        let (site, application, confirm_timeout) =
-            (site.into(), application.into(), DEFAULT_CONFIRM_TIMEOUT);
+        let (site, application) = (site.into(), application.into());
         Builder {
             context,
             site,
@@ -172,7 +172,7 @@ impl Tandem {
             is_key: false,
             cache_file: None,
             broker_ca: None,
-            confirm_timeout,
+            confirm_timeout: None,
         }
     }
 

@@ -93,6 +93,8 @@ async fn under_a_memory_limit_heavy_clients_wait_and_nothing_is_lost(pair: &Prox
     light.fill("nowhere", 10, 100).await;
 
     // The consumers have read nothing so far.
+    let in_sockets = proxy.process.socket_mib().unwrap();
+    assert!(in_sockets < 16.0, "the proxy's sockets hold {in_sockets:.0} MiB");
     let received = tokio::sync::watch::Sender::new(0);
     let reads = join_all(consumers.iter_mut().map(async |consumer| {
         loop {

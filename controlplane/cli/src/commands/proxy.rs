@@ -78,11 +78,11 @@ pub(crate) struct Proxy {
     #[arg(long, value_name = "FILE")]
     broker_ca: Option<PathBuf>,
     /// How long a broker may be silent before its unconfirmed messages are sent to the other cluster, from
-    /// 100ms to 1m
-    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = humantime::parse_duration)]
-    confirm_timeout: Duration,
+    /// 100ms to 1m [default: 1s, or half that for a RabbitMQ broker that has been confirming promptly]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    confirm_timeout: Option<Duration>,
     /// The most clients at once. It is lowered if the limit of open files does not allow 5 for each AMQP
-    /// client, or 17 for each RocketMQ client, or if --memory-limit does not allow 240 KiB for each
+    /// client, or 17 for each RocketMQ client, or if --memory-limit does not allow 360 KiB for each
     #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     max_connections: u32,
     /// How much memory the proxy may use, such as 512MiB. Near it, the clients that hold the most must wait. At
@@ -140,7 +140,10 @@ pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::
         .try_for_each(|route| check_name(route))
         .map_err(|message| anyhow!("--route {message}"))?;
     let allowed = Duration::from_millis(100)..=Duration::from_secs(60);
-    ensure!(allowed.contains(&confirm_timeout), "--confirm-timeout must be from 100ms to 1m");
+    ensure!(
+        confirm_timeout.is_none_or(|it| allowed.contains(&it)),
+        "--confirm-timeout must be from 100ms to 1m"
+    );
     ensure!(stop_delay <= Duration::from_secs(600), "--stop-delay must be at most 10m");
     let Proxy { advertise, standalone, broker_ports, .. } = command;
     let is_standalone = standalone || broker_ports.is_some();
@@ -195,6 +198,7 @@ pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::
         confirm_timeout,
         max_connections,
         memory_limit: usize::try_from(memory_limit).unwrap_or(usize::MAX),
+        limits_socket_buffers: memory_limit < memory_limit::of_the_machine(),
         stop_delay,
     };
     tandem_proxy::serve(client, settings, stop).await

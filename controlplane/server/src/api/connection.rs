@@ -23,8 +23,9 @@ use tokio::io::{AsyncRead, AsyncWrite, BufWriter, ReadBuf};
 use tonic::body::Body;
 
 const STREAMS: u32 = 2_048;
-/// The interval of keep-alive pings, and how long the answer to one may take.
-const KEEPALIVE: Duration = Duration::from_secs(10);
+/// After how much silence a caller is pinged. An idle edge reports sooner than that, and so needs no ping.
+const PING_AFTER: Duration = Duration::from_secs(17);
+const PING_LIMIT: Duration = Duration::from_secs(10);
 
 pub(super) type ResponseFuture = BoxFuture<'static, Result<Response<Body>, Infallible>>;
 
@@ -100,7 +101,7 @@ pub(super) async fn serve(
     let (socket, new_calls) = (Arc::new(Mutex::new(BufWriter::new(socket))), NewCalls::default());
     let mut builder = http2::Builder::new(new_calls.clone());
     builder.timer(TokioTimer::new()).auto_date_header(false).max_concurrent_streams(STREAMS);
-    builder.keep_alive_interval(KEEPALIVE).keep_alive_timeout(KEEPALIVE);
+    builder.keep_alive_interval(PING_AFTER).keep_alive_timeout(PING_LIMIT);
     // A caller may cancel all its calls at once.
     builder.max_pending_accept_reset_streams(STREAMS as usize);
     let io = TokioIo::new(CorkedSocket(Arc::clone(&socket)));

@@ -190,6 +190,7 @@ impl Watcher {
             quorum,
             node: self.node.me().name.clone(),
             node_site: self.node.me().site.clone(),
+            report_spread_ms: node.store.watches.report_spread_ms(),
             ..WatchResponse::default()
         };
         // Resets go out with every message, because an edge ignores one that is older than the last revision

@@ -2,9 +2,11 @@
 //! machine moves traffic when it applies those. This controller also commits the control plane's first entry,
 //! and the first entry of each new epoch.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tandem_core::base::Epoch;
 use tandem_core::planning::Judge;
@@ -50,6 +52,8 @@ pub(super) struct ReportCollector {
     judge: Arc<SharedJudge>,
     inbox: mpsc::Receiver<LeaderMessage>,
     received: Vec<LeaderMessage>,
+    /// Each node's last report. One that repeats it needs no round of its own.
+    last: BTreeMap<String, Bytes>,
 }
 
 impl ReportCollector {
@@ -58,7 +62,7 @@ impl ReportCollector {
         judge: Arc<SharedJudge>,
         inbox: mpsc::Receiver<LeaderMessage>,
     ) -> Self {
-        Self { node, judge, inbox, received: Vec::new() }
+        Self { node, judge, inbox, received: Vec::new(), last: BTreeMap::new() }
     }
 }
 
@@ -67,11 +71,11 @@ impl Controller for ReportCollector {
 
     async fn reconcile(&mut self) -> anyhow::Result<()> {
         let (mut judge, now) = (self.judge.lock(self.node.consensus.term()), clock::tick());
-        if !self.received.is_empty() {
-            self.judge.has_reports.notify_one();
-        }
         let mut failures = Vec::new();
         for LeaderMessage { node, site, data } in self.received.drain(..) {
+            if self.last.insert(node.clone(), data.clone()).is_none_or(|last| last != data) {
+                self.judge.has_reports.notify_one();
+            }
             match tandem_wire::decode_observations(&data) {
                 Ok(observations) => {
                     judge.record_report(node.into(), site.into(), observations, now)

@@ -4,21 +4,24 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 
 use super::runner::Controller;
 use crate::clock;
 use crate::node::Node;
 
 const INTERVAL: Duration = Duration::from_millis(50);
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Timers {
     node: Arc<Node>,
+    changes: watch::Receiver<()>,
 }
 
 impl Timers {
     pub(super) fn new(node: Arc<Node>) -> Self {
-        Self { node }
+        Self { changes: node.store.subscribe(), node }
     }
 }
 
@@ -37,5 +40,7 @@ impl Controller for Timers {
 
     async fn wait(&mut self) {
         sleep(INTERVAL).await;
+        // Only a change of the state begins a period.
+        let _ = timeout(IDLE_INTERVAL, self.changes.changed()).await;
     }
 }

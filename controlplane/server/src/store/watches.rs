@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -14,7 +15,8 @@ use tokio::sync::Notify;
 const TICK: Duration = Duration::from_millis(45);
 /// The slots of the streams with the usual heartbeat, and of those that have asked for a slow one.
 const SLOTS: u8 = 10;
-const SLOW_SLOTS: u8 = 30;
+const SLOW_SLOTS: u8 = 40;
+const MAX_REPORT_SPREAD_MS: u32 = 4_000;
 
 /// Identifies a stream. The streams of one connection sort next to each other, so they are woken together and
 /// their messages go out in one write.
@@ -78,6 +80,7 @@ pub(crate) struct WatchRegistry {
     /// Has a lock of its own, so that applying a log entry never waits for the streams.
     changes: Mutex<Changes>,
     has_changes: Notify,
+    count: AtomicU32,
 }
 
 impl WatchRegistry {
@@ -96,6 +99,7 @@ impl WatchRegistry {
             stream: streams.last_id,
         };
         streams.all.insert(key, Arc::clone(&wakeup));
+        self.count.fetch_add(1, Ordering::Relaxed);
         streams.by_route.extend(
             routes.enumerate().map(|(i, route)| ((route.clone(), key), (Arc::clone(&wakeup), i))),
         );
@@ -105,7 +109,14 @@ impl WatchRegistry {
     pub(crate) fn unregister(&self, key: StreamKey, routes: impl Iterator<Item = RouteName>) {
         let mut streams = self.streams.lock();
         streams.all.remove(&key);
+        self.count.fetch_sub(1, Ordering::Relaxed);
         routes.for_each(|route| _ = streams.by_route.remove(&(route, key)));
+    }
+
+    /// Returns over how many milliseconds edges should spread their reports of a change: one for each stream. Reports
+    /// that all came at once would hold up the streams that have not had the change yet.
+    pub(crate) fn report_spread_ms(&self) -> u32 {
+        self.count.load(Ordering::Relaxed).min(MAX_REPORT_SPREAD_MS)
     }
 
     /// Records a change to one route or, with `None`, a change that may affect any route.
@@ -186,7 +197,7 @@ mod tests {
     }
 
     #[test]
-    fn in_a_cycle_of_ticks_a_stream_has_three_heartbeats_or_one_if_it_is_slow() {
+    fn in_a_cycle_of_ticks_a_stream_has_four_heartbeats_or_one_if_it_is_slow() {
         let registry = WatchRegistry::default();
         let register = |connection| registry.register(connection, connection >= 35, [].iter()).1;
         let (wakeups, mut beats) = (Vec::from_iter((0..70).map(register)), [0; 70]);
@@ -197,6 +208,6 @@ mod tests {
                 .zip(&wakeups)
                 .for_each(|(count, wakeup)| *count += u8::from(wakeup.take().heartbeat));
         }
-        assert_eq!(beats, *[[3; 35], [1; 35]].as_flattened());
+        assert_eq!(beats, *[[4; 35], [1; 35]].as_flattened());
     }
 }

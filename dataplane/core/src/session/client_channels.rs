@@ -16,7 +16,7 @@ use super::context::Context;
 use super::handlers::Handlers;
 use super::publisher::Publisher;
 use crate::frame::method_bytes;
-use crate::{Content, Frame, Refusal};
+use crate::{Frame, Refusal};
 
 /// The limit on the total size of a connection's open transactions.
 const MAX_TRANSACTION_BYTES: usize = 128 << 20;
@@ -66,7 +66,11 @@ enum Closing {
 
 /// Returns roughly how much memory a waiting frame takes.
 fn buffered_size(frame: &Frame) -> usize {
-    256 + frame.content.as_ref().map_or_else(|| method_bytes(&frame.method), Content::size)
+    256 + match (&frame.content, &frame.method) {
+        (Some(content), _) => content.size(),
+        (None, AMQPClass::Basic(basic::AMQPMethod::Ack(_))) => 0,
+        (None, method) => method_bytes(method),
+    }
 }
 
 impl ClientChannel {

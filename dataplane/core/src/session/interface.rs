@@ -96,6 +96,8 @@ pub struct SessionConfig {
     /// How long a broker may stay silent while a publish or a declaration waits, before the session turns
     /// to another.
     pub confirm_timeout: Duration,
+    /// Whether a broker that goes silent after many prompt confirms gets only half that time.
+    pub leaves_prompt_brokers_sooner: bool,
     /// Whether the client accepts `connection.blocked`.
     pub notify_blocked: bool,
     /// Whether the client accepts `basic.cancel` from the server.

@@ -14,6 +14,7 @@ use crate::simulation::{CONFIRM_TIMEOUT, routes};
 fn is_let_in(change: fn(&mut [RouteCluster]), accept: &[&str]) -> bool {
     let config = SessionConfig {
         confirm_timeout: CONFIRM_TIMEOUT,
+        leaves_prompt_brokers_sooner: true,
         notify_blocked: true,
         notify_cancel: true,
         channel_max: CHANNELS,

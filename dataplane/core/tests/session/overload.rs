@@ -49,6 +49,41 @@ fn a_broker_that_is_silent_or_failing_is_left_at_the_confirm_timeout() {
     }
 }
 
+/// Cluster a has confirmed 100 messages at once, and then one after `last_delay`. It is now frozen.
+fn frozen_after_confirms(last_delay: Duration) -> World {
+    let mut world = World::scripted(false, (3, 10), true);
+    for (id, delay) in (0..100).map(|id| (id, Duration::ZERO)).chain([(100, last_delay)]) {
+        publish(&mut world, message(id));
+        world.wait(delay).and_then(|()| world.flush()).unwrap();
+    }
+    world.brokers[0].is_frozen = true;
+    world
+}
+
+#[test]
+fn a_silent_broker_is_left_in_half_the_time_only_if_it_was_prompt_and_has_no_backlog() {
+    let late = CONFIRM_TIMEOUT / 5;
+    for (last_delay, waiting, is_left) in
+        [(Duration::ZERO, 1, true), (late, 1, false), (Duration::ZERO, 100, false)]
+    {
+        let mut world = frozen_after_confirms(last_delay);
+        (0..waiting).for_each(|id| publish(&mut world, message(id + 200)));
+        world.advance(CONFIRM_TIMEOUT.mul_f32(0.45));
+        assert!(!is_resent(&world));
+        world.advance(CONFIRM_TIMEOUT.mul_f32(0.15));
+        assert_eq!(is_resent(&world), is_left, "{last_delay:?}, {waiting}");
+    }
+}
+
+#[test]
+fn a_pause_of_the_edges_own_does_not_count_against_a_prompt_broker() {
+    let mut world = frozen_after_confirms(Duration::ZERO);
+    publish(&mut world, message(200));
+    world.wait(CONFIRM_TIMEOUT.mul_f32(0.6)).unwrap();
+    world.advance(CONFIRM_TIMEOUT.mul_f32(0.3));
+    assert!(!is_resent(&world));
+}
+
 #[test]
 fn a_broker_that_the_probe_waits_for_too_is_left_at_the_confirm_timeout_but_not_with_a_backlog() {
     for (backlog, is_left) in [(0, true), (100, false)] {

@@ -115,6 +115,7 @@ impl World {
         let (first, seed) = (rng.random_range(0..2), rng.random());
         let config = SessionConfig {
             confirm_timeout: CONFIRM_TIMEOUT,
+            leaves_prompt_brokers_sooner: true,
             notify_blocked: true,
             notify_cancel,
             channel_max: CHANNELS,

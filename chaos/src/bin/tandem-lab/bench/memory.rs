@@ -17,7 +17,7 @@ use super::flow::Flow;
 use super::row::{millis, row};
 use crate::cgroup::Cgroup;
 
-const LIMIT_MIB: u64 = 512;
+const LIMIT_MIB: u64 = 768;
 const CLIENTS: usize = 1_000;
 const MESSAGE_BYTES: usize = 1 << 20;
 /// The consumers share these queues, each of which gets every message.
@@ -64,7 +64,7 @@ async fn connect_all(address: &str) -> anyhow::Result<Vec<FrameSocket>> {
     clients.buffer_unordered(16).try_collect().await
 }
 
-/// Returns the row for the proxy's peak so far. Fails if it has been killed, or was never short of memory.
+/// Returns the row for the proxy's peak so far, plus what its sockets hold now. Fails if it has been killed, or was never short of memory.
 async fn peak(proxy: &mut Proxy, pool: &str, name: &str) -> anyhow::Result<Value> {
     ensure!(proxy.process.is_running(), "the proxy was killed");
     let (metrics, gauge) = (
@@ -73,8 +73,9 @@ async fn peak(proxy: &mut Proxy, pool: &str, name: &str) -> anyhow::Result<Value
     );
     let used = metrics.lines().find_map(|line| line.strip_prefix(&gauge)?.parse::<f64>().ok());
     ensure!(used >= Some(0.5), "the pool of {pool} is at {used:?}");
-    let name = format!("The proxy's peak under {LIMIT_MIB} MiB: {name}");
-    Ok(row(&name, "MiB", Some(LIMIT_MIB as f64), vec![proxy.process.take_peak_mib()?]))
+    let name = format!("The proxy's peak and sockets under {LIMIT_MIB} MiB: {name}");
+    let total = proxy.process.take_peak_mib()? + proxy.process.socket_mib()?;
+    Ok(row(&name, "MiB", Some(LIMIT_MIB as f64), vec![total]))
 }
 
 pub(super) async fn run(lab: Lab, release: Release) -> anyhow::Result<Vec<Value>> {

@@ -32,6 +32,8 @@ const STALL_TIMEOUTS: u32 = 5;
 const STUCK_TIMEOUTS: u32 = 30;
 /// With this much unconfirmed, in messages or in bytes, a broker may be too busy to answer.
 const BACKLOG: (usize, usize) = (100, 256 << 10);
+/// A broker that has confirmed promptly this many times in a row is not overloaded.
+const PROMPT_CONFIRMS: usize = 100;
 /// How many times a message may be resent only because its confirm is late.
 const MAX_LATE_RESENDS: u32 = 3;
 
@@ -148,7 +150,13 @@ impl Publisher {
         let may_be_cut_off = !is_loaded && cluster.is_some_and(|it| it.endpoints.len() > 1);
         let doubted = upstream.activity.doubted;
         let is_doubted = may_be_cut_off && doubted > moved && !cx.has_passed(doubted, timeout / 2);
+        let was_prompt = cx.config.leaves_prompt_brokers_sooner
+            && !is_loaded
+            && progress.prompt_confirms >= PROMPT_CONFIRMS;
+        // Counted from the ping, so that a pause of the edge's own is not taken for the broker's.
+        let ping = cx.upstreams.pinged_at(id).filter(|_| was_prompt);
         let is_late = cx.has_passed(heard, timeout * if is_loaded { STALL_TIMEOUTS } else { 1 })
+            || ping.is_some_and(|at| at > heard && cx.has_passed(at, timeout * 3 / 8))
             || is_doubted && cx.has_passed(moved, timeout)
             || cx.has_passed(moved.max(upstream.activity.confirmed), timeout * STALL_TIMEOUTS)
             || cx.has_passed(moved, timeout * STUCK_TIMEOUTS)
@@ -160,7 +168,7 @@ impl Publisher {
             let (cluster, endpoint) = (upstream.cluster.clone(), upstream.endpoint.clone());
             cx.out.actions.push_back(Action::CheckBroker { cluster, endpoint });
         }
-        if !has_failed && cx.has_passed(heard, timeout / 4) {
+        if !has_failed && cx.has_passed(heard, timeout / if was_prompt { 8 } else { 4 }) {
             let cluster = upstream.cluster.clone();
             let other =
                 is_loaded.then(|| cx.upstreams.connect(&cx.routes, &cluster, Role::Consuming));

@@ -118,6 +118,8 @@ struct ConfirmProgress {
     unconfirmed: usize,
     /// When the upstream last confirmed a message, or was given one while none was unconfirmed.
     at: Duration,
+    /// How many confirms in a row have each come within a tenth of the confirm timeout.
+    prompt_confirms: usize,
 }
 
 impl Publisher {
@@ -190,9 +192,9 @@ impl Publisher {
         let publishes = self.client_channels.entry(frame.channel).or_default();
         publishes.count += 1;
         publishes.unfinished.insert(publishes.count, (targets.len(), false));
-        for only_to in targets {
+        for (frame, only_to) in std::iter::repeat_n(frame, targets.len()).zip(targets) {
             let message =
-                Message::new(frame.clone(), publishes.count, only_to, copy_method, in_transaction);
+                Message::new(frame, publishes.count, only_to, copy_method, in_transaction);
             let id = self.outbox.add(message);
             match cx.routes.access {
                 Some(_) => self.outbox.throttle(id),
@@ -377,6 +379,11 @@ impl Publisher {
         let answered = own.unconfirmed.extract_if(tags, |_, _| true);
         let ids = Vec::from_iter(answered.map(|(tag, id)| (id, own.returns.remove(&tag))));
         let progress = self.progress.entry(id.upstream).or_default();
+        progress.prompt_confirms = match cx.has_passed(progress.at, cx.config.confirm_timeout / 10)
+        {
+            true => 0,
+            false => progress.prompt_confirms.saturating_add(1),
+        };
         (progress.unconfirmed, progress.at) = (progress.unconfirmed - ids.len(), cx.now);
         self.last_progress = cx.now;
         match own.used_for {

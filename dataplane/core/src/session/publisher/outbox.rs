@@ -195,7 +195,11 @@ impl Outbox {
         };
         let draw = id.wrapping_mul(STRIDE).wrapping_add(cx.config.seed);
         let pair = cx.routes.split_for(exchange).and_then(|split| split.pick(draw, key, is_open));
-        self.queues.entry(pair.cloned().unwrap_or_default()).or_default().unsent.insert(id);
+        let pair = pair.map_or("", String::as_str);
+        match self.queues.get_mut(pair) {
+            Some(queue) => queue.unsent.insert(id),
+            None => self.queues.entry(pair.to_owned()).or_default().unsent.insert(id),
+        };
     }
 
     /// Picks the pair again for every unsent message.

@@ -264,6 +264,12 @@ impl Upstreams {
         }
     }
 
+    /// Returns when the ping in flight was sent.
+    pub(in crate::session) fn pinged_at(&self, upstream: UpstreamId) -> Option<Duration> {
+        let channel = self.channel(self.find(upstream, Purpose::Ping)?)?;
+        (!channel.requests.is_empty()).then_some(channel.asked)
+    }
+
     fn find(&self, upstream: UpstreamId, purpose: Purpose) -> Option<ChannelId> {
         let mut channels = self[upstream].channels.iter();
         let (&number, channel) =

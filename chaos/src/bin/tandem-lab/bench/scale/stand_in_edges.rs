@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -27,6 +28,8 @@ struct WatchUpdate {
     directions: Vec<Directions>,
     #[prost(message, repeated, tag = 11)]
     similar: Vec<SimilarDirections>,
+    #[prost(uint32, tag = 12)]
+    report_spread_ms: u32,
 }
 
 #[derive(Clone, Message)]
@@ -58,7 +61,7 @@ struct EdgeRoutes<'a> {
 }
 
 impl EdgeRoutes<'_> {
-    fn take(&mut self, WatchUpdate { mut directions, similar }: WatchUpdate) {
+    fn take(&mut self, WatchUpdate { mut directions, similar, .. }: WatchUpdate) {
         for SimilarDirections { index, route, revision, .. } in similar {
             let others = directions[index as usize].clone();
             directions.push(Directions { route: route.into(), revision, ..others });
@@ -113,11 +116,12 @@ impl Edge {
         drop(permit);
         let known_routes =
             parking_lot::Mutex::new(EdgeRoutes { counts: &self.counts, routes: BTreeMap::new() });
-        let changed = Notify::new();
+        let (changed, spread) = (Notify::new(), AtomicU32::new(0));
         let read = async {
             loop {
                 let update = WatchUpdate::decode(timeout(SILENCE_LIMIT, answers.next()).await??)?;
                 if !update.directions.is_empty() {
+                    spread.store(update.report_spread_ms, Ordering::Relaxed);
                     known_routes.lock().take(update);
                     changed.notify_one();
                 }
@@ -125,8 +129,10 @@ impl Edge {
         };
         let report = async {
             loop {
-                let _ = timeout(REPORT_INTERVAL, changed.notified()).await;
-                sleep(Duration::from_millis(rand::random_range(50..500))).await;
+                if timeout(REPORT_INTERVAL, changed.notified()).await.is_ok() {
+                    let pause = rand::random_range(0..=spread.load(Ordering::Relaxed));
+                    sleep(Duration::from_millis(pause.into())).await;
+                }
                 let report = self.report(&known_routes.lock());
                 let _ = connection.call(&report).await;
             }
