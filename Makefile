@@ -43,11 +43,11 @@ test-quick: built
 TESTS := cargo test --locked --workspace --tests --
 BROKER_JOBS ?= 2
 REPEATED := brokers::day_two::one_cluster brokers::failover::each_fault brokers::federation brokers::estate \
-	brokers::protected
+	brokers::protected brokers::identity
 # These wait for many restarts of brokers.
 LONG := brokers::three_brokers::
 test-rabbitmq: brokers built ## Run only the tests with RabbitMQ
-	@scripts/install python clients chromium rabbitmq-3.10 rabbitmq-4.2
+	@scripts/install python clients chromium slapd rabbitmq-3.10 rabbitmq-4.2
 	@set -e; names=brokers::; for release in $(RABBITMQ); do \
 		echo "RabbitMQ $$release: $$names"; \
 		export RABBITMQ=$$release; \

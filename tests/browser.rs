@@ -160,6 +160,10 @@ impl Browser {
             .unwrap()
     }
 
+    pub(crate) async fn forget_cookies(&self) {
+        self.devtools("Network.clearBrowserCookies", json!({})).await;
+    }
+
     /// Checks that the page is accessible and fits, on a dark phone and on a light desktop. Saves a screenshot of each
     /// in the folder that the variable `SCREENSHOTS` names, if it is set.
     pub(crate) async fn inspect(&self, name: &str) {

@@ -9,8 +9,10 @@ mod api;
 mod bad_input;
 mod brokers;
 mod browser;
+mod certificates;
 mod client;
 mod deploy;
+mod expiry;
 mod fleet;
 mod import;
 mod membership;
@@ -19,6 +21,7 @@ mod quotas;
 mod raw_client;
 mod rocketmq;
 mod scenes;
+mod seal_key;
 mod support;
 mod tokens;
 mod upgrade;
@@ -47,6 +50,8 @@ static GROUPS: &[&scenes::Group] = &[
     &brokers::failover::operator_commands::GROUP,
     &brokers::federation::adoption::GROUP,
     &brokers::federation::declared_exchanges::GROUP,
+    &brokers::identity::company::GROUP,
+    &brokers::single_sign_on::with_a_provider::GROUP,
     &brokers::configuration::mistakes::GROUP,
     &brokers::configuration::least_rights_over_tls::GROUP,
     &brokers::protected::with_copies::GROUP,

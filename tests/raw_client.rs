@@ -41,13 +41,21 @@ pub(crate) struct RawClient {
 #[derive(Clone, Copy)]
 pub(crate) struct Login<'a> {
     pub(crate) vhost: &'a str,
+    pub(crate) mechanism: &'a str,
+    pub(crate) user: &'a str,
     pub(crate) password: &'a str,
     pub(crate) heartbeat: u16,
     pub(crate) capabilities: bool,
 }
 
-pub(crate) const DEFAULT_LOGIN: Login =
-    Login { vhost: "/", password: PASSWORD, heartbeat: 0, capabilities: true };
+pub(crate) const DEFAULT_LOGIN: Login = Login {
+    vhost: "/",
+    mechanism: "PLAIN",
+    user: USERNAME,
+    password: PASSWORD,
+    heartbeat: 0,
+    capabilities: true,
+};
 
 impl RawClient {
     pub(crate) fn on(stream: impl Stream + 'static) -> Self {
@@ -123,9 +131,9 @@ impl RawClient {
         use connection::AMQPMethod::{Open, StartOk, TuneOk};
 
         self.greet().await;
-        let response = format!("\0{USERNAME}\0{}", login.password).into();
+        let response = format!("\0{}\0{}", login.user, login.password).into();
         let mut start = connection::StartOk {
-            mechanism: "PLAIN".into(),
+            mechanism: login.mechanism.into(),
             response,
             locale: "en_US".into(),
             ..Default::default()
@@ -167,7 +175,7 @@ impl RawClient {
             message("", queue, vec![7; bytes]).encode(FRAME_BYTES, &mut out).unwrap()
         });
         self.write(&out).await;
-        let mut confirmed = std::collections::BTreeSet::new();
+        let mut confirmed = std::collections::BTreeSet::<u64>::new();
         while (confirmed.len() as u64) < count {
             let AMQPClass::Basic(basic::AMQPMethod::Ack(ack)) = self.next().await else { continue };
             let first = if ack.multiple {

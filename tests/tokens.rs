@@ -43,10 +43,11 @@ const FOLLOW: &str = "resolve find_routes watch describe_queue";
 const REPORT: &str = "report lease check_key share check_broker";
 const PROXY_ROCKETMQ: &str = "announce get_queue_progress";
 const READ: &str = "status explain list_events export check get_balance get_backlog list_edges list_moves list_pairs list_brokers plan_broker";
-const REVIEW: &str = "list_applications list_requests list_keys get_usage describe_access";
+const REVIEW: &str =
+    "list_applications list_requests list_keys get_usage describe_access get_own_token sign_out";
 const REQUEST: &str = "create_application request_access issue_key revoke_key";
 const OPERATE: &str = "switch move_backlog recover_backlog set_maintenance set_freeze start_drill abort_drill rebalance reset delete_application approve plan_approval reject withdraw set_limit start_move cancel_move drain_pair open_pair add_broker drain_broker retire_broker relocate_broker cancel_broker";
-const ADMINISTER: &str = "apply detach sync set_route delete_route create_token revoke_token list_tokens change_node backup restore plan_restore recover set_webhook";
+const ADMINISTER: &str = "apply detach sync set_route delete_route create_token revoke_token list_tokens change_node backup restore plan_restore recover set_webhook use_seal_key";
 /// What an application's key may call.
 pub(crate) const KEY: [&str; 2] = [FOLLOW, REPORT];
 
@@ -95,6 +96,7 @@ pub(crate) async fn assert_may_call(plane: &ControlPlane, bearer: &str, expected
     call!(admin: sync SyncRequest, get_backlog GetBacklogRequest, move_backlog MoveBacklogRequest, recover_backlog RecoverBacklogRequest);
     call!(admin: apply ApplyRequest, detach DetachRequest, set_route SetRouteRequest, delete_route DeleteRouteRequest);
     call!(admin: create_token CreateTokenRequest, revoke_token RevokeTokenRequest, list_tokens ListTokensRequest);
+    call!(admin: get_own_token GetOwnTokenRequest, sign_out SignOutRequest, use_seal_key UseSealKeyRequest);
     call!(admin: change_node ChangeNodeRequest, backup BackupRequest, restore RestoreRequest, recover RecoverRequest);
     call!(access: create_application CreateApplicationRequest, delete_application DeleteApplicationRequest);
     call!(access: list_applications ListApplicationsRequest, request_access RequestAccessRequest, list_requests ListRequestsRequest);

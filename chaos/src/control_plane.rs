@@ -77,6 +77,24 @@ impl Node {
         self.process.as_mut().context("the node has not been started")
     }
 
+    /// Adds tables to its `node.toml`.
+    pub fn append(&self, lines: &str) -> anyhow::Result<()> {
+        let path = self.dir.join("node.toml");
+        Ok(std::fs::write(&path, format!("{}{lines}\n", std::fs::read_to_string(&path)?))?)
+    }
+
+    /// Makes it show that certificate to brokers.
+    pub fn show_to_brokers(&self, certificate: &str, key: &str) -> anyhow::Result<()> {
+        let path = self.dir.join("node.toml");
+        let table = format!("[tls]\nbroker_certificate = {certificate:?}\nbroker_key = {key:?}");
+        Ok(std::fs::write(&path, std::fs::read_to_string(&path)?.replace("[tls]", &table))?)
+    }
+
+    /// Returns what it has logged.
+    pub fn log(&self) -> String {
+        self.process.as_ref().map(Process::output).unwrap_or_default()
+    }
+
     /// Adds a top-level setting to its `node.toml`.
     pub fn configure(&self, line: &str) -> anyhow::Result<()> {
         let path = self.dir.join("node.toml");

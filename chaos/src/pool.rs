@@ -67,6 +67,8 @@ pub(crate) fn can_share(options: &ClusterOptions) -> bool {
     options.brokers + options.extra_brokers == 1
         && options.plugins.contains("management")
         && !options.settings.contains("definitions")
+        // These name the servers and files of one test.
+        && !options.settings.contains("auth_backends")
 }
 
 /// Returns an idle cluster with those options, or starts a new one. If the cluster cannot be reused

@@ -103,7 +103,7 @@ pub struct ClusterOptions {
     pub plugins: &'static str,
     /// Its `cluster_partition_handling`.
     pub partition_handling: &'static str,
-    /// More lines for its `rabbitmq.conf`.
+    /// More lines for its `rabbitmq.conf`, which override the lab's own.
     pub settings: &'static str,
 }
 
@@ -310,7 +310,6 @@ fn configuration(home: &Path, host: &Host, members: &[Host], options: &ClusterOp
         format!("default_user = {USERNAME}\ndefault_pass = {PASSWORD}"),
         format!("cluster_partition_handling = {}", options.partition_handling),
         "log.console = true\nlog.file = false".to_owned(),
-        options.settings.to_owned(),
     ];
     if options.release == Release::V4_2Strict {
         let denied = ["transient_nonexcl_queues", "global_qos", "queue_master_locator"];
@@ -339,6 +338,7 @@ fn configuration(home: &Path, host: &Host, members: &[Host], options: &ClusterOp
             node_name(member)
         ));
     }
+    lines.push(options.settings.to_owned());
     lines.join("\n") + "\n"
 }
 

@@ -115,6 +115,18 @@ groups:
         annotations:
           summary: "Proxy {{ $labels.instance }} reaches no node"
           runbook: docs/runbook.md#proxies
+      - alert: TandemCredentialExpiring
+        expr: max by (kind) (tandem_credentials_expiring) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "A {{ $labels.kind }} ends soon"
+          runbook: docs/runbook.md#a-token-key-or-certificate-ends-soon
+      - alert: TandemProxyCertificateExpiring
+        expr: tandem_proxy_certificates_expiring > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "A certificate of proxy {{ $labels.instance }} ends soon"
+          runbook: docs/runbook.md#a-token-key-or-certificate-ends-soon
       - alert: TandemAlertsStuck
         expr: tandem_alerts_waiting > 0
         for: 5m

@@ -178,3 +178,20 @@ tests:
         exp_alerts:
           - exp_labels: { cluster: a, severity: critical }
             exp_annotations: { summary: The recovery of a does not end, runbook: "docs/runbook.md#protected-queues" }
+  - interval: 1m
+    input_series:
+      - { series: 'tandem_credentials_expiring{kind="token"}', values: 0 0 1x20 }
+      - { series: 'tandem_proxy_certificates_expiring{instance="p"}', values: 0 0 1x20 }
+    alert_rule_test:
+      - { alertname: TandemCredentialExpiring, eval_time: 1m }
+      - { alertname: TandemProxyCertificateExpiring, eval_time: 1m }
+      - alertname: TandemCredentialExpiring
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { kind: token, severity: warning }
+            exp_annotations: { summary: A token ends soon, runbook: "docs/runbook.md#a-token-key-or-certificate-ends-soon" }
+      - alertname: TandemProxyCertificateExpiring
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { instance: p, severity: warning }
+            exp_annotations: { summary: A certificate of proxy p ends soon, runbook: "docs/runbook.md#a-token-key-or-certificate-ends-soon" }

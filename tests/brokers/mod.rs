@@ -11,11 +11,13 @@ pub(crate) mod estate;
 pub(crate) mod failover;
 pub(crate) mod federation;
 mod helpers;
+pub(crate) mod identity;
 mod lost_site;
 mod pool;
 pub(crate) mod protected;
 mod python;
 pub(crate) mod single_active;
+pub(crate) mod single_sign_on;
 pub(crate) mod three_brokers;
 pub(crate) mod upgrade;
 

@@ -6,8 +6,8 @@ use clap::{Parser, Subcommand};
 
 use crate::commands::{
     access, app, backlog, backup, broker, check, detach, drill, events, explain, fleet, freeze,
-    import, init, key, limit, maintenance, moves, node, proxy, reset, route, serve, switch, sync,
-    token,
+    import, init, key, limit, login, maintenance, moves, node, proxy, reset, route, seal_key,
+    serve, switch, sync, token,
 };
 use crate::output::Format;
 
@@ -143,11 +143,17 @@ pub(crate) enum Command {
     /// Create, list and revoke the tokens that give access to the control plane
     #[command(subcommand)]
     Token(token::Token),
+    /// Sign in with your company's single sign-on
+    Login(login::Login),
+    /// End the session that `tandem login` began
+    Logout,
     /// Add, remove or replace a node of the control plane, or choose its leader
     #[command(subcommand)]
     Node(node::Node),
     /// Renew the nodes' certificates, or replace their CA
     Cert(node::Cert),
+    /// Replace the key that encrypts the stored secrets
+    SealKey(seal_key::SealKeyCommand),
     /// Save the control plane's state and history to a file
     Backup(backup::Backup),
     /// Replace the control plane's state with a backup

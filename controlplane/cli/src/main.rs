@@ -20,11 +20,11 @@ use args::{Args, Command};
 use clap::{CommandFactory, Parser};
 use commands::{
     access, app, backlog, backup, broker, broker_conf, check, detach, drill, events, explain,
-    fleet, freeze, import, init, key, limit, maintenance, moves, node, proxy, reset, route, serve,
-    status, switch, sync, token,
+    fleet, freeze, import, init, key, limit, login, maintenance, moves, node, proxy, reset, route,
+    seal_key, serve, status, switch, sync, token,
 };
 use output::Output;
-use rpc::Remote;
+use rpc::{Remote, load_context};
 
 /// With many small messages, mimalloc is faster than the C library's allocator, and it returns freed memory
 /// to the system.
@@ -51,6 +51,7 @@ async fn main() -> ExitCode {
 async fn run(args: Args) -> anyhow::Result<()> {
     let out = Output(args.output);
     let remote = || Remote::new(args.context.as_deref(), args.endpoint.clone());
+    let target = || load_context(args.context.as_deref()).map(|it| (it, args.endpoint.clone()));
     match args.command {
         Command::Init(command) => init::run(&command, out),
         Command::Serve(command) => serve::run(&command, out).await,
@@ -82,6 +83,9 @@ async fn run(args: Args) -> anyhow::Result<()> {
         Command::Unfreeze(command) => freeze::run(&remote()?, command, false, out).await,
         Command::Drill(command) => drill::run(&remote()?, command, out).await,
         Command::Token(command) => token::run(&remote()?, command, out).await,
+        Command::Login(command) => login::login(target()?, command, out).await,
+        Command::Logout => login::logout(target()?, out).await,
+        Command::SealKey(command) => seal_key::run(remote, command, out).await,
         Command::Node(command) => node::run(&remote()?, command, out).await,
         Command::Cert(command) => node::cert(&command, out),
         Command::Backup(command) => backup::backup(&remote()?, command, out).await,

@@ -7,6 +7,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 use tandem_core::objects::OWN_VHOST;
 use tandem_core::spec::DEFAULT_VHOST;
+use tandem_credentials::ClientCertificate;
 
 /// The addresses and credentials of one broker. It has no `Debug`, because it holds a password.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -25,6 +26,8 @@ pub struct BrokerAccess {
     pub vhost: String,
     /// The CAs to trust, as PEM, or empty to trust the system's.
     pub ca_pem: String,
+    /// The certificate to show, if the broker asks for one.
+    pub certificate: Option<ClientCertificate>,
     /// Whether this is the cluster's only address, in which case it may be a load balancer.
     pub is_only_address: bool,
     /// Whether the federation plugins must be enabled.
@@ -77,6 +80,7 @@ impl BrokerAccess {
             ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
         let builder =
             builder.with_safe_default_protocol_versions().map_err(|error| error.to_string())?;
-        Ok(Arc::new(builder.with_root_certificates(trusted).with_no_client_auth()))
+        let builder = builder.with_root_certificates(trusted);
+        Ok(Arc::new(ClientCertificate::configure(self.certificate.as_ref(), builder)))
     }
 }

@@ -125,7 +125,7 @@ async fn connect_to_probe_vhost(
     tracker: &ObservationTracker,
 ) -> Result<(Connection, Duration), ConnectionError> {
     let (mut vhost, mut limit) = (access.probe_vhost(), Duration::MAX);
-    let (mut own_attempts, mut attempts) = (0, 0);
+    let (mut own_attempts, mut attempts, mut is_outside_user) = (0, 0, false);
     loop {
         match connect(access, vhost, tls, tracker).await {
             Ok(connection) => {
@@ -141,10 +141,13 @@ async fn connect_to_probe_vhost(
                         }
                         .await
                     }
+                    _ if is_outside_user => Err(ManagementError::Withheld(failure.to_string())),
                     VHOST_ATTEMPTS => return Err(failure),
                     _ => Ok(()),
                 };
                 match made {
+                    // A user from LDAP or OAuth cannot be given permissions, but may have them already.
+                    Err(ManagementError::Refused(_)) => is_outside_user = true,
                     Err(_) if access.vhost == OWN_VHOST => return Err(failure),
                     Err(ManagementError::Denied(_)) => vhost = &access.vhost,
                     // Several nodes create the vhost at once, and the broker may fail all but one of them.

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use openraft::SnapshotPolicy;
+use tandem_credentials::Reloaded;
 use tonic::transport::ClientTlsConfig;
 
 /// A member's id. An id is never reused for another data folder.
@@ -55,7 +56,7 @@ pub struct Settings {
     /// The members at the time when this node was added. Empty for a founder.
     pub seeds: Vec<Member>,
     /// The CA and this node's certificate, for calls to peers.
-    pub tls: ClientTlsConfig,
+    pub tls: Reloaded<ClientTlsConfig>,
     /// Timing and compaction.
     pub tuning: Tuning,
 }

@@ -5,7 +5,7 @@
 //! | Layer | Modules | Job |
 //! |---|---|---|
 //! | 1 | `clock`, `crypto`, `limit` | Clocks, hashes and ciphers, and limits on concurrent work |
-//! | 2 | `webhook`, then `config`, then `listener` | Posting to a webhook, `node.toml`, and TLS sockets |
+//! | 2 | `http_client`, then `webhook` and `sso`, then `config`, then `listener` | Calls to a webhook and to the identity provider, `node.toml`, and TLS sockets |
 //! | 3 | `store` | The replicated state, the event history, and what is kept in memory beside them |
 //! | 4 | `node` | `Node`: the store, Raft and the probes, shared by everything below in this table |
 //! | 5 | `brokers`, `telemetry` | Clients for RabbitMQ and RocketMQ, and Prometheus metrics |
@@ -23,9 +23,11 @@ mod console;
 mod controllers;
 mod crypto;
 mod http;
+mod http_client;
 mod limit;
 mod listener;
 mod node;
+mod sso;
 mod store;
 mod telemetry;
 pub mod to_do;
@@ -36,8 +38,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use config::NodeConfig;
+pub use console::login_code;
 pub use crypto::hash::token_hash;
-pub use crypto::seal::SealKey;
+pub use crypto::seal::{SealKey, SealKeys};
 pub use crypto::tls::tls_provider;
 use listener::Listener;
 use node::Node;
@@ -68,7 +71,11 @@ pub fn asks_for_restart(error: &anyhow::Error) -> bool {
 /// Runs a node until `stop` resolves, or until it cannot go on.
 pub async fn serve(config: NodeConfig, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     let telemetry = telemetry::Telemetry::install()?;
-    let store = Arc::new(Store::new(config.raft.dir.join("history")));
+    let store = Arc::new(Store::new(
+        config.raft.dir.join("history"),
+        config.raft.me.name.clone(),
+        config.seal_keys.clone(),
+    ));
     let mut stop = std::pin::pin!(stop);
     // A new node waits here for as long as no member answers.
     let (consensus, reports) = tokio::select! {

@@ -11,8 +11,7 @@ use std::time::Duration;
 use futures::Stream;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use rustls::ServerConfig;
-use rustls::server::WebPkiClientVerifier;
-use rustls::sign::SingleCertAndKey;
+use tandem_credentials::Reloaded;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
@@ -20,8 +19,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tonic::transport::server::{Connected, TcpConnectInfo};
 
-use crate::config::NodeConfig;
-use crate::crypto::tls::{tls_builder, tls_provider};
+use crate::config::{NodeConfig, ServerTls};
 
 const GRPC_CONNECTIONS: u64 = 20_000;
 const HTTP_CONNECTIONS: u64 = 256;
@@ -32,56 +30,33 @@ const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Listener {
     socket: TcpListener,
-    acceptor: TlsAcceptor,
+    tls: Reloaded<ServerTls>,
+    /// Picks this port's settings.
+    config: fn(&ServerTls) -> &Arc<ServerConfig>,
     room: Arc<Semaphore>,
 }
 
 impl Listener {
-    /// Binds the gRPC port. It asks for a client certificate, which other nodes must present and other
-    /// callers need not.
     pub(crate) async fn grpc(config: &NodeConfig) -> anyhow::Result<Self> {
-        let verifier = WebPkiClientVerifier::builder_with_provider(
-            Arc::clone(&config.roots),
-            tls_provider().into(),
-        );
-        let tls =
-            tls_builder()?.with_client_cert_verifier(verifier.allow_unauthenticated().build()?);
         // Callers get at most half the descriptors, so that the log and the probes always have some.
-        Self::bind(
-            &config.listen,
-            config,
-            tls,
-            b"h2",
-            GRPC_CONNECTIONS.min(raise_descriptor_limit() / 2),
-        )
-        .await
+        let limit = GRPC_CONNECTIONS.min(raise_descriptor_limit() / 2);
+        Self::bind(&config.listen, &config.tls, |tls| &tls.grpc, limit).await
     }
 
     pub(crate) async fn http(config: &NodeConfig) -> anyhow::Result<Self> {
-        Self::bind(
-            &config.http_listen,
-            config,
-            tls_builder()?.with_no_client_auth(),
-            b"http/1.1",
-            HTTP_CONNECTIONS,
-        )
-        .await
+        Self::bind(&config.http_listen, &config.tls, |tls| &tls.http, HTTP_CONNECTIONS).await
     }
 
     async fn bind(
         address: &str,
-        config: &NodeConfig,
-        tls: rustls::ConfigBuilder<ServerConfig, rustls::server::WantsServerCert>,
-        protocol: &[u8],
+        tls: &Reloaded<ServerTls>,
+        config: fn(&ServerTls) -> &Arc<ServerConfig>,
         limit: u64,
     ) -> anyhow::Result<Self> {
-        let mut tls = tls
-            .with_cert_resolver(Arc::new(SingleCertAndKey::from(Arc::clone(&config.certificate))));
-        tls.alpn_protocols = vec![protocol.to_vec()];
         let room = Arc::new(Semaphore::new(limit as usize));
         let socket = TcpListener::bind(address).await?;
         rustix::net::listen(&socket, BACKLOG)?;
-        Ok(Self { socket, acceptor: Arc::new(tls).into(), room })
+        Ok(Self { socket, tls: tls.clone(), config, room })
     }
 
     /// Returns the connections whose TLS handshake has succeeded. The socket stays open until the stream is
@@ -115,7 +90,8 @@ impl Listener {
                 .increment(1);
         };
         let _ = socket.set_nodelay(true);
-        let handshake = self.acceptor.accept(LimitedSocket { socket, _permit: permit });
+        let acceptor = TlsAcceptor::from(Arc::clone((self.config)(&self.tls.get())));
+        let handshake = acceptor.accept(LimitedSocket { socket, _permit: permit });
         tokio::spawn(async move {
             match tokio::time::timeout(HANDSHAKE_LIMIT, handshake)
                 .await

@@ -154,6 +154,14 @@ fn node_gauges(node: &Node) {
             last.backlog,
         );
     }
+    for kind in ["token", "key", "certificate"] {
+        set(
+            "tandem_credentials_expiring",
+            "How many tokens, keys or certificates of this node end soon. `tandem status` names them.",
+            &[("kind", kind)],
+            node.expiring.lock().iter().filter(|it| it.kind == kind).count() as u64,
+        );
+    }
     set("tandem_raft_term", "The Raft term.", &[], consensus.term());
     set(
         "tandem_raft_applied",

@@ -1,6 +1,7 @@
 //! What is left for an operator to do, as `tandem status` and the console list it.
 
 use shlex::try_quote;
+use tandem_core::base::Timestamp;
 use tandem_core::health::{ACCESS_REFUSED, Health, Verdict};
 use tandem_proto::v1::{ClusterKind, ClusterStatus, Edge, NewNode, PairStatus, StatusResponse};
 use tandem_rabbitmq::PLUGINS;
@@ -35,7 +36,7 @@ pub fn config_errors(cluster: &ClusterStatus) -> Vec<String> {
 }
 
 /// Quotes `text` for a shell.
-fn quoted(text: &str) -> String {
+pub(crate) fn quoted(text: &str) -> String {
     try_quote(text).unwrap_or_default().into_owned()
 }
 
@@ -191,5 +192,8 @@ pub fn list(status: &StatusResponse, edges: &[Edge]) -> Vec<Task> {
         .filter(|it| it.detached.is_none())
         .for_each(|pair| for_pair(status, pair, &mut tasks));
     for_edges(status, edges, &mut tasks);
+    tasks.extend(status.expiring.iter().map(|it| {
+        task(format!("replace {}, which ends at {}", it.what, Timestamp(it.unix_ms)), &it.command)
+    }));
     tasks
 }

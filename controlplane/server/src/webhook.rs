@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use tandem_core::base::{check_text, limits};
 
-use crate::clock;
 use crate::crypto::signature::{HEADERS, Signer};
-use crate::crypto::tls::tls_provider;
+use crate::{clock, http_client};
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(10);
 /// The shortest and the longest pause before a retry. The pause doubles with each failure.
@@ -31,21 +30,11 @@ pub(crate) async fn send(
     id: &str,
     body: String,
 ) -> anyhow::Result<()> {
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add_parsable_certificates(
-        tokio::task::spawn_blocking(rustls_native_certs::load_native_certs).await?.certs,
-    );
-    let tls = rustls::ClientConfig::builder_with_provider(tls_provider().into());
-    let tls = tls.with_safe_default_protocol_versions()?.with_root_certificates(roots);
-    let client = reqwest::Client::builder()
-        .no_proxy()
-        .redirect(reqwest::redirect::Policy::none())
-        .tls_backend_preconfigured(tls.with_no_client_auth())
-        .timeout(ANSWER_LIMIT);
+    let client = http_client::new(Vec::new(), ANSWER_LIMIT).await?;
     let timestamp = (clock::timestamp().0 / 1_000).to_string();
     let signature = signer.map(|signer| signer.sign(id, &timestamp, body.as_bytes()));
     let values = [id, &timestamp].into_iter().chain(signature.as_deref());
-    let request = client.build()?.post(url).header("content-type", "application/json").body(body);
+    let request = client.post(url).header("content-type", "application/json").body(body);
     let request = HEADERS
         .into_iter()
         .zip(values)

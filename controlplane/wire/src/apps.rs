@@ -26,13 +26,13 @@ wire_struct!(Topic as store::Topic: exchange_type, queues, bindings, adopted, ra
 wire_struct!(Application as store::Application: owner, grants; created);
 wire_struct!(Grant as store::Grant: produces, queues, declared_rate = promised, key, granted_at = granted, last_used = used; limit);
 wire_struct!(AccessRequest as store::Request: revision, notified, decision; spec = wish, asked);
-wire_struct!(AppKey as store::AppKey: application, topic, secrets, issued, changed, last_used = used);
+wire_struct!(AppKey as store::AppKey: application, topic, secrets, issued, changed, last_used = used, lifetime, expires_at = until);
 wire_struct!(Secret as store::Secret: number, hash, expires_at = until);
 wire_struct!(Webhook as store::Webhook: url, sealed_url, secret);
 wire_struct!(Approval as store::Approval: id, pair, placement, loads, adoption);
 wire_struct!(PairLoad as store::Measured: rate, topic_rate, queues);
 wire_struct!(Adoption as store::Adoption: exchange_type, bindings, outside_dependencies = leaks);
-wire_struct!(IssueKey as store::Issue: application, topic, id, hash, overlap);
+wire_struct!(IssueKey as store::Issue: application, topic, id, hash, overlap, lifetime);
 
 impl Wire for KeyId {
     type Form = Vec<u8>;

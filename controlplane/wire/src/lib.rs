@@ -6,6 +6,7 @@
 
 mod apps;
 mod backlog;
+mod credentials;
 mod drill;
 mod enums;
 mod fleet;

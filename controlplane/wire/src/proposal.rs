@@ -8,7 +8,6 @@ use tandem_core::health::VerdictChange;
 use tandem_core::history::{Event, Subject};
 use tandem_core::spec::{ApplyOptions, FleetSpec};
 use tandem_core::state::{Bootstrap, Command, Proposal, RequestId, ResetScope, Restore};
-use tandem_core::tokens::TokenSpec;
 use tandem_proto::v1 as api;
 
 use crate::store::proposal::Command as Stored;
@@ -113,6 +112,10 @@ impl Wire for Command {
             }),
             Self::RaiseVersion(version) => Stored::RaiseVersion(*version),
             Self::SignOut(hash) => Stored::SignOut(hash.to_wire()),
+            Self::RecordTokenUse(hashes) => {
+                Stored::TokensUsed(store::TokenHashes { hashes: hashes.to_wire() })
+            }
+            Self::Reseal(reseal) => Stored::Reseal(reseal.to_wire()),
             Self::Backlog(cluster, step) => {
                 Stored::Backlog(crate::backlog::order_to_wire(cluster, step))
             }
@@ -183,6 +186,8 @@ impl Wire for Command {
             }
             Stored::RaiseVersion(version) => Self::RaiseVersion(version),
             Stored::SignOut(hash) => Self::SignOut(Wire::from_wire(hash)?),
+            Stored::TokensUsed(form) => Self::RecordTokenUse(Wire::from_wire(form.hashes)?),
+            Stored::Reseal(form) => Self::Reseal(Wire::from_wire(form)?),
             Stored::Backlog(store::BacklogOrder { cluster, step }) => {
                 Self::Backlog(cluster.into(), crate::backlog::step_from_wire(step)?)
             }
@@ -297,31 +302,6 @@ impl Wire for VerdictChange {
             cluster: form.cluster.into(),
             site: form.site.into(),
             verdict: required(form.verdict, "verdict")?,
-        })
-    }
-}
-
-impl Wire for TokenSpec {
-    type Form = store::Token;
-
-    fn to_wire(&self) -> store::Token {
-        store::Token {
-            sign_outs: 0,
-            name: self.name.to_string(),
-            role: self.role.to_wire(),
-            hash: self.hash.to_vec(),
-            created: None,
-            applications: self.applications.to_wire(),
-        }
-    }
-
-    fn from_wire(form: store::Token) -> Result<Self, WireError> {
-        let hash = form.hash.try_into().map_err(|_| WireError::Field("a token's hash"))?;
-        Ok(Self {
-            name: form.name.into(),
-            role: Wire::from_wire(form.role)?,
-            hash,
-            applications: Wire::from_wire(form.applications)?,
         })
     }
 }

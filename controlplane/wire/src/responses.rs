@@ -279,5 +279,8 @@ pub fn token(token: &Token) -> api::Token {
         role: token.spec.role.to_wire(),
         created: Some(token.created.to_wire()),
         applications: token.spec.applications.to_wire(),
+        expires_unix_ms: token.expires_at().to_wire(),
+        used_unix_ms: token.last_used.to_wire(),
+        session: token.spec.is_session,
     }
 }

@@ -10,7 +10,7 @@ use tandem_core::failover::{
 };
 use tandem_core::fleet::{Cleanup, Cluster, Fleet, Pair, Route, StoredFleet};
 use tandem_core::state::{AppliedRequest, AppliedRequests, LostNode, State, StoredState};
-use tandem_core::tokens::{Revoked, Token, Tokens};
+use tandem_core::tokens::{Revoked, Tokens};
 use tandem_proto::v1 as api;
 
 use crate::apps::{apps_from_wire, apps_in_parts};
@@ -45,6 +45,7 @@ pub fn encode_snapshot(state: &State, history: Vec<EncodedEvent>) -> Vec<u8> {
             .collect(),
         tokens: state.tokens().iter().map(Wire::to_wire).collect(),
         revoked: state.tokens().revoked().0.iter().copied().collect(),
+        sealing: Some(state.sealing()).filter(|it| it.key_id != 0).map(Wire::to_wire),
         freeze: failover.freeze().map(Wire::to_wire),
         lost_nodes: state.lost_nodes().iter().map(Wire::to_wire).collect(),
         receipts: state.applied_requests().iter().map(Wire::to_wire).collect(),
@@ -118,6 +119,7 @@ pub fn decode_snapshot(bytes: Bytes) -> Result<(State, Vec<api::Event>), WireErr
         fleet,
         apps,
         tokens: Tokens::from_stored(Wire::from_wire(form.tokens)?, Revoked(form.revoked.into())),
+        sealing: Wire::from_wire(form.sealing.unwrap_or_default())?,
         resets: resets.collect::<Result<_, WireError>>()?,
         lost_nodes: Wire::from_wire(form.lost_nodes)?,
         applied_requests: receipts,
@@ -333,23 +335,6 @@ impl Wire for Route {
             from_file: form.from_file,
             live_change: Wire::from_wire(form.live_change)?,
             topic: form.topic.map(Wire::from_wire).transpose()?.map(std::sync::Arc::new),
-        })
-    }
-}
-
-impl Wire for Token {
-    type Form = store::Token;
-
-    fn to_wire(&self) -> store::Token {
-        let (created, sign_outs) = (Some(self.created.to_wire()), self.sign_outs);
-        store::Token { created, sign_outs, ..self.spec.to_wire() }
-    }
-
-    fn from_wire(mut form: store::Token) -> Result<Self, WireError> {
-        Ok(Self {
-            created: required(form.created.take(), "a token's creation")?,
-            sign_outs: form.sign_outs,
-            spec: Wire::from_wire(form)?,
         })
     }
 }

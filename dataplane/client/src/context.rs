@@ -99,6 +99,18 @@ impl Context {
         context.checked().map_err(|message| ("endpoints", message))
     }
 
+    /// Whether the context has a token or a key.
+    pub fn has_token(&self) -> bool {
+        self.credentials.0 != "Bearer "
+    }
+
+    /// Replaces the token.
+    pub fn with_token(self, token: &str) -> Result<Self, Error> {
+        let credentials =
+            credentials(token).map_err(|why| Error::Context(format!("a token {why}")))?;
+        Ok(Self { credentials, is_key: false, ..self })
+    }
+
     /// Replaces the token with an application's key.
     pub fn with_key(self, topic_key: &str, secret_key: &str) -> Result<Self, Error> {
         let credentials = credentials(&format!("{topic_key}:{secret_key}"));

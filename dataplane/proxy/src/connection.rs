@@ -16,12 +16,13 @@ use tandem_relay::{
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::certificate_logins::CertificateLogin;
 use crate::keys::parse_key;
 use crate::registry::{Registration, Subject, label};
 use crate::{Proxy, handshake};
 
 /// How long a client has to finish the handshake, and how many bytes it may send during it.
-pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HANDSHAKE_BYTES: usize = 64 << 10;
 /// How long a client may leave data unread before it is disconnected. RabbitMQ's default is the same.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -60,17 +61,20 @@ impl From<Refusal> for HandshakeError {
     }
 }
 
-/// Serves one client until it disconnects. `is_admitted` is false if the proxy is at its connection limit,
-/// in which case the client is refused after the handshake.
-pub(crate) async fn serve(
-    proxy: Arc<Proxy>,
-    stream: Box<dyn Stream>,
-    peer: SocketAddr,
-    is_admitted: bool,
-) {
+/// What is known of a client before its AMQP handshake.
+pub(crate) struct Caller {
+    pub(crate) peer: SocketAddr,
+    pub(crate) login: CertificateLogin,
+    /// False if the proxy is at its connection limit. The client is then refused after the handshake.
+    pub(crate) is_admitted: bool,
+}
+
+/// Serves one client until it disconnects.
+pub(crate) async fn serve(proxy: Arc<Proxy>, stream: Box<dyn Stream>, caller: Caller) {
+    let peer = caller.peer;
     let ((reader, writer), (decoder, unread, out)) = (tokio::io::split(stream), Default::default());
     let mut socket = Socket { reader, writer, decoder, unread, out, is_unflushed: false };
-    let opened = Box::pin(socket.open(&proxy, peer, is_admitted)).await;
+    let opened = Box::pin(socket.open(&proxy, caller)).await;
     let may_answer = !matches!(opened, Err(HandshakeError(None)));
     match opened {
         Ok((relay, entry, heartbeat)) => socket.relay(&proxy, relay, entry, heartbeat).await,
@@ -136,6 +140,7 @@ async fn subscribe(
         login,
         channel_max: tuning.channel_max,
         early: None,
+        secrets: None,
     };
     let (key, secret) = match authentication {
         Authentication::Key(key, secret) => (key, secret),
@@ -227,9 +232,9 @@ impl Socket {
     async fn handshake(
         &mut self,
         proxy: &Proxy,
-        peer: SocketAddr,
-        is_admitted: bool,
+        caller: Caller,
     ) -> Result<Handshake, HandshakeError> {
+        let Caller { peer, is_admitted, .. } = caller;
         let (mut header, mut read) = ([0; 8], 0);
         self.reader.read_exact(&mut header).await?;
         if header != *PROTOCOL_HEADER {
@@ -237,8 +242,11 @@ impl Socket {
             return Err(HandshakeError(None));
         }
         let properties = proxy.edge.server_properties(&proxy.routes.one_for_each_pair()).await;
-        self.queue_frame(Frame::new(0, handshake::start(properties)), peer);
-        let login = handshake::parse_login(self.exchange(&mut read).await?)?;
+        self.queue_frame(
+            Frame::new(0, handshake::start(properties, caller.login.is_offered())),
+            peer,
+        );
+        let login = caller.login.apply(handshake::parse_login(self.exchange(&mut read).await?)?)?;
         let authentication = match is_admitted {
             // Like a broker, tell only clients that support it why their login failed, and just disconnect
             // the others.
@@ -265,13 +273,12 @@ impl Socket {
     async fn open(
         &mut self,
         proxy: &Proxy,
-        peer: SocketAddr,
-        is_admitted: bool,
+        caller: Caller,
     ) -> Result<(Relay, Registration, Duration), HandshakeError> {
+        let Caller { peer, is_admitted, .. } = caller;
         let slow = |_| Refusal::new(320, "CONNECTION_FORCED - the login took too long");
-        let handshake = timeout(HANDSHAKE_TIMEOUT, self.handshake(proxy, peer, is_admitted))
-            .await
-            .map_err(slow)??;
+        let handshake =
+            timeout(HANDSHAKE_TIMEOUT, self.handshake(proxy, caller)).await.map_err(slow)??;
         if !is_admitted {
             let text = format!(
                 "NOT_ALLOWED - this proxy's limit of {} connections is reached",

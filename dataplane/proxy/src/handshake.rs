@@ -4,16 +4,18 @@
 use amq_protocol::protocol::{AMQPClass, connection};
 use amq_protocol::types::FieldTable;
 use tandem_edge::{FRAME_BYTES, Frame, Refusal};
+use tandem_relay::EXTERNAL;
 
 /// RabbitMQ's default.
 const HEARTBEAT_SECONDS: u16 = 60;
 /// The smallest `frame_max` that AMQP allows.
 const MIN_FRAME_BYTES: u32 = 4_096;
 /// The SASL mechanisms that need no challenge, so that a client's response can be replayed to each broker.
-const MECHANISMS: [&str; 2] = ["PLAIN", "AMQPLAIN"];
+const MECHANISMS: [&str; 3] = ["PLAIN", "AMQPLAIN", EXTERNAL];
 
-pub(crate) fn start(server_properties: FieldTable) -> AMQPClass {
-    let (mechanisms, locales) = (MECHANISMS.join(" ").into(), "en_US".into());
+pub(crate) fn start(server_properties: FieldTable, offers_external: bool) -> AMQPClass {
+    let offered = MECHANISMS.into_iter().filter(|it| offers_external || *it != EXTERNAL);
+    let (mechanisms, locales) = (Vec::from_iter(offered).join(" ").into(), "en_US".into());
     let start = connection::Start {
         version_major: 0,
         version_minor: 9,
@@ -42,9 +44,10 @@ pub(crate) fn parse_login(frame: Frame) -> Result<connection::StartOk, Refusal> 
         {
             Ok(login)
         }
-        Some(connection::AMQPMethod::StartOk(_)) => {
-            Err(Refusal::new(403, "ACCESS_REFUSED - the proxy takes PLAIN and AMQPLAIN logins"))
-        }
+        Some(connection::AMQPMethod::StartOk(_)) => Err(Refusal::new(
+            403,
+            "ACCESS_REFUSED - the proxy takes PLAIN and AMQPLAIN logins, and EXTERNAL if it is set up for that",
+        )),
         _ => Err(unexpected_frame()),
     }
 }

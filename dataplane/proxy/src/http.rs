@@ -55,6 +55,10 @@ pub(crate) async fn serve(proxy: Arc<Proxy>, metrics: PrometheusHandle, listener
     let scrape = async move || {
         metrics::gauge!("tandem_proxy_control_plane")
             .set(u8::from(proxy.edge.client.node().is_some()));
+        let towards_brokers = proxy.broker_certificate.as_ref().and_then(|it| it.validity());
+        let validities = proxy.acceptor.validities().into_iter().chain(towards_brokers);
+        metrics::gauge!("tandem_proxy_certificates_expiring")
+            .set(validities.filter(|it| it.is_ending()).count() as f64);
         let MemoryBudget { publishes, deliveries, management, .. } = &proxy.edge.memory;
         for (name, pool) in
             [("publishes", publishes), ("deliveries", deliveries), ("management", management)]

@@ -4,11 +4,11 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use amq_protocol::protocol::connection::StartOk;
-use amq_protocol::types::parsing::parse_field_table;
 use parking_lot::Mutex;
 use tandem_client::{Client, Error, KeyWatch};
 use tandem_edge::{LoginThrottle, Refusal};
 use tandem_names::KEY_PREFIX;
+use tandem_relay::credentials;
 
 const FREE_GUESSES: u32 = 10;
 const MAX_GUESS_DELAY: Duration = Duration::from_secs(2);
@@ -17,18 +17,7 @@ const MAX_KEY_BYTES: usize = 255;
 
 /// Returns the topic key and the secret key, or `None` if the login is not an application's key.
 pub(crate) fn parse_key(login: &StartOk) -> Option<(String, String)> {
-    let response = login.response.as_bytes();
-    let (user, password) = if login.mechanism.as_str() == "PLAIN" {
-        let mut parts = std::str::from_utf8(response).ok()?.splitn(3, '\0').skip(1);
-        (parts.next()?.to_owned(), parts.next()?.to_owned())
-    } else {
-        // An AMQPLAIN response is a field table without the length prefix.
-        let table = [&(response.len() as u32).to_be_bytes(), response].concat();
-        let (_, table) = parse_field_table(&table[..]).ok()?;
-        let field = |name: &str| Some(table.inner().get(name)?.as_long_string()?.to_string());
-        (field("LOGIN")?, field("PASSWORD")?)
-    };
-    user.starts_with(KEY_PREFIX).then_some((user, password))
+    credentials(login).filter(|(user, _)| user.starts_with(KEY_PREFIX))
 }
 
 /// Verifies keys with the control plane, and slows down clients that guess secrets.

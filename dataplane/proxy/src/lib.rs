@@ -2,6 +2,7 @@
 //!
 //! This crate has the listener and the clients' sockets. The decisions are made in `tandem_edge`.
 
+mod certificate_logins;
 mod connection;
 mod handshake;
 mod http;
@@ -10,6 +11,7 @@ mod management;
 mod registry;
 mod rocketmq;
 mod routes;
+mod tls;
 
 use std::net::SocketAddr;
 use std::ops::Range;
@@ -17,6 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use connection::Caller;
 use futures::future::{OptionFuture, select_all};
 use keys::KeyVerifier;
 use management::Management;
@@ -24,15 +27,13 @@ use metrics_exporter_prometheus::PrometheusBuilder;
 use registry::ConnectionRegistry;
 use routes::RouteResolver;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tandem_client::Client;
+use tandem_credentials::ClientCertificate;
 use tandem_edge::MemoryBudget;
-use tandem_relay::{Edge, Stream, limit_buffers};
+use tandem_relay::{Edge, limit_buffers};
+pub use tls::TlsFiles;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
-use tokio::time::timeout;
-use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
@@ -76,8 +77,10 @@ pub struct Settings {
     pub management_listen: Option<String>,
     /// The only route to serve. By default, each client's vhost selects its route.
     pub route: Option<String>,
-    /// The proxy's certificate chain and private key as PEM, if clients use TLS.
-    pub identity: Option<(String, String)>,
+    /// Set if clients use TLS.
+    pub tls: Option<TlsFiles>,
+    /// The certificate for RabbitMQ brokers that ask for one.
+    pub broker_certificate: Option<ClientCertificate>,
     /// The CAs of the brokers' certificates as PEM. By default, the system's.
     pub broker_ca: Option<String>,
     /// How long a cluster may leave a publish unconfirmed, if the user has chosen that.
@@ -98,6 +101,8 @@ struct Proxy {
     edge: Arc<Edge>,
     routes: RouteResolver,
     keys: KeyVerifier,
+    acceptor: tls::Acceptor,
+    broker_certificate: Option<ClientCertificate>,
     /// Set if the proxy speaks RocketMQ.
     rocketmq: Option<rocketmq::SharedState>,
     registry: ConnectionRegistry,
@@ -116,7 +121,9 @@ impl Proxy {
             large_sockets: memory.large_sockets.filter(|_| settings.limits_socket_buffers),
             ..memory
         };
-        let edge = Edge::new(client.clone(), timeout, ca, memory).map_err(anyhow::Error::msg)?;
+        let edge =
+            Edge::new(client.clone(), timeout, (ca, settings.broker_certificate.as_ref()), memory)
+                .map_err(anyhow::Error::msg)?;
         let rocketmq = match &settings.protocol {
             Protocol::Amqp => None,
             Protocol::Rocketmq { advertise, broker_ports, .. } => {
@@ -142,6 +149,11 @@ impl Proxy {
             edge,
             routes,
             keys,
+            acceptor: tls::Acceptor::new(
+                settings.tls.clone(),
+                settings.broker_certificate.is_some(),
+            )?,
+            broker_certificate: settings.broker_certificate.clone(),
             rocketmq,
             registry: ConnectionRegistry::default(),
             max_connections,
@@ -159,13 +171,11 @@ pub async fn serve(
 ) -> anyhow::Result<()> {
     let metrics = PrometheusBuilder::new().install_recorder()?;
     describe_metrics();
-    let tls = settings.identity.as_ref().map(|(chain, key)| acceptor(chain, key)).transpose()?;
     let proxy = Arc::new(Proxy::new(client, &settings)?);
     let max_connections = proxy.max_connections;
     let _management = match &settings.management_listen {
         Some(address) => {
-            let served =
-                Management::new(Arc::clone(&proxy))?.serve(listen(address).await?, tls.clone());
+            let served = Management::new(Arc::clone(&proxy))?.serve(listen(address).await?);
             Some(AbortOnDropHandle::new(tokio::spawn(served)))
         }
         None => None,
@@ -210,13 +220,11 @@ pub async fn serve(
             return std::future::pending().await;
         };
         let address = advertise.clone().unwrap_or_else(|| address.to_string());
-        shared
-            .announce(if *is_standalone { "" } else { &address }, settings.identity.is_some())
-            .await
+        shared.announce(if *is_standalone { "" } else { &address }, settings.tls.is_some()).await
     };
     tokio::select! {
         never = announce => match never {},
-        () = accept_clients(&proxy, &listeners, tls, &clients) => {}
+        () = accept_clients(&proxy, &listeners, &clients) => {}
         never = proxy.routes.prefetch() => match never {},
         () = stop => {}
     }
@@ -235,6 +243,10 @@ fn describe_metrics() {
     metrics::describe_gauge!(
         "tandem_proxy_control_plane",
         "1 if this proxy is connected to a control plane node, otherwise 0."
+    );
+    metrics::describe_gauge!(
+        "tandem_proxy_certificates_expiring",
+        "How many of this proxy's certificates, and of the CA of its clients, end soon or have ended."
     );
     metrics::describe_gauge!(
         "tandem_proxy_memory_used_ratio",
@@ -265,20 +277,6 @@ fn clients_that_fit(sockets: u64) -> usize {
     usize::try_from(spare / sockets).unwrap_or(usize::MAX).max(1)
 }
 
-fn acceptor(chain: &str, key: &str) -> anyhow::Result<TlsAcceptor> {
-    let chain: Vec<CertificateDer> =
-        CertificateDer::pem_slice_iter(chain.as_bytes()).collect::<Result<_, _>>()?;
-    let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
-        .map_err(|_| anyhow::anyhow!("the key file holds no PEM private key"))?;
-    let builder = rustls::ServerConfig::builder_with_provider(tandem_relay::crypto())
-        .with_safe_default_protocol_versions()?;
-    let config = builder
-        .with_no_client_auth()
-        .with_single_cert(chain, key)
-        .context("the certificate and key cannot be used")?;
-    Ok(Arc::new(config).into())
-}
-
 async fn listen(address: &str) -> anyhow::Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
 }
@@ -294,12 +292,7 @@ async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 }
 
 /// Accepts clients for ever, and serves each in a task of its own.
-async fn accept_clients(
-    proxy: &Arc<Proxy>,
-    listeners: &[TcpListener],
-    tls: Option<TlsAcceptor>,
-    clients: &TaskTracker,
-) {
+async fn accept_clients(proxy: &Arc<Proxy>, listeners: &[TcpListener], clients: &TaskTracker) {
     let [room, overflow] =
         [proxy.max_connections, MAX_REFUSING].map(|most| Arc::new(Semaphore::new(most)));
     loop {
@@ -310,20 +303,12 @@ async fn accept_clients(
         let Ok(permit) = admitted.or_else(|_| Arc::clone(&overflow).try_acquire_owned()) else {
             continue;
         };
-        let (proxy, tls) = (Arc::clone(proxy), tls.clone());
+        let proxy = Arc::clone(proxy);
         clients.spawn(async move {
             socket.set_nodelay(true).ok()?;
             let _buffers = limit_buffers(&socket, &proxy.edge.memory, true).ok()?;
             let local = socket.local_addr().ok()?;
-            let stream: Box<dyn Stream> = match tls {
-                Some(tls) => Box::new(
-                    Box::pin(timeout(connection::HANDSHAKE_TIMEOUT, tls.accept(socket)))
-                        .await
-                        .ok()?
-                        .ok()?,
-                ),
-                None => Box::new(socket),
-            };
+            let (stream, login) = proxy.acceptor.accept(socket, peer).await?;
             match &proxy.rocketmq {
                 Some(shared) if is_admitted => {
                     Box::pin(rocketmq::serve(&proxy, shared, stream, (peer, local))).await
@@ -331,7 +316,7 @@ async fn accept_clients(
                 Some(_) => {
                     tracing::warn!(%peer, "refused a client, because this proxy is at its limit of connections")
                 }
-                None => connection::serve(proxy, stream, peer, is_admitted).await,
+                None => connection::serve(proxy, stream, Caller { peer, login, is_admitted }).await,
             }
             Some(permit)
         });

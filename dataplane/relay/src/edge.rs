@@ -10,6 +10,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 use tandem_client::{Client, Lease};
+use tandem_credentials::ClientCertificate;
 use tandem_edge::{MemoryBudget, RouteTable};
 use tokio::time::Instant;
 
@@ -56,11 +57,11 @@ pub struct Edge {
 
 impl Edge {
     /// Creates an edge. `ca_pem` holds the CAs of the brokers' certificates; without it, the system's are
-    /// trusted.
+    /// trusted. `certificate` is shown to the brokers that ask for one.
     pub fn new(
         client: Client,
         confirm_timeout: Option<Duration>,
-        ca_pem: Option<&str>,
+        (ca_pem, certificate): (Option<&str>, Option<&ClientCertificate>),
         memory: MemoryBudget,
     ) -> Result<Arc<Self>, String> {
         let certificates = match ca_pem {
@@ -76,10 +77,8 @@ impl Edge {
         }
         let builder =
             ClientConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions();
-        let tls = builder
-            .map_err(|error| error.to_string())?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
+        let builder = builder.map_err(|error| error.to_string())?.with_root_certificates(roots);
+        let tls = ClientCertificate::configure(certificate, builder);
         Ok(Arc::new(Self {
             client,
             memory,

@@ -4,6 +4,7 @@
 //! builds itself. So both fail over in the same way.
 
 mod brokers;
+mod credentials;
 mod early_login;
 mod edge;
 mod login;
@@ -19,9 +20,10 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use amq_protocol::protocol::connection::StartOk;
+use amq_protocol::protocol::connection::{StartOk, UpdateSecret};
 use amq_protocol::types::{AMQPValue, FieldTable};
 use brokers::{BrokerRecord, SharedTime};
+pub use credentials::{EXTERNAL, credentials, log_in_as};
 pub use early_login::EarlyLogin;
 pub use edge::{DEFAULT_CONFIRM_TIMEOUT, Edge, crypto};
 use route_table::split_vhost;
@@ -34,7 +36,7 @@ use tandem_edge::{
     SessionConfig, UpstreamId,
 };
 use tandem_names::{ConnectionKind, copy_vhost};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, Sleep, sleep};
 use tokio_util::task::AbortOnDropHandle;
@@ -57,11 +59,6 @@ pub fn capabilities() -> AMQPValue {
         all.insert(name.into(), AMQPValue::Boolean(true));
     }
     AMQPValue::FieldTable(all)
-}
-
-/// Replaces the credentials in `login` with a PLAIN login as `user`.
-pub fn log_in_as(login: StartOk, user: &str, password: &str) -> StartOk {
-    StartOk { mechanism: "PLAIN".into(), response: format!("\0{user}\0{password}").into(), ..login }
 }
 
 /// Returns whether the client announces the capability `what`.
@@ -102,6 +99,14 @@ pub struct ClientIdentity {
     pub channel_max: u16,
     /// A connection on which a broker has already accepted the login, if there is one.
     pub early: Option<EarlyLogin>,
+    /// The new secrets of a client that sends no frames of its own.
+    pub secrets: Option<watch::Receiver<String>>,
+}
+
+async fn next_secret(secrets: &mut Option<watch::Receiver<String>>) -> Option<String> {
+    let secrets = secrets.as_mut()?;
+    secrets.changed().await.ok()?;
+    Some(secrets.borrow_and_update().clone())
 }
 
 /// The relay's handle on one upstream's task. Dropping it resets the socket.
@@ -225,6 +230,10 @@ impl Relay {
                 self.with(|session| session.handle_description(&queue, info));
             }
             () = self.subscription.changed(), if self.session.is_serving() => self.handle_subscription_change(),
+            Some(secret) = next_secret(&mut self.identity.secrets), if self.session.is_serving() => {
+                let update = UpdateSecret { new_secret: secret.into(), reason: "renewed".into() };
+                self.with(|session| session.handle_new_secret(update));
+            }
             () = &mut self.timeout => self.handle_timeout(),
         }
     }
@@ -295,6 +304,9 @@ impl Relay {
                 Action::Describe { queue } => self.describe(queue),
                 Action::RememberDeclarations(learned) => {
                     self.edge.short_lived.remember(&self.identity.login, self.basis, learned)
+                }
+                Action::UseSecret(secret) => {
+                    credentials::replace_password(&mut self.identity.login, &secret.to_string())
                 }
                 Action::ForgetDeclarations => self.edge.short_lived.forget(self.basis),
             }

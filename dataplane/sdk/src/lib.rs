@@ -20,8 +20,10 @@ pub use message::Message;
 pub use producer::Producer;
 use tandem_client::Client;
 pub use tandem_client::Context;
+use tandem_credentials::ClientCertificate;
 use tandem_edge::{Frame, MemoryBudget, Refusal};
-use tandem_relay::{ClientIdentity, Edge, Relay, RouteSubscription, log_in_as};
+use tandem_relay::{ClientIdentity, EXTERNAL, Edge, Relay, RouteSubscription, log_in_as};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -79,6 +81,7 @@ pub struct Builder {
     is_key: bool,
     cache_file: Option<PathBuf>,
     broker_ca: Option<String>,
+    certificate: Option<(PathBuf, PathBuf)>,
     confirm_timeout: Option<Duration>,
 }
 
@@ -108,6 +111,13 @@ impl Builder {
         self
     }
 
+    /// Shows the certificate chain and key in these PEM files to brokers that ask for one. The files are read again
+    /// when they change. With no [`Self::login`] or [`Self::key`], the certificate is also the login (EXTERNAL).
+    pub fn certificate(mut self, chain: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+        self.certificate = Some((chain.into(), key.into()));
+        self
+    }
+
     /// Sets how long a broker may be silent before its unconfirmed messages are sent to the other cluster.
     /// The default is one second, or half that for a broker that has been confirming promptly. The value is
     /// clamped to between 100 ms and one minute.
@@ -120,6 +130,10 @@ impl Builder {
     /// Starts to follow the control plane on the current Tokio runtime. Returns at once, without waiting
     /// for a node.
     pub fn start(self) -> Result<Tandem, Error> {
+        let certificate =
+            self.certificate.map(|(chain, key)| ClientCertificate::follow(chain, key));
+        let certificate =
+            certificate.transpose().map_err(|it| tandem_client::Error::Context(it.to_string()))?;
         let name = format!("{}-{:08x}", self.application, rand::random::<u32>());
         let ((user, password), application) = (&self.login, self.application);
         let context =
@@ -129,13 +143,20 @@ impl Builder {
             self.cache_file.into_iter().fold(client, tandem_client::Builder::cache_file).start()?;
         // The memory is the application's, and each session's window and prefetch limit its use.
         let memory = MemoryBudget { large_sockets: None, ..MemoryBudget::new(usize::MAX) };
-        let edge = Edge::new(client, self.confirm_timeout, self.broker_ca.as_deref(), memory)
-            .map_err(tandem_client::Error::Context)?;
+        let edge = Edge::new(
+            client,
+            self.confirm_timeout,
+            (self.broker_ca.as_deref(), certificate.as_ref()),
+            memory,
+        )
+        .map_err(tandem_client::Error::Context)?;
         Ok(Tandem {
             edge,
             name,
             application,
-            login: self.login,
+            is_external: certificate.is_some() && self.login == Default::default(),
+            user: self.login.0,
+            secret: watch::Sender::new(self.login.1),
             is_key: self.is_key,
             stopping: CancellationToken::new(),
             tasks: TaskTracker::new(),
@@ -150,8 +171,11 @@ pub struct Tandem {
     edge: Arc<Edge>,
     name: String,
     application: String,
-    login: (String, String),
+    user: String,
+    secret: watch::Sender<String>,
     is_key: bool,
+    /// Whether the certificate is the login.
+    is_external: bool,
     stopping: CancellationToken,
     tasks: TaskTracker,
 }
@@ -172,6 +196,7 @@ impl Tandem {
             is_key: false,
             cache_file: None,
             broker_ca: None,
+            certificate: None,
             confirm_timeout: None,
         }
     }
@@ -179,6 +204,18 @@ impl Tandem {
     /// Returns the name under which `tandem status` shows this instance.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Replaces the password of [`Builder::login`], on the open connections and for later ones. Call it before an OAuth 2
+    /// token ends. If a broker refuses the new secret, the producers and consumers end with that error. A key's secret
+    /// cannot be replaced.
+    pub fn update_secret(&self, secret: &str) -> Result<(), Error> {
+        if self.is_key || self.is_external {
+            let text = "NOT_ALLOWED - only the password of a login can be replaced";
+            return Err(Refusal::new(530, text).into());
+        }
+        self.secret.send_replace(secret.to_owned());
+        Ok(())
     }
 
     /// Opens a producer on `route`. With a key, `route` is a topic, and messages must name that topic as
@@ -210,9 +247,10 @@ impl Tandem {
     /// Returns the directions that a session on `route` follows, and the user that it logs in to brokers
     /// as.
     async fn subscription(&self, route: &str) -> Result<(RouteSubscription, String), Error> {
-        let (client, (user, secret)) = (self.edge.client.clone(), &self.login);
+        let (client, user) = (self.edge.client.clone(), &self.user);
         if self.is_key {
-            let key = client.check_key(user, secret).await?;
+            let secret = self.secret.borrow().clone();
+            let key = client.check_key(user, &secret).await?;
             let (access, own) = (key.current(), &self.application);
             if access.application != *own {
                 let text = format!(
@@ -241,12 +279,22 @@ impl Tandem {
         let (subscription, user) = self.subscription(route).await?;
         let mut login = connection::StartOk { locale: "en_US".into(), ..Default::default() };
         login.client_properties.insert("capabilities".into(), tandem_relay::capabilities());
-        let (login, name) =
-            (log_in_as(login, &user, &self.login.1), format!("sdk of {}", self.name));
+        let mut secrets = self.secret.subscribe();
+        let login = match self.is_external {
+            true => connection::StartOk { mechanism: EXTERNAL.into(), ..login },
+            false => log_in_as(login, &user, &secrets.borrow_and_update()),
+        };
+        let name = format!("sdk of {}", self.name);
         let mut relay = Relay::start(
             Arc::clone(&self.edge),
             subscription,
-            ClientIdentity { login, name, channel_max: CHANNEL, early: None },
+            ClientIdentity {
+                login,
+                name,
+                channel_max: CHANNEL,
+                early: None,
+                secrets: Some(secrets),
+            },
         )?;
         await_reply(&mut relay).await?;
         open_channel(&mut relay);

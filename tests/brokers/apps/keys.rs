@@ -252,6 +252,7 @@ pub(super) async fn a_repeated_request_never_brings_a_revoked_key_back(fixture: 
         let options = Some(ChangeOptions { request_id: "once".into(), ..Default::default() });
         let request = IssueKeyRequest {
             options,
+            lifetime_ms: None,
             application: "shop".into(),
             topic: "sales".into(),
             overlap_ms: None,

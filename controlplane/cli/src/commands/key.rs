@@ -4,22 +4,23 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use serde_json::json;
+use tandem_core::base::limits;
 use tandem_proto::v1 as api;
 use tandem_wire::Wire;
 
 use crate::flags::{ChangeFlags, non_empty};
 use crate::output::Output;
 use crate::render::apps;
-use crate::rpc::{CallError, Remote};
+use crate::rpc::{CallError, Remote, check_knows_expiry};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Key {
     /// Issue an application's key for a topic, and print it. The secret cannot be shown again
-    Issue(GrantArgs),
+    Issue(IssueArgs),
     /// Give a key a new secret, and print it
     Rotate {
         #[command(flatten)]
-        grant: GrantArgs,
+        key: IssueArgs,
         /// How long the old secret keeps working, up to 90 days
         #[arg(long, value_name = "TIME", default_value = "24h", value_parser = humantime::parse_duration)]
         overlap: Duration,
@@ -75,10 +76,28 @@ pub(crate) struct GrantArgs {
     pub(super) flags: ChangeFlags,
 }
 
+#[derive(clap::Args)]
+pub(crate) struct IssueArgs {
+    #[command(flatten)]
+    grant: GrantArgs,
+    /// How long this secret and later ones work, such as 90d, or never [default: as the key's last secret, or never]
+    #[arg(long, value_name = "TIME", value_parser = parse_lifetime)]
+    expires_in: Option<Duration>,
+}
+
+/// To the API, zero means never.
+fn parse_lifetime(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text) {
+        _ if text == "never" => Ok(Duration::ZERO),
+        Ok(lifetime) if lifetime >= limits::LIFETIME_MIN => Ok(lifetime),
+        _ => Err("must be a time of at least 1s, such as 90d, or never".to_owned()),
+    }
+}
+
 pub(crate) async fn run(remote: &Remote, command: Key, out: Output) -> anyhow::Result<()> {
     match command {
-        Key::Issue(grant) => issue(remote, grant, None, out).await,
-        Key::Rotate { grant, overlap } => issue(remote, grant, Some(overlap), out).await,
+        Key::Issue(key) => issue(remote, key, None, out).await,
+        Key::Rotate { key, overlap } => issue(remote, key, Some(overlap), out).await,
         Key::Revoke { app, topic, all, flags } => {
             let request = api::RevokeKeyRequest {
                 options: flags.options(),
@@ -129,7 +148,7 @@ async fn describe(
 
 async fn issue(
     remote: &Remote,
-    GrantArgs { app, topic, flags }: GrantArgs,
+    IssueArgs { grant: GrantArgs { app, topic, flags }, expires_in }: IssueArgs,
     overlap: Option<Duration>,
     out: Output,
 ) -> anyhow::Result<()> {
@@ -142,7 +161,11 @@ async fn issue(
         application: app,
         topic,
         overlap_ms: overlap.to_wire(),
+        lifetime_ms: expires_in.to_wire(),
     };
+    if expires_in.is_some() {
+        check_knows_expiry(remote).await?;
+    }
     let answer = remote.call(async |node| node.access().issue_key(request.clone()).await).await?;
     let api::IssueKeyResponse { topic_key, secret_key, vhost, pending_clusters, .. } = answer;
     if !pending_clusters.is_empty() {

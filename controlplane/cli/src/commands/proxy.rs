@@ -8,8 +8,11 @@ use anyhow::{anyhow, ensure};
 use bytesize::ByteSize;
 use tandem_client::Client;
 use tandem_core::base::{check_name, check_site_name};
+use tandem_credentials::ClientCertificate;
+use tandem_proxy::TlsFiles;
 use tandem_textfile::TextFile;
 
+use crate::files::private::state_folder;
 use crate::flags::non_empty;
 use crate::memory_limit;
 use crate::output::Output;
@@ -74,6 +77,19 @@ pub(crate) struct Proxy {
     /// A PEM file with the private key for --tls-cert
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// Require a certificate from each client, issued by a CA in this PEM file
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_client_ca: Option<PathBuf>,
+    /// Let AMQP clients log in with their certificates (EXTERNAL). This file says which user of the brokers each
+    /// certificate stands for
+    #[arg(long, value_name = "FILE", requires = "tls_client_ca")]
+    certificate_logins: Option<PathBuf>,
+    /// A PEM file with the certificate chain for RabbitMQ brokers that ask for one
+    #[arg(long, value_name = "FILE", requires = "broker_key")]
+    broker_cert: Option<PathBuf>,
+    /// A PEM file with the private key for --broker-cert
+    #[arg(long, value_name = "FILE", requires = "broker_cert")]
+    broker_key: Option<PathBuf>,
     /// A PEM file with the CAs of the brokers' certificates [default: the system's CAs]
     #[arg(long, value_name = "FILE")]
     broker_ca: Option<PathBuf>,
@@ -120,14 +136,39 @@ fn reachable_at(listen: &str, host: &str) -> String {
 fn default_cache_file(remote: &Remote, site: &str, listen: &str) -> Option<PathBuf> {
     let key = format!("{:?} {site} {listen}", remote.context.endpoints());
     let file = format!("proxy-{}.cache", hex::encode(&tandem_server::token_hash(&key)[..8]));
-    let state = std::env::var_os("XDG_STATE_HOME")
-        .map(PathBuf::from)
-        .or_else(|| Some(std::env::home_dir()?.join(".local/state")))?;
-    Some(state.join("tandem").join(file))
+    Some(state_folder()?.join(file))
+}
+
+impl Proxy {
+    /// Returns the protocol with its settings, and refuses the flags of the other protocol.
+    fn protocol(&self) -> anyhow::Result<tandem_proxy::Protocol> {
+        let is_standalone = self.standalone || self.broker_ports.is_some();
+        if self.protocol == Protocol::Amqp {
+            ensure!(
+                !is_standalone,
+                "--standalone and --broker-ports are only for --protocol rocketmq"
+            );
+            return Ok(tandem_proxy::Protocol::Amqp);
+        }
+        for (flag, is_given) in [
+            ("--management-listen", self.management_listen.is_some()),
+            ("--broker-cert", self.broker_cert.is_some()),
+            ("--certificate-logins", self.certificate_logins.is_some()),
+        ] {
+            ensure!(!is_given, "{flag} is only for --protocol amqp");
+        }
+        let broker_ports = self.broker_ports.clone().unwrap_or_default();
+        Ok(tandem_proxy::Protocol::Rocketmq {
+            advertise: self.advertise.clone(),
+            is_standalone,
+            broker_ports,
+        })
+    }
 }
 
 pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::Result<()> {
     let stop = termination()?;
+    let protocol = command.protocol()?;
     let Proxy { site, listen, route, confirm_timeout, stop_delay, .. } = command;
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let name = command.name.unwrap_or_else(|| format!("{host}/{listen}"));
@@ -145,35 +186,24 @@ pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::
         "--confirm-timeout must be from 100ms to 1m"
     );
     ensure!(stop_delay <= Duration::from_secs(600), "--stop-delay must be at most 10m");
-    let Proxy { advertise, standalone, broker_ports, .. } = command;
-    let is_standalone = standalone || broker_ports.is_some();
     let scheme = if command.tls_cert.is_some() { "amqps" } else { "amqp" };
     let is_for_keys = command.protocol == Protocol::Amqp && route.is_none();
     let url = is_for_keys.then(|| {
-        format!("{scheme}://{}", advertise.clone().unwrap_or_else(|| reachable_at(&listen, &host)))
+        format!(
+            "{scheme}://{}",
+            command.advertise.clone().unwrap_or_else(|| reachable_at(&listen, &host))
+        )
     });
-    let protocol = match command.protocol {
-        Protocol::Amqp => {
-            ensure!(
-                !is_standalone,
-                "--standalone and --broker-ports are only for --protocol rocketmq"
-            );
-            tandem_proxy::Protocol::Amqp
-        }
-        Protocol::Rocketmq => {
-            ensure!(
-                command.management_listen.is_none(),
-                "--management-listen is only for --protocol amqp"
-            );
-            let broker_ports = broker_ports.unwrap_or_default();
-            tandem_proxy::Protocol::Rocketmq { advertise, is_standalone, broker_ports }
-        }
-    };
-    let read = |path: Option<PathBuf>| {
-        path.map(|path| TextFile::read(&path).map(|file| file.text().to_owned())).transpose()
-    };
-    let (identity, broker_ca) =
-        (read(command.tls_cert)?.zip(read(command.tls_key)?), read(command.broker_ca)?);
+    let broker_ca = command.broker_ca.as_deref().map(TextFile::read).transpose()?;
+    let broker_certificate = command.broker_cert.zip(command.broker_key);
+    let broker_certificate =
+        broker_certificate.map(|(chain, key)| ClientCertificate::follow(chain, key)).transpose()?;
+    let tls = command.tls_cert.zip(command.tls_key).map(|(certificate, key)| TlsFiles {
+        certificate,
+        key,
+        client_ca: command.tls_client_ca,
+        logins: command.certificate_logins,
+    });
 
     let memory_limit = command.memory_limit.unwrap_or_else(memory_limit::of_this_process);
     let cache_file = command.cache_file.or_else(|| default_cache_file(&remote, &site, &listen));
@@ -193,8 +223,9 @@ pub(crate) async fn run(remote: Remote, command: Proxy, out: Output) -> anyhow::
         http_listen,
         management_listen: command.management_listen,
         route,
-        identity,
-        broker_ca,
+        tls,
+        broker_certificate,
+        broker_ca: broker_ca.map(|file| file.text().to_owned()),
         confirm_timeout,
         max_connections,
         memory_limit: usize::try_from(memory_limit).unwrap_or(usize::MAX),

@@ -1,7 +1,9 @@
 //! `tandem token`: the tokens that authenticate calls to the control plane.
 
+use std::time::Duration;
+
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use serde_json::json;
+use serde_json::{Value, json};
 use strum::VariantArray;
 use tandem_core::base::Word;
 use tandem_core::tokens::Role;
@@ -9,10 +11,10 @@ use tandem_proto::v1 as api;
 use tandem_wire::Wire;
 
 use crate::flags::ChangeFlags;
-use crate::output::{Output, table};
+use crate::output::Output;
 use crate::random::new_secret;
 use crate::render::{self, outcome};
-use crate::rpc::Remote;
+use crate::rpc::{Remote, check_knows_expiry};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Token {
@@ -29,14 +31,17 @@ pub(crate) enum Token {
         /// An application that a requester may act for. Repeat for each application
         #[arg(long, required_if_eq("role", "requester"))]
         app: Vec<String>,
+        /// How long the token works, such as 90d [default: for ever]
+        #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+        expires_in: Option<Duration>,
         #[command(flatten)]
         flags: ChangeFlags,
     },
-    /// List the tokens' names and roles
+    /// List the tokens and the people who are signed in, each with its expiry and last use
     List,
     /// Revoke a token, and end the streams that were opened with it
     Revoke {
-        /// The token's name
+        /// The token's name. sso:PERSON ends all the sessions of that person
         name: String,
         #[command(flatten)]
         flags: ChangeFlags,
@@ -45,7 +50,7 @@ pub(crate) enum Token {
 
 pub(crate) async fn run(remote: &Remote, command: Token, out: Output) -> anyhow::Result<()> {
     match command {
-        Token::Create { name, role, app, flags } => {
+        Token::Create { name, role, app, expires_in, flags } => {
             anyhow::ensure!(
                 flags.request_id.is_none(),
                 "--request-id cannot be used here, because each run makes a new secret; to retry, revoke the token and create it again"
@@ -58,7 +63,11 @@ pub(crate) async fn run(remote: &Remote, command: Token, out: Output) -> anyhow:
                 role: role.to_wire(),
                 secret_sha256,
                 applications: app,
+                lifetime_ms: expires_in.to_wire(),
             };
+            if expires_in.is_some() {
+                check_knows_expiry(remote).await?;
+            }
             remote.call(async |node| node.admin().create_token(request.clone()).await).await?;
             out.print(
                 json!({ "name": request.name, "role": role.word(), "token": secret }),
@@ -70,20 +79,8 @@ pub(crate) async fn run(remote: &Remote, command: Token, out: Output) -> anyhow:
                 .call(async |node| node.admin().list_tokens(api::ListTokensRequest {}).await)
                 .await?
                 .tokens;
-            let role = |token: &api::Token| render::enum_name::<Role>(token.role);
-            let json = tokens.iter().map(|token| json!({ "name": token.name, "role": role(token), "applications": token.applications, "created": render::attribution_json(&token.created) }));
-            let rows = tokens.iter().map(|token| {
-                [
-                    token.name.clone(),
-                    role(token),
-                    token.applications.join(" "),
-                    token.created.iter().map(render::attribution).collect(),
-                ]
-            });
-            out.print(
-                json!({ "tokens": json.collect::<Vec<_>>() }),
-                table(["NAME", "ROLE", "FOR", "CREATED"], rows),
-            )
+            let json = Value::from_iter(tokens.iter().map(render::tokens::json));
+            out.print(json!({ "tokens": json }), render::tokens::list(&tokens))
         }
         Token::Revoke { name, flags } => {
             let request = api::RevokeTokenRequest { options: flags.options(), name };

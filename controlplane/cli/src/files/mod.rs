@@ -2,5 +2,6 @@
 
 pub(crate) mod certificates;
 pub(crate) mod fleet;
+pub(crate) mod login;
 pub(crate) mod node_folder;
 pub(crate) mod private;

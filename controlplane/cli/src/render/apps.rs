@@ -96,7 +96,7 @@ pub(crate) fn requests(answer: &api::ListRequestsResponse, out: Output) -> anyho
 fn key_json(key: &api::Key) -> Value {
     json!({
         "topic_key": key.topic_key, "application": key.application, "topic": key.topic,
-        "revoked": key.secrets == 0, "secrets": key.secrets, "overlap_ends": time(key.overlap_ends_unix_ms),
+        "revoked": key.secrets == 0, "expires": time(key.expires_unix_ms), "secrets": key.secrets, "overlap_ends": time(key.overlap_ends_unix_ms),
         "pending_clusters": key.pending_clusters, "pending_edges": key.pending_edges,
         "used": time(key.used_unix_ms), "edges": key.edges,
     })
@@ -104,6 +104,7 @@ fn key_json(key: &api::Key) -> Value {
 
 fn key_state(key: &api::Key) -> String {
     let state = match (key.secrets, time(key.overlap_ends_unix_ms)) {
+        (0, _) if key.expires_unix_ms.is_some() => "expired".to_owned(),
         (0, _) => "revoked".to_owned(),
         (_, Some(end)) => format!("in force, with an old secret until {end}"),
         (_, None) => "in force".to_owned(),
@@ -125,9 +126,18 @@ fn keys_table(keys: &[api::Key]) -> String {
             Some(at) => format!("within a day after {at}"),
             None => "never seen at a proxy or an SDK".to_owned(),
         };
-        [key.application.clone(), key.topic.clone(), key.topic_key.clone(), key_state(key), used]
+        let never = if key.secrets == 0 { "" } else { "never" };
+        let expires = time(key.expires_unix_ms).unwrap_or_else(|| never.to_owned());
+        [
+            key.application.clone(),
+            key.topic.clone(),
+            key.topic_key.clone(),
+            key_state(key),
+            expires,
+            used,
+        ]
     });
-    table(["APP", "TOPIC", "TOPIC KEY", "STATE", "LAST USE"], rows)
+    table(["APP", "TOPIC", "TOPIC KEY", "STATE", "EXPIRES", "LAST USE"], rows)
 }
 
 pub(crate) fn keys(answer: &api::ListKeysResponse, out: Output) -> anyhow::Result<()> {

@@ -14,5 +14,6 @@ pub(crate) mod moves;
 pub(crate) mod outcome;
 pub(crate) mod status;
 pub(crate) mod to_do;
+pub(crate) mod tokens;
 
-pub(crate) use fields::{attribution, attribution_json, bullets, enum_name, warn_without_quorum};
+pub(crate) use fields::{bullets, warn_without_quorum};

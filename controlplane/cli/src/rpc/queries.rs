@@ -33,3 +33,15 @@ pub(crate) async fn list_brokers(
     let current = |answer: &api::ListBrokersResponse| answer.quorum;
     remote.read(current, async |node| node.brokers().list_brokers(request.clone()).await).await
 }
+
+/// Fails during an upgrade from the first release, whose nodes would ignore a lifetime.
+pub(crate) async fn check_knows_expiry(remote: &Remote) -> anyhow::Result<()> {
+    let own =
+        remote.call(async |node| node.admin().get_own_token(api::GetOwnTokenRequest {}).await);
+    match own.await {
+        Err(error) if error.0.code() == tonic::Code::Unimplemented => {
+            anyhow::bail!("--expires-in needs every node to run this release")
+        }
+        answer => Ok(answer.map(drop)?),
+    }
+}

@@ -15,6 +15,8 @@ use tandem_proto::v1::routing_client::RoutingClient;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tonic::{Code, Response, Status};
 
+use crate::files::login;
+
 /// The timeout of one call. It is longer than a node itself waits for a change to commit.
 const CALL_TIMEOUT: Duration = Duration::from_secs(40);
 /// How long to keep trying while no node accepts a connection, as just after they start.
@@ -61,20 +63,33 @@ impl std::fmt::Display for CallError {
 
 impl std::error::Error for CallError {}
 
+pub(crate) fn load_context(path: Option<&Path>) -> anyhow::Result<Context> {
+    let path = path.context(
+        "no context: give --context FILE or set TANDEM_CONTEXT (`tandem init` writes admin.toml)",
+    )?;
+    Ok(Context::load(path)?)
+}
+
 /// The control plane, as the context file describes it.
 pub(crate) struct Remote {
     pub(crate) context: Context,
 }
 
 impl Remote {
+    /// Reads the context file. If it has no token, the session from `tandem login` is used.
     pub(crate) fn new(context: Option<&Path>, endpoint: Option<String>) -> anyhow::Result<Self> {
-        let path = context.context("no context: give --context FILE or set TANDEM_CONTEXT (`tandem init` writes admin.toml)")?;
-        let context = Context::load(path)?;
-        Ok(Self {
-            context: endpoint
-                .into_iter()
-                .try_fold(context, |context, endpoint| context.with_endpoints(vec![endpoint]))?,
-        })
+        let mut context = load_context(context)?;
+        if !context.has_token() {
+            let token = login::read(&login::path(&context)?)?;
+            context = context.with_token(&token)?;
+        }
+        Self::at(context, endpoint)
+    }
+
+    /// Calls only the node at `endpoint`, if one is given.
+    pub(crate) fn at(context: Context, endpoint: Option<String>) -> anyhow::Result<Self> {
+        let only = |context: Context, endpoint| context.with_endpoints(vec![endpoint]);
+        Ok(Self { context: endpoint.into_iter().try_fold(context, only)? })
     }
 
     /// Makes `call` on one node after another until one answers. The call must be safe to repeat, as every

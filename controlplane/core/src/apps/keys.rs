@@ -41,7 +41,7 @@ pub struct Secret {
     pub number: u32,
     /// The salted hash of the secret.
     pub hash: SecretHash,
-    /// When the secret expires. A rotation sets this to the end of the overlap.
+    /// When the secret expires. A rotation brings this forward to the end of the overlap.
     pub expires_at: Option<Timestamp>,
 }
 
@@ -79,6 +79,10 @@ pub struct AppKey {
     pub changed: Revision,
     /// When an edge last accepted the key, to within a day.
     pub last_used: Option<Timestamp>,
+    /// How long each new secret works, if not for ever.
+    pub lifetime: Option<Duration>,
+    /// When the newest secret expires, or has expired. A revoked key has none.
+    pub expires_at: Option<Timestamp>,
 }
 
 impl AppKey {
@@ -101,6 +105,8 @@ pub struct IssueKey {
     pub hash: SecretHash,
     /// For a rotation, how long the current secret stays valid. `None` issues a key that has no secret yet.
     pub overlap: Option<Duration>,
+    /// How long the new secret and later ones work. Zero means for ever, and `None` keeps the key's lifetime.
+    pub lifetime: Option<Duration>,
 }
 
 impl Applications {
@@ -110,7 +116,7 @@ impl Applications {
         issue: IssueKey,
         journal: &mut Journal,
     ) -> Result<(), Refusal> {
-        let IssueKey { application, topic, id, hash, overlap } = issue;
+        let IssueKey { application, topic, id, hash, overlap, lifetime } = issue;
         self.grant(application.as_str(), topic.as_str())?;
         let secrets = self.keys.get(&id).map_or(0, |key| key.secrets.len());
         let key_label = format!("of {application} for {topic}");
@@ -142,6 +148,8 @@ impl Applications {
             issued: 0,
             changed: 0,
             last_used: None,
+            lifetime: None,
+            expires_at: None,
         };
         let (key, now) = (self.keys.entry(id).or_insert(new), journal.attribution.at);
         let end = now.plus(overlap.unwrap_or_default());
@@ -151,7 +159,9 @@ impl Applications {
         let ended = Vec::from_iter(key.secrets.extract_if(.., |old| !old.is_valid(now)));
         (key.issued, key.changed) = (key.issued.saturating_add(1), journal.revision);
         key.secrets.reserve_exact(1);
-        key.secrets.push(Secret { number: key.issued, hash, expires_at: None });
+        key.lifetime = lifetime.or(key.lifetime).filter(|it| !it.is_zero());
+        key.expires_at = key.lifetime.map(|it| now.plus(it));
+        key.secrets.push(Secret { number: key.issued, hash, expires_at: key.expires_at });
         journal.revoked.extend(ended.into_iter().map(|secret| fingerprint(&secret.hash)));
         Ok(())
     }
@@ -168,6 +178,7 @@ impl Applications {
         let key = self.keys.get_mut(id).filter(|key| key.secrets.iter().any(&should_drop))?;
         let ended = Vec::from_iter(key.secrets.extract_if(.., |secret| should_drop(secret)));
         key.changed = journal.revision;
+        key.expires_at.take_if(|end| key.secrets.is_empty() && journal.attribution.at < *end);
         let (application, topic) = (key.application.clone(), key.topic.clone());
         journal.revoked.extend(ended.into_iter().map(|secret| fingerprint(&secret.hash)));
         self.mark_logins_stale(fleet, &application, journal);
@@ -234,7 +245,10 @@ impl Applications {
         let at = journal.attribution.at;
         if let Some((name, topic)) = self.drop_secrets(fleet, id, |one| !one.is_valid(at), journal)
         {
-            let message = format!("an old secret of {name} for {topic} has run out");
+            let message = match self.keys[id].secrets.is_empty() {
+                true => format!("the key of {name} for {topic} has expired"),
+                false => format!("an old secret of {name} for {topic} has run out"),
+            };
             journal.record_access(EventKind::Key, Some(&topic), message);
         }
     }

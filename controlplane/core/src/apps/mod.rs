@@ -161,6 +161,10 @@ impl Applications {
         self.webhook.as_ref()
     }
 
+    pub(crate) fn sealed_mut(&mut self) -> impl Iterator<Item = &mut crate::spec::Sealed> {
+        self.webhook.iter_mut().flat_map(|it| [&mut it.sealed_url, &mut it.secret])
+    }
+
     /// Returns the ids of the ticket system's recent callbacks, kept so that none is accepted twice.
     pub fn callbacks(&self) -> &BTreeMap<String, Timestamp> {
         &self.callbacks

@@ -77,6 +77,14 @@ pub const REVOKED: usize = 100_000;
 pub const SECRETS: usize = 4;
 /// The longest time for which an old secret stays valid after a new one is issued.
 pub const OVERLAP: Duration = Duration::from_secs(90 * 24 * 3600);
+/// The shortest lifetime of a token or a key.
+pub const LIFETIME_MIN: Duration = Duration::from_secs(1);
+/// The longest lifetime of a token or a key that expires.
+pub const LIFETIME_MAX: Duration = Duration::from_secs(3_660 * 24 * 3600);
+/// The number of sessions of one person. A further one ends the oldest.
+pub const SESSIONS: usize = 20;
+/// The size of a cluster's password, which may be an OAuth 2 token.
+pub const PASSWORD_BYTES: usize = 16 * 1024;
 /// The number of access requests that are stored, whether pending or decided.
 pub const REQUESTS: usize = 10_000;
 /// The number of producers, and the number of consumers, in one access request.

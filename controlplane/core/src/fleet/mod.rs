@@ -161,6 +161,16 @@ impl Fleet {
         &self.cleanups
     }
 
+    /// Returns every cluster whose password is stored, with those that are only left to clean up.
+    pub fn stored_clusters(&self) -> impl Iterator<Item = &Cluster> {
+        self.clusters.values().chain(self.cleanups.values().flat_map(|it| &it.clusters))
+    }
+
+    pub(crate) fn passwords_mut(&mut self) -> impl Iterator<Item = &mut crate::spec::Sealed> {
+        let left = self.cleanups.values_mut().flat_map(|it| &mut it.clusters);
+        self.clusters.values_mut().chain(left).map(|cluster| &mut cluster.password)
+    }
+
     /// Returns the sites that may have brokers and edges, which is every site except a witness.
     pub fn traffic_sites(&self) -> impl Iterator<Item = (&SiteName, SiteRole)> {
         let sites = self.sites.iter().map(|(name, role)| (name, *role));

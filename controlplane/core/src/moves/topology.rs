@@ -93,7 +93,10 @@ impl MoveSnapshot {
     ) -> Vec<Step> {
         let (vhost, mut wanted) = (&self.route.vhost, self.wanted_objects(source, held));
         wanted.insert(Key::new(Kind::Vhost, vhost, ""), json!({}));
-        wanted.insert(Key::new(Kind::Permission, vhost, &target.spec.username), granted_rights());
+        if held.keeps_user(&target.spec.username) {
+            wanted
+                .insert(Key::new(Kind::Permission, vhost, &target.spec.username), granted_rights());
+        }
         wanted.retain(|key, _| !held.objects.contains_key(key));
         wanted.extend(Fence::lift(self.fence.as_slice(), &held.objects));
         let step =

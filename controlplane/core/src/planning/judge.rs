@@ -15,7 +15,7 @@ use crate::state::State;
 pub const REPORT_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Returns the pause between two probes of a RabbitMQ broker, in a fleet of that many `brokers`. Up to 200
-/// brokers, a node sends at most 500 probes a second.
+/// brokers, a node sends at most 400 probes a second.
 pub fn probe_interval(brokers: usize) -> Duration {
     Duration::from_millis((5 * brokers as u64 / 2).clamp(100, 500))
 }

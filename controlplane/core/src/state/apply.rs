@@ -112,7 +112,9 @@ impl State {
             }
             Command::CreateToken(spec) => self.tokens.create(spec, journal)?,
             Command::RevokeToken(name) => self.tokens.revoke(&name, journal)?,
-            Command::SignOut(hash) => self.tokens.sign_out(hash),
+            Command::SignOut(hash) => self.tokens.sign_out(hash, journal),
+            Command::RecordTokenUse(hashes) => self.tokens.record_use(&hashes, journal),
+            Command::Reseal(reseal) => self.reseal(reseal, journal),
             Command::BeginEpoch(epoch) => self.begin_epoch(epoch, journal),
             Command::SetLostNodes(nodes) => {
                 journal.has_changed |=

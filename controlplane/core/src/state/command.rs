@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::State;
 use super::applied_requests::RequestId;
 use super::reset::ResetScope;
+use super::sealing::Reseal;
 use crate::apps::{AppCommand, Approval, IssueKey};
 use crate::base::{
     ClusterName, Epoch, PairName, Problem, Revision, RouteName, SiteName, Timestamp, TokenName,
@@ -92,6 +93,10 @@ pub enum Command {
     RevokeToken(TokenName),
     /// Ends a token's sessions in the console.
     SignOut(TokenHash),
+    /// Records that nodes have accepted these tokens.
+    RecordTokenUse(Vec<TokenHash>),
+    /// Uses another seal key.
+    Reseal(Reseal),
     /// Adds events to the history for what a node did outside the log.
     RecordEvents(Vec<Event>),
     /// Moves the state into the new epoch that the nodes have begun.
@@ -125,6 +130,8 @@ impl Command {
                 | Self::CreateToken(_)
                 | Self::RevokeToken(_)
                 | Self::SignOut(_)
+                | Self::RecordTokenUse(_)
+                | Self::Reseal(_)
                 | Self::Apps(_)
                 | Self::Move(_)
         )
@@ -158,6 +165,9 @@ impl Command {
                 part: PassPart::recording(Vec::new()),
                 ..pass.clone()
             })),
+            Self::Reseal(reseal) => {
+                Some(Self::Reseal(Reseal { secrets: Vec::new(), ..reseal.clone() }))
+            }
             Self::Scale(command) => Some(Self::Scale(Box::new(command.as_requested()))),
             _ => None,
         }
@@ -227,6 +237,9 @@ impl Command {
             Self::SignOut(_) | Self::SetLostNodes(_) | Self::Backlog(..) | Self::Copies(..) => 2,
             Self::Apps(AppCommand::SetWebhook(Some(webhook))) if webhook.url.is_empty() => 2,
             Self::Apps(AppCommand::RevokeKeys(_) | AppCommand::RecordKeyUse(_)) => 2,
+            Self::RecordTokenUse(_) | Self::Reseal(_) => 2,
+            Self::CreateToken(TokenSpec { lifetime: Some(_), .. }) => 2,
+            Self::Apps(AppCommand::IssueKey(IssueKey { lifetime: Some(_), .. })) => 2,
             Self::Pass(pass) => pass.machine_version(),
             Self::Apply(fleet, _)
                 if fleet

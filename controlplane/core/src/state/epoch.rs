@@ -56,12 +56,13 @@ impl State {
         for pair in self.fleet.pairs().values() {
             self.failover.end_drill(&pair.spec, "a backup was restored", journal);
         }
-        let Self { mut fleet, mut failover, mut apps, mut tokens, .. } = backup;
+        let Self { mut fleet, mut failover, mut apps, mut tokens, sealing, .. } = backup;
         fleet.rebase(&self.fleet, journal.revision);
         failover.prepare_restore(&fleet, journal);
         apps.rebase(&fleet, journal.revision);
         tokens.rebase(&self.tokens, &journal.attribution.by);
         (self.fleet, self.failover, self.apps, self.tokens) = (fleet, failover, apps, tokens);
+        self.sealing = sealing;
         self.resets.clear();
         self.begin_epoch(epoch, journal);
         self.failover.pause_single_active_pairs(&self.fleet, journal.revision);

@@ -14,6 +14,7 @@ mod fleet_commands;
 mod fleet_plan;
 mod rebalance;
 mod reset;
+mod sealing;
 
 use std::collections::BTreeMap;
 
@@ -27,6 +28,7 @@ pub use command::{Bootstrap, Command, LostNode, Outcome, Proposal, Restore};
 pub use epoch::RestoredCredentials;
 pub use fleet_plan::FleetPlan;
 pub use reset::ResetScope;
+pub use sealing::{Reseal, Resealed, Sealing};
 
 /// The fields of a [`State`], as a snapshot stores them.
 #[derive(Debug, Default)]
@@ -43,6 +45,8 @@ pub struct StoredState {
     pub apps: Applications,
     /// The tokens for the API.
     pub tokens: Tokens,
+    /// The seal key in use.
+    pub sealing: Sealing,
     /// The latest resets, by the revision of each.
     pub resets: BTreeMap<Revision, ResetScope>,
     /// The nodes that a recovery has removed and that have not been replaced.
@@ -60,6 +64,7 @@ pub struct State {
     failover: Failover,
     apps: Applications,
     tokens: Tokens,
+    sealing: Sealing,
     resets: BTreeMap<Revision, ResetScope>,
     lost_nodes: Vec<LostNode>,
     applied_requests: AppliedRequests,
@@ -74,6 +79,7 @@ impl From<StoredState> for State {
             failover,
             apps,
             tokens,
+            sealing,
             resets,
             lost_nodes,
             applied_requests,
@@ -85,6 +91,7 @@ impl From<StoredState> for State {
             failover,
             apps,
             tokens,
+            sealing,
             resets,
             lost_nodes,
             applied_requests,

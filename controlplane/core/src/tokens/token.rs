@@ -1,6 +1,13 @@
 //! Tokens, their roles, and the rights of each role.
 
-use crate::base::{AppName, Attribution, TokenName};
+use std::time::Duration;
+
+use crate::base::{AppName, Attribution, Timestamp, TokenName};
+
+/// The name of a session's token is this, followed by the person's name.
+pub const SESSION_PREFIX: &str = "sso:";
+/// A token's last use is stored this often at most.
+const LAST_USE_PRECISION: Duration = Duration::from_secs(3600);
 
 /// The role of a token, which decides its rights.
 #[derive(strum::Display, strum::IntoStaticStr, strum::VariantArray)]
@@ -67,16 +74,25 @@ pub struct TokenSpec {
     pub hash: TokenHash,
     /// The applications that a requester may act for.
     pub applications: Vec<AppName>,
+    /// How long the token works, if not for ever.
+    pub lifetime: Option<Duration>,
+    /// Whether single sign-on has made it. The sessions of one person share a name.
+    pub is_session: bool,
 }
 
 impl TokenSpec {
+    /// Returns a token that never expires, and covers no application.
+    pub fn new(name: TokenName, role: Role, hash: TokenHash) -> Self {
+        Self { name, role, hash, applications: Vec::new(), lifetime: None, is_session: false }
+    }
+
     /// Whether the token's rights apply to `application`.
     pub fn covers(&self, application: &AppName) -> bool {
         self.role != Role::Requester || self.applications.contains(application)
     }
 }
 
-/// A valid token.
+/// A token that has not been revoked.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Token {
     /// The token's name, role and hash.
@@ -85,6 +101,25 @@ pub struct Token {
     pub created: Attribution,
     /// How many times the token has signed out of the console. Each sign-out ends all of its sessions.
     pub sign_outs: u64,
+    /// When a node last accepted the token, to within an hour.
+    pub last_used: Option<Timestamp>,
+}
+
+impl Token {
+    /// Returns when the token expires, if it does.
+    pub fn expires_at(&self) -> Option<Timestamp> {
+        self.spec.lifetime.map(|lifetime| self.created.at.plus(lifetime))
+    }
+
+    /// Whether the token has expired by time `at`.
+    pub fn has_expired(&self, at: Timestamp) -> bool {
+        self.expires_at().is_some_and(|end| at >= end)
+    }
+
+    /// Whether a use at time `at` should be stored.
+    pub fn should_record_use(&self, at: Timestamp) -> bool {
+        self.last_used.is_none_or(|used| at.since(used) >= LAST_USE_PRECISION)
+    }
 }
 
 crate::base::impl_from_word!(Role);

@@ -129,11 +129,11 @@ impl PassInput {
             }
         };
         let own = self.is_upgraded().then_some(OWN_VHOST);
-        for vhost in self.vhosts.iter().map(String::as_str).chain(own) {
-            provide(
-                Key::new(Kind::Permission, vhost, &side.cluster.spec.username),
-                granted_rights(),
-            );
+        let user = &side.cluster.spec.username;
+        if side.survey.keeps_user(user) {
+            for vhost in self.vhosts.iter().map(String::as_str).chain(own) {
+                provide(Key::new(Kind::Permission, vhost, user), granted_rights());
+            }
         }
         if let Some(own) = own {
             provide(Key::new(Kind::Vhost, own, ""), json!({}));

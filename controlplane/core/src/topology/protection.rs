@@ -205,9 +205,9 @@ impl PassInput {
             let (hash, algorithm) = (logins(COPY_USER).hash, "rabbit_password_hashing_sha256");
             let user = json!({ "password_hash": hash, "hashing_algorithm": algorithm, "tags": "impersonator" });
             wanted.insert(Key::new(Kind::User, "", COPY_USER), user);
-            for key in
-                [(&**copies, &*side.cluster.spec.username), (copies, COPY_USER), (vhost, COPY_USER)]
-            {
+            let own = Some((&**copies, &*side.cluster.spec.username));
+            let own = own.filter(|(_, user)| side.survey.keeps_user(user));
+            for key in [(&**copies, COPY_USER), (vhost, COPY_USER)].into_iter().chain(own) {
                 let key = Key::new(Kind::Permission, key.0, key.1);
                 wanted.insert(key.clone(), held.get(&key).cloned().unwrap_or_else(granted_rights));
             }

@@ -118,6 +118,12 @@ pub struct LinkQueue {
 }
 
 impl Survey {
+    /// Whether the broker keeps `user` itself. One from LDAP or OAuth gets its permissions there, and the broker refuses
+    /// to store any for it.
+    pub(crate) fn keeps_user(&self, user: &str) -> bool {
+        self.objects.contains_key(&Key::new(Kind::User, "", user))
+    }
+
     /// Returns the objects of one kind.
     pub fn all(&self, kind: Kind) -> impl Iterator<Item = (&Key, &Value)> {
         let from = self.objects.range(Key::new(kind, "", "")..);

@@ -99,6 +99,7 @@ impl Harness {
     ) -> Result<Outcome, Refusal> {
         let (id, overlap) = (KeyId([topic.as_bytes()[0]; 12]), overlap.map(Duration::from_secs));
         self.run_app_command(AppCommand::IssueKey(IssueKey {
+            lifetime: None,
             application: "shop".into(),
             topic: topic.into(),
             id,

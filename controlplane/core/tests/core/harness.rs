@@ -160,6 +160,8 @@ impl Harness {
             sites: sites.map(|(name, role)| (name.into(), role)).into(),
             machine_version,
             tokens: vec![TokenSpec {
+                lifetime: None,
+                is_session: false,
                 name: "admin".into(),
                 role: Role::Admin,
                 hash: [0; 32],

@@ -27,6 +27,7 @@ mod properties;
 mod protection;
 mod scaling;
 mod single_active;
+mod tokens;
 mod topology;
 mod translation;
 mod upgrade;

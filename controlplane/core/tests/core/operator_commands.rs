@@ -1,10 +1,9 @@
-//! Operators' commands: switches, maintenance, freezes, retries and tokens.
+//! Operators' commands: switches, maintenance, freezes and retries.
 
 use tandem_core::base::Refusal;
 use tandem_core::health::BrokerState::*;
 use tandem_core::history::EventKind;
 use tandem_core::state::{Command, Proposal, RequestId};
-use tandem_core::tokens::{Role, TokenSpec};
 
 use crate::harness::*;
 
@@ -140,20 +139,4 @@ fn a_retry_is_applied_once_even_after_a_later_change_or_with_a_condition() {
         harness.propose(Proposal { request_id: None, ..first }),
         Err(Refusal::Stale { .. })
     ));
-}
-
-#[test]
-fn the_last_admin_token_cannot_be_revoked() {
-    let mut harness = Harness::without_fleet();
-    assert!(matches!(harness.run(Command::RevokeToken("admin".into())), Err(Refusal::Unsafe(_))));
-    harness
-        .run(Command::CreateToken(TokenSpec {
-            name: "next".into(),
-            applications: vec![],
-            role: Role::Admin,
-            hash: [1; 32],
-        }))
-        .unwrap();
-    harness.run(Command::RevokeToken("admin".into())).unwrap();
-    assert_eq!(harness.state.tokens().iter().count(), 1);
 }

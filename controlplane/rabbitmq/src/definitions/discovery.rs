@@ -214,7 +214,8 @@ fn with_address(url: &Url, host: &str, port: Option<u16>) -> Option<String> {
 /// resolve to somebody else's host on this machine.
 async fn answers(api: &ManagementClient, management: &str) -> bool {
     let (management, ca_pem) = (management.to_owned(), api.access.ca_pem.clone());
-    let access = BrokerAccess { management, ca_pem, ..BrokerAccess::default() };
+    let certificate = api.access.certificate.clone();
+    let access = BrokerAccess { management, ca_pem, certificate, ..BrokerAccess::default() };
     let Ok(api) = ManagementClient::new(&access, PORT_CHECK_LIMIT).await else { return false };
     let answer = api.call(Method::GET, &["index.html"], "", None).await;
     !matches!(answer, Err(ManagementError::Closed(_) | ManagementError::Failing(_)))

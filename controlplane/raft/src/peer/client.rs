@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tandem_credentials::Reloaded;
 use tokio::runtime::Handle;
 use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 use tonic::{Request, Response, Status};
@@ -34,17 +35,20 @@ pub(crate) struct Peer {
     pub(crate) member: Member,
 }
 
+/// A connection, and the certificates that it reconnects with.
+type PeerChannel = (Channel, Arc<ClientTlsConfig>);
+
 /// The pool of connections to other nodes.
 pub(crate) struct Peers {
     pub(crate) admission: Arc<Admission>,
-    pub(crate) tls: ClientTlsConfig,
-    channels: Mutex<HashMap<(String, String, TrafficClass), Channel>>,
+    pub(crate) tls: Reloaded<ClientTlsConfig>,
+    channels: Mutex<HashMap<(String, String, TrafficClass), PeerChannel>>,
     /// The runtime that drives the connections, whichever runtime makes the first call.
     runtime: Handle,
 }
 
 impl Peers {
-    pub(crate) fn new(admission: Arc<Admission>, tls: ClientTlsConfig) -> Self {
+    pub(crate) fn new(admission: Arc<Admission>, tls: Reloaded<ClientTlsConfig>) -> Self {
         Self { admission, tls, channels: Mutex::default(), runtime: Handle::current() }
     }
 
@@ -94,13 +98,13 @@ impl Peers {
 
     fn channel(&self, member: &Member, class: TrafficClass) -> Result<Channel, Status> {
         let key = (member.name.clone(), member.address.clone(), class);
-        let mut channels = self.channels.lock();
-        if let Some(channel) = channels.get(&key) {
+        let (mut channels, tls) = (self.channels.lock(), self.tls.get());
+        if let Some((channel, _)) = channels.get(&key).filter(|(_, own)| Arc::ptr_eq(own, &tls)) {
             return Ok(channel.clone());
         }
         let _entered = self.runtime.enter();
-        let channel = endpoint(member, &self.tls, class)?.connect_lazy();
-        channels.insert(key, channel.clone());
+        let channel = endpoint(member, &tls, class)?.connect_lazy();
+        channels.insert(key, (channel.clone(), tls));
         Ok(channel)
     }
 }

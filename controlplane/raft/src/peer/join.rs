@@ -98,7 +98,7 @@ pub(crate) async fn find_identity(
     };
     let contacts = settings.first_contacts();
     loop {
-        let answers = query_members(contacts.iter(), tls, &request).await;
+        let answers = query_members(contacts.iter(), &tls.get(), &request).await;
         match (answers.iter().max_by_key(|answer| (answer.epoch, answer.roster)), founder) {
             (Some(pb::KnockResponse { id: Some(id), epoch, epoch_id, .. }), _) => {
                 if answers.iter().any(|answer| answer.id == Some(*id) && answer.met) {
@@ -124,7 +124,7 @@ pub(crate) async fn ask_for_members(node: &Consensus) {
     let sources = admission.known_members.lock().sources();
     let pb::Identity { control_plane, name, .. } = admission.identity();
     let request = pb::KnockRequest { control_plane, name, machine_version: node.machine.version() };
-    let mut answers = query_members(sources.values(), &node.peers.tls, &request).await;
+    let mut answers = query_members(sources.values(), &node.peers.tls.get(), &request).await;
     answers.retain(|answer| answer.id.is_some());
     let peers_omit_members = !answers.is_empty() && answers.iter().all(|it| it.members.is_empty());
     let latest = answers.into_iter().max_by_key(|it| (it.epoch, it.members_index));

@@ -16,7 +16,7 @@ fn propose(group: &TestGroup, from: usize, to: usize, header: &Header) -> Result
     let header = MetadataValue::from_bytes(&header.encode_to_vec());
     request.metadata_mut().insert_bin("tandem-peer-bin", header);
     let endpoint =
-        endpoint(&group.settings[to].me, &group.settings[from].tls, TrafficClass::Control)?;
+        endpoint(&group.settings[to].me, &group.settings[from].tls.get(), TrafficClass::Control)?;
     group
         .on(to, async |_| PeerClient::new(endpoint.connect_lazy()).propose(request).await)
         .map(drop)

@@ -11,6 +11,7 @@ use axum::middleware::{Next, from_fn};
 use parking_lot::Mutex;
 use prost::Message;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+use tandem_credentials::Reloaded;
 use tokio::runtime::Runtime;
 use tonic::metadata::MetadataMap;
 use tonic::service::Routes;
@@ -105,7 +106,7 @@ impl TestGroup {
             me: member(i),
             group: group.clone(),
             seeds: Vec::new(),
-            tls: ClientTlsConfig::new(),
+            tls: Reloaded::fixed(ClientTlsConfig::new()),
             tuning: Tuning::default(),
         });
         let mut this = Self {
@@ -116,7 +117,8 @@ impl TestGroup {
             _dir: dir,
         };
         for i in 0..size {
-            this.settings[i].tls = this.client_tls().identity(this.identity(&format!("n{i}")));
+            this.settings[i].tls =
+                Reloaded::fixed(this.client_tls().identity(this.identity(&format!("n{i}"))));
         }
         this
     }

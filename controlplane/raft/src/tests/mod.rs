@@ -177,7 +177,7 @@ fn only_this_control_planes_nodes_are_let_in() {
     let greet = |from: usize, tls| {
         let admission = group.node(from).consensus.peers.admission.clone();
         group.on(from, async |_| {
-            Peers::new(admission, tls)
+            Peers::new(admission, tandem_credentials::Reloaded::fixed(tls))
                 .greet(&first, Duration::from_secs(30))
                 .await
                 .map(drop)
@@ -185,9 +185,13 @@ fn only_this_control_planes_nodes_are_let_in() {
         })
     };
 
-    assert_eq!(greet(3, group.settings[3].tls.clone()), Ok(()));
-    assert!(greet(1, group.settings[1].tls.clone()).unwrap_err().contains("another control plane"));
-    assert!(greet(2, group.settings[2].tls.clone()).unwrap_err().contains("epoch"));
+    assert_eq!(greet(3, (*group.settings[3].tls.get()).clone()), Ok(()));
+    assert!(
+        greet(1, (*group.settings[1].tls.get()).clone())
+            .unwrap_err()
+            .contains("another control plane")
+    );
+    assert!(greet(2, (*group.settings[2].tls.get()).clone()).unwrap_err().contains("epoch"));
     let later = crate::pb::Header { format: 2, ..Default::default() };
     let refusal = group.node(0).consensus.peers.admission.check_group(&later).unwrap_err();
     assert!(refusal.message().contains("speaks peer format 2"));

@@ -164,7 +164,7 @@ impl access_server::Access for ApiService {
         let (caller, request) = authorize(request, Right::Administer)?;
         let seal = inspect::seal_key(&self.node)?;
         let webhook = (!request.url.is_empty())
-            .then(|| tickets::webhook(seal, &request.url, &request.secret));
+            .then(|| tickets::webhook(&seal, &request.url, &request.secret));
         let command = AppCommand::SetWebhook(webhook.transpose().map_err(refuse)?);
         let outcome = self.commit(caller, request.options, Command::Apps(command)).await?;
         Ok(Response::new(api::SetWebhookResponse { outcome }))

@@ -1,19 +1,19 @@
 //! `tandem.v1.Admin`: status, the fleet, operators' commands, tokens and the nodes. Each method checks the
 //! caller and the request, and then commits a command or calls another module.
 
-use tandem_core::base::{ClusterName, limits};
+use tandem_core::base::ClusterName;
 use tandem_core::failover::{DrillCommand, DrillStep};
 use tandem_core::fleet::{BacklogStep, CopyStep};
 use tandem_core::spec::{DrillOptions, RouteSpec, check_route};
 use tandem_core::state::Command;
-use tandem_core::tokens::{Right, Role, TokenSpec};
+use tandem_core::tokens::Right;
 use tandem_proto::v1::{self as api, admin_server};
 use tonic::{Request, Response};
 
 use super::auth::authorize;
 use super::service::{ApiResult, ApiService, from_wire};
-use super::validate::{check_count, check_given_names, check_name, invalid, refuse};
-use super::{backlog, change, detach, inspect, lifecycle, queries, sync};
+use super::validate::{check_given_names, check_name, invalid, refuse};
+use super::{backlog, change, detach, inspect, lifecycle, queries, seal_key, sync, tokens};
 use crate::brokers::rabbitmq::call_any_broker;
 
 #[tonic::async_trait]
@@ -49,7 +49,35 @@ impl admin_server::Admin for ApiService {
         request: Request<api::ListTokensRequest>,
     ) -> ApiResult<api::ListTokensResponse> {
         let (_permit, _) = self.read(request, Right::Administer)?;
-        Ok(Response::new(queries::tokens(&self.node).await))
+        Ok(Response::new(tokens::list(&self.node).await))
+    }
+
+    async fn get_own_token(
+        &self,
+        request: Request<api::GetOwnTokenRequest>,
+    ) -> ApiResult<api::GetOwnTokenResponse> {
+        let (caller, _) = authorize(request, Right::Review)?;
+        let token = self.node.store.state().tokens().get(&caller.hash).map(tandem_wire::token);
+        Ok(Response::new(api::GetOwnTokenResponse { token }))
+    }
+
+    async fn sign_out(
+        &self,
+        request: Request<api::SignOutRequest>,
+    ) -> ApiResult<api::SignOutResponse> {
+        let (caller, _) = authorize(request, Right::Review)?;
+        let command = Command::SignOut(caller.hash);
+        self.commit(caller, None, command).await.map(|_| Response::new(api::SignOutResponse {}))
+    }
+
+    async fn use_seal_key(
+        &self,
+        request: Request<api::UseSealKeyRequest>,
+    ) -> ApiResult<api::UseSealKeyResponse> {
+        let (caller, request) = authorize(request, Right::Administer)?;
+        let _permit = self.changes.enter()?;
+        let outcome = Some(seal_key::use_key(&self.node, &caller, request).await?);
+        Ok(Response::new(api::UseSealKeyResponse { outcome }))
     }
 
     async fn apply(&self, request: Request<api::ApplyRequest>) -> ApiResult<api::ApplyResponse> {
@@ -275,28 +303,8 @@ impl admin_server::Admin for ApiService {
         &self,
         request: Request<api::CreateTokenRequest>,
     ) -> ApiResult<api::CreateTokenResponse> {
-        let (caller, request) = authorize(request, Right::Administer)?;
-        check_name("name", &request.name)?;
-        let hash = request
-            .secret_sha256
-            .try_into()
-            .map_err(|_| invalid("secret_sha256", "must have 32 bytes"))?;
-        let (role, applications): (Role, _) = (from_wire(request.role)?, request.applications);
-        check_count("applications", applications.len(), limits::TOKEN_APPLICATIONS)?;
-        applications.iter().try_for_each(|name| check_name("applications", name))?;
-        if applications.is_empty() == (role == Role::Requester) {
-            return Err(invalid(
-                "applications",
-                "a requester's token must name at least one application, and a token of any other role must name none",
-            ));
-        }
-        let spec = TokenSpec {
-            name: request.name.into(),
-            role,
-            hash,
-            applications: from_wire(applications)?,
-        };
-        let outcome = self.commit(caller, request.options, Command::CreateToken(spec)).await?;
+        let (caller, mut request) = authorize(request, Right::Administer)?;
+        let outcome = self.commit(caller, request.options.take(), tokens::create(request)?).await?;
         Ok(Response::new(api::CreateTokenResponse { outcome }))
     }
 
@@ -305,9 +313,7 @@ impl admin_server::Admin for ApiService {
         request: Request<api::RevokeTokenRequest>,
     ) -> ApiResult<api::RevokeTokenResponse> {
         let (caller, request) = authorize(request, Right::Administer)?;
-        check_name("name", &request.name)?;
-        let outcome =
-            self.commit(caller, request.options, Command::RevokeToken(request.name.into())).await?;
+        let outcome = self.commit(caller, request.options, tokens::revoke(request.name)?).await?;
         Ok(Response::new(api::RevokeTokenResponse { outcome }))
     }
 

@@ -3,12 +3,13 @@
 use std::net::IpAddr;
 
 use hyper::HeaderMap;
-use tandem_core::base::AppName;
+use tandem_core::base::{AppName, Timestamp};
 use tandem_core::state::State;
-use tandem_core::tokens::{Right, TokenHash, TokenSpec};
+use tandem_core::tokens::{Right, Token, TokenHash, TokenSpec};
 use tonic::{Request, Status};
 
 use super::validate::check_name;
+use crate::clock;
 use crate::crypto::hash::token_hash;
 use crate::node::Node;
 use crate::node::keys::{KeyHolder, SECRET_PREFIX};
@@ -110,22 +111,43 @@ impl Node {
     /// Returns the token with that hash. It catches up before it refuses, because the token may have been
     /// created a moment ago.
     pub(crate) async fn authenticate_token(&self, hash: &TokenHash) -> Result<TokenSpec, Status> {
-        if let Some(token) = self.find_token(hash) {
+        if let Some(token) = self.find_token(hash)? {
             return Ok(token);
         }
         let is_up_to_date = self.catch_up_shared().await;
-        self.find_token(hash).ok_or_else(|| refuse_token(is_up_to_date))
+        self.find_token(hash)?.ok_or_else(|| refuse_token(is_up_to_date))
     }
 
-    fn find_token(&self, hash: &TokenHash) -> Option<TokenSpec> {
-        let state = self.store.state();
-        match state.is_bootstrapped() {
-            true => state.tokens().get(hash).map(|token| token.spec.clone()),
-            // Before the first entry, the tokens in `node.toml` count, so that `status` can say why the nodes
-            // have not formed a group.
-            false => self.config.founding.tokens.iter().find(|token| token.hash == *hash).cloned(),
+    /// Looks a token up, and notes its use. Fails if it has expired.
+    fn find_token(&self, hash: &TokenHash) -> Result<Option<TokenSpec>, Status> {
+        let (state, now) = (self.store.state(), clock::timestamp());
+        // Before the first entry, the tokens in `node.toml` count, so that `status` can say why the nodes
+        // have not formed a group.
+        if !state.is_bootstrapped() {
+            return Ok(self
+                .config
+                .founding
+                .tokens
+                .iter()
+                .find(|token| token.hash == *hash)
+                .cloned());
         }
+        let Some(token) = state.tokens().get(hash) else { return Ok(None) };
+        check_expiry(token, now)?;
+        if token.should_record_use(now) {
+            self.used_tokens.lock().insert(*hash);
+        }
+        Ok(Some(token.spec.clone()))
     }
+}
+
+pub(super) fn check_expiry(token: &Token, now: Timestamp) -> Result<(), Status> {
+    let Some(end) = token.expires_at().filter(|_| token.has_expired(now)) else { return Ok(()) };
+    metrics::counter!("tandem_refused_total", "limit" => "token").increment(1);
+    Err(Status::unauthenticated(match token.spec.is_session {
+        true => format!("the session has expired at {end}; sign in again"),
+        false => format!("token {} has expired at {end}", token.spec.name),
+    }))
 }
 
 pub(crate) fn unknown_token() -> Status {

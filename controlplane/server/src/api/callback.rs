@@ -109,12 +109,7 @@ async fn decide(node: &Node, headers: &HeaderMap, body: Body) -> Result<Value, S
         verified(node, headers, body).await?;
     let name =
         if by.is_empty() { tickets::NAME.into() } else { format!("{} ({by})", tickets::NAME) };
-    let caller = TokenSpec {
-        name: name.into(),
-        role: Role::Operator,
-        hash: [0; 32],
-        applications: Vec::new(),
-    };
+    let caller = TokenSpec::new(name.into(), Role::Operator, [0; 32]);
     prepare(node).await?;
     // The id is recorded first, so that a callback which is refused now cannot be replayed later, when it
     // would succeed.

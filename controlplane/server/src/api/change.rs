@@ -190,14 +190,10 @@ fn read_fleet(node: &Node, request: &mut api::ApplyRequest) -> Result<FleetSpec,
                 .map_err(|message| mistake("ca_pem", message))?;
         }
         let Some(password) = request.passwords.remove(cluster.name.as_str()) else { continue };
-        let checked = check_length(&password, limits::TEXT_BYTES)
-            .and_then(|()| check_text(&password, limits::TEXT_BYTES));
+        let checked = check_length(&password, limits::PASSWORD_BYTES)
+            .and_then(|()| check_text(&password, limits::PASSWORD_BYTES));
         checked.map_err(|message| mistake("password", message))?;
-        let key = node.config.seal_key.as_ref();
-        let key = key.ok_or_else(|| {
-            Status::unavailable("the witness cannot seal passwords; ask another node")
-        })?;
-        let sealed = key
+        let sealed = inspect::seal_key(node)?
             .seal(&cluster.name, &password)
             .map_err(|error| Status::internal(error.to_string()))?;
         fleet.passwords.insert(cluster.name.clone(), sealed);

@@ -40,9 +40,8 @@ fn right_for(method: &str) -> Option<Right> {
         "Announce" | "GetQueueProgress" => Right::Proxy,
         "Status" | "Explain" | "ListEvents" | "Export" | "ListMoves" | "ListBrokers" | "Check"
         | "GetBalance" | "GetBacklog" | "ListEdges" | "ListPairs" | "PlanBroker" => Right::Read,
-        "ListApplications" | "ListRequests" | "ListKeys" | "GetUsage" | "DescribeAccess" => {
-            Right::Review
-        }
+        "ListApplications" | "ListRequests" | "ListKeys" | "GetUsage" | "DescribeAccess"
+        | "GetOwnToken" | "SignOut" => Right::Review,
         "CreateApplication" | "RequestAccess" | "IssueKey" | "RevokeKey" => Right::Request,
         "Switch" | "SetMaintenance" | "SetFreeze" | "StartDrill" | "AbortDrill" | "Rebalance"
         | "Reset" | "DeleteApplication" | "Approve" | "PlanApproval" | "Reject" | "Withdraw"
@@ -51,7 +50,7 @@ fn right_for(method: &str) -> Option<Right> {
         | "RelocateBroker" | "CancelBroker" => Right::Operate,
         "Apply" | "Detach" | "Sync" | "SetRoute" | "DeleteRoute" | "CreateToken"
         | "RevokeToken" | "ListTokens" | "ChangeNode" | "Backup" | "Restore" | "PlanRestore"
-        | "Recover" | "SetWebhook" => Right::Administer,
+        | "Recover" | "SetWebhook" | "UseSealKey" => Right::Administer,
         _ => return None,
     })
 }

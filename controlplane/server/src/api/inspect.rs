@@ -34,9 +34,13 @@ const PAIRS_AT_ONCE: usize = 8;
 /// The most changes that a dry run lists for each pair.
 const CHANGES_SHOWN: usize = 1_000;
 
-pub(super) fn seal_key(node: &Node) -> Result<&SealKey, Status> {
-    let refusal = || Status::unavailable("the witness cannot reach the brokers; ask another node");
-    node.config.seal_key.as_ref().ok_or_else(refusal)
+pub(super) fn seal_key(node: &Node) -> Result<SealKey, Status> {
+    node.seal_key().ok_or_else(|| {
+        Status::unavailable(match node.me().witness {
+            true => "the witness cannot reach the brokers; ask another node",
+            false => "this node's seal.key lacks the key that is in use",
+        })
+    })
 }
 
 pub(super) fn check_has_key(node: &Node) -> Result<(), Status> {

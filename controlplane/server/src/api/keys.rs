@@ -11,6 +11,7 @@ use tonic::Status;
 
 use super::auth::check_covered;
 use super::change::commit;
+use super::tokens::check_lifetime;
 use super::validate::{ROWS, check_name, invalid};
 use super::wait::until;
 use super::{inspect, usage};
@@ -46,17 +47,20 @@ pub(super) async fn issue(
     }
     // The token is identified by its hash, because its name may later be given to another token.
     let occasion = format!("{} {}", hex::encode(caller.hash), options.request_id);
-    let seal = inspect::seal_key(node)?;
+    let seal = &inspect::seal_key(node)?;
     let secret = derive_secret(seal, &id, &occasion, &rand::random::<[u8; 4]>());
     let (mut secret_key, hash) =
         secret.ok_or_else(|| Status::internal("cannot derive a secret for the key"))?;
     let overlap = request.overlap_ms.map(Duration::from_millis);
+    let lifetime = request.lifetime_ms.map(Duration::from_millis);
+    lifetime.filter(|it| !it.is_zero()).map(check_lifetime).transpose()?;
     let command = AppCommand::IssueKey(IssueKey {
         application: application.clone(),
         topic: topic.clone(),
         id,
         hash,
         overlap,
+        lifetime,
     });
     let outcome = commit(node, caller, Some(options), Command::Apps(command)).await?;
     await_brokers(node, &application, outcome.revision).await;
@@ -146,9 +150,11 @@ pub(super) async fn list(
             application: key.application.to_string(),
             topic: key.topic.to_string(),
             secrets: key.secrets.len() as u32,
+            expires_unix_ms: key.expires_at.map(|it| it.0),
             overlap_ends_unix_ms: key
                 .secrets
                 .iter()
+                .filter(|secret| secret.number != key.issued)
                 .filter_map(|secret| Some(secret.expires_at?.0))
                 .max(),
             pending_clusters: state

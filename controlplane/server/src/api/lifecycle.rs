@@ -14,6 +14,7 @@ use super::change::{check_options, commit, upgrade_required};
 use super::validate::{check_name, invalid, refuse};
 use crate::config::{check_node_name, split_address};
 use crate::node::Node;
+use crate::node::sealing::plan_reseal;
 
 pub(super) async fn change_node(
     node: &Node,
@@ -115,25 +116,16 @@ async fn read_backup(
 ) -> Result<Restorable, Status> {
     let read = tokio::task::block_in_place(move || tandem_wire::decode_backup(&backup));
     let (state, history) = read.map_err(|error| invalid("backup", error.to_string()))?;
-    let key = node.config.seal_key.as_ref().ok_or_else(|| {
-        Status::unavailable("the witness cannot check a backup; ask another node")
+    let (keys, key) = node.seal_keys().zip(node.seal_key()).ok_or_else(|| {
+        Status::unavailable(
+            "this node lacks the seal key, and cannot check a backup; ask another node",
+        )
     })?;
-    if let Some(name) = state
-        .fleet()
-        .clusters()
-        .iter()
-        .find(|(name, cluster)| {
-            !cluster.password.0.is_empty() && key.open(name, &cluster.password).is_none()
-        })
-        .map(|(name, _)| name)
-    {
-        return Err(invalid(
-            "backup",
-            format!(
-                "the password of cluster {name} was sealed with another seal.key than the nodes have"
-            ),
-        ));
-    }
+    let reseal = plan_reseal(&keys, &state, &key).map_err(|name| {
+        let why =
+            format!("the password of {name} was sealed with another seal.key than the nodes have");
+        invalid("backup", why)
+    })?;
     if !node.consensus.catch_up().await || node.unready_reason().is_some() {
         return Err(Status::unavailable(WriteError::NoQuorum.to_string()));
     }
@@ -141,6 +133,8 @@ async fn read_backup(
     if state.fleet().machine_version() > node.store.state().fleet().machine_version() {
         return Err(upgrade_required(node).await);
     }
+    let is_rotated = state.sealing().key_id != 0 || node.store.seal_key_id() != 0;
+    let state = if is_rotated { state.resealed(reseal) } else { state };
     let (state, RestoredCredentials { mut brought_back, still_revoked }) =
         tokio::task::block_in_place(|| node.store.state().without_revoked(state));
     if state.tokens().revoked().contains(&caller.hash) {

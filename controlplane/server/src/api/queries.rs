@@ -64,6 +64,7 @@ pub(crate) fn status_of(
         freeze: state.failover().freeze().map(Wire::to_wire),
         route_count: state.fleet().routes().len() as u64,
         machine_version: state.fleet().machine_version(),
+        expiring: node.expiring.lock().clone(),
         lost_nodes: state.lost_nodes().iter().map(Wire::to_wire).collect(),
     };
     if !quorum {
@@ -212,12 +213,4 @@ pub(super) async fn export(node: &Node) -> Result<api::ExportResponse, Status> {
         drop(state);
         api::ExportResponse { fleet: Some(fleet.to_wire()), revision, quorum }
     })
-}
-
-pub(super) async fn tokens(node: &Node) -> api::ListTokensResponse {
-    node.consensus.catch_up().await;
-    let mut tokens: Vec<api::Token> =
-        node.store.state().tokens().iter().map(tandem_wire::token).collect();
-    tokens.sort_by(|a, b| a.name.cmp(&b.name));
-    api::ListTokensResponse { tokens }
 }

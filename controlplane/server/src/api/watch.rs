@@ -17,9 +17,10 @@ use tandem_proto::v1::{KeyAccess, ResetOrder, SimilarDirections, WatchRequest, W
 use tokio::sync::OwnedSemaphorePermit;
 use tonic::Status;
 
-use super::auth::{Caller, unknown_token};
+use super::auth::{Caller, check_expiry, unknown_token};
 use super::quota::Quota;
 use super::validate::refuse;
+use crate::clock;
 use crate::crypto::hash::sha256;
 use crate::node::Node;
 use crate::store::watches::{PendingWork, StreamKey, Wakeup};
@@ -167,14 +168,15 @@ impl Watcher {
     fn next_response(&mut self, node: &Node, due: PendingWork) -> Result<WatchResponse, Status> {
         let state = &*node.store.state();
         match &self.caller {
-            Caller::Token(token) if state.tokens().get(&token.hash).is_none() => {
-                return Err(unknown_token());
+            Caller::Token(token) => {
+                let token = state.tokens().get(&token.hash).ok_or_else(unknown_token)?;
+                check_expiry(token, clock::timestamp())?;
             }
             Caller::Key(holder) if state.apps().find_login(&holder.login).is_none() => {
                 self.node.store.edges.forget_logins(&self.edge.0);
                 return Err(self.node.unknown_key());
             }
-            _ => {}
+            Caller::Key(_) => {}
         }
         state.fleet().traffic_site(&self.site).map_err(refuse)?;
         let (quorum, mut overlay) = (node.consensus.has_quorum(), node.overlay.lock());

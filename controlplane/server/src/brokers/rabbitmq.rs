@@ -17,7 +17,9 @@ use tandem_proto::v1::{ClusterBacklog, ListEdgesRequest, QueueBacklog};
 use tandem_rabbitmq::{BrokerAccess, ManagementClient, ManagementError};
 
 use crate::crypto::hash::{rabbitmq_password_hash, sha256};
+use crate::crypto::seal::SealKey;
 use crate::node::Node;
+use crate::node::sealing::digest_key;
 
 /// How long one call to a management API may take. Listing 10,000 bindings takes a second or two.
 const ANSWER_LIMIT: Duration = Duration::from_secs(10);
@@ -36,9 +38,10 @@ impl Node {
             amqp: broker.amqp.clone(),
             management: broker.management.clone(),
             username: cluster.spec.username.clone(),
-            password: self.config.seal_key.as_ref()?.open(&cluster.spec.name, &cluster.password)?,
+            password: self.unseal(&cluster.spec.name, &cluster.password)?,
             vhost: cluster.spec.probe_vhost.clone(),
             ca_pem: cluster.spec.ca_pem.clone(),
+            certificate: self.config.broker_certificate.clone(),
             is_only_address: cluster.spec.brokers.len() == 1,
             needs_federation: false,
         })
@@ -63,22 +66,12 @@ impl Node {
             .unwrap_or_default()
     }
 
-    /// Returns a function from a vhost to the login of the pair's links in it. The logins are derived from
-    /// the seal key, so every node can compute them and none is stored.
+    /// Returns the pair's [`link_logins`] under the seal key in use.
     pub(crate) fn link_logins(
         &self,
         pair: &PairName,
     ) -> Option<impl Fn(&str) -> LinkLogin + use<>> {
-        let root = self.config.seal_key.as_ref()?.derive(&format!("link users of {pair}"))?;
-        let root = hmac::Key::new(hmac::HMAC_SHA256, &root);
-        Some(move |vhost: &str| {
-            let secret = hmac::sign(&root, vhost.as_bytes());
-            let (salt, password) = (&secret.as_ref()[..4], hex::encode(&secret.as_ref()[4..]));
-            let hash = rabbitmq_password_hash(salt, &password);
-            // A vhost's name may be too long for a user's, or hold what a URL cannot.
-            let user = format!("{LINK}.{}", hex::encode(&sha256(vhost.as_bytes())[..10]));
-            LinkLogin { user, password, hash: base64::prelude::BASE64_STANDARD.encode(hash) }
-        })
+        link_logins(&self.seal_key()?, pair)
     }
 
     /// Surveys each cluster of the pair, and returns the surveys with the clients of the brokers that
@@ -87,8 +80,7 @@ impl Node {
         &self,
         input: &mut PassInput,
     ) -> (Vec<Result<Survey, String>>, Vec<Option<ManagementClient>>) {
-        let key =
-            self.config.seal_key.as_ref().and_then(|key| key.derive("digests of the sync record"));
+        let key = self.seal_keys().and_then(|keys| digest_key(&keys, &self.store.state()));
         input.digest_key = key.and_then(|key| key.first_chunk().copied()).unwrap_or_default();
         let (surveys, apis): (Vec<_>, _) = self.survey_clusters(input).await.into_iter().unzip();
         if input.needs_edges(&surveys) {
@@ -180,6 +172,23 @@ impl Node {
         };
         join_all(input.clusters.iter().map(survey)).await
     }
+}
+
+/// Returns a function from a vhost to the login of the pair's links in it. The logins are derived from
+/// the seal key, so every node can compute them and none is stored.
+pub(crate) fn link_logins(
+    key: &SealKey,
+    pair: &PairName,
+) -> Option<impl Fn(&str) -> LinkLogin + use<>> {
+    let root = hmac::Key::new(hmac::HMAC_SHA256, &key.derive(&format!("link users of {pair}"))?);
+    Some(move |vhost: &str| {
+        let secret = hmac::sign(&root, vhost.as_bytes());
+        let (salt, password) = (&secret.as_ref()[..4], hex::encode(&secret.as_ref()[4..]));
+        let hash = rabbitmq_password_hash(salt, &password);
+        // A vhost's name may be too long for a user's, or hold what a URL cannot.
+        let user = format!("{LINK}.{}", hex::encode(&sha256(vhost.as_bytes())[..10]));
+        LinkLogin { user, password, hash: base64::prelude::BASE64_STANDARD.encode(hash) }
+    })
 }
 
 /// Leaves all but the first `most` queues out of `backlog`.

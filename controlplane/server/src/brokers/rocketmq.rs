@@ -24,10 +24,7 @@ impl Node {
     ) -> Option<BrokerAccess> {
         let keys = match cluster.spec.username.clone() {
             none if none.is_empty() => None,
-            access_key => Some((
-                access_key,
-                self.config.seal_key.as_ref()?.open(&cluster.spec.name, &cluster.password)?,
-            )),
+            access_key => Some((access_key, self.unseal(&cluster.spec.name, &cluster.password)?)),
         };
         let transport = Transport::of(&cluster.spec);
         Some(BrokerAccess { name: name.clone(), address: address.to_owned(), transport, keys })

@@ -20,6 +20,8 @@ const OVERLAP_MS: u64 = 3_600_000;
 pub(super) struct AccessForm {
     verb: String,
     id: u64,
+    /// The lifetime of a key, or empty.
+    days: String,
     application: String,
     topic: String,
     queues: String,
@@ -120,12 +122,14 @@ impl AccessForm {
         }
         let grant =
             api::DescribeAccessRequest { application: application.clone(), topic: topic.clone() };
+        let lifetime_ms = self.days.parse::<u64>().ok().map(|days| days.saturating_mul(86_400_000));
         let overlap_ms = (self.verb == "rotate").then_some(OVERLAP_MS);
         let key = call!(session.issue_key(api::IssueKeyRequest {
             options,
             application,
             topic,
-            overlap_ms
+            overlap_ms,
+            lifetime_ms,
         }));
         // The secret must be shown even if this fails.
         result.guide = session

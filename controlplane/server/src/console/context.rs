@@ -8,7 +8,9 @@ use tandem_proto::v1::Edge;
 use tandem_raft::MemberStatus;
 
 use crate::api::ApiService;
+use crate::limit::Limit;
 
+const SIGN_ONS: usize = 32;
 const PROXIES_FRESH: Duration = Duration::from_secs(5);
 /// How long the members' statuses are shown before the nodes are asked again.
 const MEMBERS_FRESH: Duration = Duration::from_secs(1);
@@ -17,6 +19,8 @@ pub(super) struct Console {
     pub(super) service: Arc<ApiService>,
     /// The same API in dry-run mode, for the preview of a command.
     pub(super) previews: ApiService,
+    /// The calls to the identity provider, which anyone can cause.
+    pub(super) sign_ons: Limit,
     /// The members' last known statuses, and when the nodes were last asked for them.
     members: Mutex<(Vec<MemberStatus>, Option<Instant>)>,
     /// The same for the proxies that have gone.
@@ -26,7 +30,14 @@ pub(super) struct Console {
 impl Console {
     pub(super) fn new(service: Arc<ApiService>) -> Self {
         let previews = ApiService::for_previews(Arc::clone(&service.node));
-        Self { service, previews, members: Mutex::default(), absent_proxies: Mutex::default() }
+        let sign_ons = Limit::new("single sign-ons at once", SIGN_ONS);
+        Self {
+            service,
+            previews,
+            sign_ons,
+            members: Mutex::default(),
+            absent_proxies: Mutex::default(),
+        }
     }
 
     /// Returns the proxies that have lately gone, from a cache that is refreshed in the background.

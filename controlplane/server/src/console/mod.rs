@@ -5,6 +5,7 @@ mod access;
 mod access_forms;
 mod applications;
 mod backlog;
+mod command_line_login;
 mod commands;
 mod consequences;
 mod context;
@@ -17,6 +18,7 @@ mod overview;
 mod paging;
 mod render;
 mod session;
+mod single_sign_on;
 mod summary;
 mod trend_chart;
 
@@ -28,6 +30,7 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+pub use command_line_login::login_code;
 use context::Console;
 
 use crate::api::ApiService;
@@ -49,6 +52,9 @@ pub(crate) fn router(service: Arc<ApiService>) -> Router {
         .route("/", get(overview::page))
         .route("/sign-in", get(session::form).post(session::sign_in))
         .route("/sign-out", post(session::sign_out))
+        .route("/sso/start", get(single_sign_on::start))
+        .route(single_sign_on::CALLBACK, get(single_sign_on::finish))
+        .route("/login", get(command_line_login::form).post(command_line_login::confirm))
         .route("/routes", get(fleet::routes))
         .route("/route", get(fleet::route))
         .route("/readiness", get(fleet::readiness))

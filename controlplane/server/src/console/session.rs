@@ -53,7 +53,7 @@ pub(super) struct Session {
     pub(super) token: TokenSpec,
 }
 
-fn layout<'a>(node: &'a Node, title: &'a str, body: String) -> Layout<'a> {
+pub(super) fn layout<'a>(node: &'a Node, title: &'a str, body: String) -> Layout<'a> {
     Layout {
         title,
         user: None,
@@ -151,8 +151,7 @@ fn sign_outs(node: &Node, hash: &TokenHash) -> u64 {
 
 /// Returns the cookie's token, unless the cookie is forged, has expired or has been signed out.
 async fn open(node: &Node, cookie: &str) -> Option<TokenSpec> {
-    let text =
-        node.config.seal_key.as_ref()?.open(&PURPOSE.into(), &Sealed(hex::decode(cookie).ok()?))?;
+    let text = node.unseal(&PURPOSE.into(), &Sealed(hex::decode(cookie).ok()?))?;
     let [hash, count, until] = Vec::from_iter(text.split(' ')).try_into().ok()?;
     let token = node.authenticate_token(&hex::FromHex::from_hex(hash).ok()?).await.ok()?;
     let is_live = clock::timestamp().0 < until.parse().ok()?
@@ -193,10 +192,12 @@ impl FromRequestParts<Arc<Console>> for Session {
 struct SignIn<'a> {
     error: Option<String>,
     next: &'a str,
+    has_sso: bool,
 }
 
-fn page(node: &Node, error: Option<String>, next: &str) -> Html<String> {
-    Html(rendered(&layout(node, "Sign in", rendered(&SignIn { error, next }))))
+pub(super) fn page(node: &Node, error: Option<String>, next: &str) -> Html<String> {
+    let has_sso = node.config.sso.is_some();
+    Html(rendered(&layout(node, "Sign in", rendered(&SignIn { error, next, has_sso }))))
 }
 
 /// Sets the session cookie. A lifetime of zero deletes it.
@@ -208,10 +209,6 @@ fn set_cookie(value: &str, seconds: u64) -> CookieJar {
         .http_only(true)
         .same_site(SameSite::Strict);
     CookieJar::new().add(cookie)
-}
-
-fn with_cookie(value: &str, seconds: u64, to: &str) -> Response {
-    (set_cookie(value, seconds), Redirect::to(to)).into_response()
 }
 
 pub(super) async fn form(
@@ -226,7 +223,7 @@ pub(super) async fn form(
 pub(super) struct Login {
     token: String,
     /// The page that was asked for before signing in.
-    next: String,
+    pub(super) next: String,
 }
 
 /// Whether `next` is a page of this console, other than its start. A browser takes `//host` and `/\host` for other hosts.
@@ -252,27 +249,32 @@ pub(super) async fn sign_in(
         }
         Err(unknown) => return refuse(StatusCode::FORBIDDEN, unknown.message()),
     };
-    let first = LINKS.into_iter().find(|(.., right)| token.role.has(*right));
     // The token may have signed out on another node a moment ago.
     node.catch_up_shared().await;
-    let until = clock::timestamp().0 + LIFETIME_SECONDS * 1_000;
-    let text = format!("{} {} {until}", hex::encode(hash), sign_outs(node, &hash));
-    let sealed =
-        node.config.seal_key.as_ref().and_then(|key| key.seal(&PURPOSE.into(), &text).ok());
-    match first.zip(sealed) {
-        Some(((path, ..), sealed)) => with_cookie(
-            &hex::encode(sealed.0),
-            LIFETIME_SECONDS,
-            if is_own_page(&login.next) { &login.next } else { path },
-        ),
+    match begin(node, &token, &login.next) {
+        Some((cookie, to)) => (cookie, Redirect::to(to)).into_response(),
         None => refuse(StatusCode::FORBIDDEN, "an edge's token cannot use the console"),
     }
+}
+
+/// Returns the cookie of a new session, and the page to go to. `None` if the token's role has no page.
+pub(super) fn begin<'a>(
+    node: &Node,
+    token: &TokenSpec,
+    next: &'a str,
+) -> Option<(CookieJar, &'a str)> {
+    let (first, ..) = LINKS.into_iter().find(|(.., right)| token.role.has(*right))?;
+    let until = clock::timestamp().0 + LIFETIME_SECONDS * 1_000;
+    let text = format!("{} {} {until}", hex::encode(token.hash), sign_outs(node, &token.hash));
+    let sealed = node.seal_key()?.seal(&PURPOSE.into(), &text).ok()?;
+    let to = if is_own_page(next) { next } else { first };
+    Some((set_cookie(&hex::encode(sealed.0), LIFETIME_SECONDS), to))
 }
 
 pub(super) async fn sign_out(session: Session) -> Response {
     let (node, command) = (session.node(), Command::SignOut(session.token.hash));
     let Err(refusal) = change::commit(node, &session.token, None, command).await else {
-        return with_cookie("", 0, "/sign-in");
+        return (set_cookie("", 0), Redirect::to("/sign-in")).into_response();
     };
     let why = format!(
         "this browser is signed out, but a copy of its cookie would work until it expires: {}",

@@ -21,6 +21,7 @@ mod drill_recovery;
 mod drill_run;
 mod drills;
 mod event_recorder;
+mod expiry_monitor;
 mod failover;
 mod grant_usage;
 mod moves;
@@ -34,6 +35,7 @@ mod secret_expiry;
 mod switchover;
 mod ticket_notifier;
 mod timers;
+mod token_usage;
 mod topology_reconciler;
 mod upgrade;
 mod user_reconciler;
@@ -62,6 +64,8 @@ pub(crate) fn start(
     spawn.always(timers::Timers::new);
     spawn.always(alerts::QuorumMonitor::new);
     spawn.always(alerts::AlertSender::new);
+    spawn.always(expiry_monitor::ExpiryMonitor::new);
+    spawn.always(token_usage::TokenUsage::new);
     spawn.while_leader(move |node| failover::Failover::new(node, Arc::clone(&judge)));
     let empty_at = Arc::new(switchover::EmptyAt::default());
     let counted = Arc::clone(&empty_at);
@@ -70,7 +74,7 @@ pub(crate) fn start(
     spawn.while_leader(upgrade::Upgrade::new);
 
     // The rest need the brokers' passwords. The witness has none, and hands leadership on if it gets it.
-    if node.config.seal_key.is_none() {
+    if node.config.seal_keys.is_none() {
         return;
     }
     spawn.always(prober::Prober::new);

@@ -1,4 +1,4 @@
-//! Ends the old secret of a rotated key when its overlap with the new one is over.
+//! Ends a key's secret when its lifetime is over, or its overlap with a newer one.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -6,8 +6,13 @@ use anyhow::anyhow;
 use tandem_core::base::ClusterName;
 use tandem_core::spec::Sealed;
 
+use super::hash::sha256;
+
 /// The first byte of a sealed password: AES-256-SIV, with the cluster's name as associated data.
 const FORMAT: u8 = 1;
+
+/// The most keys in a file.
+const KEYS: usize = 16;
 
 /// The key that seals secrets. Every node but the witness holds it.
 ///
@@ -22,8 +27,14 @@ impl SealKey {
         hex::encode(rand::random::<[u8; 64]>())
     }
 
-    pub(crate) fn parse(text: &str) -> Option<Self> {
-        hex::decode(text.trim()).ok()?.try_into().ok().map(Self)
+    fn parse(text: &str) -> Option<Self> {
+        hex::decode(text).ok()?.try_into().ok().map(Self)
+    }
+
+    /// Returns the key's id, which is not secret and never zero.
+    pub fn id(&self) -> u64 {
+        let hash = sha256(&self.derive("id").unwrap_or_default());
+        u64::from_be_bytes(std::array::from_fn(|i| hash[i])).max(1)
     }
 
     pub(crate) fn seal(&self, cluster: &ClusterName, password: &str) -> anyhow::Result<Sealed> {
@@ -45,6 +56,35 @@ impl SealKey {
         let sealed = sealed.0.strip_prefix(&[FORMAT])?;
         String::from_utf8(Aes256Siv::new(&self.0.into()).decrypt([cluster.as_str()], sealed).ok()?)
             .ok()
+    }
+}
+
+/// The keys in a `seal.key` file, one on each line and the oldest first. It has several during a rotation.
+pub struct SealKeys(Vec<SealKey>);
+
+impl SealKeys {
+    /// Reads the text of the file.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let keys: Option<Vec<SealKey>> = text.split_whitespace().map(SealKey::parse).collect();
+        let keys = keys.filter(|keys| (1..=KEYS).contains(&keys.len())).map(Self);
+        keys.ok_or_else(|| {
+            format!("the file must hold 128 hex digits on each of 1 to {KEYS} lines")
+        })
+    }
+
+    /// Returns the keys, the oldest first.
+    pub fn all(&self) -> &[SealKey] {
+        &self.0
+    }
+
+    /// Returns the key with that id. Zero stands for the first.
+    pub(crate) fn find(&self, id: u64) -> Option<&SealKey> {
+        self.0.iter().find(|key| id == 0 || key.id() == id)
+    }
+
+    /// Decrypts a secret with whichever key has sealed it.
+    pub(crate) fn open(&self, name: &ClusterName, sealed: &Sealed) -> Option<String> {
+        self.0.iter().find_map(|key| key.open(name, sealed))
     }
 }
 

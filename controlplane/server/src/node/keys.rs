@@ -124,7 +124,7 @@ impl Node {
 fn refuse_key(is_up_to_date: bool) -> Status {
     metrics::counter!("tandem_refused_total", "limit" => "key").increment(1);
     match is_up_to_date {
-        true => Status::unauthenticated("the key is wrong, or has been revoked"),
+        true => Status::unauthenticated("the key is wrong, or has been revoked or has expired"),
         false => Status::unavailable("this node has no quorum, and does not know that key"),
     }
 }

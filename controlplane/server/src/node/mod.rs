@@ -6,10 +6,11 @@ pub(crate) mod peer_queries;
 pub(crate) mod probes;
 mod protection;
 mod recent_work;
+pub(crate) mod sealing;
 pub(crate) mod tickets;
 pub(crate) mod trends;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,6 +23,7 @@ use tandem_core::fleet::MACHINE_VERSION;
 use tandem_core::history::markers::node_actor;
 use tandem_core::planning::{Overlay, ReturnTimers, SwitchoverTimers};
 use tandem_core::state::{Command, Proposal};
+use tandem_core::tokens::TokenHash;
 use tandem_edge::LoginThrottle;
 use tandem_raft::{Consensus, Member};
 use tokio_util::sync::CancellationToken;
@@ -48,6 +50,10 @@ pub(crate) struct Node {
     pub(crate) overlay: Mutex<Overlay>,
     /// The wrong secrets that each sender has tried.
     pub(crate) guesses: Mutex<LoginThrottle>,
+    /// The tokens whose use is still to be recorded.
+    pub(crate) used_tokens: Mutex<BTreeSet<TokenHash>>,
+    /// The tokens, keys and certificates that end soon.
+    pub(crate) expiring: Mutex<Vec<tandem_proto::v1::Expiry>>,
     pub(crate) shared_catch_up: Arc<SharedCatchUp>,
     pub(crate) trends: Mutex<BTreeMap<ClusterName, trends::Trend>>,
     /// The latest events about work, with the revision at which they were read.
@@ -75,6 +81,8 @@ impl Node {
             switchovers: Mutex::default(),
             overlay,
             guesses,
+            used_tokens: Mutex::default(),
+            expiring: Mutex::default(),
             shared_catch_up: Arc::default(),
             trends: Mutex::default(),
             recent_work: Mutex::default(),

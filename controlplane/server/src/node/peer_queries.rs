@@ -11,8 +11,8 @@ use super::Node;
 use crate::store::copies::CopyFigures;
 use crate::store::edges::StaleLogins;
 use crate::store::peer_queries::{
-    ALERT_SENT, ANNOUNCE, BACKLOG, BROKER_PROGRESS, COPIES, EDGES, MOVE_PROGRESS, PROXIED_CLIENTS,
-    SHARES, STALE_LOGINS, StaleLoginsList, UNROUTABLE, USAGE, query,
+    ALERT_SENT, ANNOUNCE, BACKLOG, BROKER_PROGRESS, COPIES, EDGES, HOLDS_SEAL_KEY, MOVE_PROGRESS,
+    PROXIED_CLIENTS, SHARES, STALE_LOGINS, StaleLoginsList, UNROUTABLE, USAGE, query,
 };
 use crate::store::proxies::{Announcement, ProxiedClients};
 
@@ -132,6 +132,13 @@ impl Node {
     /// Whether any node says that it has sent the alert with this id.
     pub(crate) async fn any_has_sent(&self, alert: &String) -> bool {
         self.ask_all::<bool>(ALERT_SENT, alert).await.any(|has| has)
+    }
+
+    /// Returns the members, apart from witnesses, that do not say that they hold the seal key with this id.
+    pub(crate) async fn members_without_seal_key(&self, id: u64) -> Vec<String> {
+        let holders = Vec::from_iter(self.ask_all::<String>(HOLDS_SEAL_KEY, &id).await);
+        let members = self.consensus.members().await.into_iter().map(|it| it.member);
+        members.filter(|it| !it.witness && !holders.contains(&it.name)).map(|it| it.name).collect()
     }
 
     /// Passes a proxy's announcement to the leader. Returns `None` if no leader answers.

@@ -11,6 +11,7 @@ use tandem_rabbitmq::BrokerAccess;
 use tandem_wire::Wire;
 
 use super::Node;
+use crate::brokers::rabbitmq::link_logins;
 
 fn key(it: &api::QueueBacklog) -> Key {
     Key::new(Kind::Queue, &it.vhost, &it.queue)
@@ -20,14 +21,20 @@ impl Node {
     /// Returns how to reach the brokers of `cluster` as the user that reads and recovers copies.
     pub(crate) fn copy_accesses(&self, cluster: &ClusterName) -> Vec<BrokerAccess> {
         let pair = self.store.state().fleet().pair_of(cluster).map(|it| it.spec.name.clone());
-        let Some(logins) = pair.and_then(|pair| self.link_logins(&pair)) else { return Vec::new() };
-        let (accesses, password) = (self.rabbitmq_accesses_of(cluster), logins(COPY_USER).password);
-        let own = |access| BrokerAccess {
-            username: COPY_USER.to_owned(),
-            password: password.clone(),
-            ..access
+        let Some((pair, keys)) = pair.zip(self.seal_keys()) else { return Vec::new() };
+        let (mut keys, in_use) = (keys.all().to_vec(), self.seal_key().map(|key| key.id()));
+        // A broker has the password from the old seal key until a pass has changed it.
+        keys.sort_by_key(|key| Some(key.id()) != in_use);
+        let logins = keys.iter().filter_map(|key| link_logins(key, &pair));
+        let accesses = self.rabbitmq_accesses_of(cluster);
+        let with = |password: String| {
+            accesses.iter().map(move |access| BrokerAccess {
+                username: COPY_USER.to_owned(),
+                password: password.clone(),
+                ..access.clone()
+            })
         };
-        accesses.into_iter().map(own).collect()
+        logins.flat_map(|logins| with(logins(COPY_USER).password)).collect()
     }
 
     /// Adds to a cluster's `backlog` what is known about the copies of its protected queues, and lists those first.

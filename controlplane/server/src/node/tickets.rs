@@ -1,7 +1,8 @@
 //! The stored settings of the ticket system, which is told of access requests and may decide them.
 
 use tandem_core::apps::Webhook;
-use tandem_core::base::Refusal;
+use tandem_core::base::{ClusterName, Refusal};
+use tandem_core::spec::Sealed;
 use tandem_core::state::State;
 
 use super::Node;
@@ -24,11 +25,16 @@ pub(crate) fn webhook(seal: &SealKey, url: &str, secret: &str) -> Result<Webhook
     Ok(Webhook { sealed_url, url: String::new(), secret })
 }
 
+/// Returns the webhook's secrets, each with the name that it is sealed under.
+pub(super) fn sealed_parts(webhook: &Webhook) -> [(ClusterName, &Sealed); 2] {
+    [(URL_NAME.into(), &webhook.sealed_url), (NAME.into(), &webhook.secret)]
+}
+
 impl Node {
     /// Returns the ticket system's URL and secret, if one is set and this node can unseal them.
     pub(crate) fn ticket_system(&self) -> Option<(String, Signer)> {
         let Webhook { sealed_url, url, secret } = self.store.state().apps().webhook().cloned()?;
-        let seal = self.config.seal_key.as_ref()?;
+        let seal = self.seal_keys()?;
         let url = if url.is_empty() { seal.open(&URL_NAME.into(), &sealed_url)? } else { url };
         Some((url, Signer::parse(&seal.open(&NAME.into(), &secret)?)?))
     }
@@ -36,7 +42,6 @@ impl Node {
     /// If the stored webhook's URL is still in plain text, returns the webhook with the URL sealed.
     pub(crate) fn resealed_webhook(&self, state: &State) -> Option<Webhook> {
         let stored = state.apps().webhook().filter(|it| !it.url.is_empty())?;
-        let seal = self.config.seal_key.as_ref()?;
-        webhook(seal, &stored.url, &seal.open(&NAME.into(), &stored.secret)?).ok()
+        webhook(&self.seal_key()?, &stored.url, &self.unseal(&NAME.into(), &stored.secret)?).ok()
     }
 }

@@ -21,8 +21,10 @@ impl Store {
         drop(old);
     }
 
-    fn note_version(&self) {
-        self.machine_version.store(self.state().fleet().machine_version(), Ordering::Relaxed);
+    fn update_copies(&self) {
+        let state = self.state();
+        self.machine_version.store(state.fleet().machine_version(), Ordering::Relaxed);
+        self.seal_key_id.store(state.sealing().key_id, Ordering::Relaxed);
     }
 
     fn record(&self, event: &Event) -> io::Result<()> {
@@ -60,7 +62,7 @@ impl StateMachine for Store {
             let mut next = self.state().clone();
             next.apply(index, proposal).inspect(|_| self.replace(next))
         };
-        self.note_version();
+        self.update_copies();
         if let Some(outcome) = result.as_ref().ok().filter(|outcome| outcome.revision == index) {
             // A change to a topic also changes what its keys may do, so it concerns every stream.
             let is_vhost = |name: &RouteName| {
@@ -92,7 +94,7 @@ impl StateMachine for Store {
     fn restore(&self, snapshot: bytes::Bytes) -> io::Result<()> {
         let (state, events) = tandem_wire::decode_snapshot(snapshot).map_err(io::Error::other)?;
         self.replace(state);
-        self.note_version();
+        self.update_copies();
         self.wake();
         self.history()?.replace(events)
     }

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
 use alerts::Alerts;
 use edges::Edges;
@@ -24,9 +24,12 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tandem_core::base::{BrokerName, ClusterName, RouteName, limits};
 use tandem_core::planning::RateShares;
 use tandem_core::state::State;
+use tandem_credentials::Reloaded;
 use tandem_proto::v1::{BrokerProgress, ClusterBacklog};
 use tokio::sync::watch;
 use watches::WatchRegistry;
+
+use crate::crypto::seal::SealKeys;
 
 /// One node's data. Only Raft changes the state and the history, by applying log entries (see `machine`). The
 /// other fields are local to this node, and are lost when it restarts.
@@ -34,6 +37,10 @@ pub(crate) struct Store {
     state: RwLock<State>,
     /// A copy of the state's machine version, for calls from peers, which must not wait for the state's lock.
     machine_version: AtomicU32,
+    /// A copy of the id of the seal key in use, for code that may hold the state's lock already.
+    seal_key_id: AtomicU64,
+    /// This node's name and its seal keys, which peers ask about before a rotation.
+    node: (String, Option<Reloaded<SealKeys>>),
     changed: watch::Sender<()>,
     history_dir: PathBuf,
     history: Mutex<Option<Arc<History>>>,
@@ -57,12 +64,18 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    pub(crate) fn new(history_dir: PathBuf) -> Self {
+    pub(crate) fn new(
+        history_dir: PathBuf,
+        name: String,
+        seal_keys: Option<Reloaded<SealKeys>>,
+    ) -> Self {
         let (state, history, live, edges, shares, move_progress, broker_progress) =
             Default::default();
         Self {
             state,
             machine_version: AtomicU32::default(),
+            seal_key_id: AtomicU64::default(),
+            node: (name, seal_keys),
             changed: watch::Sender::new(()),
             history_dir,
             history,
@@ -88,6 +101,10 @@ impl Store {
     /// Locks the state for reading. Never hold the guard across an `await`.
     pub(crate) fn state(&self) -> RwLockReadGuard<'_, State> {
         self.state.read()
+    }
+
+    pub(crate) fn seal_key_id(&self) -> u64 {
+        self.seal_key_id.load(Ordering::Relaxed)
     }
 
     /// Returns a receiver that is notified after each change of the state.

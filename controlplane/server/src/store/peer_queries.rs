@@ -22,6 +22,7 @@ pub(crate) const PROXIED_CLIENTS: u8 = 9;
 pub(crate) const BACKLOG: u8 = 10;
 pub(crate) const COPIES: u8 = 11;
 pub(crate) const UNROUTABLE: u8 = 12;
+pub(crate) const HOLDS_SEAL_KEY: u8 = 13;
 
 #[derive(Message)]
 pub(crate) struct StaleLoginsList {
@@ -78,6 +79,11 @@ impl Store {
             }),
             Some((&BROKER_PROGRESS, body)) => reply(body, |()| self.broker_progress()),
             Some((&ALERT_SENT, body)) => reply(body, |id: String| self.alerts.has_sent(&id)),
+            Some((&HOLDS_SEAL_KEY, body)) => reply(body, |id: u64| {
+                let (name, keys) = &self.node;
+                let holds = keys.as_ref().is_some_and(|keys| keys.get().find(id).is_some());
+                if holds { name.clone() } else { String::new() }
+            }),
             Some((&BACKLOG, body)) => reply(body, |cluster: String| {
                 self.queue_backlogs.lock().get(cluster.as_str()).cloned().unwrap_or_default()
             }),

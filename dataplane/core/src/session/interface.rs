@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use amq_protocol::types::LongString;
+
 use amq_protocol::protocol::queue;
 use amq_protocol::types::AMQPValue;
 
@@ -75,6 +77,8 @@ pub enum Action {
     RememberDeclarations(KnownDeclarations),
     /// The route's known declarations may no longer be on every cluster.
     ForgetDeclarations,
+    /// Log in with this password from now on. The client has renewed its secret, and the old one may have expired.
+    UseSecret(LongString),
 }
 
 /// How the copying of one cluster's messages to the other has gone.

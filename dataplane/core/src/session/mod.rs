@@ -147,11 +147,9 @@ impl Session {
                     .end(self.cx.now, Some(AMQPClass::Connection(CloseOk(connection::CloseOk {}))));
             }
             _ if !self.lifecycle.takes_frames() => {}
-            (AMQPClass::Connection(UpdateSecret(_)), 0) => {
+            (AMQPClass::Connection(UpdateSecret(update)), 0) => {
                 self.is_updating_secret = true;
-                if !self.cx.upstreams.update_secret(frame) {
-                    self.confirm_secret();
-                }
+                self.handle_new_secret(update.clone());
             }
             (AMQPClass::Connection(_), _) | (_, 0) => refuse(
                 504,
@@ -160,6 +158,14 @@ impl Session {
             _ => self.channels.handle_frame(&mut self.cx, &mut self.handlers, frame),
         }
         self.run();
+    }
+
+    /// Renews the login's secret, such as an OAuth 2 token, on every upstream and for those opened later. A key's
+    /// secret cannot be renewed, since each has a user of its own on the brokers.
+    pub fn handle_new_secret(&mut self, update: connection::UpdateSecret) {
+        if self.cx.routes.access.is_some() || !self.cx.upstreams.update_secret(update) {
+            self.confirm_secret();
+        }
     }
 
     /// Reports that the client's next frame is a publish, left unread until [`Self::wants_publishes`].

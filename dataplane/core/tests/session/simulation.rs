@@ -258,6 +258,7 @@ impl World {
             }),
             Action::RememberDeclarations(known) => self.known.get_or_insert_default().extend(known),
             Action::ForgetDeclarations => self.known = None,
+            Action::UseSecret(_) => {}
             Action::ReportFailure { .. } => {}
             Action::ReportCopies(report) => self.uncopied += report.uncopied,
             Action::CheckBroker { .. } => self.is_broker_checked = true,

@@ -21,11 +21,9 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 use tandem_edge::management::{Handling, Parameters, handling, vhost_in};
 use tandem_edge::{Account, Charge};
-use tandem_relay::Stream;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
-use tokio_rustls::TlsAcceptor;
 
 use crate::Proxy;
 
@@ -39,7 +37,7 @@ const REQUEST_BYTES: usize = 32 << 20;
 const TARGET_BYTES: usize = 8_000;
 /// How long a connection is kept open. It then gets time for one more answer, so a caller that does not read is dropped.
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(120);
-/// How long a caller may be idle, or take over a handshake, the headers or the body.
+/// How long a caller may be idle, or take over the headers or the body.
 const CALLER_LIMIT: Duration = Duration::from_secs(30);
 /// How long the clusters get for all the calls that one request needs.
 const REQUEST_LIMIT: Duration = Duration::from_secs(60);
@@ -115,20 +113,15 @@ impl Management {
         Ok(Arc::new(Self { proxy, client, turns: Semaphore::new(MAX_REQUESTS) }))
     }
 
-    pub(crate) async fn serve(self: Arc<Self>, listener: TcpListener, tls: Option<TlsAcceptor>) {
+    pub(crate) async fn serve(self: Arc<Self>, listener: TcpListener) {
         let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         loop {
-            let (socket, _) = crate::accept(&listener).await;
+            let (socket, peer) = crate::accept(&listener).await;
             let Ok(permit) = Arc::clone(&room).try_acquire_owned() else { continue };
-            let (this, tls) = (Arc::clone(&self), tls.clone());
+            let this = Arc::clone(&self);
             tokio::spawn(async move {
                 socket.set_nodelay(true).ok()?;
-                let stream: Box<dyn Stream> = match tls {
-                    Some(tls) => {
-                        Box::new(timeout(CALLER_LIMIT, tls.accept(socket)).await.ok()?.ok()?)
-                    }
-                    None => Box::new(socket),
-                };
+                let (stream, _) = this.proxy.acceptor.accept(socket, peer).await?;
                 let service = hyper::service::service_fn(|request| this.respond(request));
                 let mut builder = http1::Builder::new();
                 builder.timer(TokioTimer::new()).header_read_timeout(CALLER_LIMIT);

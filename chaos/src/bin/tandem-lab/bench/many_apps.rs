@@ -85,6 +85,7 @@ fn fill(state: &mut State) -> anyhow::Result<()> {
         }
         for application in [application(i), application(i + 1)] {
             let issue = IssueKey {
+                lifetime: None,
                 application,
                 topic: topic.clone(),
                 id: KeyId(rand::random()),

@@ -27,6 +27,12 @@ pub(crate) struct Import {
     /// A PEM file with the CA of the brokers' certificates
     #[arg(long, value_name = "FILE")]
     pub(super) ca_file: Option<PathBuf>,
+    /// A PEM file with a certificate chain, for management APIs that ask for one
+    #[arg(long, value_name = "FILE", requires = "broker_key")]
+    pub(super) broker_cert: Option<PathBuf>,
+    /// A PEM file with the private key for --broker-cert
+    #[arg(long, value_name = "FILE", requires = "broker_cert")]
+    pub(super) broker_key: Option<PathBuf>,
     /// The vhost that a definitions file describes, if it was exported from one vhost and does not name it
     #[arg(long, value_name = "NAME")]
     pub(super) vhost: Option<String>,

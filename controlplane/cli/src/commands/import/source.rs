@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use tandem_core::base::{check_site_name, short_list};
 use tandem_core::spec::DEFAULT_VHOST;
+use tandem_credentials::ClientCertificate;
 use tandem_rabbitmq::{
     Account, BrokerAccess, BrokerAddresses, Definitions, Endpoint, ManagementClient,
     ManagementError,
@@ -95,7 +96,11 @@ async fn read_api(
         )
     })?;
     let user = &command.username;
+    let certificate = command.broker_cert.clone().zip(command.broker_key.clone());
     let access = BrokerAccess {
+        certificate: certificate
+            .map(|(chain, key)| ClientCertificate::follow(chain, key))
+            .transpose()?,
         management: url.to_owned(),
         username: user.clone(),
         password,

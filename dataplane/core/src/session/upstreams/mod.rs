@@ -102,7 +102,8 @@ pub(super) struct Upstreams {
     /// The upstreams whose sockets have ended. They stay in `all` until the last event has been taken, so
     /// that handlers can still look them up.
     gone: Vec<UpstreamId>,
-    /// The client's last `connection.update-secret`, which each new upstream repeats.
+    /// The client's last `connection.update-secret`, which each new upstream repeats: its login may have begun
+    /// before it.
     secret: Option<Frame>,
 }
 
@@ -206,7 +207,10 @@ impl Upstreams {
 
     /// Forwards a `connection.update-secret` to every open upstream. Returns whether there was any to
     /// reply.
-    pub(super) fn update_secret(&mut self, update: Frame) -> bool {
+    pub(super) fn update_secret(&mut self, update: connection::UpdateSecret) -> bool {
+        self.actions.push_back(Action::UseSecret(update.new_secret.clone()));
+        let update =
+            Frame::new(0, AMQPClass::Connection(connection::AMQPMethod::UpdateSecret(update)));
         let open = self.ids(|it| it.is_open() && it.state != UpstreamState::Closing);
         self.actions.extend(open.iter().map(|id| Action::Upstream(*id, update.clone())));
         self.secret = Some(update);

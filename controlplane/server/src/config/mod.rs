@@ -1,25 +1,28 @@
 //! `node.toml`: what `tandem init` writes and `tandem serve` reads.
 
+mod sso;
+mod tls;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::sign::CertifiedKey;
+use rustls::pki_types::ServerName;
 use serde::{Deserialize, Serialize};
+pub use sso::SsoTable;
 use tandem_core::base::{Epoch, check_name, check_site_name};
 use tandem_core::fleet::SiteRole;
 use tandem_core::state::Bootstrap;
 use tandem_core::tokens::{Role, TokenSpec};
+use tandem_credentials::{ClientCertificate, Reloaded};
 use tandem_raft::{Group, Member, Settings, Tuning};
 use tandem_textfile::{Mistake, Text, TextFile};
-use tonic::transport::{Certificate, ClientTlsConfig, Identity};
+pub(crate) use tls::ServerTls;
+pub use tls::TlsFiles;
 
-use crate::crypto::seal::SealKey;
+use crate::crypto::seal::SealKeys;
 use crate::crypto::signature::{SECRET_FORM, Signer};
-use crate::crypto::tls::tls_provider;
+use crate::sso::Provider;
 use crate::webhook::check_url;
 
 /// The version of `node.toml` that this release writes, and the highest that it reads.
@@ -63,6 +66,8 @@ pub struct NodeFile {
     pub alert_secret_file: Option<PathBuf>,
     /// Certificates.
     pub tls: TlsFiles,
+    /// Single sign-on.
+    pub sso: Option<SsoTable>,
     /// The control plane's identity and its first members and tokens. It is the same on every node.
     pub control_plane: ControlPlane,
     /// For a node that was added later: the members at that time. The node asks them for its Raft id.
@@ -107,7 +112,10 @@ impl NodeFile {
                 ca: "ca.pem".into(),
                 certificate: "node.pem".into(),
                 key: "node.key".into(),
+                broker_certificate: None,
+                broker_key: None,
             },
+            sso: None,
             control_plane,
             seed: Vec::new(),
         }
@@ -121,18 +129,6 @@ pub fn check_node_name(name: &str) -> Result<(), String> {
         Ok(ServerName::DnsName(_)) => Ok(()),
         _ => Err("must be valid as a DNS name".into()),
     }
-}
-
-/// The paths of a node's PEM files.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct TlsFiles {
-    /// The CAs that peers' certificates come from.
-    pub ca: PathBuf,
-    /// This node's certificate.
-    pub certificate: PathBuf,
-    /// The certificate's private key.
-    pub key: PathBuf,
 }
 
 /// What a control plane is founded with: its identity, and its first members and tokens.
@@ -206,11 +202,12 @@ pub struct NodeConfig {
     pub(crate) raft: Settings,
     pub(crate) listen: String,
     pub(crate) http_listen: String,
-    pub(crate) seal_key: Option<SealKey>,
+    pub(crate) seal_keys: Option<Reloaded<SealKeys>>,
     pub(crate) founding: Bootstrap,
     pub(crate) alerts: Option<(String, Option<Signer>)>,
-    pub(crate) roots: Arc<rustls::RootCertStore>,
-    pub(crate) certificate: Arc<CertifiedKey>,
+    pub(crate) tls: Reloaded<ServerTls>,
+    pub(crate) broker_certificate: Option<ClientCertificate>,
+    pub(crate) sso: Option<Provider>,
 }
 
 impl NodeConfig {
@@ -232,6 +229,7 @@ impl NodeConfig {
 }
 
 /// Checks a parsed file. Each error names the field at fault.
+#[derive(Clone)]
 struct Reader {
     source: TextFile,
     file: NodeFile,
@@ -265,7 +263,7 @@ impl Reader {
         };
         let group = self.group(&me)?;
         let founding = self.founding(&group)?;
-        let (roots, certificate, tls) = self.tls()?;
+        let (server_tls, tls) = self.tls()?;
         let seeds = file.seed.iter().enumerate().map(|(i, seed)| {
             self.member(&format!("seed[{i}]."), &seed.name, &file.site, &seed.address, false)
         });
@@ -282,11 +280,12 @@ impl Reader {
             raft,
             listen: listen.clone(),
             http_listen,
-            seal_key: self.seal_key()?,
+            seal_keys: self.seal_keys()?,
             alerts: self.alerts()?,
             founding,
-            roots,
-            certificate,
+            tls: server_tls,
+            broker_certificate: self.broker_certificate()?,
+            sso: file.sso.as_ref().map(|table| self.sso(table)).transpose()?,
         })
     }
 
@@ -360,12 +359,7 @@ impl Reader {
                 &format!("{at}.sha256"),
                 hex::FromHex::from_hex(&entry.sha256).map_err(|_| "must be 64 hex digits"),
             )?;
-            tokens.push(TokenSpec {
-                name: entry.name.as_str().into(),
-                role: entry.role.0,
-                hash,
-                applications: Vec::new(),
-            });
+            tokens.push(TokenSpec::new(entry.name.as_str().into(), entry.role.0, hash));
         }
         Ok(Bootstrap {
             epoch: Epoch { number: group.epoch, id: group.epoch_id.clone() },
@@ -415,7 +409,7 @@ impl Reader {
         Ok(Some((url.clone(), signer.transpose()?)))
     }
 
-    fn seal_key(&self) -> Result<Option<SealKey>, Mistake> {
+    fn seal_keys(&self) -> Result<Option<Reloaded<SealKeys>>, Mistake> {
         match (&self.file.seal_key, self.file.witness) {
             (None, true) => Ok(None),
             (Some(_), true) => {
@@ -425,49 +419,13 @@ impl Reader {
                 Err(self.source.mistake("seal_key", "is needed on every node but the witness"))
             }
             (Some(path), false) => {
-                let key = SealKey::parse(self.source.read_named("seal_key", path)?.text());
-                self.check("seal_key", key.ok_or("the file must hold 128 hex digits")).map(Some)
+                let (this, path) = (self.clone(), path.clone());
+                let keys = Reloaded::new(vec![self.source.beside(&path)], move || {
+                    let file = this.source.read_named("seal_key", &path)?;
+                    this.check("seal_key", SealKeys::parse(file.text()))
+                });
+                keys.map(Some)
             }
         }
-    }
-
-    fn tls(
-        &self,
-    ) -> Result<(Arc<rustls::RootCertStore>, Arc<CertifiedKey>, ClientTlsConfig), Mistake> {
-        let files = &self.file.tls;
-        let ca = self.source.read_named("tls.ca", &files.ca)?;
-        let certificate = self.source.read_named("tls.certificate", &files.certificate)?;
-        let key = self.source.read_named("tls.key", &files.key)?;
-        let certificates = |field: &str, file: &TextFile| {
-            let all: Result<Vec<_>, _> =
-                CertificateDer::pem_slice_iter(file.text().as_bytes()).collect();
-            self.check(
-                field,
-                all.ok().filter(|all| !all.is_empty()).ok_or("the file must hold PEM certificates"),
-            )
-        };
-
-        let mut roots = rustls::RootCertStore::empty();
-        for root in certificates("tls.ca", &ca)? {
-            self.check("tls.ca", roots.add(root))?;
-        }
-        let chain = certificates("tls.certificate", &certificate)?;
-        let parsed =
-            self.check("tls.certificate", rustls::server::ParsedCertificate::try_from(&chain[0]))?;
-        let name = self.check("name", ServerName::try_from(self.file.name.as_str()))?;
-        self.check("tls.certificate", rustls::client::verify_server_name(&parsed, &name))?;
-        let private = PrivateKeyDer::from_pem_slice(key.text().as_bytes())
-            .map_err(|_| "the file must hold a PEM private key");
-        let provider = tls_provider();
-        let certified = self.check(
-            "tls.key",
-            CertifiedKey::from_der(chain, self.check("tls.key", private)?, &provider),
-        )?;
-
-        let identity = Identity::from_pem(certificate.text(), key.text());
-        let client = ClientTlsConfig::new()
-            .ca_certificate(Certificate::from_pem(ca.text()))
-            .identity(identity);
-        Ok((Arc::new(roots), Arc::new(certified), client))
     }
 }
