@@ -8,6 +8,9 @@ use tandem_lab::{ControlPlane, Layout, eventually};
 use tandem_proto::v1::WatchRequest;
 use tandem_proto::v1::routing_client::RoutingClient;
 use tonic::Code;
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_client::HealthClient;
 
 use crate::certificates::{Authority, Subject, connect, shown, subject};
 use crate::support::*;
@@ -102,4 +105,27 @@ async fn a_nodes_new_certificate_counts_without_a_restart_and_an_unusable_one_do
     node.process().unwrap().wait_for_output("so the old one stays").await.unwrap();
     assert_eq!(current().await.unwrap(), second);
     plane.token("later", "viewer").await.unwrap();
+}
+
+#[tokio::test]
+async fn dropping_a_ca_ends_the_connections_of_its_certificates() {
+    let lab = lab();
+    let plane = ControlPlane::start(&lab, Layout::SMALL).await.unwrap();
+    let read = |name: &str| std::fs::read(plane.nodes[1].dir.join(name)).unwrap();
+    let tls = ClientTlsConfig::new()
+        .ca_certificate(Certificate::from_pem(read("ca.pem")))
+        .identity(Identity::from_pem(read("node.pem"), read("node.key")));
+    let _ = tandem_server::tls_provider().install_default();
+    let node = Endpoint::new(format!("https://{}", plane.nodes[0].address())).unwrap();
+    let mut thief = HealthClient::new(node.tls_config(tls).unwrap().connect().await.unwrap());
+    thief.check(HealthCheckRequest::default()).await.unwrap();
+    for step in ["add-ca", "renew", "drop-old-ca"] {
+        plane.ok(&["cert", step, "--dir", plane.dir.to_str().unwrap()]).await.unwrap();
+    }
+    let is_cut_off =
+        async || thief.check(HealthCheckRequest::default()).await.err().context("it is not");
+    eventually("the old certificate is cut off", is_cut_off).await.unwrap();
+    let mut names = (0..).map(|i| format!("t{i}"));
+    let commit = async || plane.token(&names.next().unwrap(), "viewer").await;
+    eventually("the nodes commit a change", commit).await.unwrap();
 }

@@ -170,6 +170,11 @@ impl RawClient {
     /// Publishes `count` messages to `queue` before it reads any confirm, and then waits for all the
     /// confirms.
     pub(crate) async fn fill(&mut self, queue: &str, count: u64, bytes: usize) {
+        self.fill_from(1, queue, count, bytes).await;
+    }
+
+    /// Like [`Self::fill`], where the first message has the delivery tag `start`.
+    pub(crate) async fn fill_from(&mut self, start: u64, queue: &str, count: u64, bytes: usize) {
         let mut out = BytesMut::new();
         (0..count).for_each(|_| {
             message("", queue, vec![7; bytes]).encode(FRAME_BYTES, &mut out).unwrap()
@@ -179,7 +184,7 @@ impl RawClient {
         while (confirmed.len() as u64) < count {
             let AMQPClass::Basic(basic::AMQPMethod::Ack(ack)) = self.next().await else { continue };
             let first = if ack.multiple {
-                confirmed.last().map_or(1, |last| last + 1)
+                confirmed.last().map_or(start, |last| last + 1)
             } else {
                 ack.delivery_tag
             };

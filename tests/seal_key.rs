@@ -47,12 +47,14 @@ async fn after_a_rotation_only_the_new_key_is_needed_and_an_old_backup_opens_wit
 
     let restore = ["restore", "-f", backup, "--yes"];
     assert_contains(plane.refused(&restore).await.unwrap(), &["seal"]);
-    let all = read(plane.dir.join("old-seal.keys")) + &new;
+    let all = new.clone() + &read(plane.dir.join("old-seal.keys"));
     plane.nodes[..2]
         .iter()
         .for_each(|node| std::fs::write(node.dir.join("seal.key"), &all).unwrap());
     eventually("the nodes have the old key", async || plane.ok(&restore).await).await.unwrap();
     assert_contains(plane.ok(&["apply", "-f", &fleet]).await.unwrap(), &["No changes"]);
+    step(plane, "drop-old").await.unwrap();
+    assert_eq!(read(plane.nodes[0].dir.join("seal.key")), new);
     let logs = String::from_iter(plane.nodes.iter().map(tandem_lab::Node::log));
     assert!(all.lines().all(|key| !logs.contains(key)));
 }

@@ -71,22 +71,27 @@ fn follow<T>(
     read: impl Fn() -> Result<T, Mistake>,
     current: &Weak<Mutex<Arc<T>>>,
 ) {
+    let mut has_failed = false;
     loop {
         std::thread::sleep(INTERVAL);
         let Some(current) = current.upgrade() else { return };
         let now = contents(paths);
-        if now == seen {
+        let has_changed = now != seen;
+        // The same files may work later, as a certificate does that is not valid yet.
+        if !has_changed && !has_failed {
             continue;
         }
-        seen = now;
-        match read() {
+        let value = read();
+        (seen, has_failed) = (now, value.is_err());
+        match value {
             Ok(value) => {
                 *current.lock() = Arc::new(value);
                 tracing::info!(files = ?paths, "read changed files again");
             }
-            Err(error) => {
+            Err(error) if has_changed => {
                 tracing::warn!(%error, "a changed file cannot be used, so the old one stays")
             }
+            Err(_) => {}
         }
     }
 }

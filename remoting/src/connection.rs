@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
 
 use parking_lot::Mutex;
-use tokio::io::BufReader;
+use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::either::Either;
@@ -49,18 +49,21 @@ impl RemotingConnection {
         tls: Option<&Tls>,
         on_request: impl Fn(Command) + Send + Sync + 'static,
     ) -> io::Result<Self> {
-        Self::open_within((), address, tls, on_request).await
+        Self::open_within((), Ok, address, tls, on_request).await
     }
 
-    /// Like [`Self::open`], but each frame is read only when `memory` has room for it.
-    pub async fn open_within(
+    /// Like [`Self::open`], but each frame is read only when `memory` has room for it, and `wrap` gets the
+    /// socket first.
+    pub async fn open_within<S: AsyncRead + AsyncWrite + Send + Unpin + 'static>(
         memory: impl FrameMemory,
+        wrap: impl FnOnce(TcpStream) -> io::Result<S>,
         address: &str,
         tls: Option<&Tls>,
         on_request: impl Fn(Command) + Send + Sync + 'static,
     ) -> io::Result<Self> {
         let socket = TcpStream::connect(address).await?;
         socket.set_nodelay(true)?;
+        let socket = wrap(socket)?;
         let socket = match tls {
             Some(tls) => Either::Left(Box::new(tls.connect(address, socket).await?)),
             None => Either::Right(socket),

@@ -90,14 +90,19 @@ impl Listener {
                 .increment(1);
         };
         let _ = socket.set_nodelay(true);
-        let acceptor = TlsAcceptor::from(Arc::clone((self.config)(&self.tls.get())));
-        let handshake = acceptor.accept(LimitedSocket { socket, _permit: permit });
+        let trust = (self.tls.get(), self.tls.clone());
+        let acceptor = TlsAcceptor::from(Arc::clone((self.config)(&trust.0)));
+        let handshake = acceptor.accept(LimitedSocket { socket, trust: None, _permit: permit });
         tokio::spawn(async move {
             match tokio::time::timeout(HANDSHAKE_LIMIT, handshake)
                 .await
                 .unwrap_or_else(|late| Err(late.into()))
             {
-                Ok(connection) => _ = ready.send(connection).await,
+                Ok(mut connection) => {
+                    let (socket, session) = connection.get_mut();
+                    socket.trust = session.peer_certificates().map(|_| trust);
+                    let _ = ready.send(connection).await;
+                }
                 Err(error) => tracing::debug!(%error, "a TLS handshake failed"),
             }
         });
@@ -115,6 +120,8 @@ fn raise_descriptor_limit() -> u64 {
 /// A socket that counts against the limit on connections until it is dropped.
 pub(crate) struct LimitedSocket {
     socket: TcpStream,
+    /// If the caller has shown a certificate: the settings that it was checked with, and the current ones.
+    trust: Option<(Arc<ServerTls>, Reloaded<ServerTls>)>,
     _permit: OwnedSemaphorePermit,
 }
 
@@ -144,6 +151,13 @@ impl AsyncRead for LimitedSocket {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        if let Some((then, now)) = &self.trust
+            && let now = now.get()
+            && !Arc::ptr_eq(then, &now)
+            && then.authorities.iter().any(|it| !now.authorities.contains(it))
+        {
+            return Poll::Ready(Err(io::Error::other("a CA is no longer trusted")));
+        }
         Pin::new(&mut self.socket).poll_read(context, buffer)
     }
 }

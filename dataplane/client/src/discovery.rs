@@ -16,7 +16,7 @@ use crate::client::Shared;
 use crate::{Connection, Error};
 
 /// A node that is silent for this long is gone. It sends a message at least twice a second or, with the slow
-/// heartbeat, every 1.4 s.
+/// heartbeat, every 1.8 s.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(2);
 const SLOW_SILENCE_TIMEOUT: Duration = Duration::from_millis(2_750);
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);

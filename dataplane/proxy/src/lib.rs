@@ -30,7 +30,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tandem_client::Client;
 use tandem_credentials::ClientCertificate;
 use tandem_edge::MemoryBudget;
-use tandem_relay::{Edge, limit_buffers};
+use tandem_relay::{Edge, LimitedSocket};
 pub use tls::TlsFiles;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
@@ -306,8 +306,8 @@ async fn accept_clients(proxy: &Arc<Proxy>, listeners: &[TcpListener], clients: 
         let proxy = Arc::clone(proxy);
         clients.spawn(async move {
             socket.set_nodelay(true).ok()?;
-            let _buffers = limit_buffers(&socket, &proxy.edge.memory, true).ok()?;
             let local = socket.local_addr().ok()?;
+            let socket = LimitedSocket::new(socket, &proxy.edge.memory).ok()?;
             let (stream, login) = proxy.acceptor.accept(socket, peer).await?;
             match &proxy.rocketmq {
                 Some(shared) if is_admitted => {

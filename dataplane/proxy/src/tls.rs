@@ -10,9 +10,8 @@ use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::SingleCertAndKey;
 use rustls::{RootCertStore, ServerConfig};
 use tandem_credentials::{Reloaded, Validity, common_name, read_certificates, read_identity};
-use tandem_relay::{Stream, crypto};
+use tandem_relay::{LimitedSocket, Stream, crypto};
 use tandem_textfile::{Mistake, TextFile};
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
@@ -98,7 +97,7 @@ impl Acceptor {
     /// Makes the TLS handshake, if there is one. Returns `None` if it fails.
     pub(crate) async fn accept(
         &self,
-        socket: TcpStream,
+        socket: LimitedSocket,
         peer: SocketAddr,
     ) -> Option<(Box<dyn Stream>, CertificateLogin)> {
         let Some(tls) = &self.tls else {

@@ -60,7 +60,7 @@ impl Edge {
         if known.is_none()
             && let Some(endpoint) = routes.iter().find_map(|it| first_endpoint(it, 0))
             && let Ok(Ok(login)) =
-                timeout(self.confirm_timeout, Login::begin(self, &endpoint, Role::Publishing)).await
+                timeout(self.confirm_timeout, Login::begin(self, &endpoint)).await
         {
             known = Some(login.server);
             self.brokers.get(&endpoint).properties.lock().clone_from(&known);
@@ -90,7 +90,7 @@ impl Edge {
         let role =
             if self.short_lived.contains(login) { Role::Publishing } else { Role::Consuming };
         let attempt = async {
-            let mut begun = Login::begin(self, &endpoint, role).await?;
+            let mut begun = Login::begin(self, &endpoint).await?;
             begun.authenticate(upstream_login(login.clone(), name, role)).await.map(|()| begun)
         };
         match timeout(self.confirm_timeout, attempt).await.map(|it| it.map_err(|loss| loss.refusal))

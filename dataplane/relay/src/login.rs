@@ -7,15 +7,15 @@ use amq_protocol::protocol::{AMQPClass, connection};
 use amq_protocol::types::{FieldTable, ShortString};
 use bytes::BytesMut;
 use rustls::pki_types::ServerName;
-use tandem_edge::{CHANNELS, Charge, Decoder, FRAME_BYTES, Frame, Role, UpstreamLoss};
+use tandem_edge::{CHANNELS, Decoder, FRAME_BYTES, Frame, UpstreamLoss};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use url::Url;
 
-use crate::Edge;
-use crate::socket::{PROTOCOL_HEADER, Stream, limit_buffers, read_some};
+use crate::socket::{PROTOCOL_HEADER, Stream, read_some};
 use crate::upstream::{HEARTBEAT_SECONDS, loss, next_frame};
+use crate::{Edge, LimitedSocket};
 
 pub(crate) struct Login {
     pub(crate) stream: Box<dyn Stream>,
@@ -24,42 +24,33 @@ pub(crate) struct Login {
     pub(crate) server: FieldTable,
     /// The negotiated limits. They are set once the broker has accepted the password.
     pub(crate) tuning: connection::TuneOk,
-    pub(crate) buffers: Option<Charge>,
 }
 
 fn unknown_step() -> UpstreamLoss {
     loss("the broker sent an unexpected frame during the login")
 }
 
-async fn dial(
-    edge: &Edge,
-    endpoint: &str,
-    role: Role,
-) -> Result<(Box<dyn Stream>, Option<Charge>), UpstreamLoss> {
+async fn dial(edge: &Edge, endpoint: &str) -> Result<Box<dyn Stream>, UpstreamLoss> {
     let url = Url::parse(endpoint).map_err(loss)?;
     let (host, is_secure) =
         (url.host_str().unwrap_or_default().trim_matches(['[', ']']), url.scheme() == "amqps");
     let port = url.port().unwrap_or(if is_secure { 5671 } else { 5672 });
     let socket = TcpStream::connect((host, port)).await.map_err(loss)?;
     socket.set_nodelay(true).and_then(|()| socket.set_zero_linger()).map_err(loss)?;
-    let buffers = limit_buffers(&socket, &edge.memory, role == Role::Consuming).map_err(loss)?;
+    let socket = LimitedSocket::new(socket, &edge.memory).map_err(loss)?;
     if !is_secure {
-        return Ok((Box::new(socket), buffers));
+        return Ok(Box::new(socket));
     }
     let name = ServerName::try_from(host.to_owned()).map_err(loss)?;
     let stream = TlsConnector::from(Arc::clone(&edge.tls)).connect(name, socket).await;
-    Ok((Box::new(stream.map_err(loss)?), buffers))
+    Ok(Box::new(stream.map_err(loss)?))
 }
 
 impl Login {
-    pub(crate) async fn begin(
-        edge: &Edge,
-        endpoint: &str,
-        role: Role,
-    ) -> Result<Self, UpstreamLoss> {
-        let (stream, buffers) = dial(edge, endpoint, role).await?;
+    pub(crate) async fn begin(edge: &Edge, endpoint: &str) -> Result<Self, UpstreamLoss> {
+        let stream = dial(edge, endpoint).await?;
         let (unread, server, tuning) = Default::default();
-        let mut this = Self { stream, unread, server, tuning, buffers };
+        let mut this = Self { stream, unread, server, tuning };
         let connection::AMQPMethod::Start(start) =
             this.call(BytesMut::from(&PROTOCOL_HEADER[..])).await?
         else {

@@ -1,4 +1,4 @@
-//! Keeps a socket's memory small: its own buffers exist only while they hold bytes, and the kernel's can be limited.
+//! Keeps a socket's memory small: its buffers exist only while they hold bytes.
 
 use std::future::poll_fn;
 use std::io;
@@ -7,18 +7,11 @@ use std::pin::Pin;
 use std::task::{Poll, ready};
 
 use bytes::BytesMut;
-use socket2::SockRef;
-use tandem_edge::{Charge, Encoder, MemoryBudget};
+use tandem_edge::Encoder;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
-use tokio::net::TcpStream;
 
 /// The most bytes of one read. A connection that must wait keeps that much in memory.
 const READ_BYTES: usize = 32 << 10;
-
-/// The sizes of the kernel's receive buffer under a memory limit. The larger is the most that Linux allows by default.
-const RECEIVE_BYTES: (usize, usize) = (64 << 10, 416 << 10);
-/// How much may wait unsent in the kernel under a memory limit. What is in flight is not limited.
-const UNSENT_BYTES: u32 = 16 << 10;
 
 /// The first bytes of every AMQP 0-9-1 connection.
 pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x00\x00\x09\x01";
@@ -26,21 +19,6 @@ pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x00\x00\x09\x01";
 /// A socket, with TLS or without.
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
-
-/// Limits what the kernel holds for a stalled socket, which is otherwise megabytes, and is charged to the control
-/// group. A socket that `is_fed` messages gets a large receive buffer if one is left. Keep the charge while it is open.
-pub fn limit_buffers(
-    socket: &TcpStream,
-    memory: &MemoryBudget,
-    is_fed: bool,
-) -> io::Result<Option<Charge>> {
-    let Some(pool) = &memory.large_sockets else { return Ok(None) };
-    let (socket, (small, large)) = (SockRef::from(socket), RECEIVE_BYTES);
-    let charge = is_fed.then(|| pool.account().charge_urgently(large).ok()).flatten();
-    // Linux doubles the size that it is given.
-    socket.set_recv_buffer_size(if charge.is_some() { large } else { small } / 2)?;
-    socket.set_tcp_notsent_lowat(UNSENT_BYTES).map(|()| charge)
-}
 
 /// Reads the available bytes into `unread`, and fails at the end of the stream. It is safe to cancel.
 pub async fn read_some(

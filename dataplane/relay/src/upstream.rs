@@ -96,7 +96,7 @@ impl Upstream {
         let mut login = match begun {
             Some(login) => *login,
             None => {
-                let mut login = Login::begin(&self.edge, &self.endpoint, self.role).await?;
+                let mut login = Login::begin(&self.edge, &self.endpoint).await?;
                 login.authenticate(self.login.clone()).await?;
                 login
             }
@@ -110,7 +110,7 @@ impl Upstream {
         frames: mpsc::UnboundedReceiver<Frame>,
     ) -> Result<Infallible, UpstreamLoss> {
         let login = Box::pin(timeout(LOGIN_TIMEOUT, self.log_in(begun)));
-        let Login { stream, unread, server, tuning, buffers: _buffers } =
+        let Login { stream, unread, server, tuning } =
             login.await.map_err(|_| loss("the broker does not answer"))??;
         let info = BrokerInfo { version: version(&server), channel_max: tuning.channel_max };
         *self.broker.properties.lock() = Some(server);

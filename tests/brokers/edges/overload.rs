@@ -33,6 +33,28 @@ async fn a_burst_moves_nothing_and_repeats_nothing(pair: &ProxiedPair) {
     assert_eq!(testbed.plane.events("verdict").await.unwrap(), before);
 }
 
+/// No client has a backlog of its own, so each might take the broker's load for a failure.
+async fn many_light_clients_move_nothing_and_repeat_nothing(pair: &ProxiedPair) {
+    let limited = super::proxy(&pair.testbed, "dc1", &["--memory-limit", "128MiB"]).await;
+    let (_connection, channel) = open(&pair.testbed.a.brokers[0].name()).await;
+    for proxy in [&pair.proxies[0], &limited] {
+        let address = proxy.address();
+        let clients = join_all((0..200).map(|_| RawClient::open(&address))).await;
+        let tasks = clients.into_iter().map(|mut client| {
+            tokio::spawn(async move {
+                for _ in 0..100 {
+                    client.send(message("", "burst", vec![7; 1_024])).await;
+                    client.confirmed().await;
+                }
+                client.fill_from(101, "burst", 90, 4_096).await;
+            })
+        });
+        join_all(tasks).await.into_iter().for_each(Result::unwrap);
+        assert_eq!(depth(&pair.testbed.b.brokers[0], "burst").await.unwrap(), 0);
+        assert_eq!(channel.queue_purge("burst".into(), Default::default()).await.unwrap(), 38_000);
+    }
+}
+
 /// Leaves both clusters blocked.
 async fn a_consumer_goes_on_behind_its_blocked_publishes(pair: &ProxiedPair) {
     let (testbed, proxy) = (&pair.testbed, &pair.proxies[0]);
@@ -117,6 +139,7 @@ scenes! {
     mod heavy_load;
     set_up: set_up;
     a_burst_moves_nothing_and_repeats_nothing;
+    many_light_clients_move_nothing_and_repeat_nothing after a_burst_moves_nothing_and_repeats_nothing;
     under_a_memory_limit_heavy_clients_wait_and_nothing_is_lost after a_burst_moves_nothing_and_repeats_nothing;
     a_consumer_goes_on_behind_its_blocked_publishes after under_a_memory_limit_heavy_clients_wait_and_nothing_is_lost;
     publishers_that_give_up_do_not_fill_the_proxy

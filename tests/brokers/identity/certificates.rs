@@ -93,6 +93,7 @@ pub(super) async fn a_bad_certificate_is_refused(company: &Company) {
 
 pub(super) async fn the_sdk_logs_in_with_its_certificate(company: &Company) {
     company.create_user("scanner").await;
+    company.create_queue("scans").await;
     let Identity { certificate, key } = company.issue("scanner");
     let tandem = Tandem::builder(company.testbed.plane.context("proxy").unwrap(), "dc1", "scanner")
         .broker_ca(&std::fs::read_to_string(&company.broker_ca).unwrap())
@@ -100,7 +101,7 @@ pub(super) async fn the_sdk_logs_in_with_its_certificate(company: &Company) {
         .start()
         .unwrap();
     let producer = tandem.producer("orders").await.unwrap();
-    producer.send(Message::new("amq.fanout", "", "")).await.unwrap();
+    producer.send(Message::new("", "scans", "")).await.unwrap();
     company.wait_for_connection(&[("user", "scanner"), ("auth_mechanism", "EXTERNAL")]).await;
 }
 

@@ -3,6 +3,8 @@
 use std::path::Path;
 
 use tandem_lab::{Broker, Lab, Orders, PASSWORD, Process};
+use tandem_proto::v1::IssueKeyRequest;
+use tandem_proto::v1::access_client::AccessClient;
 use tokio::runtime::Handle;
 
 use super::*;
@@ -82,6 +84,17 @@ pub(super) async fn a_key_expires_at_the_proxy_and_on_the_brokers(company: &Comp
     let plane = &company.testbed.plane;
     plane.create_topic("trial", "main").await.unwrap();
     let key = plane.key("rotate --overlap 0s --expires-in 15s", "trial", "trial").await.unwrap();
+    let team = plane.json_line("token create team --role requester --app trial").await.unwrap();
+    let team = plane.connect_as(0, team["token"].as_str().unwrap()).await.unwrap();
+    let for_ever = IssueKeyRequest {
+        application: "trial".into(),
+        topic: "trial".into(),
+        overlap_ms: Some(0),
+        lifetime_ms: Some(0),
+        options: None,
+    };
+    let refusal = AccessClient::new(team).issue_key(for_ever).await.unwrap_err();
+    assert_contains(refusal.message(), &["only an operator"]);
     let (connection, _channel) = key.connect(&company.proxy.address()).await.unwrap();
     let warns =
         |it: &serde_json::Value| it.to_string().contains("replace the key of trial for trial");
@@ -100,11 +113,14 @@ pub(super) async fn a_key_expires_at_the_proxy_and_on_the_brokers(company: &Comp
 
 pub(super) async fn the_links_get_new_passwords_with_a_new_seal_key(company: &Company) {
     let (testbed, [a, b]) = (&company.testbed, company.brokers());
-    let before = a.get("users/tandem.link").await.unwrap();
+    let users = a.get("users").await.unwrap();
+    let mut users = users.as_array().unwrap().iter();
+    let before = users.find(|it| it["name"].as_str().unwrap().starts_with("tandem.link.")).unwrap();
+    let path = format!("users/{}", before["name"].as_str().unwrap());
     crate::seal_key::rotate(&testbed.plane).await;
     for broker in [a, b] {
         let has_changed = |it: &serde_json::Value| it["password_hash"] != before["password_hash"];
-        wait_for_api(broker, "users/tandem.link", has_changed).await;
+        wait_for_api(broker, &path, has_changed).await;
     }
     company.create_queue("relinked").await;
     publish(a, "", "relinked", 1).await;

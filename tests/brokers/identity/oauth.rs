@@ -19,9 +19,13 @@ const HOUR: Duration = Duration::from_secs(3600);
 pub(super) struct TokenIssuer(rcgen::KeyPair);
 
 impl TokenIssuer {
+    fn unknown() -> Self {
+        Self(rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap())
+    }
+
     /// Returns an issuer, and the lines with which a broker trusts it.
     pub(super) fn new(lab: &Lab) -> (Self, String) {
-        let key = rcgen::KeyPair::generate().unwrap();
+        let Self(key) = Self::unknown();
         let path = lab.write("issuer.pem", key.public_key_pem()).unwrap();
         let lines = format!(
             "auth_oauth2.resource_server_id = rabbitmq\nauth_oauth2.signing_keys.one = {path}\n"
@@ -30,7 +34,7 @@ impl TokenIssuer {
     }
 
     fn sign(&self, audience: &str, end: SystemTime) -> String {
-        let rights = ["configure:*/*", "write:*/*", "read:*/*", "tag:administrator"];
+        let rights = ["configure:*/*", "write:*/*/*", "read:*/*/*", "tag:administrator"];
         let claims = json!({
             "sub": "robot", "aud": [audience], "scope": rights.map(|it| format!("rabbitmq.{it}")),
             "exp": end.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs(),
@@ -113,6 +117,7 @@ pub(super) async fn a_client_renews_its_token_and_fails_over_after_the_first_has
 
 pub(super) async fn the_sdk_renews_its_token(company: &Company) {
     company.create_queue("from.sdk").await;
+    company.create_queue("at.home").await;
     let first = company.issuer.token(BRIEFLY);
     let tandem = Tandem::builder(company.testbed.plane.context("proxy").unwrap(), "dc1", "robot")
         .login("robot", &first)
@@ -123,7 +128,7 @@ pub(super) async fn the_sdk_renews_its_token(company: &Company) {
     let producer = tandem.producer("orders").await.unwrap();
     tandem.update_secret(&company.issuer.token(HOUR)).unwrap();
     company.wait_until_expired(&first).await;
-    producer.send(Message::new("amq.fanout", "", "")).await.unwrap();
+    producer.send(Message::new("", "at.home", "")).await.unwrap();
     tandem.producer("orders").await.unwrap();
     let publish = async { producer.send(Message::new("", "from.sdk", "")).await.unwrap() };
     company.fail_over("from.sdk", publish).await;
@@ -131,8 +136,11 @@ pub(super) async fn the_sdk_renews_its_token(company: &Company) {
 
 pub(super) async fn a_bad_token_is_refused_and_not_logged(company: &Company) {
     let (issuer, now) = (&company.issuer, SystemTime::now());
-    let forged = TokenIssuer(rcgen::KeyPair::generate().unwrap()).token(HOUR);
-    for token in [issuer.sign("rabbitmq", now - HOUR), issuer.sign("another", now + HOUR), forged] {
+    let forged = TokenIssuer::unknown().token(HOUR);
+    // RabbitMQ 3.10 takes an expired token as a renewal, and refuses what the client does next.
+    let expired = (issuer.sign("rabbitmq", now - HOUR), "");
+    let misdirected = (issuer.sign("another", now + HOUR), "530 NOT_ALLOWED");
+    for (token, renewal) in [expired, misdirected, (forged, "530 NOT_ALLOWED")] {
         let mut told = Vec::new();
         for address in [company.brokers()[0].name(), company.proxy.address()] {
             let login = log_in(&address, &token).await.err().unwrap();
@@ -140,10 +148,10 @@ pub(super) async fn a_bad_token_is_refused_and_not_logged(company: &Company) {
             let new_secret = token.clone().into();
             let renewal =
                 client.call(0, method!(Connection connection::UpdateSecret { new_secret }));
-            told.push(format!("{login} {}", renewal.await.unwrap_err()));
+            told.push(format!("{login} {:?}", renewal.await));
         }
         assert_eq!(told[0], told[1]);
-        assert_contains(&told[1], &["403 ACCESS_REFUSED", "530 NOT_ALLOWED"]);
+        assert_contains(&told[1], &["403 ACCESS_REFUSED", renewal]);
         token.split('.').for_each(|part| company.assert_not_logged(part));
     }
 }
@@ -157,5 +165,7 @@ pub(super) async fn tandems_password_may_be_a_token(company: &Company) {
     wait_for_full_pass(testbed).await;
     company.create_queue("by.token").await;
     testbed.wait_until_ready().await.unwrap();
+    let warning = "replace the token that Tandem logs in to a with";
+    testbed.plane.until(&["status"], |it| it.to_string().contains(warning)).await.unwrap();
     company.assert_not_logged(&token);
 }

@@ -104,7 +104,8 @@ async fn write_folder(remote: &Remote, add: &Add) -> anyhow::Result<()> {
         .find_map(|(folder, file)| Some((folder.join(file.seal_key.as_ref()?), file)));
     let (seal_key, template) = keyed.context("no node's folder holds the seal.key")?;
     let status = remote.call(async |node| node.admin().status(api::StatusRequest {}).await).await?;
-    let node = NodeFile {
+    let mut node = NodeFile {
+        sso: template.sso.clone().filter(|_| !add.witness),
         seed: status
             .nodes
             .into_iter()
@@ -119,6 +120,8 @@ async fn write_folder(remote: &Remote, add: &Add) -> anyhow::Result<()> {
             template.control_plane.clone(),
         )
     };
+    node.tls.broker_certificate.clone_from(&template.tls.broker_certificate);
+    node.tls.broker_key.clone_from(&template.tls.broker_key);
     for (path, content) in
         node_files(&node, &load_authority(&add.dir)?, TextFile::read(&seal_key)?.text().trim())?
     {
@@ -134,7 +137,7 @@ async fn write_folder(remote: &Remote, add: &Add) -> anyhow::Result<()> {
 #[derive(clap::Args)]
 #[command(
     after_help = "This command only rewrites files in --dir. After each step, copy the changed files to \
-        their hosts. A node reads them again within seconds.\n\n\
+        their hosts. A node reads them within seconds, or under Helm when its pod restarts.\n\n\
         To replace the CA, run add-ca, renew and drop-old-ca in that order. After add-ca, give \
         the new ca.pem to everyone who has a context file."
 )]
@@ -197,7 +200,7 @@ pub(crate) fn cert(Cert { step, dir }: &Cert, out: Output) -> anyhow::Result<()>
     out.print(
         json!({ "written": paths }),
         format!(
-            "Wrote:\n  {}\nCopy them to their hosts. A node reads them again within seconds.",
+            "Wrote:\n  {}\nCopy them to their hosts. A node reads them within seconds, or under Helm when its pod restarts.",
             paths.join("\n  ")
         ),
     )

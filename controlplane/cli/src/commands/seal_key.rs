@@ -21,7 +21,7 @@ const OLD_KEYS: &str = "old-seal.keys";
 #[derive(clap::Args)]
 #[command(
     after_help = "Run add, rotate and drop-old in that order. After add and after drop-old, copy the changed \
-        files to their hosts. A node reads its file again within seconds."
+        files to their hosts. A node reads its file again within seconds, or under Helm when its pod restarts."
 )]
 pub(crate) struct SealKeyCommand {
     /// The step to take
@@ -43,17 +43,16 @@ enum Step {
     DropOld,
 }
 
+fn lines(path: &Path) -> anyhow::Result<Vec<String>> {
+    Ok(TextFile::read(path)?.text().split_whitespace().map(str::to_owned).collect())
+}
+
 /// Returns the nodes' key files, and the keys that they all hold, one on each line.
 fn read_files(dir: &Path) -> anyhow::Result<(Vec<PathBuf>, Vec<String>)> {
     let folders = node_folders(dir)?.into_iter();
     let mut paths =
         Vec::from_iter(folders.filter_map(|(folder, it)| Some(folder.join(it.seal_key?))));
     paths.sort();
-    let lines = |path: &Path| {
-        anyhow::Ok(Vec::from_iter(
-            TextFile::read(path)?.text().split_whitespace().map(str::to_owned),
-        ))
-    };
     let first = paths.first().context("no node's folder holds the seal.key")?;
     let keys = lines(first)?;
     for path in &paths {
@@ -73,6 +72,12 @@ pub(crate) async fn run(
     out: Output,
 ) -> anyhow::Result<()> {
     let (paths, mut keys) = read_files(&dir)?;
+    let old_path = dir.join(OLD_KEYS);
+    let mut dropped = if old_path.exists() { lines(&old_path)? } else { Vec::new() };
+    // A key that was put back for a restore is not the newest, wherever it stands.
+    if step != Step::Add {
+        keys.sort_by_key(|key| !dropped.contains(key));
+    }
     keys.extend((step == Step::Add).then(SealKey::generate));
     let parsed = SealKeys::parse(&keys.join("\n"))
         .map_err(|why| anyhow!("{}: {why}", paths[0].display()))?;
@@ -87,20 +92,15 @@ pub(crate) async fn run(
         if step == Step::Rotate {
             return outcome::print(&answer.outcome.unwrap_or_default(), out);
         }
-        let path = dir.join(OLD_KEYS);
-        let kept = if path.exists() {
-            TextFile::read(&path)?.text().trim().to_owned() + "\n"
-        } else {
-            String::new()
-        };
-        let dropped = Vec::from_iter(keys.drain(..keys.len() - 1)).join("\n");
-        replace_private(&path, format!("{kept}{dropped}\n").as_bytes())?;
+        dropped.retain(|key| !keys.contains(key));
+        dropped.extend(keys.drain(..keys.len() - 1));
+        replace_private(&old_path, (dropped.join("\n") + "\n").as_bytes())?;
     }
     paths.iter().try_for_each(|path| replace_private(path, (keys.join("\n") + "\n").as_bytes()))?;
     let written = Vec::from_iter(paths.iter().map(|path| path.display().to_string()));
     let next = match step {
         Step::Add => "Then run `tandem seal-key rotate`.".to_owned(),
-        _ => format!("Older backups need the keys in {}.", dir.join(OLD_KEYS).display()),
+        _ => format!("Older backups need the keys in {}.", old_path.display()),
     };
     out.print(
         json!({ "key_id": format!("{key_id:016x}"), "written": written }),

@@ -117,10 +117,8 @@ impl Tokens {
         if named.is_empty() {
             return Err(Refusal::missing("token", name));
         }
-        // Nothing else lets anyone in once the other tokens have expired and the identity provider is down.
-        let is_lasting_admin =
-            |spec: &&TokenSpec| spec.role == Role::Admin && spec.lifetime.is_none();
-        if named.iter().any(is_lasting_admin) && !others.iter().any(is_lasting_admin) {
+        let has_one = |specs: &[&TokenSpec]| specs.iter().any(|it| it.is_lasting_admin());
+        if has_one(&named) && !has_one(&others) {
             return Err(Refusal::Unsafe(format!(
                 "{name} is the last admin token that never expires; create another first"
             )));
@@ -182,9 +180,13 @@ impl Tokens {
     }
 
     /// Prepares a backup's tokens to take the place of `current`. The token named `caller` is carried over, so that
-    /// whoever restores is not locked out.
+    /// whoever restores is not locked out. So are the admin tokens that never expire, if none would be left.
     pub(crate) fn rebase(&mut self, current: &Self, caller: &str) {
-        let own = Vec::from_iter(current.iter().filter(|it| it.spec.name.as_str() == caller));
+        let mut own = Vec::from_iter(current.iter().filter(|it| it.spec.name.as_str() == caller));
+        let others = self.iter().filter(|it| it.spec.name.as_str() != caller);
+        if !others.chain(own.iter().copied()).any(|it| it.spec.is_lasting_admin()) {
+            own.extend(current.iter().filter(|it| it.spec.is_lasting_admin()));
+        }
         self.by_hash.retain(|_, old| own.iter().all(|it| it.spec.name != old.spec.name));
         self.by_hash.extend(own.into_iter().map(|token| (token.spec.hash, token.clone())));
         self.revoked.merge(&current.revoked);

@@ -86,6 +86,11 @@ impl TokenSpec {
         Self { name, role, hash, applications: Vec::new(), lifetime: None, is_session: false }
     }
 
+    /// Only such a token lets an admin in once the others have expired and the identity provider is down.
+    pub(super) fn is_lasting_admin(&self) -> bool {
+        self.role == Role::Admin && self.lifetime.is_none()
+    }
+
     /// Whether the token's rights apply to `application`.
     pub fn covers(&self, application: &AppName) -> bool {
         self.role != Role::Requester || self.applications.contains(application)

@@ -96,6 +96,11 @@ impl PassInput {
                 let changes = vhosts.iter().flat_map(|vhost| changed_rights(side, vhost));
                 plan.steps.extend(changes.map(|(key, settings)| copy_step(side, &key, settings)));
             }
+            // Nor may a new seal key shut a recovery out.
+            let (key, user) = copy_user(logins);
+            let is_old = |held: &Value| held["password_hash"] != user["password_hash"];
+            let stale = sides.iter().filter(|it| it.survey.objects.get(&key).is_some_and(is_old));
+            plan.steps.extend(stale.map(|side| copy_step(side, &key, Some(user.clone()))));
             plan.protection = kept;
             return;
         }
@@ -202,9 +207,7 @@ impl PassInput {
         for (copies, vhost) in
             vhosts.filter_map(|key| Some((&key.vhost, key.vhost.strip_prefix(COPY_VHOST_PREFIX)?)))
         {
-            let (hash, algorithm) = (logins(COPY_USER).hash, "rabbit_password_hashing_sha256");
-            let user = json!({ "password_hash": hash, "hashing_algorithm": algorithm, "tags": "impersonator" });
-            wanted.insert(Key::new(Kind::User, "", COPY_USER), user);
+            wanted.extend([copy_user(logins)]);
             let own = Some((&**copies, &*side.cluster.spec.username));
             let own = own.filter(|(_, user)| side.survey.keeps_user(user));
             for key in [(&**copies, COPY_USER), (vhost, COPY_USER)].into_iter().chain(own) {
@@ -286,6 +289,13 @@ fn after_outage(queue: &Key, own: &Survey, holder: &Survey) -> QueueCheck {
         (Some(0), _) => QueueCheck::Empty,
         _ => QueueCheck::Short,
     }
+}
+
+fn copy_user(logins: LinkLogins<'_>) -> (Key, Value) {
+    let (hash, algorithm) = (logins(COPY_USER).hash, "rabbit_password_hashing_sha256");
+    let user =
+        json!({ "password_hash": hash, "hashing_algorithm": algorithm, "tags": "impersonator" });
+    (Key::new(Kind::User, "", COPY_USER), user)
 }
 
 fn copy_step(side: &SurveyedCluster<'_>, key: &Key, settings: Option<Value>) -> Step {

@@ -3,7 +3,7 @@
 use tandem_core::base::Refusal;
 use tandem_core::health::BrokerState::*;
 use tandem_core::history::EventKind;
-use tandem_core::state::{Command, Proposal, RequestId};
+use tandem_core::state::{Proposal, RequestId};
 
 use crate::harness::*;
 

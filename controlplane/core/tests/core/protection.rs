@@ -288,3 +288,15 @@ fn rights_that_are_withdrawn_during_an_outage_end_in_the_copy_vhost_too() {
     brokers.converge();
     assert!(!brokers.sides[1].objects.contains_key(&copies));
 }
+
+#[test]
+fn the_reader_of_copies_gets_its_new_password_during_an_outage() {
+    let mut brokers = FakeBrokers::protecting_orders(|_| {});
+    let user = Key::new(Kind::User, "", "tandem.copies");
+    let wanted = brokers.sides[1].objects[&user].clone();
+    brokers.harness.observe("a", BrokerState::Stopped);
+    brokers.harness.run_for(30.0);
+    brokers.add(1, user.clone(), json!({ "password_hash": "from the old seal key" }));
+    brokers.converge();
+    assert_eq!(brokers.sides[1].objects[&user], wanted);
+}

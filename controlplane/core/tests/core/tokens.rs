@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use tandem_core::base::{Refusal, limits};
-use tandem_core::state::Command;
+use tandem_core::base::{Epoch, Refusal, limits};
+use tandem_core::state::{Command, Restore};
 use tandem_core::tokens::{GroupRule, Role, TokenSpec, role_for};
 
 use crate::harness::*;
@@ -64,4 +64,18 @@ fn the_first_rule_that_applies_gives_the_role_and_a_requester_covers_all_its_gro
     assert_eq!(role("shop ops"), Some((Role::Operator, vec![])));
     assert_eq!(role("shop bank"), Some((Role::Requester, vec!["bank".into(), "shop".into()])));
     assert_eq!(role("Ops visitors"), None);
+}
+
+#[test]
+fn a_restore_leaves_an_admin_token_that_never_expires() {
+    let mut harness = Harness::without_fleet();
+    let backup = harness.state.clone();
+    harness.run(Command::CreateToken(admin("next", 101, None))).unwrap();
+    harness.run(Command::CreateToken(admin("ann", 102, MINUTE))).unwrap();
+    harness.run(Command::RevokeToken("admin".into())).unwrap();
+    let epoch = Epoch { number: backup.epoch().number + 1, id: "later".into() };
+    let restore = Restore { epoch, state: backup, history: Vec::new() };
+    harness.run(Command::Restore(Box::new(restore))).unwrap();
+    let names = Vec::from_iter(harness.state.tokens().iter().map(|it| it.spec.name.as_str()));
+    assert_eq!(names, ["next", "ann"]);
 }

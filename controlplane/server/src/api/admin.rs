@@ -57,6 +57,10 @@ impl admin_server::Admin for ApiService {
         request: Request<api::GetOwnTokenRequest>,
     ) -> ApiResult<api::GetOwnTokenResponse> {
         let (caller, _) = authorize(request, Right::Review)?;
+        // Callers ask this to learn that no node would ignore a lifetime.
+        if !self.node.store.state().fleet().is_upgraded() {
+            return Err(super::change::upgrade_required(&self.node).await);
+        }
         let token = self.node.store.state().tokens().get(&caller.hash).map(tandem_wire::token);
         Ok(Response::new(api::GetOwnTokenResponse { token }))
     }

@@ -126,16 +126,14 @@ async fn decide(node: &Node, headers: &HeaderMap, body: Body) -> Result<Value, S
         node.store.state().apps().request(id).map_err(refuse)?.clone();
     // A key gives access to all its application's topics, so the ticket system gets only the keys that the
     // request's author could issue.
-    let author = node
-        .store
-        .state()
-        .tokens()
-        .iter()
-        .map(|token| &token.spec)
-        .find(|spec| spec.name.as_str() == asked.by)
-        .cloned();
-    let is_due =
-        |name: &&AppName| return_keys && author.as_ref().is_some_and(|author| author.covers(name));
+    let authors = Vec::from_iter(
+        (node.store.state().tokens().iter())
+            .filter(|it| {
+                it.spec.name.as_str() == asked.by && !it.has_expired(crate::clock::timestamp())
+            })
+            .map(|it| it.spec.clone()),
+    );
+    let is_due = |name: &&AppName| return_keys && authors.iter().any(|it| it.covers(name));
     let keys = spec.applications().into_iter().filter(is_due).map(|application| {
         let request = api::IssueKeyRequest { application: application.to_string(), topic: topic.clone(), ..Default::default() };
         let issued = keys::issue(node, &caller, request);
@@ -146,7 +144,13 @@ async fn decide(node: &Node, headers: &HeaderMap, body: Body) -> Result<Value, S
             }
         }
     });
-    let keys = join_all(keys).await;
+    let mut keys = join_all(keys).await;
+    if return_keys && authors.is_empty() {
+        let error =
+            "the token or session of the request's author has ended; run `tandem key issue`";
+        let refuse = |name: &AppName| json!({ "application": name.as_str(), "error": error });
+        keys.extend(spec.applications().into_iter().map(refuse));
+    }
     Ok(json!({
         "request": id, "approved": true, "topic": topic, "pairs": pairs, "placement": placement,
         "waiting_for": waiting_for, "keys": keys,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tandem_core::apps::{AppCommand, IssueKey};
 use tandem_core::base::{AppName, Revision, RouteName};
 use tandem_core::state::Command;
-use tandem_core::tokens::TokenSpec;
+use tandem_core::tokens::{Role, TokenSpec};
 use tandem_proto::v1 as api;
 use tonic::Status;
 
@@ -54,6 +54,11 @@ pub(super) async fn issue(
     let overlap = request.overlap_ms.map(Duration::from_millis);
     let lifetime = request.lifetime_ms.map(Duration::from_millis);
     lifetime.filter(|it| !it.is_zero()).map(check_lifetime).transpose()?;
+    let longest = node.store.state().apps().keys().get(&id).and_then(|key| key.lifetime);
+    let is_longer = lifetime.zip(longest).is_some_and(|(new, old)| new.is_zero() || new > old);
+    if is_longer && caller.role == Role::Requester {
+        return Err(Status::permission_denied("only an operator can give a key a longer lifetime"));
+    }
     let command = AppCommand::IssueKey(IssueKey {
         application: application.clone(),
         topic: topic.clone(),

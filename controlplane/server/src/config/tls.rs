@@ -38,7 +38,7 @@ pub(crate) struct ServerTls {
     pub(crate) grpc: Arc<ServerConfig>,
     pub(crate) http: Arc<ServerConfig>,
     pub(crate) certificate: Option<Validity>,
-    pub(crate) authority: Option<Validity>,
+    pub(crate) authorities: Vec<CertificateDer<'static>>,
 }
 
 impl Reader {
@@ -81,7 +81,7 @@ impl Reader {
             grpc: config(verifier, b"h2")?,
             http: config(WebPkiClientVerifier::no_client_auth(), b"http/1.1")?,
             certificate: Validity::of_chain(&chain),
-            authority: Validity::of_authorities(&authorities),
+            authorities,
         };
         let client = ClientTlsConfig::new()
             .ca_certificate(Certificate::from_pem(ca.text()))

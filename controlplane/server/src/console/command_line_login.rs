@@ -7,13 +7,15 @@ use axum::extract::Query;
 use serde::Deserialize;
 use tandem_core::state::Command;
 use tandem_core::tokens::{TokenHash, TokenSpec};
-use tonic::Status;
+use tandem_proto::v1::ChangeOptions;
+use tonic::{Code, Status};
 
 use super::render::{ErrorPage, PageResult, ResultPage};
 use super::session::Session;
 use crate::api::change;
 use crate::clock;
 use crate::crypto::hash::sha256;
+use crate::node::Node;
 
 const TITLE: &str = "Sign a command line in";
 
@@ -46,6 +48,19 @@ pub(super) async fn form(session: Session, Query(request): Query<LoginRequest>) 
     check(&session, &request).map(|_| session.show(TITLE, &request))
 }
 
+/// Fails if anything changes meanwhile, since that could be the revocation of `parent`.
+async fn create(node: &Node, parent: &TokenSpec, hash: TokenHash) -> Result<(), Status> {
+    let (end, if_revision) = {
+        let state = node.store.state();
+        (state.tokens().get(&parent.hash).and_then(|it| it.expires_at()), Some(state.revision()))
+    };
+    let end = end.ok_or_else(|| Status::permission_denied("the session has ended"))?;
+    let lifetime = Some(end.since(clock::timestamp()));
+    let command = Command::CreateToken(TokenSpec { hash, lifetime, ..parent.clone() });
+    let options = ChangeOptions { if_revision, ..Default::default() };
+    change::commit(node, parent, Some(options), command).await.map(drop)
+}
+
 pub(super) async fn confirm(session: Session, Form(request): Form<LoginRequest>) -> PageResult {
     let (node, hash) = (session.node(), check(&session, &request)?);
     let digits = |code: &str| code.replace(['-', ' '], "").to_uppercase();
@@ -53,10 +68,11 @@ pub(super) async fn confirm(session: Session, Form(request): Form<LoginRequest>)
         let why = "that is not the code of this link's `tandem login`";
         return Err(session.fail(&Status::invalid_argument(why)));
     }
-    let end = node.store.state().tokens().get(&session.token.hash).and_then(|it| it.expires_at());
-    let lifetime = Some(end.unwrap_or_default().since(clock::timestamp()));
-    let command = Command::CreateToken(TokenSpec { hash, lifetime, ..session.token.clone() });
-    change::commit(node, &session.token, None, command).await.map_err(|it| session.fail(&it))?;
+    let mut outcome = create(node, &session.token, hash).await;
+    if outcome.as_ref().is_err_and(|it| it.code() == Code::Aborted) {
+        outcome = create(node, &session.token, hash).await;
+    }
+    outcome.map_err(|it| session.fail(&it))?;
     let lines = vec!["The command line is signed in. You can close this page.".to_owned()];
     Ok(session.show(TITLE, &ResultPage { lines, ..ResultPage::default() }))
 }

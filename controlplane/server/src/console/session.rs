@@ -151,7 +151,8 @@ fn sign_outs(node: &Node, hash: &TokenHash) -> u64 {
 
 /// Returns the cookie's token, unless the cookie is forged, has expired or has been signed out.
 async fn open(node: &Node, cookie: &str) -> Option<TokenSpec> {
-    let text = node.unseal(&PURPOSE.into(), &Sealed(hex::decode(cookie).ok()?))?;
+    // An older key may have been replaced because it was stolen.
+    let text = node.seal_key()?.open(&PURPOSE.into(), &Sealed(hex::decode(cookie).ok()?))?;
     let [hash, count, until] = Vec::from_iter(text.split(' ')).try_into().ok()?;
     let token = node.authenticate_token(&hex::FromHex::from_hex(hash).ok()?).await.ok()?;
     let is_live = clock::timestamp().0 < until.parse().ok()?

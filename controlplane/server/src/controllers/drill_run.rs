@@ -30,8 +30,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const PACE: Duration = Duration::from_millis(20);
 /// How long the last messages get to arrive. This is longer than it takes to notice a silent broker.
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
-/// How long edges get to report that they have followed. This is longer than an edge takes to change nodes.
-const FOLLOW_LIMIT: Duration = Duration::from_secs(3);
+/// How long edges get to report that they have followed. This is longer than an edge takes to change nodes, and
+/// than the time over which a large fleet's reports are spread.
+const FOLLOW_LIMIT: Duration = Duration::from_secs(5);
 
 /// One attempt at one drill.
 pub(super) struct DrillRun {

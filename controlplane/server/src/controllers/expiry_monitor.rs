@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use tandem_core::base::Timestamp;
 use tandem_core::history::Subject;
 use tandem_core::state::State;
@@ -17,8 +18,10 @@ use crate::node::Node;
 use crate::to_do::quoted;
 
 const INTERVAL: Duration = Duration::from_secs(2);
-/// How many are listed and alerted on. Certificates come first, and then the soonest.
+/// How many are listed and alerted on. Tandem's own come first, and then the soonest.
 const LISTED: usize = 100;
+/// Shorter passwords are not opened.
+const SHORTEST_JWT: usize = 100;
 
 pub(super) struct ExpiryMonitor {
     node: Arc<Node>,
@@ -66,12 +69,40 @@ fn certificates(node: &Node) -> impl Iterator<Item = (Validity, Expiry)> {
     let towards_brokers = node.config.broker_certificate.as_ref().and_then(|it| it.validity());
     let all = [
         (tls.certificate, format!("the certificate of node {name}"), "tandem cert renew --dir DIR"),
-        (tls.authority, "the control plane's CA".to_owned(), "tandem cert add-ca --dir DIR"),
+        (
+            Validity::of_authorities(&tls.authorities),
+            "the control plane's CA".to_owned(),
+            "tandem cert add-ca --dir DIR",
+        ),
         (towards_brokers, format!("the certificate that node {name} shows to brokers"), ""),
     ];
     all.into_iter().filter_map(|(validity, what, command)| {
         Some(entry(validity.filter(|it| it.is_ending())?, "certificate", what, command.into()))
     })
+}
+
+/// Returns the period of a password that is an OAuth 2 token. The broker verifies it, so this need not.
+fn validity_of_jwt(password: &str) -> Option<Validity> {
+    let claims = BASE64_URL_SAFE_NO_PAD.decode(password.split('.').nth(1)?).ok()?;
+    let claims: serde_json::Value = serde_json::from_slice(&claims).ok()?;
+    let time =
+        |name: &str| Some(Duration::from_secs(u32::try_from(claims[name].as_u64()?).ok()?.into()));
+    Some(Validity { start: time("iat").unwrap_or_default(), end: time("exp")? })
+}
+
+fn broker_tokens(node: &Node) -> Vec<(Validity, Expiry)> {
+    let clusters = Vec::from_iter(
+        (node.store.state().fleet().stored_clusters())
+            .filter(|it| it.password.0.len() > SHORTEST_JWT)
+            .map(|it| (it.spec.name.clone(), it.password.clone())),
+    );
+    let ending = clusters.into_iter().filter_map(|(name, sealed)| {
+        let validity =
+            validity_of_jwt(&node.unseal(&name, &sealed)?).filter(|it| it.is_ending())?;
+        let what = format!("the token that Tandem logs in to {name} with");
+        Some(entry(validity, "token", what, "tandem apply -f FILE".into()))
+    });
+    ending.collect()
 }
 
 impl Controller for ExpiryMonitor {
@@ -80,7 +111,7 @@ impl Controller for ExpiryMonitor {
     async fn reconcile(&mut self) -> anyhow::Result<()> {
         let mut all = tokens_and_keys(&self.node.store.state());
         all.sort_by_key(|(validity, _)| validity.end);
-        all.splice(..0, certificates(&self.node));
+        all.splice(..0, certificates(&self.node).chain(broker_tokens(&self.node)));
         all.truncate(LISTED);
         let before = std::mem::take(&mut self.alerted);
         for (validity, expiry) in &all {

@@ -48,6 +48,8 @@ struct PairInputs {
     unchecked: Option<Revision>,
     /// If it has protected queues, the revision of its keys' users, whose permissions a pass must mirror.
     logins: Vec<Revision>,
+    /// The passwords of Tandem's own users come from this key.
+    seal_key_id: u64,
 }
 
 fn pair_inputs(state: &State) -> BTreeMap<PairName, PairInputs> {
@@ -60,7 +62,8 @@ fn pair_inputs(state: &State) -> BTreeMap<PairName, PairInputs> {
         let unchecked = pair.readiness.unchecked.values().max().copied();
         let protected = pair.spec.clusters.iter().filter(|_| !pair.protection.is_empty());
         let logins = protected.map(|it| state.apps().logins_synced_at(it)).collect();
-        Some((name, PairInputs { spec: pair.spec.clone(), vhosts, healths, unchecked, logins }))
+        let (spec, seal_key_id) = (pair.spec.clone(), state.sealing().key_id);
+        Some((name, PairInputs { spec, vhosts, healths, unchecked, logins, seal_key_id }))
     });
     inputs.collect()
 }

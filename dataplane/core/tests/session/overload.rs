@@ -76,6 +76,35 @@ fn a_silent_broker_is_left_in_half_the_time_only_if_it_was_prompt_and_has_no_bac
 }
 
 #[test]
+fn confirms_that_are_late_but_follow_each_other_closely_are_not_prompt() {
+    let mut world = frozen_after_confirms(Duration::ZERO);
+    world.brokers[0].is_frozen = false;
+    (200..250).for_each(|id| publish(&mut world, message(id)));
+    for id in 300..450 {
+        world.wait(CONFIRM_TIMEOUT / 100).unwrap();
+        for (at, upstream) in world.upstreams() {
+            world.brokers[at].serve(upstream, 1).unwrap();
+            while world.forward_event(at, upstream).unwrap() {}
+        }
+        publish(&mut world, message(id));
+    }
+    world.flush().unwrap();
+    world.brokers[0].is_frozen = true;
+    publish(&mut world, message(500));
+    world.advance(CONFIRM_TIMEOUT.mul_f32(0.9));
+    assert!(!is_resent(&world));
+}
+
+#[test]
+fn publishes_that_the_edge_leaves_unread_count_as_a_backlog() {
+    let mut world = frozen_after_confirms(Duration::ZERO);
+    publish(&mut world, message(200));
+    world.with(Session::handle_unread_publish).unwrap();
+    world.advance(CONFIRM_TIMEOUT * 4);
+    assert!(!is_resent(&world));
+}
+
+#[test]
 fn a_pause_of_the_edges_own_does_not_count_against_a_prompt_broker() {
     let mut world = frozen_after_confirms(Duration::ZERO);
     publish(&mut world, message(200));

@@ -121,6 +121,8 @@ impl Management {
             let this = Arc::clone(&self);
             tokio::spawn(async move {
                 socket.set_nodelay(true).ok()?;
+                let socket =
+                    tandem_relay::LimitedSocket::new(socket, &this.proxy.edge.memory).ok()?;
                 let (stream, _) = this.proxy.acceptor.accept(socket, peer).await?;
                 let service = hyper::service::service_fn(|request| this.respond(request));
                 let mut builder = http1::Builder::new();

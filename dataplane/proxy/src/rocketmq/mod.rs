@@ -55,7 +55,7 @@ pub(crate) async fn serve(
     let entry =
         proxy.registry.register_named(peer, String::new(), Subject::Route(shared.route.clone()));
     let (session, mut broker_requests) =
-        Session::new(shared, entry, local, proxy.edge.memory.deliveries.clone());
+        Session::new(shared, entry, local, proxy.edge.memory.clone());
     let (reader, writer) = tokio::io::split(BufReader::new(stream));
     let memory = &ConnectionMemory(proxy.edge.memory.publishes.account());
     let mut frames = pin!(unfold(reader, |mut reader| async move {

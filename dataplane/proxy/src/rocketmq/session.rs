@@ -59,9 +59,9 @@ impl<'a> Session<'a> {
         shared: &'a SharedState,
         entry: Registration,
         local: SocketAddr,
-        replies: tandem_edge::MemoryPool,
+        memory: tandem_edge::MemoryBudget,
     ) -> (Self, mpsc::Receiver<BrokerRequest>) {
-        let (upstreams, broker_requests) = Upstreams::new(replies);
+        let (upstreams, broker_requests) = Upstreams::new(memory);
         let address = shared
             .advertise
             .clone()

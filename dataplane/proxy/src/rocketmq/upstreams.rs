@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
-use tandem_edge::MemoryPool;
+use tandem_edge::MemoryBudget;
 use tandem_edge::rocketmq::Broker;
 use tandem_remoting::{Command, RemotingConnection, Tls};
 use tokio::sync::{OnceCell, mpsc};
@@ -64,14 +64,14 @@ pub(super) struct Upstreams {
     pub(super) heartbeat: Mutex<Option<Command>>,
     broker_requests: mpsc::Sender<BrokerRequest>,
     /// What the brokers' frames are charged to.
-    replies: MemoryPool,
+    memory: MemoryBudget,
 }
 
 impl Upstreams {
-    pub(super) fn new(replies: MemoryPool) -> (Self, mpsc::Receiver<BrokerRequest>) {
+    pub(super) fn new(memory: MemoryBudget) -> (Self, mpsc::Receiver<BrokerRequest>) {
         let (broker_requests, receiver) = mpsc::channel(MAX_QUEUED_REQUESTS);
         (
-            Self { open: Mutex::default(), heartbeat: Mutex::default(), broker_requests, replies },
+            Self { open: Mutex::default(), heartbeat: Mutex::default(), broker_requests, memory },
             receiver,
         )
     }
@@ -143,9 +143,11 @@ impl Upstreams {
                 address: own.clone(),
             })
         };
-        let memory = ConnectionMemory(self.replies.account());
-        let connection =
-            Arc::new(RemotingConnection::open_within(memory, address, tls, on_request).await?);
+        let memory = ConnectionMemory(self.memory.deliveries.account());
+        let limit = |socket| tandem_relay::LimitedSocket::new(socket, &self.memory);
+        let connection = Arc::new(
+            RemotingConnection::open_within(memory, limit, address, tls, on_request).await?,
+        );
         let (heartbeat, own) = (self.heartbeat.lock().clone(), Arc::clone(&connection));
         let registered = async move {
             if let Some(heartbeat) = heartbeat {

@@ -124,5 +124,7 @@ pub(super) async fn run(lab: Lab, release: Release) -> anyhow::Result<Vec<Value>
     }
     sleep(TIME).await;
     all.push(peak(&mut proxy, "publishes", "and 1,000 blocked publishers").await?);
+    let ended = std::iter::from_fn(|| tasks.try_join_next()).count();
+    all.push(row("Clients that were disconnected", "", None, vec![ended as f64]));
     Ok(all)
 }

@@ -134,7 +134,9 @@ impl Publisher {
         let (upstream, timeout) = (&cx.upstreams[id], cx.config.confirm_timeout);
         let moved = progress.at.max(upstream.activity.written);
         let heard = moved.max(cx.upstreams.broker_heard(id));
-        let is_loaded = progress.unconfirmed >= BACKLOG.0 || self.size().1 >= BACKLOG.1;
+        // Under a memory limit, most of a backlog waits unread.
+        let is_loaded =
+            progress.unconfirmed >= BACKLOG.0 || self.size().1 >= BACKLOG.1 || self.has_unread;
         let channels = self.channels.iter().filter(|(own, it)| {
             own.upstream == id && matches!(it.used_for, ChannelUse::Messages { .. })
         });

@@ -379,8 +379,9 @@ impl Publisher {
         let answered = own.unconfirmed.extract_if(tags, |_, _| true);
         let ids = Vec::from_iter(answered.map(|(tag, id)| (id, own.returns.remove(&tag))));
         let progress = self.progress.entry(id.upstream).or_default();
-        progress.prompt_confirms = match cx.has_passed(progress.at, cx.config.confirm_timeout / 10)
-        {
+        let oldest = ids.first().and_then(|(id, _)| self.outbox.messages.get(id));
+        let sent = oldest.map_or(progress.at, |message| message.sent);
+        progress.prompt_confirms = match cx.has_passed(sent, cx.config.confirm_timeout / 10) {
             true => 0,
             false => progress.prompt_confirms.saturating_add(1),
         };
