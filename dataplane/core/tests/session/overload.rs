@@ -208,3 +208,19 @@ fn a_slow_login_moves_a_backlog_only_when_its_broker_has_long_been_silent() {
         assert!(is_resent(&world), "after {timeouts} timeouts");
     }
 }
+
+#[test]
+fn a_slow_login_is_waited_for_while_the_broker_answers_others() {
+    let mut world = World::scripted(false, (3, 10), true);
+    publish(&mut world, message(1));
+    world.brokers[0].connections.values_mut().for_each(|it| it.is_stalled = true);
+    world.advance(CONFIRM_TIMEOUT.mul_f32(0.9));
+    let activity = Activity { heard: CONFIRM_TIMEOUT.mul_f32(0.9), ..Activity::default() };
+    for (_, id) in world.upstreams().into_iter().filter(|(at, _)| *at == 0) {
+        world.with(|session| session.handle_upstream_activity(id, activity)).unwrap();
+    }
+    world.advance(CONFIRM_TIMEOUT.mul_f32(0.9));
+    assert!(!is_resent(&world));
+    world.advance(CONFIRM_TIMEOUT.mul_f32(0.2));
+    assert!(is_resent(&world));
+}

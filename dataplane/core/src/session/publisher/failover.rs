@@ -317,8 +317,12 @@ impl Publisher {
             let endpoint = &cx.upstreams[*id].endpoint;
             cx.routes.cluster(cluster).is_some_and(|it| !it.is_failing(endpoint))
         });
-        let Some(id) = opening.filter(|_| messages >= BACKLOG.0 || bytes >= BACKLOG.1) else {
-            return cx.has_passed(since, timeout);
+        let is_loaded = messages >= BACKLOG.0 || bytes >= BACKLOG.1 || self.has_unread;
+        let Some(id) = opening.filter(|_| is_loaded) else {
+            // The load may be other clients'. While the broker answers them, only the login's own limit counts.
+            let upstream = opening.map(|id| &cx.upstreams[id]);
+            let moved = upstream.map(|it| if it.is_open() { it.since } else { it.activity.heard });
+            return cx.has_passed(since.max(moved.unwrap_or_default()), timeout);
         };
         let heard = since.max(cx.upstreams.broker_heard(id));
         if cx.has_passed(heard, timeout)
