@@ -120,13 +120,13 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "A {{ $labels.kind }} ends soon"
-          runbook: docs/runbook.md#a-token-key-or-certificate-ends-soon
+          runbook: docs/runbook.md#rotate-certificates-and-tokens
       - alert: TandemProxyCertificateExpiring
         expr: tandem_proxy_certificates_expiring > 0
         labels: { severity: warning }
         annotations:
           summary: "A certificate of proxy {{ $labels.instance }} ends soon"
-          runbook: docs/runbook.md#a-token-key-or-certificate-ends-soon
+          runbook: docs/runbook.md#rotate-certificates-and-tokens
       - alert: TandemAlertsStuck
         expr: tandem_alerts_waiting > 0
         for: 5m

@@ -189,9 +189,9 @@ tests:
         eval_time: 5m
         exp_alerts:
           - exp_labels: { kind: token, severity: warning }
-            exp_annotations: { summary: A token ends soon, runbook: "docs/runbook.md#a-token-key-or-certificate-ends-soon" }
+            exp_annotations: { summary: A token ends soon, runbook: "docs/runbook.md#rotate-certificates-and-tokens" }
       - alertname: TandemProxyCertificateExpiring
         eval_time: 5m
         exp_alerts:
           - exp_labels: { instance: p, severity: warning }
-            exp_annotations: { summary: A certificate of proxy p ends soon, runbook: "docs/runbook.md#a-token-key-or-certificate-ends-soon" }
+            exp_annotations: { summary: A certificate of proxy p ends soon, runbook: "docs/runbook.md#rotate-certificates-and-tokens" }

@@ -80,13 +80,11 @@ impl Wire for Command {
                 site: due.site.to_string(),
                 stable_since: due.stable_since,
             }),
-            Self::EndSwitchover(EndSwitchover { pair, since, is_drained: drained }) => {
-                Stored::Open(store::Opening {
-                    pair: pair.to_string(),
-                    since: *since,
-                    drained: *drained,
-                })
-            }
+            Self::EndSwitchover(end) => Stored::Open(store::Opening {
+                pair: end.pair.to_string(),
+                since: end.since,
+                drained: end.is_drained,
+            }),
             Self::Switch(command) => Stored::Switch(command.to_wire()),
             Self::Maintenance(command) => Stored::Maintenance(command.to_wire()),
             Self::Freeze(command) => Stored::Freeze(command.to_wire()),

@@ -96,7 +96,7 @@ pub(super) async fn the_sdk_logs_in_with_its_certificate(company: &Company) {
     company.create_queue("scans").await;
     let Identity { certificate, key } = company.issue("scanner");
     let tandem = Tandem::builder(company.testbed.plane.context("proxy").unwrap(), "dc1", "scanner")
-        .broker_ca(&std::fs::read_to_string(&company.broker_ca).unwrap())
+        .broker_ca(std::fs::read_to_string(&company.broker_ca).unwrap())
         .certificate(certificate, key)
         .start()
         .unwrap();

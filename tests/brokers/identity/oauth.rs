@@ -121,7 +121,7 @@ pub(super) async fn the_sdk_renews_its_token(company: &Company) {
     let first = company.issuer.token(BRIEFLY);
     let tandem = Tandem::builder(company.testbed.plane.context("proxy").unwrap(), "dc1", "robot")
         .login("robot", &first)
-        .broker_ca(&std::fs::read_to_string(&company.broker_ca).unwrap())
+        .broker_ca(std::fs::read_to_string(&company.broker_ca).unwrap())
         .certificate(&company.edge.certificate, &company.edge.key)
         .start()
         .unwrap();

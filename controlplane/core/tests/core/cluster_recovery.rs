@@ -124,6 +124,7 @@ fn applications_get_their_permissions_last() {
     brokers.add(0, Key::new(Kind::Permission, "/", "app"), json!({ "write": ".*" }));
     brokers.converge();
     brokers.sides[0] = empty_survey();
+    brokers.add(0, Key::new(Kind::User, "", "tandem"), json!({}));
     let steps = brokers.run_pass();
     let position = |what: &str| steps.iter().position(|step| step.contains(what)).expect(what);
     assert!(
