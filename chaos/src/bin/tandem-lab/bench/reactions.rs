@@ -16,6 +16,9 @@ use tokio::time::{sleep, timeout};
 use super::BenchOptions;
 use super::row::{millis, row};
 
+/// For 5 s after a freeze, a broker counts as busy and an edge backs off. So each freeze waits this long.
+const CALM: Duration = Duration::from_secs(6);
+
 #[derive(Clone, Copy)]
 pub(crate) enum Fault {
     Alarm,
@@ -42,6 +45,9 @@ pub(super) async fn run(
     for (name, fault, goal) in faults {
         let mut samples = Vec::new();
         for _ in 0..options.rounds {
+            if matches!(fault, Fault::Freeze) {
+                sleep(CALM).await;
+            }
             samples.push(millis(fail_over(&mut testbed, &mut route, fault).await?));
         }
         rows.push(row(&format!("{name} to new directions"), "ms", Some(goal), samples));
@@ -210,6 +216,7 @@ async fn when(condition: impl Fn() -> bool) -> anyhow::Result<()> {
 
 async fn leave_silent_node(testbed: &mut Testbed, client: &Client) -> anyhow::Result<Duration> {
     when(|| client.node().is_some()).await?;
+    sleep(CALM).await;
     let (followed, began) = (client.node(), Instant::now());
     let process = testbed.plane.node(followed.as_deref().unwrap_or_default())?.process()?;
     process.freeze();
@@ -241,6 +248,7 @@ async fn single_active(
         let mut samples = Vec::new();
         for _ in 0..rounds {
             testbed.plane.until(&["status"], |status| status["pairs"][0]["ready"] == true).await?;
+            sleep(CALM).await;
             when(|| lease.permits("a") || lease.permits("b")).await?;
             let (open, other) =
                 if lease.permits("a") { (&mut testbed.a, "b") } else { (&mut testbed.b, "a") };
