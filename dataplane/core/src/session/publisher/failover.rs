@@ -125,6 +125,12 @@ impl Publisher {
         cx.out.actions.push_back(Action::ReportFailure { cluster, detail });
     }
 
+    /// Whether a client with that many waiting `messages` may be keeping its broker too busy to answer. Under a
+    /// memory limit, most of a backlog waits unread.
+    fn has_backlog(&self, messages: usize) -> bool {
+        messages >= BACKLOG.0 || self.size().1 >= BACKLOG.1 || self.has_unread
+    }
+
     /// Whether the upstream's confirms are late for a reason other than load. While that is unclear, pings
     /// the broker and asks the control plane about it.
     pub(super) fn has_failed(&self, cx: &mut Context, id: UpstreamId) -> bool {
@@ -134,9 +140,7 @@ impl Publisher {
         let (upstream, timeout) = (&cx.upstreams[id], cx.config.confirm_timeout);
         let moved = progress.at.max(upstream.activity.written);
         let heard = moved.max(cx.upstreams.broker_heard(id));
-        // Under a memory limit, most of a backlog waits unread.
-        let is_loaded =
-            progress.unconfirmed >= BACKLOG.0 || self.size().1 >= BACKLOG.1 || self.has_unread;
+        let is_loaded = self.has_backlog(progress.unconfirmed);
         let channels = self.channels.iter().filter(|(own, it)| {
             own.upstream == id && matches!(it.used_for, ChannelUse::Messages { .. })
         });
@@ -312,13 +316,12 @@ impl Publisher {
     /// Whether messages that have had no upstream since `since` should stop waiting for `cluster`. With a
     /// backlog they wait longer, because load slows a login just as it slows a confirm.
     fn is_too_slow(&self, cx: &mut Context, cluster: &str, since: Duration) -> bool {
-        let (timeout, (messages, bytes)) = (cx.config.confirm_timeout, self.size());
+        let timeout = cx.config.confirm_timeout;
         let opening = cx.upstreams.active(cluster, Role::Publishing).filter(|id| {
             let endpoint = &cx.upstreams[*id].endpoint;
             cx.routes.cluster(cluster).is_some_and(|it| !it.is_failing(endpoint))
         });
-        let is_loaded = messages >= BACKLOG.0 || bytes >= BACKLOG.1 || self.has_unread;
-        let Some(id) = opening.filter(|_| is_loaded) else {
+        let Some(id) = opening.filter(|_| self.has_backlog(self.size().0)) else {
             // The load may be other clients'. While the broker answers them, only the login's own limit counts.
             let upstream = opening.map(|id| &cx.upstreams[id]);
             let moved = upstream.map(|it| if it.is_open() { it.since } else { it.activity.heard });
